@@ -1,0 +1,1 @@
+"""Calibration text, and the walk that gathers statistics from it."""

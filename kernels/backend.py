@@ -1,0 +1,42 @@
+"""What every back end offers to the runtime and to evaluation."""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+from torch import Tensor
+
+from quantkit.models.ops import Chunk
+
+KvType = Literal["float", "fp8", "int8"]
+MAX_STEP_TOKENS = 512  # in one call of `forward`
+MAX_LOGIT_ROWS = 64  # in one call of `logits`, which bounds their memory
+
+
+class Backend(Protocol):
+    """One caller at a time. A result may be overwritten by the next call of the same method."""
+
+    name: str  # for people: which kernels run
+    kv_type: KvType
+    block_bytes: int  # of one cache block: BLOCK_TOKENS positions of every layer
+
+    def allocate(self, blocks: int) -> Tensor:
+        """Make the KV pool, in place of any earlier one, and return it: uint8 [blocks, bytes].
+
+        Copying a row copies a block. Memory is touched only as blocks are first written.
+        """
+
+    def forward(self, chunks: Sequence[Chunk]) -> Tensor:
+        """Cache the chunks' tokens, and return the hidden states that their `outputs` ask for."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Float32 [rows, vocabulary]. It needs no pool."""
+
+
+def output_rows(chunks: Sequence[Chunk]) -> list[int]:
+    """The rows of a packed batch that its chunks want back."""
+    rows: list[int] = []
+    end = 0
+    for chunk in chunks:
+        end += len(chunk.tokens)
+        rows += range(end - chunk.outputs, end)
+    return rows

@@ -1,0 +1,73 @@
+"""The reference back end: the forward pass run op by op in torch. Slow, and needs no compiler."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from quantkit.kernels.backend import KvType, output_rows
+from quantkit.kernels.reference import ReferenceOps, round_to_8_bits
+from quantkit.models.forward import run_body, run_head
+from quantkit.models.model import Model
+from quantkit.models.ops import BLOCK_TOKENS, Chunk, pack
+from quantkit.models.spec import Attention
+
+_HALF_MAX = torch.finfo(torch.float16).max
+
+
+class ReferenceCache:
+    """Rounds keys and values as each cache type does, and keeps the results in float32."""
+
+    def __init__(
+        self, attentions: Sequence[Attention], kind: KvType, scales: Sequence[tuple[float, float]]
+    ) -> None:
+        self._kind, self._scales = kind, scales
+        first = attentions[0]
+        self._block = (len(attentions), 2, BLOCK_TOKENS, first.kv_heads, first.head_dim)
+        self.block_bytes = 4 * torch.Size(self._block).numel()
+
+    def allocate(self, blocks: int, device: torch.device | str = "cpu") -> Tensor:
+        self._pool = torch.empty(blocks, *self._block, device=device)
+        return self._pool.view(blocks, -1).view(torch.uint8)
+
+    def extend(
+        self, attention: Attention, chunk: Chunk, k: Tensor, v: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        positions = torch.arange(chunk.start + len(k))
+        blocks = torch.tensor(chunk.blocks)[positions // BLOCK_TOKENS]
+        slots = positions % BLOCK_TOKENS
+        results = []
+        for side, x in enumerate((k, v)):
+            if self._kind == "float":
+                x = x.clamp(-_HALF_MAX, _HALF_MAX).half().float()
+            elif self._kind == "int8":
+                x = round_to_8_bits(x, "int")
+            else:
+                x = round_to_8_bits(x, "float", self._scales[attention.layer][side])
+            plane = self._pool[:, attention.layer, side]
+            plane[blocks[chunk.start :], slots[chunk.start :]] = x
+            results.append(plane[blocks, slots])
+        return results[0], results[1]
+
+
+class EagerBackend:
+    def __init__(
+        self, model: Model, kv_type: KvType, kv_scales: Sequence[tuple[float, float]]
+    ) -> None:
+        self.name = "reference (plain torch, slow)"
+        self.kv_type = kv_type
+        self._spec = model.spec
+        self._cache = ReferenceCache(model.spec.attentions, kv_type, kv_scales)
+        self._ops = ReferenceOps(model.load(*model.parts), self._cache)
+        self.block_bytes = self._cache.block_bytes
+
+    def allocate(self, blocks: int) -> Tensor:
+        return self._cache.allocate(blocks)
+
+    @torch.no_grad()
+    def forward(self, chunks: Sequence[Chunk]) -> Tensor:
+        return run_body(self._ops, self._spec, pack(chunks))[output_rows(chunks)]
+
+    @torch.no_grad()
+    def logits(self, hidden: Tensor) -> Tensor:
+        return run_head(self._ops, self._spec.head, hidden)

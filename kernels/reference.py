@@ -1,0 +1,133 @@
+"""`Ops` in plain, differentiable torch: for calibration, and as the oracle of other back ends."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from itertools import groupby
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from quantkit.formats.weight import FP8, FP8_MAX, QuantizedWeight
+from quantkit.models.ops import Batch, Chunk
+from quantkit.models.spec import Activation, Attention, Mlp, Norm, Projection, Rope, Table
+from quantkit.models.weights import Weights
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+class Cache(Protocol):
+    def extend(
+        self, attention: Attention, chunk: Chunk, k: Tensor, v: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Store a chunk's [tokens, kv_heads, head_dim], and return the whole sequence's."""
+
+
+def round_to_8_bits(x: Tensor, kind: str, scale: Tensor | float | None = None) -> Tensor:
+    """`x` as it comes back from int8 or FP8. With no `scale`, each row takes its own."""
+    limit = FP8_MAX if kind == "float" else 127.0
+    if scale is None:
+        scale = (x.abs().amax(-1, keepdim=True) / limit).clamp(min=1e-30)
+    steps = (x / scale).clamp(-limit, limit)  # some builds cast an overflow to NaN
+    return (steps.to(FP8).float() if kind == "float" else steps.round()) * scale
+
+
+@lru_cache(maxsize=4)
+def _rotary_table(rope: Rope, device: torch.device) -> Tensor:
+    angles = torch.arange(rope.length, dtype=torch.float32)[:, None] * torch.tensor(
+        rope.frequencies
+    )
+    return (torch.cat([angles.cos(), angles.sin()], 1) * rope.magnitude).to(device)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
+    """[sequences, tokens, heads, head_dim] each. The queries are the last of the tokens."""
+    queries, keys = q.shape[1], k.shape[1]
+    window, mask = attention.window or keys, None
+    if queries != keys or window < keys:
+        positions = torch.arange(keys, device=q.device)
+        age = positions[keys - queries :, None] - positions
+        mask = (age >= 0) & (age < window)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    mixed = functional.scaled_dot_product_attention(
+        q, k, v, mask, is_causal=mask is None, scale=attention.scale, enable_gqa=True
+    )
+    return mixed.transpose(1, 2).flatten(2).flatten(0, 1)
+
+
+class ReferenceOps:
+    """With no `cache`, every chunk must be a whole sequence."""
+
+    def __init__(
+        self, weights: Weights, cache: Cache | None = None, device: torch.device | str = "cpu"
+    ) -> None:
+        self.weights, self.cache, self.device = weights, cache, torch.device(device)
+
+    def parameter(self, name: str) -> Tensor:
+        return self.weights.tensors[name]
+
+    def rotary_table(self, rope: Rope) -> Tensor:
+        return _rotary_table(rope, self.device)
+
+    def lookup(self, table: Table, index: Tensor) -> Tensor:
+        return self.weights.tensors[f"{table.name}.weight"][index].float()
+
+    def affine(self, x: Tensor, scale: float, shift: float) -> Tensor:
+        return x * scale + shift
+
+    def norm(self, x: Tensor, gain: Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
+        runs = x.unflatten(-1, (-1, norm.width))
+        if norm.centered:
+            return functional.layer_norm(runs, [norm.width], gain, bias, norm.eps).flatten(-2)
+        return functional.rms_norm(runs, [norm.width], gain, norm.eps).flatten(-2)
+
+    def linear(self, x: Tensor, projection: Projection) -> Tensor:
+        layer = self.weights.linears[projection.name]
+        if isinstance(layer.weight, QuantizedWeight) and layer.weight.scheme.activations:
+            x = round_to_8_bits(x, layer.weight.scheme.kind, layer.weight.input_scale)
+        return functional.linear(x, layer.dense, layer.bias)
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), -1)
+
+    def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
+        return torch.split(x, list(widths), -1)
+
+    def activate(self, x: Tensor, mlp: Mlp) -> Tensor:
+        if not mlp.gated:
+            return _ACTIVATIONS[mlp.activation](x)
+        gate, up = x.chunk(2, -1)
+        return _ACTIVATIONS[mlp.activation](gate) * up
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def rotate(self, x: Tensor, table: Tensor, positions: Tensor, head_dim: int) -> Tensor:
+        cos, sin = table[positions, None].chunk(2, -1)
+        half = cos.shape[-1]
+        a, b, rest = self.split(x.view(len(x), -1, head_dim), [half, half, head_dim - 2 * half])
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).flatten(-2)
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, batch: Batch[Tensor]
+    ) -> Tensor:
+        qkv = [x.view(len(x), -1, attention.head_dim) for x in (q, k, v)]
+        results, row = [], 0
+        for length, run in groupby(batch.chunks, lambda chunk: len(chunk.tokens)):
+            chunks = list(run)  # of one length, so that without a cache they go in one call
+            rows = slice(row, row + length * len(chunks))
+            q, k, v = (x[rows].view(len(chunks), length, *x.shape[1:]) for x in qkv)
+            row = rows.stop
+            if self.cache is None:
+                results.append(_attend(q, k, v, attention))
+                continue
+            for i, chunk in enumerate(chunks):
+                keys, values = self.cache.extend(attention, chunk, k[i], v[i])
+                results.append(_attend(q[i, None], keys[None], values[None], attention))
+        return torch.cat(results) if len(results) > 1 else results[0]

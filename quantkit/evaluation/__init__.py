@@ -1,0 +1,1 @@
+"""Scoring checkpoints, and the gate that compares scores."""

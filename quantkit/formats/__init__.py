@@ -1,0 +1,1 @@
+"""How models are stored: quantized weights, compressed-tensors, and checkpoint folders."""

@@ -1,0 +1,103 @@
+"""Finding a model's files, in a folder or on the Hugging Face Hub."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors as hub
+from huggingface_hub import snapshot_download
+
+from quantkit.errors import QuantkitError
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+# Configs, tokenizers and chat templates. Pickles and Python files are never fetched.
+SIDE_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise QuantkitError(f"Cannot read {path}: {error}. Restore or mend that file.") from None
+    if not isinstance(content, dict):
+        raise QuantkitError(f"{path} does not hold a JSON object. Restore or mend that file.")
+    return content
+
+
+def shard_names(folder: Path) -> list[str]:
+    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
+        return [WEIGHTS]
+    return sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
+
+
+class Source:
+    """A model's folder. From the Hub, small files come at once and weights when they are needed."""
+
+    def __init__(self, name: str | Path, revision: str | None = None) -> None:
+        self.name = str(name)
+        self.revision: str | None = None  # the commit, for a model from the Hub
+        self.folder = Path(name).expanduser()
+        if self.folder.is_file():
+            raise QuantkitError(f"{name} is a file. Give the folder that holds config.json.")
+        if not self.folder.is_dir():
+            if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.name):
+                raise QuantkitError(f"There is no folder {name}. Check the path.")
+            self.folder = self._download(revision, list(SIDE_FILES), skip=["*/*"])
+            self.revision = self.folder.name
+        elif revision is not None:
+            raise QuantkitError(f"{name} is a folder, which has no revisions. Drop --revision.")
+        if not (self.folder / "config.json").is_file():
+            raise QuantkitError(
+                f"{name} has no config.json, so it is not a Hugging Face model. "
+                "Give a folder written by `save_pretrained` or by `quantkit quantize`."
+            )
+        self.config = read_json(self.folder / "config.json")
+
+    def shards(self) -> list[Path]:
+        """The weight files, downloaded if need be."""
+        paths = [self.folder / name for name in shard_names(self.folder)]
+        if self.revision and not all(path.exists() for path in paths):
+            self._download(self.revision, shard_names(self.folder))
+        missing = [path.name for path in paths if not path.is_file()]
+        if missing == [WEIGHTS]:
+            raise QuantkitError(
+                f"{self.name} has no {WEIGHTS}. quantkit reads only safetensors, since a pickle "
+                "(.bin, .pt) can run code. Convert it with transformers' `save_pretrained`."
+            )
+        if missing:
+            raise QuantkitError(
+                f"{self.name} lacks {', '.join(missing)}, which its {INDEX} lists. "
+                "Copy or download the model again."
+            )
+        return paths
+
+    def _download(
+        self, revision: str | None, wanted: list[str], skip: list[str] | None = None
+    ) -> Path:
+        try:
+            folder = snapshot_download(
+                self.name, revision=revision, allow_patterns=wanted, ignore_patterns=skip
+            )
+        except hub.GatedRepoError:
+            cause = (
+                f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.name}, "
+                "then run `hf auth login` or set HF_TOKEN."
+            )
+        except hub.RevisionNotFoundError:
+            cause = f"{self.name} has no revision {revision!r}. Give a branch, tag or commit."
+        except (hub.RepositoryNotFoundError, hub.HFValidationError):
+            cause = (
+                f"{self.name} is neither a folder nor a model on the Hugging Face Hub. "
+                "Check the name. For a private model, run `hf auth login` or set HF_TOKEN."
+            )
+        except Exception as error:  # the HTTP client's errors share no base class with OSError
+            reason = str(error.__cause__ or error).strip().partition("\n")[0]
+            cause = (
+                f"{self.name} is not a folder, and the Hugging Face Hub did not supply it "
+                f"({reason}). Check the name, the network and HF_TOKEN, or give a local folder."
+            )
+        else:
+            return Path(folder)
+        raise QuantkitError(cause)

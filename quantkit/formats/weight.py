@@ -1,0 +1,68 @@
+"""The one form in which quantized weights travel between passes, files and kernels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """The grid that a linear layer's weights lie on, and what happens to its inputs."""
+
+    bits: int
+    kind: Literal["int", "float"] = "int"
+    symmetric: bool = True
+    group_size: int | None = None  # inputs that share a scale; None is the whole row
+    # Inputs go to 8 bits of the same kind, with a scale for each token or one calibrated scale.
+    activations: Literal["dynamic", "static"] | None = None
+
+    @property
+    def code_range(self) -> tuple[float, float]:
+        if self.kind == "float":
+            return -FP8_MAX, FP8_MAX
+        return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
+
+    def __str__(self) -> str:
+        words = [f"{'fp' if self.kind == 'float' else 'int'}{self.bits}"]
+        words += [] if self.symmetric else ["asymmetric"]
+        words += [f"group {self.group_size}" if self.group_size else "per row"]
+        words += [f"{self.activations} activations"] if self.activations else []
+        return ", ".join(words)
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """N outputs by K inputs in G groups: weight = (codes - zeros) * scales."""
+
+    codes: Tensor  # [N, K], signed int8 whatever the bit width, or FP8
+    scales: Tensor  # [N, G], in the dtype that they are stored in
+    zeros: Tensor  # [N, G], signed int8; all 0 when the scheme is symmetric
+    scheme: Scheme
+    input_scale: Tensor | None = None  # [1], for static activations
+
+    def dequantize(self) -> Tensor:
+        groups = self.codes.float().view(*self.scales.shape, -1)
+        groups = (groups - self.zeros[..., None]) * self.scales.float()[..., None]
+        return groups.view(self.codes.shape)
+
+    def rows(self, start: int, stop: int) -> "QuantizedWeight":
+        cut = slice(start, stop)
+        return replace(self, codes=self.codes[cut], scales=self.scales[cut], zeros=self.zeros[cut])
+
+    @staticmethod
+    def stack(parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
+        """Join the rows of weights of one scheme. The widest input scale covers them all."""
+        input_scales = [part.input_scale for part in parts if part.input_scale is not None]
+        return QuantizedWeight(
+            torch.cat([part.codes for part in parts]),
+            torch.cat([part.scales for part in parts]),
+            torch.cat([part.zeros for part in parts]),
+            parts[0].scheme,
+            torch.stack(input_scales).amax(0) if input_scales else None,
+        )

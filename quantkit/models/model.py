@@ -1,0 +1,166 @@
+"""A stored model: its description at once, and its weights piece by piece on demand."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from quantkit.errors import QuantkitError
+from quantkit.formats import compressed
+from quantkit.formats.source import Source, read_json
+from quantkit.formats.tensors import TensorFiles
+from quantkit.formats.weight import Scheme
+from quantkit.models.families import read_spec
+from quantkit.models.spec import Attention, Embedding, Head, Norm, Projection, Sublayer
+from quantkit.models.weights import Linear, Weights
+
+Part = Embedding | Sublayer | Head
+SIDE_FILE = "quantkit.json"
+FORMAT_VERSION = 1
+
+
+def norm_tensors(norm: Norm) -> list[str]:
+    return [f"{norm.name}.weight", *([f"{norm.name}.bias"] if norm.centered else [])]
+
+
+class Model:
+    """Opening reads only the config, so a plan can be checked before weights are downloaded."""
+
+    def __init__(
+        self, name: str | Path, revision: str | None = None, context: int | None = None
+    ) -> None:
+        self.source = Source(name, revision)
+        self._check_version()
+        self.spec = read_spec(self.source.config, context)
+        config = self.source.config.get("quantization_config")
+        self.quantization = compressed.Quantization.read(config)
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return self.spec.embedding, *self.spec.sublayers, self.spec.head
+
+    @cached_property
+    def files(self) -> TensorFiles:
+        """The weight files, checked to hold every tensor that the config calls for."""
+        files = TensorFiles(self.source.shards())
+        missing = []
+        for name, shape in self.shapes():
+            entry = files.entries.get(self._stored(name, files))
+            if entry is None:
+                missing.append(name)
+            elif entry.shape != shape and not math.prod(entry.shape) == math.prod(shape) == 1:
+                raise QuantkitError(
+                    f"{name} in {self.source.name} has the shape {list(entry.shape)}, but "
+                    f"config.json calls for {list(shape)}. Use the config saved with these weights."
+                )
+        if missing:
+            more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
+            raise QuantkitError(
+                f"{self.source.name} lacks {', '.join(missing[:3])}{more}, which its config.json "
+                "calls for. Copy, download or quantize the model again."
+            )
+        return files
+
+    def shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """Every tensor that the forward pass reads, from the config alone."""
+        for table in self.spec.embedding.tables:
+            yield f"{table.name}.weight", (table.rows, table.width)
+        parts: list[Sublayer | Head] = [*self.spec.sublayers, self.spec.head]
+        for part in parts:
+            for norm in part.norms:
+                yield from ((name, (norm.width,)) for name in norm_tensors(norm))
+            for projection in part.projections:
+                if projection.name != self.spec.embedding.tokens.name:
+                    for key, shape in self._layout(projection).items():
+                        yield f"{projection.name}.{key}", shape
+
+    def stored_name(self, name: str) -> str:
+        """What the files call a tensor or module of the spec."""
+        return self._stored(name, self.files)
+
+    def tensor(self, name: str) -> Tensor:
+        """As stored, and mapped from its file."""
+        return self.files.read(self.stored_name(name))
+
+    def scheme(self, projection: Projection) -> Scheme | None:
+        if projection.name == self.spec.embedding.tokens.name:
+            return None
+        return self.quantization.scheme(projection.name)
+
+    def linear(self, projection: Projection, device: torch.device | str = "cpu") -> Linear:
+        def read(key: str) -> Tensor:
+            return self.tensor(f"{projection.name}.{key}").to(device)
+
+        bias = read("bias").float() if projection.bias else None
+        scheme = self.scheme(projection)
+        if scheme is None:
+            return Linear(read("weight").T if projection.transposed else read("weight"), bias)
+        weight = compressed.decode(read, scheme, projection.outputs, projection.inputs)
+        for key, scale in (("weight_scale", weight.scales), ("input_scale", weight.input_scale)):
+            if scale is not None and not scale.isfinite().all():
+                raise self._bad_scale(f"{projection.name}.{key}", "is not finite")
+        if weight.input_scale is not None and weight.input_scale <= 0:
+            raise self._bad_scale(f"{projection.name}.input_scale", "is not above 0")
+        return Linear(weight, bias)
+
+    def kv_scales(self, attention: Attention) -> tuple[float, float]:
+        """The calibrated FP8 scales of one layer's keys and values."""
+
+        def read(name: str) -> float:
+            if self.stored_name(name) not in self.files.entries:
+                raise self._bad_scale(name, "is missing")
+            scale = self.tensor(name).float().max().item()
+            if not 0 < scale < math.inf:
+                raise self._bad_scale(name, f"is {scale}")
+            return scale
+
+        return read(f"{attention.name}.k_scale"), read(f"{attention.name}.v_scale")
+
+    def load(self, *parts: Part, device: torch.device | str = "cpu") -> Weights:
+        """Norms in float32. Tables and linear layers as they are stored."""
+        weights = Weights()
+        for part in parts:
+            if isinstance(part, Embedding):
+                for name in (f"{table.name}.weight" for table in part.tables):
+                    weights.tensors[name] = self.tensor(name).to(device)
+                continue
+            for name in (name for norm in part.norms for name in norm_tensors(norm)):
+                weights.tensors[name] = self.tensor(name).to(device, torch.float32, copy=True)
+            for projection in part.projections:
+                weights.linears[projection.name] = self.linear(projection, device)
+        return weights
+
+    def _layout(self, projection: Projection) -> dict[str, tuple[int, ...]]:
+        outputs, inputs, scheme = projection.outputs, projection.inputs, self.scheme(projection)
+        if scheme is None:
+            shapes: dict[str, tuple[int, ...]] = {
+                "weight": (inputs, outputs) if projection.transposed else (outputs, inputs)
+            }
+        else:
+            shapes = compressed.layout(scheme, outputs, inputs)
+        return shapes | ({"bias": (outputs,)} if projection.bias else {})
+
+    def _stored(self, name: str, files: TensorFiles) -> str:
+        first = f"{self.spec.embedding.tokens.name}.weight"
+        if first not in files.entries:
+            for usual, alias in self.spec.aliases:
+                if name.startswith(usual):
+                    return alias + name.removeprefix(usual)
+        return name
+
+    def _bad_scale(self, name: str, fault: str) -> QuantkitError:
+        return QuantkitError(
+            f"The scale {name} in {self.source.name} {fault}. Quantize the float model again."
+        )
+
+    def _check_version(self) -> None:
+        path = self.source.folder / SIDE_FILE
+        version = read_json(path).get("format_version") if path.exists() else FORMAT_VERSION
+        if version != FORMAT_VERSION:
+            raise QuantkitError(
+                f"{path} has format_version {version}, and this quantkit reads "
+                f"{FORMAT_VERSION}. Upgrade quantkit."
+            )

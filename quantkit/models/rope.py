@@ -1,0 +1,44 @@
+"""Rotary position settings, read from a transformers config."""
+
+from typing import Any
+
+import torch
+
+from quantkit.errors import QuantkitError
+from quantkit.models.spec import Rope
+
+# "dynamic" is left out: its frequencies change as a sequence grows, which voids cached keys.
+_KINDS = ("default", "linear", "llama3", "yarn", "longrope")
+
+
+def _settings(config: Any, layer_type: str | None) -> dict[str, Any]:
+    return dict(config.rope_parameters[layer_type] if layer_type else config.rope_parameters)
+
+
+def longest_context(config: Any) -> int:
+    """YaRN stretches the context, and configs do not always restate the result."""
+    settings, stated = _settings(config, None), int(config.max_position_embeddings)
+    if settings.get("rope_type") == "yarn" and settings.get("factor"):
+        return max(stated, int(settings["factor"] * settings["original_max_position_embeddings"]))
+    return stated
+
+
+def read_rope(config: Any, head_dim: int, context: int, layer_type: str | None = None) -> Rope:
+    """LongRoPE takes its long or its short factors once, by `context`."""
+    settings = _settings(config, layer_type)
+    kind = settings.get("rope_type", "default")
+    if kind not in _KINDS:
+        raise QuantkitError(
+            f"config.json has rope_type {kind!r}, which quantkit does not implement. "
+            f"Use a model with one of: {', '.join(_KINDS)}."
+        )
+    if kind == "default":
+        turned = int(head_dim * settings.get("partial_rotary_factor", 1.0))
+        exponents = torch.arange(0, turned, 2, dtype=torch.float32) / turned
+        frequencies, magnitude = 1.0 / settings["rope_theta"] ** exponents, 1.0
+    else:
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+        compute = ROPE_INIT_FUNCTIONS[kind]
+        frequencies, magnitude = compute(config, seq_len=context, layer_type=layer_type)
+    return Rope(tuple(frequencies.tolist()), float(magnitude), context)

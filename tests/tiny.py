@@ -1,0 +1,134 @@
+"""Tiny random models of every family, made and run by transformers."""
+
+import copy
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPECIAL = ["<|begin|>", "<|im_start|>", "<|im_end|>"]  # ids 0, 1 and 2; then one id for each byte
+VOCABULARY = 272
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_IDS = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 2}
+_SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    **_IDS,
+}
+_GEMMA = {
+    "head_dim": 32,
+    "query_pre_attn_scalar": 24,
+    "sliding_window": 8,
+    "sliding_window_pattern": 2,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+_VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 28,
+    "patch_size": 14,
+}
+
+
+def _variant(model_type, **settings):
+    return {"model_type": model_type, **_SIZES, **settings}
+
+
+def _rope(kind, **settings):
+    return {"rope_type": kind, "rope_theta": 500000.0, **settings}
+
+
+VARIANTS = {
+    "llama": _variant("llama"),
+    "llama-mha-tied": _variant("llama", num_key_value_heads=4, tie_word_embeddings=True),
+    "llama-mqa-bias": _variant("llama", num_key_value_heads=1, attention_bias=True, mlp_bias=True),
+    "llama-linear": _variant("llama", rope_parameters=_rope("linear", factor=4.0)),
+    "llama-3": _variant(
+        "llama",
+        rope_parameters=_rope(
+            "llama3",
+            factor=8.0,
+            low_freq_factor=1.0,
+            high_freq_factor=4.0,
+            original_max_position_embeddings=64,
+        ),
+    ),
+    "llama-yarn": _variant(
+        "llama", rope_parameters=_rope("yarn", factor=4.0, original_max_position_embeddings=128)
+    ),
+    "mistral": _variant("mistral", sliding_window=8),
+    "qwen2": _variant("qwen2", use_sliding_window=True, sliding_window=8, max_window_layers=1),
+    "qwen3": _variant("qwen3", head_dim=32),
+    "gpt2": {"model_type": "gpt2", "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512}
+    | _IDS,
+    "phi3": _variant("phi3", partial_rotary_factor=0.75, sliding_window=24),
+    "phi3-longrope": _variant(
+        "phi3",
+        original_max_position_embeddings=16,
+        rope_parameters=_rope(
+            "longrope",
+            short_factor=[1 + i / 10 for i in range(8)],
+            long_factor=[1.0 + i for i in range(8)],
+        ),
+    ),
+    "gemma3": _variant("gemma3_text", **_GEMMA),
+    "gemma3-multimodal": {
+        "model_type": "gemma3",
+        "text_config": _SIZES | _GEMMA,
+        "vision_config": _VISION,
+        "mm_tokens_per_image": 4,
+    },
+}
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gpt2", "phi3", "gemma3", "gemma3-multimodal"]
+
+
+def byte_tokenizer():
+    pieces = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(SPECIAL)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token=SPECIAL[0], eos_token=SPECIAL[2], chat_template=TEMPLATE
+    )
+
+
+def save_tiny(folder, variant="llama", dtype=torch.float32, edit=None, shard="1GB", **settings):
+    """Write a model with a byte tokenizer. `edit` may change the torch module first."""
+    config = AutoConfig.for_model(**copy.deepcopy(VARIANTS[variant]) | settings)
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config)
+        # The stock gains and biases are ones and zeros, which would hide a lost norm or bias.
+        for weight in model.parameters():
+            if weight.dim() == 1:
+                weight.add_(0.2 * torch.randn_like(weight))
+            else:
+                weight.normal_(0, 0.1)
+        if edit:
+            edit(model)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def random_tokens(count, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(3, 259, (count,), generator=generator).tolist()
+
+
+@torch.no_grad()
+def transformers_logits(name, tokens):
+    """The oracle: [tokens, vocabulary] in float32."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    return model(torch.tensor([tokens])).logits[0]
