@@ -1,0 +1,169 @@
+"""Finding the text or the conversation in a row of a table."""
+
+import ast
+import json
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+from quantkit.calibration.textfile import NoTextError
+
+log = logging.getLogger(__name__)
+
+Conversation = list[dict[str, Any]]
+Row = dict[str, Any]
+
+# Names of columns, the most telling first.
+_CHATS = ("messages", "conversations", "conversation", "chat", "dialogue", "chosen")
+_QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "input", "user")
+_ANSWERS = ("output", "response", "completion", "answer", "solution", "assistant")
+_TEXTS = ("content", "body", "document", "article", "sentence", "texts")
+_KNOWN = {"text", *_CHATS, *_QUESTIONS, *_ANSWERS, *_TEXTS}
+_TURNS = (("role", "content"), ("from", "value"))  # OpenAI's form, and ShareGPT's
+_ROLES = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "bard", "bing", "model"), "assistant"),
+}
+_ROWS_TO_GUESS_FROM = 100
+
+
+def _plain(name: object) -> str:
+    return re.sub(r"[\s_-]+", "_", str(name).strip(" \t\"'\ufeff\xa0").casefold())
+
+
+def _by_plain_name(row: Row) -> Row:
+    return {_plain(name): cell for name, cell in row.items()}
+
+
+def is_known(name: str, column: str | None = None) -> bool:
+    return _plain(name) in _KNOWN or (column is not None and _plain(name) == _plain(column))
+
+
+def is_turn(value: object) -> bool:
+    return isinstance(value, dict) and any(_plain(name) in ("role", "from") for name in value)
+
+
+def _text(cell: object) -> str:
+    if isinstance(cell, list):  # of lines, or of the parts of a message
+        parts = (part.get("text") if isinstance(part, dict) else part for part in cell)
+        return "\n".join(filter(None, map(_text, parts)))
+    if not isinstance(cell, str):
+        return ""
+    return cell.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
+
+
+def _turn(value: Row) -> Row:
+    turn = {name: cell for name, cell in _by_plain_name(value).items() if cell is not None}
+    who, what = _TURNS["role" not in turn]
+    role = _plain(turn.pop(who, "user"))
+    return turn | {
+        "role": _ROLES.get(role, role),
+        "content": _text(turn.get(what, turn.get("text"))),
+    }
+
+
+def _document(cell: object) -> str | Conversation:
+    if isinstance(cell, str) and re.match(r"""\s*\[\s*\{\s*["']\w+["']\s*:""", cell):
+        for parse in (json.loads, ast.literal_eval):  # a list, as a CSV cell has to hold it
+            try:
+                parsed = parse(cell)
+            except (ValueError, SyntaxError, TypeError):
+                continue
+            cell = parsed if isinstance(parsed, list) and all(map(is_turn, parsed)) else cell
+            break
+    if isinstance(cell, list) and cell and all(map(is_turn, cell)):
+        turns = [_turn(value) for value in cell]
+        return turns if any(turn["content"].strip() for turn in turns) else ""
+    return _text(cell)
+
+
+def _exchange(row: Row, question: str, answer: str) -> str | Conversation:
+    """Alpaca's form, and the others that have a column for each side."""
+    asked, reply = _document(row[question]), row[answer]
+    reply = str(reply) if isinstance(reply, int | float) else _document(reply)
+    if isinstance(asked, str):
+        extra = [_text(row.get(name)) for name in ("input", "context") if name != question]
+        asked = [{"role": "user", "content": "\n\n".join(filter(str.strip, [asked, *extra]))}]
+    if isinstance(reply, str):
+        reply = [{"role": "assistant", "content": reply}] if reply.strip() else []
+    return _document(asked + reply)
+
+
+def _by_name(row: Row) -> str | Conversation | None:
+    """None if the row's columns have none of the usual names."""
+    chats = (_document(row[name]) for name in _CHATS if name in row)
+    found = next((chat for chat in chats if isinstance(chat, list)), None)
+    question, answer, text = (
+        next((name for name in names if name in row), None)
+        for names in (_QUESTIONS, _ANSWERS, _TEXTS)
+    )
+    if found is None and "text" not in row and question and answer:
+        found = _exchange(row, question, answer) or None
+        if found is None:
+            return ""
+    if found is None:
+        text = "text" if "text" in row else text
+        return _document(row[text]) if text else None
+    system = _text(row.get("system", row.get("system_prompt")))
+    if isinstance(found, list) and system.strip() and found[0]["role"] != "system":
+        return [{"role": "system", "content": system}, *found]
+    return found
+
+
+def _guess_column(rows: list[Row], source: str) -> str:
+    """The column that holds far more text than any other."""
+    sizes: Counter[str] = Counter()
+    for row in rows:
+        for name, cell in row.items():
+            sizes[name] += sum(map(str.isalpha, str(_document(cell))))
+    (best, most), (_, second) = [*sizes.most_common(2), ("", 0), ("", 0)][:2]
+    if most <= 3 * second:
+        raise NoTextError(
+            f"Cannot tell which column of {source} holds the text. "
+            f"Give --column with one of: {', '.join(sizes)}."
+        )
+    if len(sizes) > 1:
+        log.info(f"Reading the column {best!r} of {source}. --column chooses another.")
+    return best
+
+
+def read_rows(
+    values: Iterable[Any], source: str, column: str | None
+) -> Iterator[str | Conversation]:
+    """The text or conversation of each row that has one. There is at least one, or an error."""
+    # A bare string or list of messages is a row with one column.
+    rows = (value if isinstance(value, dict) else {column or "text": value} for value in values)
+    rows = (row for row in rows if any(cell not in (None, "", []) for cell in row.values()))
+    head = list(islice(rows, _ROWS_TO_GUESS_FROM))
+    names = list(dict.fromkeys(name for row in head for name in row))
+    if not head:
+        raise NoTextError(f"{source} has no rows, or only blank ones. Give a file with text in it.")
+    if column is None and all(_by_name(_by_plain_name(row)) is None for row in head):
+        column = _guess_column(head, source)
+    elif column is not None and _plain(column) not in map(_plain, names):
+        raise NoTextError(
+            f"{source} has no column {column!r}. Give --column with one of: {', '.join(names)}."
+        )
+    used = skipped = 0
+    for row in chain(head, rows):
+        cells = _by_plain_name(row)
+        if column is None:
+            document = _by_name(cells)
+        else:
+            document = _document(row.get(column, cells.get(_plain(column))))
+        if document and (isinstance(document, list) or document.strip()):
+            used += 1
+            yield document
+        else:
+            skipped += 1
+    if not used:
+        where = f"The column {column!r} of {source}" if column else source
+        raise NoTextError(
+            f"{where} holds no text, only blank rows or other values. "
+            f"Give other data, or --column with one of: {', '.join(names)}."
+        )
+    if skipped:
+        log.warning(f"Left out {skipped:,} of the {used + skipped:,} rows of {source}: no text.")

@@ -1,0 +1,121 @@
+"""The one reader behind `--data`: a file, a folder or a data set on the Hub, as documents."""
+
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from quantkit.calibration.columns import Conversation, read_rows
+from quantkit.calibration.tables import READERS, Reader, read_json
+from quantkit.calibration.textfile import COMPRESSED, NoTextError, TextFile
+from quantkit.errors import QuantkitError
+
+log = logging.getLogger(__name__)
+
+Document = str | Conversation | TextFile  # the first two are rows of a table
+HUB_CHARACTERS = 32_000_000  # where reading a stream stops, since some never end
+_HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?::([^:]*))?(?::([^:]+))?")
+_FILE_SUFFIXES = {*READERS, *COMPRESSED, ".txt", ".md"}
+# What lies beside the tables of a data set, and is no part of it.
+_ABOUT_TABLES = re.compile(r"(readme|licen[sc]e)(\.\w+)?|(dataset_\w+|state)\.json", re.IGNORECASE)
+
+
+def _reader(path: Path) -> Reader | None:
+    name = path.with_suffix("") if path.suffix.lower() in COMPRESSED else path
+    return READERS.get(name.suffix.lower())
+
+
+def _read_file(path: Path, column: str | None) -> Iterator[Document]:
+    reader = _reader(path)
+    if reader is None:
+        opening = next(filter(None, map(str.strip, TextFile(path))), "")
+        if not opening:
+            raise NoTextError(f"{path} is empty or blank. Give a file with text in it.")
+        if re.match(r'\[?\s*\{\s*"[^"\n]+"\s*:', opening) and path.suffix.lower() in ("", ".txt"):
+            reader = read_json  # saved by an editor that chose the suffix
+    if reader:
+        yield from read_rows(reader(path, column), str(path), column)
+    elif column is None:
+        yield TextFile(path)
+    else:
+        raise NoTextError(
+            f"{path} is read as plain text, which has no column {column!r}. "
+            "Drop --column, or give the file its suffix: .csv, .tsv, .json, .jsonl or .parquet."
+        )
+
+
+def _read_folder(folder: Path, column: str | None) -> Iterator[Document]:
+    paths = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+        and not any(part.startswith((".", "~$")) for part in path.relative_to(folder).parts)
+    ]
+    if any(map(_reader, paths)):
+        paths = [path for path in paths if not _ABOUT_TABLES.fullmatch(path.name)]
+    faults = []
+    for path in paths:
+        try:
+            yield from _read_file(path, column)
+        except NoTextError as error:
+            faults.append(str(error))
+    if len(faults) == len(paths):
+        cause = faults[0] if faults else "Give a folder of text, JSON, CSV or Parquet files."
+        raise QuantkitError(f"No file in {folder} has text to read. {cause}")
+    if faults:
+        log.warning(f"Left out {len(faults)} of the {len(paths)} files in {folder}. {faults[0]}")
+
+
+def _stream(name: str, config: str | None, split: str | None, held_out: bool) -> Iterator[Any]:
+    import datasets
+
+    try:
+        if config and not split and config not in datasets.get_dataset_config_names(name):
+            config, split = None, config
+        splits = datasets.load_dataset(name, config or None, streaming=True)
+        if split is None:
+            liked = ("test", "valid", "dev", "") if held_out else ("train", "")
+            split = next(found for start in liked for found in splits if found.startswith(start))
+        if split not in splits:
+            raise ValueError(f"it has no config or split {split!r}; splits: {', '.join(splits)}")
+        log.info(f"Streaming the {split} split of {name}.")
+        yield from splits[split].decode(False)  # pictures and sound are not wanted
+    except Exception as error:  # `datasets` passes on whatever its HTTP client raises
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise QuantkitError(
+            f"{name} is not a file or folder, and the Hugging Face Hub did not supply it as a data "
+            f"set ({reason}). Check the name (NAME[:CONFIG][:SPLIT]), the network and HF_TOKEN."
+        ) from None
+
+
+def read_documents(
+    data: str | Path, column: str | None = None, *, held_out: bool = False
+) -> Iterator[Document]:
+    """At least one document, or an error. `held_out` prefers a data set's test split to train."""
+    path = Path(data).expanduser()
+    hub = _HUB_NAME.fullmatch(data) if isinstance(data, str) else None
+    if not str(data).strip():
+        raise QuantkitError("--data is empty. Give a file, a folder or a data set on the Hub.")
+    if path.is_dir():
+        yield from _read_folder(path, column)
+    elif path.is_file():
+        yield from _read_file(path, column)
+    elif path.exists():
+        raise QuantkitError(f"{data} is a pipe or a device. Save the data to a file first.")
+    elif hub is None or path.suffix.lower() in _FILE_SUFFIXES:
+        raise QuantkitError(f"There is no file or folder {data}. Check the path.")
+    else:
+        characters = 0
+        for document in read_rows(_stream(hub[1], hub[2], hub[3], held_out), str(data), column):
+            yield document
+            characters += len(str(document))
+            if characters > HUB_CHARACTERS:
+                log.info(f"Using only the first {HUB_CHARACTERS:,} characters of {data}.")
+                break
+
+
+def data_name(data: str | Path) -> str:
+    """For files that get published or committed, which should not give away a local path."""
+    path = Path(data).expanduser()
+    return path.resolve().name if path.exists() else str(data)
