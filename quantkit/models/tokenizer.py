@@ -1,0 +1,232 @@
+"""Text to token ids and back. transformers loads the tokenizer and renders its chat template."""
+
+import inspect
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from transformers import AutoTokenizer
+
+from quantkit.errors import QuantkitError
+from quantkit.formats.source import read_json
+
+Message = Mapping[str, Any]
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+
+# Byte-level vocabularies spell printable bytes as themselves, and the others from U+0100 upwards.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_SPELLED = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+def _run(core: Any, text: str, special: bool) -> Any:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise QuantkitError(
+            f"The text is not valid Unicode at character {error.start}. Give it as UTF-8."
+        ) from None
+    return core.encode_batch_fast([text], add_special_tokens=special)[0]  # releases the GIL
+
+
+def _end_ids(folder: Path, own: int | None) -> frozenset[int]:
+    """Models list their end tokens in up to three files, which often disagree."""
+    listed: list[Any] = [own]
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        config = read_json(path) if path.exists() else {}
+        for part in (config, config.get("text_config") or {}):
+            ids = part.get("eos_token_id")
+            listed += ids if isinstance(ids, list) else [ids]
+    return frozenset(token for token in listed if isinstance(token, int))
+
+
+class _ChatEncoder:
+    """Tells the control tokens that a template writes from those typed in a message.
+
+    Typed ones get a secret mark before rendering. Afterwards the marks change sides, and a twin
+    of the tokenizer, which knows control tokens only with the mark, encodes the whole text.
+    """
+
+    def __init__(self, core: Any, template: str) -> None:
+        self._mark = mark = f"\ue000{secrets.token_hex(8)}"
+        self._twin = tokenizers.Tokenizer(core.model)  # shares the vocabulary
+        for stage in ("normalizer", "pre_tokenizer"):
+            if getattr(core, stage) is not None:
+                setattr(self._twin, stage, getattr(core, stage))
+        added = core.get_added_tokens_decoder()
+        special = {token.content for token in added.values() if token.special}
+        control = special | {
+            token.content
+            for token in added.values()
+            if token.content in template and not token.content.isspace()
+        }
+        twins = {
+            i: tokenizers.AddedToken(
+                mark + token.content if token.content in control else token.content,
+                single_word=token.single_word,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized,
+            )
+            for i, token in added.items()
+        }
+        self._twin.add_tokens(list(twins.values()))
+        self._ids = {self._twin.token_to_id(token.content): i for i, token in twins.items()}
+        self._special, self._control = self._any_of(special), self._any_of(control)
+        self._either = re.compile(f"{mark}({self._control.pattern})?|{self._control.pattern}")
+
+    @staticmethod
+    def _any_of(tokens: set[str]) -> re.Pattern[str]:
+        longest_first = sorted(tokens, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def protect(self, value: Any, reply: bool = False) -> Any:
+        """A model's own `reply` keeps the tags, such as <think>, that it writes as text."""
+        if isinstance(value, str):
+            return (self._special if reply else self._control).sub(rf"{self._mark}\g<0>", value)
+        if isinstance(value, Mapping):
+            return {self.protect(key): self.protect(item, reply) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.protect(item, reply) for item in value]
+        return value
+
+    def encode(self, rendered: str) -> list[int]:
+        def flip(match: re.Match[str]) -> str:
+            return (match[1] or "") if match[0].startswith(self._mark) else self._mark + match[0]
+
+        ids = _run(self._twin, self._either.sub(flip, rendered), special=False).ids
+        return [self._ids.get(token, token) for token in ids]
+
+
+def _flatten(message: object) -> dict[str, Any]:
+    """A message whose content is one string, which is what the templates of text models read."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise QuantkitError('A message must look like {"role": "user", "content": "Hello"}.')
+    content = message.get("content")
+    if isinstance(content, list):
+        for part in content:
+            if not (isinstance(part, Mapping) and isinstance(part.get("text"), str)):
+                raise QuantkitError(
+                    'Only text is supported. Give content parts as {"type": "text", "text": ...}.'
+                )
+        content = "\n".join(part["text"] for part in content)
+    if content is None and message["role"] == "assistant":
+        content = ""
+    if not isinstance(content, str):
+        raise QuantkitError("A message's content must be a string or a list of text parts.")
+    return {**message, "content": content}
+
+
+class Tokenizer:
+    """Never truncates or pads, whatever its files say. Threads may share one."""
+
+    def __init__(self, folder: str | Path) -> None:
+        folder = Path(folder)
+        if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
+            raise QuantkitError(
+                f"{folder} has no tokenizer. Copy in the tokenizer.json and "
+                "tokenizer_config.json that the model was trained with."
+            )
+        try:
+            self._loaded = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False, local_files_only=True
+            )
+            self._core = self._loaded.backend_tokenizer
+        except Exception as error:  # the tokenizers library raises bare Exceptions
+            reason = str(error).strip().partition("\n")[0]
+            raise QuantkitError(
+                f"Cannot load the tokenizer in {folder} ({reason}). It needs a sound "
+                "tokenizer.json, and no code of its own. Copy or download the model again."
+            ) from None
+        self._core.no_truncation()
+        self._core.no_padding()
+        self.bos_id: int | None = self._loaded.bos_token_id
+        self.eos_ids = _end_ids(folder, self._loaded.eos_token_id)
+        self.has_chat_template = bool(self._loaded.chat_template)
+        added = self._core.get_added_tokens_decoder()
+        self.special_ids = frozenset(i for i, token in added.items() if token.special)
+        self._pieces: dict[int, bytes] = {}
+        self._anchor = self.encode("a", special=False)
+        # SentencePiece puts a space before a text, and takes it off again when decoding.
+        spelled = b"".join(map(self.piece, self._anchor))
+        self.pads_start = spelled != self.decode(self._anchor).encode()
+
+    def encode(self, text: str, special: bool = True) -> list[int]:
+        """With `special`, add what the tokenizer adds to a text, but never a second BOS."""
+        encoding = _run(self._core, text, special)
+        ids: list[int] = encoding.ids
+        doubled = ids[:2] == [self.bos_id] * 2 and encoding.special_tokens_mask[0]
+        return ids[1:] if special and doubled else ids
+
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        /,
+        add_generation_prompt: bool = True,
+        **template_kwargs: Any,
+    ) -> list[int]:
+        """As the chat template has it. Control tokens typed inside a message stay text."""
+        self.require_chat_template()
+        if not messages:
+            raise QuantkitError("There are no messages. Give at least one.")
+        if reserved := sorted(self._reserved.intersection(template_kwargs)):
+            raise QuantkitError(f"{reserved[0]} is not a variable of a chat template. Drop it.")
+        chat = self._chat
+        safe = [chat.protect(m, m["role"] == "assistant") for m in map(_flatten, messages)]
+        try:
+            rendered = self._loaded.apply_chat_template(
+                safe,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                **chat.protect(template_kwargs),
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            raise QuantkitError(
+                f"The model's chat template refused these messages: {reason}."
+            ) from None
+        return chat.encode(rendered)
+
+    def require_chat_template(self) -> None:
+        if not self.has_chat_template:
+            raise QuantkitError(
+                "This model has no chat template, so it can only continue plain text. Give it a "
+                "plain prompt, or use an instruction-tuned model."
+            )
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Special tokens are spelled out."""
+        text: str = self._core.decode(list(ids), skip_special_tokens=False)
+        return text
+
+    def piece(self, token: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character."""
+        piece = self._pieces.get(token)
+        if piece is None:
+            piece = self._pieces[token] = self._spell(token)
+        return piece
+
+    def _spell(self, token: int) -> bytes:
+        name = self._core.id_to_token(token) or ""  # embedding tables are often padded
+        text = self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor))
+        if "\ufffd" in text:
+            if re.fullmatch("<0x[0-9A-Fa-f]{2}>", name):
+                return bytes.fromhex(name[3:5])
+            if all(letter in _SPELLED for letter in name):
+                return bytes(_SPELLED[letter] for letter in name)
+        return text.encode()
+
+    @cached_property
+    def _chat(self) -> _ChatEncoder:
+        return _ChatEncoder(self._core, str(self._loaded.chat_template))
+
+    @cached_property
+    def _reserved(self) -> frozenset[str]:
+        """Names that would reach transformers, not the template: one replaces the template."""
+        names = inspect.signature(self._loaded.apply_chat_template).parameters
+        return frozenset({*names, "messages", "conversations"} - {"continue_final_message"})
