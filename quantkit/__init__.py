@@ -9,13 +9,38 @@ from typing import TYPE_CHECKING, Any
 from quantkit.errors import QuantkitError
 
 if TYPE_CHECKING:
-    pass
+    from quantkit.evaluation.comparison import Evaluation, evaluate
+    from quantkit.pipeline.run import QuantizeResult, quantize
+    from quantkit.recipe import Recipe
+    from quantkit.runtime.llm import LLM
+    from quantkit.runtime.params import Completion, SamplingParams, TokenLogprob
 
 __version__ = "0.1.0"
-__all__ = ["QuantkitError"]
+__all__ = [
+    "LLM",
+    "Completion",
+    "Evaluation",
+    "QuantizeResult",
+    "QuantkitError",
+    "Recipe",
+    "SamplingParams",
+    "TokenLogprob",
+    "evaluate",
+    "quantize",
+]
 
 # Imported on first use, so that `quantkit --help` does not wait for torch.
-_HOMES: dict[str, str] = {}
+_HOMES: dict[str, str] = {
+    "Evaluation": "quantkit.evaluation.comparison",
+    "evaluate": "quantkit.evaluation.comparison",
+    "LLM": "quantkit.runtime.llm",
+    "Completion": "quantkit.runtime.params",
+    "SamplingParams": "quantkit.runtime.params",
+    "TokenLogprob": "quantkit.runtime.params",
+    "QuantizeResult": "quantkit.pipeline.run",
+    "Recipe": "quantkit.recipe",
+    "quantize": "quantkit.pipeline.run",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -21,8 +21,12 @@ json_option = _group(
     click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 )
 
+revision_option = _group(
+    click.option("--revision", help="Branch, tag or commit of a model on the Hub.")
+)
+
 backend_options = _group(
-    click.option("--revision", help="Branch, tag or commit of a model on the Hub."),
+    revision_option,
     click.option("--device", default="auto", show_default=True, help="Where the model runs."),
     click.option(
         "--threads",

@@ -1,0 +1,204 @@
+"""The loop that joins the scheduler to the worker: requests in, tokens out.
+
+The engine starts no thread. Whoever loaded the model calls `step`, so that the process has one
+team of kernel threads. `prepare`, `submit`, `cancel` and `wake` may be called from any thread.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Integral
+
+from quantkit.errors import QuantkitError
+from quantkit.kernels.backend import MAX_STEP_TOKENS
+from quantkit.models.tokenizer import Tokenizer
+from quantkit.runtime.blocks import BlockPool
+from quantkit.runtime.jobs import Choice, Job
+from quantkit.runtime.params import SamplingParams, with_defaults
+from quantkit.runtime.scheduler import Scheduler
+from quantkit.runtime.worker import Worker
+
+Prompt = str | Sequence[int]
+
+
+class EngineStoppedError(RuntimeError):
+    """The engine ended before a request did, through no fault of that request."""
+
+
+class PromptTooLongError(QuantkitError):
+    """The prompt leaves no room in the context."""
+
+
+def _ignore(seconds: float) -> None:
+    """For an engine whose latencies nobody records."""
+
+
+class Engine:
+    def __init__(
+        self,
+        worker: Worker,
+        tokenizer: Tokenizer,
+        defaults: SamplingParams,
+        *,
+        vocabulary: int,
+        context: int,
+        max_requests: int,
+        idle_blocks: int | None,
+    ) -> None:
+        self.worker, self.tokenizer, self.defaults = worker, tokenizer, defaults
+        self.vocabulary, self.context, self.max_requests = vocabulary, context, max_requests
+        self.failure: EngineStoppedError | None = None
+        # Called with the seconds from arrival to a first token, and from each token to the next.
+        self.on_first_token: Callable[[float], None] = _ignore
+        self.on_next_token: Callable[[float], None] = _ignore
+        self._idle_blocks = idle_blocks
+        self._inbox: deque[tuple[Job, bool]] = deque()  # with True to start it, False to cancel it
+        self._called = threading.Event()
+        self._open: dict[Job, int] = {}  # with the count of its choices that have not ended
+        self.scheduler = self._new_scheduler()
+
+    def prepare(
+        self,
+        requests: Iterable[tuple[Prompt, SamplingParams]],
+        *,
+        stream: bool = False,
+        chat: bool = False,
+    ) -> Job:
+        """Tokenize and check. Whatever passes will run to its end, and harm no other request."""
+        job = Job(stream)
+        for prompt, params in requests:
+            ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+            self._check_length(len(ids), params)
+            ids = self.check_ids(ids, "The prompt")
+            self.check_ids(params.logit_bias, "logit_bias")
+            self.check_ids(params.stop_token_ids, "stop_token_ids")
+            params = with_defaults(params, self.defaults)
+            for number in range(params.n):
+                choice = Choice(job, ids, params, number, self.tokenizer, self.context, chat)
+                job.choices.append(choice)
+        return job
+
+    def check_ids(self, ids: Iterable[int], where: str) -> list[int]:
+        for token in ids:
+            whole = type(token) is int or isinstance(token, Integral)  # the first test is faster
+            if not (whole and 0 <= token < self.vocabulary):
+                raise QuantkitError(
+                    f"{where} holds {token!r:.40}, which is not a token id of this model. "
+                    f"Use ids from 0 to {self.vocabulary - 1}."
+                )
+        return [int(token) for token in ids]
+
+    def submit(self, job: Job) -> None:
+        self._inbox.append((job, True))
+        self.wake()
+
+    def cancel(self, job: Job) -> None:
+        """Its blocks are free before the next step. Harmless if it has ended."""
+        self._inbox.append((job, False))
+        self.wake()
+
+    def wake(self) -> None:
+        self._called.set()
+
+    def wait(self) -> None:
+        """Sleep until there is work, or `wake` is called."""
+        if not (self._open or self._inbox):
+            self._called.wait()
+            self._called.clear()
+
+    def step(self) -> list[Job]:
+        """Run one step, if there is work, and return the jobs that have news.
+
+        A fault that no one request explains fails them all, and all that come later.
+        """
+        changed: list[Job] = []
+        try:
+            self._read_inbox(changed)
+            if self._open:
+                self._run(changed)
+        except Exception as error:
+            self.failure = EngineStoppedError(f"The engine has stopped: {error!r}")
+            self.failure.__cause__ = error
+            changed += self._abandon(self.failure)
+        except BaseException:  # Ctrl-C can land anywhere, so no record can be trusted
+            self._abandon(EngineStoppedError("The engine was interrupted."))
+            raise
+        return changed
+
+    def _read_inbox(self, changed: list[Job]) -> None:
+        while self._inbox:
+            job, start = self._inbox.popleft()
+            if not start:
+                self._close(job)
+            elif self.failure:
+                job.news.append(self.failure)
+                changed.append(job)
+            elif job.choices:
+                self._open[job] = len(job.choices)
+                for choice in job.choices:
+                    self.scheduler.add(choice)
+
+    def _run(self, changed: list[Job]) -> None:
+        plan = self.scheduler.plan()
+        result = self.worker.run(plan.swaps, plan.chunks, [c.sampler for c in plan.tracks])
+        new_tokens = [picks[-1].token if picks else None for picks in result]
+        self.scheduler.update(plan, new_tokens)
+        now = time.perf_counter()
+        for choice, picks, token in zip(plan.tracks, result, new_tokens, strict=True):
+            job = choice.job
+            if job not in self._open:  # another of its choices has just failed
+                continue
+            if picks is None:
+                job.news.append(
+                    QuantkitError(
+                        "The model's logits are NaN or infinite for this prompt. Its weights are "
+                        "damaged, or overflow: download or quantize it again."
+                    )
+                )
+                changed.append(job)
+                self._close(job)
+                continue
+            if token is not None:
+                if choice.last_token_at is None:
+                    self.on_first_token(now - job.arrived)
+                else:
+                    self.on_next_token(now - choice.last_token_at)
+                choice.last_token_at = now
+            if choice.advance(picks):
+                changed.append(job)
+            if choice.finish_reason:
+                self.scheduler.remove(choice)
+                self._open[job] -= 1
+                if not self._open[job]:
+                    self._close(job)
+
+    def _close(self, job: Job) -> None:
+        if self._open.pop(job, 0):
+            for choice in job.choices:
+                if not choice.finish_reason:
+                    self.scheduler.remove(choice)
+        job.choices = []
+
+    def _abandon(self, error: Exception) -> list[Job]:
+        jobs, self._open = list(self._open), {}
+        for job in jobs:
+            job.news.append(error)
+        counts = self.scheduler.counts
+        self.scheduler = self._new_scheduler()
+        self.scheduler.counts = counts
+        return jobs
+
+    def _new_scheduler(self) -> Scheduler[Choice]:
+        pool = BlockPool(len(self.worker.pool), self._idle_blocks)
+        return Scheduler(pool, BlockPool(len(self.worker.swap)), MAX_STEP_TOKENS, self.max_requests)
+
+    def _check_length(self, length: int, params: SamplingParams) -> None:
+        if not length:
+            raise QuantkitError("The prompt is empty. Give at least one token.")
+        if length + (params.max_tokens != 0) > self.context:
+            raise PromptTooLongError(
+                f"The prompt has {length} tokens, and the maximum context length is "
+                f"{self.context} tokens, answer included. Shorten the prompt. The context is the "
+                "least of the model's, --max-model-len and what --kv-memory holds."
+            )

@@ -1,0 +1,94 @@
+"""A caller's request inside the engine: its choices, when each ends, and what they report."""
+
+import time
+from collections import deque
+from typing import Literal
+
+from quantkit.models.tokenizer import Tokenizer
+from quantkit.runtime.params import Completion, SamplingParams, TokenLogprob
+from quantkit.runtime.sampling import Pick, Sampler
+from quantkit.runtime.scheduler import Track
+from quantkit.runtime.text import TextStream
+
+
+class Job:
+    """The engine appends to `news`, and the caller, in any thread, takes from its other end."""
+
+    def __init__(self, stream: bool) -> None:
+        self.stream = stream  # report each token, not only whole answers
+        self.choices: list[Choice] = []  # emptied when it ends, which frees them at once
+        self.news: deque[Completion | Exception] = deque()
+        self.arrived = time.perf_counter()
+
+
+class Choice(Track):
+    """One answer to one prompt. `number` counts the answers to that prompt."""
+
+    def __init__(
+        self,
+        job: Job,
+        prompt: list[int],
+        params: SamplingParams,
+        number: int,
+        tokenizer: Tokenizer,
+        context: int,
+        chat: bool,
+    ) -> None:
+        super().__init__(prompt, params.priority, score=params.prompt_logprobs is not None)
+        self.job, self.index = job, len(job.choices)
+        self.sampler = Sampler(params, self.tokens, number)
+        self.last_token_at: float | None = None
+        self.finish_reason: Literal["stop", "length"] | None = None
+        self._prompt, self._params = prompt, params
+        most = context if params.max_tokens is None else len(prompt) + params.max_tokens
+        self._limit = min(most, context)
+        self._ends = {*params.stop_token_ids, *(() if params.ignore_eos else tokenizer.eos_ids)}
+        self._stream = TextStream(tokenizer, params.stops, fresh=chat)
+        # What has not been reported yet.
+        self._reported = len(prompt)
+        self._text = ""
+        self._scores: list[TokenLogprob] = []
+        self._prompt_scores: list[TokenLogprob] | None = None
+        if params.prompt_logprobs is not None:
+            self._prompt_scores = []
+
+    def advance(self, picks: list[Pick]) -> bool:
+        """Take in a step's picks, whose new token is already in `tokens`. True if there is news."""
+        for token, score in picks:
+            if token is not None:
+                self._accept(token, score)
+            elif score is not None and self._prompt_scores is not None:
+                self._prompt_scores.append(score)
+        if self.finish_reason or (self.job.stream and len(self.tokens) > self._reported):
+            self._report()
+            return True
+        return False
+
+    def _accept(self, token: int, score: TokenLogprob | None) -> None:
+        if len(self.tokens) > self._limit:  # max_tokens is 0: it ran only to score its prompt
+            self.tokens.pop()
+            self.finish_reason = "length"
+            return
+        if score is not None:
+            self._scores.append(score)
+        ended = token in self._ends
+        if not ended:
+            self._text += self._stream.push(token)
+        if ended or self._stream.stopped or len(self.tokens) == self._limit:
+            self._text += self._stream.flush()
+            self.finish_reason = "stop" if ended or self._stream.stopped else "length"
+
+    def _report(self) -> None:
+        self.job.news.append(
+            Completion(
+                index=self.index,
+                text=self._text,
+                token_ids=self.tokens[self._reported :],
+                finish_reason=self.finish_reason,
+                prompt_token_ids=self._prompt,
+                logprobs=None if self._params.logprobs is None else self._scores,
+                prompt_logprobs=self._prompt_scores,
+            )
+        )
+        self._reported, self._text = len(self.tokens), ""
+        self._scores, self._prompt_scores = [], None

@@ -1,0 +1,148 @@
+"""The engine as a Python object."""
+
+import threading
+from collections.abc import Generator, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self, cast
+
+from quantkit.errors import QuantkitError
+from quantkit.models.tokenizer import Message
+from quantkit.runtime.engine import Engine, Prompt
+from quantkit.runtime.jobs import Job
+from quantkit.runtime.params import Completion, SamplingParams
+from quantkit.runtime.startup import Setup
+
+
+class Driver:
+    """Steps an engine in its callers' threads. Whichever of them steps, it does so for all."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine: Engine | None = engine
+        self._lock = threading.Lock()
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise QuantkitError("This LLM is closed. Make a new one.")
+        return self._engine
+
+    def close(self) -> None:
+        with self._lock:
+            self._engine = None
+
+    def run(self, job: Job) -> Generator[Completion, None, None]:
+        """Closing the generator early cancels the job."""
+        left = len(job.choices)
+        self.engine.submit(job)
+        try:
+            while left:
+                # With a timeout, since the thread that is stepping may keep winning the lock.
+                if not job.news and self._lock.acquire(timeout=0.005):
+                    try:
+                        if not job.news:
+                            self.engine.step()
+                    finally:
+                        self._lock.release()
+                while job.news:
+                    piece = job.news.popleft()
+                    if isinstance(piece, Exception):
+                        raise piece
+                    left -= piece.finish_reason is not None
+                    yield piece
+        finally:
+            if left and self._engine:
+                self._engine.cancel(job)
+
+
+class LLM:
+    """A model loaded on quantkit's runtime. `model` is a folder or a name on the Hugging Face Hub.
+
+    The options are those of the command line. Threads may share one LLM, and their requests are
+    batched together.
+    """
+
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        revision: str | None = None,
+        device: str = "auto",
+        threads: int | None = None,
+        kv_cache: str = "auto",
+        kv_memory: int | str | None = None,
+        max_model_len: int | None = None,
+        max_requests: int | None = None,
+    ) -> None:
+        setup = Setup(
+            model, revision, device, threads, kv_cache, kv_memory, max_model_len, max_requests
+        )
+        self._driver = Driver(setup.start())
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+    ) -> list[Completion]:
+        """Continue a prompt, or several in one batch. A prompt is text or a list of token ids.
+
+        `params` is one for all, or one for each. Answers come in order, `n` for each prompt.
+        """
+        single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
+        return self._answer(cast(Sequence[Prompt], [prompts] if single else prompts), params)
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Completion]:
+        """Answer a conversation, or several in one batch, as `generate` does prompts."""
+        several = len(messages) > 0 and isinstance(messages[0], list | tuple)
+        chats = cast(Sequence[Sequence[Message]], messages if several else [messages])
+        prompts = [self._encode(chat, chat_template_kwargs) for chat in chats]
+        return self._answer(prompts, params, chat=True)
+
+    def stream(
+        self,
+        prompt: Prompt | Sequence[Message],
+        params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Generator[Completion, None, None]:
+        """The answer to one prompt or conversation, a piece for each token."""
+        chat = len(prompt) > 0 and isinstance(prompt[0], Mapping)
+        if chat:
+            prompt = self._encode(cast(Sequence[Message], prompt), chat_template_kwargs)
+        request = (cast(Prompt, prompt), params or SamplingParams())
+        return self._driver.run(self._driver.engine.prepare([request], stream=True, chat=chat))
+
+    def close(self) -> None:
+        """Free the weights and the KV pool."""
+        self._driver.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _encode(self, chat: Sequence[Message], variables: Mapping[str, Any] | None) -> list[int]:
+        return self._driver.engine.tokenizer.encode_chat(chat, **(variables or {}))
+
+    def _answer(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None,
+        chat: bool = False,
+    ) -> list[Completion]:
+        if params is None or isinstance(params, SamplingParams):
+            params = [params or SamplingParams()] * len(prompts)
+        if len(params) != len(prompts):
+            raise QuantkitError(
+                f"There are {len(prompts)} prompts and {len(params)} SamplingParams. "
+                "Give one for all, or one for each."
+            )
+        job = self._driver.engine.prepare(zip(prompts, params, strict=True), chat=chat)
+        return sorted(self._driver.run(job), key=lambda answer: answer.index)

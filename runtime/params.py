@@ -1,0 +1,130 @@
+"""What a request asks for, and what it gets back."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, Literal
+
+from quantkit.errors import QuantkitError
+from quantkit.formats.source import read_json
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "max_tokens": (Integral, 0, math.inf),
+    "temperature": (Real, 0, math.inf),
+    "top_k": (Integral, -1, math.inf),
+    "top_p": (Real, 0, 1),
+    "min_p": (Real, 0, 1),
+    "repetition_penalty": (Real, 0.01, 100),
+    "presence_penalty": (Real, -2, 2),
+    "frequency_penalty": (Real, -2, 2),
+    "seed": (Integral, -(2**63), 2**64 - 1),
+    "n": (Integral, 1, MAX_CHOICES),
+    "logprobs": (Integral, 0, MAX_LOGPROBS),
+    "prompt_logprobs": (Integral, 0, MAX_LOGPROBS),
+    "priority": (Integral, -(2**63), 2**63 - 1),
+}
+# The settings that a model's generation config may give, by its names for them.
+_FROM_CONFIG = {name: name for name in ("temperature", "top_k", "top_p", "min_p")} | {
+    "repetition_penalty": "repetition_penalty",
+    "max_tokens": "max_new_tokens",
+}
+
+
+def check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
+    number: Any = value if isinstance(value, kind) and not isinstance(value, bool) else math.nan
+    if not (low <= number <= high and number < 1e300):
+        noun = "a whole number" if kind is Integral else "a number"
+        span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise QuantkitError(f"{name} must be {noun} {span}, not {value!r:.40}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to generate. The first six, when None, come from the model's generation config."""
+
+    max_tokens: int | None = None  # a cap: the end of the context also ends an answer
+    temperature: float | None = None  # 0 takes the likeliest token; else 1
+    top_k: int | None = None  # 0 or -1 keeps every token
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None  # counts the prompt's tokens too
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    n: int = 1  # answers to each prompt
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None  # score each new token, and list this many of the likeliest
+    prompt_logprobs: int | None = None  # the same for the prompt
+    priority: int = 0  # lower runs first
+
+    def __post_init__(self) -> None:
+        for name, limits in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None or getattr(SamplingParams, name) is not None:
+                check_number(name, value, *limits)
+        for bias in self.logit_bias.values():
+            check_number("A logit_bias", bias, Real, -100, 100)
+        if len(self.stops) > MAX_STOPS or not all(
+            isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in self.stops
+        ):
+            raise QuantkitError(
+                f"stop must be up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters."
+            )
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        listed = [self.stop] if isinstance(self.stop, str) else self.stop or ()
+        return tuple(stop for stop in listed if stop != "")
+
+
+def read_defaults(folder: Path) -> SamplingParams:
+    """What the model's generation config says."""
+    path = folder / "generation_config.json"
+    config = read_json(path) if path.exists() else {}
+    settings = {name: config.get(key) for name, key in _FROM_CONFIG.items()}
+    if config.get("do_sample") is False:
+        settings["temperature"] = 0.0
+    elif config.get("do_sample") and settings["temperature"] is None:
+        settings["temperature"] = 1.0
+    try:
+        return replace(SamplingParams(), **settings)  # type: ignore[arg-type]
+    except QuantkitError as error:
+        raise QuantkitError(f"In {path}: {error} Mend that file.") from None
+
+
+def with_defaults(params: SamplingParams, defaults: SamplingParams) -> SamplingParams:
+    unset = (name for name in _FROM_CONFIG if getattr(params, name) is None)
+    return replace(params, **{name: getattr(defaults, name) for name in unset})
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    """Under the model's own distribution: before bias, penalties, temperature and filters."""
+
+    token_id: int
+    logprob: float
+    top: Mapping[int, float]  # the likeliest tokens at this position, best first
+
+
+@dataclass(slots=True, kw_only=True)
+class Completion:
+    """One answer. In a stream, the part of it that is new since the last piece."""
+
+    index: int  # among the answers of the call: prompt by prompt, `n` for each
+    text: str  # without special tokens, and cut before a stop string
+    token_ids: list[int]  # with the token that ended the answer
+    finish_reason: Literal["stop", "length"] | None  # None while a stream goes on
+    prompt_token_ids: list[int]
+    logprobs: list[TokenLogprob] | None = None
+    # From the prompt's second token on. In a stream, they come with the first piece.
+    prompt_logprobs: list[TokenLogprob] | None = None

@@ -1,0 +1,154 @@
+"""From a row of logits to a token. Each row is handled alone, so its batch cannot change it."""
+
+import hashlib
+import math
+import secrets
+from array import array
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.runtime.params import SamplingParams, TokenLogprob
+
+Row = NDArray[np.float32]
+_COLDEST = 1e-5  # a lower temperature is greedy
+_RUN = 256  # weights summed together when drawing
+
+
+class Pick(NamedTuple):
+    token: int | None  # a new token, or None at a position whose next token was known
+    score: TokenLogprob | None
+
+
+class NotFiniteError(ArithmeticError):
+    """The logits hold NaN or infinity."""
+
+
+def uniform(seed: int, choice: int, position: int) -> float:
+    """Noise in [0, 1) that depends on nothing else, such as what was drawn before."""
+    digest = hashlib.blake2b(b"%d %d %d" % (seed, choice, position), digest_size=8).digest()
+    return (int.from_bytes(digest) >> 11) / 2**53
+
+
+def _likeliest(row: Row, count: int) -> NDArray[np.intp]:
+    """The ids of the `count` highest logits and any that tie with them, in order of id."""
+    # The maxima of `count` different columns bound the cut from below, and few logits pass that.
+    columns = row[: len(row) // _RUN * _RUN].reshape(-1, _RUN)
+    if count <= _RUN <= len(row):
+        ids = np.flatnonzero(row >= np.partition(columns.max(axis=0), -count)[-count])
+    else:
+        ids = np.arange(len(row))
+    passed = row[ids]
+    return ids[passed >= np.partition(passed, -count)[-count]]
+
+
+def score(row: Row, token: int, alternatives: int) -> TokenLogprob:
+    peak = float(row.max())
+    total = peak + math.log(np.exp(row - peak).sum())
+    if not math.isfinite(total + float(row[token])):
+        raise NotFiniteError
+    top: dict[int, float] = {}
+    if alternatives:
+        ids = _likeliest(row, min(alternatives, len(row)))
+        ids = ids[np.argsort(-row[ids], kind="stable")[:alternatives]]
+        top = {i: logit - total for i, logit in zip(ids.tolist(), row[ids].tolist(), strict=True)}
+    return TokenLogprob(token, float(row[token]) - total, top)
+
+
+def _nucleus_floor(weights: Row, top_p: float) -> float:
+    """The least weight among the fewest tokens that together hold `top_p` of the total."""
+    total = float(weights.sum())
+    # Tokens this light cannot add up to the 1 - top_p that is cut, so they need no sorting.
+    heavy = np.sort(weights[weights >= min(1.0, (1 - top_p) * total / len(weights))])[::-1]
+    last = np.searchsorted(heavy.cumsum(dtype=np.float64), top_p * total)
+    return float(heavy[min(int(last), len(heavy) - 1)])
+
+
+def _locate(weights: Row, share: float) -> tuple[int, float]:
+    """The entry in which `share` of the total falls, and how far into that entry."""
+    ends = weights.cumsum(dtype=np.float64)
+    target = min(share * ends[-1], math.nextafter(ends[-1], 0))
+    i = int(ends.searchsorted(target, side="right"))
+    return i, float((target - (ends[i - 1] if i else 0)) / weights[i])
+
+
+def _draw(weights: Row, noise: float) -> int:
+    """Inverts the cumulative distribution in two stages, as one long running sum is slow."""
+    if len(weights) <= _RUN:
+        return _locate(weights, noise)[0]
+    run, share = _locate(np.add.reduceat(weights, np.arange(0, len(weights), _RUN)), noise)
+    return run * _RUN + _locate(weights[run * _RUN : (run + 1) * _RUN], share)[0]
+
+
+class _Penalties:
+    """Keeps the distinct tokens so far, so that a step costs nothing for the rest."""
+
+    def __init__(self, params: SamplingParams, prompt_length: int) -> None:
+        self._params, self._prompt_length = params, prompt_length
+        self._seen = 0
+        self._places: dict[int, int] = {}
+        self._ids, self._counts = array("q"), array("f")  # counts leave the prompt out
+
+    def apply(self, row: Row, tokens: list[int]) -> None:
+        for position in range(self._seen, len(tokens)):
+            place = self._places.setdefault(tokens[position], len(self._ids))
+            if place == len(self._ids):
+                self._ids.append(tokens[position])
+                self._counts.append(0)
+            self._counts[place] += position >= self._prompt_length
+        self._seen = len(tokens)
+        params, ids, counts = self._params, np.array(self._ids), np.array(self._counts)
+        logits, repetition = row[ids], params.repetition_penalty or 1.0
+        logits = np.where(logits > 0, logits / repetition, logits * repetition)
+        row[ids] = (
+            logits - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
+        )
+
+
+class Sampler:
+    """For one sequence. `tokens` is that sequence's own list, which grows as it runs."""
+
+    def __init__(self, params: SamplingParams, tokens: list[int], choice: int = 0) -> None:
+        self._params, self._tokens, self._choice = params, tokens, choice
+        self._seed = secrets.randbits(64) if params.seed is None else params.seed
+        self._temperature = 1.0 if params.temperature is None else params.temperature
+        bias = params.logit_bias
+        self._bias = (np.array([*bias]), np.array([*bias.values()], np.float32)) if bias else None
+        penalised = params.presence_penalty or params.frequency_penalty
+        penalised = penalised or params.repetition_penalty not in (None, 1)
+        self._penalties = _Penalties(params, len(tokens)) if penalised else None
+
+    def pick(self, row: Row, position: int) -> Pick:
+        """`row` holds the logits that follow the token at `position`. It is left as it is."""
+        params = self._params
+        if position + 1 < len(self._tokens):
+            return Pick(None, score(row, self._tokens[position + 1], params.prompt_logprobs or 0))
+        adjusted = row.copy() if self._bias or self._penalties else row
+        if self._bias:
+            adjusted[self._bias[0]] += self._bias[1]
+        if self._penalties:
+            self._penalties.apply(adjusted, self._tokens)
+        token = int(adjusted.argmax())  # NaN counts as the highest
+        peak = float(adjusted[token])
+        if not math.isfinite(peak):
+            raise NotFiniteError
+        if self._temperature >= _COLDEST:
+            token = self._sample(adjusted, peak, uniform(self._seed, self._choice, position))
+        return Pick(token, None if params.logprobs is None else score(row, token, params.logprobs))
+
+    def _sample(self, row: Row, peak: float, noise: float) -> int:
+        """Temperature, top-k, top-p, then min-p: the order in which transformers applies them."""
+        params = self._params
+        top_k, top_p = params.top_k or 0, 1.0 if params.top_p is None else params.top_p
+        ids = _likeliest(row, top_k) if 0 < top_k < len(row) else None
+        weights = (row if ids is None else row[ids]) - peak
+        weights *= 1 / self._temperature
+        np.exp(weights, out=weights)  # the likeliest token weighs 1
+        floor = max(_nucleus_floor(weights, top_p) if top_p < 1 else 0.0, params.min_p or 0.0)
+        if floor:
+            kept = np.flatnonzero(weights >= floor)
+            index = int(kept[_draw(weights[kept], noise)])
+        else:
+            index = _draw(weights, noise)
+        return index if ids is None else int(ids[index])

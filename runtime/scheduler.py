@@ -1,0 +1,226 @@
+"""Decides what each step computes. It counts tokens and blocks, and knows no tensors.
+
+There are no prefill and decode phases: a sequence has `computed` tokens in the cache and more that
+are known, and a step spends its budget on those gaps, most urgent first. Only full blocks are ever
+shared, and nobody writes a full block, so nothing is copied on write.
+"""
+
+import math
+from bisect import insort
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Generic, NamedTuple, TypeVar
+
+from quantkit.models.ops import BLOCK_TOKENS, Chunk
+from quantkit.runtime.blocks import BlockPool, chain_key
+
+PATIENCE = 256  # steps that the oldest sequence may be passed over before it outranks all others
+_RANK = attrgetter("rank")
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+class Track:
+    """The scheduler's record of one sequence. Its tokens must never outgrow the pool."""
+
+    def __init__(self, prompt: Sequence[int], priority: int = 0, score: bool = False) -> None:
+        self.tokens = list(prompt)
+        self.computed = 0  # tokens in `blocks`, or in `slots` while it is swapped out
+        self.wanted = 0 if score else len(prompt) - 1  # the first position whose logits are due
+        self.rank: tuple[float, int] = (priority, 0)  # and the order of arrival; lower goes first
+        self.blocks: list[int] = []
+        self.slots: list[int] = []
+        self.published = 0  # leading blocks that the prefix cache knows
+        self.passed_over = 0
+        self.started = False
+        self._keys: list[bytes] = []
+
+    def key(self, block: int) -> bytes:
+        keys = self._keys
+        while len(keys) <= block:
+            tokens = self.tokens[len(keys) * BLOCK_TOKENS : (len(keys) + 1) * BLOCK_TOKENS]
+            keys.append(chain_key(keys[-1] if keys else b"", tokens))
+        return keys[block]
+
+
+T = TypeVar("T", bound=Track)
+
+
+class Swap(NamedTuple):
+    out: bool  # from the block to the slot, or back
+    block: int
+    slot: int
+
+
+@dataclass(slots=True)
+class StepPlan(Generic[T]):
+    swaps: list[Swap] = field(default_factory=list)  # made in order, before the chunks run
+    chunks: list[Chunk] = field(default_factory=list)
+    tracks: list[T] = field(default_factory=list)  # one for each chunk
+
+
+@dataclass(slots=True)
+class Counts:
+    """Totals since the start."""
+
+    steps: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt tokens, those found in the prefix cache
+    generated_tokens: int = 0
+    swapped: int = 0  # preemptions that kept their blocks in the swap pool
+    dropped: int = 0  # preemptions that left them to be computed again
+    held_slots: int = 0  # token slots of the blocks held, summed over steps
+    empty_slots: int = 0  # of those, the ones that held no token
+
+
+class Scheduler(Generic[T]):
+    """Call `plan`, run it, call `update`. Sequences are added and removed between steps."""
+
+    def __init__(self, pool: BlockPool, swap: BlockPool, budget: int, max_running: int) -> None:
+        assert max_running < budget, "prompts need a share of the budget"
+        self.pool, self.swap, self.budget, self.max_running = pool, swap, budget, max_running
+        self.running: list[T] = []  # both in order of rank
+        self.waiting: list[T] = []
+        self.tracks: dict[T, None] = {}  # in order of arrival
+        self.counts = Counts()
+        self._arrivals = 0
+
+    def add(self, track: T) -> None:
+        self._arrivals += 1
+        track.rank = (track.rank[0], self._arrivals)
+        self.tracks[track] = None
+        insort(self.waiting, track, key=_RANK)
+
+    def remove(self, track: T) -> None:
+        """For one that has ended or was cancelled, wherever it is."""
+        del self.tracks[track]
+        (self.running if track in self.running else self.waiting).remove(track)
+        self.pool.release(track.blocks)
+        self.swap.release(track.slots)
+
+    def plan(self) -> StepPlan[T]:
+        """Never empty while there are sequences."""
+        plan: StepPlan[T] = StepPlan()
+        running, waiting = self.running, self.waiting
+        spare = self.budget - len(running)  # each running sequence is sure of one token
+        admitting, empty, i = True, 0, 0
+        while True:
+            if admitting and waiting and (i == len(running) or waiting[0].rank < running[i].rank):
+                # Nobody overtakes one that does not fit, or a long prompt could wait for ever.
+                admitting = spare > 0 and self._admit(waiting[0], plan)
+                spare -= admitting
+            if i == len(running):
+                break
+            track = running[i]
+            start = track.computed
+            stop = min(len(track.tokens), start + 1 + spare)
+            if stop > len(track.blocks) * BLOCK_TOKENS and not self._grow(track, stop, plan):
+                break
+            outputs = max(0, stop - max(start, track.wanted))
+            plan.chunks.append(Chunk(track.tokens[start:stop], start, track.blocks, outputs))
+            plan.tracks.append(track)
+            spare -= stop - start - 1
+            empty += -stop % BLOCK_TOKENS
+            i += 1
+        self.counts.steps += 1
+        self.counts.held_slots += self.pool.held * BLOCK_TOKENS
+        self.counts.empty_slots += empty
+        if waiting:
+            self._rescue_oldest()
+        return plan
+
+    def update(self, plan: StepPlan[T], new_tokens: Sequence[int | None]) -> None:
+        """`new_tokens` has the next token for each chunk that reached its sequence's end."""
+        for track, chunk, token in zip(plan.tracks, plan.chunks, new_tokens, strict=True):
+            track.computed = stop = chunk.start + len(chunk.tokens)
+            if stop > track.wanted:
+                track.wanted = stop
+            while track.published < stop // BLOCK_TOKENS:
+                i = track.published
+                track.blocks[i] = self.pool.publish(track.blocks[i], track.key(i))
+                track.published += 1
+            if token is not None:
+                track.tokens.append(token)
+                self.counts.generated_tokens += 1
+
+    def _admit(self, track: T, plan: StepPlan[T]) -> bool:
+        """Start or resume the first in the queue, at the cost of less urgent ones if need be."""
+        pool, running, place = self.pool, self.running, len(plan.tracks)
+        if place == self.max_running:
+            return False
+        reusable = track.wanted // BLOCK_TOKENS  # logits are not cached, so their tokens must run
+        found = pool.find(map(track.key, range(reusable)))
+        if len(found) < reusable and self._under_way(track, len(found), plan):
+            return False
+
+        def shortfall() -> int:
+            shared = sum(pool.holders(block) > 0 for block in found)
+            return blocks_for(len(track.tokens)) - shared - pool.free
+
+        if shortfall() > sum(len(other.blocks) for other in running[place:]):
+            return False
+        while shortfall() > 0 or len(running) == self.max_running:
+            if len(running) == place:
+                return False
+            self._preempt(plan)
+        running.insert(place, self.waiting.pop(0))
+        for block in found:
+            pool.share(block)
+        track.blocks, track.published = found, len(found)
+        track.computed = max(track.computed, len(found) * BLOCK_TOKENS)
+        for slot in track.slots[len(found) :]:
+            track.blocks.append(pool.take())
+            plan.swaps.append(Swap(False, track.blocks[-1], slot))
+        self.swap.release(track.slots)
+        track.slots = []
+        if not track.started:
+            track.started = True
+            self.counts.prompt_tokens += len(track.tokens)
+            self.counts.cached_tokens += track.computed
+        return True
+
+    def _under_way(self, track: T, block: int, plan: StepPlan[T]) -> bool:
+        """Whether another is computing this very block, so that it is better to wait and share.
+
+        This is how the choices of one request come to share their prompt.
+        """
+        end = (block + 1) * BLOCK_TOKENS
+        return any(
+            other.computed < end <= len(other.tokens) and other.key(block) == track.key(block)
+            for other in plan.tracks
+        )
+
+    def _grow(self, track: T, stop: int, plan: StepPlan[T]) -> bool:
+        """Give it blocks for `stop` tokens. False if it was itself the one to be preempted."""
+        missing = blocks_for(stop) - len(track.blocks)
+        while self.pool.free < missing:
+            if self._preempt(plan) is track:
+                return False
+        track.blocks += [self.pool.take() for _ in range(missing)]
+        return True
+
+    def _preempt(self, plan: StepPlan[T]) -> T:
+        track = self.running.pop()
+        if len(track.blocks) <= self.swap.free:
+            track.slots = [self.swap.take() for _ in track.blocks]
+            plan.swaps += [Swap(True, *at) for at in zip(track.blocks, track.slots, strict=True)]
+            self.counts.swapped += 1
+        else:
+            track.computed = 0
+            self.counts.dropped += 1
+        self.pool.release(track.blocks)
+        track.blocks = []
+        insort(self.waiting, track, key=_RANK)
+        return track
+
+    def _rescue_oldest(self) -> None:
+        """Everyone becomes the oldest in time, so nobody starves. Only one jumps the queue."""
+        oldest = next(iter(self.tracks))
+        if not oldest.blocks:
+            oldest.passed_over += 1
+            if oldest.passed_over == PATIENCE:
+                oldest.rank = (-math.inf, 0)
+                self.waiting.sort(key=_RANK)
