@@ -1,0 +1,111 @@
+"""Latency and throughput of an engine under a steady load of random prompts."""
+
+import random
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.errors import QuantkitError
+from quantkit.progress import Progress, silent
+from quantkit.runtime.engine import Engine
+from quantkit.runtime.jobs import Job
+from quantkit.runtime.params import SamplingParams
+
+Lengths = tuple[int, int]  # the least and the most; each request draws its own
+Percentiles = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Load:
+    """Each client sends its next request as soon as its last one ends."""
+
+    clients: int
+    requests: int
+    prompt: Lengths
+    output: Lengths
+    seed: int = 0
+
+    def check(self, context: int) -> None:
+        if self.prompt[1] + self.output[1] > context:
+            raise QuantkitError(
+                f"{self.prompt[1]} tokens in and {self.output[1]} out do not fit the context of "
+                f"{context}. Lower them, or raise --max-model-len or --kv-memory if it is the limit."
+            )
+
+
+@dataclass(frozen=True)
+class Report:
+    kernels: str
+    kv_cache: str
+    clients: int
+    requests: int
+    prompt_tokens: int
+    output_tokens: int
+    seconds: float
+    requests_per_second: float
+    output_tokens_per_second: float
+    total_tokens_per_second: float
+    time_to_first_token_ms: Percentiles  # with the time spent in the queue
+    time_between_tokens_ms: Percentiles | None
+    request_latency_ms: Percentiles
+    kv_utilization: float  # of the slots in held blocks, over all steps, those with a token
+    preemptions: int
+
+
+def _percentiles(seconds: list[float]) -> Percentiles:
+    return {f"p{p}": 1000 * float(np.percentile(seconds, p)) for p in (50, 90, 99)}
+
+
+def measure(engine: Engine, load: Load, progress: Progress = silent) -> Report:
+    """The engine must be new, since its counts are reported."""
+    load.check(engine.context)
+    rng = random.Random(load.seed)
+    sizes = [(rng.randint(*load.prompt), rng.randint(*load.output)) for _ in range(load.requests)]
+    unsent = sizes[::-1]
+    prompt_tokens, output_tokens = map(sum, zip(*sizes, strict=True))
+
+    def send(prompt: int, output: int) -> None:
+        ids = rng.choices(range(engine.vocabulary), k=prompt)
+        params = SamplingParams(max_tokens=output, temperature=0, ignore_eos=True)
+        engine.submit(engine.prepare([(ids, params)]))
+
+    def step() -> list[Job]:
+        ended = engine.step()
+        for job in ended:
+            if isinstance(job.news[0], Exception):
+                raise job.news[0]
+        return ended
+
+    send(1, 1)  # brings the weights into memory
+    step()
+    counts = engine.scheduler.counts
+    counts.held_slots = counts.empty_slots = counts.generated_tokens = 0
+    first: list[float] = []
+    between: list[float] = []
+    whole: list[float] = []
+    engine.on_first_token, engine.on_next_token = first.append, between.append
+    started = time.perf_counter()
+    while len(whole) < load.requests:
+        while unsent and load.requests - len(unsent) - len(whole) < load.clients:
+            send(*unsent.pop())
+        whole += [time.perf_counter() - job.arrived for job in step()]
+        progress("Generating", counts.generated_tokens, output_tokens)
+    seconds = time.perf_counter() - started
+    return Report(
+        kernels=engine.worker.backend.name,
+        kv_cache=engine.worker.backend.kv_type,
+        clients=load.clients,
+        requests=load.requests,
+        prompt_tokens=prompt_tokens,
+        output_tokens=counts.generated_tokens,
+        seconds=seconds,
+        requests_per_second=load.requests / seconds,
+        output_tokens_per_second=counts.generated_tokens / seconds,
+        total_tokens_per_second=(prompt_tokens + counts.generated_tokens) / seconds,
+        time_to_first_token_ms=_percentiles(first),
+        time_between_tokens_ms=_percentiles(between) if between else None,
+        request_latency_ms=_percentiles(whole),
+        kv_utilization=1 - counts.empty_slots / counts.held_slots,
+        preemptions=counts.swapped + counts.dropped,
+    )
