@@ -1,0 +1,172 @@
+"""The routes, and the guards in front of them."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from quantkit.errors import QuantkitError
+from quantkit.runtime.engine import EngineStoppedError
+from quantkit.runtime.server.errors import ApiError, explain
+from quantkit.runtime.server.metrics import watch
+from quantkit.runtime.server.protocol import (
+    Body,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+)
+from quantkit.runtime.server.replies import Gateway, Reply
+from quantkit.runtime.server.shapes import ChatShape, Shape, TextShape, dumps
+
+MAX_BODY_BYTES = 4_000_000
+_QUICK_BYTES = 20_000  # a larger body is tokenized in another thread, so that streams keep flowing
+B = TypeVar("B", bound=Body)
+
+
+class _RequireKey:
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._key = app, key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        known = scheme.lower() == b"bearer" and secrets.compare_digest(key.strip(), self._key)
+        if known or scope["path"] == "/health":
+            await self._app(scope, receive, send)
+        else:
+            message = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
+            await ApiError(401, message, code="invalid_api_key").response()(scope, receive, send)
+
+
+async def _read(request: Request) -> bytes:
+    size, parts = 0, []
+    if int(request.headers.get("content-length", 0)) <= MAX_BODY_BYTES:
+        try:
+            async for part in request.stream():
+                parts.append(part)
+                if (size := size + len(part)) > MAX_BODY_BYTES:
+                    break
+            else:
+                return b"".join(parts)
+        except ClientDisconnect:
+            raise ApiError(400, "The connection closed before the body ended.") from None
+    raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes. Send less.")
+
+
+def _json(content: object) -> Response:
+    return Response(dumps(content), media_type="application/json")
+
+
+async def _fail(request: Request, error: Exception) -> Response:
+    return explain(error).response()
+
+
+class _Routes:
+    def __init__(self, gateway: Gateway, name: str) -> None:
+        self._gateway, self._engine, self._name = gateway, gateway.engine, name
+        self._registry = watch(self._engine)
+        self._aside = ThreadPoolExecutor(1)  # one, which bounds the memory of tokenizing
+        self._card = {
+            "id": name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "quantkit",
+            "max_model_len": self._engine.context,
+        }
+
+    async def completions(self, request: Request) -> Response:
+        return await self._handle(request, CompletionBody, self._generate)
+
+    async def chat(self, request: Request) -> Response:
+        return await self._handle(request, ChatBody, self._generate)
+
+    async def tokenize(self, request: Request) -> Response:
+        def answer(body: TokenizeBody) -> Response:
+            ids = body.encode(self._engine.tokenizer)
+            return _json({"tokens": ids, "count": len(ids), "max_model_len": self._engine.context})
+
+        return await self._handle(request, TokenizeBody, answer)
+
+    async def detokenize(self, request: Request) -> Response:
+        def answer(body: DetokenizeBody) -> Response:
+            ids = self._engine.check_ids(body.tokens, "tokens")
+            return _json({"prompt": self._engine.tokenizer.decode(ids)})
+
+        return await self._handle(request, DetokenizeBody, answer)
+
+    async def models(self) -> Response:
+        return _json({"object": "list", "data": [self._card]})
+
+    async def model(self, name: str) -> Response:
+        self._check_name(name)
+        return _json(self._card)
+
+    async def health(self) -> Response:
+        self._gateway.check_alive()
+        return _json({"status": "ok"})
+
+    async def metrics(self) -> Response:
+        return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _handle(
+        self, request: Request, kind: type[B], answer: Callable[[B], Response]
+    ) -> Response:
+        raw = await _read(request)
+
+        def work() -> Response:
+            body = kind.parse(raw)
+            self._check_name(body.model or self._name)
+            return answer(body)
+
+        if len(raw) <= _QUICK_BYTES:
+            return work()
+        return await asyncio.wrap_future(self._aside.submit(work))
+
+    def _generate(self, body: CompletionBody | ChatBody) -> Response:
+        tokenizer, stream = self._engine.tokenizer, bool(body.stream)
+        requests = body.requests(tokenizer)
+        shape: Shape
+        if isinstance(body, ChatBody):
+            fresh = not body.continue_final_message
+            shape = ChatShape(tokenizer, self._name, body.n or 1, stream)
+        else:
+            fresh, echo = False, body.prompts if body.echo else ()
+            shape = TextShape(tokenizer, self._name, body.n or 1, stream, echo)
+        job = self._engine.prepare(requests, stream=stream, chat=fresh)
+        usage = bool(body.stream_options and body.stream_options.include_usage)
+        return Reply(self._gateway, job, shape, usage)
+
+    def _check_name(self, name: str) -> None:
+        if name != self._name:
+            raise ApiError(
+                404,
+                f"This server has no model {name!r:.200}. Ask for {self._name!r}, or start it "
+                "with --served-model-name.",
+                param="model",
+                code="model_not_found",
+            )
+
+
+def make_app(gateway: Gateway, name: str, api_key: str | None) -> ASGIApp:
+    app, routes = FastAPI(openapi_url=None), _Routes(gateway, name)
+    app.post("/v1/completions")(routes.completions)
+    app.post("/v1/chat/completions")(routes.chat)
+    app.post("/tokenize")(routes.tokenize)
+    app.post("/detokenize")(routes.detokenize)
+    app.get("/v1/models")(routes.models)
+    app.get("/v1/models/{name:path}")(routes.model)
+    app.api_route("/health", methods=["GET", "HEAD"])(routes.health)
+    app.get("/metrics")(routes.metrics)
+    expected = (ApiError, QuantkitError, EngineStoppedError, ValidationError, HTTPException)
+    for kind in (*expected, Exception):  # only the last kind is also logged
+        app.add_exception_handler(kind, _fail)
+    return app if api_key is None else _RequireKey(app, api_key)

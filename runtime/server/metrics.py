@@ -1,0 +1,58 @@
+"""Prometheus metrics. Counts are read from the scheduler when scraped, so a step pays nothing."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from quantkit.runtime.engine import Engine
+
+_SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
+
+
+class _SchedulerCollector(Collector):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        scheduler = self._engine.scheduler
+        pool, counts = scheduler.pool, scheduler.counts
+        for name, meaning, value in (
+            ("requests_running", "Sequences that hold KV blocks.", len(scheduler.running)),
+            ("requests_waiting", "Sequences in the queue.", len(scheduler.waiting)),
+            ("kv_blocks", "Blocks in the KV pool.", pool.size),
+            ("kv_blocks_used", "Blocks that running sequences hold.", pool.held),
+            ("kv_blocks_cached", "Free blocks that still hold a prefix.", pool.idle),
+            ("kv_cache_usage_ratio", "Used blocks over all blocks.", pool.held / pool.size),
+            ("swap_blocks_used", "Blocks in the swap pool.", scheduler.swap.held),
+        ):
+            yield GaugeMetricFamily(f"quantkit_{name}", meaning, value)
+        for name, meaning, value in (
+            ("steps", "Forward passes.", counts.steps),
+            ("prompt_tokens", "Prompt tokens, cached or not.", counts.prompt_tokens),
+            ("prefix_cache_hit_tokens", "Prompt tokens found cached.", counts.cached_tokens),
+            ("generated_tokens", "Tokens generated.", counts.generated_tokens),
+            ("kv_slot_steps", "Token slots of used blocks, summed over steps.", counts.held_slots),
+            ("kv_empty_slot_steps", "Of those, the slots with no token.", counts.empty_slots),
+        ):
+            yield CounterMetricFamily(f"quantkit_{name}", meaning, value)
+        preemptions = CounterMetricFamily(
+            "quantkit_preemptions", "Sequences that gave up their blocks.", labels=["mode"]
+        )
+        preemptions.add_metric(["swap"], counts.swapped)
+        preemptions.add_metric(["recompute"], counts.dropped)
+        yield preemptions
+
+
+def watch(engine: Engine) -> CollectorRegistry:
+    registry = CollectorRegistry()
+
+    def latency(name: str, meaning: str) -> Histogram:
+        return Histogram(f"quantkit_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
+
+    engine.on_first_token = latency("time_to_first_token", "From arrival, queue included.").observe
+    engine.on_next_token = latency("time_between_tokens", "Within one sequence.").observe
+    registry.register(_SchedulerCollector(engine))
+    ProcessCollector(registry=registry)
+    return registry

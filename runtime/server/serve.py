@@ -1,0 +1,138 @@
+"""Runs the engine in the calling thread, which loaded the model, and HTTP in a second one."""
+
+import asyncio
+import ipaddress
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+
+from quantkit.errors import QuantkitError
+from quantkit.runtime.engine import Engine
+from quantkit.runtime.server.app import make_app
+from quantkit.runtime.server.replies import Gateway
+from quantkit.runtime.startup import Setup
+
+logger = logging.getLogger(__name__)
+_BACKLOG = 2048
+_LINGER_SECONDS = 10  # at shutdown, how long a stalled client may hold up an idle engine
+
+
+@contextmanager
+def _address_errors(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise QuantkitError(
+            f"Cannot listen on {host}, port {port}: {reason}. Give another --port or --host."
+        ) from None
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Not listening yet: until the model is ready, connections are refused, not left hanging."""
+    with _address_errors(host, port):
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda info: info[0])  # IPv4 first
+        listener = socket.socket(family, kind, protocol)  # asyncio reads it to set TCP_NODELAY
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    return listener
+
+
+class Server(uvicorn.Server):
+    def __init__(
+        self, engine: Engine, listener: socket.socket, name: str, api_key: str | None, queue: int
+    ) -> None:
+        self._engine, self._listener = engine, listener
+        self._gateway = Gateway(engine, queue)
+        self._loop = asyncio.new_event_loop()
+        self._stopping = asyncio.Event()
+        self._ended = False
+        config = uvicorn.Config(
+            make_app(self._gateway, name, api_key),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=75,  # longer than clients keep theirs, so none reuses a closing one
+        )
+        super().__init__(config)
+        with _address_errors(*listener.getsockname()[:2]):
+            listener.listen(_BACKLOG)
+
+    def run_engine(self) -> None:
+        """Returns after `stop`, once the requests that were accepted have ended."""
+        engine, notify = self._engine, self._gateway.notify
+        http = threading.Thread(target=self._run_http, name="http", daemon=True)
+        http.start()
+        reported = False
+        while not self._ended:
+            engine.wait()
+            if jobs := engine.step():
+                self._loop.call_soon_threadsafe(notify, jobs)
+            if engine.failure and not reported:
+                reported = True
+                logger.error("The engine has stopped.", exc_info=engine.failure.__cause__)
+        http.join()
+        self._loop.close()
+
+    def stop(self) -> None:
+        """From any thread, or from a signal handler."""
+        self._loop.call_soon_threadsafe(self._stopping.set)
+
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second, and an idle server should sleep."""
+        await self._stopping.wait()
+        logger.info("Finishing the requests in progress. A second signal stops at once.")
+        self._linger = asyncio.create_task(self._drop_stalled_clients())
+
+    async def _drop_stalled_clients(self) -> None:
+        idle = 0
+        while idle < _LINGER_SECONDS:
+            await asyncio.sleep(1)
+            idle = 0 if self._engine.scheduler.tracks else idle + 1
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+    def _run_http(self) -> None:
+        try:
+            self._loop.run_until_complete(self.serve([self._listener]))
+            self._linger.cancel()
+            self._loop.run_until_complete(asyncio.wait([self._linger]))
+        finally:
+            self._ended = True
+            self._engine.wake()
+
+
+def serve(
+    setup: Setup, *, host: str, port: int, name: str, api_key: str | None, max_queue: int
+) -> None:
+    """Serve until SIGTERM or Ctrl-C. Call it from the main thread."""
+    if api_key is not None and not (api_key and api_key == api_key.strip() and api_key.isascii()):
+        raise QuantkitError("The API key must be ASCII, not empty, with no space at either end.")
+    with bind(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        if api_key is None and not ipaddress.ip_address(address).is_loopback:
+            logger.warning("Anyone who can reach %s can use this model. Set --api-key.", address)
+        engine = setup.start()
+        server = Server(engine, listener, name, api_key, max_queue)
+        signals = (signal.SIGTERM, signal.SIGINT)
+
+        def finish(*_: object) -> None:
+            for number in signals:
+                signal.signal(number, signal.SIG_DFL)
+            server.stop()
+
+        for number in signals:
+            signal.signal(number, finish)
+        shown = f"[{address}]" if ":" in address else address
+        logger.info("Serving %s at http://%s:%d/v1", name, shown, port)
+        server.run_engine()
+    if engine.failure:
+        raise SystemExit(1)
