@@ -1,11 +1,18 @@
 """Choosing a back end and a KV cache type for a model."""
 
+import logging
+import os
 from typing import cast, get_args
 
 from quantkit.errors import QuantkitError
 from quantkit.kernels.backend import Backend, KvType
+from quantkit.kernels.cpu import library
+from quantkit.kernels.cpu.backend import CpuBackend
+from quantkit.kernels.cpu.threads import default_threads
 from quantkit.kernels.eager import EagerBackend
 from quantkit.models.model import Model
+
+_log = logging.getLogger(__name__)
 
 
 def _kv_type(model: Model, wanted: str) -> KvType:
@@ -21,12 +28,31 @@ def _kv_type(model: Model, wanted: str) -> KvType:
     return cast(KvType, wanted)
 
 
+def _build() -> str:
+    choices, forced = [*library.available(), "reference"], os.environ.get("QUANTKIT_KERNELS")
+    if forced and forced not in choices:
+        raise QuantkitError(
+            f"QUANTKIT_KERNELS is {forced!r}, which this machine cannot run. "
+            f"Unset it, or use one of: {', '.join(choices)}."
+        )
+    if not forced and len(choices) == 1:
+        _log.warning(
+            "The C++ kernels were not built, so the slow reference back end is in use. "
+            "Install a C++ compiler, then install quantkit again."
+        )
+    return forced or choices[0]
+
+
 def open_backend(
     model: Model, device: str = "auto", threads: int | None = None, kv_cache: str = "auto"
 ) -> Backend:
     """Load `model` onto the fastest kernels that `device` (auto or cpu) has."""
     if device not in ("auto", "cpu"):
         raise QuantkitError(f"No kernels run models on the device {device!r}. Use auto or cpu.")
-    kv_type = _kv_type(model, kv_cache)
+    if threads is not None and threads < 1:
+        raise QuantkitError(f"threads is {threads}. Give 1 or more, or leave it out.")
+    kv_type, build = _kv_type(model, kv_cache), _build()
     scales = [model.kv_scales(layer) for layer in model.spec.attentions if kv_type == "fp8"]
-    return EagerBackend(model, kv_type, scales)
+    if build == "reference":
+        return EagerBackend(model, kv_type, scales)
+    return CpuBackend(model, kv_type, scales, build, threads or default_threads())

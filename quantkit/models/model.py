@@ -99,25 +99,17 @@ class Model:
         if scheme is None:
             return Linear(read("weight").T if projection.transposed else read("weight"), bias)
         weight = compressed.decode(read, scheme, projection.outputs, projection.inputs)
-        for key, scale in (("weight_scale", weight.scales), ("input_scale", weight.input_scale)):
-            if scale is not None and not scale.isfinite().all():
-                raise self._bad_scale(f"{projection.name}.{key}", "is not finite")
-        if weight.input_scale is not None and weight.input_scale <= 0:
-            raise self._bad_scale(f"{projection.name}.input_scale", "is not above 0")
+        if not weight.scales.isfinite().all():
+            raise self._bad_scale(f"{projection.name}.weight_scale", "is not finite")
         return Linear(weight, bias)
+
+    def input_scale(self, projection: Projection) -> float:
+        """The calibrated scale of a layer with static activations."""
+        return self._scale(f"{projection.name}.input_scale")
 
     def kv_scales(self, attention: Attention) -> tuple[float, float]:
         """The calibrated FP8 scales of one layer's keys and values."""
-
-        def read(name: str) -> float:
-            if self.stored_name(name) not in self.files.entries:
-                raise self._bad_scale(name, "is missing")
-            scale = self.tensor(name).float().max().item()
-            if not 0 < scale < math.inf:
-                raise self._bad_scale(name, f"is {scale}")
-            return scale
-
-        return read(f"{attention.name}.k_scale"), read(f"{attention.name}.v_scale")
+        return self._scale(f"{attention.name}.k_scale"), self._scale(f"{attention.name}.v_scale")
 
     def load(self, *parts: Part, device: torch.device | str = "cpu") -> Weights:
         """Norms in float32. Tables and linear layers as they are stored."""
@@ -150,6 +142,14 @@ class Model:
                 if name.startswith(usual):
                     return alias + name.removeprefix(usual)
         return name
+
+    def _scale(self, name: str) -> float:
+        if self.stored_name(name) not in self.files.entries:
+            raise self._bad_scale(name, "is missing")
+        scale = self.tensor(name).float().max().item()
+        if not 0 < scale < math.inf:
+            raise self._bad_scale(name, f"is {scale}")
+        return scale
 
     def _bad_scale(self, name: str, fault: str) -> QuantkitError:
         return QuantkitError(

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from quantkit.formats.weight import QuantizedWeight, Scheme
+from quantkit.models.spec import Projection
 
 
 @dataclass(frozen=True)
@@ -43,3 +45,15 @@ class Weights:
 
     tensors: dict[str, Tensor] = field(default_factory=dict)  # norms and tables, by tensor name
     linears: dict[str, Linear] = field(default_factory=dict)  # by module name
+
+
+class WeightSource(Protocol):
+    """Where a compiler gets weights, one at a time, so that it never holds two copies of all."""
+
+    def tensor(self, name: str) -> Tensor: ...
+
+    def scheme(self, projection: Projection) -> Scheme | None: ...
+
+    def input_scale(self, projection: Projection) -> float: ...
+
+    def linear(self, projection: Projection) -> Linear: ...

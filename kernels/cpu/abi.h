@@ -1,0 +1,50 @@
+// What Python hands to the kernels. abi.py mirrors every definition here, field for field.
+#pragma once
+#include <cstdint>
+
+enum class Kind : int32_t { lookup, affine, add, activate, norm, quantize, linear, cache, attend };
+enum class Type : int32_t { f32, f16, bf16, fp8, int8, int4 };
+enum class Activation : int32_t { none, silu, gelu, gelu_tanh, relu };
+enum class Scaling : int32_t { none, group, token, fixed };  // what shares a scale in 8 bits
+
+struct Rows {
+  float *data;
+  int64_t stride;  // in floats
+  float *operator[](int64_t row) const { return data + row * stride; }
+};
+
+struct Op {
+  Kind kind;
+  int32_t inputs, outputs;  // channels in a row
+  Rows x, y, out;           // y is the other addend, the residual, or the values to cache
+
+  Type type;            // of `weights`
+  const void *weights;  // a table, a packed matrix or a norm's gain
+  const float *bias;
+  const float *scales;  // for each output of a float matrix
+  float scale, shift;   // of affine; `scale` also multiplies attention scores
+  int32_t by_position;  // lookup indexes by position, not token
+
+  int32_t norm_width, centered;
+  float eps;
+
+  Activation activation;
+  int32_t gated;
+
+  Scaling scaling;
+  int32_t group;  // inputs in an int8 group; 0 rounds to FP8 and leaves floats
+  float input_scale;
+
+  int32_t layer, window;
+  const float *rotary;
+  int32_t rotary_width;
+  float k_scale, v_scale;
+};
+
+struct Cache {
+  char *pool;
+  int64_t block_bytes, head_bytes;
+  Type type;
+  int32_t blocks, heads, kv_heads, head_dim;
+  int32_t vocabulary, context;  // the bounds that a step is checked against
+};

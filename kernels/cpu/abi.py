@@ -1,0 +1,43 @@
+"""The structures of abi.h, field for field."""
+
+from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
+from enum import IntEnum
+
+Kind = IntEnum("Kind", "lookup affine add activate norm quantize linear cache attend", start=0)
+Type = IntEnum("Type", "f32 f16 bf16 fp8 int8 int4", start=0)
+Activation = IntEnum("Activation", "none silu gelu gelu_tanh relu", start=0)
+Scaling = IntEnum("Scaling", "none group token fixed", start=0)
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Rows(Structure):
+    _fields_ = (("data", c_void_p), ("stride", c_int64))
+
+
+class Op(Structure):
+    _fields_ = (
+        *_fields(c_int32, "kind inputs outputs"),
+        *_fields(Rows, "x y out"),
+        *_fields(c_int32, "type"),
+        *_fields(c_void_p, "weights bias scales"),
+        *_fields(c_float, "scale shift"),
+        *_fields(c_int32, "by_position norm_width centered"),
+        *_fields(c_float, "eps"),
+        *_fields(c_int32, "activation gated scaling group"),
+        *_fields(c_float, "input_scale"),
+        *_fields(c_int32, "layer window"),
+        *_fields(c_void_p, "rotary"),
+        *_fields(c_int32, "rotary_width"),
+        *_fields(c_float, "k_scale v_scale"),
+    )
+
+
+class Cache(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "pool"),
+        *_fields(c_int64, "block_bytes head_bytes"),
+        *_fields(c_int32, "type blocks heads kv_heads head_dim vocabulary context"),
+    )

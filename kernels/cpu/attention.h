@@ -1,0 +1,195 @@
+// Tiled attention over the paged cache.
+//
+// A sequence is cut into segments at fixed positions. Each has a softmax of its own, and they are
+// merged in order. So the result is the same to the bit whether one thread takes a query's segments
+// or several do, and whichever queries share its tile.
+#pragma once
+#include "cache.h"
+
+// One query's attention over some tokens, before the division by `total`.
+struct Partial {
+  float top, total;  // the highest score, and the sum of exp(score - top); 0 for no tokens
+  alignas(64) float values[kMaxHeadDim];
+
+  void merge(const Partial &next, int dims) {
+    if (next.total == 0) return;
+    if (total == 0) {
+      top = next.top;
+      total = next.total;
+      std::copy(next.values, next.values + round_up(dims, kLanes), values);
+      return;
+    }
+    const float higher = std::max(top, next.top);
+    const vf mine = exp(splat(top - higher)), theirs = exp(splat(next.top - higher));
+    for (int d = 0; d < dims; d += kLanes)
+      store(values + d, load<vf>(values + d) * mine + load<vf>(next.values + d) * theirs);
+    total = total * mine[0] + next.total * theirs[0];
+    top = higher;
+  }
+};
+constexpr int64_t kPartialStride = sizeof(Partial) / sizeof(float);
+
+template <class T, int ROWS> class Tile {
+ public:
+  Tile(const Op &op, const Cache &cache, const Step &step, int first, int head)
+      : op_(op), cache_(cache), head_(head) {
+    const int sharing = cache.heads / cache.kv_heads, dims = cache.head_dim;
+    const float scale = op.scale * (std::is_same_v<T, Fp8> ? op.k_scale * kFp8Gain : 1);
+    for (int r = 0; r < ROWS; r++) {
+      const int row = (first + r) / sharing;
+      const int column = (head * sharing + (first + r) % sharing) * dims;
+      const int position = step.rows[row].position;
+      blocks_ = step.rows[row].blocks;
+      begin_[r] = op.window ? std::max(0, position + 1 - op.window) : 0;
+      end_[r] = position + 1;
+      out_[r] = op.out[row] + column;
+      rotate(op, op.x[row] + column, dims, position, queries_[r]);
+      for (int d = 0; d < dims; d++) queries_[r][d] *= scale;
+    }
+  }
+
+  int first_segment() const { return begin_[0] / kSegment; }
+  int segments() const { return ceil_div(end_[ROWS - 1], kSegment); }
+
+  void attend(int segment, Partial *partials) {
+    base_ = segment * kSegment;
+    first_ = std::max(begin_[0] - base_, 0);
+    last_ = std::min(end_[ROWS - 1] - base_, kSegment);
+    score();
+    for (int r = 0; r < ROWS; r++) softmax(r, partials[r]);
+    const int panels = ceil_div(cache_.head_dim, kPanel);
+    int panel = 0;
+    for (; panel + PANELS <= panels; panel += PANELS) mix<PANELS>(panel, partials);
+    for (; panel < panels; panel++) mix<1>(panel, partials);
+  }
+
+  void finish(const Partial *partials) const {
+    for (int r = 0; r < ROWS; r++) {
+      const Partial &whole = partials[r];
+      const float scale = (std::is_same_v<T, Fp8> ? op_.v_scale * kFp8Gain : 1) / whole.total;
+      fill(out_[r], cache_.head_dim, [&](int d, int) { return load<vf>(whole.values + d) * scale; });
+    }
+  }
+
+ private:
+  static constexpr int PANELS = panels_for(ROWS), kLine = kPanel * sizeof(T);
+  static constexpr bool kScaled = std::is_same_v<T, int8_t>;
+
+  // The slot of a token of this segment. Past the sequence's end it is the last one, masked later.
+  Slot<T> slot(int token) const {
+    const int position = std::min(base_ + token, end_[ROWS - 1] - 1);
+    return {cache_, op_.layer, head_, blocks_[position / kBlock]};
+  }
+
+  // Reading keys fetches the values that `mix` needs, which in turn fetches the next segment's keys.
+  void score() {
+    for (int token = first_ / kStrip * kStrip; token < last_; token += PANELS * kBlock) {
+      Panels<PANELS> panels;
+      panels.step = kLine;
+      for (int p = 0; p < PANELS; p++) {
+        const Slot<T> block = slot(token + p * kBlock);
+        panels.now[p] = block.start;
+        panels.next[p] = reinterpret_cast<const char *>(block.values());
+      }
+      Sums<ROWS, PANELS> sums;
+      sums.template add<T>(queries_[0], kMaxHeadDim, panels, 0, cache_.head_dim);
+      sums.write(scores_[0] + token, kSegment);
+    }
+  }
+
+  // Slots past the end may hold anything, NaN included, so masks select and never multiply.
+  void softmax(int r, Partial &partial) {
+    auto visible = [&](int token) {
+      vi position = lane_index() + (base_ + token);
+      return (position >= begin_[r]) & (position < end_[r]);
+    };
+    const int first = first_ / kLanes * kLanes;
+    vf top = splat(-INFINITY), total = {};
+    for (int token = first; token < last_; token += kLanes) {
+      vf scores = load<vf>(scores_[r] + token);
+      if constexpr (kScaled) scores *= load<vf>(slot(token).key_scales() + token % kBlock);
+      scores = visible(token) ? scores : splat(-INFINITY);
+      store(scores_[r] + token, scores);
+      top = max(top, scores);
+    }
+    partial.top = std::max(largest(top), -1e38f);
+    for (int token = first; token < last_; token += kLanes) {
+      vf weights = exp(load<vf>(scores_[r] + token) - partial.top);
+      total += weights;
+      if constexpr (kScaled) {
+        weights *= load<vf>(slot(token).value_scales() + token % kBlock);
+        weights = visible(token) ? weights : vf{};
+      }
+      store(scores_[r] + token, weights);
+    }
+    partial.total = sum(total);
+  }
+
+  template <int COUNT> void mix(int panel, Partial *partials) const {
+    Sums<ROWS, COUNT> sums;
+    for (int token = first_ / kBlock * kBlock; token < last_; token += kBlock) {
+      const char *values = reinterpret_cast<const char *>(slot(token).values());
+      const char *later_keys = slot(token + kSegment).start;
+      Panels<COUNT> panels;
+      panels.step = kLine;
+      for (int p = 0; p < COUNT; p++) {
+        panels.now[p] = values + (panel + p) * kBlock * kLine;
+        panels.next[p] = later_keys + (panel + p) * kBlock * kLine;
+      }
+      const int from = std::max(first_ - token, 0), to = std::min(last_ - token, kBlock);
+      sums.template add<T>(scores_[0] + token, kSegment, panels, from, to);
+    }
+    sums.write(partials->values + panel * kPanel, kPartialStride);
+  }
+
+  const Op &op_;
+  const Cache &cache_;
+  const int head_;
+  const int32_t *blocks_;
+  int begin_[ROWS], end_[ROWS];  // the positions that each query sees
+  int base_, first_, last_;      // the segment's start, and the tokens in it that any query sees
+  float *out_[ROWS];
+  alignas(64) float queries_[ROWS][kMaxHeadDim], scores_[ROWS][kSegment];
+};
+
+// With too few tiles to keep every thread busy, their segments are shared out too.
+inline size_t spread_partials(const Cache &cache, const Step &step, int threads) {
+  const size_t tasks = step.tiles.size() * cache.kv_heads;
+  const bool spread = threads > 1 && step.segments > 1 && tasks < size_t(8 * threads);
+  return spread ? tasks * step.segments * kRows : 0;
+}
+
+// `spread` has room for `spread_partials`, or is null if that is 0.
+inline void attend(const Op &op, const Cache &cache, const Step &step, Partial *spread,
+                   Member &member) {
+  const int tiles = int(step.tiles.size()), tasks = tiles * cache.kv_heads;
+  auto with_tile = [&](int task, auto f) {
+    const Queries queries = step.tiles[task % tiles];
+    with_cache_type(cache.type, [&](auto type) {
+      with_rows(queries.count, [&](auto rows) {
+        Tile<decltype(type), decltype(rows)::value> tile(op, cache, step, queries.first, task / tiles);
+        f(tile, queries.count);
+      });
+    });
+  };
+  if (spread)
+    member.share(tasks * step.segments, [&](int piece) {
+      with_tile(piece / step.segments, [&](auto &tile, int) {
+        const int segment = piece % step.segments;
+        if (segment >= tile.first_segment() && segment < tile.segments())
+          tile.attend(segment, spread + int64_t(piece) * kRows);
+      });
+    });
+  member.share(tasks, [&](int task) {
+    with_tile(task, [&](auto &tile, int rows) {
+      Partial whole[kRows], own[kRows];
+      for (int r = 0; r < rows; r++) whole[r].total = 0;
+      for (int segment = tile.first_segment(); segment < tile.segments(); segment++) {
+        Partial *next = spread ? spread + (int64_t(task) * step.segments + segment) * kRows : own;
+        if (!spread) tile.attend(segment, own);
+        for (int r = 0; r < rows; r++) whole[r].merge(next[r], cache.head_dim);
+      }
+      tile.finish(whole);
+    });
+  });
+}

@@ -1,0 +1,56 @@
+"""The KV pool, in the layout of cache.h."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from quantkit.errors import QuantkitError
+from quantkit.kernels.backend import KvType
+from quantkit.kernels.cpu import abi
+from quantkit.kernels.cpu.memory import reserve
+from quantkit.kernels.cpu.packing import PANEL
+from quantkit.models.ops import BLOCK_TOKENS
+from quantkit.models.spec import Attention
+
+_MAX_HEAD_DIM = 256
+_TYPES = {"float": abi.Type.f16, "fp8": abi.Type.fp8, "int8": abi.Type.int8}
+_PAGE = 4096
+
+
+class PagedCache:
+    def __init__(
+        self,
+        attentions: Sequence[Attention],
+        kind: KvType,
+        scales: Sequence[tuple[float, float]],
+        vocabulary: int,
+        context: int,
+    ) -> None:
+        first = attentions[0]
+        if first.head_dim > _MAX_HEAD_DIM:
+            raise QuantkitError(
+                f"The CPU kernels take heads of up to {_MAX_HEAD_DIM} channels, and this model's "
+                f"have {first.head_dim}. Set QUANTKIT_KERNELS=reference to run it slowly."
+            )
+        dims = -(-first.head_dim // PANEL) * PANEL
+        token_bytes = {"float": 2 * dims, "fp8": dims, "int8": dims + 4}[kind]
+        head_bytes = 2 * BLOCK_TOKENS * token_bytes
+        self.block_bytes = len(attentions) * first.kv_heads * head_bytes
+        if self.block_bytes % (8 * _PAGE) == 0:  # or a head's blocks would share a few cache sets
+            self.block_bytes += _PAGE
+        self.scales = scales or [(1.0, 1.0)] * len(attentions)
+        self.layout = abi.Cache(
+            block_bytes=self.block_bytes,
+            head_bytes=head_bytes,
+            type=_TYPES[kind],
+            heads=first.heads,
+            kv_heads=first.kv_heads,
+            head_dim=first.head_dim,
+            vocabulary=vocabulary,
+            context=context,
+        )
+
+    def allocate(self, blocks: int) -> Tensor:
+        self._pool = reserve(blocks * self.block_bytes).view(blocks, self.block_bytes)
+        self.layout.pool, self.layout.blocks = self._pool.data_ptr(), blocks
+        return self._pool

@@ -1,0 +1,94 @@
+// The C interface. This file is compiled once for each instruction set.
+#include "attention.h"
+#include "linear.h"
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace {
+
+void run_row(const Op &op, const Step &step, int row) {
+  if (op.kind == Kind::lookup)
+    return lookup_row(op, row, op.by_position ? step.rows[row].position : step.rows[row].token);
+  if (op.kind == Kind::norm) return norm_row(op, row);
+  if (op.kind == Kind::quantize) return quantize_row(op, op.x[row], row);
+  elementwise_row(op, row);
+}
+
+void run_op(const Op &op, int rows, const Cache *cache, const Step &step, Partial *spread,
+            Member &member) {
+  if (op.kind == Kind::linear) return linear(op, rows, member);
+  if (op.kind == Kind::cache) return write_cache(op, *cache, step, member);
+  if (op.kind == Kind::attend) return attend(op, *cache, step, spread, member);
+  member.share(ceil_div(rows, kRows), [&](int tile) {
+    for (int row = tile * kRows; row < std::min(rows, (tile + 1) * kRows); row++)
+      run_row(op, step, row);
+  });
+}
+
+}  // namespace
+
+// Runs `count` ops on `rows` rows. With a cache, `words` describes their chunks (step.h).
+// Returns 0, or 1 if the chunks are out of bounds, in which case nothing was run.
+EXPORT int qk_run(const Op *ops, int count, int rows, const Cache *cache, const int32_t *words,
+                  int chunks, int threads) {
+  // These only grow, so a warm step allocates nothing.
+  static thread_local Step kept_step;
+  static thread_local std::vector<Partial> partials;
+  const Step &step = kept_step;
+  threads = std::clamp(threads, 1, kMaxThreads);
+  Partial *spread = nullptr;
+  if (cache) {
+    if (!kept_step.read(*cache, words, chunks) || step.rows.size() != size_t(rows)) return 1;
+    if (size_t needed = spread_partials(*cache, step, threads)) {
+      if (partials.size() < needed) partials.resize(needed);
+      spread = partials.data();
+    }
+  }
+  if (!rows) return 0;
+  Team team(threads);
+#ifdef _OPENMP  // torch uses the same runtime, so the process has one pool of threads, not two
+#pragma omp parallel num_threads(threads)
+  {
+    Member member(team, omp_get_thread_num());
+#else
+  {
+    Member member(team, 0);
+#endif
+    for (int i = 0; i < count; i++) run_op(ops[i], rows, cache, step, spread, member);
+  }
+  return 0;
+}
+
+EXPORT int qk_op_bytes() { return sizeof(Op); }
+
+EXPORT int qk_max_threads() {
+#ifdef _OPENMP
+  return kMaxThreads;
+#else
+  return 1;
+#endif
+}
+
+// Whether this CPU runs the named build. Ask the portable one.
+EXPORT int qk_supports(const char *build) {
+  auto is = [&](const char *name) { return !std::strcmp(build, name); };
+#if defined(__x86_64__)
+  bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (is("avx2")) return avx2;
+  if (is("avx512"))
+    return avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+#elif defined(__aarch64__) && defined(__linux__)
+  if (is("neon")) return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#elif defined(__aarch64__) && defined(__APPLE__)
+  if (is("neon")) return 1;
+#endif
+  return is("portable");
+}

@@ -1,0 +1,51 @@
+"""Finding the builds of the C++ kernels that this CPU runs."""
+
+import ctypes
+from ctypes import c_char_p, c_int, c_void_p
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+import torch  # noqa: F401  (loaded first, so that the kernels link to its OpenMP runtime)
+
+from quantkit.errors import QuantkitError
+from quantkit.kernels.cpu.abi import Op
+
+BUILDS = ("avx512", "avx2", "neon", "portable")  # fastest first
+
+
+def _path(build: str) -> Path | None:
+    # Not relative to this file: an editable install keeps what it compiled outside the checkout.
+    try:
+        path = Path(str(metadata.distribution("quantkit").locate_file("quantkit/lib")))
+    except metadata.PackageNotFoundError:
+        return None
+    return next(path.glob(f"kernels-{build}.so"), None)
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise QuantkitError(f"Cannot load the kernels: {error}. Install quantkit again.") from None
+    if library.qk_op_bytes() != ctypes.sizeof(Op):
+        raise QuantkitError(f"{path} was built from other source. Install quantkit again.")
+    library.qk_run.argtypes = (c_void_p, c_int, c_int, c_void_p, c_void_p, c_int, c_int)
+    library.qk_supports.argtypes = (c_char_p,)
+    return library
+
+
+@cache
+def load(build: str) -> ctypes.CDLL:
+    path = _path(build)
+    if path is None:
+        raise QuantkitError(f"The {build} kernels were not built. Install quantkit again.")
+    return open_library(path)
+
+
+def available() -> list[str]:
+    """Fastest first. Empty if there was no compiler at install time."""
+    if _path("portable") is None:
+        return []
+    supports = load("portable").qk_supports
+    return [build for build in BUILDS if _path(build) and supports(build.encode())]

@@ -1,0 +1,155 @@
+"""An optimised graph, lowered to an array of ops that one C call runs."""
+
+import ctypes
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantkit.kernels.cpu import abi
+from quantkit.kernels.cpu.cache import PagedCache
+from quantkit.kernels.cpu.memory import Arena
+from quantkit.kernels.cpu.packing import FLOAT_TYPES, STRIP, pack
+from quantkit.kernels.graph import Graph, Node
+from quantkit.kernels.optimise import plan_buffers
+from quantkit.models.ops import Chunk
+from quantkit.models.weights import Linear, WeightSource
+
+_NO_KERNEL = ("tokens", "positions", "input", "constant", "slice")
+_TILE_ROWS = 8  # the most that any build keeps together
+
+
+def row_bytes(node: Node) -> int:
+    if (rounding := node.attrs.get("rounding")) and (group := int(rounding.group)):
+        return -(-node.width // group) * (group + 16)  # rows.h's Group
+    # Linear kernels write whole strips. One more line keeps rows out of each other's cache sets.
+    return node.width and -(-node.width // STRIP) * STRIP * 4 + 64
+
+
+class Program:
+    def __init__(
+        self,
+        graph: Graph,
+        weights: WeightSource,
+        library: ctypes.CDLL,
+        max_rows: int,
+        cache: PagedCache | None = None,
+    ) -> None:
+        self._weights, self._cache, self._max_rows = weights, cache, max_rows
+        self._arena = Arena()
+        plan = plan_buffers(graph, row_bytes)
+        rows = -(-max_rows // _TILE_ROWS) * _TILE_ROWS
+        buffers = [torch.empty(rows * size // 4) for size in plan.row_bytes]
+        self._kept = list(buffers)  # everything that the ops point into
+        self._views: dict[Node, Tensor] = {}
+        for node, home in plan.homes.items():
+            stride = row_bytes(node) // 4  # less than the width, in int8
+            shape = (max_rows, min(node.width, stride))
+            self._views[node] = buffers[home].as_strided(shape, (stride, 1))
+        ops = [op for node in graph.nodes for op in self._lower(node)]
+        self._ops = (abi.Op * len(ops))(*ops)
+        self._run = library.qk_run
+        self._layout = ctypes.addressof(cache.layout) if cache else None
+        self.inputs = [self._view(node) for node in graph.nodes if node.op == "input"]
+        self.output = self._view(graph.output)
+
+    def run(self, rows: int, threads: int, chunks: Sequence[Chunk] = ()) -> None:
+        """Fill the first `rows` of `output`. The GIL is released meanwhile."""
+        if rows > self._max_rows:
+            raise ValueError(f"{rows} rows are more than the {self._max_rows} of one call")
+        words = array("i")
+        for chunk in chunks:
+            words.extend((chunk.start, len(chunk.tokens), len(chunk.blocks)))
+            words.extend(chunk.tokens)
+            words.extend(chunk.blocks)
+        address = words.buffer_info()[0]
+        if self._run(self._ops, len(self._ops), rows, self._layout, address, len(chunks), threads):
+            raise ValueError("a chunk has a token, a position or a block that is out of range")
+
+    def _view(self, node: Node) -> Tensor:
+        if node.op == "slice":
+            return self._view(node.inputs["x"]).narrow(1, node.attrs["start"], node.width)
+        return self._views[node]
+
+    def _keep(self, tensor: Tensor | None) -> int | None:
+        if tensor is None:
+            return None
+        self._kept.append(tensor.contiguous())
+        return self._kept[-1].data_ptr()
+
+    def _constant(self, node: Node, role: str) -> int | None:
+        return self._keep(node.inputs[role].attrs["value"]) if role in node.inputs else None
+
+    def _lower(self, node: Node) -> Iterator[abi.Op]:
+        if node.op == "concat":  # only for a site whose layers differ in scheme
+            widths = [part.width for part in node.inputs.values()]
+            columns = torch.split(self._view(node), widths, 1)
+            for part, out in zip(node.inputs.values(), columns, strict=True):
+                copy = {"x": _rows(self._view(part)), "out": _rows(out), "scale": 1.0}
+                yield abi.Op(kind=abi.Kind.affine, outputs=part.width, **copy)
+        elif node.op not in _NO_KERNEL:
+            fields = self._settings(node)
+            for role in {"x", "y"} & node.inputs.keys():
+                fields[role] = _rows(self._view(node.inputs[role]))
+            if node.width:
+                fields["out"] = _rows(self._view(node))
+            if rounding := node.attrs.get("rounding"):
+                fields |= vars(rounding)
+            if mlp := node.attrs.get("mlp"):
+                fields |= {"activation": abi.Activation[mlp.activation], "gated": mlp.gated}
+            yield abi.Op(kind=abi.Kind[node.op], outputs=node.width, **fields)
+
+    def _settings(self, node: Node) -> dict[str, Any]:
+        match node.op:
+            case "lookup":
+                # It stays mapped from its file, so rows that are never used take no memory.
+                table = self._weights.tensor(f"{node.attrs['table'].name}.weight")
+                table = table if table.dtype in FLOAT_TYPES else table.float()
+                return {
+                    "type": FLOAT_TYPES[table.dtype],
+                    "weights": self._keep(table),
+                    "by_position": node.inputs["index"].op == "positions",
+                }
+            case "affine":
+                return dict(node.attrs)
+            case "norm":
+                norm = node.attrs["norm"]
+                return {
+                    "weights": self._constant(node, "gain"),
+                    "bias": self._constant(node, "bias"),
+                    "norm_width": norm.width,
+                    "centered": norm.centered,
+                    "eps": norm.eps,
+                }
+            case "linear":
+                layers = [self._weights.linear(each) for each in node.attrs["projections"]]
+                gated = "mlp" in node.attrs and node.attrs["mlp"].gated
+                packed = pack(Linear.stack(layers), gated, self._arena)
+                return {
+                    "inputs": node.inputs["x"].width,
+                    "type": packed.type,
+                    "group": packed.group,
+                    "weights": self._keep(packed.weights),
+                    "bias": self._keep(packed.bias),
+                    "scales": self._keep(packed.scales),
+                }
+            case "cache" | "attend":
+                assert self._cache, "attention needs a cache"
+                attention = node.attrs["attention"]
+                k_scale, v_scale = self._cache.scales[attention.layer]
+                return {
+                    "layer": attention.layer,
+                    "window": attention.window or 0,
+                    "scale": attention.scale,
+                    "rotary": self._constant(node, "table"),
+                    "rotary_width": 2 * len(attention.rope.frequencies) if attention.rope else 0,
+                    "k_scale": k_scale,
+                    "v_scale": v_scale,
+                }
+        return {}
+
+
+def _rows(view: Tensor) -> abi.Rows:
+    return abi.Rows(view.data_ptr(), view.stride(0))

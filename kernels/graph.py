@@ -1,0 +1,116 @@
+"""The graph that tracing the forward pass gives."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+from quantkit.models.forward import run_body, run_head
+from quantkit.models.ops import Batch
+from quantkit.models.spec import Attention, Mlp, ModelSpec, Norm, Projection, Rope, Table
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    op: str
+    width: int  # channels in each row of its result
+    inputs: Mapping[str, "Node"] = field(default_factory=dict)
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Graph:
+    """The nodes that `output` depends on, each after its inputs."""
+
+    def __init__(self, output: Node) -> None:
+        self.output = output
+        order: dict[Node, None] = {}
+        stack = [output]  # a deep model would overflow Python's own
+        while stack:
+            waiting = next((node for node in stack[-1].inputs.values() if node not in order), None)
+            if waiting:
+                stack.append(waiting)
+            else:
+                order[stack.pop()] = None
+        self.nodes = tuple(order)
+
+    def listing(self) -> list[str]:
+        names = {node: f"%{i}" for i, node in enumerate(self.nodes)}
+        lines = []
+        for node in self.nodes:
+            words = [f"{role}={names[source]}" for role, source in node.inputs.items()]
+            words += [f"{key}={_describe(value)}" for key, value in node.attrs.items()]
+            lines.append(f"{names[node]} = {node.op}({', '.join(words)})")
+        return lines
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, tuple):
+        return "+".join(map(_describe, value))
+    if isinstance(value, Mlp):
+        return f"gated {value.activation}" if value.gated else value.activation
+    if isinstance(value, Rope):
+        return f"{value.length} positions"
+    if hasattr(value, "shape"):
+        return str(list(value.shape))
+    return ".".join(value.name.split(".")[-3:]) if hasattr(value, "name") else str(value)
+
+
+class Tracer:
+    """`Ops` that record in place of computing."""
+
+    def __init__(self) -> None:
+        self.batch = Batch(Node("tokens", 0), Node("positions", 0))
+
+    def input(self, width: int) -> Node:
+        return Node("input", width)
+
+    def parameter(self, name: str) -> Node:
+        return Node("parameter", 0, attrs={"name": name})
+
+    def rotary_table(self, rope: Rope) -> Node:
+        return Node("rotary_table", 0, attrs={"rope": rope})
+
+    def lookup(self, table: Table, index: Node) -> Node:
+        return Node("lookup", table.width, {"index": index}, {"table": table})
+
+    def affine(self, x: Node, scale: float, shift: float) -> Node:
+        return Node("affine", x.width, {"x": x}, {"scale": scale, "shift": shift})
+
+    def norm(self, x: Node, gain: Node, bias: Node | None, norm: Norm) -> Node:
+        inputs = {"x": x, "gain": gain} | ({"bias": bias} if bias else {})
+        return Node("norm", x.width, inputs, {"norm": norm})
+
+    def linear(self, x: Node, projection: Projection) -> Node:
+        return Node("linear", projection.outputs, {"x": x}, {"projections": (projection,)})
+
+    def concat(self, parts: Sequence[Node]) -> Node:
+        inputs = {f"x{i}": part for i, part in enumerate(parts)}
+        return Node("concat", sum(part.width for part in parts), inputs)
+
+    def split(self, x: Node, widths: Sequence[int]) -> Sequence[Node]:
+        starts = accumulate(widths, initial=0)
+        return [Node("slice", n, {"x": x}, {"start": next(starts)}) for n in widths]
+
+    def activate(self, x: Node, mlp: Mlp) -> Node:
+        return Node("activate", x.width // 2 if mlp.gated else x.width, {"x": x}, {"mlp": mlp})
+
+    def add(self, x: Node, y: Node) -> Node:
+        return Node("add", x.width, {"x": x, "y": y})
+
+    def rotate(self, x: Node, table: Node, positions: Node, head_dim: int) -> Node:
+        inputs = {"x": x, "table": table, "positions": positions}
+        return Node("rotate", x.width, inputs, {"head_dim": head_dim})
+
+    def attend(self, q: Node, k: Node, v: Node, attention: Attention, batch: Batch[Node]) -> Node:
+        cache = Node("cache", 0, {"x": k, "y": v}, {"attention": attention})
+        return Node("attend", q.width, {"x": q, "cache": cache}, {"attention": attention})
+
+
+def trace_body(spec: ModelSpec) -> Graph:
+    tracer = Tracer()
+    return Graph(run_body(tracer, spec, tracer.batch))
+
+
+def trace_head(spec: ModelSpec) -> Graph:
+    tracer = Tracer()
+    return Graph(run_head(tracer, spec.head, tracer.input(spec.width)))

@@ -1,0 +1,91 @@
+"""Rewriting a graph: merging repeats, folding constants, fusing by rule, and sharing buffers."""
+
+from collections import Counter
+from collections.abc import Callable, Container, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from quantkit.kernels.graph import Graph, Node
+from quantkit.kernels.reference import ReferenceOps
+from quantkit.models.weights import Weights
+
+Rule = Callable[[Node, Container[Node]], Node | None]
+"""Takes a node and the nodes that have several readers. Gives its replacement, if there is one."""
+
+
+def _rewrite(graph: Graph, rule: Rule) -> Graph:
+    readers = Counter(source for node in graph.nodes for source in node.inputs.values())
+    new: dict[Node, Node] = {}
+    shared: set[Node] = set()
+    for node in graph.nodes:
+        rebuilt = replace(node, inputs={role: new[old] for role, old in node.inputs.items()})
+        new[node] = rule(rebuilt, shared) or rebuilt
+        if readers[node] > 1:
+            shared.add(new[node])
+    return Graph(new[graph.output])
+
+
+def _merge_repeats(graph: Graph) -> Graph:
+    seen: dict[Hashable, Node] = {}
+
+    def rule(node: Node, shared: Container[Node]) -> Node:
+        key = (node.op, node.width, *node.inputs.items(), *node.attrs.items())
+        return seen.setdefault(key, node)
+
+    return _rewrite(graph, rule)
+
+
+def _fold_constants(graph: Graph, read: Callable[[str], Tensor]) -> Graph:
+    ops = ReferenceOps(Weights())
+
+    def rule(node: Node, shared: Container[Node]) -> Node | None:
+        if node.op == "parameter":
+            value = read(node.attrs["name"]).float().clone()  # the copy lets its file's mapping go
+        elif node.op == "rotary_table" or {x.op for x in node.inputs.values()} == {"constant"}:
+            inputs = {role: source.attrs["value"] for role, source in node.inputs.items()}
+            value = getattr(ops, node.op)(**inputs, **node.attrs)
+        else:
+            return None
+        return Node("constant", 0, attrs={"value": value})
+
+    return _rewrite(graph, rule)
+
+
+def optimise(graph: Graph, read: Callable[[str], Tensor], rules: Sequence[Rule]) -> Graph:
+    """`read` gives stored tensors by name. Each of a back end's `rules` sweeps the graph once."""
+    graph = _fold_constants(_merge_repeats(graph), read)
+    for rule in rules:
+        graph = _rewrite(graph, rule)
+    return graph
+
+
+@dataclass(frozen=True)
+class BufferPlan:
+    homes: dict[Node, int]  # the buffer that holds each result
+    row_bytes: list[int]  # of each buffer
+
+
+def plan_buffers(graph: Graph, row_bytes: Callable[[Node], int]) -> BufferPlan:
+    """A buffer is used again once its last reader has run. A slice lives in its source's."""
+
+    def owner(node: Node) -> Node:
+        return owner(node.inputs["x"]) if node.op == "slice" else node
+
+    last_reader = {owner(source): node for node in graph.nodes for source in node.inputs.values()}
+    homes: dict[Node, int] = {}
+    sizes: list[int] = []
+    free: list[int] = []
+    for node in sorted(graph.nodes, key=lambda node: node.op != "input"):  # inputs are there first
+        if node.op == "slice":
+            continue
+        if size := row_bytes(node):
+            if not free:
+                free.append(len(sizes))
+                sizes.append(0)
+            home = min(free, key=lambda i: (sizes[i] < size, abs(sizes[i] - size)))
+            free.remove(home)
+            homes[node], sizes[home] = home, max(sizes[home], size)
+        sources = dict.fromkeys(map(owner, node.inputs.values()))
+        free += [homes[x] for x in sources if x in homes and last_reader[x] is node]
+    return BufferPlan(homes, sizes)

@@ -1,0 +1,105 @@
+"""`quantkit inspect`."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import click
+from rich.table import Table
+
+from quantkit.cli.options import json_option, revision_option
+from quantkit.cli.terminal import format_bytes, print_json, stdout
+
+if TYPE_CHECKING:
+    from quantkit.models.model import Model
+
+
+def _describe(model: "Model") -> dict[str, Any]:
+    from quantkit.kernels.cpu.library import available
+
+    spec, attention = model.spec, model.spec.attentions[0]
+    dtype = str(spec.dtype).removeprefix("torch.")
+    layers = [layer for site in spec.sites for layer in site.projections]
+    # A model on the Hub is described without downloading its weights.
+    on_disk = None if model.source.revision else model.files.size
+    return {
+        "model": model.source.name,
+        "family": spec.family,
+        "parameters": spec.parameters,
+        "layers": len(spec.attentions),
+        "width": spec.width,
+        "heads": attention.heads,
+        "kv_heads": attention.kv_heads,
+        "head_dim": attention.head_dim,
+        "vocabulary": spec.vocabulary,
+        "context": spec.context,
+        "dtype": dtype,
+        "tied": spec.tied,
+        "linear_layers": dict(Counter(str(model.scheme(layer) or dtype) for layer in layers)),
+        "kv_scales": model.quantization.kv_scales,
+        "kv_bytes_per_token": sum(2 * sum(each.widths[1:]) for each in spec.attentions),
+        "weight_bytes": on_disk,
+        "kernels": [*available(), "reference"],
+    }
+
+
+def _print_facts(facts: dict[str, Any]) -> None:
+    linears = (f"{count} x {scheme}" for scheme, count in facts["linear_layers"].items())
+    rows = {
+        "Model": facts["model"],
+        "Family": "{family}, {parameters:,} parameters".format_map(facts),
+        "Shape": "{layers} layers of width {width}".format_map(facts),
+        "Attention": "{heads} heads of size {head_dim}, {kv_heads} KV heads".format_map(facts),
+        "Vocabulary": f"{facts['vocabulary']:,}, {'tied' if facts['tied'] else 'untied'} head",
+        "Context": f"{facts['context']:,} tokens",
+        "Linear layers": "\n".join(linears),
+        "KV cache": f"{format_bytes(facts['kv_bytes_per_token'])} a token in 16 bits"
+        + (", has FP8 scales" if facts["kv_scales"] else ""),
+        "On disk": facts["weight_bytes"] and format_bytes(facts["weight_bytes"]),
+        "Kernels here": ", ".join(facts["kernels"]),
+    }
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold")
+    table.add_column(overflow="fold")
+    for name, value in rows.items():
+        if value:
+            table.add_row(name, value)
+    stdout.print(table)
+
+
+def _print_graphs(graphs: dict[str, dict[str, Any]]) -> None:
+    before, after = graphs["before"], graphs["after"]
+    for title, graph in (("As traced", before), ("Optimised for the CPU", after)):
+        for part in ("body", "head"):
+            click.echo("\n  ".join([f"\n{title}: {part}", *graph[part]]))
+    table = Table("", "Before", "After", box=None)
+    for column in table.columns[1:]:
+        column.justify = "right"
+    for op in before["ops"] | after["ops"]:
+        table.add_row(op, *(str(graph["ops"].get(op, 0)) for graph in (before, after)))
+    table.add_row("All nodes", str(before["nodes"]), str(after["nodes"]), style="bold")
+    table.add_row("Buffers", str(before["buffers"]), str(after["buffers"]), style="bold")
+    sizes = (format_bytes(graph["buffer_bytes_per_token"]) for graph in (before, after))
+    table.add_row("Their size a token", *sizes, style="bold")
+    stdout.print("", table)
+
+
+@click.command("inspect")
+@click.argument("model")
+@revision_option
+@click.option("--graph", is_flag=True, help="List the graph before and after optimisation.")
+@json_option
+def command(model: str, revision: str | None, graph: bool, as_json: bool) -> None:
+    """Show a model's shape, quantization and size."""
+    from quantkit.kernels.report import describe_graphs
+    from quantkit.models.model import Model
+
+    opened = Model(model, revision)
+    facts = _describe(opened)
+    if graph:
+        facts["graph"] = describe_graphs(opened)
+    if as_json:
+        print_json(facts)
+        return
+    _print_facts(facts)
+    if graph:
+        _print_graphs(facts["graph"])

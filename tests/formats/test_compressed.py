@@ -1,0 +1,78 @@
+import pytest
+import torch
+from compressed_tensors.compressors import unpack_from_int32
+from compressed_tensors.quantization import QuantizationConfig
+
+from quantkit import QuantkitError
+from quantkit.formats.compressed import Quantization, decode, encode, layout, write_config
+from quantkit.formats.weight import FP8, QuantizedWeight, Scheme
+
+SCHEMES = [
+    Scheme(4, symmetric=False, group_size=32),
+    Scheme(4, group_size=64),
+    Scheme(8, symmetric=False, group_size=32),
+    Scheme(8),
+    Scheme(8, activations="dynamic"),
+    Scheme(8, activations="static"),
+    Scheme(8, "float", activations="dynamic"),
+]
+
+
+def random_weight(scheme, outputs=21, inputs=128):
+    torch.manual_seed(0)
+    low, high = map(int, scheme.code_range)
+    groups = (outputs, inputs // (scheme.group_size or inputs))
+    codes = torch.randint(low, high + 1, (outputs, inputs))
+    zeros = torch.randint(low, high + 1, groups) * (not scheme.symmetric)
+    return QuantizedWeight(
+        codes.float().to(FP8) if scheme.kind == "float" else codes.to(torch.int8),
+        torch.rand(groups).bfloat16(),
+        zeros.to(torch.int8),
+        scheme,
+        torch.tensor([0.5]) if scheme.activations == "static" else None,
+    )
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_weights_come_back_whole(scheme):
+    weight = random_weight(scheme)
+    tensors = encode(weight)
+    assert {name: tuple(t.shape) for name, t in tensors.items()} == layout(scheme, 21, 128)
+    restored = decode(tensors.__getitem__, scheme, 21, 128)
+    assert torch.equal(restored.dequantize(), weight.dequantize())
+    assert restored.input_scale == weight.input_scale
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_compressed_tensors_unpacks_our_integers(bits):
+    weight = random_weight(Scheme(bits, symmetric=False, group_size=32))
+    tensors = encode(weight)
+    codes = unpack_from_int32(tensors["weight_packed"], bits, weight.codes.shape)
+    zeros = unpack_from_int32(tensors["weight_zero_point"], bits, weight.zeros.shape, packed_dim=0)
+    assert torch.equal(codes, weight.codes)
+    assert torch.equal(zeros, weight.zeros)
+
+
+def test_a_mixed_config_is_valid_and_reads_back():
+    schemes = {f"model.layers.{i}.mlp.up_proj": scheme for i, scheme in enumerate(SCHEMES)}
+    config = write_config(schemes, ["lm_head"], kv_scales=True)
+    assert QuantizationConfig.model_validate(config).format == "mixed-precision"
+    quantization = Quantization.read(config)
+    assert {name: quantization.scheme(name) for name in schemes} == schemes
+    assert quantization.scheme("lm_head") is None
+    assert quantization.kv_scales
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"num_bits": 3}, "3-bit"),
+        ({"actorder": "group"}, "g_idx"),
+        ({"strategy": "block"}, "block"),
+    ],
+)
+def test_what_cannot_be_run_is_refused_by_name(change, named):
+    config = write_config({"layer": SCHEMES[0]}, [], kv_scales=False)
+    config["config_groups"]["group_0"]["weights"] |= change
+    with pytest.raises(QuantkitError, match=named):
+        Quantization.read(config)

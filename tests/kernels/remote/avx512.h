@@ -1,0 +1,19 @@
+// The AVX-512 instructions that the kernels name, lane by lane, for CPUs that lack them.
+// The compiler splits all other 512-bit arithmetic by itself.
+#include <immintrin.h>
+
+#include <cmath>
+#include <cstdint>
+
+#define LANES(type, value) ({ type out; for (int i = 0; i < 16; i++) out[i] = (value); out; })
+
+inline __v16si dpbusd(__v16si sums, __v64qu a, __v64qs b) {
+  for (int i = 0; i < 64; i++) sums[i / 4] += a[i] * b[i];
+  return sums;
+}
+#define _mm512_dpbusd_epi32(sums, a, b) dpbusd(__v16si(sums), __v64qu(a), __v64qs(b))
+#define _mm512_fmadd_ps(a, b, c) LANES(__v16sf, std::fma(a[i], b[i], c[i]))
+#define _mm512_cvtph_ps(x) LANES(__v16sf, _cvtsh_ss(__v16hu(x)[i]))
+#define _mm512_cvtepi8_epi32(x) LANES(__v16si, __v16qs(x)[i])
+#define _mm512_cvtepu16_epi32(x) LANES(__v16si, __v16hu(x)[i])
+#define _mm512_cvtepi32_epi8(x) LANES(__v16qs, int8_t(__v16si(x)[i]))

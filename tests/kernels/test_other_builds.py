@@ -1,0 +1,117 @@
+"""The op table on builds that cannot be loaded here: other CPUs', and ones with sanitizers."""
+
+import ctypes
+import platform
+import shutil
+import struct
+import subprocess
+from functools import partial
+from pathlib import Path
+
+import pytest
+from op_table import CASES, check_case, compile_for_cpu, run_program
+
+from quantkit.kernels.cpu import library
+
+HERE = Path(__file__).parent
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
+SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+NATIVE = {"avx512": AVX512, "avx2": AVX2, "neon": ["-march=armv8.2-a+dotprod"], "portable": []}
+ALLOCATE, RELEASE, WRITE, READ, RUN = range(5)
+
+
+def recipe(build):
+    """The compiler's command, and what runs its output."""
+    here = library.available()
+    if build == "sanitized":
+        return ["c++", f"-DQK_{here[0].upper()}", *NATIVE[here[0]], *SANITIZE], []
+    if build in here or platform.machine() != "x86_64" or "avx2" not in here:
+        pytest.skip(f"{build} is emulated only on x86 CPUs that have AVX2 and lack it")
+    if build == "avx512":
+        return ["c++", "-DQK_AVX512", *AVX2, "-include", HERE / "remote/avx512.h"], []
+    if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
+        pytest.skip("needs the packages g++-aarch64-linux-gnu and qemu-user")
+    return ["aarch64-linux-gnu-g++", "-DQK_NEON", *NATIVE["neon"], "-static"], ["qemu-aarch64"]
+
+
+class Runner:
+    """Stands in for the library. Every region gets a block of its own size, for ASan to guard."""
+
+    def __init__(self, process):
+        self.process, self.blocks = process, []
+
+    def ask(self, *words, send=b"", expect=0):
+        self.process.stdin.write(struct.pack("8q", *words, *[0] * (8 - len(words))) + send)
+        self.process.stdin.flush()
+        reply = self.process.stdout.read(expect)
+        assert len(reply) == expect, "the runner died: see its stderr"
+        return reply
+
+    def copy(self, content):
+        (address,) = struct.unpack("q", self.ask(ALLOCATE, len(content), expect=8))
+        self.ask(WRITE, address, len(content), send=content)
+        self.blocks.append(address)
+        return address
+
+    def release(self):
+        while self.blocks:
+            self.ask(RELEASE, self.blocks.pop())
+
+    def build(self, case):
+        program = compile_for_cpu(case, library.load("portable"))
+        regions = [*program._kept, program._cache._pool]
+        spans = [(tensor.data_ptr(), tensor.nbytes) for tensor in regions]
+        copies = [self.copy(ctypes.string_at(*span)) for span in spans]
+
+        def moved(address):
+            pairs = zip(spans, copies, strict=True)
+            return address and next(
+                to + address - at for (at, n), to in pairs if 0 <= address - at < n
+            )
+
+        for op in program._ops:
+            for rows in (op.x, op.y, op.out):
+                rows.data = moved(rows.data)
+            for field in ("weights", "bias", "scales", "rotary"):
+                setattr(op, field, moved(getattr(op, field)))
+        layout = program._cache.layout
+        layout.pool = moved(layout.pool)
+        ops, cache = self.copy(bytes(program._ops)), self.copy(bytes(layout))
+
+        def run(_ops, count, rows, _cache, words, chunks, threads):
+            x, out = program.inputs[0], program.output
+            content = ctypes.string_at(x.data_ptr(), 4 * rows * x.stride(0))
+            self.ask(WRITE, moved(x.data_ptr()), len(content), send=content)
+            ints, length = ctypes.cast(words, ctypes.POINTER(ctypes.c_int32)), 0
+            for _ in range(chunks):
+                length += 3 + ints[length + 1] + ints[length + 2]
+            words = self.copy(ctypes.string_at(words, 4 * length))
+            status = self.ask(RUN, ops, count, rows, cache, words, chunks, threads, expect=8)
+            size = 4 * rows * out.stride(0)
+            ctypes.memmove(
+                out.data_ptr(), self.ask(READ, moved(out.data_ptr()), size, expect=size), size
+            )
+            return any(status)
+
+        program._run = run
+        return partial(run_program, program)
+
+
+@pytest.fixture(scope="module", params=["avx512", "neon", "sanitized"])
+def runner(request, tmp_path_factory):
+    compiler, emulator = recipe(request.param)
+    binary = tmp_path_factory.mktemp("runner") / "runner"
+    flags = ["-std=c++17", "-O1", "-w", "-ffp-contract=off", "-fopenmp"]
+    sources = ["-I", HERE.parents[1] / "kernels/cpu", HERE / "remote/runner.cpp"]
+    subprocess.run([*compiler, *flags, *sources, "-o", binary], check=True)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*emulator, binary], **pipes) as process:
+        yield Runner(process)
+    assert process.returncode == 0
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_op_matches_the_reference(runner, name):
+    check_case(name, runner.build)
+    runner.release()

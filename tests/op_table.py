@@ -1,0 +1,328 @@
+"""The table of op tests, which every back end runs against the reference ops.
+
+A case is a function of `ops`, so the same lines are traced for the kernels and run in torch.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from quantkit.formats.weight import FP8, QuantizedWeight, Scheme
+from quantkit.kernels.cpu.cache import PagedCache
+from quantkit.kernels.cpu.fusion import rules
+from quantkit.kernels.cpu.packing import kernel_group
+from quantkit.kernels.cpu.program import Program
+from quantkit.kernels.eager import ReferenceCache
+from quantkit.kernels.graph import Graph, Tracer
+from quantkit.kernels.optimise import optimise
+from quantkit.kernels.reference import ReferenceOps, round_to_8_bits
+from quantkit.models.forward import normalize
+from quantkit.models.ops import Chunk, pack
+from quantkit.models.spec import Attention, Mlp, Norm, Projection, Rope, Table
+from quantkit.models.weights import Linear, Weights
+
+VOCABULARY, CONTEXT, BLOCKS = 50, 700, 64
+KV_SCALES = [(0.02, 0.03), (0.004, 0.005)]  # the second layer's are small enough to saturate
+
+
+class Source(Weights):
+    """Weights in memory, as a compiler reads them."""
+
+    def tensor(self, name):
+        return self.tensors[name]
+
+    def linear(self, projection):
+        return self.linears[projection.name]
+
+    def scheme(self, projection):
+        return self.linear(projection).scheme
+
+    def input_scale(self, projection):
+        return self.linear(projection).weight.input_scale.item()
+
+
+class Int8Inputs(ReferenceOps):
+    """The reference, with the CPU's one shortcut: integer weights take int8 inputs by group."""
+
+    def linear(self, x, projection):
+        scheme = self.weights.scheme(projection)
+        if scheme and scheme.kind == "int" and not scheme.activations:
+            groups = x.split(kernel_group(scheme, x.shape[1]), 1)
+            x = torch.cat([round_to_8_bits(group, "int") for group in groups], 1)
+        return super().linear(x, projection)
+
+
+def row_steps(*counts):
+    return [[Chunk([7 * i % VOCABULARY for i in range(n)], 3, range(BLOCKS))] for n in counts]
+
+
+@dataclass
+class Case:
+    width: int
+    run: Callable  # (ops, x, batch) -> result
+    weights: Source = field(default_factory=Source)
+    steps: list = field(default_factory=lambda: row_steps(1, 2, 3, 4, 5, 6, 7, 8, 13, 67))
+    attention: Attention = field(default_factory=lambda: Attention("unused", 1, 1, 1, 16, 1.0))
+    kv_type: str = "float"
+    inputs: Callable = torch.randn
+    # Of the largest output. A value that falls on a rounding tie can move a whole step.
+    tolerance: float = 2e-5
+
+
+CASES = {}
+
+
+def case(**choices):
+    """Adds the function to the table once for each combination of its arguments."""
+
+    def register(make):
+        for values in itertools.product(*choices.values()):
+            name = "-".join([make.__name__, *(str(v).replace(" ", "") for v in values)])
+            CASES[name] = lambda values=values: make(**dict(zip(choices, values, strict=True)))
+
+    return register
+
+
+FORMS = {
+    "f32": torch.float32,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "int4/32": Scheme(4, symmetric=False, group_size=32),
+    "int4/64": Scheme(4, symmetric=False, group_size=64),
+    "int4/128": Scheme(4, symmetric=False, group_size=128),
+    "int4/192-symmetric": Scheme(4, group_size=192),
+    "int4/row": Scheme(4, symmetric=False),
+    "int8/64": Scheme(8, symmetric=False, group_size=64),
+    "int8/128": Scheme(8, group_size=128),
+    "w8a8": Scheme(8, activations="dynamic"),
+    "w8a8-static": Scheme(8, activations="static"),
+    "fp8-weights": Scheme(8, "float"),
+    "fp8": Scheme(8, "float", activations="dynamic"),
+    "fp8-static": Scheme(8, "float", activations="static"),
+}
+
+
+def random_linear(form, outputs, inputs, bias):
+    scheme, bias = FORMS[form], torch.randn(outputs) if bias else None
+    if not isinstance(scheme, Scheme):
+        return Linear((torch.randn(outputs, inputs) / inputs**0.5).to(scheme), bias)
+    low, high = scheme.code_range
+    shape = (outputs, inputs // (scheme.group_size or inputs))
+    if scheme.kind == "float":
+        codes = (torch.randn(outputs, inputs) * 5 ** torch.randn(outputs, inputs) * 9).clamp(
+            low, high
+        )
+    else:
+        codes = torch.randint(low, high + 1, (outputs, inputs))
+    zeros = torch.zeros(shape) if scheme.symmetric else torch.randint(low, high + 1, shape)
+    scales = ((torch.rand(shape) + 0.5) / high / inputs**0.5).bfloat16()
+    input_scale = torch.tensor([2.5 / high]) if scheme.activations == "static" else None
+    codes = codes.to(FP8 if scheme.kind == "float" else torch.int8)
+    return Linear(QuantizedWeight(codes, scales, zeros.to(torch.int8), scheme, input_scale), bias)
+
+
+def add_linears(weights, inputs, bias, *layers):
+    projections = [Projection(f"p{i}", inputs, n, bias) for i, (_, n) in enumerate(layers)]
+    for projection, (form, outputs) in zip(projections, layers, strict=True):
+        weights.linears[projection.name] = random_linear(form, outputs, inputs, bias)
+    return projections
+
+
+def add_norm(weights, norm):
+    weights.tensors[f"{norm.name}.weight"] = torch.randn(norm.width)
+    weights.tensors[f"{norm.name}.bias"] = torch.randn(norm.width)
+    return norm
+
+
+def grid_inputs(rows, width):
+    """Multiples of 1/47, none of which is near a tie when it is rounded to int8."""
+    x = torch.randint(-127, 128, (rows, width)) / 47
+    x[:, ::32] = 127 / 47
+    return x
+
+
+@case(form=FORMS, outputs=[1, 77, 192])
+def linear(form, outputs):
+    weights = Source()
+    inputs = 384 if getattr(FORMS[form], "group_size", None) or outputs == 192 else 75
+    (projection,) = add_linears(weights, inputs, outputs == 77, (form, outputs))
+    return Case(inputs, lambda ops, x, _: ops.linear(x, projection), weights, inputs=grid_inputs)
+
+
+@case(form=["int4/32", "int4/64", "int4/128", "int8/128"])
+def linear_at_the_limits(form):
+    """Every product as large as it can be, which overflows a sum that is too narrow."""
+    weights = Source()
+    (projection,) = add_linears(weights, 256, False, (form, 32))
+    weight = weights.linears["p0"].weight
+    weight.codes[0::2], weight.codes[1::2] = weight.scheme.code_range
+
+    def inputs(rows, width):
+        return torch.ones(rows, width) * (-1) ** torch.arange(rows)[:, None]
+
+    return Case(256, lambda ops, x, _: ops.linear(x, projection), weights, inputs=inputs)
+
+
+@case(form=["bf16", "int4/64", "fp8-weights"], gated=[False, True], inner=[45, 128])
+def linear_activation_and_residual(form, gated, inner):
+    weights = Source()
+    projections = add_linears(weights, 64, True, *[(form, inner)] * (1 + gated))
+
+    def run(ops, x, _):
+        x, residual = ops.split(x, [64, inner])
+        h = ops.concat([ops.linear(x, projection) for projection in projections])
+        return ops.add(residual, ops.activate(h, Mlp("silu", gated)))
+
+    return Case(64 + inner, run, weights, inputs=grid_inputs)
+
+
+@case()
+def linears_of_different_schemes():
+    weights = Source()
+    projections = add_linears(weights, 64, False, ("int4/32", 21), ("f16", 3), ("w8a8", 70))
+
+    def run(ops, x, _):
+        return ops.concat([ops.linear(x, projection) for projection in projections])
+
+    return Case(64, run, weights, inputs=grid_inputs)
+
+
+@case(form=["int4/32", "w8a8", "fp8"], centered=[False, True])
+def norm_then_linear(form, centered):
+    weights = Source()
+    norm = add_norm(weights, Norm("norm", 160, 1e-5, centered))
+    (projection,) = add_linears(weights, 160, False, (form, 40))
+
+    def run(ops, x, _):
+        return ops.linear(normalize(ops, norm, x), projection)
+
+    return Case(160, run, weights, tolerance=2e-3)
+
+
+@case(shape=[(1, 1), (37, 1), (20, 3), (576, 1)], kind=["rms", "layer", "offset"])
+def norm(shape, kind):
+    weights, (width, runs) = Source(), shape
+    norm = add_norm(weights, Norm("norm", width, 1e-5, kind == "layer", float(kind == "offset")))
+    return Case(width * runs, lambda ops, x, _: normalize(ops, norm, x), weights)
+
+
+@case(activation=["silu", "gelu", "gelu_tanh", "relu"], gated=[False, True], size=[1, 200])
+def activate(activation, gated, size):
+    return Case(
+        74,
+        lambda ops, x, _: ops.activate(x, Mlp(activation, gated)),
+        inputs=lambda *shape: torch.randn(shape) * size,
+    )
+
+
+@case(form=["f32", "f16", "bf16"], width=[3, 64, 75])
+def lookup_affine_and_add(form, width):
+    tokens, positions = Table("tokens", VOCABULARY, width), Table("positions", CONTEXT, width)
+    weights = Source()
+    for table in (tokens, positions):
+        weights.tensors[f"{table.name}.weight"] = torch.randn(table.rows, width).to(FORMS[form])
+
+    def run(ops, x, batch):
+        scaled = ops.affine(ops.lookup(tokens, batch.tokens), 1.7, -0.3)
+        return ops.add(ops.add(scaled, ops.lookup(positions, batch.positions)), x)
+
+    return Case(width, run, weights)
+
+
+def attention_steps():
+    """Three sequences in shuffled blocks: prompts in pieces, decoding, and both in one step."""
+    order = torch.randperm(BLOCKS).tolist()
+    tables, starts = [order[:36], order[36:54], order[54:]], [0, 0, 0]
+    steps = []
+    for counts in [
+        (1, 0, 0),
+        (14, 3, 17),
+        (1, 1, 1),
+        (239, 250, 0),
+        (2, 5, 30),
+        (262, 1, 0),
+        (1, 0, 0),
+    ]:
+        steps.append([])
+        for i, count in enumerate(counts):
+            if count:
+                held = tables[i][: -(-(starts[i] + count) // 16)]
+                steps[-1].append(Chunk([0] * count, starts[i], held))
+                starts[i] += count
+    return steps
+
+
+@case(
+    kv_type=["float", "int8", "fp8"],
+    # heads, KV heads, head size, channels that turn, window
+    shape=[
+        (2, 2, 64, 64, None),
+        (9, 3, 64, 64, None),
+        (7, 1, 24, 18, None),
+        (2, 1, 80, 0, 1),
+        (4, 2, 6, 6, 21),
+        (5, 1, 256, 256, 300),
+    ],
+)
+def attention(kv_type, shape):
+    heads, kv_heads, head_dim, turned, window = shape
+    rope = Rope(tuple(torch.rand(turned // 2).tolist()), 1.1, CONTEXT) if turned else None
+    layer = int(heads % 2 == 0)
+    mix = Attention("attention", layer, heads, kv_heads, head_dim, head_dim**-0.5, rope, window)
+
+    def run(ops, x, batch):
+        q, k, v = ops.split(x, mix.widths)
+        if rope:
+            table = ops.rotary_table(rope)
+            q, k = (ops.rotate(each, table, batch.positions, head_dim) for each in (q, k))
+        return ops.attend(q, k, v, mix, batch)
+
+    steps = attention_steps()
+    return Case(sum(mix.widths), run, steps=steps, attention=mix, kv_type=kv_type, tolerance=1e-4)
+
+
+def make_case(name):
+    torch.manual_seed(0)
+    return CASES[name]()
+
+
+def compile_for_cpu(case, kernels):
+    tracer = Tracer()
+    graph = Graph(case.run(tracer, tracer.input(case.width), tracer.batch))
+    graph = optimise(graph, case.weights.tensor, rules(case.weights))
+    cache = PagedCache([case.attention] * 2, case.kv_type, KV_SCALES, VOCABULARY, CONTEXT)
+    cache.allocate(BLOCKS).fill_(0xFF)  # NaN in every float type, as a stale block may hold
+    return Program(graph, case.weights, kernels, 272, cache)
+
+
+def run_program(program, x, chunks, threads):
+    program.inputs[0][: len(x)] = x
+    program.run(len(x), threads, chunks)
+    return program.output[: len(x)].clone()
+
+
+def check_case(name, build):
+    """`build` compiles a case into a function of (x, chunks, threads).
+
+    Its results must match the reference, and match to the bit with each row alone on one thread.
+    """
+    case = make_case(name)
+    together, alone = build(case), build(case)
+    cache = ReferenceCache([case.attention] * 2, case.kv_type, KV_SCALES)
+    cache.allocate(BLOCKS)
+    reference = Int8Inputs(case.weights, cache)
+    for chunks in case.steps:
+        batch = pack(chunks)
+        x = case.inputs(len(batch.tokens), case.width)
+        expected, actual = case.run(reference, x, batch), together(x, chunks, threads=3)
+        tolerance = case.tolerance * expected.abs().max().clamp(min=1).item()
+        torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+        singles = [
+            Chunk([token], chunk.start + i, chunk.blocks)
+            for chunk in chunks
+            for i, token in enumerate(chunk.tokens)
+        ]
+        rows = [alone(x[i, None], [single], threads=1) for i, single in enumerate(singles)]
+        assert torch.equal(torch.cat(rows), actual)
