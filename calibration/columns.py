@@ -22,7 +22,6 @@ _QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "input", 
 _ANSWERS = ("output", "response", "completion", "answer", "solution", "assistant")
 _TEXTS = ("content", "body", "document", "article", "sentence", "texts")
 _KNOWN = {"text", *_CHATS, *_QUESTIONS, *_ANSWERS, *_TEXTS}
-_TURNS = (("role", "content"), ("from", "value"))  # OpenAI's form, and ShareGPT's
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bot", "bard", "bing", "model"), "assistant"),
@@ -56,13 +55,11 @@ def _text(cell: object) -> str:
 
 
 def _turn(value: Row) -> Row:
+    """From OpenAI's form (role, content) or ShareGPT's (from, value). Tool calls pass through."""
     turn = {name: cell for name, cell in _by_plain_name(value).items() if cell is not None}
-    who, what = _TURNS["role" not in turn]
-    role = _plain(turn.pop(who, "user"))
-    return turn | {
-        "role": _ROLES.get(role, role),
-        "content": _text(turn.get(what, turn.get("text"))),
-    }
+    role = _plain(turn.pop("role", None) or turn.pop("from", "user"))
+    content = turn.pop("content", None) or turn.pop("value", None) or turn.pop("text", None)
+    return {"role": _ROLES.get(role, role), "content": _text(content), **turn}
 
 
 def _document(cell: object) -> str | Conversation:

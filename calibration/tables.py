@@ -14,7 +14,7 @@ from quantkit.calibration.textfile import open_text
 from quantkit.errors import QuantkitError
 
 _BLOCK = 1 << 20
-_BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//).*\n)*")
+_BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```).*\n)*")
 _DELIMITERS = ",\t;|"
 _HEAD_LINES = 200
 _LONGEST_NAME = 40  # of a column; a first row with a longer cell is data
@@ -39,7 +39,7 @@ def _json_values(path: Path, file: IO[str]) -> Iterator[Any]:
                 at, in_array = at + 1, True
             elif cut_short and (more := file.read(max(_BLOCK, left))):
                 buffer, at, line = buffer[at:] + more, 0, line + buffer.count("\n", 0, at)
-            elif left or in_array:
+            elif in_array or buffer[at:] not in ("", "```"):
                 raise QuantkitError(
                     f"{path}, line {line + error.lineno - 1}: not valid JSON "
                     f"({error.msg.removesuffix(' at')}). Mend that line or the one before it."
@@ -103,6 +103,10 @@ def _find_header(lines: list[str], delimiters: str, column: str | None) -> tuple
         top = [(i, row) for i, row in enumerate(rows) if _cells(row)][:10]
         named = [i for i, row in top if any(is_known(cell, column) for cell in row)]
         full = [i for i, row in top if _cells(row) >= min(2, width) and len(row) >= width]
+        # Titles and groups of columns go above the header, and fill fewer cells than it does.
+        names = [i for i in full if max(map(len, rows[i])) <= _LONGEST_NAME and i <= full[0] + 1]
+        if len(names) == 2 and not all(rows[names[0]][1:]) and all(rows[names[1]]):
+            full = names[1:]
         start = (named or full or [0])[0]
         first = rows[start] if rows else []
         headed = bool(named) or all(len(cell) <= _LONGEST_NAME for cell in first)
@@ -120,7 +124,10 @@ def read_csv(path: Path, column: str | None) -> Iterator[Any]:
         head = list(islice(file, _HEAD_LINES))
         tabs = ".tsv" in path.name.lower()
         delimiter, start, headed = _find_header(head, "\t" * tabs + _DELIMITERS, column)
-        reader = csv.reader(chain(head, file), delimiter=delimiter, strict=True)
+        above = list(islice(csv.reader(head, delimiter=delimiter), start + 1))
+        spaced = headed and any(cell.startswith(" ") for row in above[-1:] for cell in row[1:])
+        lines = chain(head, file)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         names: list[str] = []
         line = 1
         try:

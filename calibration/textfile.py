@@ -37,7 +37,7 @@ def _encoding(path: Path, raw: IO[bytes]) -> str:
     for marks, name in _MARKS:
         if block.startswith(marks):
             return name
-    if block.startswith((b"%PDF", b"{\\rtf")) or b"\0" in block:
+    if block.startswith((b"%PDF", b"{\\rtf")) or block.count(0) > 1 + len(block) / 1000:
         zeros = block[::2].count(0), block[1::2].count(0)
         if max(zeros) > 20 * min(zeros) and max(zeros) > len(block) / 20:
             return "utf-16-be" if zeros[0] > zeros[1] else "utf-16-le"

@@ -1,6 +1,7 @@
 """Documents to token ids, with one BOS at the start of every window if the model takes one."""
 
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 from quantkit.calibration.columns import Conversation
@@ -9,6 +10,8 @@ if TYPE_CHECKING:
     from quantkit.models.tokenizer import Tokenizer
 
 _REACH = 256  # characters, beyond which text has no say in where a token ends
+# Some chat templates print today's date, which would give other tokens every day.
+FIXED_DATE = {"strftime_now": datetime(2025, 1, 1).strftime}
 
 
 def window_prefix(tokenizer: "Tokenizer") -> list[int]:
@@ -24,7 +27,7 @@ def encode_body(
     if isinstance(document, str):
         ids = tokenizer.encode(document, special=False)
     elif tokenizer.has_chat_template:
-        ids = tokenizer.encode_chat(document, add_generation_prompt=False)
+        ids = tokenizer.encode_chat(document, add_generation_prompt=False, **FIXED_DATE)
     else:
         turns = (f"{turn['role'].capitalize()}: {turn['content']}" for turn in document)
         ids = tokenizer.encode("\n\n".join(turns), special=False)

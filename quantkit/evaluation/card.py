@@ -1,0 +1,127 @@
+"""The model card of a checkpoint: what it lost, where, and how to make it again."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from quantkit.evaluation.verdict import Verdict
+from quantkit.formats.source import Source
+
+CHART = "error-by-sublayer.png"
+_COLOURS = ("#0072b2", "#d55e00")  # told apart under every common colour blindness
+
+_CARD = """\
+---
+{metadata}---
+
+# {name}, quantized
+
+{origin}, quantized with quantkit and stored as compressed-tensors. The licence of the original
+applies.
+
+```sh
+quantkit chat FOLDER     # or: quantkit serve FOLDER
+```
+
+## What it lost
+
+| | Original | This checkpoint |
+|---|---:|---:|
+| Size of the weights | {before:,.1f} MB | {after:,.1f} MB ({share:.0%}) |
+| KL divergence from the original, nats a token | | {verdict.kl:.4f}{error} |
+| Same likeliest token as the original | | {verdict.top1:.1%} |
+| Perplexity | {verdict.base_perplexity:.2f} | {verdict.perplexity:.2f} |
+
+Measured on the saved files, through quantkit's kernels, on {verdict.tokens:,} tokens of
+{verdict.text}. The sample is small, and ± is one standard error.
+To measure on your own text, run `quantkit eval FOLDER --base {base} --data FILE`.
+{chart}
+## How to repeat it
+
+```yaml
+{provenance}```
+"""
+_CHART_SECTION = f"""
+## Error by sublayer
+
+![Relative error of each sublayer]({CHART})
+
+The relative error of each sublayer: of its output on calibration text or, with no calibration, of
+its weights. A tall bar marks a sublayer that quantizes badly.
+"""
+
+
+def _draw(errors: Mapping[str, float], path: Path) -> None:
+    from matplotlib.figure import Figure  # not pyplot, which keeps global state
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+    # Names run layers.0.attention, layers.0.mlp, layers.1.attention and so on.
+    kinds = list(dict.fromkeys(name.rpartition(".")[2] for name in errors))
+    figure = Figure(figsize=(8, 3.2), dpi=130, layout="constrained")
+    axes = figure.subplots()
+    for i, kind in enumerate(kinds):
+        bars = [(at, errors[name]) for at, name in enumerate(errors) if name.endswith(kind)]
+        axes.bar(
+            [(at + 0.5) / len(kinds) - 0.5 for at, _ in bars],
+            [error for _, error in bars],
+            width=0.85 / len(kinds),
+            color=_COLOURS[i % len(_COLOURS)],
+            label=kind.replace("mlp", "MLP"),
+        )
+    axes.set(xlabel="Layer", ylabel="Relative error", axisbelow=True)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.margins(x=0.01)
+    axes.grid(axis="y", color="0.9")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(kinds), frameon=False)
+    figure.savefig(path, metadata={"Software": None})
+
+
+def write_card(
+    folder: Path,
+    *,
+    source: Source,
+    verdict: Verdict,
+    sizes: tuple[int, int],
+    errors: Mapping[str, float],
+    provenance: Mapping[str, Any],
+) -> None:
+    """`sizes` are bytes before and after. `errors` are relative, in the order of the sublayers."""
+    metadata: dict[str, Any] = {
+        "library_name": "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["quantkit", "compressed-tensors"],
+    }
+    if source.revision:
+        name, base = source.name.rpartition("/")[2], source.name
+        origin = f"[{base}](https://huggingface.co/{base}/tree/{source.revision})"
+        metadata |= {"base_model": base, "base_model_relation": "quantized"}
+    else:
+        name = origin = source.folder.resolve().name
+        base = "ORIGINAL"
+    if errors:
+        _draw(errors, folder / CHART)
+    card = _CARD.format(
+        metadata=yaml.safe_dump(metadata, sort_keys=False),
+        name=name,
+        origin=origin,
+        base=base,
+        before=sizes[0] / 1e6,
+        after=sizes[1] / 1e6,
+        share=sizes[1] / sizes[0],
+        verdict=verdict,
+        error="" if verdict.kl_stderr is None else f" ± {verdict.kl_stderr:.4f}",
+        chart=_CHART_SECTION if errors else "",
+        # By way of JSON, which turns tuples and paths into what plain YAML can hold.
+        provenance=yaml.safe_dump(
+            json.loads(json.dumps(dict(provenance), default=str)),
+            sort_keys=False,
+            allow_unicode=True,
+            width=1000,
+        ),
+    )
+    (folder / "README.md").write_text(card, encoding="utf-8")

@@ -1,0 +1,168 @@
+"""`quantkit.evaluate`: perplexity, and the distance from a base model."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quantkit.calibration.documents import read_documents
+from quantkit.errors import QuantkitError
+from quantkit.evaluation import statistics
+from quantkit.evaluation.scorer import Scorer, Scores
+from quantkit.evaluation.windows import cut_windows, vocabulary_digest
+from quantkit.models.model import Model
+from quantkit.models.tokenizer import Tokenizer
+from quantkit.progress import Progress, silent
+
+DEFAULT_SEQ_LEN = 2048
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """One model's scores. A standard error is None when there is only one window."""
+
+    model: str
+    size_bytes: int  # of the weight files
+    kernels: str
+    kv_cache: str
+    seq_len: int
+    windows: int
+    tokens: int  # that were predicted
+    perplexity: float
+    perplexity_stderr: float | None
+    # The rest are None without a base model.
+    base: str | None = None
+    base_size_bytes: int | None = None
+    base_perplexity: float | None = None
+    base_perplexity_stderr: float | None = None
+    kl: float | None = None  # the mean of KL(base || model), in nats a token
+    kl_stderr: float | None = None
+    kl_p99: float | None = None
+    kl_p99_stderr: float | None = None
+    top1: float | None = None  # the fraction of tokens where both have the same likeliest
+    top1_stderr: float | None = None
+
+
+def open_models(
+    names: Sequence[tuple[str | Path, str | None]], seq_len: int | None
+) -> tuple[list[Model], int]:
+    """Each name and revision, set up as a server with that context would be, and the context."""
+    wanted = DEFAULT_SEQ_LEN if seq_len is None else seq_len
+    models = [Model(name, revision, context=max(wanted, 1)) for name, revision in names]
+    shortest = min(models, key=lambda model: model.spec.context)
+    if seq_len is not None and seq_len > shortest.spec.context:
+        raise QuantkitError(
+            f"{shortest.source.name} reads at most {shortest.spec.context} tokens, not {seq_len}. "
+            f"Give --seq-len {shortest.spec.context} or less."
+        )
+    return models, min(wanted, shortest.spec.context)
+
+
+def _shared_tokenizer(models: Sequence[Model]) -> Tokenizer:
+    first, *others = (Tokenizer(model.source.folder) for model in models)
+    for model, other in zip(models[1:], others, strict=True):
+        if vocabulary_digest(other) != vocabulary_digest(first):
+            raise QuantkitError(
+                f"{models[0].source.name} and {model.source.name} have different tokenizers, so "
+                "their scores cannot be compared. Evaluate each alone, or against its own original."
+            )
+    return first
+
+
+def _summary(model: Model, base: Model | None, scores: Scores, seq_len: int) -> Evaluation:
+    estimates = {"perplexity": statistics.perplexity(scores.losses, scores.tokens)}
+    fields: dict[str, Any] = {}
+    if base:
+        fields = {"base": base.source.name, "base_size_bytes": base.files.size}
+        estimates |= {
+            "base_perplexity": statistics.perplexity(scores.base_losses, scores.tokens),
+            "kl": scores.kl,
+            "kl_p99": statistics.quantile(scores.divergences, 0.99),
+            "top1": statistics.mean(scores.agreements, scores.tokens),
+        }
+    for name, (value, error) in estimates.items():
+        fields |= {name: value, f"{name}_stderr": error}
+    return Evaluation(
+        model=model.source.name,
+        size_bytes=model.files.size,
+        kernels=scores.backend,
+        kv_cache=scores.kv_cache,
+        seq_len=seq_len,
+        windows=len(scores.tokens),
+        tokens=sum(scores.tokens),
+        **fields,
+    )
+
+
+def compare(
+    names: Sequence[str | Path],
+    data: str | Path,
+    *,
+    base: str | Path | None,
+    column: str | None,
+    seq_len: int | None,
+    stride: int | None,
+    windows: int | None,
+    revision: str | None,
+    base_revision: str | None,
+    device: str,
+    threads: int | None,
+    kv_cache: str,
+    progress: Progress,
+) -> list[Evaluation]:
+    """Score several models on the same windows. The base runs only once."""
+    if base is None and base_revision is not None:
+        raise QuantkitError("--base-revision needs a --base. Give both, or neither.")
+    bases = [] if base is None else [(base, base_revision)]
+    models, seq_len = open_models([*bases, *((name, revision) for name in names)], seq_len)
+    tokenizer = _shared_tokenizer(models)
+    original = models.pop(0) if bases else None
+    documents = read_documents(data, column, held_out=True)
+    with cut_windows(documents, tokenizer, seq_len=seq_len, stride=stride, count=windows) as cut:
+        scorer = Scorer(cut, progress, device, threads)
+        for model in models if original else models[1:]:
+            scorer.check(model, kv_cache)
+        results = []
+        spill = scorer.reference(original, scorer.hidden(original)) if original else nullcontext()
+        with spill as reference:
+            for number, model in enumerate(models, 1):
+                stage = f"Scoring model {number}" if len(models) > 1 else "Scoring"
+                scores = scorer.score(model, kv_cache, reference, stage)
+                results.append(_summary(model, original, scores, seq_len))
+    return results
+
+
+def evaluate(
+    model: str | Path,
+    data: str | Path,
+    *,
+    base: str | Path | None = None,
+    column: str | None = None,
+    seq_len: int | None = None,
+    stride: int | None = None,
+    windows: int | None = None,
+    revision: str | None = None,
+    base_revision: str | None = None,
+    device: str = "auto",
+    threads: int | None = None,
+    kv_cache: str = "auto",
+    progress: Progress = silent,
+) -> Evaluation:
+    """Score a model on `data`, as it would be served. The options are those of `quantkit eval`."""
+    (result,) = compare(
+        [model],
+        data,
+        base=base,
+        column=column,
+        seq_len=seq_len,
+        stride=stride,
+        windows=windows,
+        revision=revision,
+        base_revision=base_revision,
+        device=device,
+        threads=threads,
+        kv_cache=kv_cache,
+        progress=progress,
+    )
+    return result

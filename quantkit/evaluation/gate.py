@@ -1,0 +1,165 @@
+"""`quantkit check`: is a model worse than its baseline, by more than noise explains?"""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantkit.calibration.documents import data_name, read_documents
+from quantkit.errors import QuantkitError
+from quantkit.evaluation import statistics
+from quantkit.evaluation.baseline import (
+    Baseline,
+    Settings,
+    WindowLoss,
+    name_data,
+    read_baseline,
+    write_baseline,
+)
+from quantkit.evaluation.comparison import open_models
+from quantkit.evaluation.scorer import Scorer
+from quantkit.evaluation.windows import Windows, cut_windows
+from quantkit.models.tokenizer import Tokenizer
+from quantkit.progress import Progress
+
+log = logging.getLogger(__name__)
+
+_ERRORS = 2  # standard errors that count as noise
+_MAD_TO_DEVIATION = 1.4826  # for a normal distribution
+_DIGITS = 5  # of a stored loss
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`change`, `noise` and `tolerance` are fractions of the baseline's perplexity."""
+
+    held: bool
+    perplexity: float
+    baseline_perplexity: float
+    change: float
+    noise: float
+    tolerance: float
+    tokens: int
+    losses: list[tuple[float, float]]  # of each window: the baseline's, and the model's
+
+
+def compare_losses(
+    before: Sequence[WindowLoss], after: Sequence[float], tolerance: float
+) -> Outcome:
+    """Windows are paired, so how hard each one is drops out, and only the change is noisy."""
+    tokens = [window.tokens for window in before]
+    old, new = np.array([window.loss for window in before]), np.array(after)
+    old_mean, new_mean = (float(np.average(losses, weights=tokens)) for losses in (old, new))
+    # By the median deviation. With the usual one, a few ruined windows would pass as noise.
+    changes = np.nan_to_num(new - old)
+    deviation = _MAD_TO_DEVIATION * float(np.median(np.abs(changes - np.median(changes))))
+    noise = _ERRORS * deviation / math.sqrt(len(changes))
+    return Outcome(
+        held=new_mean - old_mean - noise <= math.log1p(tolerance),  # False for NaN
+        perplexity=statistics.exp(new_mean),
+        baseline_perplexity=statistics.exp(old_mean),
+        change=statistics.exp(new_mean - old_mean) - 1,
+        noise=statistics.exp(noise) - 1,
+        tolerance=tolerance,
+        tokens=sum(tokens),
+        losses=list(zip(old.tolist(), new.tolist(), strict=True)),
+    )
+
+
+def _not_comparable(cause: str, fix: str) -> QuantkitError:
+    return QuantkitError(f"Not comparable: {cause}. {fix}, or record a new baseline with --update.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gate:
+    """Options that are None take the baseline's values."""
+
+    model: str
+    path: Path  # of the baseline
+    data: str | None
+    settings: dict[str, Any]  # by the names in `Settings`
+    revision: str | None
+    device: str
+    threads: int | None
+    kv_cache: str | None
+    progress: Progress
+
+    def record(self) -> Baseline:
+        """Only a baseline is ever overwritten."""
+        exists = self.path.exists() and self.path.stat().st_size > 0
+        baseline = self._measure(read_baseline(self.path) if exists else None, must_match=False)
+        if not all(math.isfinite(window.loss) for window in baseline.windows):
+            raise QuantkitError(
+                f"{self.model} has losses that are not finite, so it cannot be a baseline. "
+                "Its weights are damaged: download or quantize it again."
+            )
+        write_baseline(self.path, baseline)
+        return baseline
+
+    def check(self, tolerance: float) -> Outcome:
+        old = read_baseline(self.path)
+        for name, value in self.settings.items():
+            recorded, option = getattr(old.settings, name), f"--{name.replace('_', '-')}"
+            if value not in (None, recorded):
+                was = f"{option} {recorded}" if recorded else f"no {option}"
+                raise _not_comparable(f"the baseline has {was}, not {value}", f"Drop {option}")
+        new = self._measure(old, must_match=True)
+        outcome = compare_losses(old.windows, [window.loss for window in new.windows], tolerance)
+        if outcome.held and outcome.change > tolerance:
+            log.warning(
+                "The change is over the tolerance, but may be noise. Use more text to tell."
+            )
+        return outcome
+
+    def _measure(self, old: Baseline | None, must_match: bool) -> Baseline:
+        data = self.data or (old.find_data(self.path) if old else None)
+        if data is None:
+            raise QuantkitError("A new baseline needs a text to score. Give --data.")
+        kept = old.settings.model_dump() if old else {}
+        if kept and kept["stride"] == kept["seq_len"]:
+            del kept["stride"]  # it follows a new --seq-len
+        chosen = {name: value or kept.get(name) for name, value in self.settings.items()}
+        (model,), seq_len = open_models([(self.model, self.revision)], chosen["seq_len"])
+        settings = Settings(**chosen | {"seq_len": seq_len, "stride": chosen["stride"] or seq_len})
+        kv_cache = self.kv_cache or (old.kv_cache if old else "auto")
+        with cut_windows(
+            read_documents(data, settings.column, held_out=True),
+            Tokenizer(model.source.folder),
+            seq_len=seq_len,
+            stride=settings.stride,
+            count=settings.windows,
+        ) as windows:
+            if old and must_match:
+                self._require_same(old, windows, data)
+            scorer = Scorer(windows, self.progress, self.device, self.threads)
+            scores = scorer.score(model, kv_cache, None, "Scoring")
+        stored, on_hub = name_data(data, self.path)
+        return Baseline.model_construct(  # unchecked, since a broken model's loss may be NaN
+            model=data_name(self.model),
+            perplexity=round(statistics.perplexity(scores.losses, scores.tokens)[0], 3),
+            data=stored,
+            data_on_hub=on_hub,
+            data_sha256=windows.data_digest,
+            tokenizer_sha256=windows.tokenizer_digest,
+            kv_cache=kv_cache,
+            settings=settings,
+            windows=[
+                WindowLoss.model_construct(tokens=tokens, loss=round(loss / tokens, _DIGITS))
+                for loss, tokens in zip(scores.losses, scores.tokens, strict=True)
+            ],
+        )
+
+    def _require_same(self, old: Baseline, windows: Windows, data: str | Path) -> None:
+        if windows.data_digest != old.data_sha256:
+            cause = f"the data in {data} is not the text that the baseline was recorded on"
+            raise _not_comparable(cause, "Give that text as --data")
+        if windows.tokenizer_digest != old.tokenizer_sha256:
+            cause = f"the tokenizer or chat template of {self.model} is not that of {old.model}"
+            raise _not_comparable(cause, "Check a model with the same one")
+        if [window.scored for window in windows] != [window.tokens for window in old.windows]:
+            cause = f"the windows in {self.path} do not follow from its settings"
+            raise _not_comparable(cause, "Restore the file")

@@ -1,0 +1,79 @@
+"""What a new checkpoint lost, on a short text that it was not calibrated on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+import torch
+import yaml
+from torch import Tensor
+
+from quantkit.calibration.tokens import encode_body, window_prefix
+from quantkit.evaluation import statistics
+from quantkit.evaluation.scorer import Scorer
+from quantkit.evaluation.windows import Window
+from quantkit.kernels.reference import ReferenceOps
+from quantkit.models.forward import embed, run_sublayers
+from quantkit.models.model import Model
+from quantkit.models.ops import Chunk, pack
+from quantkit.models.tokenizer import Tokenizer
+from quantkit.progress import Progress
+
+_PASSAGE_TOKENS = 384  # at most, which bounds the cost whatever the tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """A checkpoint against its original. KL is in nats a token, and `top1` is a fraction."""
+
+    kl: float
+    kl_stderr: float | None
+    top1: float
+    perplexity: float
+    base_perplexity: float
+    tokens: int
+    text: str  # what was scored, for people
+
+
+def held_out_windows(tokenizer: Tokenizer, context: int) -> list[Window]:
+    passages = yaml.safe_load((files(__package__) / "held_out.yaml").read_text(encoding="utf-8"))
+    prefix, length = window_prefix(tokenizer), min(context, _PASSAGE_TOKENS)
+    rows = ((prefix + encode_body(tokenizer, passage, prefix))[:length] for passage in passages)
+    return [Window(row, len(row) - 1) for row in rows]
+
+
+@torch.no_grad()
+def _hidden(base: Model, windows: list[Window], progress: Progress) -> Iterator[Tensor]:
+    """A sublayer at a time, as in calibration: the float model may not fit in memory."""
+    spec = base.spec
+    batches = [pack([Chunk(window.tokens[:-1])]) for window in windows]
+    ops = ReferenceOps(base.load(spec.embedding))
+    states = [embed(ops, spec.embedding, batch) for batch in batches]
+    for done, sublayer in enumerate(spec.sublayers, 1):
+        ops = ReferenceOps(base.load(sublayer))
+        for i, batch in enumerate(batches):
+            states[i] = run_sublayers(ops, [sublayer], states[i], batch)
+        progress("Running the original", done, len(spec.sublayers))
+    yield from states
+
+
+def judge(
+    base: Model, folder: str | Path, progress: Progress, *, threads: int | None = None
+) -> Verdict:
+    """Reload the checkpoint in `folder`, and score it as it will be served."""
+    model = Model(folder, context=base.spec.context)
+    windows = held_out_windows(Tokenizer(model.source.folder), model.spec.context)
+    scorer = Scorer(windows, progress, threads=threads)
+    with scorer.reference(base, _hidden(base, windows, progress)) as reference:
+        scores = scorer.score(model, "auto", reference, "Scoring the checkpoint")
+    kl, kl_stderr = scores.kl
+    return Verdict(
+        kl=kl,
+        kl_stderr=kl_stderr,
+        top1=statistics.mean(scores.agreements, scores.tokens)[0],
+        perplexity=statistics.perplexity(scores.losses, scores.tokens)[0],
+        base_perplexity=statistics.perplexity(scores.base_losses, scores.tokens)[0],
+        tokens=sum(scores.tokens),
+        text="held-out prose, code and chat that come with quantkit",
+    )

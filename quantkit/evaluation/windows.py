@@ -1,0 +1,133 @@
+"""Cutting data into the windows that are scored."""
+
+import hashlib
+import json
+import tempfile
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from typing import IO
+
+from quantkit.calibration.documents import Document
+from quantkit.calibration.tokens import encode_body, encode_pieces, window_prefix
+from quantkit.errors import QuantkitError
+from quantkit.models.tokenizer import Tokenizer
+
+_ID_BYTES = 4
+_MOST_IDS = 1 << 19
+Span = tuple[int, int, int]  # in the file of ids: its start, the first id scored, its end
+
+
+@dataclass(frozen=True)
+class Window:
+    tokens: list[int]
+    scored: int  # how many of the last tokens count; the rest are only context
+
+
+@dataclass(frozen=True)
+class Windows:
+    """The ids stay in a file, so memory does not grow with the text."""
+
+    file: IO[bytes]
+    prefix: list[int]
+    spans: list[Span]
+    data_digest: str  # of the documents as read, so the same under any encoding or line ends
+    tokenizer_digest: str  # of its vocabulary, and of the ids that it gave
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def __iter__(self) -> Iterator[Window]:
+        for start, first, stop in self.spans:
+            self.file.seek(start * _ID_BYTES)
+            ids = array("i", self.file.read((stop - start) * _ID_BYTES))
+            yield Window(self.prefix + ids.tolist(), stop - first)
+
+
+def vocabulary_digest(tokenizer: Tokenizer) -> str:
+    """Of what the ids mean, so that it outlasts saving the tokenizer's files again."""
+    spelt = tokenizer.decode(range(_MOST_IDS))  # ids that it lacks are passed over
+    return hashlib.sha256(f"{window_prefix(tokenizer)} {spelt}".encode()).hexdigest()
+
+
+def _joined(documents: Iterable[Document]) -> Iterator[str]:
+    for i, document in enumerate(documents):
+        assert not isinstance(document, list)
+        yield "\n\n" if i else ""
+        yield from [document] if isinstance(document, str) else document
+
+
+def _slide(start: int, stop: int, room: int, stride: int, lead: int) -> Iterator[Span]:
+    """Windows that cover a sequence. Each scores what the one before it did not reach."""
+    done = start
+    for left in range(start, stop, stride):
+        first, done = max(done, left + lead), min(left + room, stop)
+        if first < done:
+            yield left, first, done
+
+
+def _spread(length: int, room: int, stride: int, lead: int, count: int) -> list[Span]:
+    """At most `count` whole windows, evenly spaced through one sequence."""
+    reach = length - room + stride  # as if the windows were `stride` long
+    count = min(count, reach // stride)
+    starts = range(0, count * (reach // count), reach // count)
+    return [(left, left + max(lead, room - stride if left else 0), left + room) for left in starts]
+
+
+@contextmanager
+def cut_windows(
+    documents: Iterable[Document],
+    tokenizer: Tokenizer,
+    *,
+    seq_len: int,
+    stride: int | None = None,
+    count: int | None = None,
+) -> Iterator[Windows]:
+    """Texts are joined by blank lines, as papers do. Each conversation starts a new window."""
+    stride = seq_len if stride is None else stride
+    if seq_len < 2:
+        raise QuantkitError(f"A window of {seq_len} tokens predicts none. Raise --seq-len.")
+    if not 1 <= stride <= seq_len:
+        raise QuantkitError(f"--stride is {stride}. Give one from 1 to --seq-len, {seq_len}.")
+    if count is not None and count < 1:
+        raise QuantkitError(f"--windows is {count}. Give 1 or more, or leave it out to score all.")
+    prefix, digest = window_prefix(tokenizer), hashlib.sha256()
+    room, lead = seq_len - len(prefix), 0 if prefix else 1  # with no BOS, nothing predicts id 0
+    stride = min(stride, room)
+
+    def hashed(piece: str) -> str:
+        digest.update(piece.encode())
+        return piece
+
+    def sequences() -> Iterator[Iterable[list[int]]]:
+        for chats, run in groupby(documents, lambda document: isinstance(document, list)):
+            if not chats:
+                yield encode_pieces(tokenizer, map(hashed, _joined(run)), prefix)
+                continue
+            for chat in run:
+                assert isinstance(chat, list)
+                hashed(json.dumps(chat, sort_keys=True, default=str))
+                yield [encode_body(tokenizer, chat, prefix)]
+
+    with tempfile.TemporaryFile() as file:
+        bounds = [0]
+        for sequence in sequences():
+            file.writelines(array("i", ids) for ids in sequence)
+            bounds.append(file.tell() // _ID_BYTES)
+        if count and len(bounds) == 2 and bounds[1] >= room:
+            spans = _spread(bounds[1], room, stride, lead, count)
+        else:
+            spans = [
+                span for ends in pairwise(bounds) for span in _slide(*ends, room, stride, lead)
+            ]
+            if count and count < len(spans):
+                spans = [spans[i * len(spans) // count] for i in range(count)]
+        if not spans:
+            raise QuantkitError("The data has too few tokens to predict any. Give a longer text.")
+        file.seek(0)
+        ids = hashlib.file_digest(
+            file, lambda: hashlib.sha256(vocabulary_digest(tokenizer).encode())
+        )
+        yield Windows(file, prefix, spans, digest.hexdigest(), ids.hexdigest())
