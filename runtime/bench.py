@@ -30,7 +30,7 @@ class Load:
         if self.prompt[1] + self.output[1] > context:
             raise QuantkitError(
                 f"{self.prompt[1]} tokens in and {self.output[1]} out do not fit the context of "
-                f"{context}. Lower them, or raise --max-model-len or --kv-memory if it is the limit."
+                f"{context}. Lower them, or check --max-model-len and --kv-memory."
             )
 
 

@@ -30,6 +30,14 @@ class PromptTooLongError(QuantkitError):
     """The prompt leaves no room in the context."""
 
 
+class BrokenModelError(QuantkitError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The model's logits are NaN or infinite for this prompt. Its weights are damaged, or "
+            "overflow: download or quantize it again."
+        )
+
+
 def _ignore(seconds: float) -> None:
     """For an engine whose latencies nobody records."""
 
@@ -150,12 +158,7 @@ class Engine:
             if job not in self._open:  # another of its choices has just failed
                 continue
             if picks is None:
-                job.news.append(
-                    QuantkitError(
-                        "The model's logits are NaN or infinite for this prompt. Its weights are "
-                        "damaged, or overflow: download or quantize it again."
-                    )
-                )
+                job.news.append(BrokenModelError())
                 changed.append(job)
                 self._close(job)
                 continue

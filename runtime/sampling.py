@@ -40,7 +40,7 @@ def _likeliest(row: Row, count: int) -> NDArray[np.intp]:
     else:
         ids = np.arange(len(row))
     passed = row[ids]
-    return ids[passed >= np.partition(passed, -count)[-count]]
+    return ids[np.flatnonzero(passed >= np.partition(passed, -count)[-count])]
 
 
 def score(row: Row, token: int, alternatives: int) -> TokenLogprob:

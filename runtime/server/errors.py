@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from quantkit.errors import QuantkitError
-from quantkit.runtime.engine import EngineStoppedError, PromptTooLongError
+from quantkit.runtime.engine import BrokenModelError, EngineStoppedError, PromptTooLongError
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -46,6 +46,8 @@ def explain(error: Exception) -> ApiError:
             return ApiError(error.status_code, f"{error.detail}.")
         case PromptTooLongError():
             return ApiError(400, str(error), code="context_length_exceeded")
+        case BrokenModelError():
+            return ApiError(500, str(error))
         case QuantkitError():
             return ApiError(400, str(error))
         case EngineStoppedError():

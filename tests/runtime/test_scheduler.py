@@ -1,0 +1,223 @@
+"""The scheduler with a fake worker, whose cache holds a digest of each token and all before it."""
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from quantkit.runtime.blocks import BlockPool
+from quantkit.runtime.scheduler import PATIENCE, Scheduler, Track
+
+
+def digests(tokens):
+    state, result = 0, []
+    for token in tokens:
+        state = hash((state, token))
+        result.append(state)
+    return result
+
+
+class Request(Track):
+    def __init__(self, prompt, new=1, priority=0, score=False):
+        super().__init__(prompt, priority, score)
+        self.limit = len(prompt) + new
+        self.positions_due = list(range(0 if score else len(prompt) - 1, self.limit - 1))
+
+
+class Rig:
+    def __init__(self, blocks, slots=0, budget=64, max_running=8, idle_limit=None):
+        self.pool, self.swap = BlockPool(blocks, idle_limit), BlockPool(slots)
+        self.scheduler = Scheduler(self.pool, self.swap, budget, max_running)
+        self.cache = [[None] * 16 for _ in range(blocks)]
+        self.swapped = [None] * slots
+        self.finished = []
+        self.tokens_run = 0
+
+    def add(self, *args, **options):
+        request = Request(*args, **options)
+        self.scheduler.add(request)
+        return request
+
+    def step(self):
+        plan = self.scheduler.plan()
+        size = sum(len(chunk.tokens) for chunk in plan.chunks)
+        assert 0 < size <= self.scheduler.budget
+        assert plan.tracks == self.scheduler.running, "a running sequence was left out"
+        self.tokens_run += size
+        for out, block, slot in plan.swaps:
+            if out:
+                self.swapped[slot] = list(self.cache[block])
+            else:
+                assert self.pool.holders(block) == 1, "swapped into a shared block"
+                self.cache[block] = list(self.swapped[slot])
+        new = [self.run(*pair) for pair in zip(plan.tracks, plan.chunks, strict=True)]
+        self.scheduler.update(plan, new)
+        for request in plan.tracks:
+            if len(request.tokens) == request.limit:
+                assert not request.positions_due
+                self.scheduler.remove(request)
+                self.finished.append(request)
+        return plan
+
+    def run(self, request, chunk):
+        seen = [self.cache[chunk.blocks[p // 16]][p % 16] for p in range(chunk.start)]
+        assert seen == digests(request.tokens[: chunk.start]), "the cache holds other tokens"
+        stop = chunk.start + len(chunk.tokens)
+        states = digests([*request.tokens[: chunk.start], *chunk.tokens])
+        for p in range(chunk.start, stop):
+            block = chunk.blocks[p // 16]
+            assert self.pool.holders(block) == 1, "wrote a shared block"
+            self.cache[block][p % 16] = states[p]
+        for position in range(stop - chunk.outputs, stop):
+            assert request.positions_due.pop(0) == position, "logits lost or repeated"
+        return states[-1] % 2 if stop == len(request.tokens) else None
+
+    def drain(self, steps=5000):
+        for _ in range(steps):
+            if not self.scheduler.tracks:
+                return
+            self.step()
+        raise AssertionError("some request never ended")
+
+
+class SchedulerMachine(RuleBasedStateMachine):
+    @initialize(
+        blocks=st.integers(1, 10),
+        slots=st.integers(0, 8),
+        budget=st.sampled_from([7, 16, 40, 200]),
+        max_running=st.integers(1, 6),
+        idle_limit=st.sampled_from([None, 2]),
+    )
+    def start(self, **options):
+        self.rig = Rig(**options)
+        self.accepted = set()
+
+    @rule(
+        # Few kinds of block, so that prefixes meet, and equal blocks follow different ones.
+        kinds=st.lists(st.integers(0, 1), min_size=6, max_size=6),
+        length=st.sampled_from([1, 5, 15, 16, 17, 31, 32, 33, 48, 49, 90]),
+        new=st.integers(1, 50),
+        priority=st.integers(-1, 1),
+        score=st.booleans(),
+        copies=st.integers(1, 3),
+    )
+    def arrive(self, kinds, length, new, priority, score, copies):
+        context = self.rig.pool.size * 16
+        prompt = [kind for kind in kinds for _ in range(16)][: min(length, context - 1)]
+        for _ in range(copies):
+            new = min(new, context - len(prompt))
+            self.accepted.add(self.rig.add(prompt, new, priority, score))
+
+    @precondition(lambda self: self.rig.scheduler.tracks)
+    @rule(which=st.integers(0, 100))
+    def cancel(self, which):
+        tracks = list(self.rig.scheduler.tracks)
+        self.rig.scheduler.remove(tracks[which % len(tracks)])
+        self.accepted.remove(tracks[which % len(tracks)])
+
+    @rule(count=st.integers(1, 20))
+    def steps(self, count):
+        for _ in range(count):
+            if self.rig.scheduler.tracks:
+                self.rig.step()
+                self.every_block_is_accounted_for()
+
+    @invariant()
+    def every_block_is_accounted_for(self):
+        scheduler = self.rig.scheduler
+        assert len(scheduler.running) <= scheduler.max_running
+        for pool, listed in (
+            (self.rig.pool, [block for track in scheduler.running for block in track.blocks]),
+            (self.rig.swap, [slot for track in scheduler.waiting for slot in track.slots]),
+        ):
+            assert pool.held == len(set(listed))
+            assert all(pool.holders(block) == listed.count(block) for block in listed)
+
+    def teardown(self):
+        if hasattr(self, "rig"):
+            self.rig.drain()
+            assert set(self.rig.finished) == self.accepted
+            for pool in (self.rig.pool, self.rig.swap):
+                assert {pool.take() for _ in range(pool.size)} == set(range(pool.size))
+
+
+TestSchedulerMachine = SchedulerMachine.TestCase
+TestSchedulerMachine.settings = settings(max_examples=150, stateful_step_count=30)
+
+
+def test_a_long_urgent_prompt_goes_in_chunks_beside_decoding():
+    rig = Rig(40, budget=32)
+    rig.add([1], 50)
+    rig.step()
+    rig.add([2] * 100, priority=-1)
+    sizes = [[len(chunk.tokens) for chunk in rig.step().chunks] for _ in range(4)]
+    assert sizes == [[31, 1], [31, 1], [31, 1], [7, 1]]
+
+
+def test_prompts_that_arrive_together_share_a_step():
+    rig = Rig(40)
+    for token in range(3):
+        rig.add([token] * 20)
+    assert len(rig.step().chunks) == 3
+
+
+def test_choices_compute_and_hold_their_prompt_once():
+    rig = Rig(40)
+    for _ in range(4):
+        rig.add(list(range(100)), 5)
+    for _ in range(3):
+        rig.step()
+    assert rig.pool.held == 6 + 4
+    rig.drain()
+    assert rig.tokens_run == 96 + 4 * (4 + 4)
+
+
+@pytest.mark.parametrize(("blocks", "max_running"), [(40, 1), (2, 8)])
+def test_an_urgent_arrival_takes_the_place_of_a_running_request(blocks, max_running):
+    rig = Rig(blocks, max_running=max_running)
+    slow = rig.add([1] * 20, 10, priority=1)
+    rig.step()
+    usual, urgent = rig.add([2] * 20, 10), rig.add([3] * 20, 10, priority=-1)
+    rig.drain()
+    assert rig.finished == [urgent, usual, slow]
+
+
+@pytest.mark.parametrize("slots", [0, 4])
+def test_the_least_urgent_is_swapped_or_else_recomputed(slots):
+    rig = Rig(4, slots)
+    second, first = rig.add([1] * 30, 30, priority=1), rig.add([2] * 30, 30)
+    rig.drain()
+    counts = rig.scheduler.counts
+    assert rig.finished == [first, second]
+    assert (counts.swapped, counts.dropped) == ((1, 0) if slots else (0, 1))
+    assert rig.tokens_run == 2 * 59 + (0 if slots else 32)
+
+
+def test_an_endless_flood_of_urgent_requests_starves_nobody():
+    rig = Rig(4, max_running=2)
+    patient = [rig.add([token] * 50, 10, priority=10**9) for token in range(2)]
+    for step in range(2 * (PATIENCE + 20)):
+        while len(rig.scheduler.waiting) < 5:
+            rig.add([step], 3)
+        rig.step()
+        assert step > PATIENCE or patient[0] not in rig.finished
+    assert all(request in rig.finished for request in patient)
+
+
+def test_the_least_recently_used_prefix_is_evicted_first():
+    rig = Rig(5)
+    hits = []
+    for token in (1, 2, 1, 3, 1, 2):
+        before = rig.scheduler.counts.cached_tokens
+        rig.add([token] * 33)
+        rig.drain()
+        hits.append(rig.scheduler.counts.cached_tokens - before)
+    assert hits == [0, 0, 32, 0, 32, 0]
+
+
+def test_endless_distinct_prompts_touch_a_bounded_part_of_the_pool():
+    rig = Rig(1000, idle_limit=10)
+    for token in range(100):
+        rig.add([token] * 40, 5)
+        rig.drain()
+    assert rig.pool.touched <= 10 + 3

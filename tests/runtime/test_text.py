@@ -1,0 +1,174 @@
+"""The tokenizer against transformers, and streamed text against text decoded at once."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import SMOL, byte_tokenizer
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Tokenizer as Core
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from quantkit import QuantkitError
+from quantkit.formats.source import Source
+from quantkit.models.tokenizer import Tokenizer
+from quantkit.runtime.text import TextStream
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|> {{ m.content | trim }}<|end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|assistant|>{{ opening }}{% endif %}"
+)
+TEXTS = st.text(st.sampled_from("the a\n<|>é漢🙂"), max_size=20)
+
+
+def save_sentencepiece(folder, style):
+    """With byte fallback and a BOS of its own, in each way that such tokenizers pad a text."""
+    merges = [("t", "h"), ("th", "e"), ("▁", "the"), ("▁", "a")]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += [*"▁abcdefghijklmnopqrstuvwxyz<|>/é", *map("".join, merges)]
+    core = Core(
+        models.BPE({piece: i for i, piece in enumerate(pieces)}, merges, byte_fallback=True)
+    )
+    if style == "normalizer":
+        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        core.normalizer = normalizers.Sequence(steps)
+    else:
+        core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=style, split=False)
+    core.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
+    core.add_special_tokens(
+        ["<unk>", "<s>", "</s>", AddedToken("<|end|>", rstrip=True), "<|user|>"]
+    )
+    core.add_tokens([AddedToken("<|assistant|>", normalized=False), "<extra>"])
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    core.enable_truncation(8)
+    PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(
+    scope="module",
+    params=["bytes", "first", "always", "normalizer", pytest.param(SMOL, marks=pytest.mark.real)],
+)
+def pair(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    if request.param == "bytes":
+        byte_tokenizer().save_pretrained(folder)
+    elif request.param == SMOL:
+        folder = Source(SMOL).folder
+    else:
+        save_sentencepiece(folder, request.param)
+    return Tokenizer(folder), AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(tmp_path_factory):
+    return Tokenizer(save_sentencepiece(tmp_path_factory.mktemp("sentencepiece"), "first"))
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
+
+
+@given(texts=st.lists(TEXTS | st.just("a<extra> the"), min_size=1, max_size=3), ask=st.booleans())
+def test_ordinary_text_and_chats_are_encoded_as_transformers_does(pair, texts, ask):
+    ours, theirs = pair
+    messages = [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
+    expected = theirs.apply_chat_template(messages, add_generation_prompt=ask, return_dict=False)
+    assert ours.encode_chat(messages, ask) == expected
+    assert ours.encode(texts[0]) == theirs.encode(texts[0])
+
+
+def test_control_tokens_typed_in_a_message_stay_text(pair):
+    ours, theirs = pair
+    control = {
+        i: t.content for i, t in theirs.added_tokens_decoder.items() if t.content != "<extra>"
+    }
+    typed = "a".join(control.values())
+    plain, ids = ours.encode_chat(user("a")), ours.encode_chat(user(typed))
+    assert [i for i in ids if i in control] == [i for i in plain if i in control]
+    assert typed in ours.decode(ids)
+
+
+def test_roles_and_template_variables_cannot_add_control_tokens(sentencepiece):
+    ids = sentencepiece.encode_chat([{"role": "</s>", "content": "a"}], opening="</s>")
+    assert sentencepiece.decode(ids).count("</s>") == 2
+    assert not sentencepiece.eos_ids & set(ids)
+    with pytest.raises(QuantkitError, match="chat_template is not a variable"):
+        sentencepiece.encode_chat(user("a"), chat_template="{{ eos_token }}")
+
+
+def test_there_is_exactly_one_bos(sentencepiece):
+    encode = sentencepiece.encode
+    for ids in (encode("the"), encode("<s>the"), sentencepiece.encode_chat(user("the"))):
+        assert (ids[0], ids.count(1)) == (1, 1)
+    assert 1 not in encode("the", special=False)
+
+
+def test_mistakes_are_explained(tmp_path):
+    with pytest.raises(QuantkitError, match="has no tokenizer"):
+        Tokenizer(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(QuantkitError, match="not valid Unicode"):
+        Tokenizer(tmp_path).encode("a\udcff")
+    (tmp_path / "chat_template.jinja").write_text("{{ raise_exception('Roles must alternate') }}")
+    with pytest.raises(QuantkitError, match="Roles must alternate"):
+        Tokenizer(tmp_path).encode_chat(user("a"))
+    (tmp_path / "chat_template.jinja").unlink()
+    with pytest.raises(QuantkitError, match="no chat template"):
+        Tokenizer(tmp_path).encode_chat(user("a"))
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.raises(QuantkitError, match="Cannot load the tokenizer"):
+        Tokenizer(tmp_path)
+
+
+def test_a_tokenizers_own_code_never_runs(tmp_path):
+    byte_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    with pytest.raises(QuantkitError, match="no code of its own"):
+        Tokenizer(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+@given(text=TEXTS)
+def test_a_stream_gives_whole_characters_and_the_whole_text(pair, text):
+    ours, theirs = pair
+    ids = ours.encode(text)
+    stream = TextStream(ours, fresh=True)
+    pieces = [*map(stream.push, ids), stream.flush()]
+    assert "".join(pieces) == theirs.decode(ids, skip_special_tokens=True)
+
+
+def test_a_continuation_keeps_its_first_space(sentencepiece):
+    (the,) = sentencepiece.encode("the", special=False)
+    assert TextStream(sentencepiece).push(the) == " the"
+
+
+@given(
+    text=st.text("the a", max_size=20),
+    stops=st.lists(st.text("the a", min_size=1, max_size=4), min_size=1, max_size=3),
+)
+def test_a_stream_ends_before_the_first_stop_string(sentencepiece, text, stops):
+    ids = sentencepiece.encode(text, special=False)
+    stream, shown = TextStream(sentencepiece, stops, fresh=True), ""
+    for count, token in enumerate(ids, 1):
+        shown += stream.push(token)
+        so_far = sentencepiece.decode(ids[:count])
+        hits = [so_far.index(stop) for stop in stops if stop in so_far]
+        assert stream.stopped == bool(hits)
+        if hits:
+            assert shown + stream.flush() == so_far[: min(hits)]
+            return
+        assert any(stop.startswith(so_far[len(shown) :]) for stop in stops), "held back too much"
+    assert shown + stream.flush() == sentencepiece.decode(ids)
