@@ -1,0 +1,109 @@
+"""How much a change to each site's weights would move the model's predictions.
+
+To second order, the KL divergence is half the mean of (gradient . change in output)^2, with
+the gradient of the log-probability of tokens drawn from the model itself. One backward pass
+gives that for every site, and it too holds one sublayer at a time.
+"""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from quantkit.calibration.spool import Spool
+from quantkit.calibration.walk import slice_rows
+from quantkit.kernels.reference import ReferenceOps
+from quantkit.models import forward
+from quantkit.models.model import Model
+from quantkit.models.spec import Head, Projection, Sublayer
+from quantkit.models.weights import Weights
+from quantkit.progress import Progress
+
+SENSITIVITY_TOKENS = 4096
+_SLICE_TOKENS = 512
+_LOGIT_ROWS = 128
+_STAGE = "Ranking sites"
+
+
+class _Taps(ReferenceOps):
+    """Adds each change in output times a zero, whose gradient is the product that we want."""
+
+    def __init__(self, weights: Weights, changes: dict[str, Tensor], device: torch.device) -> None:
+        super().__init__(weights, device=device)
+        self.changes = changes
+        self.taps: dict[str, Tensor] = {}
+
+    def linear(self, x: Tensor, projection: Projection) -> Tensor:
+        tap = self.taps[projection.name] = x.new_zeros(len(x), 1, requires_grad=True)
+        return super().linear(x, projection) + tap * (x.detach() @ self.changes[projection.name].T)
+
+
+def _head_gradient(ops: ReferenceOps, head: Head, x: Tensor, generator: torch.Generator) -> Tensor:
+    logits = forward.run_head(ops, head, x.requires_grad_())
+    drawn = torch.multinomial(logits.detach().softmax(-1).cpu(), 1, generator=generator)
+    loss = torch.nn.functional.cross_entropy(logits, drawn[:, 0].to(x.device), reduction="sum")
+    return torch.autograd.grad(loss, x)[0]
+
+
+@torch.enable_grad()
+def measure_sensitivity(
+    model: Model,
+    rows: Sequence[Sequence[int]],
+    change: Callable[[Projection, Tensor], Tensor],
+    *,
+    seed: int,
+    folder: Path,
+    device: torch.device,
+    progress: Progress,
+) -> dict[str, float]:
+    """By site name, the KL divergence from adding `change(projection, weight)` to its weights."""
+    spec, depth = model.spec, len(model.spec.sublayers)
+    spread = rows[:: -(-sum(map(len, rows)) // SENSITIVITY_TOKENS)]
+    batches = slice_rows(spread, _SLICE_TOKENS, device)
+    lengths = [len(batch.tokens) for batch in batches]
+    spools = [
+        Spool(folder / f"ranking-{i}.activations", spec.width, lengths, device)
+        for i in range(depth)
+    ]
+    divergence = dict.fromkeys((site.name for site in spec.sites), 0.0)
+
+    def backward(sublayer: Sublayer, spool: Spool, gradients: list[Tensor]) -> None:
+        sites, weights = (
+            (sublayer.linear_in, sublayer.linear_out),
+            model.load(sublayer, device=device),
+        )
+        changes = {
+            part.name: change(part, weights.linears[part.name].dense)
+            for site in sites
+            for part in site.projections
+        }
+        ops = _Taps(weights, changes, device)
+        for batch, x, gradient in zip(batches, spool, gradients, strict=True):
+            forward.run_sublayers(ops, [sublayer], x.requires_grad_(), batch).backward(gradient)
+            for site in sites:
+                taps = [ops.taps[part.name].grad for part in site.projections]
+                products = torch.stack([tap for tap in taps if tap is not None]).sum(0)
+                divergence[site.name] += products.square().sum().item() / (2 * sum(lengths))
+            assert x.grad is not None
+            gradient.copy_(x.grad)
+
+    ops = ReferenceOps(model.load(spec.embedding, device=device), device=device)
+    states = [forward.embed(ops, spec.embedding, batch) for batch in batches]
+    for done, (sublayer, spool) in enumerate(zip(spec.sublayers, spools, strict=True)):
+        progress(_STAGE, done, 4 * depth)  # going back costs three times as much
+        ops = ReferenceOps(model.load(sublayer, device=device), device=device)
+        spool.clear()
+        for batch, x in zip(batches, states, strict=True):
+            spool.append(x)
+            x.copy_(forward.run_sublayers(ops, [sublayer], x, batch))
+    ops = ReferenceOps(model.load(spec.head, device=device), device=device)
+    generator = torch.Generator().manual_seed(seed)
+    for x in (part for state in states for part in state.split(_LOGIT_ROWS)):
+        x.copy_(_head_gradient(ops, spec.head, x.clone(), generator))
+    del ops
+    for done, (sublayer, spool) in enumerate(zip(spec.sublayers[::-1], spools[::-1], strict=True)):
+        backward(sublayer, spool, states)
+        spool.clear()
+        progress(_STAGE, depth + 3 * (done + 1), 4 * depth)
+    return divergence

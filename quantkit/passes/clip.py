@@ -1,0 +1,50 @@
+"""Narrowing each group's range: its few largest weights lose, and all the others gain."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from quantkit.calibration.statistics import Detail
+from quantkit.passes.base import Pass, Stage
+from quantkit.passes.grid import Grid, block_rows, in_groups
+from quantkit.passes.problem import Problem
+
+_CANDIDATES = 11
+
+
+def search_grid(problem: Problem, narrowest: float, price: Callable[[Tensor], Tensor]) -> None:
+    """Give each group its cheapest range. `price` maps errors [rows, G, group] to their costs."""
+    scheme, dtype = problem.scheme, problem.dtype
+    assert scheme is not None
+    shares = torch.linspace(1, narrowest, _CANDIDATES, device=problem.weight.device)
+    shares = shares.view(-1, 1, 1, 1)
+    scales, zeros = [], []
+    for rows in problem.weight.split(block_rows(problem.weight)):
+        rows = rows * problem.scales
+        groups = in_groups(rows, scheme)
+        least, most = groups.amin(-1, True), groups.amax(-1, True)
+        every = Grid.spanning(least * shares, most * shares, scheme, dtype)
+        grids = (Grid(scheme, dtype, *pair) for pair in zip(every.scales, every.zeros, strict=True))
+        costs = torch.stack([price(grid.error(rows)).sum(-1, True) for grid in grids])
+        best = costs.min(0, keepdim=True).indices
+        scales.append(every.scales.gather(0, best)[0])
+        zeros.append(every.zeros.gather(0, best)[0])
+    problem.grid = Grid(scheme, dtype, torch.cat(scales), torch.cat(zeros))
+
+
+class Clip(Pass):
+    """Priced on the error that is left after GPTQ's feedback."""
+
+    name: ClassVar = "clip"
+    stage: ClassVar = Stage.CLIP
+    detail: ClassVar = Detail.HESSIAN
+
+    narrowest: float = Field(0.7, gt=0, le=1)
+
+    def apply(self, problem: Problem) -> None:
+        assert problem.scheme is not None
+        costs = in_groups(problem.factor.costs / problem.scales.square(), problem.scheme)
+        search_grid(problem, self.narrowest, lambda error: error.square_().mul_(costs))

@@ -1,0 +1,102 @@
+"""Where a site's channel scales go, so that the float model's function does not change.
+
+A site whose columns are multiplied by scales needs its inputs divided by them. For `linear_in`
+that is done by the norm, and for `linear_out` by the rows of v or up.
+"""
+
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from quantkit.formats.weight import QuantizedWeight
+from quantkit.models.model import norm_tensors
+from quantkit.models.spec import Attention, Norm, Sublayer
+from quantkit.models.weights import Linear, Weights
+
+
+class Fold(Protocol):
+    def tie(self, values: Tensor) -> Tensor:
+        """Give channels that must share a scale the mean of their values."""
+
+    def snap(self, scales: Tensor) -> Tensor:
+        """Nearby scales that survive rounding to the stored dtype."""
+
+    def apply(self, scales: Tensor) -> None: ...
+
+
+def _exact(before: Tensor, after: Tensor) -> Tensor:
+    """The divisor that really led from one to the other, or 1 where either is 0 or overflowed."""
+    ratio = before / after
+    return torch.where(ratio.isfinite() & (ratio > 0), ratio, 1.0)
+
+
+class NormFold:
+    def __init__(self, norm: Norm, weights: Weights, dtype: torch.dtype) -> None:
+        self.names, self.offset = norm_tensors(norm), norm.offset
+        self.tensors, self.dtype = weights.tensors, dtype
+
+    def tie(self, values: Tensor) -> Tensor:
+        return values
+
+    def snap(self, scales: Tensor) -> Tensor:
+        gain = self.tensors[self.names[0]] + self.offset
+        return _exact(gain, self._divided(self.names[0], scales, self.offset) + self.offset)
+
+    def apply(self, scales: Tensor) -> None:
+        for name, offset in zip(self.names, (self.offset, 0.0), strict=False):
+            self.tensors[name] = self._divided(name, scales, offset)
+
+    def _divided(self, name: str, scales: Tensor, offset: float) -> Tensor:
+        return ((self.tensors[name] + offset) / scales - offset).to(self.dtype).float()
+
+
+class RowFold:
+    """v and up are the last rows of `linear_in`, whether or not it is one fused tensor."""
+
+    def __init__(self, sublayer: Sublayer, weights: Weights, dtype: torch.dtype) -> None:
+        mix, inputs = sublayer.mix, sublayer.linear_out.inputs
+        # The query heads of one KV head all read the same rows of v.
+        self.shape = (mix.kv_heads, -1, mix.head_dim) if isinstance(mix, Attention) else (1, 1, -1)
+        self.rows = mix.widths[2] if isinstance(mix, Attention) else inputs
+        self.name = sublayer.linear_in.projections[-1].name
+        self.linears, self.dtype = weights.linears, dtype
+
+    @staticmethod
+    def possible(sublayer: Sublayer) -> bool:
+        """A scale cannot pass through an ungated activation."""
+        return isinstance(sublayer.mix, Attention) or sublayer.mix.gated
+
+    def by_row(self, scales: Tensor) -> Tensor:
+        return scales.view(self.shape)[:, 0].flatten()
+
+    def tie(self, values: Tensor) -> Tensor:
+        heads = values.view(self.shape)
+        return heads.mean(1, keepdim=True).expand_as(heads).flatten()
+
+    def snap(self, scales: Tensor) -> Tensor:
+        """Exact for each row's first group, and so for all of a row that has one scale."""
+        weight = self.linears[self.name].weight
+        if not isinstance(weight, QuantizedWeight):
+            return scales
+        first = weight.scales[-self.rows :, 0].float()
+        exact = _exact(first, (first / self.by_row(scales)).to(self.dtype).float())
+        heads = scales.view(self.shape)
+        return exact.view(len(heads), 1, -1).expand_as(heads).flatten()
+
+    def apply(self, scales: Tensor) -> None:
+        def divided(tensor: Tensor) -> Tensor:
+            result = tensor.to(torch.float32, copy=True)
+            result.view(len(result), -1)[-self.rows :] /= self.by_row(scales)[:, None]
+            return result.to(self.dtype)
+
+        linear = self.linears[self.name]
+        weight = linear.weight
+        if isinstance(weight, QuantizedWeight):
+            info = torch.finfo(self.dtype)
+            weight = replace(weight, scales=divided(weight.scales).clamp(min=info.tiny * info.eps))
+        else:
+            weight = divided(weight.contiguous())
+        bias = None if linear.bias is None else divided(linear.bias).float()
+        self.linears[self.name] = Linear(weight, bias)

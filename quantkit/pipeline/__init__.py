@@ -1,0 +1,1 @@
+"""From a float model and a recipe to a scored checkpoint."""

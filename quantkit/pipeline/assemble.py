@@ -1,0 +1,76 @@
+"""Joining the finished sublayers and the rest of the source into a checkpoint."""
+
+import logging
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from quantkit.formats import compressed
+from quantkit.formats.tensors import TensorFiles
+from quantkit.formats.writer import copy_side_files, write_shard, write_weights
+from quantkit.models.model import FORMAT_VERSION, SIDE_FILE, Model
+from quantkit.pipeline.layers import Layers
+from quantkit.pipeline.plan import HEAD, Plan
+
+_log = logging.getLogger(__name__)
+# A safetensors file, named so that loaders which take every *.safetensors pass it by.
+SCALES_FILE = "quantkit.scales"
+_DERIVED = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")  # buffers of old models
+
+
+def _name_some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _foreign_modules(model: Model, names: list[str]) -> list[str]:
+    """Entries of `ignore` for the layers that are no part of the language model."""
+    entries = model.files.entries
+    modules = [
+        name.removesuffix(".weight")
+        for name in names
+        if name.endswith(".weight") and len(entries[name].shape) == 2
+    ]
+    # transformers renames the inside of a vision tower as it loads, so name the whole tower too.
+    ours = {part for name, _ in model.shapes() for part in name.split(".")}
+    roots = {module.removeprefix("model.").partition(".")[0] for module in modules} - ours
+    return modules + [rf"re:(.*\.)?{re.escape(root)}\." for root in sorted(roots)]
+
+
+def assemble(
+    folder: Path, model: Model, plan: Plan, layers: Layers, provenance: Mapping[str, Any]
+) -> None:
+    stored = model.files.entries
+    known = {model.stored_name(name) for name, _ in model.shapes()}
+    tied_head = model.stored_name(f"{HEAD}.weight") if model.spec.tied else None
+    dropped = [name for name in stored if name == tied_head or _DERIVED.search(name)]
+    foreign = [name for name in stored if name not in known and name not in dropped]
+    if dropped:
+        _log.info(f"Dropped {_name_some(dropped)}, which loaders derive from the config.")
+    if foreign:
+        _log.info(f"Copied {_name_some(foreign)} unquantized: the language model has no such part.")
+
+    rewritten = TensorFiles(layers.weight_files).entries
+    replaced = {model.stored_name(f"{module}.weight") for module in plan.schemes}
+    kept = {*stored} - replaced - {*dropped}
+    # Where both have a name, the later file wins.
+    files = TensorFiles([*model.source.shards(), *layers.weight_files])
+    write_weights(folder, files, sorted(kept | {*rewritten}))
+    scales = TensorFiles(layers.scale_files)
+    if scales.entries:
+        write_shard(folder / SCALES_FILE, scales, list(scales.entries))
+
+    config = dict(model.source.config)
+    if plan.schemes or plan.kv_scales:
+        modules = [p.name for site in model.spec.sites for p in site.projections]
+        dense = [module for module in modules if plan.schemes and module not in plan.schemes]
+        ignore = [HEAD, *dense, *_foreign_modules(model, foreign)]
+        config["quantization_config"] = compressed.write_config(
+            plan.schemes, ignore, plan.kv_scales
+        )
+    side = {
+        "format_version": FORMAT_VERSION,
+        **provenance,
+        "channel_scales": SCALES_FILE if scales.entries else None,
+    }
+    copy_side_files(model.source.folder, folder, {SIDE_FILE: side, "config.json": config})

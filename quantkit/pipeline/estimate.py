@@ -1,0 +1,78 @@
+"""What a run will need, from the config alone."""
+
+import math
+from dataclasses import dataclass
+
+from quantkit.calibration.self_written import kv_budget
+from quantkit.calibration.sensitivity import SENSITIVITY_TOKENS
+from quantkit.calibration.statistics import SAMPLE_TOKENS, Detail
+from quantkit.calibration.walk import SLICE_TOKENS
+from quantkit.formats import compressed
+from quantkit.models.spec import Projection, Sublayer
+from quantkit.pipeline.plan import Plan
+from quantkit.pipeline.request import Request
+
+_LIBRARY_BYTES = 520e6  # Python with torch, transformers and a tokenizer, as measured on Linux
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """In bytes. Tensors outside the language model, such as a vision tower, are not counted."""
+
+    source: int
+    output: int
+    memory: int  # at its peak
+    disk: int  # the same, output included
+
+
+def _stored_bytes(plan: Plan, projection: Projection) -> int:
+    scheme, float_bytes = plan.schemes.get(projection.name), plan.spec.dtype.itemsize
+    if scheme is None:
+        return projection.inputs * projection.outputs * float_bytes
+    item_bytes = {"weight": 1, "weight_scale": float_bytes}  # the rest are packed in int32
+    shapes = compressed.layout(scheme, projection.outputs, projection.inputs)
+    return sum(math.prod(shape) * item_bytes.get(key, 4) for key, shape in shapes.items())
+
+
+def _sublayer_memory(plan: Plan, sublayer: Sublayer, slice_tokens: int) -> float:
+    first, second = sublayer.linear_in, sublayer.linear_out
+    sizes = [site.inputs * site.outputs for site in (first, second)]
+    source = (plan.spec.dtype.itemsize + 4) * sum(sizes)  # as stored, and in float32
+    if plan.detail == Detail.NONE:
+        return source + 14 * max(sizes)
+    coded = 5 * sizes[0]  # linear_in's codes, and their values in float32
+    wide, narrow = (
+        4 * site.inputs**2 * (plan.detail >= Detail.HESSIAN) for site in (second, first)
+    )
+    cross = 4 * sizes[1] * (plan.detail >= Detail.FLOAT_OUTPUTS)
+    held = source + coded + wide + cross + 4 * SAMPLE_TOKENS * second.inputs
+    return max(
+        source + 2 * narrow + 14 * sizes[0],  # solving linear_in: a factor, and working copies
+        held + 4 * slice_tokens * (2 * first.outputs + 3 * second.inputs),  # the walk
+        held + wide + 14 * sizes[1],  # solving linear_out
+    )
+
+
+def estimate(request: Request, self_written: bool) -> Estimate:
+    plan, spec = request.plan.spend({}), request.plan.spec
+    tokens = request.samples * request.seq_len
+    linear_weights = sum(site.inputs * site.outputs for site in spec.sites)
+    tables = (spec.parameters - linear_weights) * spec.dtype.itemsize
+    layers = sum(_stored_bytes(plan, p) for site in spec.sites for p in site.projections)
+    source, output = spec.parameters * spec.dtype.itemsize, tables + layers
+
+    slice_tokens = min(tokens, max(SLICE_TOKENS, request.seq_len))
+    head = spec.vocabulary * spec.width
+    stages = [_sublayer_memory(plan, sublayer, slice_tokens) for sublayer in spec.sublayers]
+    stages.append(layers + (spec.dtype.itemsize + 4) * head)  # the verdict
+    if self_written and request.plan.needs_data:
+        token_bytes = sum(2 * layer.kv_heads * layer.head_dim for layer in spec.attentions)
+        stages.append(source + head + min(kv_budget(spec), tokens * token_bytes))
+
+    # Each stream is there twice, before and after the sublayer.
+    streams = 2 if plan.detail >= Detail.FLOAT_OUTPUTS else 1
+    inner = max(sublayer.linear_out.inputs for sublayer in spec.sublayers)
+    walk = 4 * tokens * (2 * streams * spec.width + inner) if plan.detail else 0
+    ranking = 4 * min(tokens, SENSITIVITY_TOKENS) * spec.width * len(spec.sublayers)
+    disk = max(layers + max(walk, output), ranking if request.plan.needs_ranking else 0)
+    return Estimate(source, output, int(_LIBRARY_BYTES + max(stages)), disk)

@@ -1,0 +1,207 @@
+"""`quantkit.quantize`: check, calibrate, quantize, save, score."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from quantkit import __version__
+from quantkit.calibration.data import Samples, read_samples
+from quantkit.calibration.self_written import write_samples
+from quantkit.errors import QuantkitError
+from quantkit.evaluation.card import write_card
+from quantkit.evaluation.verdict import judge
+from quantkit.formats.source import shard_names
+from quantkit.models.model import Model
+from quantkit.models.tokenizer import Tokenizer
+from quantkit.pipeline.assemble import assemble
+from quantkit.pipeline.estimate import estimate
+from quantkit.pipeline.layers import quantize_layers, rank_sites
+from quantkit.pipeline.request import PathLike, Request, make_request
+from quantkit.pipeline.workspace import Workspace
+from quantkit.progress import Progress, silent
+from quantkit.recipe import Recipe
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeResult:
+    """A finished checkpoint, and what it lost on held-out text."""
+
+    out: Path
+    recipe: str
+    source_bytes: int  # of the weight files
+    output_bytes: int
+    mean_bits: float | None  # of the codes of the quantized weights, where there are any
+    calibration_samples: int
+    calibration_tokens: int
+    kl: float  # from the original, in nats a token
+    top1: float  # the share of tokens where the likeliest is the original's
+
+
+@contextmanager
+def _torch_threads(threads: int | None) -> Iterator[None]:
+    if threads is not None and threads < 1:
+        raise QuantkitError(f"threads is {threads}. Give 1 or more.")
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _read_data(
+    request: Request, data: PathLike | None, column: str | None, seed: int
+) -> Samples | None:
+    """None leaves it to the model to write the samples."""
+    tokenizer = Tokenizer(request.model.source.folder)  # the verdict will need it in any case
+    if column is not None and data is None:
+        raise QuantkitError("--column names a column of the data. Give --data too.")
+    if not request.plan.needs_data:
+        if data is not None:
+            _log.warning(f"The recipe {request.recipe.name} takes no data, so {data} is not used.")
+        return Samples([], "none")
+    if data is None:
+        return None
+    samples = read_samples(
+        data if isinstance(data, str) else Path(data),
+        tokenizer,
+        samples=request.samples,
+        seq_len=request.seq_len,
+        seed=seed,
+        column=column,
+    )
+    if max(map(max, samples.rows)) >= request.model.spec.vocabulary:
+        raise QuantkitError(
+            f"The tokenizer gives ids beyond the {request.model.spec.vocabulary} embeddings of "
+            f"{request.model.source.name}. Use the tokenizer that was saved with these weights."
+        )
+    return samples
+
+
+def _identity(request: Request, samples: Samples | None, seed: int) -> dict[str, Any]:
+    """All that decides the output. A stopped run is resumed only if none of it has changed."""
+    source = request.model.source
+    files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in source.shards()]
+    return {
+        "model": [source.config, files],
+        "recipe": str(request.recipe),
+        "data": samples.digest if samples else [request.samples, request.seq_len],
+        "seed": seed,
+        "software": [__version__, torch.__version__, request.device.type],
+    }
+
+
+def _provenance(request: Request, samples: Samples, seed: int) -> dict[str, Any]:
+    source = request.model.source
+    name = source.name if source.revision else str(source.folder.resolve())
+    data = {"origin": samples.origin, "samples": len(samples.rows), "tokens": samples.tokens}
+    return {
+        "source": {"name": name, "revision": source.revision},
+        "recipe": yaml.safe_load(str(request.recipe)),
+        "seed": seed,
+        "data": data | {"sha256": samples.digest} if samples.rows else None,
+        "versions": {"quantkit": __version__} | {n: version(n) for n in ("torch", "transformers")},
+    }
+
+
+def _check_disk(request: Request, workspace: Workspace) -> None:
+    needed, free = estimate(request, self_written=False).disk, workspace.free_bytes
+    if needed > free:
+        raise QuantkitError(
+            f"This run needs {needed / 1e9:.2f} GB beside {request.out}, and {free / 1e9:.2f} GB "
+            "is free. Free some space, use fewer --samples, or give another output folder with -o."
+        )
+
+
+def quantize(
+    model: PathLike,
+    recipe: Recipe | PathLike = "int4",
+    *,
+    out: PathLike | None = None,
+    data: PathLike | None = None,
+    column: str | None = None,
+    samples: int = 128,
+    seq_len: int = 512,
+    group_size: int | None = None,
+    kv: str | None = None,
+    bits: float | None = None,
+    seed: int = 0,
+    revision: str | None = None,
+    device: str = "auto",
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> QuantizeResult:
+    """Write a compressed-tensors checkpoint of `model` to `out`, and score it.
+
+    `recipe` is a `Recipe`, a built-in name or a YAML file. With no `data`, the model writes its
+    own. The other options are those of `quantkit quantize`, and `progress(stage, done, total)`
+    is called as work goes on. Repeating a call that was stopped resumes it.
+    """
+    request = make_request(
+        model,
+        recipe,
+        out=out,
+        samples=samples,
+        seq_len=seq_len,
+        group_size=group_size,
+        kv=kv,
+        bits=bits,
+        revision=revision,
+        device=device,
+    )
+    base, plan, report = request.model, request.plan, progress or silent
+    workspace = Workspace(request.out)
+    workspace.check()
+    given = _read_data(request, data, column, seed)
+    _check_disk(request, workspace)
+    source_bytes = base.files.size  # downloads the weights, and checks them against the config
+
+    def write() -> dict[str, Any]:
+        sizes = {"samples": request.samples, "seq_len": request.seq_len}
+        return asdict(write_samples(base, **sizes, seed=seed, progress=report, threads=threads))
+
+    with _torch_threads(threads), workspace.claim(_identity(request, given, seed)):
+        used = given or Samples(**workspace.once("samples", write))
+        # LongRoPE takes the factors that it would for sequences of this length.
+        short = Model(base.source.name, base.source.revision, request.seq_len)
+        ranking = {}
+        if plan.needs_ranking:
+            where = workspace.folder, request.device
+            ranking = workspace.once(
+                "ranking", lambda: rank_sites(short, plan, used.rows, seed, *where, report)
+            )
+        plan = plan.spend(ranking)
+        layers = quantize_layers(short, plan, used.rows, workspace, request.device, report)
+        folder, provenance = workspace.stage(), _provenance(request, used, seed)
+        assemble(folder, base, plan, layers, provenance)
+        output_bytes = sum((folder / name).stat().st_size for name in shard_names(folder))
+        verdict = judge(base, folder, report, threads=threads)
+        write_card(
+            folder,
+            source=base.source,
+            verdict=verdict,
+            sizes=(source_bytes, output_bytes),
+            errors=layers.errors,
+            provenance={"command": request.command(data, column, seed), **provenance},
+        )
+        workspace.publish()
+    return QuantizeResult(
+        out=request.out,
+        recipe=request.recipe.name,
+        source_bytes=source_bytes,
+        output_bytes=output_bytes,
+        mean_bits=plan.mean_bits,
+        calibration_samples=len(used.rows),
+        calibration_tokens=used.tokens,
+        kl=verdict.kl,
+        top1=verdict.top1,
+    )

@@ -1,0 +1,165 @@
+"""Taking one sublayer through a plan's passes."""
+
+import logging
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from quantkit.calibration.statistics import Statistics
+from quantkit.calibration.walk import Walk
+from quantkit.errors import QuantkitError
+from quantkit.formats import compressed
+from quantkit.formats.weight import FP8_MAX, QuantizedWeight
+from quantkit.kernels.reference import round_to_8_bits
+from quantkit.models.model import Model
+from quantkit.models.spec import Attention, Site, Sublayer
+from quantkit.models.weights import Linear, Weights
+from quantkit.passes.base import Stage
+from quantkit.passes.fold import Fold, NormFold, RowFold
+from quantkit.passes.grid import storable
+from quantkit.passes.problem import Problem
+from quantkit.passes.rounding import Gptq
+from quantkit.pipeline.plan import Plan
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Outcome:
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # by the source's names
+    channel_scales: dict[str, Tensor] = field(default_factory=dict)  # by module
+    error: float = 0.0  # relative: of the output, or with no data, of the weights
+    static_errors: dict[str, float] = field(default_factory=dict)  # of activations, by site
+
+
+class SublayerJob:
+    def __init__(self, model: Model, plan: Plan, sublayer: Sublayer, device: torch.device) -> None:
+        self.model, self.plan, self.sublayer = model, plan, sublayer
+        self.original = model.load(sublayer, device=device)
+        self.changed = Weights(dict(self.original.tensors), dict(self.original.linears))
+        self.outcome = Outcome()
+        # Loaders cast scales to the config's dtype, so they must survive that.
+        self.dtype = model.spec.dtype
+        if self.dtype == torch.float32:
+            self.dtype = model.tensor(f"{sublayer.projections[0].name}.weight").dtype
+        self._squared_error = self._squared_size = 0.0
+
+    def run(self, walk: Walk | None) -> Outcome:
+        sublayer, original, changed = self.sublayer, self.original, self.changed
+        for name, tensor in self._float_tensors(original).items():
+            if not all(extreme.isfinite() for extreme in tensor.aminmax()):
+                raise QuantkitError(
+                    f"{name} in {self.model.source.name} holds NaN or infinity. "
+                    "Copy or download the model again."
+                )
+        norm = NormFold(sublayer.norm, changed, self.dtype)
+        self._solve(sublayer.linear_in, walk and walk.inputs(original), norm)
+        rows = RowFold(sublayer, changed, self.dtype)
+        statistics, cached = walk.inner(original, changed) if walk else (None, None)
+        fold = rows if RowFold.possible(sublayer) else None
+        scales = self._solve(sublayer.linear_out, statistics, fold)
+        del statistics
+        if self.plan.kv_scales and isinstance(sublayer.mix, Attention):
+            if cached is None or cached.keys is None or cached.values is None:
+                raise QuantkitError(f"No token reached {sublayer.name}. Give calibration data.")
+            for key, peak in (("k", cached.keys), ("v", cached.values / rows.by_row(scales))):
+                self._store(f"{sublayer.mix.name}.{key}_scale", self._scale(peak, FP8_MAX))
+        if walk:
+            self.outcome.error = walk.advance(original, changed, scales)
+        else:
+            self.outcome.error = (self._squared_error / (self._squared_size or 1)) ** 0.5
+        self._store_weights()
+        return self.outcome
+
+    def _solve(self, site: Site, statistics: Statistics | None, fold: Fold | None) -> Tensor:
+        """Put the site's new weights into `changed`, and return its channel scales."""
+        scheme, linears = self.plan.scheme(site), self.original.linears
+        coded = [p for p in site.projections if not scheme or p.name in self.plan.schemes]
+        if statistics:
+            self._check_range(site, statistics.peak.max().item())
+        solver = next((step for step in self.plan.passes if isinstance(step, Gptq)), Gptq())
+        problem = Problem(
+            site.name,
+            torch.cat([linears[p.name].dense for p in coded]).contiguous(),
+            scheme,
+            self.dtype,
+            statistics,
+            fold,
+            reads_norm=site is self.sublayer.linear_in,
+            damping=solver.damping,
+            act_order=solver.act_order,
+        )
+        for step in self.plan.passes:
+            # A site that is ignored stays as it is, unless the recipe does nothing but scale.
+            if scheme or (step.stage == Stage.SCALE and not self.plan.schemes):
+                step.apply(problem)
+        scales, result = problem.scales, problem.result
+        if fold and (scales != 1).any():
+            fold.apply(scales)
+            for name in (p.name for p in site.projections):
+                self.outcome.channel_scales[name] = scales.cpu().clone()
+                if name not in self.plan.schemes:
+                    weight = (linears[name].dense * scales).to(self.dtype)
+                    self.changed.linears[name] = Linear(weight, linears[name].bias)
+        if result is not None:
+            if result.scheme.activations == "static":
+                result = replace(result, input_scale=self._input_scale(problem, result))
+            if statistics is None:
+                self._squared_error += result.dequantize().dist(problem.weight).item() ** 2
+                self._squared_size += problem.weight.norm().item() ** 2
+            start = 0
+            for p in coded:
+                part = result.rows(start, start := start + p.outputs)
+                self.changed.linears[p.name] = Linear(part, linears[p.name].bias)
+        return scales
+
+    def _check_range(self, site: Site, peak: float) -> None:
+        if not peak < torch.inf:
+            raise QuantkitError(
+                f"The inputs of {site.name} reach {peak} on the calibration data. "
+                f"Check that {self.model.source.name} runs before it is quantized."
+            )
+        if self.dtype == torch.float16 and peak > torch.finfo(torch.float16).max:
+            _log.warning(
+                f"The inputs of {site.name} reach {peak:.3g}, which overflows float16, this "
+                "model's dtype. Load it in bfloat16 or float32 in other runtimes."
+            )
+
+    def _scale(self, peaks: Tensor, limit: float) -> Tensor:
+        return storable(peaks.max().view(1) / limit, self.dtype)
+
+    def _input_scale(self, problem: Problem, weight: QuantizedWeight) -> Tensor:
+        statistics, scheme = problem.statistics, weight.scheme
+        scale = self._scale(statistics.peak / problem.scales, scheme.code_range[1])
+        x = statistics.sample / problem.scales
+        lost = (round_to_8_bits(x, scheme.kind, scale) - x).norm(dim=1)
+        error = lost / x.norm(dim=1).clamp(min=1e-20)
+        self.outcome.static_errors[problem.name] = error.mean().item()
+        return scale
+
+    def _float_tensors(self, weights: Weights) -> dict[str, Tensor]:
+        tensors = dict(weights.tensors)
+        for projection in self.sublayer.projections:
+            linear = weights.linears[projection.name]
+            if isinstance(weight := linear.weight, Tensor):
+                tensors[f"{projection.name}.weight"] = weight.T if projection.transposed else weight
+            if linear.bias is not None:
+                tensors[f"{projection.name}.bias"] = linear.bias
+        return tensors
+
+    def _store_weights(self) -> None:
+        for name, tensor in self._float_tensors(self.changed).items():
+            self._store(name, tensor.to(self.model.tensor(name).dtype))
+        for module, linear in self.changed.linears.items():
+            if isinstance(linear.weight, QuantizedWeight):
+                for key, tensor in compressed.encode(linear.weight).items():
+                    self._store(f"{module}.{key}", tensor)
+
+    def _store(self, name: str, tensor: Tensor) -> None:
+        if name.endswith("_scale") and not tensor.isfinite().all():
+            raise QuantkitError(
+                f"{name} overflows {self.dtype}. Save the model in bfloat16 or float32 first."
+            )
+        copy = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        self.outcome.tensors[self.model.stored_name(name)] = copy

@@ -1,0 +1,132 @@
+"""The folder where a run keeps its finished work until the output is whole."""
+
+import fcntl
+import json
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from quantkit.errors import QuantkitError
+from quantkit.formats.writer import write_json
+
+_log = logging.getLogger(__name__)
+_SUFFIX = ".partial"
+_LOCK = "quantkit.lock"  # also marks the folder as ours to empty
+_VERSION = 1
+
+
+class Workspace:
+    """OUT.partial, or OUT/.partial when OUT exists: that may be a mount, which no rename enters."""
+
+    def __init__(self, out: Path) -> None:
+        self.out = out
+        self._inside = os.path.isdir(out)  # noqa: PTH112 (Path.is_dir raises where we may not look)
+        self.folder = out / _SUFFIX if self._inside else out.with_name(out.name + _SUFFIX)
+        self.staged = self.folder / "checkpoint"
+
+    @property
+    def free_bytes(self) -> int:
+        """Counting what an earlier attempt has already written."""
+        used = sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
+        return shutil.disk_usage(self._nearest_folder()).free + used
+
+    def check(self) -> None:
+        """Refuse an output that is occupied or cannot be written, leaving no trace."""
+        try:
+            if self._inside:
+                occupied = any(path != self.folder for path in self.out.iterdir())
+            else:
+                occupied = self.out.exists() or self.out.is_symlink()
+            if occupied:
+                raise QuantkitError(
+                    f"{self.out} already exists and is not an empty folder. "
+                    "Remove it, or give another output folder with -o."
+                )
+            ours = (self.folder / _LOCK).exists()
+            if self.folder.exists() and not ours and any(self.folder.iterdir()):
+                raise QuantkitError(
+                    f"{self.folder} is needed for work in progress, but holds other files. "
+                    "Move it, or give another output folder with -o."
+                )
+            tempfile.TemporaryFile(dir=self._nearest_folder()).close()
+        except OSError as error:
+            raise QuantkitError(
+                f"Cannot write to {self.out}: {error.strerror}. Give another output folder with -o."
+            ) from None
+
+    @contextmanager
+    def claim(self, identity: dict[str, Any]) -> Iterator[None]:
+        """Hold the folder for one run. Earlier work is kept only if its `identity` is the same."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with (self.folder / _LOCK).open("w") as lock:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise QuantkitError(
+                        f"Another run is writing {self.out}. "
+                        "Wait for it, or give another output folder with -o."
+                    ) from None
+                self._adopt(json.loads(json.dumps({"format_version": _VERSION, **identity})))
+                yield
+        except OSError as error:
+            raise QuantkitError(
+                f"The run stopped at a file error: {error}. Mend that and repeat the command; "
+                f"the work so far is kept in {self.folder}."
+            ) from None
+
+    def recall(self, name: str) -> Any:
+        """What `record` stored, or None."""
+        try:
+            return json.loads((self.folder / f"{name}.json").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def record(self, name: str, content: object) -> None:
+        write_json(self.folder / f"{name}.json", content)
+
+    def once(self, name: str, compute: Callable[[], Any]) -> Any:
+        """Compute JSON data, unless an earlier attempt at this run did."""
+        if self.recall(name) is None:
+            self.record(name, compute())
+        return self.recall(name)
+
+    def stage(self) -> Path:
+        """An empty folder to build the checkpoint in."""
+        shutil.rmtree(self.staged, ignore_errors=True)
+        self.staged.mkdir()
+        return self.staged
+
+    def publish(self) -> None:
+        self.check()  # hours may have passed
+        if self._inside:  # nothing loads a folder with no config.json, so that goes last
+            for path in sorted(self.staged.iterdir(), key=lambda path: path.name == "config.json"):
+                path.rename(self.out / path.name)
+        else:
+            self.staged.rename(self.out)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _adopt(self, identity: dict[str, Any]) -> None:
+        earlier = self.recall("run")
+        if earlier == identity:
+            return
+        if earlier:
+            changed = ", ".join(key for key in identity if earlier.get(key) != identity[key])
+            _log.warning(f"Starting afresh: the run in {self.folder} differs in its {changed}.")
+        (self.folder / "run.json").unlink(missing_ok=True)  # first, in case we are killed here
+        for path in self.folder.iterdir():
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif path.name != _LOCK:
+                path.unlink()
+        self.record("run", identity)
+
+    def _nearest_folder(self) -> Path:
+        return next(
+            path for path in (self.folder, *self.folder.absolute().parents) if path.exists()
+        )

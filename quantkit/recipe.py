@@ -1,0 +1,266 @@
+"""Recipes: which grid each site gets, and the passes that put it there."""
+
+import codecs
+import os
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from quantkit.errors import QuantkitError
+from quantkit.passes import PASSES
+from quantkit.passes.base import Pass, Settings, Stage, mistake, suggest
+
+RECIPE_VERSION = 1
+GROUP_MULTIPLE = 32  # what the kernels take
+_BUILT_IN = resources.files("quantkit") / "recipes"
+
+
+def _group_size(given: Any) -> Any:
+    if given in ("auto", "row"):
+        return given
+    size = int(given) if isinstance(given, int | str) and str(given).isdecimal() else 0
+    if not size or size % GROUP_MULTIPLE:
+        raise mistake(
+            f"The group size {given!r} is not one that the kernels take. "
+            f"Use a multiple of {GROUP_MULTIPLE} or, in a recipe, auto or row."
+        )
+    return size
+
+
+class SchemeSettings(Settings):
+    bits: Literal[4, 8]
+    type: Literal["int", "float"] = "int"
+    symmetric: bool = True
+    group_size: Annotated[int | Literal["auto", "row"], PlainValidator(_group_size)] = "auto"
+    activations: Literal["dynamic", "static"] | None = None
+
+    @property
+    def by_row(self) -> bool:
+        """Whether the formats allow only one symmetric 8-bit scale for each row."""
+        return self.type == "float" or self.activations is not None
+
+    @model_validator(mode="after")
+    def _storable(self) -> Self:
+        needs = {"bits": [8], "symmetric": [True], "group_size": ["row", "auto"]}
+        for key, allowed in needs.items() if self.by_row else ():
+            if getattr(self, key) not in allowed:
+                fix = f"Set {key}: {str(allowed[0]).lower()}."
+                cause = "FP8 and quantized activations need symmetric 8-bit weights scaled by row."
+                raise mistake(f"{cause} {fix}", key)
+        return self
+
+
+def _listed(given: Any) -> Any:
+    return [] if given is None else [given] if isinstance(given, str | dict) else given
+
+
+def _read_pass(given: Any) -> Pass:
+    entry = {given: None} if isinstance(given, str) else given
+    if not isinstance(entry, dict) or len(entry) != 1:
+        raise mistake("A pass is a name, or a name with its settings: `- gptq: {damping: 0.1}`.")
+    [(name, settings)] = entry.items()
+    if name not in PASSES:
+        raise mistake(f"There is no pass {name!r}. {suggest(name, PASSES)}")
+    return PASSES[name].model_validate({} if settings is None else settings)
+
+
+_Patterns = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+_Step = Annotated[
+    Pass, PlainValidator(_read_pass), PlainSerializer(lambda step: {step.name: step.model_dump()})
+]
+
+
+class Override(Settings):
+    sites: _Patterns
+    scheme: SchemeSettings
+
+
+class RecipeSettings(Settings):
+    format_version: int = RECIPE_VERSION
+    name: str = Field("custom", pattern=r"^[^/\\]+$")
+    scheme: SchemeSettings | None = None
+    overrides: Annotated[tuple[Override, ...], BeforeValidator(_listed)] = ()
+    ignore: _Patterns = ()
+    mean_bits: float | None = Field(None, ge=4, le=8)
+    kv_cache: Literal["fp8"] | None = None
+    passes: Annotated[tuple[_Step, ...], BeforeValidator(_listed)] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _readable_version(cls, given: Any) -> Any:
+        """Checked first, since a later version may have other keys."""
+        version = given.get("format_version", RECIPE_VERSION) if isinstance(given, dict) else None
+        if isinstance(given, dict) and version not in (RECIPE_VERSION, str(RECIPE_VERSION)):
+            raise mistake(
+                f"This quantkit reads format_version {RECIPE_VERSION}, not {version!r}. "
+                "Upgrade quantkit, or mend the number.",
+                "format_version",
+            )
+        return given
+
+    @field_validator("passes")
+    @classmethod
+    def _in_order(cls, passes: tuple[Pass, ...]) -> tuple[Pass, ...]:
+        for index in range(1, len(passes)):
+            if passes[index].stage <= passes[index - 1].stage:
+                stages = (
+                    " or ".join(name for name, kind in PASSES.items() if kind.stage == stage)
+                    for stage in Stage
+                )
+                cause = f"{passes[index].name} cannot follow {passes[index - 1].name}."
+                raise mistake(f"{cause} The order is: {', then '.join(stages)}.", index)
+        return passes
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if self.mean_bits and not (self.scheme and self.scheme.bits == 4):
+            raise mistake(
+                "A mean of 4 and 8 bits needs a 4-bit scheme. Use one, as `mixed` does.",
+                "mean_bits",
+            )
+        if not (self.scheme or self.overrides):
+            if idle := [step.name for step in self.passes if step.stage != Stage.SCALE]:
+                fix = "Add one, such as `scheme: {bits: 4, symmetric: false}`."
+                raise mistake(f"{idle[0]} needs a scheme to round to. {fix}", "passes")
+            if not (self.passes or self.kv_cache):
+                raise mistake("The recipe changes nothing. Give it a scheme, passes or kv_cache.")
+        return self
+
+
+def _line(node: yaml.Node, path: Sequence[str | int]) -> int:
+    """The line of the deepest part of `path` that the file has."""
+    line = node.start_mark.line
+    for step in path:
+        if isinstance(node, yaml.SequenceNode) and isinstance(step, int):
+            node = node.value[step]
+            line = node.start_mark.line
+        elif isinstance(node, yaml.MappingNode) and isinstance(step, str):
+            pairs = node.value
+            if len(pairs) == 1 and pairs[0][0].value in PASSES and pairs[0][1].id == "mapping":
+                pairs = pairs[0][1].value  # a pass's settings lie under its name
+            for key, value in pairs:
+                if key.value == step:
+                    node, line = value, key.start_mark.line
+    return int(line) + 1
+
+
+def _validate(given: Any, origin: str, root: yaml.Node | None = None) -> RecipeSettings:
+    try:
+        return RecipeSettings.model_validate(given)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+    path, text = list(error["loc"]), error["msg"]
+    key = next((step for step in reversed(path) if isinstance(step, str)), "a recipe")
+    if error["type"] == "recipe":
+        path += [] if error["ctx"]["at"] is None else [error["ctx"]["at"]]
+    elif error["type"] == "missing":
+        text = f"The key {key!r} is missing. Add it."
+    else:
+        wanted = "should be a mapping of keys to values"
+        if error["type"] != "model_type":
+            wanted = text.partition(" ")[2].replace("tuple", "list")
+        text = f"The value of {key} is {error['input']!r:.60}, but {wanted}."
+    raise QuantkitError(f"{origin}{f', line {_line(root, path)}' if root else ''}: {text}")
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        """PyYAML would quietly keep the last of two equal keys."""
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                problem = f"the key {key.value!r} appears twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _parse(content: bytes, origin: str) -> tuple[Any, yaml.Node | None]:
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", "replace")  # keys and values are ASCII in any case
+    try:
+        return yaml.load(text, _Loader), yaml.compose(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        fix = "Indent with spaces, and quote patterns that begin with *."
+        raise QuantkitError(f"{origin}{line}: This is not YAML: {error.problem}. {fix}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        raise QuantkitError(f"{origin} is not YAML: {reason}. Save it as UTF-8 text.") from None
+
+
+class Recipe:
+    """How to quantize a model. The keyword arguments are the keys of a recipe file.
+
+    `str(recipe)` is YAML that `Recipe.load` reads back.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        self._settings = _validate(settings, "Recipe")
+
+    @classmethod
+    def load(cls, recipe: str | os.PathLike[str]) -> "Recipe":
+        """Read a built-in recipe by its name, or a YAML file by its path."""
+        names = sorted(f.name[:-5] for f in _BUILT_IN.iterdir() if f.name.endswith(".yaml"))
+        path = Path(recipe).expanduser()
+        try:
+            file = _BUILT_IN / f"{recipe}.yaml" if recipe in names else path
+            given, root = _parse(file.read_bytes(), str(recipe))
+        except OSError as error:
+            raise QuantkitError(
+                f"{recipe} is neither a built-in recipe nor a file that can be read "
+                f"({error.strerror}). {suggest(path.stem, names)}"
+            ) from None
+        if given is None or isinstance(given, dict):
+            given = {"name": path.stem, **(given or {})}
+        return cls(**_validate(given, str(recipe), root).model_dump())
+
+    @property
+    def name(self) -> str:
+        return self._settings.name
+
+    def __str__(self) -> str:
+        keys = self._settings.model_dump(mode="json", exclude_none=True)
+        return yaml.safe_dump({k: v for k, v in keys.items() if v != []}, sort_keys=False)
+
+    def __repr__(self) -> str:
+        return f"<Recipe {self.name}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe) and self._settings == other._settings
+
+    def __hash__(self) -> int:
+        return hash(self._settings)
+
+
+def resolve(
+    recipe: Recipe | str | os.PathLike[str],
+    group_size: int | None = None,
+    kv: str | None = None,
+    bits: float | None = None,
+) -> tuple[Recipe, RecipeSettings]:
+    """The recipe with the options of one run written into it."""
+    recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
+    keys = recipe._settings.model_dump()
+    schemes = [part["scheme"] for part in (keys, *keys["overrides"]) if part["scheme"]]
+    for scheme in schemes:
+        if group_size is not None and not SchemeSettings(**scheme).by_row:
+            scheme["group_size"] = group_size
+    options = {"kv_cache": kv, "mean_bits": bits}
+    keys |= {key: value for key, value in options.items() if value is not None}
+    settings = _validate(keys, f"The recipe {recipe.name} with these options")
+    return Recipe(**keys), settings

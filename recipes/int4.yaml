@@ -1,0 +1,11 @@
+# The default: the 4-bit method that loses least.
+format_version: 1
+scheme:
+  bits: 4
+  symmetric: false
+  group_size: auto
+passes:
+  - compensate
+  - equalize
+  - clip
+  - gptq
