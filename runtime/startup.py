@@ -74,7 +74,7 @@ class Setup:
         pool = f"{blocks * block_bytes / 1e6:,.0f} MB"
         try:
             worker = Worker(backend, blocks, min(blocks // 2, SWAP_BYTES // block_bytes))
-        except (MemoryError, OSError, RuntimeError, ValueError, OverflowError):
+        except RuntimeError:  # how torch reports a failed allocation
             raise QuantkitError(
                 f"There is no room for a KV pool of {pool}. Give a smaller --kv-memory."
             ) from None

@@ -1,0 +1,76 @@
+"""`quantkit generate`, `chat` and `bench`."""
+
+import json
+import shutil
+
+import pytest
+from click.testing import CliRunner
+from tiny import SMOL
+
+from quantkit import LLM, SamplingParams
+from quantkit.cli import main
+
+GREEDY = SamplingParams(max_tokens=8, temperature=0)
+
+
+def run(command, model, *arguments, status=0, stdin=None):
+    line = [command, str(model), *arguments, "--threads", "1"]
+    result = CliRunner().invoke(main, line, input=stdin, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def test_generate_prints_only_the_answer_or_one_json_object(tiny):
+    llm = LLM(tiny(), threads=1)
+    result = run("generate", tiny(), "Hi", "--max-tokens", "8")
+    assert result.stdout_bytes.decode() == llm.generate("Hi", GREEDY)[0].text + "\n"
+    assert "C++" in result.stderr
+    result = run("generate", tiny(), "Hi", "--max-tokens", "8", "--chat", "--seed", "3", "--json")
+    report = json.loads(result.stdout)
+    (expected,) = llm.chat([user("Hi")], SamplingParams(max_tokens=8, seed=3))
+    assert (report["text"], report["token_ids"]) == (expected.text, expected.token_ids)
+    assert report["tokens_per_second"] > 0
+
+
+def test_chat_remembers_until_it_is_cleared(tiny):
+    llm, system = LLM(tiny(), threads=1), {"role": "system", "content": "Be brief"}
+    first = llm.chat([system, user("Hi")], GREEDY)[0].text
+    history = [system, user("Hi"), {"role": "assistant", "content": first}]
+    second = llm.chat([*history, user("More")], GREEDY)[0].text
+    typed = "Hi\n\nMore\n/clear\nHi\n/exit\nUnread\n"
+    result = run("chat", tiny(), "--max-tokens", "8", "--system", "Be brief", stdin=typed)
+    assert result.stdout_bytes.decode() == f"{first}\n{second}\n{first}\n"
+
+
+def test_chat_says_when_it_forgets_old_messages(tiny):
+    result = run("chat", tiny(), "--max-tokens", "8", "--max-model-len", "64", stdin="Hello\n" * 4)
+    assert "no longer sees" in result.stderr
+
+
+@pytest.mark.parametrize("arguments", [["chat"], ["generate", "Hi", "--chat"]], ids=str)
+def test_a_missing_chat_template_is_reported_before_weights_are_read(tiny, tmp_path, arguments):
+    dropped = shutil.ignore_patterns("*.jinja", "*.safetensors")
+    folder = shutil.copytree(tiny(), tmp_path / "model", ignore=dropped)
+    assert "no chat template" in run(arguments[0], folder, *arguments[1:], status=2).stderr
+
+
+def test_bench_reports_the_load_that_it_was_given(tiny):
+    load = ["--concurrency", "3", "--requests", "5", "--input-len", "14", "--output-len", "4"]
+    report = json.loads(run("bench", tiny(), *load, "--json").stdout)
+    assert (report["prompt_tokens"], report["output_tokens"]) == (70, 20)
+    assert report["kv_utilization"] == pytest.approx((14 + 15 + 16 + 17) / (16 + 16 + 16 + 32))
+    assert report["time_to_first_token_ms"]["p99"] < report["request_latency_ms"]["p99"]
+    assert "Between tokens" in run("bench", tiny(), "--output-len", "2-9").stdout
+    assert "do not fit" in run("bench", tiny(), "--output-len", "9-500", status=2).stderr
+
+
+@pytest.mark.real
+def test_a_real_model_answers_and_stops():
+    result = run("generate", SMOL, "What is the capital of France?", "--chat", "--json")
+    report = json.loads(result.stdout)
+    assert "Paris" in report["text"]
+    assert report["finish_reason"] == "stop"
