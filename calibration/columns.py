@@ -20,8 +20,8 @@ Row = dict[str, Any]
 _CHATS = ("messages", "conversations", "conversation", "chat", "dialogue", "chosen")
 _QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "input", "user")
 _ANSWERS = ("output", "response", "completion", "answer", "solution", "assistant")
-_TEXTS = ("content", "body", "document", "article", "sentence", "texts")
-_KNOWN = {"text", *_CHATS, *_QUESTIONS, *_ANSWERS, *_TEXTS}
+_TEXTS = ("text", "content", "body", "document", "article", "sentence", "texts")
+_KNOWN = {*_CHATS, *_QUESTIONS, *_ANSWERS, *_TEXTS}
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bot", "bard", "bing", "model"), "assistant"),
@@ -37,8 +37,10 @@ def _by_plain_name(row: Row) -> Row:
     return {_plain(name): cell for name, cell in row.items()}
 
 
-def is_known(name: str, column: str | None = None) -> bool:
-    return _plain(name) in _KNOWN or (column is not None and _plain(name) == _plain(column))
+def is_known(name: str, column: str | None = None, *, sure: bool = False) -> bool:
+    """Whether text is read from a column of this name. `sure` leaves out the everyday words."""
+    names = {"text", "messages", "conversations"} if sure else _KNOWN
+    return _plain(name) in names or (column is not None and _plain(name) == _plain(column))
 
 
 def is_turn(value: object) -> bool:
@@ -92,18 +94,19 @@ def _exchange(row: Row, question: str, answer: str) -> str | Conversation:
 def _by_name(row: Row) -> str | Conversation | None:
     """None if the row's columns have none of the usual names."""
     chats = (_document(row[name]) for name in _CHATS if name in row)
-    found = next((chat for chat in chats if isinstance(chat, list)), None)
     question, answer, text = (
         next((name for name in names if name in row), None)
         for names in (_QUESTIONS, _ANSWERS, _TEXTS)
     )
-    if found is None and "text" not in row and question and answer:
-        found = _exchange(row, question, answer) or None
-        if found is None:
-            return ""
-    if found is None:
-        text = "text" if "text" in row else text
-        return _document(row[text]) if text else None
+    found: str | Conversation
+    if chat := next((chat for chat in chats if isinstance(chat, list)), None):
+        found = chat
+    elif question and answer and text != "text":
+        found = _exchange(row, question, answer)
+    elif text:
+        found = _document(row[text])
+    else:
+        return None
     system = _text(row.get("system", row.get("system_prompt")))
     if isinstance(found, list) and system.strip() and found[0]["role"] != "system":
         return [{"role": "system", "content": system}, *found]

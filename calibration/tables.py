@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from quantkit.calibration.columns import is_known, is_turn
 from quantkit.calibration.textfile import open_text
@@ -17,7 +17,8 @@ _BLOCK = 1 << 20
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```).*\n)*")
 _DELIMITERS = ",\t;|"
 _HEAD_LINES = 200
-_LONGEST_NAME = 40  # of a column; a first row with a longer cell is data
+_TITLE_ROWS = 10
+_LABEL = re.compile(r"(.{0,39}[^.!?])?")  # could name a column: short, and no sentence
 
 
 def _json_values(path: Path, file: IO[str]) -> Iterator[Any]:
@@ -91,63 +92,71 @@ def _cells(row: list[str]) -> int:
     return max((i + 1 for i, cell in enumerate(row) if cell.strip()), default=0)
 
 
-def _find_header(lines: list[str], delimiters: str, column: str | None) -> tuple[str, int, bool]:
-    """The delimiter, the rows above the table, and whether the table's first row names columns."""
-    options = []
-    for delimiter in delimiters:
-        rows = list(csv.reader(lines, delimiter=delimiter))
-        widths = Counter(len(row) for row in rows if _cells(row))
-        width, count = max(widths.items(), key=lambda pair: pair[::-1], default=(1, 0))
-        if count < 0.9 * widths.total() - 3:
-            width = 1  # the delimiter only happens to occur in the text
-        top = [(i, row) for i, row in enumerate(rows) if _cells(row)][:10]
-        named = [i for i, row in top if any(is_known(cell, column) for cell in row)]
-        full = [i for i, row in top if _cells(row) >= min(2, width) and len(row) >= width]
-        # Titles and groups of columns go above the header, and fill fewer cells than it does.
-        names = [i for i in full if max(map(len, rows[i])) <= _LONGEST_NAME and i <= full[0] + 1]
-        if len(names) == 2 and not all(rows[names[0]][1:]) and all(rows[names[1]]):
-            full = names[1:]
-        start = (named or full or [0])[0]
-        first = rows[start] if rows else []
-        headed = bool(named) or all(len(cell) <= _LONGEST_NAME for cell in first)
-        # In prose a comma has a space after it, and between cells it has none.
-        tight = not any(cell.startswith(" ") for cell in first)
-        rank = bool(named), len(first) > 1 and (bool(named) or (width > 1 and (headed or tight)))
-        options.append((rank, delimiter, start, headed))
-    rank, delimiter, start, headed = max(options, key=lambda option: option[0])
-    return (delimiter, start, headed) if any(rank) else ("\0", 0, False)
+class _Layout(NamedTuple):
+    """One way to read the top of a CSV file. Of two, the greater is the likelier."""
+
+    named: bool  # its header has a name that we know
+    divided: bool  # the delimiter makes columns
+    delimiter: str = "\0"  # with this one, each line is a cell
+    start: int = 0  # rows above the table: titles, notes, groups of columns
+    header: list[str] | None = None
+
+
+def _layout(lines: list[str], delimiter: str, column: str | None) -> _Layout:
+    rows = {i: row for i, row in enumerate(csv.reader(lines, delimiter=delimiter)) if _cells(row)}
+    widths = Counter(map(len, rows.values()))
+    width = max(widths, key=lambda width: (widths[width], width), default=1)
+    top = list(rows)[:_TITLE_ROWS]
+    full = [i for i in top if len(rows[i]) >= width and _cells(rows[i]) >= min(2, width)]
+    labels = [i for i in top if all(_LABEL.fullmatch(cell) for cell in rows[i])]
+    for i in top:
+        known = [cell for cell in rows[i] if is_known(cell, column)]
+        # Further down, a lone "user" or "answer" is more likely a value than a name.
+        if known and (
+            i <= min(full, default=i) or len(known) > 1 or is_known(known[0], column, sure=True)
+        ):
+            return _Layout(True, len(rows[i]) > 1, delimiter, i, rows[i])
+    if width == 1 or not full or widths[width] < 0.9 * len(rows) - top.index(full[0]) - 1:
+        return _Layout(False, False)
+    start = full[0]
+    if start + 1 in labels and not all(rows[start][1:]) and all(rows[start + 1]):
+        start += 1
+    if start in labels:
+        return _Layout(False, True, delimiter, start, rows[start])
+    in_prose = any(cell.startswith(" ") for cell in rows[start])  # where a space follows a comma
+    return _Layout(False, False) if in_prose else _Layout(False, True, delimiter, start)
 
 
 def read_csv(path: Path, column: str | None) -> Iterator[Any]:
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 30))
     with open_text(path) as file:
         head = list(islice(file, _HEAD_LINES))
-        tabs = ".tsv" in path.name.lower()
-        delimiter, start, headed = _find_header(head, "\t" * tabs + _DELIMITERS, column)
-        above = list(islice(csv.reader(head, delimiter=delimiter), start + 1))
-        spaced = headed and any(cell.startswith(" ") for row in above[-1:] for cell in row[1:])
+        delimiters = "\t" * (".tsv" in path.name.lower()) + _DELIMITERS
+        layouts = (_layout(head, delimiter, column) for delimiter in delimiters)
+        _, _, delimiter, start, header = max(layouts, key=lambda layout: layout[:2])
+        spaced = any(name.startswith(" ") for name in (header or [])[1:])
         lines = chain(head, file)
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
-        names: list[str] = []
+        first: list[str] = []
         line = 1
         try:
-            for row in islice(reader, start, None):
-                if _cells(row) and not names:
-                    names = [f"column {i + 1}" for i in range(len(row))]
-                    if headed:
-                        names = [a.strip() or b for a, b in zip(row, names, strict=True)]
-                        header = row
+            for row in filter(_cells, islice(reader, start, None)):
+                if not first:
+                    first = row
+                    names = [
+                        (header and cell.strip()) or f"column {i}" for i, cell in enumerate(row, 1)
+                    ]
                 if len(names) == 1:
                     row = [delimiter.join(row)]  # one column needs no quotes around its commas
                 if _cells(row) > len(names):
                     raise csv.Error(f"it has {_cells(row)} cells for {len(names)} columns")
-                if _cells(row) and not (headed and row == header):
+                if not (header and row == first):  # joined files repeat their header
                     yield dict(zip(names, row, strict=False))
                 line = reader.line_num + 1
         except csv.Error as error:
             raise QuantkitError(
                 f"{path}, line {line}: not valid CSV ({error}). Put double quotes around a cell "
-                f"that holds {delimiter!r}, a quote or a line break, and double the quotes in it."
+                "that holds a separator, a quote or a line break, and double the quotes in it."
             ) from None
 
 

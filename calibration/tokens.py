@@ -1,8 +1,7 @@
 """Documents to token ids, with one BOS at the start of every window if the model takes one."""
 
 from collections.abc import Iterable, Iterator
-from datetime import datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from quantkit.calibration.columns import Conversation
 
@@ -10,8 +9,8 @@ if TYPE_CHECKING:
     from quantkit.models.tokenizer import Tokenizer
 
 _REACH = 256  # characters, beyond which text has no say in where a token ends
-# Some chat templates print today's date, which would give other tokens every day.
-FIXED_DATE = {"strftime_now": datetime(2025, 1, 1).strftime}
+# Without this, Llama 3's chat template prints today's date, and gives other tokens every day.
+FIXED_DATE: dict[str, Any] = {"date_string": "01 Jan 2025"}
 
 
 def window_prefix(tokenizer: "Tokenizer") -> list[int]:

@@ -124,7 +124,8 @@ class Gate:
             del kept["stride"]  # it follows a new --seq-len
         chosen = {name: value or kept.get(name) for name, value in self.settings.items()}
         (model,), seq_len = open_models([(self.model, self.revision)], chosen["seq_len"])
-        settings = Settings(**chosen | {"seq_len": seq_len, "stride": chosen["stride"] or seq_len})
+        chosen |= {"seq_len": seq_len, "stride": chosen["stride"] or seq_len}
+        settings = Settings.model_validate(chosen)
         kv_cache = self.kv_cache or (old.kv_cache if old else "auto")
         with cut_windows(
             read_documents(data, settings.column, held_out=True),

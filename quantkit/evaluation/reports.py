@@ -60,4 +60,4 @@ def junit(model: str, outcome: Outcome | QuantkitError) -> str:
         failure = ElementTree.SubElement(case, "failure", message=sentence(outcome))
         failure.text = markdown(model, outcome)
     ElementTree.indent(root)
-    return ElementTree.tostring(root, "utf-8", xml_declaration=True).decode() + "\n"
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from tiny import TEMPLATE, byte_tokenizer, transformers_logits
 from tokenizers import SentencePieceBPETokenizer, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -17,7 +18,6 @@ from quantkit.evaluation.windows import cut_windows
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.progress import silent
-from tiny import TEMPLATE, byte_tokenizer, transformers_logits
 
 CHAT = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good day"}]
 
@@ -93,10 +93,10 @@ def test_chat_goes_through_the_template(tmp_path, tiny, tokenizer):
 
 def test_a_template_that_prints_the_date_gives_the_same_tokens_every_day(tmp_path):
     dated = byte_tokenizer()
-    dated.chat_template = "{{ strftime_now('%Y-%m-%d') }}" + TEMPLATE
+    dated.chat_template = "{{ date_string or strftime_now('%d %b %Y') }}" + TEMPLATE
     dated.save_pretrained(tmp_path)
     (row,) = take(save_rows(tmp_path, [CHAT], "messages"), Tokenizer(tmp_path), 1, 512).rows
-    assert dated.decode(row).startswith("2025-01-01")
+    assert dated.decode(row).startswith("01 Jan 2025")
 
 
 @pytest.mark.parametrize("cell", ["plain text " * 9, "<|begin|>rendered text " + "a" * 50, CHAT])

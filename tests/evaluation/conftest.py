@@ -3,9 +3,9 @@ import random
 import pytest
 import torch
 from click.testing import CliRunner
+from tiny import save_tiny
 
 from quantkit.cli import main
-from tiny import save_tiny
 
 
 @pytest.fixture(scope="session")

@@ -5,11 +5,11 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from tiny import byte_tokenizer, save_tiny
 
 import quantkit
 from quantkit.evaluation.baseline import WindowLoss
 from quantkit.evaluation.gate import compare_losses
-from tiny import byte_tokenizer, save_tiny
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ import pytest
 import torch
 import yaml
 from matplotlib.image import imread
+from tiny import byte_tokenizer, save_tiny, transformers_logits
 
 import quantkit
 from quantkit import QuantkitError
@@ -20,7 +21,6 @@ from quantkit.evaluation.windows import cut_windows
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.progress import silent
-from tiny import byte_tokenizer, save_tiny, transformers_logits
 
 
 def evaluate(model, data, **options):
@@ -183,7 +183,8 @@ def test_the_verdict_matches_transformers_and_goes_on_the_card(tiny, noisy, tmp_
     verdict = judge(Model(tiny()), noisy, silent, threads=1)
     assert verdict.tokens == len(p)
     assert verdict.kl == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=0.01)
-    assert verdict.top1 == pytest.approx((p.argmax(-1) == q.argmax(-1)).float().mean(), abs=0.005)
+    same = (p.argmax(-1) == q.argmax(-1)).float()
+    assert verdict.top1 == pytest.approx(same.mean().item(), abs=0.005)
 
     errors = {"layers.0.attention": 0.1, "layers.0.mlp": 0.2}
     write_card(
