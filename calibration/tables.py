@@ -51,16 +51,21 @@ def _json_values(path: Path, file: IO[str]) -> Iterator[Any]:
             yield value
 
 
-def _json_rows(value: Any) -> Iterator[Any]:
+def _is_grid(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(row, list) for row in value)
+
+
+def _json_rows(value: Any, column: str | None) -> Iterator[Any]:
     """The rows in a file's value: a list of them, perhaps in a wrapper, or a table by columns."""
     if isinstance(value, list) and not (value and all(map(is_turn, value))):
         yield from value
     elif not isinstance(value, dict) or not value:
         yield value
-    elif isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
-        yield from (dict(zip(value["columns"], row, strict=False)) for row in value["data"])
+    elif isinstance(value.get("columns"), list) and _is_grid(value.get("data")):
+        names = list(map(str, value["columns"]))
+        yield from (dict(zip(names, row, strict=False)) for row in value["data"])
     elif all(isinstance(cells, dict) for cells in value.values()):
-        if any(map(is_known, value)):  # what pandas writes by default
+        if any(is_known(name, column) for name in value):  # what pandas writes by default
             index = next(iter(value.values()))
             yield from ({name: cells.get(i) for name, cells in value.items()} for i in index)
         else:
@@ -68,15 +73,14 @@ def _json_rows(value: Any) -> Iterator[Any]:
     else:
         lists = {name: cells for name, cells in value.items() if isinstance(cells, list) and cells}
         tables = [cells for cells in lists.values() if isinstance(cells[0], dict | list)]
+        others = [name for name, cells in value.items() if cells not in tables]
         if any(is_turn(cells[0]) for cells in tables):
             yield value
-        elif len(lists) == len(value) and len(set(map(len, lists.values()))) == 1 < len(lists):
-            yield from (
-                dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)
-            )
-        elif len(lists) == 1 and not any(map(is_known, value.keys() - lists.keys())):
-            ((name, cells),) = lists.items()
-            yield from cells if tables else ({name: cell} for cell in cells)
+        elif len(tables) == 1 and not any(is_known(name, column) for name in others):
+            yield from tables[0]
+        elif len(lists) == len(value) and len(set(map(len, lists.values()))) == 1:
+            rows = zip(*lists.values(), strict=True)
+            yield from (dict(zip(lists, row, strict=True)) for row in rows)
         else:
             yield value
 
@@ -85,7 +89,7 @@ def read_json(path: Path, column: str | None) -> Iterator[Any]:
     with open_text(path) as file:
         values = _json_values(path, file)
         first = list(islice(values, 2))
-        yield from _json_rows(first[0]) if len(first) == 1 else chain(first, values)
+        yield from _json_rows(first[0], column) if len(first) == 1 else chain(first, values)
 
 
 def _cells(row: list[str]) -> int:

@@ -1,12 +1,17 @@
 """Documents to token ids, with one BOS at the start of every window if the model takes one."""
 
+import logging
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from quantkit.calibration.columns import Conversation
+from quantkit.errors import QuantkitError
 
 if TYPE_CHECKING:
     from quantkit.models.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 _REACH = 256  # characters, beyond which text has no say in where a token ends
 # Without this, Llama 3's chat template prints today's date, and gives other tokens every day.
@@ -19,17 +24,30 @@ def window_prefix(tokenizer: "Tokenizer") -> list[int]:
     return first if first == [tokenizer.bos_id] else []
 
 
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
+
+
+def _encode_chat(tokenizer: "Tokenizer", chat: Conversation) -> list[int]:
+    """Data sets hold the odd chat that a template refuses, which should not end a run."""
+    try:
+        return tokenizer.encode_chat(chat, add_generation_prompt=False, **FIXED_DATE)
+    except QuantkitError as error:
+        cause = error if tokenizer.has_chat_template else "The model has no chat template."
+        _warn_once(f"{cause} Such conversations are read as 'User: ...' and 'Assistant: ...' text.")
+    turns = (f"{turn['role'].capitalize()}: {turn['content']}" for turn in chat)
+    return tokenizer.encode("\n\n".join(turns), special=False)
+
+
 def encode_body(
     tokenizer: "Tokenizer", document: str | Conversation, prefix: list[int]
 ) -> list[int]:
     """Without `prefix`, whether a chat template added it or the text spelt it out."""
     if isinstance(document, str):
         ids = tokenizer.encode(document, special=False)
-    elif tokenizer.has_chat_template:
-        ids = tokenizer.encode_chat(document, add_generation_prompt=False, **FIXED_DATE)
     else:
-        turns = (f"{turn['role'].capitalize()}: {turn['content']}" for turn in document)
-        ids = tokenizer.encode("\n\n".join(turns), special=False)
+        ids = _encode_chat(tokenizer, document)
     return ids[len(prefix) :] if ids[: len(prefix)] == prefix else ids
 
 

@@ -84,7 +84,7 @@ def command(
     from quantkit.evaluation.gate import Gate, Outcome
 
     if update and (junit or markdown):
-        raise QuantkitError("--update compares nothing, so it has no report. Drop one option.")
+        log.warning("--update compares nothing, so no report is written.")
     if click.get_current_context().get_parameter_source("kv_cache") is ParameterSource.DEFAULT:
         options["kv_cache"] = None
     settings = {name: options.pop(name) for name in ("column", "seq_len", "stride", "windows")}

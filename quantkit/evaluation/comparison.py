@@ -27,6 +27,7 @@ class Evaluation:
     kernels: str
     kv_cache: str
     seq_len: int
+    stride: int
     windows: int
     tokens: int  # that were predicted
     perplexity: float
@@ -70,7 +71,9 @@ def _shared_tokenizer(models: Sequence[Model]) -> Tokenizer:
     return first
 
 
-def _summary(model: Model, base: Model | None, scores: Scores, seq_len: int) -> Evaluation:
+def _summary(
+    model: Model, base: Model | None, scores: Scores, seq_len: int, stride: int
+) -> Evaluation:
     estimates = {"perplexity": statistics.perplexity(scores.losses, scores.tokens)}
     fields: dict[str, Any] = {}
     if base:
@@ -89,6 +92,7 @@ def _summary(model: Model, base: Model | None, scores: Scores, seq_len: int) -> 
         kernels=scores.backend,
         kv_cache=scores.kv_cache,
         seq_len=seq_len,
+        stride=stride,
         windows=len(scores.tokens),
         tokens=sum(scores.tokens),
         **fields,
@@ -129,7 +133,7 @@ def compare(
             for number, model in enumerate(models, 1):
                 stage = f"Scoring model {number}" if len(models) > 1 else "Scoring"
                 scores = scorer.score(model, kv_cache, reference, stage)
-                results.append(_summary(model, original, scores, seq_len))
+                results.append(_summary(model, original, scores, seq_len, stride or seq_len))
     return results
 
 

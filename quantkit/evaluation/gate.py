@@ -122,6 +122,9 @@ class Gate:
         kept = old.settings.model_dump() if old else {}
         if kept and kept["stride"] == kept["seq_len"]:
             del kept["stride"]  # it follows a new --seq-len
+        stored, on_hub = name_data(data, self.path)
+        if old and stored != old.data and not must_match:
+            del kept["column"]  # it belonged to the old data
         chosen = {name: value or kept.get(name) for name, value in self.settings.items()}
         (model,), seq_len = open_models([(self.model, self.revision)], chosen["seq_len"])
         chosen |= {"seq_len": seq_len, "stride": chosen["stride"] or seq_len}
@@ -138,7 +141,6 @@ class Gate:
                 self._require_same(old, windows, data)
             scorer = Scorer(windows, self.progress, self.device, self.threads)
             scores = scorer.score(model, kv_cache, None, "Scoring")
-        stored, on_hub = name_data(data, self.path)
         return Baseline.model_construct(  # unchecked, since a broken model's loss may be NaN
             model=data_name(self.model),
             perplexity=round(statistics.perplexity(scores.losses, scores.tokens)[0], 3),

@@ -85,6 +85,7 @@ FORMS = {
     "strings.json": json.dumps(TEXTS),
     "wrapped.json": json.dumps({"version": "1", "data": ROWS}),
     "by column.json": json.dumps({"id": [0, 1, 2], "text": TEXTS}),
+    "one list.json": json.dumps({"text": TEXTS}),
     "by index.json": json.dumps({"id": dict(enumerate("abc")), "text": dict(enumerate(TEXTS))}),
     "by key.json": json.dumps(dict(zip("abc", ROWS, strict=True))),
     "split.json": json.dumps({"columns": ["text"], "data": [[text] for text in TEXTS]}),
@@ -147,6 +148,11 @@ def test_every_form_of_chat_gives_the_same_messages(tmp_path, row):
         assert read(save(tmp_path, "a.csv", as_csv([row]))) == [CHAT]
         parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "a.parquet")
         assert read(tmp_path / "a.parquet") == [CHAT]
+
+
+def test_a_lone_row_is_not_taken_for_a_wrapper_around_its_tags(tmp_path):
+    row = {"tags": ["a", "b"], "review": TEXTS[0]}
+    assert read(save(tmp_path, "a.jsonl", as_lines([row]))) == TEXTS[:1]
 
 
 def test_a_system_column_opens_the_conversation(tmp_path):

@@ -91,6 +91,17 @@ def test_chat_goes_through_the_template(tmp_path, tiny, tokenizer):
     assert take(save_rows(tmp_path, [CHAT], "messages"), tokenizer, 1, 512).rows == [expected]
 
 
+def test_a_chat_that_the_template_refuses_is_read_as_text(tmp_path, caplog):
+    strict = byte_tokenizer()
+    rule = "{% if messages[0].role != 'user' %}{{ raise_exception('Users go first') }}{% endif %}"
+    strict.chat_template = rule + TEMPLATE
+    strict.save_pretrained(tmp_path)
+    rows = take(save_rows(tmp_path, [CHAT, CHAT[::-1]]), Tokenizer(tmp_path), 2, 512).rows
+    assert strict.decode(rows[0]).startswith("<|im_start|>user")
+    assert strict.decode(rows[1]) == "Assistant: Good day\n\nUser: Hello"
+    assert "Users go first" in caplog.text
+
+
 def test_a_template_that_prints_the_date_gives_the_same_tokens_every_day(tmp_path):
     dated = byte_tokenizer()
     dated.chat_template = "{{ date_string or strftime_now('%d %b %Y') }}" + TEMPLATE
