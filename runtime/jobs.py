@@ -59,16 +59,14 @@ class Choice(Track):
                 self._accept(token, score)
             elif score is not None and self._prompt_scores is not None:
                 self._prompt_scores.append(score)
+        if self.computed == self._limit:  # max_tokens is 0, and the prompt is scored
+            self.finish_reason = "length"
         if self.finish_reason or (self.job.stream and len(self.tokens) > self._reported):
             self._report()
             return True
         return False
 
     def _accept(self, token: int, score: TokenLogprob | None) -> None:
-        if len(self.tokens) > self._limit:  # max_tokens is 0: it ran only to score its prompt
-            self.tokens.pop()
-            self.finish_reason = "length"
-            return
         if score is not None:
             self._scores.append(score)
         ended = token in self._ends

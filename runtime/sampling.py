@@ -17,7 +17,7 @@ _RUN = 256  # weights summed together when drawing
 
 
 class Pick(NamedTuple):
-    token: int | None  # a new token, or None at a position whose next token was known
+    token: int | None  # a new token, or None where the next was known or none is wanted
     score: TokenLogprob | None
 
 
@@ -56,13 +56,20 @@ def score(row: Row, token: int, alternatives: int) -> TokenLogprob:
     return TokenLogprob(token, float(row[token]) - total, top)
 
 
-def _nucleus_floor(weights: Row, top_p: float) -> float:
-    """The least weight among the fewest tokens that together hold `top_p` of the total."""
+def _nucleus(weights: Row, top_p: float) -> NDArray[np.intp]:
+    """Where the fewest weights that hold `top_p` of the total are. The heaviest weighs 1."""
     total = float(weights.sum())
-    # Tokens this light cannot add up to the 1 - top_p that is cut, so they need no sorting.
-    heavy = np.sort(weights[weights >= min(1.0, (1 - top_p) * total / len(weights))])[::-1]
-    last = np.searchsorted(heavy.cumsum(dtype=np.float64), top_p * total)
-    return float(heavy[min(int(last), len(heavy) - 1)])
+    # Weights under this cannot add up to the 1 - top_p that is cut, so they need no sorting.
+    # Most often a far higher bar still lets the whole nucleus through.
+    light = min(1.0, (1 - top_p) * total / len(weights))
+    for bar in (max(light, 1e-3), light):
+        places = np.flatnonzero(weights >= bar)
+        heavy = weights[places]
+        if heavy.sum(dtype=np.float64) >= top_p * total:
+            break
+    ranked = np.sort(heavy)[::-1]
+    last = int(ranked.cumsum(dtype=np.float64).searchsorted(top_p * total))
+    return places[np.flatnonzero(heavy >= ranked[min(last, len(ranked) - 1)])]
 
 
 def _locate(weights: Row, share: float) -> tuple[int, float]:
@@ -124,6 +131,8 @@ class Sampler:
         params = self._params
         if position + 1 < len(self._tokens):
             return Pick(None, score(row, self._tokens[position + 1], params.prompt_logprobs or 0))
+        if params.max_tokens == 0:
+            return Pick(None, None)
         adjusted = row.copy() if self._bias or self._penalties else row
         if self._bias:
             adjusted[self._bias[0]] += self._bias[1]
@@ -145,10 +154,9 @@ class Sampler:
         weights = (row if ids is None else row[ids]) - peak
         weights *= 1 / self._temperature
         np.exp(weights, out=weights)  # the likeliest token weighs 1
-        floor = max(_nucleus_floor(weights, top_p) if top_p < 1 else 0.0, params.min_p or 0.0)
-        if floor:
-            kept = np.flatnonzero(weights >= floor)
-            index = int(kept[_draw(weights[kept], noise)])
-        else:
-            index = _draw(weights, noise)
+        kept = _nucleus(weights, top_p) if top_p < 1 else None
+        if params.min_p:
+            enough = weights >= params.min_p
+            kept = np.flatnonzero(enough) if kept is None else kept[enough[kept]]
+        index = _draw(weights, noise) if kept is None else int(kept[_draw(weights[kept], noise)])
         return index if ids is None else int(ids[index])

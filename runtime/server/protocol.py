@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, StrictInt, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, field_validator
 from pydantic import ValidatorFunctionWrapHandler as Handler
 
 from quantkit.models.tokenizer import Tokenizer
@@ -11,6 +11,7 @@ from quantkit.runtime.params import SamplingParams
 from quantkit.runtime.server.errors import ApiError
 
 MAX_ANSWERS = 1024  # in one request: prompts times n
+MAX_LISTED_IDS = 1024  # in logit_bias or stop_token_ids, which every answer keeps a copy of
 
 # What OpenAI and vLLM offer and we do not, each with the values that would change nothing.
 # Null always passes. Any other unknown field is ignored, as clients attach many of their own.
@@ -72,11 +73,11 @@ class _Sampling(BaseModel):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
+    logit_bias: dict[int, float] | None = Field(None, max_length=MAX_LISTED_IDS)
     seed: int | None = None
     n: int | None = None
     stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop_token_ids: list[int] | None = Field(None, max_length=MAX_LISTED_IDS)
     ignore_eos: bool | None = None
     priority: int | None = None
 

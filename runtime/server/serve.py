@@ -1,6 +1,7 @@
 """Runs the engine in the calling thread, which loaded the model, and HTTP in a second one."""
 
 import asyncio
+import gc
 import ipaddress
 import logging
 import signal
@@ -66,8 +67,8 @@ class Server(uvicorn.Server):
         with _address_errors(*listener.getsockname()[:2]):
             listener.listen(_BACKLOG)
 
-    def run_engine(self) -> None:
-        """Returns after `stop`, once the requests that were accepted have ended."""
+    def run_engine(self) -> bool:
+        """Returns after `stop`, once the accepted requests have ended. False if a fault came."""
         engine, notify = self._engine, self._gateway.notify
         http = threading.Thread(target=self._run_http, name="http", daemon=True)
         http.start()
@@ -81,6 +82,7 @@ class Server(uvicorn.Server):
                 logger.error("The engine has stopped.", exc_info=engine.failure.__cause__)
         http.join()
         self._loop.close()
+        return self._stopping.is_set() and not engine.failure
 
     def stop(self) -> None:
         """From any thread, or from a signal handler."""
@@ -120,8 +122,7 @@ def serve(
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             logger.warning("Anyone who can reach %s can use this model. Set --api-key.", address)
-        engine = setup.start()
-        server = Server(engine, listener, name, api_key, max_queue)
+        server = Server(setup.start(), listener, name, api_key, max_queue)
         signals = (signal.SIGTERM, signal.SIGINT)
 
         def finish(*_: object) -> None:
@@ -133,6 +134,6 @@ def serve(
             signal.signal(number, finish)
         shown = f"[{address}]" if ":" in address else address
         logger.info("Serving %s at http://%s:%d/v1", name, shown, port)
-        server.run_engine()
-    if engine.failure:
-        raise SystemExit(1)
+        gc.freeze()  # or a full collection would walk all of torch in the middle of a step
+        if not server.run_engine():
+            raise SystemExit(1)

@@ -15,6 +15,7 @@ FILTERS = [
     {"top_k": 300},
     {"top_p": 0.6},
     {"top_p": 0.97, "temperature": 2.0},
+    {"top_p": 0.999},
     {"min_p": 0.1},
     {"temperature": 1.5, "top_k": 40, "top_p": 0.9, "min_p": 0.05},
 ]

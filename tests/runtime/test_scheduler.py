@@ -83,7 +83,7 @@ class Rig:
 class SchedulerMachine(RuleBasedStateMachine):
     @initialize(
         blocks=st.integers(1, 10),
-        slots=st.integers(0, 8),
+        slots=st.sampled_from([8, 3, 0]),
         budget=st.sampled_from([7, 16, 40, 200]),
         max_running=st.integers(1, 6),
         idle_limit=st.sampled_from([None, 2]),
@@ -109,9 +109,11 @@ class SchedulerMachine(RuleBasedStateMachine):
             self.accepted.add(self.rig.add(prompt, new, priority, score))
 
     @precondition(lambda self: self.rig.scheduler.tracks)
-    @rule(which=st.integers(0, 100))
-    def cancel(self, which):
+    @rule(which=st.integers(0, 100), swapped_first=st.booleans())
+    def cancel(self, which, swapped_first):
         tracks = list(self.rig.scheduler.tracks)
+        if swapped_first:  # chance alone seldom picks one
+            tracks = [track for track in tracks if track.slots] or tracks
         self.rig.scheduler.remove(tracks[which % len(tracks)])
         self.accepted.remove(tracks[which % len(tracks)])
 
@@ -142,7 +144,7 @@ class SchedulerMachine(RuleBasedStateMachine):
 
 
 TestSchedulerMachine = SchedulerMachine.TestCase
-TestSchedulerMachine.settings = settings(max_examples=150, stateful_step_count=30)
+TestSchedulerMachine.settings = settings(max_examples=300, stateful_step_count=30)
 
 
 def test_a_long_urgent_prompt_goes_in_chunks_beside_decoding():

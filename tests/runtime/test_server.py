@@ -241,6 +241,7 @@ BAD = [
         {"logit_bias": {"-1": 1}},
         {"logit_bias": {"one": 1}},
         {"stop_token_ids": [VOCABULARY]},
+        {"stop_token_ids": [5] * 1025},
         {"stop": 5},
         {"temperature": -1, "stream": True},
         {"temperature": "NaN"},
