@@ -16,7 +16,7 @@ function(add_build name)
   set_target_properties(${name} PROPERTIES PREFIX "" SUFFIX ".so" OUTPUT_NAME "kernels-${name}"
     CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
   target_compile_definitions(${name} PRIVATE QK_${macro})
-  # Only the source says where to fuse a multiply and an add, or tile shapes would round differently.
+  # Only the source may fuse a multiply and an add, or tile shapes would round differently.
   target_compile_options(${name} PRIVATE -O2 -ffp-contract=off -fno-math-errno ${ARGN})
   if(OpenMP_CXX_FOUND)
     target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)

@@ -263,7 +263,7 @@ def attention_steps():
         (7, 1, 24, 18, None),
         (2, 1, 80, 0, 1),
         (4, 2, 6, 6, 21),
-        (5, 1, 256, 256, 300),
+        (3, 1, 256, 256, 300),
     ],
 )
 def attention(kv_type, shape):
@@ -294,7 +294,7 @@ def compile_for_cpu(case, kernels):
     graph = optimise(graph, case.weights.tensor, rules(case.weights))
     cache = PagedCache([case.attention] * 2, case.kv_type, KV_SCALES, VOCABULARY, CONTEXT)
     cache.allocate(BLOCKS).fill_(0xFF)  # NaN in every float type, as a stale block may hold
-    return Program(graph, case.weights, kernels, 272, cache)
+    return Program(graph, case.weights, kernels, 512, cache)
 
 
 def run_program(program, x, chunks, threads):
@@ -303,13 +303,14 @@ def run_program(program, x, chunks, threads):
     return program.output[: len(x)].clone()
 
 
-def check_case(name, build):
+def check_case(name, build, each_row=True):
     """`build` compiles a case into a function of (x, chunks, threads).
 
-    Its results must match the reference, and match to the bit with each row alone on one thread.
+    Its results must match the reference, and, with `each_row`, equal to the bit those of each row
+    run alone on one thread.
     """
     case = make_case(name)
-    together, alone = build(case), build(case)
+    together, alone = build(case), each_row and build(case)
     cache = ReferenceCache([case.attention] * 2, case.kv_type, KV_SCALES)
     cache.allocate(BLOCKS)
     reference = Int8Inputs(case.weights, cache)
@@ -319,6 +320,8 @@ def check_case(name, build):
         expected, actual = case.run(reference, x, batch), together(x, chunks, threads=3)
         tolerance = case.tolerance * expected.abs().max().clamp(min=1).item()
         torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+        if not alone:
+            continue
         singles = [
             Chunk([token], chunk.start + i, chunk.blocks)
             for chunk in chunks

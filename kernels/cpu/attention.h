@@ -31,15 +31,17 @@ constexpr int64_t kPartialStride = sizeof(Partial) / sizeof(float);
 
 template <class T, int ROWS> class Tile {
  public:
-  Tile(const Op &op, const Cache &cache, const Step &step, int first, int head)
-      : op_(op), cache_(cache), head_(head) {
+  // Tasks go through the step's tiles for one KV head, then for the next.
+  Tile(const Op &op, const Cache &cache, const Step &step, int task) : op_(op), cache_(cache) {
     const int sharing = cache.heads / cache.kv_heads, dims = cache.head_dim;
+    const int tiles = int(step.tiles.size()), first = step.tiles[task % tiles].first;
+    own_ = sequence(step, task);
+    following_ = sequence(step, std::min(task + 1, tiles * cache.kv_heads - 1));
     const float scale = op.scale * (std::is_same_v<T, Fp8> ? op.k_scale * kFp8Gain : 1);
     for (int r = 0; r < ROWS; r++) {
       const int row = (first + r) / sharing;
-      const int column = (head * sharing + (first + r) % sharing) * dims;
+      const int column = (own_.head * sharing + (first + r) % sharing) * dims;
       const int position = step.rows[row].position;
-      blocks_ = step.rows[row].blocks;
       begin_[r] = op.window ? std::max(0, position + 1 - op.window) : 0;
       end_[r] = position + 1;
       out_[r] = op.out[row] + column;
@@ -65,23 +67,35 @@ template <class T, int ROWS> class Tile {
 
   void finish(const Partial *partials) const {
     for (int r = 0; r < ROWS; r++) {
-      const Partial &whole = partials[r];
-      const float scale = (std::is_same_v<T, Fp8> ? op_.v_scale * kFp8Gain : 1) / whole.total;
-      fill(out_[r], cache_.head_dim, [&](int d, int) { return load<vf>(whole.values + d) * scale; });
+      const float *values = partials[r].values;
+      const float scale = (std::is_same_v<T, Fp8> ? op_.v_scale * kFp8Gain : 1) / partials[r].total;
+      fill(out_[r], cache_.head_dim, [&](int d, int) { return load<vf>(values + d) * scale; });
     }
   }
 
  private:
-  static constexpr int PANELS = panels_for(ROWS), kLine = kPanel * sizeof(T);
+  static constexpr int PANELS = panels_for(ROWS, kFloatSums), kLine = kPanel * sizeof(T);
   static constexpr bool kScaled = std::is_same_v<T, int8_t>;
 
-  // The slot of a token of this segment. Past the sequence's end it is the last one, masked later.
-  Slot<T> slot(int token) const {
-    const int position = std::min(base_ + token, end_[ROWS - 1] - 1);
-    return {cache_, op_.layer, head_, blocks_[position / kBlock]};
+  struct Sequence {
+    const int32_t *blocks;
+    int head, last;
+  };
+
+  Sequence sequence(const Step &step, int task) const {
+    const int tiles = int(step.tiles.size()), sharing = cache_.heads / cache_.kv_heads;
+    const Queries queries = step.tiles[task % tiles];
+    const Row &row = step.rows[(queries.first + queries.count - 1) / sharing];
+    return {row.blocks, task / tiles, row.position};
   }
 
-  // Reading keys fetches the values that `mix` needs, which in turn fetches the next segment's keys.
+  // Past a sequence's end this is its last slot, which is masked later.
+  INLINE Slot<T> slot(const Sequence &in, int position) const {
+    return {cache_, op_.layer, in.head, in.blocks[unsigned(std::min(position, in.last)) / kBlock]};
+  }
+  INLINE Slot<T> slot(int token) const { return slot(own_, base_ + token); }
+
+  // Reading keys fetches the values that `mix` needs, which fetches the keys that come next.
   void score() {
     for (int token = first_ / kStrip * kStrip; token < last_; token += PANELS * kBlock) {
       Panels<PANELS> panels;
@@ -129,7 +143,8 @@ template <class T, int ROWS> class Tile {
     Sums<ROWS, COUNT> sums;
     for (int token = first_ / kBlock * kBlock; token < last_; token += kBlock) {
       const char *values = reinterpret_cast<const char *>(slot(token).values());
-      const char *later_keys = slot(token + kSegment).start;
+      const bool final = base_ + kSegment > own_.last;
+      const char *later_keys = (final ? slot(following_, token) : slot(token + kSegment)).start;
       Panels<COUNT> panels;
       panels.step = kLine;
       for (int p = 0; p < COUNT; p++) {
@@ -137,15 +152,17 @@ template <class T, int ROWS> class Tile {
         panels.next[p] = later_keys + (panel + p) * kBlock * kLine;
       }
       const int from = std::max(first_ - token, 0), to = std::min(last_ - token, kBlock);
-      sums.template add<T>(scores_[0] + token, kSegment, panels, from, to);
+      if (to - from == kBlock)  // the usual case, with bounds that the compiler knows
+        sums.template add<T>(scores_[0] + token, kSegment, panels, 0, kBlock);
+      else
+        sums.template add<T>(scores_[0] + token, kSegment, panels, from, to);
     }
     sums.write(partials->values + panel * kPanel, kPartialStride);
   }
 
   const Op &op_;
   const Cache &cache_;
-  const int head_;
-  const int32_t *blocks_;
+  Sequence own_, following_;
   int begin_[ROWS], end_[ROWS];  // the positions that each query sees
   int base_, first_, last_;      // the segment's start, and the tokens in it that any query sees
   float *out_[ROWS];
@@ -167,7 +184,7 @@ inline void attend(const Op &op, const Cache &cache, const Step &step, Partial *
     const Queries queries = step.tiles[task % tiles];
     with_cache_type(cache.type, [&](auto type) {
       with_rows(queries.count, [&](auto rows) {
-        Tile<decltype(type), decltype(rows)::value> tile(op, cache, step, queries.first, task / tiles);
+        Tile<decltype(type), decltype(rows)::value> tile(op, cache, step, task);
         f(tile, queries.count);
       });
     });

@@ -9,6 +9,7 @@ from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, KvType, output_rows
 from quantkit.kernels.cpu import fusion, library
 from quantkit.kernels.cpu.cache import PagedCache
+from quantkit.kernels.cpu.memory import release_freed
 from quantkit.kernels.cpu.program import Program
 from quantkit.kernels.graph import Graph, trace_body, trace_head
 from quantkit.kernels.optimise import optimise
@@ -77,6 +78,7 @@ class CpuBackend:
         head, body = weights.optimise(trace_head(spec)), weights.optimise(trace_body(spec))
         self._head = Program(head, weights, kernels, MAX_LOGIT_ROWS)
         self._body = Program(body, weights, kernels, MAX_STEP_TOKENS, self._cache)
+        release_freed()
 
     def allocate(self, blocks: int) -> Tensor:
         return self._cache.allocate(blocks)

@@ -1,5 +1,6 @@
 // The C interface. This file is compiled once for each instruction set.
 #include "attention.h"
+#include "ceilings.h"
 #include "linear.h"
 
 #ifdef _OPENMP
@@ -65,6 +66,12 @@ EXPORT int qk_run(const Op *ops, int count, int rows, const Cache *cache, const 
   }
   return 0;
 }
+
+EXPORT int32_t qk_read(const char *data, int64_t bytes, int streams) {
+  return read_streams(data, bytes, streams);
+}
+
+EXPORT int64_t qk_multiply(int64_t steps) { return multiply_in_registers(steps); }
 
 EXPORT int qk_op_bytes() { return sizeof(Op); }
 

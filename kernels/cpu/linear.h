@@ -6,7 +6,7 @@
 // One group of one panel. Lane n of a line holds four inputs of output n, and in int4 four more
 // in its high nibbles. The last line is float32 scales, each with its zero point as its low byte.
 template <int BITS, int G> struct Codes {
-  static constexpr int lines = G * BITS / 32, bytes = (lines + 1) * 64;
+  static constexpr int lines = G * BITS / 32, bytes = (lines + 1) * 64, sums = kSums;
 
   static int64_t panel_bytes(int inputs) { return int64_t(ceil_div(inputs, G)) * bytes; }
   static int units(int inputs) { return ceil_div(inputs, G) * (lines + 1); }
@@ -42,7 +42,8 @@ template <int BITS, int G> struct Codes {
             UNROLL for (int r = 0; r < ROWS; r++) {
               vi four = splat(load<int32_t>(x[r].codes + k + 4 * half));
               UNROLL for (int v = 0; v < V; v++)
-                sums[r][v] = BITS == 4 ? dot4(sums[r][v], w[v], four) : dot8(sums[r][v], w[v], four);
+                sums[r][v] = BITS == 4 ? dot4(sums[r][v], w[v], four)
+                                       : dot8(sums[r][v], w[v], four);
             }
           }
         }
@@ -67,6 +68,8 @@ template <int BITS, int G> struct Codes {
 };
 
 template <class T> struct Floats {
+  static constexpr int sums = kFloatSums;
+
   static int64_t panel_bytes(int inputs) { return int64_t(inputs) * kPanel * sizeof(T); }
   static int units(int inputs) { return inputs; }
 
@@ -94,7 +97,8 @@ inline void finish_strip(const Op &op, int row, int strip, const float *sums) {
   }
 }
 
-template <class Format> void multiply_strip(const Op &op, int strip, int strips, int first, int last) {
+template <class Format>
+void multiply_strip(const Op &op, int strip, int strips, int first, int last) {
   constexpr int kAhead = 2048;
   const int64_t bytes = Format::panel_bytes(op.inputs);
   const int passes = ceil_div(last - first, kRows);
@@ -105,7 +109,7 @@ template <class Format> void multiply_strip(const Op &op, int strip, int strips,
     const int64_t ahead = passes == 1 ? kAhead : bytes + bytes * pass / passes;
     const int rows = std::min(kRows, last - row);
     with_rows(rows, [&](auto count) {
-      constexpr int ROWS = count, PANELS = panels_for(ROWS);
+      constexpr int ROWS = count, PANELS = panels_for(ROWS, Format::sums);
       for (int panel = 0; panel < kStrip / kPanel; panel += PANELS) {
         Panels<PANELS> panels;
         panels.step = step;

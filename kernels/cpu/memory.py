@@ -1,5 +1,6 @@
 """Memory for the kernels: aligned, on huge pages where possible, and untouched until used."""
 
+import ctypes
 import mmap
 from contextlib import suppress
 
@@ -26,6 +27,12 @@ def reserve(size: int) -> Tensor:
     whole = torch.frombuffer(mapping, dtype=torch.uint8)
     start = -whole.data_ptr() % _HUGE_PAGE
     return whole[start : start + size]
+
+
+def release_freed() -> None:
+    """Hand the system what loading has freed, which glibc would keep for the process's life."""
+    with suppress(AttributeError):  # other C libraries do not hold on to it
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Arena:

@@ -15,15 +15,16 @@
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
-// A tile has at most kRows rows, and keeps at most kSums vectors in registers.
+// A tile has at most kRows rows, and keeps at most kSums vectors in registers. Float tiles unpack
+// nothing, which leaves room for kFloatSums.
 #if defined(QK_AVX512)
-constexpr int kLanes = 16, kRows = 8, kSums = 16;
+constexpr int kLanes = 16, kRows = 8, kSums = 16, kFloatSums = 24;
 #elif defined(QK_AVX2)
-constexpr int kLanes = 8, kRows = 4, kSums = 8;
+constexpr int kLanes = 8, kRows = 4, kSums = 8, kFloatSums = 12;
 #elif defined(QK_NEON)
-constexpr int kLanes = 4, kRows = 4, kSums = 16;
+constexpr int kLanes = 4, kRows = 4, kSums = 16, kFloatSums = 24;
 #else
-constexpr int kLanes = 4, kRows = 2, kSums = 8;
+constexpr int kLanes = 4, kRows = 2, kSums = 8, kFloatSums = 8;
 #endif
 
 using vf = float __attribute__((vector_size(4 * kLanes)));

@@ -10,9 +10,9 @@ constexpr int kPanel = 16, kPanelVectors = kPanel / kLanes;
 constexpr int kStrip = 4 * kPanel;  // the columns that a tile covers, in one pass or several
 
 // How many panels fit in the registers beside this many rows.
-constexpr int panels_for(int rows) {
+constexpr int panels_for(int rows, int sums) {
   int panels = kStrip / kPanel;
-  while (panels > 1 && panels * kPanelVectors * rows > kSums) panels /= 2;
+  while (panels > 1 && panels * kPanelVectors * rows > sums) panels /= 2;
   return panels;
 }
 
@@ -41,8 +41,9 @@ template <int ROWS, int PANELS> struct Sums {
 
   // Adds x[r][k] * panel[k] for k from `first` up to `last`.
   template <class T>
-  INLINE void add(const float *x, int64_t stride, const Panels<PANELS> &panels, int first, int last) {
-    for (int64_t k = first; k < last; k++) {
+  INLINE void add(const float *x, int64_t stride, const Panels<PANELS> &panels, int first,
+                  int last) {
+    _Pragma("GCC unroll 2") for (int64_t k = first; k < last; k++) {
       UNROLL for (int p = 0; p < PANELS; p++) prefetch(panels.next[p] + k * panels.step);
       UNROLL for (int v = 0; v < vectors; v++) {
         const T *panel = reinterpret_cast<const T *>(panels.now[v / kPanelVectors]);

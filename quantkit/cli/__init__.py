@@ -1,7 +1,9 @@
 """The `quantkit` command. Each subcommand imports the library only when it runs."""
 
+import os
 import sys
 from importlib import import_module
+from pathlib import Path
 
 import click
 
@@ -42,3 +44,6 @@ def main() -> None:
     MODEL is a name on the Hugging Face Hub, or a folder.
     """
     set_up_logging()
+    # Huge pages for torch's temporaries, whose page faults would otherwise outweigh their sums.
+    if sys.platform == "linux" and Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -40,8 +40,12 @@ def _unpack(words: Tensor, bits: int, columns: int) -> Tensor:
     unsigned = words.reshape(-1).view(torch.uint8)
     if bits == 4:  # spreading nibbles within int16 is several times as fast as interleaving
         wide = unsigned.to(torch.int16)
-        unsigned = wide.bitwise_or_(wide << 4).bitwise_and_(0x0F0F).view(torch.uint8)
-    return (unsigned.view(len(words), -1)[:, :columns] - (1 << bits - 1)).view(torch.int8)
+        for piece in wide.split(1 << 19):  # each stays in cache through its passes
+            piece.bitwise_or_(piece << 4).bitwise_and_(0x0F0F).view(torch.uint8).sub_(8)
+        codes = wide.view(torch.int8)
+    else:
+        codes = (unsigned - 128).view(torch.int8)
+    return codes.view(len(words), -1)[:, :columns].contiguous()
 
 
 def encode(weight: QuantizedWeight) -> dict[str, Tensor]:

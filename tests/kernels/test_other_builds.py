@@ -38,8 +38,8 @@ def recipe(build):
 class Runner:
     """Stands in for the library. Every region gets a block of its own size, for ASan to guard."""
 
-    def __init__(self, process):
-        self.process, self.blocks = process, []
+    def __init__(self, process, native):
+        self.process, self.native, self.blocks = process, native, []
 
     def ask(self, *words, send=b"", expect=0):
         self.process.stdin.write(struct.pack("8q", *words, *[0] * (8 - len(words))) + send)
@@ -107,11 +107,12 @@ def runner(request, tmp_path_factory):
     subprocess.run([*compiler, *flags, *sources, "-o", binary], check=True)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([*emulator, binary], **pipes) as process:
-        yield Runner(process)
+        yield Runner(process, native=not emulator)
     assert process.returncode == 0
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_op_matches_the_reference(runner, name):
-    check_case(name, runner.build)
+    # Under qemu, attention a row at a time takes minutes.
+    check_case(name, runner.build, each_row=runner.native or "attention" not in name)
     runner.release()

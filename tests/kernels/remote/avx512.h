@@ -7,11 +7,11 @@
 
 #define LANES(type, value) ({ type out; for (int i = 0; i < 16; i++) out[i] = (value); out; })
 
-inline __v16si dpbusd(__v16si sums, __v64qu a, __v64qs b) {
+inline __v16si dpbusd(__v16si sums, __v64qu a, __v64qi b) {
   for (int i = 0; i < 64; i++) sums[i / 4] += a[i] * b[i];
   return sums;
 }
-#define _mm512_dpbusd_epi32(sums, a, b) dpbusd(__v16si(sums), __v64qu(a), __v64qs(b))
+#define _mm512_dpbusd_epi32(sums, a, b) dpbusd(__v16si(sums), __v64qu(a), __v64qi(b))
 #define _mm512_fmadd_ps(a, b, c) LANES(__v16sf, std::fma(a[i], b[i], c[i]))
 #define _mm512_cvtph_ps(x) LANES(__v16sf, _cvtsh_ss(__v16hu(x)[i]))
 #define _mm512_cvtepi8_epi32(x) LANES(__v16si, __v16qs(x)[i])

@@ -1,0 +1,54 @@
+"""This CPU's two limits: bytes read from memory, and int8 multiply-adds, each a second."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_int, c_int64, c_void_p
+from dataclasses import dataclass
+
+from quantkit.kernels.cpu import library
+from quantkit.kernels.cpu.memory import reserve
+from quantkit.kernels.cpu.threads import default_threads
+
+_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_per_second: float
+    multiply_adds_per_second: float
+
+
+def _best_rate(threads: int, work: Callable[[int], float]) -> float:
+    """`work(thread)` releases the GIL, and returns how much it did."""
+    rates = []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(5):
+            start = time.perf_counter()
+            rates.append(sum(pool.map(work, range(threads))) / (time.perf_counter() - start))
+    return max(rates)
+
+
+def measure_ceilings() -> Ceilings:
+    kernels, threads = library.load(library.available()[0]), default_threads()
+    kernels.qk_read.argtypes = (c_void_p, c_int64, c_int)
+    kernels.qk_multiply.argtypes, kernels.qk_multiply.restype = (c_int64,), c_int64
+    data, share = reserve(_BYTES).fill_(1), _BYTES // threads // 64 * 64
+
+    def read_rate(streams: int) -> float:
+        def read(thread: int) -> float:
+            kernels.qk_read(data.data_ptr() + thread * share, share, streams)
+            return share
+
+        return _best_rate(threads, read)
+
+    return Ceilings(
+        max(map(read_rate, (1, 2, 4, 8))),
+        _best_rate(threads, lambda _: kernels.qk_multiply(30_000_000)),
+    )
+
+
+if __name__ == "__main__":
+    found = measure_ceilings()
+    print(f"memory: {found.bytes_per_second / 1e9:.1f} GB/s")
+    print(f"int8: {found.multiply_adds_per_second / 1e9:.0f} G multiply-adds/s")

@@ -1,0 +1,193 @@
+"""Time `quantkit serve` from a client's side, beside any other OpenAI-compatible servers.
+
+    python benchmarks/speed.py MODEL \
+        --peer 'llama.cpp=llama-server -m model-q4_0.gguf -c 4096 -np {clients} --port {port}'
+
+Servers take turns, one running at a time, and each keeps its best round. Prompts are fresh random
+token ids, so that no cache helps. A peer must take token ids and `ignore_eos`.
+"""
+
+import argparse
+import json
+import random
+import shlex
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from itertools import groupby
+from pathlib import Path
+from urllib.request import Request, urlopen
+
+from ceilings import Ceilings, measure_ceilings
+from rich.console import Console
+from rich.table import Table
+
+from quantkit.kernels.cpu.backend import ServedWeights
+from quantkit.kernels.cpu.packing import kernel_group
+from quantkit.models.model import Model
+from quantkit.models.spec import Projection
+
+
+@dataclass(frozen=True)
+class Case:
+    clients: int
+    prompt: int
+    output: int
+
+
+CASES = {
+    "prefill": Case(1, 256, 1),  # prompt tokens a second
+    "decode": Case(1, 4, 65),  # tokens a second after the first
+    "deep": Case(1, 2048, 33),
+    "batch": Case(16, 128, 64),  # all tokens a second, in and out
+}
+
+
+class Client:
+    def __init__(self, port: int, vocabulary: int) -> None:
+        self._url, self._ids = (
+            f"http://127.0.0.1:{port}/v1",
+            range(vocabulary // 8, vocabulary // 2),
+        )
+        with urlopen(f"{self._url}/models", timeout=10) as reply:
+            self._model = json.load(reply)["data"][0]["id"]
+
+    def complete(self, case: Case) -> tuple[float, float]:
+        """Seconds to the first token, and from there to the last."""
+        body = {
+            "model": self._model,
+            "prompt": random.choices(self._ids, k=case.prompt),
+            "max_tokens": case.output,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        headers = {"Content-Type": "application/json"}
+        request = Request(f"{self._url}/completions", json.dumps(body).encode(), headers)
+        start = time.perf_counter()
+        with urlopen(request, timeout=900) as reply:
+            events = [(time.perf_counter(), line) for line in reply if line.startswith(b"data: {")]
+        written = json.loads(events[-1][1][6:])["usage"]["completion_tokens"]
+        if written != case.output:
+            sys.exit(f"The server wrote {written} tokens, not the {case.output} asked for.")
+        return events[0][0] - start, events[-1][0] - events[0][0]
+
+    def rate(self, case: Case) -> float:
+        if case.clients == 1:
+            first, rest = self.complete(case)
+            return case.prompt / first if case.output == 1 else (case.output - 1) / rest
+        start = time.perf_counter()
+        with ThreadPoolExecutor(case.clients) as pool:
+            list(pool.map(self.complete, [case] * case.clients))
+        return case.clients * (case.prompt + case.output) / (time.perf_counter() - start)
+
+
+@contextmanager
+def serving(command: str, clients: int, vocabulary: int) -> Iterator[Client]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    words = shlex.split(command.replace("{port}", str(port)).replace("{clients}", str(clients)))
+    with tempfile.TemporaryFile() as log, subprocess.Popen(words, stdout=log, stderr=log) as server:
+        try:
+            client = None
+            while client is None:
+                if server.poll() is not None:
+                    log.seek(0)
+                    sys.exit(f"{command} ended:\n{log.read().decode(errors='replace')[-2000:]}")
+                time.sleep(0.2)
+                with suppress(OSError):  # until it has loaded
+                    candidate = Client(port, vocabulary)
+                    candidate.complete(Case(1, 32, 4))
+                    client = candidate
+            yield client
+        finally:
+            server.terminate()
+
+
+def ceiling_rates(model: Model, ceilings: Ceilings) -> dict[str, float]:
+    """Each case's rate if its steps took no longer than their reads or their linear layers."""
+    spec, weights = model.spec, ServedWeights(model)
+
+    def size(layer: Projection) -> float:
+        scheme, each = weights.scheme(layer), float(spec.dtype.itemsize)
+        if scheme:
+            scales = 4 / kernel_group(scheme, layer.inputs) if scheme.kind == "int" else 0
+            each = scheme.bits / 8 + scales
+        return each * layer.inputs * layer.outputs
+
+    body = [layer for site in spec.sites for layer in site.projections]
+    weight_bytes = sum(map(size, [*body, spec.head.projection]))
+    kv_bytes = sum(2 * sum(attention.widths[1:]) for attention in spec.attentions)
+    products = sum(layer.inputs * layer.outputs for layer in body)
+
+    def step(rows: int, outputs: int, cached: int) -> float:
+        multiplying = rows * products + outputs * spec.width * spec.vocabulary
+        reading = (weight_bytes + cached * kv_bytes) / ceilings.bytes_per_second
+        return max(reading, multiplying / ceilings.multiply_adds_per_second)
+
+    rates = {}
+    for name, (n, prompt, output) in ((k, asdict(case).values()) for k, case in CASES.items()):
+        first = step(n * prompt, n, 0)
+        rest = sum(step(n, n, n * (prompt + i)) for i in range(1, output))
+        single = prompt / first if output == 1 else (output - 1) / rest
+        rates[name] = single if n == 1 else n * (prompt + output) / (first + rest)
+    return rates
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", help="a checkpoint for quantkit")
+    parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3, help="a round takes their median")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rates here")
+    options = parser.parse_args()
+
+    model = Model(options.model)
+    ours = shlex.join(
+        [sys.executable, "-m", "quantkit", "serve", options.model, "--port", "{port}"]
+    )
+    commands = {"quantkit": ours} | dict(peer.split("=", 1) for peer in options.peer)
+    best = {server: dict.fromkeys(options.cases, 0.0) for server in commands}
+    seen = []
+    for _ in range(options.rounds):
+        seen.append(measure_ceilings())
+        for server, command in commands.items():
+            for clients, names in groupby(options.cases, lambda name: CASES[name].clients):
+                with serving(command, clients, model.spec.vocabulary) as client:
+                    for name in names:
+                        rates = [client.rate(CASES[name]) for _ in range(options.repeats)]
+                        print(server, name, *(f"{rate:.1f}" for rate in rates), file=sys.stderr)
+                        best[server][name] = max(best[server][name], statistics.median(rates))
+
+    ceilings = Ceilings(*map(max, zip(*(asdict(each).values() for each in seen), strict=True)))
+    limits = ceiling_rates(model, ceilings)
+    table = Table("tokens/s", *options.cases, box=None)
+    for server, found in best.items():
+        table.add_row(server, *(f"{rate:.1f}" for rate in found.values()))
+    table.add_row(
+        "share of ceiling", *(f"{r / limits[c]:.0%}" for c, r in best["quantkit"].items())
+    )
+    Console(markup=False).print(
+        table,
+        f"Ceilings: {ceilings.bytes_per_second / 1e9:.1f} GB/s, and "
+        f"{ceilings.multiply_adds_per_second / 1e9:.0f} G int8 multiply-adds/s.",
+    )
+    if options.json:
+        options.json.write_text(json.dumps({"rates": best, "ceilings": asdict(ceilings)}, indent=2))
+
+
+if __name__ == "__main__":
+    main()
