@@ -44,16 +44,16 @@ def kernel_group(scheme: Scheme, inputs: int) -> int:
 
 def _in_strips(x: Tensor, gated: bool) -> Tensor:
     """[outputs, ...] as [strips, 64, ...], padded. A gated strip is 32 gates and their ups."""
-    halves = x.unflatten(0, (2 if gated else 1, -1))
+    halves = torch.unflatten(x, 0, (2 if gated else 1, -1))
     width = STRIP // len(halves)
     if missing := -halves.shape[1] % width:
         halves = torch.cat([halves, halves.new_zeros(len(halves), missing, *x.shape[1:])], 1)
-    return halves.unflatten(1, (-1, width)).transpose(0, 1).flatten(1, 2)
+    return torch.unflatten(halves, 1, (-1, width)).transpose(0, 1).flatten(1, 2)
 
 
 def _in_panels(x: Tensor, gated: bool) -> Tensor:
     """[outputs, ...] as [4, strips, ..., 16]."""
-    return _in_strips(x, gated).unflatten(1, (-1, PANEL)).transpose(0, 1).movedim(2, -1)
+    return torch.unflatten(_in_strips(x, gated), 1, (-1, PANEL)).transpose(0, 1).movedim(2, -1)
 
 
 def _pack_codes(weight: QuantizedWeight, group: int, gated: bool, arena: Arena) -> Tensor:

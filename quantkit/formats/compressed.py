@@ -151,7 +151,8 @@ def _unsupported(what: str) -> QuantkitError:
 
 
 def _read_scheme(group: Mapping[str, Any], stored_as: str | None) -> Scheme:
-    weights, inputs = group.get("weights") or {}, group.get("input_activations")
+    weights: Any = group.get("weights") or {}
+    inputs = group.get("input_activations")
     kind, bits, strategy = weights.get("type"), weights.get("num_bits"), weights.get("strategy")
     if (kind, bits) not in {("int", 4), ("int", 8), ("float", 8)}:
         raise _unsupported(f"{bits}-bit {kind} weights")
