@@ -1,8 +1,9 @@
 """How much a change to each site's weights would move the model's predictions.
 
 To second order, the KL divergence is half the mean of (gradient . change in output)^2, with
-the gradient of the log-probability of tokens drawn from the model itself. One backward pass
-gives that for every site, and it too holds one sublayer at a time.
+the gradient of the log-probability of tokens drawn from the model itself, if errors at
+different tokens are taken to be independent. One backward pass gives that for every site, and it
+too holds one sublayer at a time.
 """
 
 from collections.abc import Callable, Sequence

@@ -48,6 +48,11 @@ def _emphasis(normed_next: Tensor, batch: Batch[Tensor]) -> Tensor:
     return torch.cat(capped).rsqrt()[:, None]
 
 
+def relative_error(actual: Tensor, exact: Tensor) -> float:
+    """The mean over tokens, so that a huge one counts no more than the others."""
+    return float(((actual - exact).norm(dim=1) / exact.norm(dim=1).clamp(min=1e-20)).mean())
+
+
 class KvRanges(ReferenceOps):
     """Notes max |x| of each channel that would go into the KV cache."""
 
@@ -163,7 +168,7 @@ class Walk:
         hidden, output = hidden[: len(row.tokens)], output[: len(row.tokens)]
         batch = pack([row], self.device)
         added = forward.run_sublayers(self._ops(original), [self._sublayer], hidden, batch) - hidden
-        return ((output - added).norm(dim=1) / added.norm(dim=1).clamp(min=1e-20)).mean().item()
+        return relative_error(output, added)
 
     def _first_half(self, ops: ReferenceOps, hidden: Tensor, batch: Batch[Tensor]) -> Tensor:
         sublayer = self._sublayer

@@ -53,6 +53,7 @@ class SchemeSettings(Settings):
 
     @model_validator(mode="after")
     def _storable(self) -> Self:
+        needs: dict[str, list[object]]
         needs = {"bits": [8], "symmetric": [True], "group_size": ["row", "auto"]}
         for key, allowed in needs.items() if self.by_row else ():
             if getattr(self, key) not in allowed:

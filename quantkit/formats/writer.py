@@ -65,7 +65,7 @@ def write_weights(
     if len(shards) == 1:
         write_shard(folder / WEIGHTS, files, names)
         return
-    homes = {}
+    homes: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         home = f"model-{number:05}-of-{len(shards):05}.safetensors"
         write_shard(folder / home, files, shard)

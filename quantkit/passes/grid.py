@@ -29,7 +29,7 @@ def nearest_(steps: Tensor, scheme: Scheme, low: Tensor, high: Tensor) -> Tensor
 
 
 def in_groups(weight: Tensor, scheme: Scheme) -> Tensor:
-    return weight.unflatten(-1, (-1, scheme.group_size or weight.shape[-1]))
+    return torch.unflatten(weight, -1, (-1, scheme.group_size or weight.shape[-1]))
 
 
 @dataclass(frozen=True)

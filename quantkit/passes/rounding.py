@@ -37,7 +37,7 @@ class Gptq(Pass):
     stage: ClassVar = Stage.ROUND
     detail: ClassVar = Detail.HESSIAN
 
-    damping: float = Field(0.01, ge=0, le=100)  # of the mean of the Hessian's diagonal
+    damping: float = Field(default=0.01, ge=0, le=100)  # of the mean of the Hessian's diagonal
     act_order: bool = True
 
     def apply(self, problem: Problem) -> None:

@@ -11,16 +11,12 @@ from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.writer import copy_side_files, write_shard, write_weights
 from quantkit.models.model import FORMAT_VERSION, SIDE_FILE, Model
 from quantkit.pipeline.layers import Layers
-from quantkit.pipeline.plan import HEAD, Plan
+from quantkit.pipeline.plan import HEAD, Plan, name_some
 
 _log = logging.getLogger(__name__)
 # A safetensors file, named so that loaders which take every *.safetensors pass it by.
 SCALES_FILE = "quantkit.scales"
 _DERIVED = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")  # buffers of old models
-
-
-def _name_some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _foreign_modules(model: Model, names: list[str]) -> list[str]:
@@ -46,9 +42,9 @@ def assemble(
     dropped = [name for name in stored if name == tied_head or _DERIVED.search(name)]
     foreign = [name for name in stored if name not in known and name not in dropped]
     if dropped:
-        _log.info(f"Dropped {_name_some(dropped)}, which loaders derive from the config.")
+        _log.info(f"Dropped {name_some(dropped)}, which loaders derive from the config.")
     if foreign:
-        _log.info(f"Copied {_name_some(foreign)} unquantized: the language model has no such part.")
+        _log.info(f"Copied {name_some(foreign)} unquantized: the language model has no such part.")
 
     rewritten = TensorFiles(layers.weight_files).entries
     replaced = {model.stored_name(f"{module}.weight") for module in plan.schemes}

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -109,9 +109,9 @@ def _select(spec: ModelSpec, patterns: Iterable[str], key: str) -> set[str]:
     return selected
 
 
-def _name_some(sites: list[Site]) -> str:
-    more = f" and {len(sites) - 3} more" if len(sites) > 3 else ""
-    return ", ".join(site.name for site in sites[:3]) + more
+def name_some(things: Sequence[Site | str]) -> str:
+    names = (thing if isinstance(thing, str) else thing.name for thing in things[:3])
+    return ", ".join(names) + (f" and {len(things) - 3} more" if len(things) > 3 else "")
 
 
 def _fit(settings: SchemeSettings, sites: list[Site]) -> Scheme:
@@ -125,7 +125,7 @@ def _fit(settings: SchemeSettings, sites: list[Site]) -> Scheme:
         fix = f"Set --group-size to {' or '.join(map(str, fitting))}, which fits every layer."
         raise QuantkitError(
             f"The group size {size} does not divide the {alike[0].inputs} inputs of "
-            f"{_name_some(alike)}. "
+            f"{name_some(alike)}. "
             + (fix if fitting else "No size does: set `group_size: row` in a recipe file.")
         )
     return Scheme(
@@ -142,21 +142,22 @@ def _assign(spec: ModelSpec, recipe: RecipeSettings) -> dict[str, Scheme]:
         chosen |= dict.fromkeys(sites, override.scheme)
         if partly := [s for s in sites if any(p.name not in selected for p in s.projections)]:
             _log.warning(
-                f"An override names only part of {_name_some(partly)}. "
+                f"An override names only part of {name_some(partly)}. "
                 "Servers fuse the layers of a site, so it applies to all of them."
             )
     wanted: dict[SchemeSettings, list[Site]] = {}
     for site, settings in chosen.items():
         if settings and any(p.name not in ignored for p in site.projections):
             wanted.setdefault(settings, []).append(site)
-    schemes, split = {}, []
+    schemes: dict[str, Scheme] = {}
+    split = []
     for settings, sites in wanted.items():
         scheme = _fit(settings, sites)
         schemes |= {p.name: scheme for s in sites for p in s.projections if p.name not in ignored}
         split += [site for site in sites if any(p.name in ignored for p in site.projections)]
     if split:
         _log.warning(
-            f"`ignore` leaves only part of {_name_some(split)} in float. vLLM and other servers "
+            f"`ignore` leaves only part of {name_some(split)} in float. vLLM and other servers "
             "fuse q/k/v and gate/up, and will refuse this checkpoint. Ignore the whole site."
         )
     if (recipe.scheme or recipe.overrides) and not schemes:
@@ -185,7 +186,7 @@ def make_plan(model: Model, recipe: RecipeSettings) -> Plan:
         plan = replace(plan, spare_bits=spare)
     unscaled = [sub.linear_out for sub in spec.sublayers if not RowFold.possible(sub)]
     if Stage.SCALE in stages and unscaled:
-        _log.info(f"{_name_some(unscaled)} get no channel scales: none can pass the activation.")
+        _log.info(f"{name_some(unscaled)} get no channel scales: none can pass the activation.")
     if spec.family == "gpt2" and plan.schemes:
         _log.warning(
             "Stock transformers cannot load a quantized GPT-2: it silently gives packed layers "

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quantkit.calibration.statistics import Statistics
-from quantkit.calibration.walk import Walk
+from quantkit.calibration.walk import Walk, relative_error
 from quantkit.errors import QuantkitError
 from quantkit.formats import compressed
 from quantkit.formats.weight import FP8_MAX, QuantizedWeight
@@ -54,7 +54,7 @@ class SublayerJob:
                     "Copy or download the model again."
                 )
         norm = NormFold(sublayer.norm, changed, self.dtype)
-        self._solve(sublayer.linear_in, walk and walk.inputs(original), norm)
+        self._solve(sublayer.linear_in, walk.inputs(original) if walk else None, norm)
         rows = RowFold(sublayer, changed, self.dtype)
         statistics, cached = walk.inner(original, changed) if walk else (None, None)
         fold = rows if RowFold.possible(sublayer) else None
@@ -133,9 +133,8 @@ class SublayerJob:
         statistics, scheme = problem.statistics, weight.scheme
         scale = self._scale(statistics.peak / problem.scales, scheme.code_range[1])
         x = statistics.sample / problem.scales
-        lost = (round_to_8_bits(x, scheme.kind, scale) - x).norm(dim=1)
-        error = lost / x.norm(dim=1).clamp(min=1e-20)
-        self.outcome.static_errors[problem.name] = error.mean().item()
+        error = relative_error(round_to_8_bits(x, scheme.kind, scale), x)
+        self.outcome.static_errors[problem.name] = error
         return scale
 
     def _float_tensors(self, weights: Weights) -> dict[str, Tensor]:

@@ -1,0 +1,272 @@
+import errno
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+import pytest
+import torch
+from checkpoints import INT4, logits, rewrite
+from click.testing import CliRunner
+from tiny import save_tiny
+from torch.profiler import ProfilerActivity, profile
+
+from quantkit import QuantkitError, Recipe, quantize
+from quantkit.cli import main
+from quantkit.formats import writer
+from quantkit.models.model import Model
+from quantkit.pipeline import run
+
+
+class Stop(Exception):
+    pass
+
+
+def stop_at(sublayer):
+    def progress(stage, done, total):
+        if (stage, done) == ("Quantizing", sublayer):
+            raise Stop
+
+    return progress
+
+
+def steps_of(convert, *args, **options):
+    """The sublayers that a run works on, and its output."""
+    seen = []
+    out = convert(*args, **options, progress=lambda *report: seen.append(report))
+    return [done for stage, done, total in seen if stage == "Quantizing" and done < total], out
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def command(*words):
+    return CliRunner().invoke(main, ["quantize", *map(str, words)], catch_exceptions=False)
+
+
+@pytest.fixture(autouse=True)
+def restore_logging(monkeypatch):
+    """The command installs a handler, which would outlive the test."""
+    monkeypatch.setattr("quantkit.cli.set_up_logging", lambda: None)
+
+
+@pytest.fixture
+def config_only(tiny, tmp_path):
+    """No weights, so a check that ever moves after loading fails with another message."""
+    ignore = shutil.ignore_patterns("*.safetensors")
+    return shutil.copytree(tiny(), tmp_path / "config-only", ignore=ignore)
+
+
+def test_the_command_writes_its_own_data_a_verdict_and_a_card(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = json.loads(command(tiny(), "--samples", 4, "--seq-len", 48, "--json").stdout)
+    out = tmp_path / f"{tiny().name}-int4"
+    assert list(tmp_path.iterdir()) == [out]
+    assert result["calibration_tokens"] == 4 * 48
+    assert result["output_bytes"] == (out / "model.safetensors").stat().st_size
+    assert 0 < result["kl"] < 0.2 < result["top1"] < 1
+    card, side = (out / "README.md").read_text(), json.loads((out / "quantkit.json").read_text())
+    assert f"{result['kl']:.4f}" in card
+    assert side["data"]["sha256"] in card
+    assert (out / "error-by-sublayer.png").exists()
+
+
+def test_the_recorded_recipe_repeats_the_run(convert, tiny):
+    first = convert(tiny(), "mixed", bits=5, group_size=32, kv="fp8")
+    recipe = Recipe(**json.loads((first / "quantkit.json").read_text())["recipe"])
+    assert contents(convert(tiny(), recipe)) == contents(first)
+
+
+def test_a_seed_decides_the_output_and_no_random_state_is_touched(tiny, tmp_path):
+    def states():
+        return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+
+    def weights(name, seed):
+        out = quantize(tiny(), "mixed", out=tmp_path / name, samples=2, seq_len=32, seed=seed).out
+        return (out / "model.safetensors").read_bytes()
+
+    tiny()
+    before = states()
+    assert weights("first", 0) == weights("again", 0) != weights("other", 1)
+    assert states() == before
+
+
+@pytest.mark.parametrize("recipe", ["rtn", "mixed", "smoothquant-static"])
+def test_a_stopped_run_resumes_to_the_same_bytes(convert, tiny, tmp_path, recipe):
+    out = tmp_path / "out"
+    with pytest.raises(Stop):
+        convert(tiny(), recipe, out=out, progress=stop_at(2))
+    assert not out.exists()
+    with pytest.raises(QuantkitError, match="has no config"):
+        Model(tmp_path / "out.partial")
+    assert steps_of(convert, tiny(), recipe, out=out)[0] == [2, 3]
+    assert contents(out) == contents(convert(tiny(), recipe))
+    assert not (tmp_path / "out.partial").exists()
+
+
+def test_a_killed_process_resumes_without_writing_its_text_again(
+    convert, tiny, tmp_path, monkeypatch
+):
+    script = f"""
+import os, quantkit
+def progress(*report):
+    if report[:2] == ("Quantizing", 3):
+        os.kill(os.getpid(), {signal.SIGKILL.value})
+quantkit.quantize({str(tiny())!r}, out="out", samples=8, seq_len=64, threads=1, progress=progress)
+"""
+    killed = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=False)
+    assert killed.returncode == -signal.SIGKILL
+    unbroken = convert(tiny(), data=None, threads=1)
+    monkeypatch.setattr(run, "write_samples", None)
+    steps, out = steps_of(convert, tiny(), data=None, threads=1, out=tmp_path / "out")
+    assert steps == [3]
+    assert contents(out) == contents(unbroken)
+
+
+def test_a_full_disk_during_the_save_loses_no_work(convert, tiny, tmp_path, monkeypatch):
+    def write_part(path, *args):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    out = tmp_path / "out"
+    with monkeypatch.context() as patch:
+        patch.setattr(writer, "write_shard", write_part)
+        with pytest.raises(QuantkitError, match=r"No space left.*repeat the command"):
+            convert(tiny(), out=out)
+    assert not list(tmp_path.rglob("config.json"))
+    assert steps_of(convert, tiny(), out=out)[0] == []
+    assert contents(out) == contents(convert(tiny()))
+
+
+@pytest.mark.parametrize("change", ["options", "data", "weights", "damage"])
+def test_stale_or_damaged_work_is_never_reused(convert, tmp_path, text, change):
+    source, out = save_tiny(tmp_path / "source"), tmp_path / "out"
+    options = {"data": shutil.copy(text, tmp_path)}
+    with pytest.raises(Stop):
+        convert(source, out=out, progress=stop_at(2), **options)
+    if change == "options":
+        options["group_size"] = 32
+    elif change == "data":
+        (tmp_path / text.name).write_text(text.read_text().replace("model", "layer"))
+    elif change == "weights":
+        rewrite(source, lambda stored: stored["model.layers.0.mlp.up_proj.weight"].neg_())
+    else:
+        os.truncate(next(tmp_path.rglob("*.activations")), 100)
+    assert steps_of(convert, source, out=out, **options)[0] == [0, 1, 2, 3]
+    assert contents(out) == contents(convert(source, **options))
+
+
+def test_two_runs_cannot_share_an_output(convert, tiny, tmp_path):
+    def start_another(*report):
+        with pytest.raises(QuantkitError, match="Another run is writing"):
+            convert(tiny(), "rtn", out=tmp_path / "out")
+
+    assert logits(convert(tiny(), out=tmp_path / "out", progress=start_another)).isfinite().all()
+
+
+def test_an_empty_folder_is_filled_where_it_is(convert, tiny, tmp_path, monkeypatch):
+    expected = contents(convert(tiny(), "rtn"))
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    with pytest.raises(Stop):
+        convert(tiny(), "rtn", out=".", progress=stop_at(1))
+    assert steps_of(convert, tiny(), "rtn", out=".")[0] == [1, 2, 3]
+    assert contents(tmp_path / "here") == expected
+
+
+@pytest.mark.parametrize("recipe", ["int4", "rtn"])
+def test_memory_does_not_grow_with_depth(convert, tmp_path, recipe):
+    def peak(layers):
+        source = save_tiny(tmp_path / f"source-{layers}", num_hidden_layers=layers)
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+            convert(source, recipe, samples=2, bits=4.5)
+        events = [e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
+        sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+        mapping = (source / "model.safetensors").stat().st_size  # address space, not memory
+        return np.cumsum([size for size in sizes if abs(size) != mapping]).max()
+
+    assert peak(12) < 1.1 * peak(2)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--group-size", 128], "128 does not divide the 64 inputs of layers.0.qkv, layers.0.o"),
+        (["--group-size", 128], "Set --group-size to 64 or 32"),
+        (["--group-size", 16], "Use a multiple of 32"),
+        (["--group-size", 0], "Use a multiple of 32"),
+        (["--bits", 3], "should be greater than or equal to 4"),
+        (["-r", "fp8", "--bits", 5], "needs a 4-bit scheme"),
+        (["-r", "absent.yaml"], "neither a built-in recipe nor a file"),
+        (["--samples", 0], "hold no text"),
+        (["--data", "./absent.txt"], "absent.txt"),
+        (["--column", "text"], "Give --data too"),
+        (["--device", "tpu"], "There is no device 'tpu'"),
+        (["-o", "config-only"], "already exists and is not an empty folder"),
+        (["-o", "config-only/config.json"], "already exists and is not an empty folder"),
+        (["-o", "config-only/config.json/out"], "Cannot write to"),
+        (["--samples", 10**10], "Free some space"),
+        ([], "has no model.safetensors"),
+    ],
+)
+def test_mistakes_stop_the_command_before_any_work(config_only, monkeypatch, words, message):
+    monkeypatch.chdir(config_only.parent)
+    before = contents(config_only)
+    result = command(config_only, *words)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+    assert list(config_only.parent.iterdir()) == [config_only]
+    assert contents(config_only) == before
+
+
+def test_an_unwritable_output_fails_at_the_start(convert, config_only, monkeypatch):
+    def refuse(**options):  # permission bits do not stop root, who often runs the tests
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
+    with pytest.raises(QuantkitError, match=r"Cannot write to .*: Permission denied"):
+        convert(config_only)
+
+
+def test_someone_elses_folder_is_not_taken_for_work(convert, tiny, tmp_path):
+    (tmp_path / "out.partial").mkdir()
+    (tmp_path / "out.partial/notes").write_text("mine")
+    with pytest.raises(QuantkitError, match="holds other files"):
+        convert(tiny(), out=tmp_path / "out")
+    assert contents(tmp_path / "out.partial") == {"notes": b"mine"}
+
+
+def test_bad_sources_are_refused(convert, tiny, tmp_path):
+    with pytest.raises(QuantkitError, match="already quantized"):
+        convert(convert(tiny(), "rtn"))
+    source, name = save_tiny(tmp_path / "source"), "model.layers.0.mlp.up_proj.weight"
+    rewrite(source, lambda stored: stored[name][3, 3].fill_(torch.nan))
+    with pytest.raises(QuantkitError, match=f"{name} in .* holds NaN"):
+        convert(source, "rtn")
+    os.truncate(source / "model.safetensors", 100_000)
+    with pytest.raises(QuantkitError, match="truncated"):
+        convert(source, "rtn")
+
+
+def test_patterns_are_checked_before_the_weights_load(convert, config_only, caplog):
+    with pytest.raises(QuantkitError, match=r"'donw_proj' .* no linear layer.* is down_proj"):
+        convert(config_only, Recipe(scheme=INT4, ignore=["donw_proj"]))
+    with pytest.raises(QuantkitError, match="has no model"):
+        convert(config_only, Recipe(scheme=INT4, ignore=["k_proj"]))
+    assert "only part of layers.0.qkv, layers.1.qkv in float" in caplog.text
+
+
+@pytest.mark.parametrize("recipe", ["int4", "mixed", "smoothquant-static", "kv-fp8"])
+def test_a_dry_run_predicts_the_size_from_the_config(convert, tiny, config_only, tmp_path, recipe):
+    words = [config_only, "-r", recipe, "-o", tmp_path / "new", "--dry-run"]
+    assert "Peak memory" in command(*words).stdout
+    predicted = json.loads(command(*words, "--json").stdout)["output_bytes"]
+    assert list(tmp_path.iterdir()) == [config_only]
+    size = (convert(tiny(), recipe) / "model.safetensors").stat().st_size
+    assert predicted == pytest.approx(size, rel=0.06)

@@ -1,0 +1,97 @@
+import pytest
+import torch
+from tiny import random_tokens
+from transformers import AutoModelForCausalLM
+
+from quantkit.calibration.sensitivity import measure_sensitivity
+from quantkit.calibration.statistics import Detail
+from quantkit.calibration.walk import Walk
+from quantkit.models.model import Model
+from quantkit.progress import silent
+
+CPU = torch.device("cpu")
+EOS = 2  # also the pad token
+ROWS = [[*random_tokens(4, 1), EOS], [EOS, *random_tokens(39, 2)], random_tokens(200, 3)]
+
+
+def gather(folder, rows, work, detail=Detail.HESSIAN, **options):
+    """The statistics of every site of the float model, by the name of its first layer."""
+    model, found = Model(folder), {}
+    walk = Walk(model, rows, detail, work, CPU, **options)
+    walk.start()
+    for sublayer in model.spec.sublayers:
+        weights = model.load(sublayer)
+        found[sublayer.linear_in.projections[0].name] = walk.inputs(weights)
+        found[sublayer.linear_out.projections[0].name] = walk.inner(weights, weights)[0]
+        assert walk.advance(weights, weights, torch.ones(1)) < 1e-5
+    return found
+
+
+@torch.no_grad()
+def padded_inputs(folder, names, side):
+    """What transformers feeds each layer in one padded batch, less the pads."""
+    model, seen = AutoModelForCausalLM.from_pretrained(folder).eval(), {}
+
+    def padded(rows, value):
+        rows = [torch.tensor(row) for row in rows]
+        return torch.nn.utils.rnn.pad_sequence(rows, True, value, side)
+
+    mask = padded([[1] * len(row) for row in ROWS], 0)
+    for name in names:
+        model.get_submodule(name).register_forward_pre_hook(
+            lambda _, args, name=name: seen.update({name: args[0][mask.bool()]})
+        )
+    positions = padded([list(range(len(row))) for row in ROWS], 0)
+    model(padded(ROWS, EOS), attention_mask=mask, position_ids=positions)
+    return seen
+
+
+@pytest.mark.parametrize(("slice_tokens", "side"), [(1, "left"), (1024, "right")])
+@pytest.mark.parametrize("variant", ["llama", "gemma3", "gpt2"])
+def test_statistics_count_every_token_and_no_pad(tiny, tmp_path, variant, slice_tokens, side):
+    found = gather(tiny(variant), ROWS, tmp_path, slice_tokens=slice_tokens)
+    for name, x in padded_inputs(tiny(variant), found, side).items():
+        assert found[name].tokens == 245
+        torch.testing.assert_close(found[name].hessian(), x.T @ x, atol=1e-2, rtol=1e-3)
+        torch.testing.assert_close(found[name].peak, x.abs().amax(0), atol=1e-4, rtol=1e-3)
+        torch.testing.assert_close(found[name].magnitude, x.abs().sum(0), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("changed", range(3))
+def test_every_row_reaches_every_site(tiny, tmp_path, changed):
+    rows = [[*row[:-1], 77] if i == changed else row for i, row in enumerate(ROWS)]
+    before, after = (gather(tiny(), given, tmp_path) for given in (ROWS, rows))
+    assert not any(torch.allclose(before[name].hessian(), after[name].hessian()) for name in before)
+
+
+@pytest.mark.parametrize("variant", ["llama-mqa-bias", "gemma3", "gpt2"])
+def test_with_nothing_quantized_the_weights_already_meet_their_targets(tiny, tmp_path, variant):
+    model = Model(tiny(variant))
+    whole = gather(tiny(variant), ROWS, tmp_path, Detail.FLOAT_OUTPUTS)
+    apart = gather(tiny(variant), ROWS, tmp_path, Detail.FLOAT_OUTPUTS, slice_tokens=1)
+    for sublayer in model.spec.sublayers:
+        [projection] = sublayer.linear_out.projections
+        expected = model.linear(projection).dense @ whole[projection.name].hessian()
+        for found in (whole, apart):
+            assert found[projection.name].cross.dist(expected) < 1e-4 * expected.norm()
+
+
+def test_sensitivity_predicts_the_divergence_that_transformers_measures(tiny, tmp_path):
+    def change(projection, weight):
+        return 0.005 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+
+    model, rows = Model(tiny()), [random_tokens(64, seed) for seed in range(32)]
+    options = {"seed": 0, "folder": tmp_path, "device": CPU, "progress": silent}
+    predicted = measure_sensitivity(model, rows, change, **options)
+    oracle = AutoModelForCausalLM.from_pretrained(tiny()).requires_grad_(False)
+    p = oracle(torch.tensor(rows)).logits.double().log_softmax(-1)
+    for site in model.spec.sites[-3:]:  # after the last attention, where no tokens interact
+        weights = [oracle.get_submodule(part.name).weight for part in site.projections]
+        for weight in weights:
+            weight += change(None, weight)
+        q = oracle(torch.tensor(rows)).logits.double().log_softmax(-1)
+        for weight in weights:
+            weight -= change(None, weight)
+        measured = (p.exp() * (p - q)).sum(-1).mean().item()
+        assert predicted[site.name] == pytest.approx(measured, rel=0.2), site.name
+    assert min(predicted.values()) > 0
