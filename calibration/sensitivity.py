@@ -47,7 +47,7 @@ def _head_gradient(ops: ReferenceOps, head: Head, x: Tensor, generator: torch.Ge
     return torch.autograd.grad(loss, x)[0]
 
 
-@torch.enable_grad()
+@torch.inference_mode(False)  # which turns gradients on, whatever the caller has set
 def measure_sensitivity(
     model: Model,
     rows: Sequence[Sequence[int]],

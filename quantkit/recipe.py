@@ -27,11 +27,15 @@ GROUP_MULTIPLE = 32  # what the kernels take
 _BUILT_IN = resources.files("quantkit") / "recipes"
 
 
+def _unquoted(given: Any) -> Any:
+    return int(given) if isinstance(given, str) and given.isdecimal() else given
+
+
 def _group_size(given: Any) -> Any:
-    if given in ("auto", "row"):
-        return given
-    size = int(given) if isinstance(given, int | str) and str(given).isdecimal() else 0
-    if not size or size % GROUP_MULTIPLE:
+    size = _unquoted(given)
+    if size in ("auto", "row"):
+        return size
+    if not isinstance(size, int) or size <= 0 or size % GROUP_MULTIPLE:
         raise mistake(
             f"The group size {given!r} is not one that the kernels take. "
             f"Use a multiple of {GROUP_MULTIPLE} or, in a recipe, auto or row."
@@ -40,7 +44,7 @@ def _group_size(given: Any) -> Any:
 
 
 class SchemeSettings(Settings):
-    bits: Literal[4, 8]
+    bits: Annotated[Literal[4, 8], BeforeValidator(_unquoted)]
     type: Literal["int", "float"] = "int"
     symmetric: bool = True
     group_size: Annotated[int | Literal["auto", "row"], PlainValidator(_group_size)] = "auto"
@@ -102,8 +106,8 @@ class RecipeSettings(Settings):
     @classmethod
     def _readable_version(cls, given: Any) -> Any:
         """Checked first, since a later version may have other keys."""
-        version = given.get("format_version", RECIPE_VERSION) if isinstance(given, dict) else None
-        if isinstance(given, dict) and version not in (RECIPE_VERSION, str(RECIPE_VERSION)):
+        keys = given if isinstance(given, dict) else {}
+        if (version := _unquoted(keys.get("format_version", RECIPE_VERSION))) != RECIPE_VERSION:
             raise mistake(
                 f"This quantkit reads format_version {RECIPE_VERSION}, not {version!r}. "
                 "Upgrade quantkit, or mend the number.",
@@ -193,6 +197,7 @@ def _parse(content: bytes, origin: str) -> tuple[Any, yaml.Node | None]:
         text = content.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError:
         text = content.decode("cp1252", "replace")  # keys and values are ASCII in any case
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     try:
         return yaml.load(text, _Loader), yaml.compose(text, _Loader)
     except yaml.MarkedYAMLError as error:

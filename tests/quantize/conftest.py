@@ -7,15 +7,14 @@ from quantkit import quantize
 from quantkit.evaluation.verdict import Verdict
 from quantkit.pipeline import run
 
-WORDS = (
-    ["the", "a", "model", "rounds", "each", "weight", "to", "its", "nearest", "code", "and", "moves", "on,", "42", "times", "(or", "more)."]
-)
+SENTENCE = "the a model rounds each weight to its nearest code and moves on, 42 times (or more)."
 
 
 @pytest.fixture(scope="session")
 def text(tmp_path_factory):
     """A JSONL file of eight rows of a few hundred bytes."""
-    rows = [" ".join(WORDS[(i * j * j + j) % len(WORDS)] for j in range(60)) for i in range(8)]
+    words = SENTENCE.split()
+    rows = [" ".join(words[(i * j * j + j) % len(words)] for j in range(60)) for i in range(8)]
     path = tmp_path_factory.mktemp("data") / "rows.jsonl"
     path.write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
     return path

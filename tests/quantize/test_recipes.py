@@ -94,6 +94,11 @@ def test_files_saved_on_windows_read_the_same(tmp_path, encoding):
     assert load(tmp_path, saved) == load(tmp_path, GOOD)
 
 
+def test_quoted_numbers_and_pasted_spaces_read_the_same(tmp_path):
+    pasted = re.sub(r": ([\d.]+)", ':\N{NO-BREAK SPACE}"\\1"', GOOD)
+    assert load(tmp_path, pasted) == load(tmp_path, GOOD)
+
+
 def test_an_unknown_name_gets_the_nearest():
     with pytest.raises(QuantkitError, match="Did you mean 'gptq'"):
         Recipe.load("gtpq")

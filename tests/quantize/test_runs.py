@@ -80,7 +80,8 @@ def test_the_command_writes_its_own_data_a_verdict_and_a_card(tiny, tmp_path, mo
 def test_the_recorded_recipe_repeats_the_run(convert, tiny):
     first = convert(tiny(), "mixed", bits=5, group_size=32, kv="fp8")
     recipe = Recipe(**json.loads((first / "quantkit.json").read_text())["recipe"])
-    assert contents(convert(tiny(), recipe)) == contents(first)
+    with torch.inference_mode():  # the caller's business
+        assert contents(convert(tiny(), recipe)) == contents(first)
 
 
 def test_a_seed_decides_the_output_and_no_random_state_is_touched(tiny, tmp_path):
