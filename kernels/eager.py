@@ -26,8 +26,8 @@ class ReferenceCache:
         self._block = (len(attentions), 2, BLOCK_TOKENS, first.kv_heads, first.head_dim)
         self.block_bytes = 4 * torch.Size(self._block).numel()
 
-    def allocate(self, blocks: int, device: torch.device | str = "cpu") -> Tensor:
-        self._pool = torch.empty(blocks, *self._block, device=device)
+    def allocate(self, blocks: int) -> Tensor:
+        self._pool = torch.empty(blocks, *self._block)
         return self._pool.view(blocks, -1).view(torch.uint8)
 
     def extend(

@@ -38,6 +38,17 @@ class BrokenModelError(QuantkitError):
         )
 
 
+def check_length(length: int, params: SamplingParams, context: int) -> None:
+    if not length:
+        raise QuantkitError("The prompt is empty. Give at least one token.")
+    if length + (params.max_tokens != 0) > context:
+        raise PromptTooLongError(
+            f"The prompt has {length} tokens, and the maximum context length is "
+            f"{context} tokens, answer included. Shorten the prompt. The context is the "
+            "least of the model's, --max-model-len and what --kv-memory holds."
+        )
+
+
 def _ignore(seconds: float) -> None:
     """For an engine whose latencies nobody records."""
 
@@ -77,7 +88,7 @@ class Engine:
         job = Job(stream)
         for prompt, params in requests:
             ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-            self._check_length(len(ids), params)
+            check_length(len(ids), params, self.context)
             ids = self.check_ids(ids, "The prompt")
             self.check_ids(params.logit_bias, "logit_bias")
             self.check_ids(params.stop_token_ids, "stop_token_ids")
@@ -195,13 +206,3 @@ class Engine:
     def _new_scheduler(self) -> Scheduler[Choice]:
         pool = BlockPool(len(self.worker.pool), self._idle_blocks)
         return Scheduler(pool, BlockPool(len(self.worker.swap)), MAX_STEP_TOKENS, self.max_requests)
-
-    def _check_length(self, length: int, params: SamplingParams) -> None:
-        if not length:
-            raise QuantkitError("The prompt is empty. Give at least one token.")
-        if length + (params.max_tokens != 0) > self.context:
-            raise PromptTooLongError(
-                f"The prompt has {length} tokens, and the maximum context length is "
-                f"{self.context} tokens, answer included. Shorten the prompt. The context is the "
-                "least of the model's, --max-model-len and what --kv-memory holds."
-            )

@@ -88,6 +88,8 @@ class LLM:
 
         `params` is one for all, or one for each. Answers come in order, `n` for each prompt.
         """
+        if hasattr(prompts, "tolist"):  # ids in a tensor or an array
+            prompts = prompts.tolist()
         single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
         return self._answer(cast(Sequence[Prompt], [prompts] if single else prompts), params)
 
@@ -99,6 +101,8 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Completion]:
         """Answer a conversation, or several in one batch, as `generate` does prompts."""
+        if isinstance(messages, str | Mapping):
+            raise QuantkitError('Give a list of messages: [{"role": "user", "content": "Hello"}].')
         several = len(messages) > 0 and isinstance(messages[0], list | tuple)
         chats = cast(Sequence[Sequence[Message]], messages if several else [messages])
         prompts = [self._encode(chat, chat_template_kwargs) for chat in chats]
@@ -139,6 +143,8 @@ class LLM:
     ) -> list[Completion]:
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(prompts)
+        if not all(isinstance(each, SamplingParams) for each in params):
+            raise QuantkitError("params must be a SamplingParams, or a list of them.")
         if len(params) != len(prompts):
             raise QuantkitError(
                 f"There are {len(prompts)} prompts and {len(params)} SamplingParams. "

@@ -68,6 +68,9 @@ class SamplingParams:
     priority: int = 0  # lower runs first
 
     def __post_init__(self) -> None:
+        for name, empty in (("logit_bias", dict[int, float]()), ("stop_token_ids", ())):
+            if getattr(self, name) is None:  # as vLLM's callers write it
+                object.__setattr__(self, name, empty)
         for name, limits in _RANGES.items():
             value = getattr(self, name)
             if value is not None or getattr(SamplingParams, name) is not None:

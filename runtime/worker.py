@@ -23,10 +23,11 @@ class Worker:
         self, swaps: Sequence[Swap], chunks: Sequence[Chunk], samplers: Sequence[Sampler]
     ) -> StepResult:
         for out, block, slot in swaps:
+            pool, swap = self.pool.numpy(), self.swap.numpy()  # torch's copy would wake its threads
             if out:
-                self.swap[slot] = self.pool[block]
+                swap[slot] = pool[block]
             else:
-                self.pool[block] = self.swap[slot]
+                pool[block] = swap[slot]
         hidden = self.backend.forward(chunks)
         rows = [
             (i, chunk.start + len(chunk.tokens) - back)

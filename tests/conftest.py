@@ -2,7 +2,6 @@ from functools import cache
 
 import pytest
 from hypothesis import settings
-
 from tiny import save_tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -2,6 +2,9 @@
 #pragma once
 #include <cstdint>
 
+// Raise it with any change here, or to the layout of weights or the cache.
+constexpr int kLayoutVersion = 1;
+
 enum class Kind : int32_t { lookup, affine, add, activate, norm, quantize, linear, cache, attend };
 enum class Type : int32_t { f32, f16, bf16, fp8, int8, int4 };
 enum class Activation : int32_t { none, silu, gelu, gelu_tanh, relu };

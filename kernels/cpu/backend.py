@@ -1,5 +1,6 @@
 """A model compiled for the C++ kernels."""
 
+import logging
 from collections.abc import Sequence
 
 import torch
@@ -18,6 +19,7 @@ from quantkit.models.ops import Chunk
 from quantkit.models.spec import Projection
 from quantkit.models.weights import Linear
 
+_log = logging.getLogger(__name__)
 _HEAD_SLICE = 256  # rows rounded at a time, so that their float32 copy stays in cache
 
 
@@ -70,6 +72,11 @@ class CpuBackend:
     ) -> None:
         spec, weights, kernels = model.spec, ServedWeights(model), library.load(build)
         self._threads = min(threads, kernels.qk_max_threads())
+        if self._threads == 1 < threads:
+            _log.warning(
+                "The kernels were built without OpenMP, so they run on one thread. "
+                "Install quantkit again with a compiler that has it, such as GCC."
+            )
         self.name = f"C++ {build} kernels on {self._threads} thread{'s' * (self._threads > 1)}"
         self.kv_type = kv_type
         self._cache = PagedCache(spec.attentions, kv_type, kv_scales, spec.vocabulary, spec.context)
@@ -78,6 +85,9 @@ class CpuBackend:
         head, body = weights.optimise(trace_head(spec)), weights.optimise(trace_body(spec))
         self._head = Program(head, weights, kernels, MAX_LOGIT_ROWS)
         self._body = Program(body, weights, kernels, MAX_STEP_TOKENS, self._cache)
+        # Rows are copied by NumPy. torch would use a team of its own size, and OpenMP starts and
+        # ends threads whenever the size changes.
+        self._states, self._head_input = self._body.output.numpy(), self._head.inputs[0].numpy()
         release_freed()
 
     def allocate(self, blocks: int) -> Tensor:
@@ -86,11 +96,10 @@ class CpuBackend:
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         rows = sum(len(chunk.tokens) for chunk in chunks)
         self._body.run(rows, self._threads, chunks)
-        wanted = output_rows(chunks)
-        return self._body.output[:rows] if len(wanted) == rows else self._body.output[wanted]
+        return torch.from_numpy(self._states[output_rows(chunks)])
 
     def logits(self, hidden: Tensor) -> Tensor:
         rows = hidden.shape[0]
-        self._head.inputs[0][:rows] = hidden
+        self._head_input[:rows] = hidden.numpy()
         self._head.run(rows, self._threads)
         return self._head.output[:rows]

@@ -74,6 +74,7 @@ EXPORT int32_t qk_read(const char *data, int64_t bytes, int streams) {
 EXPORT int64_t qk_multiply(int64_t steps) { return multiply_in_registers(steps); }
 
 EXPORT int qk_op_bytes() { return sizeof(Op); }
+EXPORT int qk_layout_version() { return kLayoutVersion; }
 
 EXPORT int qk_max_threads() {
 #ifdef _OPENMP

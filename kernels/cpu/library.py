@@ -9,7 +9,7 @@ from pathlib import Path
 import torch  # noqa: F401  (loaded first, so that the kernels link to its OpenMP runtime)
 
 from quantkit.errors import QuantkitError
-from quantkit.kernels.cpu.abi import Op
+from quantkit.kernels.cpu.abi import LAYOUT_VERSION, Op
 
 BUILDS = ("avx512", "avx2", "neon", "portable")  # fastest first
 
@@ -23,24 +23,20 @@ def _path(build: str) -> Path | None:
     return next(path.glob(f"kernels-{build}.so"), None)
 
 
-def open_library(path: Path) -> ctypes.CDLL:
-    try:
-        library = ctypes.CDLL(str(path))
-    except OSError as error:
-        raise QuantkitError(f"Cannot load the kernels: {error}. Install quantkit again.") from None
-    if library.qk_op_bytes() != ctypes.sizeof(Op):
-        raise QuantkitError(f"{path} was built from other source. Install quantkit again.")
-    library.qk_run.argtypes = (c_void_p, c_int, c_int, c_void_p, c_void_p, c_int, c_int)
-    library.qk_supports.argtypes = (c_char_p,)
-    return library
-
-
 @cache
 def load(build: str) -> ctypes.CDLL:
     path = _path(build)
     if path is None:
         raise QuantkitError(f"The {build} kernels were not built. Install quantkit again.")
-    return open_library(path)
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise QuantkitError(f"Cannot load the kernels: {error}. Install quantkit again.") from None
+    if (library.qk_layout_version(), library.qk_op_bytes()) != (LAYOUT_VERSION, ctypes.sizeof(Op)):
+        raise QuantkitError(f"{path} was built from other source. Install quantkit again.")
+    library.qk_run.argtypes = (c_void_p, c_int, c_int, c_void_p, c_void_p, c_int, c_int)
+    library.qk_supports.argtypes = (c_char_p,)
+    return library
 
 
 def available() -> list[str]:

@@ -29,7 +29,7 @@ class Answer:
 def terminal_params(
     setup: "Setup", max_tokens: int | None, temperature: float | None, seed: int | None
 ) -> "SamplingParams":
-    """Greedy, as in transformers, unless the model or the user asks for sampling."""
+    """Greedy, unless the model or the user asks for sampling."""
     from quantkit.runtime.params import SamplingParams
 
     if temperature is None and seed is None and setup.defaults.temperature is None:
@@ -81,6 +81,7 @@ def command(
     **options: Any,
 ) -> None:
     """Continue PROMPT with MODEL, or answer it with --chat."""
+    from quantkit.runtime.engine import check_length
     from quantkit.runtime.llm import Driver
     from quantkit.runtime.startup import Setup
 
@@ -90,6 +91,7 @@ def command(
         ids = setup.tokenizer.encode_chat([{"role": "user", "content": prompt}])
     else:
         ids = setup.tokenizer.encode(prompt)
+    check_length(len(ids), params, setup.model.spec.context)  # before the weights load
     result = answer(Driver(setup.start()), ids, params, chat=chat, show=not as_json)
     if as_json:
         print_json(vars(result))

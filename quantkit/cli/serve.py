@@ -1,5 +1,6 @@
 """`quantkit serve`: the OpenAI-compatible server."""
 
+import os
 from typing import Any
 
 import click
@@ -21,9 +22,8 @@ from quantkit.cli.options import engine_options
 @click.option(
     "--api-key",
     metavar="KEY",
-    envvar="QUANTKIT_API_KEY",
-    show_envvar=True,
-    help="Require this bearer token on every route but /health.",
+    # Not click's envvar, which takes an empty value for none and would leave the server open.
+    help="Require this bearer token on every route but /health.  [default: $QUANTKIT_API_KEY]",
 )
 @click.option("--served-model-name", metavar="NAME", help="What clients call it.  [default: MODEL]")
 @click.option(
@@ -53,6 +53,6 @@ def command(
         host=host,
         port=port,
         name=served_model_name or model,
-        api_key=api_key,
+        api_key=os.environ.get("QUANTKIT_API_KEY") if api_key is None else api_key,
         max_queue=max_queue,
     )

@@ -210,7 +210,10 @@ class Quantization:
             for group in (config.get("config_groups") or {}).values()
             for target in group.get("targets", ())
         )
-        return Quantization(targets, tuple(config.get("ignore") or ()), bool(kv))
+        ignore = tuple(config.get("ignore") or ())
+        for target in (*ignore, *dict(targets)):
+            _closeness(target, "")  # a broken pattern fails now, not at its first use
+        return Quantization(targets, ignore, bool(kv))
 
     def scheme(self, module: str) -> Scheme | None:
         if not self.targets or any(_closeness(target, module) for target in self.ignore):

@@ -12,8 +12,25 @@ from quantkit.errors import QuantkitError
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-# Configs, tokenizers and chat templates. Pickles and Python files are never fetched.
-SIDE_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
+# What goes with a model's weights, by name: a folder may also hold files that are private.
+COPIED_FILES = (
+    "generation_config.json",
+    "tokenizer*.json",
+    "tokenizer.model*",
+    "*.tiktoken",
+    "tekken.json",
+    "vocab.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.j*",
+    "additional_chat_templates/*.jinja",
+    "*processor_config.json",
+    "LICENSE*",
+    "NOTICE*",
+    "USE_POLICY*",
+)
+SIDE_FILE = "quantkit.json"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -38,13 +55,21 @@ class Source:
     def __init__(self, name: str | Path, revision: str | None = None) -> None:
         self.name = str(name)
         self.revision: str | None = None  # the commit, for a model from the Hub
-        self.folder = Path(name).expanduser()
-        if self.folder.is_file():
+        try:
+            self.folder = Path(name).expanduser()
+            is_file = self.folder.is_file()
+        except (OSError, RuntimeError) as error:  # too long, forbidden, or ~ of an unknown user
+            reason = getattr(error, "strerror", None) or error
+            raise QuantkitError(
+                f"Cannot open the model {self.name!r:.80} ({reason}). Give a folder or a Hub name."
+            ) from None
+        if is_file:
             raise QuantkitError(f"{name} is a file. Give the folder that holds config.json.")
         if not self.folder.is_dir():
             if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.name):
                 raise QuantkitError(f"There is no folder {name}. Check the path.")
-            self.folder = self._download(revision, list(SIDE_FILES), skip=["*/*"])
+            # Pickles and Python files are never fetched.
+            self.folder = self._download(revision, ["config.json", INDEX, SIDE_FILE, *COPIED_FILES])
             self.revision = self.folder.name
         elif revision is not None:
             raise QuantkitError(f"{name} is a folder, which has no revisions. Drop --revision.")
@@ -73,13 +98,9 @@ class Source:
             )
         return paths
 
-    def _download(
-        self, revision: str | None, wanted: list[str], skip: list[str] | None = None
-    ) -> Path:
+    def _download(self, revision: str | None, wanted: list[str]) -> Path:
         try:
-            folder = snapshot_download(
-                self.name, revision=revision, allow_patterns=wanted, ignore_patterns=skip
-            )
+            folder = snapshot_download(self.name, revision=revision, allow_patterns=wanted)
         except hub.GatedRepoError:
             cause = (
                 f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.name}, "

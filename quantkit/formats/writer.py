@@ -9,11 +9,10 @@ from pathlib import Path
 
 import torch
 
-from quantkit.formats.source import INDEX, SIDE_FILES, WEIGHTS
+from quantkit.formats.source import COPIED_FILES, INDEX, WEIGHTS
 from quantkit.formats.tensors import Entry, TensorFiles
 
 SHARD_BYTES = 5 * 10**9
-_ALSO_COPIED = ("LICENSE*", "NOTICE*", "additional_chat_templates/*.jinja")
 
 
 def write_json(path: Path, content: object) -> None:
@@ -79,8 +78,8 @@ def copy_side_files(source: Path, folder: Path, replaced: Mapping[str, object]) 
 
     `replaced` holds JSON files that are written in place of the source's, in order and last.
     """
-    for path in {path for pattern in SIDE_FILES + _ALSO_COPIED for path in source.glob(pattern)}:
-        if path.is_file() and path.name not in replaced and not path.name.endswith(".index.json"):
+    for path in {path for pattern in COPIED_FILES for path in source.glob(pattern)}:
+        if path.is_file() and path.name not in replaced:
             copy = folder / path.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)

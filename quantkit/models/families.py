@@ -40,6 +40,7 @@ _REFUSED = (
     "final_logit_softcapping",
     "use_bidirectional_attention",
 )
+_SIZES = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "hidden_size")
 
 
 @dataclass(frozen=True)
@@ -208,11 +209,7 @@ def _parse(raw: Mapping[str, Any]) -> Any:
             f"model_type is one of: {', '.join(SUPPORTED)}."
         )
     settings = {key: copy.deepcopy(raw[key]) for key in raw if key != "quantization_config"}
-    try:
-        return AutoConfig.for_model(**settings)
-    except Exception as error:  # its validators raise many unrelated types
-        reason = " ".join(str(error).split())
-        raise QuantkitError(f"config.json is not valid: {reason}. Mend that setting.") from None
+    return AutoConfig.for_model(**settings)
 
 
 def read_spec(raw: Mapping[str, Any], context: int | None = None) -> ModelSpec:
@@ -222,6 +219,9 @@ def read_spec(raw: Mapping[str, Any], context: int | None = None) -> ModelSpec:
     for setting in _REFUSED:
         if getattr(config, setting, None):
             raise _refuse(setting, getattr(config, setting))
+    for setting in _SIZES:
+        if (size := getattr(config, setting, None)) is not None and size < 1:
+            raise QuantkitError(f"config.json sets {setting} to {size}. It must be 1 or more.")
     if not getattr(config, "is_causal", True):
         raise _refuse("is_causal", False)
     width, vocabulary = config.hidden_size, config.vocab_size

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantkit.errors import QuantkitError
 from quantkit.formats import compressed
-from quantkit.formats.source import Source, read_json
+from quantkit.formats.source import SIDE_FILE, Source, read_json
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.weight import Scheme
 from quantkit.models.families import read_spec
@@ -18,8 +18,8 @@ from quantkit.models.spec import Attention, Embedding, Head, Norm, Projection, S
 from quantkit.models.weights import Linear, Weights
 
 Part = Embedding | Sublayer | Head
-SIDE_FILE = "quantkit.json"
 FORMAT_VERSION = 1
+_HEAD = "lm_head.weight"
 
 
 def norm_tensors(norm: Norm) -> list[str]:
@@ -34,9 +34,17 @@ class Model:
     ) -> None:
         self.source = Source(name, revision)
         self._check_version()
-        self.spec = read_spec(self.source.config, context)
-        config = self.source.config.get("quantization_config")
-        self.quantization = compressed.Quantization.read(config)
+        try:
+            self.spec = read_spec(self.source.config, context)
+            config = self.source.config.get("quantization_config")
+            self.quantization = compressed.Quantization.read(config)
+        except QuantkitError:
+            raise
+        except Exception as error:  # any setting can have any type, and validators raise many kinds
+            reason = " ".join(str(error).split())
+            raise QuantkitError(
+                f"The config.json of {name} is not valid ({reason}). Mend or restore that file."
+            ) from error
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -62,6 +70,7 @@ class Model:
                 f"{self.source.name} lacks {', '.join(missing[:3])}{more}, which its config.json "
                 "calls for. Copy, download or quantize the model again."
             )
+        self._check_tied(files)
         return files
 
     def shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -136,12 +145,29 @@ class Model:
         return shapes | ({"bias": (outputs,)} if projection.bias else {})
 
     def _stored(self, name: str, files: TensorFiles) -> str:
-        first = f"{self.spec.embedding.tokens.name}.weight"
-        if first not in files.entries:
+        table = f"{self.spec.embedding.tokens.name}.weight"
+
+        def renamed(name: str) -> str:
             for usual, alias in self.spec.aliases:
                 if name.startswith(usual):
                     return alias + name.removeprefix(usual)
-        return name
+            return name
+
+        stored = renamed(name) if renamed(table) in files.entries else name
+        if name == table and self.spec.tied and stored not in files.entries:
+            return _HEAD  # of a tied pair, some writers keep the other name
+        return stored
+
+    def _check_tied(self, files: TensorFiles) -> None:
+        """transformers unties a head that is stored with other values, whatever the config says."""
+        head = self._stored(_HEAD, files)
+        table = self._stored(f"{self.spec.embedding.tokens.name}.weight", files)
+        both = self.spec.tied and head != table and head in files.entries
+        if both and not torch.equal(files.read(head), files.read(table)):
+            raise QuantkitError(
+                f"{self.source.name} stores a {head} that differs from its embedding, but its "
+                "config.json ties them. Set tie_word_embeddings to false there."
+            )
 
     def _scale(self, name: str) -> float:
         if self.stored_name(name) not in self.files.entries:

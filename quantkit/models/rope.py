@@ -41,4 +41,6 @@ def read_rope(config: Any, head_dim: int, context: int, layer_type: str | None =
 
         compute = ROPE_INIT_FUNCTIONS[kind]
         frequencies, magnitude = compute(config, seq_len=context, layer_type=layer_type)
-    return Rope(tuple(frequencies.tolist()), float(magnitude), context)
+    short = settings["original_max_position_embeddings"] if kind == "longrope" else context
+    stretched = short if short < context else None
+    return Rope(tuple(frequencies.tolist()), float(magnitude), context, stretched)

@@ -57,6 +57,7 @@ class Rope:
     frequencies: tuple[float, ...] = field(repr=False)
     magnitude: float
     length: int  # positions that it covers
+    short_context: int | None = None  # LongRoPE on its long factors: the most for its short ones
 
 
 @dataclass(frozen=True)

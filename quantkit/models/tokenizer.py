@@ -77,7 +77,8 @@ class _ChatEncoder:
         }
         self._twin.add_tokens(list(twins.values()))
         self._ids = {self._twin.token_to_id(token.content): i for i, token in twins.items()}
-        self._special, self._control = self._any_of(special), self._any_of(control)
+        written = {token for token in control - special if re.search("think|tool", token, re.I)}
+        self._control, self._in_reply = self._any_of(control), self._any_of(control - written)
         self._either = re.compile(f"{mark}({self._control.pattern})?|{self._control.pattern}")
 
     @staticmethod
@@ -86,9 +87,9 @@ class _ChatEncoder:
         return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def protect(self, value: Any, reply: bool = False) -> Any:
-        """A model's own `reply` keeps the tags, such as <think>, that it writes as text."""
+        """A model's own `reply` keeps the think and tool tags that it writes as text."""
         if isinstance(value, str):
-            return (self._special if reply else self._control).sub(rf"{self._mark}\g<0>", value)
+            return (self._in_reply if reply else self._control).sub(rf"{self._mark}\g<0>", value)
         if isinstance(value, Mapping):
             return {self.protect(key): self.protect(item, reply) for key, item in value.items()}
         if isinstance(value, list | tuple):

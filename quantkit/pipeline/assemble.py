@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.formats import compressed
+from quantkit.formats.source import SIDE_FILE
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.writer import copy_side_files, write_shard, write_weights
-from quantkit.models.model import FORMAT_VERSION, SIDE_FILE, Model
+from quantkit.models.model import FORMAT_VERSION, Model
 from quantkit.pipeline.layers import Layers
 from quantkit.pipeline.plan import HEAD, Plan, name_some
 
@@ -39,8 +40,9 @@ def assemble(
     stored = model.files.entries
     known = {model.stored_name(name) for name, _ in model.shapes()}
     tied_head = model.stored_name(f"{HEAD}.weight") if model.spec.tied else None
-    dropped = [name for name in stored if name == tied_head or _DERIVED.search(name)]
-    foreign = [name for name in stored if name not in known and name not in dropped]
+    others = [name for name in stored if name not in known]
+    dropped = [name for name in others if name == tied_head or _DERIVED.search(name)]
+    foreign = [name for name in others if name not in dropped]
     if dropped:
         _log.info(f"Dropped {name_some(dropped)}, which loaders derive from the config.")
     if foreign:

@@ -11,6 +11,7 @@ from quantkit.runtime.params import SamplingParams
 from quantkit.runtime.server.errors import ApiError
 
 MAX_ANSWERS = 1024  # in one request: prompts times n
+MAX_PROMPT_SCORES = 2_000_000  # in one request, where they all wait in memory
 MAX_LISTED_IDS = 1024  # in logit_bias or stop_token_ids, which every answer keeps a copy of
 
 # What OpenAI and vLLM offer and we do not, each with the values that would change nothing.
@@ -129,10 +130,16 @@ class CompletionBody(Generation):
             raise ApiError(
                 400, f"Prompts times n is {answers}, and the limit is {MAX_ANSWERS}. Send fewer."
             )
-        return [
-            (tokenizer.encode(p, self.add_special_tokens) if isinstance(p, str) else p, params)
-            for p in self.prompts
-        ]
+        special = self.add_special_tokens
+        prompts = [tokenizer.encode(p, special) if isinstance(p, str) else p for p in self.prompts]
+        listed = 0 if params.prompt_logprobs is None else params.prompt_logprobs + 1
+        if (scores := sum(map(len, prompts)) * params.n * listed) > MAX_PROMPT_SCORES:
+            raise ApiError(
+                400,
+                f"Prompt tokens times n times (logprobs + 1) is {scores:,}, and the limit with "
+                f"echo is {MAX_PROMPT_SCORES:,}. Send fewer prompts, or lower logprobs.",
+            )
+        return [(prompt, params) for prompt in prompts]
 
 
 class _Conversation(BaseModel):

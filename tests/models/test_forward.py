@@ -1,11 +1,12 @@
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+from tiny import SMOL, VARIANTS, random_tokens, save_tiny, transformers_logits
 
 from quantkit.kernels.reference import ReferenceOps
 from quantkit.models.forward import run_body, run_head
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk, pack
-from tiny import SMOL, VARIANTS, random_tokens, save_tiny, transformers_logits
 
 
 def reference_logits(name, *sequences, context=None):
@@ -30,6 +31,16 @@ def test_logits_match_transformers(tiny, variant):
 def test_sharded_16_bit_sources(tmp_path, dtype):
     save_tiny(tmp_path, dtype=dtype, shard="60kB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    assert_matches_transformers(tmp_path, random_tokens(20))
+
+
+@pytest.mark.parametrize("keep_table", [True, False])
+def test_a_tied_head_may_be_stored_under_its_own_name(tmp_path, keep_table):
+    path = save_tiny(tmp_path, "llama-mha-tied") / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    take = tensors.get if keep_table else tensors.pop
+    tensors["lm_head.weight"] = take("model.embed_tokens.weight").clone()
+    save_file(tensors, path, {"format": "pt"})
     assert_matches_transformers(tmp_path, random_tokens(20))
 
 

@@ -43,6 +43,13 @@ def edit_config(folder, **changes):
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
         ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_key_value_heads": 0}, "num_key_value_heads to 0"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": "4"}}, "not valid"),
+        (
+            {"quantization_config": {"quant_method": "compressed-tensors", "ignore": ["re:*"]}},
+            "not valid",
+        ),
+        ({"tie_word_embeddings": True}, "Set tie_word_embeddings to false"),
         ({"intermediate_size": 256}, "calls for [256, 64]"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
     ],
@@ -54,6 +61,7 @@ def test_a_config_that_we_cannot_honour(folder, changes, named):
 
 def test_a_missing_folder_or_config(folder):
     assert "There is no folder" in refusal(folder / "a" / "b")
+    assert "Cannot open" in refusal("a prompt given as the model " * 20)
     assert "is a file" in refusal(folder / "config.json")
     (folder / "config.json").write_text("{")
     assert "Cannot read" in refusal(folder)

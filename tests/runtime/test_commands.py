@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 from click.testing import CliRunner
@@ -74,3 +76,29 @@ def test_a_real_model_answers_and_stops():
     report = json.loads(result.stdout)
     assert "Paris" in report["text"]
     assert report["finish_reason"] == "stop"
+
+
+def test_a_prompt_that_cannot_fit_is_refused_before_weights_are_read(tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
+    assert "has 600 tokens" in run("generate", folder, "a" * 600, status=2).stderr
+
+
+def test_start_up_says_which_longrope_factors_it_takes(tiny):
+    line = ("generate", tiny("phi3-longrope"), "Hi", "--max-tokens", "1")
+    assert "give --max-model-len 16" in run(*line).stderr
+    assert "LongRoPE" not in run(*line, "--max-model-len", "16").stderr
+
+
+def test_an_empty_key_in_the_environment_does_not_open_the_server(tiny, monkeypatch):
+    monkeypatch.setenv("QUANTKIT_API_KEY", "")
+    assert "not empty" in run("serve", tiny(), "--port", "0", status=2).stderr
+
+
+def test_help_does_not_import_torch():
+    script = (
+        "import sys; from quantkit.cli import main\n"
+        "for name in ['', *main.list_commands(None)]:\n"
+        "    main([*name.split(), '--help'], standalone_mode=False)\n"
+        "sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)

@@ -276,6 +276,15 @@ def test_bad_options_are_explained(tiny, options, message):
         load(tiny(), **options)
 
 
+def test_calls_in_the_style_of_other_libraries_work_or_are_explained(llm):
+    params = SamplingParams(max_tokens=3, temperature=0, logit_bias=None, stop_token_ids=None)
+    assert llm.generate(torch.tensor([[5, 6]]), params) == llm.generate([5, 6], params)
+    with pytest.raises(QuantkitError, match="list of messages"):
+        llm.chat({"role": "user", "content": "Hi"})
+    with pytest.raises(QuantkitError, match="must be a SamplingParams"):
+        llm.generate("a", {"max_tokens": 1})
+
+
 def test_sizes_are_decimal_unless_they_say_otherwise():
     sizes = ["64MB", "1.5 gb", "2GiB", "4k", "100", 100]
     assert [*map(memory.parse_size, sizes)] == [64e6, 1.5e9, 2 * 2**30, 4000, 100, 100]

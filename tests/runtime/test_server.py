@@ -237,6 +237,7 @@ BAD = [
         {"prompt": [5] * 513},
         {"prompt": "a" * 30_000},
         {"prompt": ["a"] * 9, "n": 128},
+        {"prompt": [[5] * 100] * 8, "n": 128, "echo": True, "logprobs": 20},
         {"logit_bias": {str(VOCABULARY): 1}},
         {"logit_bias": {"-1": 1}},
         {"logit_bias": {"one": 1}},
