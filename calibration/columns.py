@@ -22,6 +22,7 @@ _QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "input", 
 _ANSWERS = ("output", "response", "completion", "answer", "solution", "assistant")
 _TEXTS = ("text", "content", "body", "document", "article", "sentence", "texts")
 _KNOWN = {*_CHATS, *_QUESTIONS, *_ANSWERS, *_TEXTS}
+_SIDES = ("user", "assistant")
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bot", "bard", "bing", "model"), "assistant"),
@@ -43,8 +44,13 @@ def is_known(name: str, column: str | None = None, *, sure: bool = False) -> boo
     return _plain(name) in names or (column is not None and _plain(name) == _plain(column))
 
 
-def is_turn(value: object) -> bool:
+def _is_turn(value: object) -> bool:
     return isinstance(value, dict) and any(_plain(name) in ("role", "from") for name in value)
+
+
+def is_chat(values: list[Any]) -> bool:
+    """Messages, and not rows that happen to have a column called "from" or "role"."""
+    return all(map(_is_turn, values)) and any(_turn(value)["role"] in _SIDES for value in values)
 
 
 def _text(cell: object) -> str:
@@ -71,9 +77,9 @@ def _document(cell: object) -> str | Conversation:
                 parsed = parse(cell)
             except (ValueError, SyntaxError, TypeError):
                 continue
-            cell = parsed if isinstance(parsed, list) and all(map(is_turn, parsed)) else cell
+            cell = parsed if isinstance(parsed, list) and all(map(_is_turn, parsed)) else cell
             break
-    if isinstance(cell, list) and cell and all(map(is_turn, cell)):
+    if isinstance(cell, list) and cell and all(map(_is_turn, cell)):
         turns = [_turn(value) for value in cell]
         return turns if any(turn["content"].strip() for turn in turns) else ""
     return _text(cell)

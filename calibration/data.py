@@ -93,7 +93,8 @@ def read_samples(
     """At most `samples` rows of at most `seq_len` tokens.
 
     Every drawn passage gives one window before any gives a second. For a row of a table that is
-    its start, and for running text any of them. The short ends of long passages come last.
+    its start, and for running text any of them. Then come the short ends of long passages,
+    and last of all repeats, such as a long system prompt.
     """
     prefix = window_prefix(tokenizer)
     room = seq_len - len(prefix)
@@ -105,6 +106,7 @@ def read_samples(
     row_size = _CHARACTERS_PER_TOKEN * seq_len
     passages = _passages(read_documents(data, column), max(1 << 15, 4 * row_size))
     windows: list[tuple[int, float, int, list[int]]] = []  # rank, lot, place in the data, tokens
+    seen: set[int] = set()
     for passage in _draw(passages, samples, row_size, rng):
         ids = encode_body(tokenizer, passage.content, prefix)
         best = 0 if passage.in_row else room * rng.randrange(max(1, len(ids) // room))
@@ -112,11 +114,15 @@ def read_samples(
             body = ids[start : start + room]
             rank = 0 if start == best and (passage.first or not passage.in_row) else 1
             rank += bool(start) and len(body) < room
+            rank += 3 * (hash(tuple(body)) in seen)
+            seen.add(hash(tuple(body)))
             windows.append((rank, rng.random(), len(windows), prefix + body))
     chosen = sorted(heapq.nsmallest(samples, windows), key=lambda window: window[2])
     result = Samples([window[3] for window in chosen], data_name(data))
     if not result.rows:
         raise QuantkitError(f"{data} gives no tokens. Give a file with text in it.")
+    if repeats := len(result.rows) - len(set(map(tuple, result.rows))):
+        log.warning(f"{repeats:,} of the samples from {data} repeat others. Give more varied data.")
     used = f"{len(result.rows):,} samples with {result.tokens:,} tokens in all"
     if len(result.rows) < samples:
         log.warning(f"{data} has only {used}, where {samples:,} of {seq_len:,} were asked for.")

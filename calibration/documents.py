@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 Document = str | Conversation | TextFile  # the first two are rows of a table
 HUB_CHARACTERS = 32_000_000  # where reading a stream stops, since some never end
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?::([^:]*))?(?::([^:]+))?")
+_SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev)(?:ing|id|idation)?(?![a-z])")
 _FILE_SUFFIXES = {*READERS, *COMPRESSED, ".txt", ".md"}
 # What lies beside the tables of a data set, and is no part of it.
 _ABOUT_TABLES = re.compile(r"(readme|licen[sc]e)(\.\w+)?|(dataset_\w+|state)\.json", re.IGNORECASE)
@@ -45,7 +46,21 @@ def _read_file(path: Path, column: str | None) -> Iterator[Document]:
         )
 
 
-def _read_folder(folder: Path, column: str | None) -> Iterator[Document]:
+def _one_split(folder: Path, paths: list[Path], held_out: bool) -> list[Path]:
+    """Where files are named by split, calibration and evaluation must not share them."""
+    splits: dict[str, list[Path]] = {}
+    for path in paths:
+        word = _SPLIT.search(path.relative_to(folder).as_posix().lower())
+        if word and (_reader(path) or ".txt" in path.suffixes):
+            splits.setdefault(word[1], []).append(path)
+    if "train" not in splits or len(splits) == 1:
+        return paths
+    name = next(name for name in ("test", "val", "dev") if name in splits) if held_out else "train"
+    log.info(f"Reading only the {name} files of {folder}: {len(splits[name])} of {len(paths)}.")
+    return splits[name]
+
+
+def _read_folder(folder: Path, column: str | None, held_out: bool) -> Iterator[Document]:
     paths = [
         path
         for path in sorted(folder.rglob("*"))
@@ -54,7 +69,7 @@ def _read_folder(folder: Path, column: str | None) -> Iterator[Document]:
     ]
     if any(map(_reader, paths)):
         paths = [path for path in paths if not _ABOUT_TABLES.fullmatch(path.name)]
-    faults = []
+    paths, faults = _one_split(folder, paths, held_out), []
     for path in paths:
         try:
             yield from _read_file(path, column)
@@ -98,7 +113,7 @@ def read_documents(
     if not str(data).strip():
         raise QuantkitError("--data is empty. Give a file, a folder or a data set on the Hub.")
     if path.is_dir():
-        yield from _read_folder(path, column)
+        yield from _read_folder(path, column, held_out)
     elif path.is_file():
         yield from _read_file(path, column)
     elif path.exists():

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from quantkit.calibration.columns import is_known, is_turn
+from quantkit.calibration.columns import is_chat, is_known
 from quantkit.calibration.textfile import open_text
 from quantkit.errors import QuantkitError
 
@@ -57,7 +57,7 @@ def _is_grid(value: Any) -> bool:
 
 def _json_rows(value: Any, column: str | None) -> Iterator[Any]:
     """The rows in a file's value: a list of them, perhaps in a wrapper, or a table by columns."""
-    if isinstance(value, list) and not (value and all(map(is_turn, value))):
+    if isinstance(value, list) and (column or not is_chat(value)):
         yield from value
     elif not isinstance(value, dict) or not value:
         yield value
@@ -74,7 +74,7 @@ def _json_rows(value: Any, column: str | None) -> Iterator[Any]:
         lists = {name: cells for name, cells in value.items() if isinstance(cells, list) and cells}
         tables = [cells for cells in lists.values() if isinstance(cells[0], dict | list)]
         others = [name for name, cells in value.items() if cells not in tables]
-        if any(is_turn(cells[0]) for cells in tables):
+        if any(map(is_chat, tables)):
             yield value
         elif len(tables) == 1 and not any(is_known(name, column) for name in others):
             yield from tables[0]

@@ -26,12 +26,9 @@ def _fraction(context: click.Context, option: click.Parameter, text: str) -> flo
         value = float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
     except ValueError:
         value = math.nan
-    if not 0 <= value < math.inf:
-        raise click.BadParameter("Write it as a percentage, such as 1%, or a fraction, as 0.01.")
-    if value >= 1 and "%" not in text:
-        log.warning(
-            f"--tolerance {text} allows {value:.0%}. For {text} in a hundred, write {text}%."
-        )
+    # A bare 0.5 could mean half of one per cent, or fifty.
+    if not 0 <= value < (math.inf if "%" in text else 0.1):
+        raise click.BadParameter("Write it as a percentage, such as 0.5%, or a fraction below 0.1.")
     return value
 
 

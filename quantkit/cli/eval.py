@@ -98,9 +98,8 @@ def command(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
 
     with show_progress() as progress:
         results = compare(models, progress=progress, **options)
-    if not as_json:
-        _print_table(results)
-    elif len(results) == 1:
-        print_json(finite(asdict(results[0])))
+    if as_json:
+        rows = [finite(asdict(result)) for result in results]
+        print_json(rows[0] | {"results": rows})
     else:
-        print_json({"results": [finite(asdict(result)) for result in results]})
+        _print_table(results)

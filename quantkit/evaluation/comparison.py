@@ -151,7 +151,7 @@ def evaluate(
     device: str = "auto",
     threads: int | None = None,
     kv_cache: str = "auto",
-    progress: Progress = silent,
+    progress: Progress | None = None,
 ) -> Evaluation:
     """Score a model on `data`, as it would be served. The options are those of `quantkit eval`."""
     (result,) = compare(
@@ -167,6 +167,6 @@ def evaluate(
         device=device,
         threads=threads,
         kv_cache=kv_cache,
-        progress=progress,
+        progress=progress or silent,
     )
     return result

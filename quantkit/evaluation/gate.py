@@ -29,6 +29,7 @@ from quantkit.progress import Progress
 log = logging.getLogger(__name__)
 
 _ERRORS = 2  # standard errors that count as noise
+_LEAST_NOISE_CAP = 0.01  # so that a tolerance of 0 still allows for noise
 _MAD_TO_DEVIATION = 1.4826  # for a normal distribution
 _DIGITS = 5  # of a stored loss
 
@@ -54,10 +55,12 @@ def compare_losses(
     tokens = [window.tokens for window in before]
     old, new = np.array([window.loss for window in before]), np.array(after)
     old_mean, new_mean = (float(np.average(losses, weights=tokens)) for losses in (old, new))
-    # By the median deviation. With the usual one, a few ruined windows would pass as noise.
-    changes = np.nan_to_num(new - old)
+    # Damage is uneven too, and must not pass as noise. So the deviation is the median one, which
+    # a few ruined windows cannot raise, scraps of windows are left out, and the result is capped.
+    changes = np.nan_to_num(new - old)[np.array(tokens) >= np.median(tokens) / 2]
     deviation = _MAD_TO_DEVIATION * float(np.median(np.abs(changes - np.median(changes))))
-    noise = _ERRORS * deviation / math.sqrt(len(changes))
+    cap = math.log1p(max(tolerance, _LEAST_NOISE_CAP))
+    noise = min(_ERRORS * deviation / math.sqrt(len(changes)), cap)
     return Outcome(
         held=new_mean - old_mean - noise <= math.log1p(tolerance),  # False for NaN
         perplexity=statistics.exp(new_mean),

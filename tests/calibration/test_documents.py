@@ -85,6 +85,8 @@ FORMS = {
     "strings.json": json.dumps(TEXTS),
     "wrapped.json": json.dumps({"version": "1", "data": ROWS}),
     "by column.json": json.dumps({"id": [0, 1, 2], "text": TEXTS}),
+    "mail.json": json.dumps([{"from": "a@example.org", "text": text} for text in TEXTS]),
+    "staff.json": json.dumps({"data": [{"role": "clerk", "text": text} for text in TEXTS]}),
     "one list.json": json.dumps({"text": TEXTS}),
     "by index.json": json.dumps({"id": dict(enumerate("abc")), "text": dict(enumerate(TEXTS))}),
     "by key.json": json.dumps(dict(zip("abc", ROWS, strict=True))),
@@ -163,6 +165,7 @@ def test_a_system_column_opens_the_conversation(tmp_path):
 def test_the_column_option_overrides_the_usual_names(tmp_path):
     path = save(tmp_path, "a.csv", "text;Notes\nfirst;second\n")
     assert read(path, "notes") == ["second"]
+    assert read(save(tmp_path, "a.json", json.dumps(CHAT)), "content") == ["Why?\n\nBecause", "42"]
 
 
 def test_rows_without_text_are_counted(tmp_path, caplog):
@@ -180,6 +183,13 @@ def test_a_folder_is_read_in_order_without_its_clutter(tmp_path, caplog):
     save(tmp_path, "logo.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0")
     assert read(tmp_path) == ["import os\n", *TEXTS]
     assert "logo.png is not plain text" in caplog.text
+
+
+def test_a_folder_of_splits_gives_one_of_them(tmp_path):
+    for name in ("train-00000.jsonl", "validation-00000.jsonl", "contest.jsonl"):
+        save(tmp_path, name, as_lines([name]))
+    assert read(tmp_path) == ["train-00000.jsonl"]
+    assert read(tmp_path, held_out=True) == ["validation-00000.jsonl"]
 
 
 @pytest.mark.parametrize(

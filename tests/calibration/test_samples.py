@@ -56,6 +56,14 @@ def test_uneven_rows_stay_whole_and_a_shortage_is_reported(tmp_path, tokenizer, 
     assert "only 3 samples with 245 tokens" in caplog.text
 
 
+def test_a_shared_opening_is_taken_once_and_other_repeats_are_reported(tmp_path, tokenizer, caplog):
+    path = save_rows(tmp_path, ["Be helpful. " * 8 + words(40, i) for i in range(30)])
+    assert len(set(map(tuple, take(path, tokenizer, 12, 64).rows))) == 12
+    assert "repeat" not in caplog.text.replace(str(path), "")
+    assert len(take(save_rows(tmp_path, ["the same"] * 3), tokenizer, 3, 8).rows) == 3
+    assert "2 of the samples" in caplog.text
+
+
 def test_too_few_rows_are_split_into_more(tmp_path, tokenizer):
     text = words(40)
     rows = take(save_rows(tmp_path, [text]), tokenizer, 100, 32).rows

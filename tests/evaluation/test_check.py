@@ -26,8 +26,9 @@ def baseline(tiny, text, tmp_path, run):
     return path
 
 
-def held(changes, tolerance=0.01):
-    before = [WindowLoss(tokens=100, loss=3.0 + i % 3) for i in range(len(changes))]
+def held(changes, tolerance=0.01, last=100):
+    sizes = [100] * (len(changes) - 1) + [last]
+    before = [WindowLoss(tokens=size, loss=3.0 + i % 3) for i, size in enumerate(sizes)]
     after = [window.loss + change for window, change in zip(before, changes, strict=True)]
     return compare_losses(before, after, tolerance).held
 
@@ -41,14 +42,25 @@ def test_the_tolerance_is_a_fraction_of_perplexity():
 
 
 def test_noise_seldom_fails_and_damage_beyond_it_does():
-    noise = np.random.default_rng(0).normal(0, 0.05, (300, 24))
-    assert np.mean(noise.mean(1) > 0.01) > 0.1  # what the tolerance alone would let through
-    assert np.mean([not held(row) for row in noise]) < 0.02
-    assert np.mean([not held(row + 0.06) for row in noise]) > 0.97
+    noise = np.random.default_rng(0).normal(0, 0.02, (300, 24))
+    assert np.mean([not held(row + 0.01) for row in noise]) < 0.08  # half are over the tolerance
+    assert np.mean([not held(row, tolerance=0) for row in noise]) < 0.08
+    assert np.mean([not held(row + 0.03) for row in noise]) > 0.97
 
 
-def test_one_ruined_window_is_not_taken_for_noise():
-    assert not held([0.001, -0.001] * 10 + [3.0])
+@pytest.mark.parametrize("changes", [[0.001, -0.001] * 10 + [0.3], [0.5, 2.0], [0.0, 3.0] * 4])
+def test_uneven_damage_is_not_taken_for_noise(changes):
+    assert not held(changes)
+
+
+def test_a_scrap_of_a_window_adds_no_noise():
+    assert not held([0.018, -0.1], last=2)
+
+
+@pytest.mark.parametrize("tolerance", ["0.5", "2", "-1%", "nan", "much"])
+def test_an_unclear_tolerance_is_refused(run, tolerance):
+    result = run("check", "model", "--baseline", "a.json", "--tolerance", tolerance, status=2)
+    assert "percentage" in result.stderr
 
 
 def test_a_baseline_is_small_repeatable_and_true(tiny, text, baseline, run):
@@ -83,7 +95,6 @@ def test_a_worse_model_fails_with_reports(worse, baseline, tmp_path, run):
     assert failure.get("message") == result.stdout.strip()
     assert "is worse" in (tmp_path / "a.md").read_text()
     run("check", worse, "--baseline", baseline, "--tolerance", "90%")
-    run("check", worse, "--baseline", baseline, "--tolerance", "0.9")
 
 
 def test_a_ruined_model_fails_and_cannot_be_recorded(baseline, tmp_path, run):

@@ -24,7 +24,7 @@ from quantkit.progress import silent
 
 
 def evaluate(model, data, **options):
-    return quantkit.evaluate(model, data, threads=1, **options)
+    return quantkit.evaluate(model, data, threads=1, **{"progress": None} | options)
 
 
 def ids_of(path):
@@ -122,7 +122,7 @@ def test_memory_does_not_grow_with_the_text(tiny, text, tmp_path):
         return size
 
     peak(1)
-    assert peak(1200) < peak(30) + 1_000_000  # a list of these ids takes 14 MB
+    assert peak(400) < peak(30) + 1_000_000  # these ids take 2.4 MB as an array
 
 
 def test_several_models_share_one_run_of_the_base_and_never_meet(
@@ -139,7 +139,9 @@ def test_several_models_share_one_run_of_the_base_and_never_meet(
 
     monkeypatch.setattr(scorer, "open_backend", watch)
     command = ("eval", noisy, tiny(), "--base", tiny(), "--data", text, "--seq-len", 64)
-    first, second = json.loads(run(*command, "--json").stdout)["results"]
+    output = json.loads(run(*command, "--json").stdout)
+    first, second = output.pop("results")
+    assert output == first
     assert len(whole) == 3
     assert first["kl"] > second["kl"] == 0
     (line,) = (line for line in run(*command).stdout.splitlines() if str(noisy) in line)
