@@ -14,6 +14,7 @@ from torch import Tensor
 
 from quantkit.calibration.spool import Spool
 from quantkit.calibration.walk import slice_rows
+from quantkit.errors import QuantkitError
 from quantkit.kernels.reference import ReferenceOps
 from quantkit.models import forward
 from quantkit.models.model import Model
@@ -42,6 +43,11 @@ class _Taps(ReferenceOps):
 
 def _head_gradient(ops: ReferenceOps, head: Head, x: Tensor, generator: torch.Generator) -> Tensor:
     logits = forward.run_head(ops, head, x.requires_grad_())
+    if not logits.detach().sum().isfinite():
+        raise QuantkitError(
+            "The model predicts NaN or infinity on the calibration data. "
+            "Check that it runs before it is quantized."
+        )
     drawn = torch.multinomial(logits.detach().softmax(-1).cpu(), 1, generator=generator)
     loss = torch.nn.functional.cross_entropy(logits, drawn[:, 0].to(x.device), reduction="sum")
     return torch.autograd.grad(loss, x)[0]
@@ -99,7 +105,7 @@ def measure_sensitivity(
             spool.append(x)
             x.copy_(forward.run_sublayers(ops, [sublayer], x, batch))
     ops = ReferenceOps(model.load(spec.head, device=device), device=device)
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed % 2**64)
     for x in (part for state in states for part in state.split(_LOGIT_ROWS)):
         x.copy_(_head_gradient(ops, spec.head, x.clone(), generator))
     del ops

@@ -21,6 +21,7 @@ from pydantic import (
 from quantkit.errors import QuantkitError
 from quantkit.passes import PASSES
 from quantkit.passes.base import Pass, Settings, Stage, mistake, suggest
+from quantkit.passes.scaling import Awq
 
 RECIPE_VERSION = 1
 GROUP_MULTIPLE = 32  # what the kernels take
@@ -126,6 +127,11 @@ class RecipeSettings(Settings):
                 )
                 cause = f"{passes[index].name} cannot follow {passes[index - 1].name}."
                 raise mistake(f"{cause} The order is: {', then '.join(stages)}.", index)
+            before = passes[index - 1]
+            if passes[index].stage == Stage.CLIP and isinstance(before, Awq) and before.clip:
+                raise mistake(
+                    "awq has clipped already. Give it `clip: false`, or drop this.", index
+                )
         return passes
 
     @model_validator(mode="after")

@@ -34,19 +34,21 @@ def _dry_run(model: str, data: str | None, as_json: bool, options: dict[str, Any
         Workspace(request.out).check()
     except QuantkitError as error:
         _log.warning(str(error))
-    plan, needs = request.plan.spend({}), estimate(request, self_written=data is None)
-    sites = Counter(str(plan.scheme(site) or "float") for site in plan.spec.sites)
+    plan = request.plan.spend({})
+    needs = estimate(request, None if data is None else request.samples * request.seq_len)
+    sites = Counter(plan.scheme(site) for site in plan.spec.sites)
     passes = [step.name for step in plan.passes]
     samples = request.samples if request.plan.needs_data else 0
     if as_json:
         facts = {"out": request.out, "recipe": request.recipe.name, "passes": passes}
-        facts |= {"sites": sites, "kv_scales": plan.kv_scales, "mean_bits": plan.mean_bits}
+        facts["sites"] = [{"count": n, "scheme": s and asdict(s)} for s, n in sites.items()]
+        facts |= {"kv_scales": plan.kv_scales, "mean_bits": plan.mean_bits}
         facts |= {"calibration_samples": samples, "calibration_tokens": samples * request.seq_len}
         facts |= {"source_bytes": needs.source, "output_bytes": needs.output}
         print_json(facts | {"peak_memory_bytes": needs.memory, "disk_bytes": needs.disk})
         return
     origin = f"from {data}" if data else "written by the model"
-    weights = "; ".join(f"{count} sites {scheme}" for scheme, count in sites.items())
+    weights = "; ".join(f"{count} sites {scheme or 'float'}" for scheme, count in sites.items())
     _print_lines(
         {
             "Model": f"{model} ({plan.spec.family}, {plan.spec.parameters / 1e6:,.1f}M weights)",

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 import struct
 from collections.abc import Mapping, Sequence
@@ -15,10 +16,20 @@ from quantkit.formats.tensors import Entry, TensorFiles
 SHARD_BYTES = 5 * 10**9
 
 
+def sync(path: Path) -> None:
+    """Wait until the disk has it, so that a power cut cannot undo what is then called finished."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def write_json(path: Path, content: object) -> None:
     """Whole or not at all."""
     draft = path.with_name(path.name + ".draft")
     draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    sync(draft)
     draft.replace(path)
 
 

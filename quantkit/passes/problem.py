@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from quantkit.calibration.statistics import Statistics
+from quantkit.errors import QuantkitError
 from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.passes.fold import Fold
 from quantkit.passes.grid import Grid
@@ -65,6 +66,11 @@ class Problem:
         """Computed once, in one buffer, for every pass that needs it."""
         hessian = self.statistics.hessian()
         energy = hessian.diagonal()
+        if not energy.sum().isfinite():
+            raise QuantkitError(
+                f"The inputs of {self.name} are so large that their squares overflow float32. "
+                "Check that the model runs before it is quantized."
+            )
         order = torch.arange(len(energy) - 1, -1, -1, device=energy.device)
         if self.act_order:
             order = (energy / self.scales.square()).argsort(stable=True)

@@ -12,7 +12,9 @@ from quantkit.models.spec import Projection, Sublayer
 from quantkit.pipeline.plan import Plan
 from quantkit.pipeline.request import Request
 
-_LIBRARY_BYTES = 520e6  # Python with torch, transformers and a tokenizer, as measured on Linux
+_LIBRARY_BYTES = (
+    520_000_000  # Python with torch, transformers and a tokenizer, as measured on Linux
+)
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,12 @@ class Estimate:
 
     source: int
     output: int
-    memory: int  # at its peak
+    working_memory: int  # at its peak
     disk: int  # the same, output included
+
+    @property
+    def memory(self) -> int:
+        return _LIBRARY_BYTES + self.working_memory
 
 
 def _stored_bytes(plan: Plan, projection: Projection) -> int:
@@ -53,9 +59,10 @@ def _sublayer_memory(plan: Plan, sublayer: Sublayer, slice_tokens: int) -> float
     )
 
 
-def estimate(request: Request, self_written: bool) -> Estimate:
+def estimate(request: Request, data_tokens: int | None) -> Estimate:
+    """With no `data_tokens`, the model writes its own."""
     plan, spec = request.plan.spend({}), request.plan.spec
-    tokens = request.samples * request.seq_len
+    tokens = data_tokens or request.samples * request.seq_len
     linear_weights = sum(site.inputs * site.outputs for site in spec.sites)
     tables = (spec.parameters - linear_weights) * spec.dtype.itemsize
     layers = sum(_stored_bytes(plan, p) for site in spec.sites for p in site.projections)
@@ -65,7 +72,7 @@ def estimate(request: Request, self_written: bool) -> Estimate:
     head = spec.vocabulary * spec.width
     stages = [_sublayer_memory(plan, sublayer, slice_tokens) for sublayer in spec.sublayers]
     stages.append(layers + (spec.dtype.itemsize + 4) * head)  # the verdict
-    if self_written and request.plan.needs_data:
+    if data_tokens is None and request.plan.needs_data:
         token_bytes = sum(2 * layer.kv_heads * layer.head_dim for layer in spec.attentions)
         stages.append(source + head + min(kv_budget(spec), tokens * token_bytes))
 
@@ -75,4 +82,4 @@ def estimate(request: Request, self_written: bool) -> Estimate:
     walk = 4 * tokens * (2 * streams * spec.width + inner) if plan.detail else 0
     ranking = 4 * min(tokens, SENSITIVITY_TOKENS) * spec.width * len(spec.sublayers)
     disk = max(layers + max(walk, output), ranking if request.plan.needs_ranking else 0)
-    return Estimate(source, output, int(_LIBRARY_BYTES + max(stages)), disk)
+    return Estimate(source, output, int(max(stages)), disk)

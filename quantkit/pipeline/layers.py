@@ -12,6 +12,7 @@ from torch import Tensor
 
 from quantkit.calibration.sensitivity import measure_sensitivity
 from quantkit.calibration.walk import Walk
+from quantkit.formats.writer import sync
 from quantkit.models.model import Model
 from quantkit.models.spec import Projection
 from quantkit.passes.grid import Grid
@@ -89,6 +90,8 @@ def quantize_layers(
         name, outcome = names[index], SublayerJob(model, plan, sublayers[index], device).run(walk)
         contents = {f"{name}.weights": outcome.tensors, f"{name}.scales": outcome.channel_scales}
         sizes = {file: (folder / file).write_bytes(save(part)) for file, part in contents.items()}
+        for file in sizes:
+            sync(folder / file)
         records.append({"files": sizes, "error": outcome.error, "static": outcome.static_errors})
         workspace.record(name, records[-1])
         del outcome, contents

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from quantkit.calibration.documents import data_name
 from quantkit.errors import QuantkitError
 from quantkit.models.model import Model
 from quantkit.pipeline.plan import Plan, make_plan
@@ -28,14 +29,14 @@ class Request:
     device: torch.device
 
     def command(self, data: PathLike | None, column: str | None, seed: int) -> str:
-        """One that repeats the run, once the recipe is saved as recipe.yaml."""
+        """One that repeats the run, once the recipe is saved as recipe.yaml. No local paths."""
         source = self.model.source
         options: dict[str, object] = {"--revision": source.revision, "-r": "recipe.yaml"}
         if self.plan.needs_data:
-            options |= {"--data": data, "--column": column, "--samples": self.samples}
-            options |= {"--seq-len": self.seq_len, "--seed": seed}
+            options |= {"--data": data and data_name(os.fspath(data)), "--column": column}
+            options |= {"--samples": self.samples, "--seq-len": self.seq_len, "--seed": seed}
         words = (str(word) for pair in options.items() if pair[1] is not None for word in pair)
-        return shlex.join(["quantkit", "quantize", source.name, *words])
+        return shlex.join(["quantkit", "quantize", data_name(source.name), *words])
 
 
 def _device(name: str) -> torch.device:
@@ -76,6 +77,11 @@ def make_request(
     if plan.needs_data and seq_len > opened.spec.context:
         seq_len = opened.spec.context
         _log.info(f"Samples are cut to {seq_len} tokens, the model's context.")
+    if "auto_map" in opened.source.config:
+        _log.warning(
+            "config.json points at the model's own Python files (auto_map), which are not copied. "
+            "Load the checkpoint without trust_remote_code."
+        )
     if out is None:
         out = f"{Path(os.path.abspath(os.fspath(model))).name}-{recipe.name}"  # noqa: PTH100
     return Request(opened, recipe, plan, Path(out).expanduser(), samples, seq_len, _device(device))

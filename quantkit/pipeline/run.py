@@ -1,6 +1,7 @@
 """`quantkit.quantize`: check, calibrate, quantize, save, score."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -16,8 +17,9 @@ from quantkit.calibration.data import Samples, read_samples
 from quantkit.calibration.self_written import write_samples
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.card import write_card
-from quantkit.evaluation.verdict import judge
+from quantkit.evaluation.verdict import Verdict, judge
 from quantkit.formats.source import shard_names
+from quantkit.kernels.select import _build
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.pipeline.assemble import assemble
@@ -27,6 +29,7 @@ from quantkit.pipeline.request import PathLike, Request, make_request
 from quantkit.pipeline.workspace import Workspace
 from quantkit.progress import Progress, silent
 from quantkit.recipe import Recipe
+from quantkit.runtime.memory import free_memory
 
 _log = logging.getLogger(__name__)
 
@@ -47,13 +50,17 @@ class QuantizeResult:
 
 
 @contextmanager
-def _torch_threads(threads: int | None) -> Iterator[None]:
+def _torch_session(threads: int | None) -> Iterator[None]:
     if threads is not None and threads < 1:
         raise QuantkitError(f"threads is {threads}. Give 1 or more.")
     before = torch.get_num_threads()
     torch.set_num_threads(threads or before)
     try:
         yield
+    except torch.OutOfMemoryError:
+        raise QuantkitError(
+            "The GPU ran out of memory. Free it and repeat the command, or use --device cpu."
+        ) from None
     finally:
         torch.set_num_threads(before)
 
@@ -92,7 +99,7 @@ def _identity(request: Request, samples: Samples | None, seed: int) -> dict[str,
     source = request.model.source
     files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in source.shards()]
     return {
-        "model": [source.config, files],
+        "model": [source.config, source.revision or files],
         "recipe": str(request.recipe),
         "data": samples.digest if samples else [request.samples, request.seq_len],
         "seed": seed,
@@ -113,13 +120,34 @@ def _provenance(request: Request, samples: Samples, seed: int) -> dict[str, Any]
     }
 
 
-def _check_disk(request: Request, workspace: Workspace) -> None:
-    needed, free = estimate(request, self_written=False).disk, workspace.free_bytes
-    if needed > free:
+def _check_machine(request: Request, samples: Samples | None, workspace: Workspace) -> None:
+    _build()  # the verdict will need the kernels
+    needs, free = estimate(request, samples.tokens if samples else None), workspace.free_bytes
+    if needs.disk > free:
         raise QuantkitError(
-            f"This run needs {needed / 1e9:.2f} GB beside {request.out}, and {free / 1e9:.2f} GB "
-            "is free. Free some space, use fewer --samples, or give another output folder with -o."
+            f"This run needs {needs.disk / 1e9:.2f} GB beside {request.out}, and {free / 1e9:.2f} "
+            "GB is free. Free some space, use fewer --samples, or give another folder with -o."
         )
+    if request.device.type == "cpu" and needs.working_memory > (free := free_memory()):
+        _log.warning(
+            f"This run needs about {needs.working_memory / 1e9:.1f} GB more memory, and "
+            f"{free / 1e9:.1f} GB is free. If it is killed, free some and repeat the command."
+        )
+
+
+def _score(base: Model, folder: Path, progress: Progress, threads: int | None) -> Verdict:
+    kept = f"The unscored checkpoint is in {folder}."
+    _log.info(f"Saved to {folder}, where it stays until it is scored.")
+    try:
+        verdict = judge(base, folder, progress, threads=threads)
+    except (QuantkitError, MemoryError) as error:
+        raise QuantkitError(f"Scoring failed. {str(error) or 'Free some memory.'} {kept}") from None
+    if not math.isfinite(verdict.kl):
+        raise QuantkitError(
+            "The original or the checkpoint predicts NaN or infinity. "
+            f"Check that {base.source.name} runs before it is quantized. {kept}"
+        )
+    return verdict
 
 
 def quantize(
@@ -162,14 +190,14 @@ def quantize(
     workspace = Workspace(request.out)
     workspace.check()
     given = _read_data(request, data, column, seed)
-    _check_disk(request, workspace)
+    _check_machine(request, given, workspace)
     source_bytes = base.files.size  # downloads the weights, and checks them against the config
 
     def write() -> dict[str, Any]:
         sizes = {"samples": request.samples, "seq_len": request.seq_len}
         return asdict(write_samples(base, **sizes, seed=seed, progress=report, threads=threads))
 
-    with _torch_threads(threads), workspace.claim(_identity(request, given, seed)):
+    with _torch_session(threads), workspace.claim(_identity(request, given, seed)):
         used = given or Samples(**workspace.once("samples", write))
         # LongRoPE takes the factors that it would for sequences of this length.
         short = Model(base.source.name, base.source.revision, request.seq_len)
@@ -184,7 +212,8 @@ def quantize(
         folder, provenance = workspace.stage(), _provenance(request, used, seed)
         assemble(folder, base, plan, layers, provenance)
         output_bytes = sum((folder / name).stat().st_size for name in shard_names(folder))
-        verdict = judge(base, folder, report, threads=threads)
+        verdict = _score(base, folder, report, threads)
+        del provenance["source"]  # the card names it, without a local path
         write_card(
             folder,
             source=base.source,

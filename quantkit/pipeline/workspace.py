@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.errors import QuantkitError
-from quantkit.formats.writer import write_json
+from quantkit.formats.writer import sync, write_json
 
 _log = logging.getLogger(__name__)
 _SUFFIX = ".partial"
@@ -25,8 +25,12 @@ class Workspace:
 
     def __init__(self, out: Path) -> None:
         self.out = out
-        self._inside = os.path.isdir(out)  # noqa: PTH112 (Path.is_dir raises where we may not look)
-        self.folder = out / _SUFFIX if self._inside else out.with_name(out.name + _SUFFIX)
+        self.folder = out / _SUFFIX
+        if out.name:
+            beside = out.with_name(out.name + _SUFFIX)
+            # Unlike Path's methods, these do not raise where we may not look.
+            if not os.path.isdir(out) or os.path.exists(beside / _LOCK):  # noqa: PTH110, PTH112
+                self.folder = beside
         self.staged = self.folder / "checkpoint"
 
     @property
@@ -38,16 +42,14 @@ class Workspace:
     def check(self) -> None:
         """Refuse an output that is occupied or cannot be written, leaving no trace."""
         try:
-            if self._inside:
-                occupied = any(path != self.folder for path in self.out.iterdir())
-            else:
-                occupied = self.out.exists() or self.out.is_symlink()
-            if occupied:
+            ours = (self.folder / _LOCK).exists()
+            if ours and self.out.is_dir():  # stray files must not cost the work that is done
+                self._check_room()
+            elif self._others() if self.out.is_dir() else os.path.lexists(self.out):
                 raise QuantkitError(
                     f"{self.out} already exists and is not an empty folder. "
                     "Remove it, or give another output folder with -o."
                 )
-            ours = (self.folder / _LOCK).exists()
             if self.folder.exists() and not ours and any(self.folder.iterdir()):
                 raise QuantkitError(
                     f"{self.folder} is needed for work in progress, but holds other files. "
@@ -103,13 +105,30 @@ class Workspace:
         return self.staged
 
     def publish(self) -> None:
-        self.check()  # hours may have passed
-        if self._inside:  # nothing loads a folder with no config.json, so that goes last
+        for path in self.staged.rglob("*"):
+            sync(path)
+        if self.out.is_dir():
+            self._check_room()
+            # Nothing loads a folder with no config.json, so that goes last.
             for path in sorted(self.staged.iterdir(), key=lambda path: path.name == "config.json"):
-                path.rename(self.out / path.name)
+                shutil.move(path, self.out / path.name)
         else:
             self.staged.rename(self.out)
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _others(self) -> list[Path]:
+        return [
+            path for path in self.out.iterdir() if path != self.folder and path.name != ".DS_Store"
+        ]
+
+    def _check_room(self) -> None:
+        for path in self._others():
+            of_a_model = path.name == "config.json" or ".safetensors" in path.name
+            if of_a_model or (self.staged / path.name).exists():
+                raise QuantkitError(
+                    f"{path} has appeared where the checkpoint goes. Move it away and repeat the "
+                    f"command; the work so far is kept in {self.folder}."
+                )
 
     def _adopt(self, identity: dict[str, Any]) -> None:
         earlier = self.recall("run")

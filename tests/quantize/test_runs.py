@@ -11,7 +11,7 @@ import tempfile
 import numpy as np
 import pytest
 import torch
-from checkpoints import INT4, logits, rewrite
+from checkpoints import INT4, config, logits, rewrite
 from click.testing import CliRunner
 from tiny import save_tiny
 from torch.profiler import ProfilerActivity, profile
@@ -20,7 +20,7 @@ from quantkit import QuantkitError, Recipe, quantize
 from quantkit.cli import main
 from quantkit.formats import writer
 from quantkit.models.model import Model
-from quantkit.pipeline import run
+from quantkit.pipeline import estimate, run
 
 
 class Stop(Exception):
@@ -74,6 +74,7 @@ def test_the_command_writes_its_own_data_a_verdict_and_a_card(tiny, tmp_path, mo
     card, side = (out / "README.md").read_text(), json.loads((out / "quantkit.json").read_text())
     assert f"{result['kl']:.4f}" in card
     assert side["data"]["sha256"] in card
+    assert str(tiny().parent) not in card
     assert (out / "error-by-sublayer.png").exists()
 
 
@@ -94,7 +95,7 @@ def test_a_seed_decides_the_output_and_no_random_state_is_touched(tiny, tmp_path
 
     tiny()
     before = states()
-    assert weights("first", 0) == weights("again", 0) != weights("other", 1)
+    assert weights("first", 0) == weights("again", 0) != weights("other", 2**64 + 1)
     assert states() == before
 
 
@@ -181,16 +182,21 @@ def test_an_empty_folder_is_filled_where_it_is(convert, tiny, tmp_path, monkeypa
     assert contents(tmp_path / "here") == expected
 
 
+def peak_memory(convert, source, *args, **options):
+    """The most bytes that torch held at once."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        convert(source, *args, **options)
+    events = [e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
+    sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    mapping = (source / "model.safetensors").stat().st_size  # address space, not memory
+    return np.cumsum([size for size in sizes if abs(size) != mapping]).max()
+
+
 @pytest.mark.parametrize("recipe", ["int4", "rtn"])
 def test_memory_does_not_grow_with_depth(convert, tmp_path, recipe):
     def peak(layers):
         source = save_tiny(tmp_path / f"source-{layers}", num_hidden_layers=layers)
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
-            convert(source, recipe, samples=2, bits=4.5)
-        events = [e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
-        sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-        mapping = (source / "model.safetensors").stat().st_size  # address space, not memory
-        return np.cumsum([size for size in sizes if abs(size) != mapping]).max()
+        return peak_memory(convert, source, recipe, samples=2, bits=4.5)
 
     assert peak(12) < 1.1 * peak(2)
 
@@ -267,7 +273,72 @@ def test_patterns_are_checked_before_the_weights_load(convert, config_only, capl
 def test_a_dry_run_predicts_the_size_from_the_config(convert, tiny, config_only, tmp_path, recipe):
     words = [config_only, "-r", recipe, "-o", tmp_path / "new", "--dry-run"]
     assert "Peak memory" in command(*words).stdout
-    predicted = json.loads(command(*words, "--json").stdout)["output_bytes"]
+    plan = json.loads(command(*words, "--json").stdout)
+    assert sum(entry["count"] for entry in plan["sites"]) == 8
     assert list(tmp_path.iterdir()) == [config_only]
     size = (convert(tiny(), recipe) / "model.safetensors").stat().st_size
-    assert predicted == pytest.approx(size, rel=0.06)
+    assert plan["output_bytes"] == pytest.approx(size, rel=0.06)
+
+
+def test_a_dry_run_predicts_the_memory_of_the_widest_sublayer(convert, tmp_path):
+    source = save_tiny(tmp_path / "source", intermediate_size=2048, num_hidden_layers=1)
+    words = [source, "--samples", 2, "--seq-len", 64, "--data", "any", "--dry-run", "--json"]
+    predicted = json.loads(command(*words).stdout)["peak_memory_bytes"] - estimate._LIBRARY_BYTES
+    assert predicted == pytest.approx(peak_memory(convert, source, samples=2), rel=0.3)
+
+
+def test_the_disk_check_counts_the_tokens_that_the_data_has(convert, tiny):
+    assert convert(tiny(), "kv-fp8", samples=10**10).exists()
+
+
+@pytest.mark.parametrize("existed", [False, True])
+def test_files_that_appear_in_the_output_cost_no_work(convert, tiny, tmp_path, existed):
+    out = tmp_path / "out"
+
+    def intrude(*report):
+        out.mkdir(exist_ok=True)
+        (out / "notes").write_text("mine")
+        (out / "tokenizer.json").write_text("mine too")
+
+    if existed:
+        out.mkdir()
+    with pytest.raises(QuantkitError, match=r"tokenizer\.json has appeared"):
+        convert(tiny(), "rtn", out=out, progress=intrude)
+    (out / "tokenizer.json").rename(out / "moved")
+    assert steps_of(convert, tiny(), "rtn", out=out)[0] == []
+    assert contents(out) == contents(convert(tiny(), "rtn")) | {
+        "notes": b"mine",
+        "moved": b"mine too",
+    }
+
+
+def test_kernels_that_the_verdict_lacks_fail_at_the_start(convert, config_only, monkeypatch):
+    monkeypatch.setenv("QUANTKIT_KERNELS", "abacus")
+    with pytest.raises(QuantkitError, match="QUANTKIT_KERNELS is 'abacus'"):
+        convert(config_only)
+
+
+@pytest.mark.parametrize(("bits", "message"), [(None, "unscored checkpoint is in"), (5, "NaN")])
+def test_a_model_that_predicts_nan_is_not_published(tmp_path, text, bits, message):
+    source = save_tiny(tmp_path / "source", edit=lambda m: m.model.norm.weight.fill_(torch.nan))
+    with pytest.raises(QuantkitError, match=message):
+        quantize(source, "rtn", out=tmp_path / "out", data=text, samples=1, bits=bits)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "size", "message"),
+    [
+        ("gptq", 1e22, "squares overflow float32"),
+        ("rtn", 1e9, "weight_scale overflows torch.float16"),
+    ],
+)
+def test_overflows_are_named(convert, tmp_path, recipe, size, message):
+    def edit(model):
+        model.model.layers[0].mlp.up_proj.weight *= size
+
+    source = save_tiny(tmp_path / "source", edit=edit)
+    if recipe == "rtn":
+        (source / "config.json").write_text(json.dumps(config(source) | {"dtype": "float16"}))
+    with pytest.raises(QuantkitError, match=message):
+        convert(source, recipe)
