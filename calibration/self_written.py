@@ -6,7 +6,6 @@ from itertools import takewhile
 
 from quantkit.calibration.data import Samples
 from quantkit.calibration.openings import Opening, choose_openings
-from quantkit.calibration.tokens import FIXED_DATE
 from quantkit.models.model import Model
 from quantkit.models.ops import BLOCK_TOKENS
 from quantkit.models.spec import ModelSpec
@@ -33,7 +32,7 @@ def _prompt(tokenizer: Tokenizer, opening: Opening) -> list[int]:
     # An unfinished turn is what two turns that end differently have in common.
     one, other = (
         tokenizer.encode_chat(
-            [{"role": "user", "content": f"{opening.text} {word}".lstrip()}], **FIXED_DATE
+            [{"role": "user", "content": f"{opening.text} {word}".lstrip()}], fixed_date=True
         )
         for word in ("one", "two")
     )

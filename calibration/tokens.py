@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from quantkit.calibration.columns import Conversation
 from quantkit.errors import QuantkitError
@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _REACH = 256  # characters, beyond which text has no say in where a token ends
-# Without this, Llama 3's chat template prints today's date, and gives other tokens every day.
-FIXED_DATE: dict[str, Any] = {"date_string": "01 Jan 2025"}
 
 
 def window_prefix(tokenizer: "Tokenizer") -> list[int]:
@@ -32,7 +30,7 @@ def _warn_once(message: str) -> None:
 def _encode_chat(tokenizer: "Tokenizer", chat: Conversation) -> list[int]:
     """Data sets hold the odd chat that a template refuses, which should not end a run."""
     try:
-        return tokenizer.encode_chat(chat, add_generation_prompt=False, **FIXED_DATE)
+        return tokenizer.encode_chat(chat, add_generation_prompt=False, fixed_date=True)
     except QuantkitError as error:
         cause = error if tokenizer.has_chat_template else "The model has no chat template."
         _warn_once(f"{cause} Such conversations are read as 'User: ...' and 'Assistant: ...' text.")

@@ -16,6 +16,11 @@ from quantkit.formats.source import read_json
 
 Message = Mapping[str, Any]
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+# Put before a template that prints today's date, this makes its tokens the same every day.
+_FIXED_DATE = (
+    "{%- macro strftime_now(form) -%}{{ form | replace('%Y', '2025') | replace('%m', '01')"
+    " | replace('%d', '15') | replace('%B', 'January') | replace('%b', 'Jan') }}{%- endmacro %}\n"
+)
 
 # Byte-level vocabularies spell printable bytes as themselves, and the others from U+0100 upwards.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -169,6 +174,7 @@ class Tokenizer:
         messages: Sequence[Message],
         /,
         add_generation_prompt: bool = True,
+        fixed_date: bool = False,
         **template_kwargs: Any,
     ) -> list[int]:
         """As the chat template has it. Control tokens typed inside a message stay text."""
@@ -180,8 +186,10 @@ class Tokenizer:
         chat = self._chat
         safe = [chat.protect(m, m["role"] == "assistant") for m in map(_flatten, messages)]
         try:
+            template = _FIXED_DATE + self._loaded.get_chat_template() if fixed_date else None
             rendered = self._loaded.apply_chat_template(
                 safe,
+                chat_template=template,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 **chat.protect(template_kwargs),

@@ -112,10 +112,10 @@ def test_a_chat_that_the_template_refuses_is_read_as_text(tmp_path, caplog):
 
 def test_a_template_that_prints_the_date_gives_the_same_tokens_every_day(tmp_path):
     dated = byte_tokenizer()
-    dated.chat_template = "{{ date_string or strftime_now('%d %b %Y') }}" + TEMPLATE
+    dated.chat_template = "{{ strftime_now('%d %b %Y') }}" + TEMPLATE
     dated.save_pretrained(tmp_path)
     (row,) = take(save_rows(tmp_path, [CHAT], "messages"), Tokenizer(tmp_path), 1, 512).rows
-    assert dated.decode(row).startswith("01 Jan 2025")
+    assert dated.decode(row).startswith("15 Jan 2025")
 
 
 @pytest.mark.parametrize("cell", ["plain text " * 9, "<|begin|>rendered text " + "a" * 50, CHAT])
