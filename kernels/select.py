@@ -28,7 +28,7 @@ def _kv_type(model: Model, wanted: str) -> KvType:
     return cast(KvType, wanted)
 
 
-def _build() -> str:
+def choose_build() -> str:
     choices, forced = [*library.available(), "reference"], os.environ.get("QUANTKIT_KERNELS")
     if forced and forced not in choices:
         raise QuantkitError(
@@ -51,7 +51,7 @@ def open_backend(
         raise QuantkitError(f"No kernels run models on the device {device!r}. Use auto or cpu.")
     if threads is not None and threads < 1:
         raise QuantkitError(f"threads is {threads}. Give 1 or more, or leave it out.")
-    kv_type, build = _kv_type(model, kv_cache), _build()
+    kv_type, build = _kv_type(model, kv_cache), choose_build()
     scales = [model.kv_scales(layer) for layer in model.spec.attentions if kv_type == "fp8"]
     if build == "reference":
         return EagerBackend(model, kv_type, scales)

@@ -19,7 +19,7 @@ from quantkit.errors import QuantkitError
 from quantkit.evaluation.card import write_card
 from quantkit.evaluation.verdict import Verdict, judge
 from quantkit.formats.source import shard_names
-from quantkit.kernels.select import _build
+from quantkit.kernels.select import choose_build
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.pipeline.assemble import assemble
@@ -121,7 +121,7 @@ def _provenance(request: Request, samples: Samples, seed: int) -> dict[str, Any]
 
 
 def _check_machine(request: Request, samples: Samples | None, workspace: Workspace) -> None:
-    _build()  # the verdict will need the kernels
+    choose_build()  # the verdict will need the kernels
     needs, free = estimate(request, samples.tokens if samples else None), workspace.free_bytes
     if needs.disk > free:
         raise QuantkitError(
