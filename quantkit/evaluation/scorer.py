@@ -23,8 +23,9 @@ from quantkit.evaluation.windows import Window
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, Backend
 from quantkit.kernels.select import open_backend
 from quantkit.models.model import Model
-from quantkit.models.ops import BLOCK_TOKENS, Chunk
+from quantkit.models.ops import Chunk
 from quantkit.progress import Progress
+from quantkit.runtime.scheduler import blocks_for
 
 
 class WindowSet(Protocol):
@@ -123,12 +124,8 @@ class Scorer:
     def _run(
         self, model: Model, backend: Backend, stage: str
     ) -> Iterator[tuple[Window, Iterator[tuple[Tensor, Tensor]]]]:
-        if max(max(window.tokens) for window in self.windows) >= model.spec.vocabulary:
-            raise QuantkitError(
-                f"The tokenizer gives ids beyond the {model.spec.vocabulary} embeddings of "
-                f"{model.source.name}. Use the tokenizer that was saved with these weights."
-            )
-        blocks = range(-(-max(len(window.tokens) for window in self.windows) // BLOCK_TOKENS))
+        model.check_ids(max(max(window.tokens) for window in self.windows))
+        blocks = range(blocks_for(max(len(window.tokens) for window in self.windows)))
         backend.allocate(len(blocks))
         for done, window in enumerate(self.windows):
             self.progress(stage, done, len(self.windows))

@@ -86,6 +86,14 @@ class Model:
                     for key, shape in self._layout(projection).items():
                         yield f"{projection.name}.{key}", shape
 
+    def check_ids(self, highest: int) -> None:
+        """Refuse a tokenizer whose `highest` id has no embedding."""
+        if highest >= self.spec.vocabulary:
+            raise QuantkitError(
+                f"The tokenizer gives ids beyond the {self.spec.vocabulary} embeddings of "
+                f"{self.source.name}. Use the tokenizer that was saved with these weights."
+            )
+
     def stored_name(self, name: str) -> str:
         """What the files call a tensor or module of the spec."""
         return self._stored(name, self.files)

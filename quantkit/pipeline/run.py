@@ -86,11 +86,7 @@ def _read_data(
         seed=seed,
         column=column,
     )
-    if max(map(max, samples.rows)) >= request.model.spec.vocabulary:
-        raise QuantkitError(
-            f"The tokenizer gives ids beyond the {request.model.spec.vocabulary} embeddings of "
-            f"{request.model.source.name}. Use the tokenizer that was saved with these weights."
-        )
+    request.model.check_ids(max(map(max, samples.rows)))
     return samples
 
 
