@@ -27,7 +27,11 @@ def normalize(ops: Ops[T], norm: Norm | None, x: T) -> T:
 
 def project(ops: Ops[T], site: Site, x: T) -> T:
     parts = [ops.linear(x, projection) for projection in site.projections]
-    return ops.concat(parts) if len(parts) > 1 else parts[0]
+    y = ops.concat(parts) if len(parts) > 1 else parts[0]
+    if site.adapter:
+        down, up = site.adapter
+        y = ops.add(y, ops.linear(ops.linear(x, down), up))
+    return y
 
 
 def mix(ops: Ops[T], sublayer: Sublayer, x: T, batch: Batch[T]) -> T:

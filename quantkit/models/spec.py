@@ -29,6 +29,7 @@ class Site:
 
     name: str  # such as layers.3.qkv
     projections: tuple[Projection, ...]
+    adapter: tuple[Projection, Projection] | None = None  # down to a low rank and up; it is added
 
     @property
     def inputs(self) -> int:
@@ -103,7 +104,8 @@ class Sublayer:
 
     @property
     def projections(self) -> tuple[Projection, ...]:
-        return self.linear_in.projections + self.linear_out.projections
+        sites = self.linear_in, self.linear_out
+        return tuple(each for site in sites for each in site.projections + (site.adapter or ()))
 
 
 @dataclass(frozen=True)
