@@ -7,13 +7,11 @@ from array import array
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from quantkit.runtime.filters import Row, candidates, likeliest
 from quantkit.runtime.params import SamplingParams, TokenLogprob
 
-Row = NDArray[np.float32]
 _COLDEST = 1e-5  # a lower temperature is greedy
-_RUN = 256  # weights summed together when drawing
 
 
 class Pick(NamedTuple):
@@ -31,18 +29,6 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest) >> 11) / 2**53
 
 
-def _likeliest(row: Row, count: int) -> NDArray[np.intp]:
-    """The ids of the `count` highest logits and any that tie with them, in order of id."""
-    # The maxima of `count` different columns bound the cut from below, and few logits pass that.
-    columns = row[: len(row) // _RUN * _RUN].reshape(-1, _RUN)
-    if count <= _RUN <= len(row):
-        ids = np.flatnonzero(row >= np.partition(columns.max(axis=0), -count)[-count])
-    else:
-        ids = np.arange(len(row))
-    passed = row[ids]
-    return ids[np.flatnonzero(passed >= np.partition(passed, -count)[-count])]
-
-
 def score(row: Row, token: int, alternatives: int) -> TokenLogprob:
     peak = float(row.max())
     total = peak + math.log(np.exp(row - peak).sum())
@@ -50,42 +36,10 @@ def score(row: Row, token: int, alternatives: int) -> TokenLogprob:
         raise NotFiniteError
     top: dict[int, float] = {}
     if alternatives:
-        ids = _likeliest(row, min(alternatives, len(row)))
+        ids = likeliest(row, min(alternatives, len(row)))
         ids = ids[np.argsort(-row[ids], kind="stable")[:alternatives]]
         top = {i: logit - total for i, logit in zip(ids.tolist(), row[ids].tolist(), strict=True)}
     return TokenLogprob(token, float(row[token]) - total, top)
-
-
-def _nucleus(weights: Row, top_p: float) -> NDArray[np.intp]:
-    """Where the fewest weights that hold `top_p` of the total are. The heaviest weighs 1."""
-    total = float(weights.sum())
-    # Weights under this cannot add up to the 1 - top_p that is cut, so they need no sorting.
-    # Most often a far higher bar still lets the whole nucleus through.
-    light = min(1.0, (1 - top_p) * total / len(weights))
-    for bar in (max(light, 1e-3), light):
-        places = np.flatnonzero(weights >= bar)
-        heavy = weights[places]
-        if heavy.sum(dtype=np.float64) >= top_p * total:
-            break
-    ranked = np.sort(heavy)[::-1]
-    last = int(ranked.cumsum(dtype=np.float64).searchsorted(top_p * total))
-    return places[np.flatnonzero(heavy >= ranked[min(last, len(ranked) - 1)])]
-
-
-def _locate(weights: Row, share: float) -> tuple[int, float]:
-    """The entry in which `share` of the total falls, and how far into that entry."""
-    ends = weights.cumsum(dtype=np.float64)
-    target = min(share * ends[-1], math.nextafter(ends[-1], 0))
-    i = int(ends.searchsorted(target, side="right"))
-    return i, float((target - (ends[i - 1] if i else 0)) / weights[i])
-
-
-def _draw(weights: Row, noise: float) -> int:
-    """Inverts the cumulative distribution in two stages, as one long running sum is slow."""
-    if len(weights) <= _RUN:
-        return _locate(weights, noise)[0]
-    run, share = _locate(np.add.reduceat(weights, np.arange(0, len(weights), _RUN)), noise)
-    return run * _RUN + _locate(weights[run * _RUN : (run + 1) * _RUN], share)[0]
 
 
 class _Penalties:
@@ -143,20 +97,6 @@ class Sampler:
         if not math.isfinite(peak):
             raise NotFiniteError
         if self._temperature >= _COLDEST:
-            token = self._sample(adjusted, peak, uniform(self._seed, self._choice, position))
+            noise = uniform(self._seed, self._choice, position)
+            token = candidates(adjusted, peak, self._temperature, params).draw(noise)
         return Pick(token, None if params.logprobs is None else score(row, token, params.logprobs))
-
-    def _sample(self, row: Row, peak: float, noise: float) -> int:
-        """Temperature, top-k, top-p, then min-p: the order in which transformers applies them."""
-        params = self._params
-        top_k, top_p = params.top_k or 0, 1.0 if params.top_p is None else params.top_p
-        ids = _likeliest(row, top_k) if 0 < top_k < len(row) else None
-        weights = (row if ids is None else row[ids]) - peak
-        weights *= 1 / self._temperature
-        np.exp(weights, out=weights)  # the likeliest token weighs 1
-        kept = _nucleus(weights, top_p) if top_p < 1 else None
-        if params.min_p:
-            enough = weights >= params.min_p
-            kept = np.flatnonzero(enough) if kept is None else kept[enough[kept]]
-        index = _draw(weights, noise) if kept is None else int(kept[_draw(weights[kept], noise)])
-        return index if ids is None else int(ids[index])
