@@ -25,9 +25,9 @@ def _sizes(before: int, after: int) -> str:
 
 
 def _dry_run(model: str, data: str | None, as_json: bool, options: dict[str, Any]) -> None:
+    from quantkit.formats.workspace import Workspace
     from quantkit.pipeline.estimate import estimate
     from quantkit.pipeline.request import make_request
-    from quantkit.pipeline.workspace import Workspace
 
     request = make_request(model, **options)
     try:

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from quantkit.calibration.sensitivity import measure_sensitivity
 from quantkit.calibration.walk import Walk
+from quantkit.formats.workspace import Workspace
 from quantkit.formats.writer import sync
 from quantkit.models.model import Model
 from quantkit.models.spec import Projection
 from quantkit.passes.grid import Grid
 from quantkit.pipeline.plan import Plan
 from quantkit.pipeline.sublayer import SublayerJob
-from quantkit.pipeline.workspace import Workspace
 from quantkit.progress import Progress
 
 _log = logging.getLogger(__name__)

@@ -19,6 +19,7 @@ from quantkit.errors import QuantkitError
 from quantkit.evaluation.card import write_card
 from quantkit.evaluation.verdict import Verdict, judge
 from quantkit.formats.source import shard_names
+from quantkit.formats.workspace import Workspace
 from quantkit.kernels.select import choose_build
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
@@ -26,7 +27,6 @@ from quantkit.pipeline.assemble import assemble
 from quantkit.pipeline.estimate import estimate
 from quantkit.pipeline.layers import quantize_layers, rank_sites
 from quantkit.pipeline.request import PathLike, Request, make_request
-from quantkit.pipeline.workspace import Workspace
 from quantkit.progress import Progress, silent
 from quantkit.recipe import Recipe
 from quantkit.runtime.memory import free_memory

@@ -18,6 +18,7 @@ _log = logging.getLogger(__name__)
 _SUFFIX = ".partial"
 _LOCK = "quantkit.lock"  # also marks the folder as ours to empty
 _VERSION = 1
+_CONFIGS = ("config.json", "adapter_config.json")  # nothing loads a folder without, so they go last
 
 
 class Workspace:
@@ -109,8 +110,7 @@ class Workspace:
             sync(path)
         if self.out.is_dir():
             self._check_room()
-            # Nothing loads a folder with no config.json, so that goes last.
-            for path in sorted(self.staged.iterdir(), key=lambda path: path.name == "config.json"):
+            for path in sorted(self.staged.iterdir(), key=lambda path: path.name in _CONFIGS):
                 shutil.move(path, self.out / path.name)
         else:
             self.staged.rename(self.out)
@@ -123,7 +123,7 @@ class Workspace:
 
     def _check_room(self) -> None:
         for path in self._others():
-            of_a_model = path.name == "config.json" or ".safetensors" in path.name
+            of_a_model = path.name in _CONFIGS or ".safetensors" in path.name
             if of_a_model or (self.staged / path.name).exists():
                 raise QuantkitError(
                     f"{path} has appeared where the checkpoint goes. Move it away and repeat the "
