@@ -15,7 +15,9 @@ from quantkit.passes.problem import Problem
 _CANDIDATES = 11
 
 
-def search_grid(problem: Problem, narrowest: float, price: Callable[[Tensor], Tensor]) -> None:
+def search_grid(
+    problem: Problem, narrowest: float, price: Callable[[Tensor], Tensor], signed: bool = False
+) -> None:
     """Give each group its cheapest range. `price` maps errors [rows, G, group] to their costs."""
     scheme, dtype = problem.scheme, problem.dtype
     assert scheme is not None
@@ -27,6 +29,9 @@ def search_grid(problem: Problem, narrowest: float, price: Callable[[Tensor], Te
         groups = in_groups(rows, scheme)
         least, most = groups.amin(-1, True), groups.amax(-1, True)
         every = Grid.spanning(least * shares, most * shares, scheme, dtype)
+        if signed and scheme.symmetric and scheme.kind == "int":
+            both = torch.cat([every.scales, -every.scales])
+            every = Grid(scheme, dtype, both, torch.zeros_like(both))
         grids = (Grid(scheme, dtype, *pair) for pair in zip(every.scales, every.zeros, strict=True))
         costs = torch.stack([price(grid.error(rows)).sum(-1, True) for grid in grids])
         best = costs.min(0, keepdim=True).indices
@@ -43,8 +48,10 @@ class Clip(Pass):
     detail: ClassVar = Detail.HESSIAN
 
     narrowest: float = Field(0.7, gt=0, le=1)
+    # Codes reach one step further below 0 than above. A negative scale turns that step round.
+    signed: bool = False
 
     def apply(self, problem: Problem) -> None:
         assert problem.scheme is not None
         costs = in_groups(problem.factor.costs / problem.scales.square(), problem.scheme)
-        search_grid(problem, self.narrowest, lambda error: error.square_().mul_(costs))
+        search_grid(problem, self.narrowest, lambda error: error.square_().mul_(costs), self.signed)

@@ -1,0 +1,12 @@
+# The method of int4 on the grid of llama.cpp's Q4_0, which holds it exactly.
+format_version: 1
+scheme:
+  bits: 4
+  symmetric: true
+  group_size: 32
+passes:
+  - compensate
+  - equalize
+  - clip:
+      signed: true
+  - gptq
