@@ -4,6 +4,8 @@ import logging
 import os
 from typing import cast, get_args
 
+import torch
+
 from quantkit.errors import QuantkitError
 from quantkit.kernels.backend import Backend, KvType
 from quantkit.kernels.cpu import library
@@ -26,6 +28,23 @@ def _kv_type(model: Model, wanted: str) -> KvType:
             "Quantize with --kv fp8, or use --kv-cache int8, which needs no calibration."
         )
     return cast(KvType, wanted)
+
+
+def choose_device(name: str) -> torch.device:
+    """`name` is auto, cpu, cuda or cuda:N."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device(name)
+    gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+    if name not in gpus and f"{name}:0" not in gpus:
+        cause = f"There is no device {name!r} here"
+        if name.startswith("cuda") and not torch.version.cuda:
+            cause += ", as this torch was built without CUDA"
+        raise QuantkitError(f"{cause}. Use auto or {' or '.join(['cpu', *gpus])}.")
+    return (
+        torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else torch.device(name)
+    )
 
 
 def choose_build() -> str:

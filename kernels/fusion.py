@@ -1,0 +1,32 @@
+"""Fusion rules that suit every back end."""
+
+from collections.abc import Container
+from dataclasses import replace
+
+from quantkit.kernels.graph import Node
+from quantkit.models.weights import WeightSource
+
+
+def stack_linears(weights: WeightSource, node: Node, shared: Container[Node]) -> Node | None:
+    parts = list(node.inputs.values())
+    if node.op != "concat" or any(part.op != "linear" or part in shared for part in parts):
+        return None
+    projections = tuple(each for part in parts for each in part.attrs["projections"])
+    sources = {part.inputs["x"] for part in parts}
+    if len(sources) > 1 or len({(weights.scheme(each), each.bias) for each in projections}) > 1:
+        return None
+    return Node("linear", node.width, parts[0].inputs, {"projections": projections})
+
+
+def finish_in_linear(node: Node, shared: Container[Node]) -> Node | None:
+    """A linear kernel can apply an activation, and then add a residual."""
+    if node.op not in ("activate", "add"):
+        return None
+    linear = node.inputs["y" if node.op == "add" else "x"]
+    if linear.op != "linear" or linear in shared or "y" in linear.inputs:
+        return None
+    if node.op == "add":
+        return replace(linear, inputs={**linear.inputs, "y": node.inputs["x"]})
+    if "mlp" in linear.attrs:
+        return None
+    return replace(linear, width=node.width, attrs={**linear.attrs, **node.attrs})
