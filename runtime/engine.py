@@ -161,25 +161,29 @@ class Engine:
     def _run(self, changed: list[Job]) -> None:
         plan = self.scheduler.plan()
         result = self.worker.run(plan.swaps, plan.chunks, [c.sampler for c in plan.tracks])
-        new_tokens = [picks[-1].token if picks else None for picks in result]
+        broken = {c.job for c, picks in zip(plan.tracks, result, strict=True) if picks is None}
+        new_tokens = [
+            choice.advance(picks) if picks and choice.job not in broken else []
+            for choice, picks in zip(plan.tracks, result, strict=True)
+        ]
         self.scheduler.update(plan, new_tokens)
+        for job in broken:
+            job.news.append(BrokenModelError())
+            changed.append(job)
+            self._close(job)
         now = time.perf_counter()
-        for choice, picks, token in zip(plan.tracks, result, new_tokens, strict=True):
+        for choice, new in zip(plan.tracks, new_tokens, strict=True):
             job = choice.job
-            if job not in self._open:  # another of its choices has just failed
+            if job in broken:
                 continue
-            if picks is None:
-                job.news.append(BrokenModelError())
-                changed.append(job)
-                self._close(job)
-                continue
-            if token is not None:
+            if new:
                 if choice.last_token_at is None:
                     self.on_first_token(now - job.arrived)
                 else:
-                    self.on_next_token(now - choice.last_token_at)
+                    for _ in new:
+                        self.on_next_token((now - choice.last_token_at) / len(new))
                 choice.last_token_at = now
-            if choice.advance(picks):
+            if choice.finish_reason or (new and job.stream):
                 changed.append(job)
             if choice.finish_reason:
                 self.scheduler.remove(choice)

@@ -41,38 +41,46 @@ class Choice(Track):
         self.finish_reason: Literal["stop", "length"] | None = None
         self._prompt, self._params = prompt, params
         most = context if params.max_tokens is None else len(prompt) + params.max_tokens
-        self._limit = min(most, context)
+        self.limit = min(most, context)  # on the tokens, the prompt's included
         self._ends = {*params.stop_token_ids, *(() if params.ignore_eos else tokenizer.eos_ids)}
         self._stream = TextStream(tokenizer, params.stops, fresh=chat)
         # What has not been reported yet.
-        self._reported = len(prompt)
+        self._ids: list[int] = []
         self._text = ""
         self._scores: list[TokenLogprob] = []
         self._prompt_scores: list[TokenLogprob] | None = None
         if params.prompt_logprobs is not None:
             self._prompt_scores = []
 
-    def advance(self, picks: list[Pick]) -> bool:
-        """Take in a step's picks, whose new token is already in `tokens`. True if there is news."""
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self._prompt)
+
+    def advance(self, picks: list[Pick]) -> list[int]:
+        """Take in a step's picks. Returns the tokens to add, which end where the answer does."""
+        new: list[int] = []
         for token, score in picks:
             if token is not None:
-                self._accept(token, score)
-            elif score is not None and self._prompt_scores is not None:
+                new.append(token)
+                self._accept(token, score, last=len(self.tokens) + len(new) == self.limit)
+            elif score is None:  # max_tokens is 0, and the prompt is done
+                self.finish_reason = "length"
+            elif self._prompt_scores is not None:
                 self._prompt_scores.append(score)
-        if self.computed == self._limit:  # max_tokens is 0, and the prompt is scored
-            self.finish_reason = "length"
-        if self.finish_reason or (self.job.stream and len(self.tokens) > self._reported):
-            self._report()
-            return True
-        return False
+            if self.finish_reason or (self.job.stream and new):
+                self._report()
+            if self.finish_reason:
+                break
+        return new
 
-    def _accept(self, token: int, score: TokenLogprob | None) -> None:
+    def _accept(self, token: int, score: TokenLogprob | None, last: bool) -> None:
+        self._ids.append(token)
         if score is not None:
             self._scores.append(score)
         ended = token in self._ends
         if not ended:
             self._text += self._stream.push(token)
-        if ended or self._stream.stopped or len(self.tokens) == self._limit:
+        if ended or self._stream.stopped or last:
             self._text += self._stream.flush()
             self.finish_reason = "stop" if ended or self._stream.stopped else "length"
 
@@ -81,12 +89,12 @@ class Choice(Track):
             Completion(
                 index=self.index,
                 text=self._text,
-                token_ids=self.tokens[self._reported :],
+                token_ids=self._ids,
                 finish_reason=self.finish_reason,
                 prompt_token_ids=self._prompt,
                 logprobs=None if self._params.logprobs is None else self._scores,
                 prompt_logprobs=self._prompt_scores,
             )
         )
-        self._reported, self._text = len(self.tokens), ""
+        self._ids, self._text = [], ""
         self._scores, self._prompt_scores = [], None

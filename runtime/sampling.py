@@ -4,14 +4,30 @@ import hashlib
 import math
 import secrets
 from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.runtime.filters import Row, candidates, likeliest
+from quantkit.runtime.filters import Candidates, Ids, Row, candidates, likeliest
 from quantkit.runtime.params import SamplingParams, TokenLogprob
+from quantkit.runtime.speculation.verifier import Guess, locate, probability, verify
 
 _COLDEST = 1e-5  # a lower temperature is greedy
+Amounts = tuple[Ids, Row]  # distinct tokens, and a number for each
+
+
+class Ask(NamedTuple):
+    """All that decides what becomes of one row of logits, so that any device can do it."""
+
+    params: SamplingParams
+    known: int | None  # score this token, and pick none
+    alternatives: int | None  # to list beside the score; None for no score
+    temperature: float = 0.0  # 0 takes the likeliest token
+    noise: float = 0.0
+    seen: Amounts | None = None  # for the penalties: how often the answer has each token so far
+    bias: Amounts | None = None
+    guess: Guess | None = None  # what a proposer expects here
 
 
 class Pick(NamedTuple):
@@ -42,16 +58,57 @@ def score(row: Row, token: int, alternatives: int) -> TokenLogprob:
     return TokenLogprob(token, float(row[token]) - total, top)
 
 
-class _Penalties:
+def _within(shortlist: Ids | None, amounts: Amounts) -> Amounts:
+    if shortlist is None:
+        return amounts
+    places, found = locate(shortlist, amounts[0])
+    return places, amounts[1][found]
+
+
+def _adjust(row: Row, ask: Ask, shortlist: Ids | None = None) -> Row:
+    """A copy with the bias and the penalties."""
+    row, params = row.copy(), ask.params
+    if ask.bias:
+        places, bias = _within(shortlist, ask.bias)
+        row[places] += bias
+    if ask.seen:
+        places, counts = _within(shortlist, ask.seen)
+        logits, repetition = row[places], params.repetition_penalty or 1.0
+        logits = np.where(logits > 0, logits / repetition, logits * repetition)
+        row[places] = (
+            logits - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
+        )
+    return row
+
+
+def pick(row: Row, ask: Ask) -> Pick:
+    """`row` is left as it is."""
+    if ask.known is not None:
+        return Pick(None, score(row, ask.known, ask.alternatives or 0))
+    adjusted = _adjust(row, ask) if ask.bias or ask.seen else row
+    token = int(adjusted.argmax())  # NaN counts as the highest
+    peak = float(adjusted[token])
+    if not math.isfinite(peak):
+        raise NotFiniteError
+    if ask.temperature:
+        choices = candidates(adjusted, peak, ask.temperature, ask.params)
+        if ask.guess and ask.guess.source:
+            token = verify(ask.guess.token, choices, ask.guess.source, ask.noise)
+        else:
+            token = choices.draw(ask.noise)
+    return Pick(token, None if ask.alternatives is None else score(row, token, ask.alternatives))
+
+
+class _Tally:
     """Keeps the distinct tokens so far, so that a step costs nothing for the rest."""
 
-    def __init__(self, params: SamplingParams, prompt_length: int) -> None:
-        self._params, self._prompt_length = params, prompt_length
-        self._seen = 0
+    def __init__(self, prompt_length: int) -> None:
+        self._prompt_length, self._seen = prompt_length, 0
         self._places: dict[int, int] = {}
         self._ids, self._counts = array("q"), array("f")  # counts leave the prompt out
 
-    def apply(self, row: Row, tokens: list[int]) -> None:
+    def count(self, tokens: list[int], guesses: Sequence[Guess]) -> Amounts:
+        """As if the `guesses` followed the `tokens`. They leave no trace."""
         for position in range(self._seen, len(tokens)):
             place = self._places.setdefault(tokens[position], len(self._ids))
             if place == len(self._ids):
@@ -59,12 +116,13 @@ class _Penalties:
                 self._counts.append(0)
             self._counts[place] += position >= self._prompt_length
         self._seen = len(tokens)
-        params, ids, counts = self._params, np.array(self._ids), np.array(self._counts)
-        logits, repetition = row[ids], params.repetition_penalty or 1.0
-        logits = np.where(logits > 0, logits / repetition, logits * repetition)
-        row[ids] = (
-            logits - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
-        )
+        ids, counts = self._ids[:], self._counts[:]
+        for token, _, _ in guesses:
+            if token not in self._places and token not in ids[len(self._ids) :]:
+                ids.append(token)
+                counts.append(0)
+            counts[self._places.get(token) or ids.index(token)] += 1
+        return np.asarray(ids), np.asarray(counts)
 
 
 class Sampler:
@@ -73,30 +131,54 @@ class Sampler:
     def __init__(self, params: SamplingParams, tokens: list[int], choice: int = 0) -> None:
         self._params, self._tokens, self._choice = params, tokens, choice
         self._seed = secrets.randbits(64) if params.seed is None else params.seed
-        self._temperature = 1.0 if params.temperature is None else params.temperature
+        temperature = 1.0 if params.temperature is None else params.temperature
+        self.temperature = temperature if temperature >= _COLDEST else 0.0
+        self.guesses: list[Guess] = []  # at what follows `tokens`, for the length of one step
+        self._spare_draws = 0
         bias = params.logit_bias
         self._bias = (np.array([*bias]), np.array([*bias.values()], np.float32)) if bias else None
         penalised = params.presence_penalty or params.frequency_penalty
         penalised = penalised or params.repetition_penalty not in (None, 1)
-        self._penalties = _Penalties(params, len(tokens)) if penalised else None
+        self._tally = _Tally(len(tokens)) if penalised else None
 
-    def pick(self, row: Row, position: int) -> Pick:
-        """`row` holds the logits that follow the token at `position`. It is left as it is."""
-        params = self._params
-        if position + 1 < len(self._tokens):
-            return Pick(None, score(row, self._tokens[position + 1], params.prompt_logprobs or 0))
+    def ask(self, position: int) -> Ask | None:
+        """For the logits that follow the token at `position`. None if nothing is wanted of them."""
+        params, tokens, guesses = self._params, self._tokens, self.guesses
+        depth = position + 1 - len(tokens)
+        if depth < 0:
+            return Ask(params, tokens[position + 1], params.prompt_logprobs or 0)
         if params.max_tokens == 0:
-            return Pick(None, None)
-        adjusted = row.copy() if self._bias or self._penalties else row
-        if self._bias:
-            adjusted[self._bias[0]] += self._bias[1]
-        if self._penalties:
-            self._penalties.apply(adjusted, self._tokens)
-        token = int(adjusted.argmax())  # NaN counts as the highest
-        peak = float(adjusted[token])
+            return None
+        return Ask(
+            params,
+            None,
+            params.logprobs,
+            self.temperature,
+            uniform(self._seed, self._choice, position) if self.temperature else 0.0,
+            self._tally.count(tokens, guesses[:depth]) if self._tally else None,
+            self._bias,
+            guesses[depth] if depth < len(guesses) else None,
+        )
+
+    def guess(self, row: Row, shortlist: Ids) -> Guess | None:
+        """What follows the guesses so far, from a proposer's logits for the ascending `shortlist`.
+
+        It is picked as the model's token will be, so that the two agree as often as they can.
+        """
+        ask = self.ask(len(self._tokens) - 1 + len(self.guesses))
+        assert ask, "a request for no tokens has no room for guesses"
+        row = _adjust(row, ask, shortlist) if ask.bias or ask.seen else row
+        best = row.argmax()
+        peak = float(row[best])
         if not math.isfinite(peak):
-            raise NotFiniteError
-        if self._temperature >= _COLDEST:
-            noise = uniform(self._seed, self._choice, position)
-            token = candidates(adjusted, peak, self._temperature, params).draw(noise)
-        return Pick(token, None if params.logprobs is None else score(row, token, params.logprobs))
+            return None
+        if not ask.temperature:
+            return Guess(int(shortlist[best]), 1 / float(np.exp(row - peak).sum()))
+        places, weights = candidates(row, peak, ask.temperature, ask.params)
+        source = Candidates(shortlist if places is None else shortlist[places], weights)
+        if self._params.seed is not None:
+            token = source.draw(ask.noise)
+            return Guess(token, probability(source, token))
+        self._spare_draws += 1  # the verifier needs noise that the draw has not seen
+        token = source.draw(uniform(self._seed, self._choice, -self._spare_draws))
+        return Guess(token, probability(source, token), source)

@@ -3,6 +3,9 @@
 There are no prefill and decode phases: a sequence has `computed` tokens in the cache and more that
 are known, and a step spends its budget on those gaps, most urgent first. Only full blocks are ever
 shared, and nobody writes a full block, so nothing is copied on write.
+
+A chunk may run on past the known tokens with drafted ones. Those that are rejected never count as
+computed, so they never reach the prefix cache, and the next step writes over them.
 """
 
 import math
@@ -70,10 +73,16 @@ class Counts:
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of the prompt tokens, those found in the prefix cache
     generated_tokens: int = 0
+    drafted_tokens: int = 0  # guesses that a step computed
+    accepted_tokens: int = 0  # of those, the ones that saved a step
     swapped: int = 0  # preemptions that kept their blocks in the swap pool
     dropped: int = 0  # preemptions that left them to be computed again
     held_slots: int = 0  # token slots of the blocks held, summed over steps
     empty_slots: int = 0  # of those, the ones that held no token
+
+    @property
+    def acceptance(self) -> float | None:
+        return self.accepted_tokens / self.drafted_tokens if self.drafted_tokens else None
 
 
 class Scheduler(Generic[T]):
@@ -132,19 +141,35 @@ class Scheduler(Generic[T]):
             self._rescue_oldest()
         return plan
 
-    def update(self, plan: StepPlan[T], new_tokens: Sequence[int | None]) -> None:
-        """`new_tokens` has the next token for each chunk that reached its sequence's end."""
-        for track, chunk, token in zip(plan.tracks, plan.chunks, new_tokens, strict=True):
-            track.computed = stop = chunk.start + len(chunk.tokens)
+    def reserve(self, track: T, stop: int) -> bool:
+        """Find room for drafted tokens up to `stop`, until `update`. A guess preempts nobody."""
+        while len(track.blocks) * BLOCK_TOKENS < stop:
+            if not self.pool.free:
+                return False
+            track.blocks.append(self.pool.take())
+        return True
+
+    def update(self, plan: StepPlan[T], new_tokens: Sequence[Sequence[int]]) -> None:
+        """A chunk that reached its sequence's end gives the drafts that stood, and one more."""
+        counts = self.counts
+        for track, chunk, new in zip(plan.tracks, plan.chunks, new_tokens, strict=True):
+            stop = chunk.start + len(chunk.tokens)
+            if stop > len(track.tokens):
+                accepted = max(len(new) - 1, 0)
+                counts.drafted_tokens += stop - len(track.tokens)
+                counts.accepted_tokens += accepted
+                stop = len(track.tokens) + accepted
+                self.pool.release(track.blocks[blocks_for(stop) :])
+                del track.blocks[blocks_for(stop) :]
+            track.tokens += new
+            counts.generated_tokens += len(new)
+            track.computed = stop
             if stop > track.wanted:
                 track.wanted = stop
             while track.published < stop // BLOCK_TOKENS:
                 i = track.published
                 track.blocks[i] = self.pool.publish(track.blocks[i], track.key(i))
                 track.published += 1
-            if token is not None:
-                track.tokens.append(token)
-                self.counts.generated_tokens += 1
 
     def _admit(self, track: T, plan: StepPlan[T]) -> bool:
         """Start or resume the first in the queue, at the cost of less urgent ones if need be."""

@@ -1,48 +1,95 @@
 """Carries out the scheduler's plans on a back end."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, Backend
 from quantkit.models.ops import Chunk
-from quantkit.runtime.sampling import NotFiniteError, Pick, Sampler
+from quantkit.runtime.sampling import Ask, NotFiniteError, Pick, Sampler, pick
 from quantkit.runtime.scheduler import Swap
 
-# For each chunk, a pick for each of its outputs; or None if its logits were not finite.
+# For each chunk, a pick for each of its outputs, up to the first that differs from its guess; or
+# None if its logits were not finite.
 StepResult = list[list[Pick] | None]
+_NOTHING = Pick(None, None)
+
+
+def _spare(pool: Tensor, slots: int) -> Tensor:
+    return torch.empty(slots, *pool.shape[1:], dtype=pool.dtype, pin_memory=pool.is_cuda)
+
+
+def _copy(to: Tensor, source: Tensor) -> None:
+    if to.is_cuda or source.is_cuda:
+        to.copy_(source, non_blocking=True)  # the stream keeps it in order with the kernels
+    else:
+        to.numpy()[:] = source.numpy()  # torch's copy would wake its threads
+
+
+def _on_host(logits: Tensor, asks: Sequence[Ask | None]) -> Callable[[int], Pick | None]:
+    """Picks on demand, since the rows after a rejected guess need none."""
+    rows = logits.cpu().numpy()
+
+    def pick_row(row: int) -> Pick | None:
+        try:
+            return pick(rows[row], ask) if (ask := asks[row]) else _NOTHING
+        except NotFiniteError:
+            return None
+
+    return pick_row
 
 
 class Worker:
     def __init__(self, backend: Backend, blocks: int, swap_slots: int) -> None:
         self.backend = backend
         self.pool = backend.allocate(blocks)
-        self.swap = torch.empty(swap_slots, backend.block_bytes, dtype=torch.uint8)
+        self.swap = _spare(self.pool, swap_slots)
+        self._swapped = [(self.pool, self.swap)]
+
+    def swap_too(self, pool: Tensor) -> None:
+        """Have the rows of another pool follow their blocks."""
+        self._swapped.append((pool, _spare(pool, len(self.swap))))
 
     def run(
         self, swaps: Sequence[Swap], chunks: Sequence[Chunk], samplers: Sequence[Sampler]
     ) -> StepResult:
+        self.move(swaps)
+        return self.pick(self.backend.forward(chunks), chunks, samplers)
+
+    def move(self, swaps: Sequence[Swap]) -> None:
         for out, block, slot in swaps:
-            pool, swap = self.pool.numpy(), self.swap.numpy()  # torch's copy would wake its threads
-            if out:
-                swap[slot] = pool[block]
-            else:
-                pool[block] = swap[slot]
-        hidden = self.backend.forward(chunks)
+            for pool, swap in self._swapped:
+                if out:
+                    _copy(swap[slot], pool[block])
+                else:
+                    _copy(pool[block], swap[slot])
+
+    def pick(
+        self, hidden: Tensor, chunks: Sequence[Chunk], samplers: Sequence[Sampler]
+    ) -> StepResult:
+        """`hidden` has a row for each output of the chunks."""
         rows = [
             (i, chunk.start + len(chunk.tokens) - back)
             for i, chunk in enumerate(chunks)
             for back in range(chunk.outputs, 0, -1)
         ]
         result: StepResult = [[] for _ in chunks]
+        ended = -1  # the last chunk to need no more of its rows
         for first in range(0, len(rows), MAX_LOGIT_ROWS):
             part = slice(first, first + MAX_LOGIT_ROWS)
-            states = hidden if len(rows) <= MAX_LOGIT_ROWS else hidden[part]
-            logits = self.backend.logits(states).numpy()
-            for row, (i, position) in enumerate(rows[part]):
-                if (picks := result[i]) is not None:
-                    try:
-                        picks.append(samplers[i].pick(logits[row], position))
-                    except NotFiniteError:
-                        result[i] = None
+            logits = self.backend.logits(hidden if len(rows) <= MAX_LOGIT_ROWS else hidden[part])
+            asks = [samplers[i].ask(position) for i, position in rows[part]]
+            pick_row = _on_host(logits, asks)
+            for row, (i, _) in enumerate(rows[part]):
+                if i == ended or (picks := result[i]) is None:
+                    continue
+                if picked := pick_row(row):
+                    picks.append(picked)
+                    if (ask := asks[row]) and ask.guess and ask.guess.token != picked.token:
+                        ended = i
+                elif picks and picks[-1].token is not None:
+                    ended = i  # the answer may stop before this row. If not, it fails next step.
+                else:
+                    result[i] = None
         return result

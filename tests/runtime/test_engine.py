@@ -17,8 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import quantkit
 from quantkit import LLM, QuantkitError, SamplingParams
 from quantkit.kernels.backend import MAX_LOGIT_ROWS
-from quantkit.runtime import memory
-from quantkit.runtime.sampling import Sampler
+from quantkit.runtime import memory, worker
 
 GREEDY = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True)
 SEEDED = SamplingParams(max_tokens=40, seed=0, ignore_eos=True, frequency_penalty=0.5, logprobs=2)
@@ -82,13 +81,14 @@ def test_greedy_answers_match_transformers(tiny, variant):
 
 def test_logits_are_bit_identical_however_a_request_is_run(setting, monkeypatch):
     folder, options = setting
-    rows, pick = {}, Sampler.pick
+    rows, pick = {}, worker.pick
 
-    def record(sampler, row, position):
-        rows.setdefault(tuple(sampler._tokens[: position + 1]), set()).add(row.tobytes())
-        return pick(sampler, row, position)
+    def record(row, ask):
+        # The noise names the position, and the counts the sequence.
+        rows.setdefault((ask.noise, ask.seen[0].tobytes()), set()).add(row.tobytes())
+        return pick(row, ask)
 
-    monkeypatch.setattr(Sampler, "pick", record)
+    monkeypatch.setattr(worker, "pick", record)
     alone = [load(folder, **options).generate(prompt, SEEDED)[0] for prompt in PROMPTS]
     expected = [replace(answer, index=i) for i, answer in enumerate(alone)]
 

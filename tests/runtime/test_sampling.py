@@ -32,7 +32,7 @@ def logits(size, seed=0):
 
 
 def pick(row, tokens=(0,), **options):
-    return Sampler(SamplingParams(**options), list(tokens)).pick(row, len(tokens) - 1)
+    return sampling.pick(row, Sampler(SamplingParams(**options), list(tokens)).ask(len(tokens) - 1))
 
 
 @pytest.mark.parametrize("size", [100, 1000])
@@ -48,7 +48,8 @@ def test_tokens_are_drawn_with_the_probabilities_of_transformers(monkeypatch, op
     noise = iter((np.arange(draws) + 0.5) / draws)
     monkeypatch.setattr(sampling, "uniform", lambda *key: next(noise))
     sampler = Sampler(SamplingParams(**options), [0])
-    counts = np.bincount([sampler.pick(row, 0).token for _ in range(draws)], minlength=size)
+    tokens = [sampling.pick(row, sampler.ask(0)).token for _ in range(draws)]
+    counts = np.bincount(tokens, minlength=size)
     assert np.abs(counts - draws * expected).max() < 1.01
     assert not counts[expected == 0].any()
 
@@ -88,7 +89,7 @@ def test_penalties_and_bias_follow_their_formulas():
         scores[0, 5] += 1.5
         scores = hf.RepetitionPenaltyLogitsProcessor(1.3)(torch.tensor([tokens]), scores)[0]
         counts = torch.tensor(tokens[4:], dtype=torch.long).bincount(minlength=12)
-        tokens.append(sampler.pick(row, len(tokens) - 1).token)
+        tokens.append(sampling.pick(row, sampler.ask(len(tokens) - 1)).token)
         assert tokens[-1] == (scores - 0.3 * counts - 0.4 * (counts > 0)).argmax()
 
 

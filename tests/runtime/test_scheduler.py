@@ -1,12 +1,15 @@
 """The scheduler with a fake worker, whose cache holds a digest of each token and all before it."""
 
+import itertools
+from dataclasses import replace
+
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from quantkit.runtime.blocks import BlockPool
-from quantkit.runtime.scheduler import PATIENCE, Scheduler, Track
+from quantkit.runtime.scheduler import PATIENCE, Scheduler, Track, blocks_for
 
 
 def digests(tokens):
@@ -32,6 +35,7 @@ class Rig:
         self.swapped = [None] * slots
         self.finished = []
         self.tokens_run = 0
+        self.drafts = itertools.repeat([])  # for each sequence that could have some, in turn
 
     def add(self, *args, **options):
         request = Request(*args, **options)
@@ -40,6 +44,7 @@ class Rig:
 
     def step(self):
         plan = self.scheduler.plan()
+        self.draft(plan)
         size = sum(len(chunk.tokens) for chunk in plan.chunks)
         assert 0 < size <= self.scheduler.budget
         assert plan.tracks == self.scheduler.running, "a running sequence was left out"
@@ -59,6 +64,18 @@ class Rig:
                 self.finished.append(request)
         return plan
 
+    def draft(self, plan):
+        spare = self.scheduler.budget - sum(len(chunk.tokens) for chunk in plan.chunks)
+        for i, (request, chunk) in enumerate(zip(plan.tracks, plan.chunks, strict=True)):
+            known, tokens = len(request.tokens), list(chunk.tokens)
+            if chunk.start + len(tokens) == known:
+                for token in next(self.drafts)[: min(spare, request.limit - known - 1)]:
+                    if self.scheduler.reserve(request, chunk.start + len(tokens) + 1):
+                        tokens.append(token)
+                added = len(tokens) - len(chunk.tokens)
+                plan.chunks[i] = replace(chunk, tokens=tokens, outputs=chunk.outputs + added)
+                spare -= added
+
     def run(self, request, chunk):
         seen = [self.cache[chunk.blocks[p // 16]][p % 16] for p in range(chunk.start)]
         assert seen == digests(request.tokens[: chunk.start]), "the cache holds other tokens"
@@ -68,9 +85,14 @@ class Rig:
             block = chunk.blocks[p // 16]
             assert self.pool.holders(block) == 1, "wrote a shared block"
             self.cache[block][p % 16] = states[p]
+        new = []
         for position in range(stop - chunk.outputs, stop):
             assert request.positions_due.pop(0) == position, "logits lost or repeated"
-        return states[-1] % 2 if stop == len(request.tokens) else None
+            if position >= len(request.tokens) - 1:
+                new.append(states[position] % 2)
+                if position + 1 < stop and chunk.tokens[position + 1 - chunk.start] != new[-1]:
+                    break
+        return new
 
     def drain(self, steps=5000):
         for _ in range(steps):
@@ -117,6 +139,10 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.rig.scheduler.remove(tracks[which % len(tracks)])
         self.accepted.remove(tracks[which % len(tracks)])
 
+    @rule(drafts=st.lists(st.lists(st.integers(0, 1), max_size=20), min_size=1, max_size=3))
+    def speculate(self, drafts):
+        self.rig.drafts = itertools.cycle(drafts)
+
     @rule(count=st.integers(1, 20))
     def steps(self, count):
         for _ in range(count):
@@ -128,6 +154,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     def every_block_is_accounted_for(self):
         scheduler = self.rig.scheduler
         assert len(scheduler.running) <= scheduler.max_running
+        assert all(len(t.blocks) == blocks_for(t.computed) for t in scheduler.running)
         for pool, listed in (
             (self.rig.pool, [block for track in scheduler.running for block in track.blocks]),
             (self.rig.swap, [slot for track in scheduler.waiting for slot in track.slots]),

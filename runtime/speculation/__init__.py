@@ -1,0 +1,1 @@
+"""Speculative decoding: proposers guess tokens, and one step of the model verifies them."""
