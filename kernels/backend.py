@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
+import torch
 from torch import Tensor
 
 from quantkit.models.ops import Chunk
@@ -16,8 +17,9 @@ class Backend(Protocol):
     """One caller at a time. A result may be overwritten by the next call of the same method."""
 
     name: str  # for people: which kernels run
+    device: torch.device  # where the pool and the results are
     kv_type: KvType
-    block_bytes: int  # of one cache block: BLOCK_TOKENS positions of every layer
+    block_bytes: int  # of one cache block: BLOCK_TOKENS positions of every layer, if any attends
 
     def allocate(self, blocks: int) -> Tensor:
         """Make the KV pool, in place of any earlier one, and return it: uint8 [blocks, bytes].
@@ -25,11 +27,15 @@ class Backend(Protocol):
         Copying a row copies a block. Memory is touched only as blocks are first written.
         """
 
-    def forward(self, chunks: Sequence[Chunk]) -> Tensor:
-        """Cache the chunks' tokens, and return the hidden states that their `outputs` ask for."""
+    def forward(self, chunks: Sequence[Chunk], features: Tensor | None = None) -> Tensor:
+        """Cache the chunks' tokens, and return the hidden states that their `outputs` ask for.
+
+        A draft head also takes `features`: float32, a row for each token, where `forward` puts
+        its results.
+        """
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Float32 [rows, vocabulary]. It needs no pool."""
+        """Float32 [rows, outputs of the head]. It needs no pool."""
 
 
 def output_rows(chunks: Sequence[Chunk]) -> list[int]:

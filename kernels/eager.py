@@ -22,13 +22,13 @@ class ReferenceCache:
         self, attentions: Sequence[Attention], kind: KvType, scales: Sequence[tuple[float, float]]
     ) -> None:
         self._kind, self._scales = kind, scales
-        first = attentions[0]
-        self._block = (len(attentions), 2, BLOCK_TOKENS, first.kv_heads, first.head_dim)
+        heads = (attentions[0].kv_heads, attentions[0].head_dim) if attentions else (1, 1)
+        self._block = (len(attentions), 2, BLOCK_TOKENS, *heads)
         self.block_bytes = 4 * torch.Size(self._block).numel()
 
     def allocate(self, blocks: int) -> Tensor:
         self._pool = torch.empty(blocks, *self._block)
-        return self._pool.view(blocks, -1).view(torch.uint8)
+        return self._pool.view(torch.uint8).flatten(1)
 
     def extend(
         self, attention: Attention, chunk: Chunk, k: Tensor, v: Tensor
@@ -55,7 +55,7 @@ class EagerBackend:
         self, model: Model, kv_type: KvType, kv_scales: Sequence[tuple[float, float]]
     ) -> None:
         self.name = "reference (plain torch, slow)"
-        self.kv_type = kv_type
+        self.device, self.kv_type = torch.device("cpu"), kv_type
         self._spec = model.spec
         self._cache = ReferenceCache(model.spec.attentions, kv_type, kv_scales)
         self._ops = ReferenceOps(model.load(*model.parts), self._cache)
@@ -65,8 +65,8 @@ class EagerBackend:
         return self._cache.allocate(blocks)
 
     @torch.no_grad()
-    def forward(self, chunks: Sequence[Chunk]) -> Tensor:
-        return run_body(self._ops, self._spec, pack(chunks))[output_rows(chunks)]
+    def forward(self, chunks: Sequence[Chunk], features: Tensor | None = None) -> Tensor:
+        return run_body(self._ops, self._spec, pack(chunks, features=features))[output_rows(chunks)]
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:

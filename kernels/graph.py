@@ -1,7 +1,7 @@
 """The graph that tracing the forward pass gives."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
@@ -107,8 +107,10 @@ class Tracer:
 
 
 def trace_body(spec: ModelSpec) -> Graph:
+    """It has an `input` node, the features, only if the model has an intake."""
     tracer = Tracer()
-    return Graph(run_body(tracer, spec, tracer.batch))
+    batch = replace(tracer.batch, features=tracer.input(spec.width))
+    return Graph(run_body(tracer, spec, batch))
 
 
 def trace_head(spec: ModelSpec) -> Graph:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from quantkit.formats.weight import QuantizedWeight, Scheme
+from quantkit.formats.weight import Scheme
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, KvType, output_rows
 from quantkit.kernels.cpu import fusion, library
 from quantkit.kernels.cpu.cache import PagedCache
@@ -17,10 +17,9 @@ from quantkit.kernels.optimise import optimise
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
 from quantkit.models.spec import Projection
-from quantkit.models.weights import Linear
+from quantkit.models.weights import Linear, int8_scheme, round_to_int8
 
 _log = logging.getLogger(__name__)
-_HEAD_SLICE = 256  # rows rounded at a time, so that their float32 copy stays in cache
 
 
 class ServedWeights:
@@ -35,8 +34,7 @@ class ServedWeights:
         quantized = any(model.scheme(each) for site in spec.sites for each in site.projections)
         dense_head = model.scheme(spec.head.projection) is None
         self._rounded = spec.head.projection if quantized and dense_head else None
-        group = next((size for size in (64, 32) if spec.width % size == 0), None)
-        self._scheme = Scheme(8, group_size=group)
+        self._scheme = int8_scheme(spec.width)
 
     def scheme(self, projection: Projection) -> Scheme | None:
         return self._scheme if projection == self._rounded else self._model.scheme(projection)
@@ -45,17 +43,7 @@ class ServedWeights:
         layer = self._model.linear(projection)
         if projection != self._rounded or not isinstance(layer.weight, Tensor):
             return layer
-        groups = layer.weight.unflatten(1, (-1, self._scheme.group_size or projection.inputs))
-        codes = torch.empty(groups.shape, dtype=torch.int8)
-        scales = torch.empty(*groups.shape[:2], 1)
-        for start in range(0, len(groups), _HEAD_SLICE):
-            rows = slice(start, start + _HEAD_SLICE)
-            part = groups[rows].to(torch.float32, copy=True)
-            scales[rows] = (part.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
-            codes[rows] = part.div_(scales[rows]).round_()
-        zeros = torch.zeros(groups.shape[:2], dtype=torch.int8)
-        weight = QuantizedWeight(codes.flatten(1), scales[..., 0], zeros, self._scheme)
-        return Linear(weight, layer.bias)
+        return Linear(round_to_int8(layer.weight), layer.bias)
 
     def optimise(self, graph: Graph) -> Graph:
         return optimise(graph, self.tensor, fusion.rules(self))
@@ -78,7 +66,7 @@ class CpuBackend:
                 "Install quantkit again with a compiler that has it, such as GCC."
             )
         self.name = f"C++ {build} kernels on {self._threads} thread{'s' * (self._threads > 1)}"
-        self.kv_type = kv_type
+        self.device, self.kv_type = torch.device("cpu"), kv_type
         self._cache = PagedCache(spec.attentions, kv_type, kv_scales, spec.vocabulary, spec.context)
         self.block_bytes = self._cache.block_bytes
         # The head goes first: rounding it takes the most passing memory.
@@ -88,13 +76,17 @@ class CpuBackend:
         # Rows are copied by NumPy. torch would use a team of its own size, and OpenMP starts and
         # ends threads whenever the size changes.
         self._states, self._head_input = self._body.output.numpy(), self._head.inputs[0].numpy()
+        self._features = self._body.inputs[0].numpy() if spec.intake else None
         release_freed()
 
     def allocate(self, blocks: int) -> Tensor:
         return self._cache.allocate(blocks)
 
-    def forward(self, chunks: Sequence[Chunk]) -> Tensor:
+    def forward(self, chunks: Sequence[Chunk], features: Tensor | None = None) -> Tensor:
         rows = sum(len(chunk.tokens) for chunk in chunks)
+        if self._features is not None:
+            assert features is not None, "a draft head needs features"
+            self._features[:rows] = features.numpy()
         self._body.run(rows, self._threads, chunks)
         return torch.from_numpy(self._states[output_rows(chunks)])
 

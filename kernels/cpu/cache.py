@@ -15,6 +15,8 @@ from quantkit.models.spec import Attention
 _MAX_HEAD_DIM = 256
 _TYPES = {"float": abi.Type.f16, "fp8": abi.Type.fp8, "int8": abi.Type.int8}
 _PAGE = 4096
+# A Medusa head caches nothing, but the kernels check its tokens against a layout too.
+_NO_ATTENTION = Attention("", 0, heads=1, kv_heads=1, head_dim=1, scale=1.0)
 
 
 class PagedCache:
@@ -26,7 +28,7 @@ class PagedCache:
         vocabulary: int,
         context: int,
     ) -> None:
-        first = attentions[0]
+        first = attentions[0] if attentions else _NO_ATTENTION
         if first.head_dim > _MAX_HEAD_DIM:
             raise QuantkitError(
                 f"The CPU kernels take heads of up to {_MAX_HEAD_DIM} channels, and this model's "
@@ -36,8 +38,8 @@ class PagedCache:
         token_bytes = {"float": 2 * dims, "fp8": dims, "int8": dims + 4}[kind]
         head_bytes = 2 * BLOCK_TOKENS * token_bytes
         self.block_bytes = len(attentions) * first.kv_heads * head_bytes
-        if self.block_bytes % (8 * _PAGE) == 0:  # or a head's blocks would share a few cache sets
-            self.block_bytes += _PAGE
+        if attentions and self.block_bytes % (8 * _PAGE) == 0:
+            self.block_bytes += _PAGE  # or a head's blocks would share a few cache sets
         self.scales = scales or [(1.0, 1.0)] * len(attentions)
         self.layout = abi.Cache(
             block_bytes=self.block_bytes,

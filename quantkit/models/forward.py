@@ -57,7 +57,12 @@ def run_sublayers(ops: Ops[T], sublayers: Iterable[Sublayer], x: T, batch: Batch
 
 def run_body(ops: Ops[T], spec: ModelSpec, batch: Batch[T]) -> T:
     """Tokens to the hidden states that the head reads."""
-    return run_sublayers(ops, spec.sublayers, embed(ops, spec.embedding, batch), batch)
+    x = embed(ops, spec.embedding, batch)
+    if spec.intake:
+        assert batch.features is not None, "a draft head needs features"
+        token, features = spec.intake
+        x = ops.add(run_head(ops, token, x), run_head(ops, features, batch.features))
+    return run_sublayers(ops, spec.sublayers, x, batch)
 
 
 def run_head(ops: Ops[T], head: Head, x: T) -> T:

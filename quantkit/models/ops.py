@@ -30,13 +30,19 @@ class Batch(Generic[T]):
     tokens: T
     positions: T
     chunks: Sequence[Chunk] = ()
+    features: T | None = None  # [tokens, width], for a model with an intake
 
 
-def pack(chunks: Sequence[Chunk], device: torch.device | str = "cpu") -> Batch[Tensor]:
+def pack(
+    chunks: Sequence[Chunk], device: torch.device | str = "cpu", features: Tensor | None = None
+) -> Batch[Tensor]:
     tokens = [token for chunk in chunks for token in chunk.tokens]
     positions = [chunk.start + i for chunk in chunks for i in range(len(chunk.tokens))]
     return Batch(
-        torch.tensor(tokens, device=device), torch.tensor(positions, device=device), chunks
+        torch.tensor(tokens, device=device),
+        torch.tensor(positions, device=device),
+        chunks,
+        features,
     )
 
 

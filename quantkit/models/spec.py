@@ -150,6 +150,8 @@ class ModelSpec:
     head: Head
     # Prefixes of module names, each with one that checkpoints may have in its place.
     aliases: tuple[tuple[str, str], ...] = ()
+    # A draft head starts from the sum of two readings: of a token's embedding, and of its features.
+    intake: tuple[Head, Head] | None = None
 
     @property
     def width(self) -> int:

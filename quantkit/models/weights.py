@@ -11,6 +11,8 @@ from torch import Tensor
 from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.models.spec import Projection
 
+_ROUNDED_ROWS = 256  # at a time, so that their float32 copy stays in cache
+
 
 @dataclass(frozen=True)
 class Linear:
@@ -37,6 +39,26 @@ class Linear:
         biases = [part.bias for part in parts if part.bias is not None]
         weight = QuantizedWeight.stack(coded) if coded else torch.cat(dense)
         return Linear(weight, torch.cat(biases) if biases else None)
+
+
+def int8_scheme(inputs: int) -> Scheme:
+    """The grid of `round_to_int8`."""
+    return Scheme(8, group_size=next((size for size in (64, 32) if inputs % size == 0), None))
+
+
+def round_to_int8(weight: Tensor) -> QuantizedWeight:
+    """Plain rounding, quick enough to do at load."""
+    scheme = int8_scheme(weight.shape[1])
+    groups = torch.unflatten(weight, 1, (-1, scheme.group_size or weight.shape[1]))
+    codes = groups.new_empty(groups.shape, dtype=torch.int8)
+    scales = groups.new_empty((*groups.shape[:2], 1), dtype=torch.float32)
+    for start in range(0, len(groups), _ROUNDED_ROWS):
+        rows = slice(start, start + _ROUNDED_ROWS)
+        part = groups[rows].to(torch.float32, copy=True)
+        scales[rows] = (part.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
+        codes[rows] = part.div_(scales[rows]).round_()
+    zeros = codes.new_zeros(groups.shape[:2])
+    return QuantizedWeight(codes.flatten(1), scales[..., 0], zeros, scheme)
 
 
 @dataclass
