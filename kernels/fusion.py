@@ -30,3 +30,11 @@ def finish_in_linear(node: Node, shared: Container[Node]) -> Node | None:
     if "mlp" in linear.attrs:
         return None
     return replace(linear, width=node.width, attrs={**linear.attrs, **node.attrs})
+
+
+def rotate_in_attention(node: Node, shared: Container[Node]) -> Node | None:
+    """Keys turn on their way into the cache, and queries as they are loaded."""
+    if node.op not in ("cache", "attend") or (rotate := node.inputs["x"]).op != "rotate":
+        return None
+    turned = {"x": rotate.inputs["x"], "table": rotate.inputs["table"]}
+    return replace(node, inputs={**node.inputs, **turned})

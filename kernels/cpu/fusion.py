@@ -6,6 +6,7 @@ from functools import partial
 
 from quantkit.kernels.cpu.abi import Scaling
 from quantkit.kernels.cpu.packing import kernel_group
+from quantkit.kernels.fusion import finish_in_linear, rotate_in_attention, stack_linears
 from quantkit.kernels.graph import Node
 from quantkit.kernels.optimise import Rule
 from quantkit.models.weights import WeightSource
@@ -21,17 +22,6 @@ class Rounding:
 
     def __str__(self) -> str:
         return f"{f'int8/{self.group}' if self.group else 'fp8'} {self.scaling.name} scale"
-
-
-def _stack_linears(weights: WeightSource, node: Node, shared: Container[Node]) -> Node | None:
-    parts = list(node.inputs.values())
-    if node.op != "concat" or any(part.op != "linear" or part in shared for part in parts):
-        return None
-    projections = tuple(each for part in parts for each in part.attrs["projections"])
-    sources = {part.inputs["x"] for part in parts}
-    if len(sources) > 1 or len({(weights.scheme(each), each.bias) for each in projections}) > 1:
-        return None
-    return Node("linear", node.width, parts[0].inputs, {"projections": projections})
 
 
 def _round_inputs(weights: WeightSource, node: Node, shared: Container[Node]) -> Node | None:
@@ -56,33 +46,11 @@ def _round_in_norm(node: Node, shared: Container[Node]) -> Node | None:
     return replace(norm, attrs={**norm.attrs, **node.attrs})
 
 
-def _finish_in_linear(node: Node, shared: Container[Node]) -> Node | None:
-    """A linear kernel can apply an activation, and then add a residual."""
-    if node.op not in ("activate", "add"):
-        return None
-    linear = node.inputs["y" if node.op == "add" else "x"]
-    if linear.op != "linear" or linear in shared or "y" in linear.inputs:
-        return None
-    if node.op == "add":
-        return replace(linear, inputs={**linear.inputs, "y": node.inputs["x"]})
-    if "mlp" in linear.attrs:
-        return None
-    return replace(linear, width=node.width, attrs={**linear.attrs, **node.attrs})
-
-
-def _rotate_in_attention(node: Node, shared: Container[Node]) -> Node | None:
-    """Keys turn on their way into the cache, and queries as they are loaded."""
-    if node.op not in ("cache", "attend") or (rotate := node.inputs["x"]).op != "rotate":
-        return None
-    turned = {"x": rotate.inputs["x"], "table": rotate.inputs["table"]}
-    return replace(node, inputs={**node.inputs, **turned})
-
-
 def rules(weights: WeightSource) -> list[Rule]:
     return [
-        partial(_stack_linears, weights),
+        partial(stack_linears, weights),
         partial(_round_inputs, weights),
         _round_in_norm,
-        _finish_in_linear,
-        _rotate_in_attention,
+        finish_in_linear,
+        rotate_in_attention,
     ]

@@ -239,3 +239,7 @@ class Tokenizer:
         """Names that would reach transformers, not the template: one replaces the template."""
         names = inspect.signature(self._loaded.apply_chat_template).parameters
         return frozenset({*names, "messages", "conversations"} - {"continue_final_message"})
+
+    def names(self) -> dict[int, str]:
+        """The tokens that spell text, by id."""
+        return {i: name for name, i in self._core.get_vocab().items() if i not in self.special_ids}
