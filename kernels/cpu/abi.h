@@ -3,7 +3,7 @@
 #include <cstdint>
 
 // Raise it with any change here, or to the layout of weights or the cache.
-constexpr int kLayoutVersion = 1;
+constexpr int kLayoutVersion = 2;
 
 enum class Kind : int32_t { lookup, affine, add, activate, norm, quantize, linear, cache, attend };
 enum class Type : int32_t { f32, f16, bf16, fp8, int8, int4 };

@@ -3,7 +3,7 @@
 from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
 from enum import IntEnum
 
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 Kind = IntEnum("Kind", "lookup affine add activate norm quantize linear cache attend", start=0)
 Type = IntEnum("Type", "f32 f16 bf16 fp8 int8 int4", start=0)
 Activation = IntEnum("Activation", "none silu gelu gelu_tanh relu", start=0)

@@ -72,7 +72,8 @@ class CpuBackend:
         # The head goes first: rounding it takes the most passing memory.
         head, body = weights.optimise(trace_head(spec)), weights.optimise(trace_body(spec))
         self._head = Program(head, weights, kernels, MAX_LOGIT_ROWS)
-        self._body = Program(body, weights, kernels, MAX_STEP_TOKENS, self._cache)
+        tied = {spec.head.projection.name: self._head.packed[-1]} if spec.tied else None
+        self._body = Program(body, weights, kernels, MAX_STEP_TOKENS, self._cache, tied)
         # Rows are copied by NumPy. torch would use a team of its own size, and OpenMP starts and
         # ends threads whenever the size changes.
         self._states, self._head_input = self._body.output.numpy(), self._head.inputs[0].numpy()

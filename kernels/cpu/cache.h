@@ -72,13 +72,13 @@ template <class T> void cache_head(const Op &op, const Cache &cache, int row, Ro
 }
 
 inline void write_cache(const Op &op, const Cache &cache, const Step &step, Member &member) {
-  constexpr int kBand = 64;  // neighbouring tokens share cache lines, so one thread takes them
-  const int rows = int(step.rows.size()), bands = ceil_div(rows, kBand);
-  member.share(cache.kv_heads * bands, [&](int task) {
-    const int first = task % bands * kBand;
+  constexpr int kRun = 64;  // neighbouring tokens share cache lines, so one thread takes them
+  const int rows = int(step.rows.size()), runs = ceil_div(rows, kRun);
+  member.share(cache.kv_heads * runs, [&](int task) {
+    const int first = task % runs * kRun;
     with_cache_type(cache.type, [&](auto type) {
-      for (int row = first; row < std::min(rows, first + kBand); row++)
-        cache_head<decltype(type)>(op, cache, row, step.rows[row], task / bands);
+      for (int row = first; row < std::min(rows, first + kRun); row++)
+        cache_head<decltype(type)>(op, cache, row, step.rows[row], task / runs);
     });
   });
 }

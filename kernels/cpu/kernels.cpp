@@ -15,8 +15,10 @@
 namespace {
 
 void run_row(const Op &op, const Step &step, int row) {
-  if (op.kind == Kind::lookup)
-    return lookup_row(op, row, op.by_position ? step.rows[row].position : step.rows[row].token);
+  if (op.kind == Kind::lookup) {
+    const int index = op.by_position ? step.rows[row].position : step.rows[row].token;
+    return op.inputs ? lookup_packed(op, row, index) : lookup_row(op, row, index);
+  }
   if (op.kind == Kind::norm) return norm_row(op, row);
   if (op.kind == Kind::quantize) return quantize_row(op, op.x[row], row);
   elementwise_row(op, row);

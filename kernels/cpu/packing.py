@@ -1,4 +1,4 @@
-"""Repacking weights, once, into the layout that linear.h reads in every build.
+"""Repacking weights, once, into the layouts that codes.h and floats.h read in every build.
 
 Outputs go in strips of four panels of 16. Panel p of every strip lies in the p-th quarter of the
 matrix, so that a thread reads four long streams, which keeps more cache misses in flight than one.
@@ -6,6 +6,7 @@ matrix, so that a thread reads four long streams, which keeps more cache misses 
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -19,6 +20,7 @@ from quantkit.models.weights import Linear
 PANEL, STRIP = 16, 64
 FLOAT_TYPES = {torch.float32: Type.f32, torch.float16: Type.f16, torch.bfloat16: Type.bf16}
 _FP8_GAIN = 256  # see simd.h
+_SLICE = 1 << 14  # words that stay in cache through several passes
 
 
 @dataclass(frozen=True)
@@ -56,14 +58,39 @@ def _in_panels(x: Tensor, gated: bool) -> Tensor:
     return torch.unflatten(_in_strips(x, gated), 1, (-1, PANEL)).transpose(0, 1).movedim(2, -1)
 
 
+def _in_words(codes: Tensor, multiple: int) -> Tensor:
+    """Rows of bytes, padded to a `multiple` of them, as rows of int32."""
+    missing = -codes.shape[1] % multiple
+    return (pad(codes, (0, missing)) if missing else codes).contiguous().view(torch.int32)
+
+
+def _halve(words: Tensor) -> Tensor:
+    """Each two words of signed codes as one of nibbles: the first's low, and all 8 too high."""
+    pairs = words.numpy().view(np.uint64).ravel()
+    halved = torch.empty(len(words), words.shape[1] // 2, dtype=torch.int32)
+    out = halved.numpy().view(np.uint32).ravel()
+    for start in range(0, len(pairs), _SLICE):
+        nibbles = pairs[start : start + _SLICE] & 0x0F0F0F0F0F0F0F0F
+        nibbles |= nibbles >> 28
+        out[start : start + _SLICE] = nibbles ^ 0x88888888
+    return halved
+
+
+def _without_subnormals(codes: Tensor) -> Tensor:
+    """FP8 bytes whose lowest exponent also implies a leading 1.
+
+    Only weights under 4 / 229,376 of their scale's largest move, and by no more than that.
+    """
+    moved = codes.clone().view(torch.uint8)
+    flat = moved.numpy().ravel()
+    tiny = np.flatnonzero(flat & 0x78 == 0)
+    flat[tiny] = flat[tiny] & 0x80 | 2 * np.maximum(flat[tiny] & 7, 4) - 8
+    return moved
+
+
 def _pack_codes(weight: QuantizedWeight, group: int, gated: bool, arena: Arena) -> Tensor:
-    outputs, inputs = weight.codes.shape
-    codes = pad(weight.codes, (0, -inputs % group)) if inputs % group else weight.codes
-    words = codes.contiguous().view(torch.int32).view(outputs, -1, group // 4)
-    if weight.scheme.bits == 4:
-        words = words & 0x0F0F0F0F
-        words = torch.add(words[..., 0::2], words[..., 1::2], alpha=16)
-        words ^= -0x77777778  # 0x88888888: adds 8 to each signed nibble
+    words, bits = _in_words(weight.codes, group), weight.scheme.bits
+    words = (_halve(words) if bits == 4 else words).view(len(words), -1, group * bits // 32)
     # A scale keeps 16 significant bits: all that fp16 and bf16 have.
     scales = (weight.scales.float().view(torch.int32) + 0x80) & ~0xFF
     last = scales | weight.zeros.view(torch.uint8)
@@ -89,7 +116,8 @@ def pack(layer: Linear, gated: bool, arena: Arena) -> Packed:
         return Packed(FLOAT_TYPES[weight.dtype], in_panels(weight), bias)
     if weight.scheme.kind == "float":
         scales = by_output(weight.scales) * _FP8_GAIN
-        return Packed(Type.fp8, in_panels(weight.codes.view(torch.uint8)), bias, scales)
+        words = _in_words(_without_subnormals(weight.codes.contiguous()), 4)
+        return Packed(Type.fp8, in_panels(words), bias, scales)
     group = kernel_group(weight.scheme, weight.codes.shape[1])
     kind = Type.int4 if weight.scheme.bits == 4 else Type.int8
     return Packed(kind, _pack_codes(weight, group, gated, arena), bias, group=group)

@@ -2,7 +2,7 @@
 
 import ctypes
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +11,11 @@ from torch import Tensor
 from quantkit.kernels.cpu import abi
 from quantkit.kernels.cpu.cache import PagedCache
 from quantkit.kernels.cpu.memory import Arena
-from quantkit.kernels.cpu.packing import FLOAT_TYPES, STRIP, pack
+from quantkit.kernels.cpu.packing import FLOAT_TYPES, STRIP, Packed, pack
 from quantkit.kernels.graph import Graph, Node
 from quantkit.kernels.optimise import plan_buffers
 from quantkit.models.ops import Chunk
+from quantkit.models.spec import Table
 from quantkit.models.weights import Linear, WeightSource
 
 _NO_KERNEL = ("tokens", "positions", "input", "constant", "slice")
@@ -36,9 +37,12 @@ class Program:
         library: ctypes.CDLL,
         max_rows: int,
         cache: PagedCache | None = None,
+        tied: Mapping[str, Packed] | None = None,
     ) -> None:
+        """`tied` has the tables that another program has packed already, by name."""
         self._weights, self._cache, self._max_rows = weights, cache, max_rows
-        self._arena = Arena()
+        self._arena, self._tied = Arena(), tied or {}
+        self.packed: list[Packed] = []  # of each linear layer
         plan = plan_buffers(graph, row_bytes)
         rows = -(-max_rows // _TILE_ROWS) * _TILE_ROWS
         buffers = [torch.empty(rows * size // 4) for size in plan.row_bytes]
@@ -101,17 +105,25 @@ class Program:
                 fields |= {"activation": abi.Activation[mlp.activation], "gated": mlp.gated}
             yield abi.Op(kind=abi.Kind[node.op], outputs=node.width, **fields)
 
+    def _table(self, table: Table) -> dict[str, Any]:
+        if packed := self._tied.get(table.name):
+            weights = self._keep(packed.weights)
+            return {
+                "type": packed.type,
+                "weights": weights,
+                "group": packed.group,
+                "inputs": table.rows,
+            }
+        # It stays mapped from its file, so rows that are never used take no memory.
+        rows = self._weights.tensor(f"{table.name}.weight")
+        rows = rows if rows.dtype in FLOAT_TYPES else rows.float()
+        return {"type": FLOAT_TYPES[rows.dtype], "weights": self._keep(rows)}
+
     def _settings(self, node: Node) -> dict[str, Any]:
         match node.op:
             case "lookup":
-                # It stays mapped from its file, so rows that are never used take no memory.
-                table = self._weights.tensor(f"{node.attrs['table'].name}.weight")
-                table = table if table.dtype in FLOAT_TYPES else table.float()
-                return {
-                    "type": FLOAT_TYPES[table.dtype],
-                    "weights": self._keep(table),
-                    "by_position": node.inputs["index"].op == "positions",
-                }
+                by_position = node.inputs["index"].op == "positions"
+                return self._table(node.attrs["table"]) | {"by_position": by_position}
             case "affine":
                 return dict(node.attrs)
             case "norm":
@@ -127,6 +139,7 @@ class Program:
                 layers = [self._weights.linear(each) for each in node.attrs["projections"]]
                 gated = "mlp" in node.attrs and node.attrs["mlp"].gated
                 packed = pack(Linear.stack(layers), gated, self._arena)
+                self.packed.append(packed)
                 return {
                     "inputs": node.inputs["x"].width,
                     "type": packed.type,

@@ -16,7 +16,7 @@ template <class F> INLINE void with_group(int group, F f) {
 template <int G> struct Group {
   int8_t codes[G];
   float scale, sum;
-  int32_t start[2];  // what dot4's sums begin with, for each span
+  int32_t start[2];  // what the integer sums begin with, for each span
 };
 
 template <int G> INLINE Group<G> *groups_of(const Rows &rows, int width, int row) {
@@ -40,6 +40,8 @@ template <int G> INLINE void quantize_group(const float *x, int count, float sca
     to.start[s] = int32_t(uint16_t(-8 * low) | uint32_t(uint16_t(-8 * high)) << 16);
     total += low + high;
   }
+  // A sum that starts from kRounder's bits reads as that float plus the sum, with no conversion.
+  if (kWideSums) to.start[0] = load<int32_t>(&kRounder) - kLift * total;
   to.scale = scale;
   to.sum = float(total);
 }

@@ -54,11 +54,14 @@ INLINE vf min(vf a, vf b) { return a < b ? a : b; }
 INLINE vf abs(vf x) { return vf(vi(x) & INT32_MAX); }
 
 // dot4 and dot8 add, in each lane, the products of four weights and four int8 activations.
-// dot4 takes nibbles (code + 8) and at most kSpan inputs before `settle` makes int32 of its sums.
-// Those sums exceed the signed codes' by kOffset4 or kOffset8 times the sum of the activations.
+// dot4 takes unsigned codes (nibbles, which are 8 too high) and at most kSpan inputs before `settle`
+// makes int32 of its sums. kWideSums says that they were int32 all along. Counted from where rows.h
+// starts them, sums exceed the signed codes' by kExcess4 or kExcess8 times the activations' sum.
+constexpr int kLift = 15;  // keeps an int4 code minus its zero point unsigned
 #if defined(QK_AVX512)
 
-constexpr int kSpan = 128, kOffset4 = 8, kOffset8 = 128;
+constexpr bool kWideSums = true;
+constexpr int kSpan = 128, kExcess4 = 8 - kLift, kExcess8 = 128 - kLift;
 INLINE vf fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vi dot4(vi sums, vi w, vi x) {
   return vi(_mm512_dpbusd_epi32(__m512i(sums), __m512i(w), __m512i(x)));
@@ -78,7 +81,8 @@ INLINE void narrow(int8_t *to, vi x) { store(to, _mm512_cvtepi32_epi8(__m512i(x)
 
 // Sums stay in wrapping int16 halves, which start at -8 times their activations' sum. What is left
 // at the end of 64 inputs is at most 32 * 8 * 127, so it fits, whatever wrapped on the way.
-constexpr int kSpan = 64, kOffset4 = 0, kOffset8 = 0;
+constexpr bool kWideSums = false;
+constexpr int kSpan = 64, kExcess4 = 0, kExcess8 = 0;
 INLINE vf fma(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vi dot4(vi sums, vi w, vi x) {
   sums = vi(vu16(sums) + vu16(_mm256_maddubs_epi16(__m256i(w), __m256i(x))));
@@ -109,14 +113,16 @@ INLINE void narrow(int8_t *to, vi x) {
 #else
 
 #if defined(QK_NEON)
-constexpr int kSpan = 128, kOffset4 = 8, kOffset8 = 0;
+constexpr bool kWideSums = true;
+constexpr int kSpan = 128, kExcess4 = 8 - kLift, kExcess8 = -kLift;
 INLINE vi dot8(vi sums, vi w, vi x) {
   return vi(vdotq_s32(int32x4_t(sums), int8x16_t(w), int8x16_t(x)));
 }
 INLINE vi dot4(vi sums, vi w, vi x) { return dot8(sums, w, x); }
 INLINE vi settle(vi sums) { return sums; }
 #else  // AVX2's method, in the int16 multiplies that every CPU has
-constexpr int kSpan = 64, kOffset4 = 0, kOffset8 = 0;
+constexpr bool kWideSums = false;
+constexpr int kSpan = 64, kExcess4 = 0, kExcess8 = 0;
 INLINE vu16 pair_products(vi w, vi x) {
   auto even = [](vi v) { return vu16(vi16(vu16(v) << 8) >> 8); };
   auto odd = [](vi v) { return vu16(vi16(v) >> 8); };
