@@ -1,11 +1,14 @@
 """From a row of logits to the tokens that may be drawn, and a draw. Nothing here has state."""
 
 import math
+from ctypes import CDLL
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from quantkit.kernels.cpu import library
 from quantkit.runtime.params import SamplingParams
 
 Row = NDArray[np.float32]
@@ -32,16 +35,10 @@ def candidates(row: Row, peak: float, temperature: float, params: SamplingParams
     """
     top_k, top_p = params.top_k or 0, 1.0 if params.top_p is None else params.top_p
     ids = likeliest(row, top_k) if 0 < top_k < len(row) else None
-    weights = (row if ids is None else row[ids]) - peak
-    weights *= 1 / temperature
-    np.exp(weights, out=weights)  # the likeliest token weighs 1
-    kept = _nucleus(weights, top_p) if top_p < 1 else None
+    weights = _weigh(row if ids is None else row[ids], peak, temperature, top_p)
     if params.min_p:
-        enough = weights >= params.min_p
-        kept = np.flatnonzero(enough) if kept is None else kept[enough[kept]]
-    if kept is None:
-        return Candidates(ids, weights)
-    return Candidates(kept if ids is None else ids[kept], weights[kept])
+        weights *= weights >= params.min_p
+    return Candidates(ids, weights)
 
 
 def likeliest(row: Row, count: int) -> Ids:
@@ -56,20 +53,24 @@ def likeliest(row: Row, count: int) -> Ids:
     return ids[np.flatnonzero(passed >= np.partition(passed, -count)[-count])]
 
 
-def _nucleus(weights: Row, top_p: float) -> Ids:
-    """Where the fewest weights that hold `top_p` of the total are. The heaviest weighs 1."""
-    total = float(weights.sum())
-    # Weights under this cannot add up to the 1 - top_p that is cut, so they need no sorting.
-    # Most often a far higher bar still lets the whole nucleus through.
-    light = min(1.0, (1 - top_p) * total / len(weights))
-    for bar in (max(light, 1e-3), light):
-        places = np.flatnonzero(weights >= bar)
-        heavy = weights[places]
-        if heavy.sum(dtype=np.float64) >= top_p * total:
-            break
-    ranked = np.sort(heavy)[::-1]
-    last = int(ranked.cumsum(dtype=np.float64).searchsorted(top_p * total))
-    return places[np.flatnonzero(heavy >= ranked[min(last, len(ranked) - 1)])]
+@cache
+def _kernels() -> CDLL | None:
+    return next(map(library.load, library.available()), None)
+
+
+def _weigh(row: Row, peak: float, temperature: float, top_p: float) -> Row:
+    """The likeliest token weighs 1. All but the fewest that hold `top_p` of the total weigh 0."""
+    if kernels := _kernels():
+        row, weights = np.ascontiguousarray(row, np.float32), np.empty(len(row), np.float32)
+        source, target = row.ctypes.data, weights.ctypes.data
+        kernels.qk_weigh(source, len(row), peak, 1 / temperature, top_p, target)
+        return weights
+    weights = np.exp((row - peak) * (1 / temperature))
+    if top_p < 1:
+        ranked = np.sort(weights)[::-1]
+        ends = ranked.cumsum(dtype=np.float64)
+        weights *= weights >= ranked[ends.searchsorted(top_p * ends[-1])]
+    return weights
 
 
 def _locate(weights: Row, share: float) -> tuple[int, float]:

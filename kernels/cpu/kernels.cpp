@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "ceilings.h"
 #include "linear.h"
+#include "sampling.h"
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -67,6 +68,11 @@ EXPORT int qk_run(const Op *ops, int count, int rows, const Cache *cache, const 
     for (int i = 0; i < count; i++) run_op(ops[i], rows, cache, step, spread, member);
   }
   return 0;
+}
+
+EXPORT void qk_weigh(const float *logits, int count, float peak, float sharpness, float top_p,
+                     float *weights) {
+  weigh(logits, count, peak, sharpness, top_p, weights);
 }
 
 EXPORT int32_t qk_read(const char *data, int64_t bytes, int streams) {

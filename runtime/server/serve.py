@@ -7,6 +7,7 @@ import logging
 import signal
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,6 +15,7 @@ import uvicorn
 
 from quantkit.errors import QuantkitError
 from quantkit.runtime.engine import Engine
+from quantkit.runtime.jobs import Job
 from quantkit.runtime.server.app import make_app
 from quantkit.runtime.server.replies import Gateway
 from quantkit.runtime.startup import Setup
@@ -21,6 +23,7 @@ from quantkit.runtime.startup import Setup
 logger = logging.getLogger(__name__)
 _BACKLOG = 2048
 _LINGER_SECONDS = 10  # at shutdown, how long a stalled client may hold up an idle engine
+_PACE_SECONDS = 0.02
 
 
 @contextmanager
@@ -43,6 +46,27 @@ def bind(host: str, port: int) -> socket.socket:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     return listener
+
+
+class Pacer:
+    """Gathers the news of quick steps, since waking the HTTP thread takes a core from the kernels.
+
+    A job's first and last news go at once.
+    """
+
+    def __init__(self) -> None:
+        self._held: set[Job] = set()
+        self._sent: set[Job] = set()
+        self._due = 0.0
+
+    def release(self, jobs: list[Job], now: float) -> list[Job]:
+        """Takes the jobs that have news, and gives those whose clients should hear it now."""
+        self._held.update(jobs)
+        if now < self._due and all(job.choices and job in self._sent for job in jobs):
+            return []
+        released, self._held = list(self._held), set()
+        self._sent, self._due = {job for job in released if job.choices}, now + _PACE_SECONDS
+        return released
 
 
 class Server(uvicorn.Server):
@@ -72,10 +96,11 @@ class Server(uvicorn.Server):
         engine, notify = self._engine, self._gateway.notify
         http = threading.Thread(target=self._run_http, name="http", daemon=True)
         http.start()
-        reported = False
+        pacer, reported = Pacer(), False
         while not self._ended:
             engine.wait()
-            if jobs := engine.step():
+            changed = engine.step()
+            if jobs := changed if engine.failure else pacer.release(changed, time.monotonic()):
                 self._loop.call_soon_threadsafe(notify, jobs)
             if engine.failure and not reported:
                 reported = True
