@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from quantkit.calibration.spool import Spool
-from quantkit.calibration.walk import slice_rows
+from quantkit.calibration.walk import slice_rows, spread_rows
 from quantkit.errors import QuantkitError
 from quantkit.kernels.reference import ReferenceOps
 from quantkit.models import forward
@@ -66,8 +66,7 @@ def measure_sensitivity(
 ) -> dict[str, float]:
     """By site name, the KL divergence from adding `change(projection, weight)` to its weights."""
     spec, depth = model.spec, len(model.spec.sublayers)
-    spread = rows[:: -(-sum(map(len, rows)) // SENSITIVITY_TOKENS)]
-    batches = slice_rows(spread, _SLICE_TOKENS, device)
+    batches = slice_rows(spread_rows(rows, SENSITIVITY_TOKENS), _SLICE_TOKENS, device)
     lengths = [len(batch.tokens) for batch in batches]
     spools = [
         Spool(folder / f"ranking-{i}.activations", spec.width, lengths, device)

@@ -40,6 +40,11 @@ def slice_rows(
     return [pack(chunks, device) for chunks in slices]
 
 
+def spread_rows(rows: Sequence[Sequence[int]], tokens: int) -> Sequence[Sequence[int]]:
+    """Evenly spaced ones, of about that many tokens in all."""
+    return rows[:: -(-sum(map(len, rows)) // tokens)]
+
+
 def _emphasis(normed_next: Tensor, batch: Batch[Tensor]) -> Tensor:
     """The next norm divides each token by its size, so a few huge ones must not own the sums."""
     power = normed_next.square().mean(-1).clamp(min=1e-20)

@@ -29,13 +29,20 @@ class Cache(Protocol):
         """Store a chunk's [tokens, kv_heads, head_dim], and return the whole sequence's."""
 
 
+def straight_through(exact: Tensor, rounded: Tensor) -> Tensor:
+    """The values of `rounded`, with the gradient of `exact`."""
+    return rounded.detach() + (exact - exact.detach()) if exact.requires_grad else rounded
+
+
 def round_to_8_bits(x: Tensor, kind: str, scale: Tensor | float | None = None) -> Tensor:
     """`x` as it comes back from int8 or FP8. With no `scale`, each row takes its own."""
     limit = FP8_MAX if kind == "float" else 127.0
+    values = x.detach()
     if scale is None:
-        scale = (x.abs().amax(-1, keepdim=True) / limit).clamp(min=1e-30)
-    steps = (x / scale).clamp(-limit, limit)  # some builds cast an overflow to NaN
-    return (steps.to(FP8).float() if kind == "float" else steps.round()) * scale
+        scale = (values.abs().amax(-1, keepdim=True) / limit).clamp(min=1e-30)
+    steps = (values / scale).clamp(-limit, limit)  # some builds cast an overflow to NaN
+    steps = steps.to(FP8).float() if kind == "float" else steps.round()
+    return straight_through(x, steps * scale)
 
 
 @lru_cache(maxsize=4)

@@ -142,7 +142,8 @@ class RecipeSettings(Settings):
                 "mean_bits",
             )
         if not (self.scheme or self.overrides):
-            if idle := [step.name for step in self.passes if step.stage != Stage.SCALE]:
+            in_float = (Stage.PRUNE, Stage.SCALE)
+            if idle := [step.name for step in self.passes if step.stage not in in_float]:
                 fix = "Add one, such as `scheme: {bits: 4, symmetric: false}`."
                 raise mistake(f"{idle[0]} needs a scheme to round to. {fix}", "passes")
             if not (self.passes or self.kv_cache):

@@ -11,7 +11,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from quantkit.cli.eval import DATA_HELP, finite, window_options
+from quantkit.cli.eval import DATA_HELP, adapter_option, finite, window_options
 from quantkit.cli.options import backend_options, json_option
 from quantkit.cli.terminal import print_json, show_progress
 from quantkit.errors import QuantkitError
@@ -61,6 +61,7 @@ def _prepare(outputs: list[Path], inputs: list[Path]) -> None:
 )
 @click.option("--junit", type=_FILE, help="Write the outcome as JUnit XML.")
 @click.option("--markdown", type=_FILE, help="Write a summary in Markdown.")
+@adapter_option
 @window_options
 @backend_options
 @json_option

@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 DATA_HELP = "Text, JSON, JSONL, CSV, Parquet, a folder, or a Hub data set: NAME[:CONFIG][:SPLIT]."
 
 
+adapter_option = click.option(
+    "--adapter", metavar="DIR", help="Score MODEL with this LoRA adapter, in PEFT's format."
+)
+
+
 def window_options(command: F) -> F:
     """What decides the windows. `check` has them too."""
     for name, least, text in (
@@ -86,6 +91,7 @@ def _print_table(results: "list[Evaluation]") -> None:
     "--base", metavar="MODEL", help="The original, for KL divergence and top-1 agreement."
 )
 @click.option("--base-revision", help="Branch, tag or commit of the base on the Hub.")
+@adapter_option
 @window_options
 @backend_options
 @json_option

@@ -34,10 +34,10 @@ def _dry_run(model: str, data: str | None, as_json: bool, options: dict[str, Any
         Workspace(request.out).check()
     except QuantkitError as error:
         _log.warning(str(error))
-    plan = request.plan.spend({})
+    plan, spec = request.plan.spend({}), request.model.spec
     needs = estimate(request, None if data is None else request.samples * request.seq_len)
     sites = Counter(plan.scheme(site) for site in plan.spec.sites)
-    passes = [step.name for step in plan.passes]
+    passes = ["prune"] * bool(plan.cut) + [step.name for step in plan.passes]
     samples = request.samples if request.plan.needs_data else 0
     if as_json:
         facts = {"out": request.out, "recipe": request.recipe.name, "passes": passes}
@@ -51,8 +51,9 @@ def _dry_run(model: str, data: str | None, as_json: bool, options: dict[str, Any
     weights = "; ".join(f"{count} sites {scheme or 'float'}" for scheme, count in sites.items())
     _print_lines(
         {
-            "Model": f"{model} ({plan.spec.family}, {plan.spec.parameters / 1e6:,.1f}M weights)",
+            "Model": f"{model} ({spec.family}, {spec.parameters / 1e6:,.1f}M weights)",
             "Recipe": f"{request.recipe.name} ({', '.join(passes)}), on {request.device}",
+            **({"Pruning": plan.cut} if plan.cut else {}),
             "Weights": weights + (" (calibration will choose)" * request.plan.needs_ranking),
             "KV cache": "calibrated FP8 scales" if plan.kv_scales else "no scales",
             "Calibration": f"{samples} x {request.seq_len} tokens {origin}" if samples else "none",
@@ -72,8 +73,8 @@ def _dry_run(model: str, data: str | None, as_json: bool, options: dict[str, Any
     default="int4",
     show_default=True,
     metavar="NAME|FILE",
-    help="int4, gptq, awq, rtn, mixed, smoothquant, smoothquant-static, fp8, kv-fp8, "
-    "or a YAML file.",
+    help="int4, int4-sym, gptq, awq, rtn, mixed, smoothquant, smoothquant-static, fp8, kv-fp8, "
+    "prune, or a YAML file.",
 )
 @click.option("-o", "--out", metavar="FOLDER", help="New or empty.  [default: NAME-RECIPE]")
 @click.option(

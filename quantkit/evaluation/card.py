@@ -17,10 +17,9 @@ _CARD = """\
 ---
 {metadata}---
 
-# {name}, quantized
+# {name}, {treatment}
 
-{origin}, quantized with quantkit and stored as compressed-tensors. The licence of the original
-applies.
+{origin}, {treatment} with quantkit{storage}. The licence of the original applies.
 
 ```sh
 quantkit chat FOLDER     # or: quantkit serve FOLDER
@@ -89,17 +88,22 @@ def write_card(
     sizes: tuple[int, int],
     errors: Mapping[str, float],
     provenance: Mapping[str, Any],
+    treatment: str = "quantized",
 ) -> None:
     """`sizes` are bytes before and after. `errors` are relative, in the order of the sublayers."""
+    coded = "quantized" in treatment
     metadata: dict[str, Any] = {
         "library_name": "transformers",
         "pipeline_tag": "text-generation",
-        "tags": ["quantkit", "compressed-tensors"],
+        "tags": ["quantkit", "compressed-tensors"] if coded else ["quantkit"],
     }
     if source.revision:
         name, base = source.name.rpartition("/")[2], source.name
         origin = f"[{base}](https://huggingface.co/{base}/tree/{source.revision})"
-        metadata |= {"base_model": base, "base_model_relation": "quantized"}
+        metadata |= {
+            "base_model": base,
+            "base_model_relation": "quantized" if coded else "finetune",
+        }
     else:
         name = origin = source.folder.resolve().name
         base = "ORIGINAL"
@@ -109,6 +113,8 @@ def write_card(
         metadata=yaml.safe_dump(metadata, sort_keys=False),
         name=name,
         origin=origin,
+        treatment=treatment,
+        storage=" and stored as compressed-tensors" * coded,
         base=base,
         before=sizes[0] / 1e6,
         after=sizes[1] / 1e6,

@@ -11,6 +11,7 @@ from quantkit.errors import QuantkitError
 from quantkit.evaluation import statistics
 from quantkit.evaluation.scorer import Scorer, Scores
 from quantkit.evaluation.windows import cut_windows, vocabulary_digest
+from quantkit.models.adapter import open_model
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.progress import Progress, silent
@@ -46,11 +47,13 @@ class Evaluation:
 
 
 def open_models(
-    names: Sequence[tuple[str | Path, str | None]], seq_len: int | None
+    names: Sequence[tuple[str | Path, str | None, str | Path | None]], seq_len: int | None
 ) -> tuple[list[Model], int]:
-    """Each name and revision, set up as a server with that context would be, and the context."""
+    """Each name, revision and adapter, set up as a server would be, and their context."""
     wanted = DEFAULT_SEQ_LEN if seq_len is None else seq_len
-    models = [Model(name, revision, context=max(wanted, 1)) for name, revision in names]
+    models = [
+        open_model(name, revision, max(wanted, 1), adapter) for name, revision, adapter in names
+    ]
     shortest = min(models, key=lambda model: model.spec.context)
     if seq_len is not None and seq_len > shortest.spec.context:
         raise QuantkitError(
@@ -110,6 +113,7 @@ def compare(
     windows: int | None,
     revision: str | None,
     base_revision: str | None,
+    adapter: str | Path | None,
     device: str,
     threads: int | None,
     kv_cache: str,
@@ -118,8 +122,8 @@ def compare(
     """Score several models on the same windows. The base runs only once."""
     if base is None and base_revision is not None:
         raise QuantkitError("--base-revision needs a --base. Give both, or neither.")
-    bases = [] if base is None else [(base, base_revision)]
-    models, seq_len = open_models([*bases, *((name, revision) for name in names)], seq_len)
+    bases = [] if base is None else [(base, base_revision, None)]
+    models, seq_len = open_models([*bases, *((name, revision, adapter) for name in names)], seq_len)
     tokenizer = _shared_tokenizer(models)
     original = models.pop(0) if bases else None
     documents = read_documents(data, column, held_out=True)
@@ -148,6 +152,7 @@ def evaluate(
     windows: int | None = None,
     revision: str | None = None,
     base_revision: str | None = None,
+    adapter: str | Path | None = None,
     device: str = "auto",
     threads: int | None = None,
     kv_cache: str = "auto",
@@ -164,6 +169,7 @@ def evaluate(
         windows=windows,
         revision=revision,
         base_revision=base_revision,
+        adapter=adapter,
         device=device,
         threads=threads,
         kv_cache=kv_cache,

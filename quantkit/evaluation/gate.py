@@ -86,6 +86,7 @@ class Gate:
     data: str | None
     settings: dict[str, Any]  # by the names in `Settings`
     revision: str | None
+    adapter: str | None = None
     device: str
     threads: int | None
     kv_cache: str | None
@@ -129,7 +130,9 @@ class Gate:
         if old and stored != old.data and not must_match:
             del kept["column"]  # it belonged to the old data
         chosen = {name: value or kept.get(name) for name, value in self.settings.items()}
-        (model,), seq_len = open_models([(self.model, self.revision)], chosen["seq_len"])
+        (model,), seq_len = open_models(
+            [(self.model, self.revision, self.adapter)], chosen["seq_len"]
+        )
         chosen |= {"seq_len": seq_len, "stride": chosen["stride"] or seq_len}
         settings = Settings.model_validate(chosen)
         kv_cache = self.kv_cache or (old.kv_cache if old else "auto")

@@ -102,6 +102,7 @@ class Scorer:
             loss = base_loss = agreement = 0.0
             divergences = array("f")
             for hidden, targets in slices:
+                targets = targets.to(hidden.device)
                 q = backend.logits(hidden).log_softmax(-1)
                 loss -= q.gather(1, targets).double().sum().item()
                 if reference:

@@ -1,5 +1,7 @@
 """What a new checkpoint lost, on a short text that it was not calibrated on."""
 
+import logging
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.resources import files
@@ -10,6 +12,7 @@ import yaml
 from torch import Tensor
 
 from quantkit.calibration.tokens import encode_body, window_prefix
+from quantkit.errors import QuantkitError
 from quantkit.evaluation import statistics
 from quantkit.evaluation.scorer import Scorer
 from quantkit.evaluation.windows import Window
@@ -20,6 +23,7 @@ from quantkit.models.ops import Chunk, pack
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.progress import Progress
 
+_log = logging.getLogger(__name__)
 _PASSAGE_TOKENS = 384  # at most, which bounds the cost whatever the tokenizer
 
 
@@ -58,13 +62,12 @@ def _hidden(base: Model, windows: list[Window], progress: Progress) -> Iterator[
     yield from states
 
 
-def judge(
-    base: Model, folder: str | Path, progress: Progress, *, threads: int | None = None
+def _score(
+    base: Model, folder: str | Path, progress: Progress, threads: int | None, device: str
 ) -> Verdict:
-    """Reload the checkpoint in `folder`, and score it as it will be served."""
     model = Model(folder, context=base.spec.context)
     windows = held_out_windows(Tokenizer(model.source.folder), model.spec.context)
-    scorer = Scorer(windows, progress, threads=threads)
+    scorer = Scorer(windows, progress, device, threads)
     with scorer.reference(base, _hidden(base, windows, progress)) as reference:
         scores = scorer.score(model, "auto", reference, "Scoring the checkpoint")
     kl, kl_stderr = scores.kl
@@ -77,3 +80,26 @@ def judge(
         tokens=sum(scores.tokens),
         text="held-out prose, code and chat that come with quantkit",
     )
+
+
+def judge(
+    base: Model,
+    folder: str | Path,
+    progress: Progress,
+    *,
+    threads: int | None = None,
+    device: str = "auto",
+) -> Verdict:
+    """Reload the new checkpoint in `folder`, and score it as it will be served."""
+    kept = f"The unscored checkpoint is in {folder}."
+    _log.info(f"Saved to {folder}, where it stays until it is scored.")
+    try:
+        verdict = _score(base, folder, progress, threads, device)
+    except (QuantkitError, MemoryError) as error:
+        raise QuantkitError(f"Scoring failed. {str(error) or 'Free some memory.'} {kept}") from None
+    if not math.isfinite(verdict.kl):
+        raise QuantkitError(
+            "The original or the checkpoint predicts NaN or infinity. "
+            f"Check that {base.source.name} runs before it is quantized. {kept}"
+        )
+    return verdict

@@ -44,10 +44,11 @@ class Settings(BaseModel):
 class Stage(IntEnum):
     """Each builds on those before it, and a recipe has at most one pass of each."""
 
-    AIM = 0
-    SCALE = 1
-    CLIP = 2
-    ROUND = 3
+    PRUNE = 0
+    AIM = 1
+    SCALE = 2
+    CLIP = 3
+    ROUND = 4
 
 
 class Pass(Settings):
@@ -57,4 +58,4 @@ class Pass(Settings):
 
     @abstractmethod
     def apply(self, problem: Problem) -> None:
-        """Only passes of the stage SCALE are given sites that stay in float."""
+        """Only passes of the stages PRUNE and SCALE are given sites that stay in float."""

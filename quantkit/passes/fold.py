@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from quantkit.formats.weight import QuantizedWeight
+from quantkit.models.lineage import feeding_rows
 from quantkit.models.model import norm_tensors
 from quantkit.models.spec import Attention, Norm, Sublayer
 from quantkit.models.weights import Linear, Weights
@@ -61,7 +62,7 @@ class RowFold:
         self.shape = (mix.kv_heads, -1, mix.head_dim) if isinstance(mix, Attention) else (1, 1, -1)
         self.rows = mix.widths[2] if isinstance(mix, Attention) else inputs
         self.name = sublayer.linear_in.projections[-1].name
-        self.linears, self.dtype = weights.linears, dtype
+        self.sublayer, self.linears, self.dtype = sublayer, weights.linears, dtype
 
     @staticmethod
     def possible(sublayer: Sublayer) -> bool:
@@ -69,7 +70,7 @@ class RowFold:
         return isinstance(sublayer.mix, Attention) or sublayer.mix.gated
 
     def by_row(self, scales: Tensor) -> Tensor:
-        return scales.view(self.shape)[:, 0].flatten()
+        return feeding_rows(self.sublayer, scales)
 
     def tie(self, values: Tensor) -> Tensor:
         heads = values.view(self.shape)
@@ -95,7 +96,9 @@ class RowFold:
         weight = linear.weight
         if isinstance(weight, QuantizedWeight):
             info = torch.finfo(self.dtype)
-            weight = replace(weight, scales=divided(weight.scales).clamp(min=info.tiny * info.eps))
+            signed = divided(weight.scales)
+            sizes = signed.abs().clamp(min=info.tiny * info.eps)
+            weight = replace(weight, scales=sizes.copysign(signed))
         else:
             weight = divided(weight.contiguous())
         bias = None if linear.bias is None else divided(linear.bias).float()

@@ -10,13 +10,12 @@ from quantkit.formats import compressed
 from quantkit.formats.source import SIDE_FILE
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.writer import copy_side_files, write_shard, write_weights
+from quantkit.models.lineage import SCALES_FILE
 from quantkit.models.model import FORMAT_VERSION, Model
 from quantkit.pipeline.layers import Layers
 from quantkit.pipeline.plan import HEAD, Plan, name_some
 
 _log = logging.getLogger(__name__)
-# A safetensors file, named so that loaders which take every *.safetensors pass it by.
-SCALES_FILE = "quantkit.scales"
 _DERIVED = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")  # buffers of old models
 
 

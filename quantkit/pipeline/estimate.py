@@ -66,20 +66,28 @@ def estimate(request: Request, data_tokens: int | None) -> Estimate:
     linear_weights = sum(site.inputs * site.outputs for site in spec.sites)
     tables = (spec.parameters - linear_weights) * spec.dtype.itemsize
     layers = sum(_stored_bytes(plan, p) for site in spec.sites for p in site.projections)
-    source, output = spec.parameters * spec.dtype.itemsize, tables + layers
+    original = request.model.spec
+    source, output = original.parameters * spec.dtype.itemsize, tables + layers
 
     slice_tokens = min(tokens, max(SLICE_TOKENS, request.seq_len))
     head = spec.vocabulary * spec.width
     stages = [_sublayer_memory(plan, sublayer, slice_tokens) for sublayer in spec.sublayers]
     stages.append(layers + (spec.dtype.itemsize + 4) * head)  # the verdict
+    if plan.cut:
+        pruning = Plan(original, (plan.cut.step,), {}, kv_scales=False, spare_bits=0)
+        mlp = original.sublayers[-1]
+        inverse = 4 * mlp.linear_out.inputs**2
+        stages.append(_sublayer_memory(pruning, mlp, slice_tokens) + inverse)
     if data_tokens is None and request.plan.needs_data:
-        token_bytes = sum(2 * layer.kv_heads * layer.head_dim for layer in spec.attentions)
-        stages.append(source + head + min(kv_budget(spec), tokens * token_bytes))
+        token_bytes = sum(2 * layer.kv_heads * layer.head_dim for layer in original.attentions)
+        stages.append(source + head + min(kv_budget(original), tokens * token_bytes))
 
     # Each stream is there twice, before and after the sublayer.
-    streams = 2 if plan.detail >= Detail.FLOAT_OUTPUTS else 1
-    inner = max(sublayer.linear_out.inputs for sublayer in spec.sublayers)
-    walk = 4 * tokens * (2 * streams * spec.width + inner) if plan.detail else 0
+    detail = plan.cut.step.detail if plan.cut else plan.detail
+    streams = 2 if detail >= Detail.FLOAT_OUTPUTS else 1
+    inner = max(sublayer.linear_out.inputs for sublayer in original.sublayers)
+    walk = 4 * tokens * (2 * streams * spec.width + inner) if detail else 0
     ranking = 4 * min(tokens, SENSITIVITY_TOKENS) * spec.width * len(spec.sublayers)
     disk = max(layers + max(walk, output), ranking if request.plan.needs_ranking else 0)
+    disk += spec.parameters * spec.dtype.itemsize if plan.cut else 0  # the pruned float model
     return Estimate(source, output, int(max(stages)), disk)

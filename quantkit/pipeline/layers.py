@@ -1,7 +1,7 @@
 """Going through a model's sublayers, saving each as it is finished."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from quantkit.calibration.sensitivity import measure_sensitivity
+from quantkit.calibration.statistics import Detail
 from quantkit.calibration.walk import Walk
 from quantkit.formats.workspace import Workspace
 from quantkit.formats.writer import sync
@@ -30,6 +31,7 @@ class Layers:
     weight_files: list[Path]
     scale_files: list[Path]
     errors: dict[str, float]  # by sublayer
+    records: list[dict[str, Any]]
 
 
 def rank_sites(
@@ -54,17 +56,63 @@ def rank_sites(
     )
 
 
-def _finished(workspace: Workspace, names: list[str]) -> list[dict[str, Any]]:
+def _finished(workspace: Workspace, folder: Path, keys: list[str]) -> list[dict[str, Any]]:
     records = []
-    for name in names:
-        record = workspace.recall(name)
+    for key in keys:
+        record = workspace.recall(key)
         if record is None:
             break
-        sizes = ((workspace.folder / file, size) for file, size in record["files"].items())
+        sizes = ((folder / file, size) for file, size in record["files"].items())
         if not all(path.exists() and path.stat().st_size == size for path, size in sizes):
             break
         records.append(record)
     return records
+
+
+def run_jobs(
+    stage: str,
+    job: Callable[[int], SublayerJob],
+    model: Model,
+    detail: Detail,
+    rows: Rows,
+    workspace: Workspace,
+    device: torch.device,
+    progress: Progress,
+    subfolder: str = ".",
+) -> Layers:
+    """Run `job(index)` for each sublayer, carrying on from whatever an earlier attempt finished."""
+    names, folder = [sub.name for sub in model.spec.sublayers], workspace.folder / subfolder
+    folder.mkdir(exist_ok=True)
+    keys = [f"{subfolder}/{name}" for name in names]
+    walk = Walk(model, rows, detail, folder, device) if detail else None
+    records = _finished(workspace, folder, keys)
+    if walk and len(records) < len(names) and not (records and walk.resume(len(records))):
+        records = []
+        walk.start()
+    if records:
+        _log.info(f"Resuming: {len(records)} of {len(names)} sublayers are already done.")
+    for index in range(len(records), len(names)):
+        progress(stage, index, len(names))
+        name, outcome = names[index], job(index).run(walk)
+        contents = {f"{name}.weights": outcome.tensors, f"{name}.scales": outcome.channel_scales}
+        sizes = {file: (folder / file).write_bytes(save(part)) for file, part in contents.items()}
+        for file in sizes:
+            sync(folder / file)
+        figures = {"error": outcome.error, "static": outcome.static_errors}
+        records.append({"files": sizes, **figures, **outcome.notes})
+        workspace.record(keys[index], records[-1])
+        del outcome, contents
+        if walk:
+            walk.forget(index)
+    if walk:
+        walk.forget(len(names))
+    progress(stage, len(names), len(names))
+    return Layers(
+        [folder / f"{name}.weights" for name in names],
+        [folder / f"{name}.scales" for name in names],
+        {name: record["error"] for name, record in zip(names, records, strict=True)},
+        records,
+    )
 
 
 def quantize_layers(
@@ -75,40 +123,15 @@ def quantize_layers(
     device: torch.device,
     progress: Progress,
 ) -> Layers:
-    """Carries on from whatever an earlier attempt finished."""
-    sublayers, folder = model.spec.sublayers, workspace.folder
-    names = [sublayer.name for sublayer in sublayers]
-    walk = Walk(model, rows, plan.detail, folder, device) if plan.detail else None
-    records = _finished(workspace, names)
-    if walk and len(records) < len(names) and not (records and walk.resume(len(records))):
-        records = []
-        walk.start()
-    if records:
-        _log.info(f"Resuming: {len(records)} of {len(names)} sublayers are already done.")
-    for index in range(len(records), len(names)):
-        progress("Quantizing", index, len(names))
-        name, outcome = names[index], SublayerJob(model, plan, sublayers[index], device).run(walk)
-        contents = {f"{name}.weights": outcome.tensors, f"{name}.scales": outcome.channel_scales}
-        sizes = {file: (folder / file).write_bytes(save(part)) for file, part in contents.items()}
-        for file in sizes:
-            sync(folder / file)
-        records.append({"files": sizes, "error": outcome.error, "static": outcome.static_errors})
-        workspace.record(name, records[-1])
-        del outcome, contents
-        if walk:
-            walk.forget(index)
-    if walk:
-        walk.forget(len(names))
-    progress("Quantizing", len(names), len(names))
-    static = {site: error for record in records for site, error in record["static"].items()}
+    def job(index: int) -> SublayerJob:
+        return SublayerJob(model, plan, model.spec.sublayers[index], device)
+
+    layers = run_jobs("Quantizing", job, model, plan.detail, rows, workspace, device, progress)
+    static = {site: error for record in layers.records for site, error in record["static"].items()}
     if static:
         worst = max(static, key=static.__getitem__)
         _log.warning(
             f"Static activation scales lose most at {worst}, whose inputs change by "
             f"{static[worst]:.0%}. If the verdict is poor, use dynamic ones, as `smoothquant` does."
         )
-    return Layers(
-        [folder / f"{name}.weights" for name in names],
-        [folder / f"{name}.scales" for name in names],
-        {name: record["error"] for name, record in zip(names, records, strict=True)},
-    )
+    return layers

@@ -1,6 +1,7 @@
 """A recipe fitted to one model, from its config alone."""
 
 import logging
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,9 @@ from quantkit.models.model import Model
 from quantkit.models.spec import ModelSpec, Site
 from quantkit.passes.base import Pass, Stage
 from quantkit.passes.fold import RowFold
+from quantkit.passes.prune import Prune
 from quantkit.passes.rounding import Rtn
+from quantkit.pipeline.cut import Cut
 from quantkit.recipe import RecipeSettings, SchemeSettings
 
 _log = logging.getLogger(__name__)
@@ -29,6 +32,7 @@ class Plan:
     schemes: Mapping[str, Scheme]  # by module; the rest stay in float
     kv_scales: bool
     spare_bits: float  # still to be spent on raising 4-bit sites to 8
+    cut: Cut | None = None  # made first; `spec` is what it leaves
 
     @property
     def detail(self) -> Detail:
@@ -43,7 +47,12 @@ class Plan:
 
     @property
     def needs_data(self) -> bool:
-        return self.detail > Detail.NONE or self.needs_ranking
+        return self.detail > Detail.NONE or self.needs_ranking or self.cut is not None
+
+    @property
+    def treatment(self) -> str:
+        """For people."""
+        return "quantized" if not self.cut else "pruned" + " and quantized" * bool(self.schemes)
 
     def scheme(self, site: Site) -> Scheme | None:
         """The one that all of the site's quantized layers share."""
@@ -114,9 +123,13 @@ def name_some(things: Sequence[Site | str]) -> str:
     return ", ".join(names) + (f" and {len(things) - 3} more" if len(things) > 3 else "")
 
 
+def _fitting(sites: Sequence[Site]) -> list[int]:
+    return [n for n in _GROUP_SIZES if not any(site.inputs % n for site in sites)]
+
+
 def _fit(settings: SchemeSettings, sites: list[Site]) -> Scheme:
     size = "row" if settings.by_row else settings.group_size
-    fitting = [n for n in _GROUP_SIZES if not any(site.inputs % n for site in sites)]
+    fitting = _fitting(sites)
     if size == "auto":
         size = fitting[0] if fitting else _GROUP_SIZES[-1]
     group_size = size if isinstance(size, int) else None
@@ -167,6 +180,14 @@ def _assign(spec: ModelSpec, recipe: RecipeSettings) -> dict[str, Scheme]:
     return schemes
 
 
+def _channel_group(spec: ModelSpec, recipe: RecipeSettings) -> int:
+    """What the MLP's width must stay a multiple of, for the recipe's groups or later ones."""
+    schemes = (recipe.scheme, *(override.scheme for override in recipe.overrides))
+    sizes = [scheme.group_size for scheme in schemes if scheme] or ["auto"]
+    usual = max(_fitting(spec.sites), default=_GROUP_SIZES[-1])
+    return math.lcm(*(size if isinstance(size, int) else usual for size in sizes))
+
+
 def make_plan(model: Model, recipe: RecipeSettings) -> Plan:
     spec = model.spec
     if model.source.config.get("quantization_config"):
@@ -175,7 +196,11 @@ def make_plan(model: Model, recipe: RecipeSettings) -> Plan:
         )
     stages = [step.stage for step in recipe.passes]
     passes = recipe.passes if Stage.ROUND in stages else (*recipe.passes, Rtn())
-    plan = Plan(spec, passes, _assign(spec, recipe), recipe.kv_cache is not None, 0)
+    cut = None
+    if isinstance(passes[0], Prune):
+        cut = Cut.fit(passes[0], spec, _channel_group(spec, recipe))
+        spec, passes = cut.spec(model.source.config), passes[1:]
+    plan = Plan(spec, passes, _assign(spec, recipe), recipe.kv_cache is not None, 0, cut)
     if recipe.mean_bits:
         spare = recipe.mean_bits * sum(map(plan.size, spec.sites)) - plan.bits
         if spare < 0:
@@ -190,6 +215,7 @@ def make_plan(model: Model, recipe: RecipeSettings) -> Plan:
     if spec.family == "gpt2" and plan.schemes:
         _log.warning(
             "Stock transformers cannot load a quantized GPT-2: it silently gives packed layers "
-            "random weights. Run this checkpoint with quantkit."
+            "random weights. Run this checkpoint with quantkit, or write plain weights for other "
+            "tools with `quantkit export --format dense`."
         )
     return plan

@@ -10,6 +10,7 @@ import torch
 
 from quantkit.calibration.documents import data_name
 from quantkit.errors import QuantkitError
+from quantkit.kernels.select import choose_device
 from quantkit.models.model import Model
 from quantkit.pipeline.plan import Plan, make_plan
 from quantkit.recipe import Recipe, resolve
@@ -37,15 +38,6 @@ class Request:
             options |= {"--samples": self.samples, "--seq-len": self.seq_len, "--seed": seed}
         words = (str(word) for pair in options.items() if pair[1] is not None for word in pair)
         return shlex.join(["quantkit", "quantize", data_name(source.name), *words])
-
-
-def _device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    known = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
-    if name not in known and f"{name}:0" not in known:
-        raise QuantkitError(f"There is no device {name!r} here. Use auto or {' or '.join(known)}.")
-    return torch.device(name)
 
 
 def make_request(
@@ -84,4 +76,5 @@ def make_request(
         )
     if out is None:
         out = f"{Path(os.path.abspath(os.fspath(model))).name}-{recipe.name}"  # noqa: PTH100
-    return Request(opened, recipe, plan, Path(out).expanduser(), samples, seq_len, _device(device))
+    path = Path(out).expanduser()
+    return Request(opened, recipe, plan, path, samples, seq_len, choose_device(device))

@@ -1,10 +1,7 @@
 """`quantkit.quantize`: check, calibrate, quantize, save, score."""
 
 import logging
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,17 +12,20 @@ import yaml
 from quantkit import __version__
 from quantkit.calibration.data import Samples, read_samples
 from quantkit.calibration.self_written import write_samples
+from quantkit.calibration.session import torch_session
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.card import write_card
-from quantkit.evaluation.verdict import Verdict, judge
+from quantkit.evaluation.verdict import judge
 from quantkit.formats.source import shard_names
 from quantkit.formats.workspace import Workspace
 from quantkit.kernels.select import choose_build
+from quantkit.models.lineage import model_identity, source_record
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.pipeline.assemble import assemble
 from quantkit.pipeline.estimate import estimate
 from quantkit.pipeline.layers import quantize_layers, rank_sites
+from quantkit.pipeline.pruning import prune
 from quantkit.pipeline.request import PathLike, Request, make_request
 from quantkit.progress import Progress, silent
 from quantkit.recipe import Recipe
@@ -47,22 +47,6 @@ class QuantizeResult:
     calibration_tokens: int
     kl: float  # from the original, in nats a token
     top1: float  # the share of tokens where the likeliest is the original's
-
-
-@contextmanager
-def _torch_session(threads: int | None) -> Iterator[None]:
-    if threads is not None and threads < 1:
-        raise QuantkitError(f"threads is {threads}. Give 1 or more.")
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads or before)
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise QuantkitError(
-            "The GPU ran out of memory. Free it and repeat the command, or use --device cpu."
-        ) from None
-    finally:
-        torch.set_num_threads(before)
 
 
 def _read_data(
@@ -92,10 +76,8 @@ def _read_data(
 
 def _identity(request: Request, samples: Samples | None, seed: int) -> dict[str, Any]:
     """All that decides the output. A stopped run is resumed only if none of it has changed."""
-    source = request.model.source
-    files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in source.shards()]
     return {
-        "model": [source.config, source.revision or files],
+        "model": model_identity(request.model),
         "recipe": str(request.recipe),
         "data": samples.digest if samples else [request.samples, request.seq_len],
         "seed": seed,
@@ -104,11 +86,9 @@ def _identity(request: Request, samples: Samples | None, seed: int) -> dict[str,
 
 
 def _provenance(request: Request, samples: Samples, seed: int) -> dict[str, Any]:
-    source = request.model.source
-    name = source.name if source.revision else str(source.folder.resolve())
     data = {"origin": samples.origin, "samples": len(samples.rows), "tokens": samples.tokens}
     return {
-        "source": {"name": name, "revision": source.revision},
+        "source": source_record(request.model),
         "recipe": yaml.safe_load(str(request.recipe)),
         "seed": seed,
         "data": data | {"sha256": samples.digest} if samples.rows else None,
@@ -129,21 +109,6 @@ def _check_machine(request: Request, samples: Samples | None, workspace: Workspa
             f"This run needs about {needs.working_memory / 1e9:.1f} GB more memory, and "
             f"{free / 1e9:.1f} GB is free. If it is killed, free some and repeat the command."
         )
-
-
-def _score(base: Model, folder: Path, progress: Progress, threads: int | None) -> Verdict:
-    kept = f"The unscored checkpoint is in {folder}."
-    _log.info(f"Saved to {folder}, where it stays until it is scored.")
-    try:
-        verdict = judge(base, folder, progress, threads=threads)
-    except (QuantkitError, MemoryError) as error:
-        raise QuantkitError(f"Scoring failed. {str(error) or 'Free some memory.'} {kept}") from None
-    if not math.isfinite(verdict.kl):
-        raise QuantkitError(
-            "The original or the checkpoint predicts NaN or infinity. "
-            f"Check that {base.source.name} runs before it is quantized. {kept}"
-        )
-    return verdict
 
 
 def quantize(
@@ -193,10 +158,14 @@ def quantize(
         sizes = {"samples": request.samples, "seq_len": request.seq_len}
         return asdict(write_samples(base, **sizes, seed=seed, progress=report, threads=threads))
 
-    with _torch_session(threads), workspace.claim(_identity(request, given, seed)):
+    with torch_session(threads), workspace.claim(_identity(request, given, seed)):
         used = given or Samples(**workspace.once("samples", write))
         # LongRoPE takes the factors that it would for sequences of this length.
         short = Model(base.source.name, base.source.revision, request.seq_len)
+        pruned = plan.cut and prune(short, plan.cut, used.rows, workspace, request.device, report)
+        if pruned:
+            short = Model(pruned.folder, context=request.seq_len)
+            plan = replace(plan, spec=short.spec)
         ranking = {}
         if plan.needs_ranking:
             where = workspace.folder, request.device
@@ -206,16 +175,18 @@ def quantize(
         plan = plan.spend(ranking)
         layers = quantize_layers(short, plan, used.rows, workspace, request.device, report)
         folder, provenance = workspace.stage(), _provenance(request, used, seed)
-        assemble(folder, base, plan, layers, provenance)
+        provenance |= {"pruned": pruned.record} if pruned else {}
+        assemble(folder, short, plan, layers, provenance)
         output_bytes = sum((folder / name).stat().st_size for name in shard_names(folder))
-        verdict = _score(base, folder, report, threads)
+        verdict = judge(base, folder, report, threads=threads, device=device)
         del provenance["source"]  # the card names it, without a local path
         write_card(
             folder,
             source=base.source,
             verdict=verdict,
             sizes=(source_bytes, output_bytes),
-            errors=layers.errors,
+            errors=pruned.errors if pruned and not plan.schemes else layers.errors,
+            treatment=plan.treatment,
             provenance={"command": request.command(data, column, seed), **provenance},
         )
         workspace.publish()

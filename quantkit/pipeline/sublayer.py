@@ -1,6 +1,7 @@
 """Taking one sublayer through a plan's passes."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -13,7 +14,7 @@ from quantkit.formats import compressed
 from quantkit.formats.weight import FP8_MAX, QuantizedWeight
 from quantkit.kernels.reference import round_to_8_bits
 from quantkit.models.model import Model
-from quantkit.models.spec import Attention, Site, Sublayer
+from quantkit.models.spec import Attention, Projection, Site, Sublayer
 from quantkit.models.weights import Linear, Weights
 from quantkit.passes.base import Stage
 from quantkit.passes.fold import Fold, NormFold, RowFold
@@ -31,6 +32,7 @@ class Outcome:
     channel_scales: dict[str, Tensor] = field(default_factory=dict)  # by module
     error: float = 0.0  # relative: of the output, or with no data, of the weights
     static_errors: dict[str, float] = field(default_factory=dict)  # of activations, by site
+    notes: dict[str, object] = field(default_factory=dict)  # anything else to keep, as JSON
 
 
 class SublayerJob:
@@ -72,17 +74,20 @@ class SublayerJob:
         self._store_weights()
         return self.outcome
 
-    def _solve(self, site: Site, statistics: Statistics | None, fold: Fold | None) -> Tensor:
-        """Put the site's new weights into `changed`, and return its channel scales."""
-        scheme, linears = self.plan.scheme(site), self.original.linears
-        coded = [p for p in site.projections if not scheme or p.name in self.plan.schemes]
+    def _problem(
+        self,
+        site: Site,
+        projections: Sequence[Projection],
+        statistics: Statistics | None,
+        fold: Fold | None,
+    ) -> Problem:
         if statistics:
             self._check_range(site, statistics.peak.max().item())
         solver = next((step for step in self.plan.passes if isinstance(step, Gptq)), Gptq())
-        problem = Problem(
+        return Problem(
             site.name,
-            torch.cat([linears[p.name].dense for p in coded]).contiguous(),
-            scheme,
+            torch.cat([self.original.linears[p.name].dense for p in projections]).contiguous(),
+            self.plan.scheme(site),
             self.dtype,
             statistics,
             fold,
@@ -90,6 +95,12 @@ class SublayerJob:
             damping=solver.damping,
             act_order=solver.act_order,
         )
+
+    def _solve(self, site: Site, statistics: Statistics | None, fold: Fold | None) -> Tensor:
+        """Put the site's new weights into `changed`, and return its channel scales."""
+        scheme, linears = self.plan.scheme(site), self.original.linears
+        coded = [p for p in site.projections if not scheme or p.name in self.plan.schemes]
+        problem = self._problem(site, coded, statistics, fold)
         for step in self.plan.passes:
             # A site that is ignored stays as it is, unless the recipe does nothing but scale.
             if scheme or (step.stage == Stage.SCALE and not self.plan.schemes):

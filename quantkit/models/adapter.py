@@ -1,0 +1,237 @@
+"""A model with a LoRA adapter beside its weights, which every back end runs unmerged."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from torch import Tensor
+from torch.nn.functional import pad
+
+from quantkit.errors import QuantkitError
+from quantkit.formats import lora
+from quantkit.formats.lora import Lora
+from quantkit.formats.source import SIDE_FILE
+from quantkit.formats.weight import Scheme
+from quantkit.models.lineage import Lineage
+from quantkit.models.model import Model
+from quantkit.models.spec import ModelSpec, Projection, Site
+from quantkit.models.weights import Linear
+
+_log = logging.getLogger(__name__)
+FORMAT_VERSION = 1
+_SAMPLE = 32
+_NOT_TEXT = re.compile(r"(.*\.)?(vision_tower|multi_modal_projector)\.")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_CACHED = re.compile(r"models--.+?--([^/]+)/snapshots/")
+_QUANTIZED_COPY = re.compile(r"(-(unsloth|bnb|[48]bit|gptq|awq|int[48]|fp8|bf16|fp16|hf))+$")
+
+
+def with_adapters(spec: ModelSpec, ranks: Mapping[str, int], bias: bool = False) -> ModelSpec:
+    """`ranks` is by site name."""
+
+    def adapted(site: Site) -> Site:
+        if not (rank := ranks.get(site.name)):
+            return site
+        down = Projection(f"{site.name}.adapter_down", site.inputs, rank)
+        up = Projection(f"{site.name}.adapter_up", rank, site.outputs, bias)
+        return replace(site, adapter=(down, up))
+
+    sublayers = (
+        replace(sub, linear_in=adapted(sub.linear_in), linear_out=adapted(sub.linear_out))
+        for sub in spec.sublayers
+    )
+    return replace(spec, sublayers=tuple(sublayers))
+
+
+def embedding_sample(model: Model) -> list[float]:
+    """It tells models apart, and neither quantizing nor training changes it."""
+    table = model.tensor(f"{model.spec.embedding.tokens.name}.weight")
+    rows = torch.arange(_SAMPLE) * len(table) // _SAMPLE
+    return table[rows, torch.arange(_SAMPLE) % table.shape[1]].float().tolist()
+
+
+def _short_name(name: str) -> str:
+    """Without its owner or folder, and the endings that republished copies get."""
+    cached = _CACHED.search(name)
+    last = cached[1] if cached else re.split(r"[/\\]", name.rstrip("/\\"))[-1]
+    return _QUANTIZED_COPY.sub("", last.casefold())
+
+
+def _at_hand(name: str) -> Model | None:
+    """The model of that name, if its weights are on this machine."""
+    try:
+        folder = Path(name).expanduser()
+        if not folder.is_dir():
+            cached = try_to_load_from_cache(name, "config.json")
+            if not isinstance(cached, str):
+                return None
+            folder = Path(cached).parent
+        model = Model(folder)
+        return model if model.files.entries else None
+    except (QuantkitError, OSError, RuntimeError, ValueError):  # the name can be anything
+        return None
+
+
+def _trained_on(model: Model, ours: Lineage, folder: Path, name: str) -> Lineage:
+    """The lineage of the weights that an adapter learnt beside, if they are of this model."""
+    theirs, original = Lineage.read(folder), ours.source[0] if ours.source else model.source.name
+    another = f"The adapter {folder} was trained on {name}, another model than {original}."
+    sample: Any = theirs.side.get("embedding_sample")
+    if sample is not None and (version := theirs.side.get("format_version")) != FORMAT_VERSION:
+        raise QuantkitError(
+            f"{folder / SIDE_FILE} has format_version {version}, and this quantkit reads "
+            f"{FORMAT_VERSION}. Upgrade quantkit."
+        )
+    if sample is None and name and (base := _at_hand(name)):
+        theirs, sample = Lineage.read(base.source.folder), embedding_sample(base)
+    if sample is not None:
+        pair = torch.tensor(sample), torch.tensor(embedding_sample(model))
+        if not torch.allclose(*pair, rtol=2**-7, atol=1e-7):  # one may have been cast to bf16
+            raise QuantkitError(f"{another} Run it on that model, or on a checkpoint of it.")
+        return theirs
+    if _short_name(name) == _short_name(original):
+        return theirs
+    if _short_name(name) == _short_name(model.source.name):
+        return ours
+    if _HUB_NAME.fullmatch(name):
+        raise QuantkitError(
+            f"{another} Run it on that one. If they are one model under two names, set "
+            f"base_model_name_or_path to {original} in its {lora.CONFIG}."
+        )
+    _log.warning(
+        f"The adapter's base_model_name_or_path is {name!r}, which is not here to compare. "
+        f"Its shapes fit, so it is taken to be for {original}."
+    )
+    return theirs
+
+
+def _by_projection(model: Model, folder: Path, stored: Mapping[str, Lora]) -> dict[str, Lora]:
+    """Under the names of the spec, checked against its shapes."""
+    spec, modules = model.spec, {}
+    known = {p.name: p for site in spec.sites for p in site.projections}
+    for usual, alias in spec.aliases:
+        known |= {alias + n.removeprefix(usual): p for n, p in known.items() if n.startswith(usual)}
+    fix = "It is for another model, or for this one before it was pruned. Run it on that one."
+    for name, module in stored.items():
+        if _NOT_TEXT.match(name):
+            continue
+        if name.endswith("lm_head"):
+            raise QuantkitError(f"The adapter {folder} changes the head, {name}. {lora.MERGE}")
+        if name not in known:
+            raise QuantkitError(
+                f"The adapter {folder} has the layer {name}, and {model.source.name} has not. {fix}"
+            )
+        projection, shape = known[name], [len(module.up), module.down.shape[1]]
+        if shape != (expected := [projection.outputs, projection.inputs]):
+            raise QuantkitError(
+                f"{name} has the shape {shape} in the adapter {folder}, and {expected} in "
+                f"{model.source.name}. {fix}"
+            )
+        modules[projection.name] = module
+    if not modules:
+        raise QuantkitError(f"The adapter {folder} changes no layer that reads text. Leave it out.")
+    return modules
+
+
+def _stack(parts: Sequence[Projection], modules: Mapping[str, Lora]) -> Lora:
+    """One term for a whole site. Layers with equal `down` weights share them."""
+    downs: list[Tensor] = []
+    outputs, row = sum(part.outputs for part in parts), 0
+    ups: list[Tensor] = []
+    bias = torch.zeros(outputs)
+    for part in parts:
+        if module := modules.get(part.name):
+            around = row, outputs - row - part.outputs
+            up = pad(module.up, (0, 0, *around))
+            if downs and torch.equal(downs[-1], module.down):
+                ups[-1] += up
+            else:
+                downs.append(module.down)
+                ups.append(up)
+            if module.bias is not None:
+                bias += pad(module.bias, around)
+        row += part.outputs
+    down, up = torch.cat(downs), torch.cat(ups, 1)
+    # Factors of equal size, so that neither leaves the range of float16.
+    balance = (up.abs().amax(0) / down.abs().amax(1)).sqrt().nan_to_num(1, 1).clamp(1e-4, 1e4)
+    return Lora(down * balance[:, None], up / balance, bias)
+
+
+class AdaptedModel(Model):
+    def __init__(
+        self, name: str | Path, revision: str | None, context: int | None, adapter: str | Path
+    ) -> None:
+        super().__init__(name, revision, context)
+        self._adapters: dict[str, Linear] = {}
+        modules = self._read(Path(adapter).expanduser())
+        terms = {
+            site.name: _stack(site.projections, modules)
+            for site in self.spec.sites
+            if any(part.name in modules for part in site.projections)
+        }
+        bias = any(module.bias is not None for module in modules.values())
+        self.spec = with_adapters(self.spec, {n: len(term.down) for n, term in terms.items()}, bias)
+        # Beside quantized weights, float16 loses nothing that shows, and halves what a step reads.
+        dtype = torch.float16 if self.quantization.targets else torch.float32
+        for site in self.spec.sites:
+            if site.adapter:
+                term, (down, up) = terms[site.name], site.adapter
+                self._adapters[down.name] = Linear(term.down.to(dtype))
+                self._adapters[up.name] = Linear(term.up.to(dtype), term.bias if bias else None)
+
+    def shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        return (
+            pair for pair in super().shapes() if pair[0].rpartition(".")[0] not in self._adapters
+        )
+
+    def scheme(self, projection: Projection) -> Scheme | None:
+        return None if projection.name in self._adapters else super().scheme(projection)
+
+    def linear(self, projection: Projection, device: torch.device | str = "cpu") -> Linear:
+        if (layer := self._adapters.get(projection.name)) is None:
+            return super().linear(projection, device)
+        assert isinstance(layer.weight, Tensor)
+        return Linear(
+            layer.weight.to(device), None if layer.bias is None else layer.bias.to(device)
+        )
+
+    def _read(self, folder: Path) -> dict[str, Lora]:
+        """By module, moved from the channel scales that it was trained under to this model's."""
+        config = lora.read_config(folder)
+        modules = _by_projection(self, folder, lora.read_modules(folder, config))
+        ours = Lineage.read(self.source.folder)
+        theirs = _trained_on(self, ours, folder, str(config.get("base_model_name_or_path") or ""))
+        if theirs.side.get("pruned") != ours.side.get("pruned"):
+            raise QuantkitError(
+                f"{self.source.name} is not pruned as the model was that the adapter {folder} was "
+                "trained on. Run it on that model, or train an adapter on this one."
+            )
+        if self.quantization.targets and not (ours.side or theirs.side):
+            _log.warning(
+                f"quantkit did not make {self.source.name}. If its quantizer scaled channels, as "
+                "AWQ and SmoothQuant do, an adapter trained on the original will not work well."
+            )
+        for sublayer in self.spec.sublayers:
+            before, after = theirs.factors(sublayer), ours.factors(sublayer)
+            for name in modules.keys() & after.keys():
+                rows, columns = (a / b for a, b in zip(after[name], before[name], strict=True))
+                module = modules[name]
+                bias = None if module.bias is None else module.bias * rows[:, 0]
+                modules[name] = Lora(module.down * columns, module.up * rows, bias)
+        return modules
+
+
+def open_model(
+    name: str | Path,
+    revision: str | None = None,
+    context: int | None = None,
+    adapter: str | Path | None = None,
+) -> Model:
+    if adapter is None:
+        return Model(name, revision, context)
+    return AdaptedModel(name, revision, context, adapter)

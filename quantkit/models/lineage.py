@@ -1,0 +1,86 @@
+"""Where a checkpoint came from, and how its channels differ from the original's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantkit.errors import QuantkitError
+from quantkit.formats.source import SIDE_FILE, read_json
+from quantkit.formats.tensors import TensorFiles
+from quantkit.models.model import Model
+from quantkit.models.spec import Attention, Sublayer
+
+# A safetensors file, named so that loaders which take every *.safetensors pass it by.
+SCALES_FILE = "quantkit.scales"
+
+
+def source_record(model: Model) -> dict[str, Any]:
+    """How a side file names a model, so that it can be found from any folder."""
+    source = model.source
+    name = source.name if source.revision else str(source.folder.resolve())
+    return {"name": name, "revision": source.revision}
+
+
+def model_identity(model: Model) -> list[object]:
+    """It changes when the model does, and takes no reading of weights."""
+    source = model.source
+    files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in source.shards()]
+    return [source.config, source.revision or files]
+
+
+def feeding_rows(sublayer: Sublayer, channels: Tensor) -> Tensor:
+    """From a value for each input of `linear_out` to one for each row of v or up."""
+    mix = sublayer.mix
+    if isinstance(mix, Attention):  # the query heads of one KV head all read the same rows of v
+        return channels.view(mix.kv_heads, -1, mix.head_dim)[:, 0].flatten()
+    return channels
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """What the side file of a checkpoint or an adapter says. A float model has none."""
+
+    folder: Path
+    side: Mapping[str, Any]
+    channel_scales: Mapping[str, Tensor]  # by module
+
+    @staticmethod
+    def read(folder: Path) -> "Lineage":
+        side = read_json(folder / SIDE_FILE) if (folder / SIDE_FILE).exists() else {}
+        if not side.get("channel_scales"):
+            return Lineage(folder, side, {})
+        if not (folder / SCALES_FILE).is_file():
+            raise QuantkitError(
+                f"{folder} lacks {SCALES_FILE}, the channel scales that were folded into its "
+                "weights. Copy or download that file too."
+            )
+        files = TensorFiles([folder / SCALES_FILE])
+        return Lineage(folder, side, {name: files.read(name) for name in files.entries})
+
+    @property
+    def source(self) -> tuple[str, str | None] | None:
+        """The name and revision of the float model."""
+        source = self.side.get("source")
+        if not isinstance(source, dict) or not isinstance(source.get("name"), str):
+            return None
+        return source["name"], source.get("revision")
+
+    def factors(self, sublayer: Sublayer) -> dict[str, tuple[Tensor, Tensor]]:
+        """By module, what multiplied the original's rows [N, 1] and columns [K]."""
+        sites = sublayer.linear_in, sublayer.linear_out
+        factors = {
+            p.name: (
+                torch.ones(p.outputs, 1),
+                self.channel_scales.get(p.name, torch.ones(p.inputs)),
+            )
+            for site in sites
+            for p in site.projections
+        }
+        writer, reader = (factors[site.projections[-1].name] for site in sites)
+        divisors = feeding_rows(sublayer, reader[1])
+        writer[0][-len(divisors) :, 0] /= divisors
+        return factors

@@ -1,0 +1,130 @@
+"""Making the smaller float model that the rest of a recipe then works on."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantkit.calibration.influence import measure_influence
+from quantkit.calibration.statistics import Statistics
+from quantkit.formats.source import INDEX
+from quantkit.formats.tensors import TensorFiles
+from quantkit.formats.workspace import Workspace
+from quantkit.formats.writer import copy_side_files, write_shard
+from quantkit.models.model import Model
+from quantkit.models.spec import Mlp, Site, Sublayer
+from quantkit.models.weights import Linear
+from quantkit.passes.fold import Fold
+from quantkit.passes.prune import drop_columns
+from quantkit.pipeline.cut import Cut
+from quantkit.pipeline.layers import Rows, run_jobs
+from quantkit.pipeline.plan import Plan
+from quantkit.pipeline.sublayer import SublayerJob
+from quantkit.progress import Progress
+
+_log = logging.getLogger(__name__)
+_FOLDER = "pruned"
+
+
+@dataclass(frozen=True)
+class Pruned:
+    folder: Path  # a float model
+    errors: dict[str, float]  # by the original's sublayers
+    record: dict[str, Any]  # for the side file
+
+
+class _PruneJob(SublayerJob):
+    """In the walk, what is removed is zeros. It is cut out only as the weights are stored."""
+
+    def __init__(
+        self, model: Model, cut: Cut, dropped: Sequence[int], index: int, device: torch.device
+    ) -> None:
+        plan = Plan(model.spec, (cut.step,), {}, kv_scales=False, spare_bits=0)
+        super().__init__(model, plan, model.spec.sublayers[index], device)
+        self.cut, self.layer = cut, index // 2
+        self.removed = self.layer in dropped
+        self.place = self.layer - sum(layer < self.layer for layer in dropped)
+        self.channels: Tensor | None = None  # that stay
+
+    def _solve(self, site: Site, statistics: Statistics | None, fold: Fold | None) -> Tensor:
+        problem, linears = (
+            self._problem(site, site.projections, statistics, None),
+            self.changed.linears,
+        )
+        if self.removed:
+            if site is self.sublayer.linear_out:
+                linears[site.projections[0].name] = Linear(problem.weight.zero_())
+            return problem.scales
+        self.cut.step.apply(problem)
+        is_down = isinstance(self.sublayer.mix, Mlp) and site is self.sublayer.linear_out
+        if is_down and self.cut.step.channels:
+            self.channels = drop_columns(problem, site.inputs - self.cut.channels)
+        parts = problem.weight.to(self.dtype).split([p.outputs for p in site.projections])
+        for projection, weight in zip(site.projections, parts, strict=True):
+            linears[projection.name] = Linear(weight, linears[projection.name].bias)
+        return problem.scales
+
+    def _store_weights(self) -> None:
+        if self.removed:
+            return
+        if self.channels is not None:
+            _narrow(self.sublayer, self.changed.linears, self.channels)
+            self.outcome.notes["channels"] = self.channels.tolist()
+        super()._store_weights()
+        self.outcome.tensors = {
+            name.replace(f".{self.layer}.", f".{self.place}.", 1): tensor
+            for name, tensor in self.outcome.tensors.items()
+        }
+
+
+def _narrow(mlp: Sublayer, linears: dict[str, Linear], channels: Tensor) -> None:
+    def rows(tensor: Tensor) -> Tensor:
+        """gate and up may be the two halves of one tensor."""
+        return tensor.unflatten(0, (-1, mlp.linear_out.inputs))[:, channels].flatten(0, 1)
+
+    for name in (projection.name for projection in mlp.linear_in.projections):
+        bias = linears[name].bias
+        linears[name] = Linear(rows(linears[name].dense), None if bias is None else rows(bias))
+    name = mlp.linear_out.projections[0].name
+    linears[name] = Linear(linears[name].dense[:, channels], linears[name].bias)
+
+
+def prune(
+    model: Model,
+    cut: Cut,
+    rows: Rows,
+    workspace: Workspace,
+    device: torch.device,
+    progress: Progress,
+) -> Pruned:
+    """The finished sublayers' files are the shards of the result, so nothing is written twice."""
+    dropped: list[int] = []
+    if cut.step.layers:
+        influence = workspace.once(
+            "layers", lambda: measure_influence(model, rows, device, progress)
+        )
+        dropped = sorted(
+            sorted(range(len(influence)), key=influence.__getitem__)[: cut.step.layers]
+        )
+        _log.info(f"Removing the layers that change least: {', '.join(map(str, dropped))}.")
+    job, detail = partial(_PruneJob, model, cut, dropped, device=device), cut.step.detail
+    layers = run_jobs("Pruning", job, model, detail, rows, workspace, device, progress, _FOLDER)
+    folder, spec = workspace.folder / _FOLDER, model.spec
+    modules = {part.name for sub in spec.sublayers for part in (*sub.norms, *sub.projections)}
+    inside = {model.stored_name(n) for n, _ in model.shapes() if n.rpartition(".")[0] in modules}
+    rest = folder / "rest.weights"
+    write_shard(rest, model.files, [name for name in model.files.entries if name not in inside])
+    entries = TensorFiles([rest, *layers.weight_files]).entries
+    index = {"weight_map": {name: entry.file.name for name, entry in entries.items()}}
+    config = cut.config(model.source.config, dropped)
+    copy_side_files(model.source.folder, folder, {INDEX: index, "config.json": config})
+    # An adapter fits only the choice of channels that it was trained on.
+    choice = hashlib.sha256(str([r.get("channels") for r in layers.records]).encode()).hexdigest()
+    record = {"mlp_channels": cut.channels, "removed_layers": dropped, "sha256": choice}
+    return Pruned(folder, layers.errors, record)

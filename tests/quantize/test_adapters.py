@@ -1,0 +1,174 @@
+"""Adapters that peft made, served by us, against peft itself."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from checkpoints import TOKENS, logits
+from peft import LoraConfig, get_peft_model
+from tiny import FAMILIES, save_tiny
+from transformers import AutoModelForCausalLM
+
+from quantkit import QuantkitError, Recipe, evaluate
+from quantkit.kernels.select import open_backend
+from quantkit.models.adapter import open_model
+from quantkit.models.ops import Chunk
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+
+@torch.no_grad()
+def save_adapter(base, folder, **settings):
+    """Returns peft's logits with it."""
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    config = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = get_peft_model(model, LoraConfig(**config)).eval()
+        for name, weight in model.named_parameters():
+            if "lora_B" in name:
+                weight.normal_(0, 0.1)
+    model.save_pretrained(folder)
+    return model(input_ids=torch.tensor([TOKENS])).logits[0]
+
+
+def served(model, adapter):
+    backend = open_backend(open_model(model, adapter=adapter), "cpu", threads=1)
+    backend.allocate(3)
+    return backend.logits(backend.forward([Chunk(TOKENS, 0, [0, 1, 2], len(TOKENS))])).clone()
+
+
+def edit_config(folder, **settings):
+    path = folder / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
+def assert_agrees(model, adapter, expected, within=0.01):
+    """Relative to what the adapter changes, so that ignoring it cannot pass."""
+    error = (served(model, adapter) - expected).norm() / (logits(model) - expected).norm()
+    assert error < within
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_agrees_with_peft(tiny, tmp_path, family):
+    assert_agrees(tiny(family), tmp_path, save_adapter(tiny(family), tmp_path))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"use_rslora": True},
+        {"target_modules": ["q_proj", "v_proj"], "r": 1},
+        {"target_modules": ["up_proj"], "layers_to_transform": [1]},
+        {"rank_pattern": {"k_proj": 7, r"0\.mlp.down_proj": 70}, "alpha_pattern": {"k_proj": 20}},
+        {"lora_bias": True, "target_modules": ["k_proj", "down_proj"]},
+    ],
+)
+@pytest.mark.parametrize("reference", [False, True])
+def test_settings_agree_with_peft(tiny, tmp_path, monkeypatch, settings, reference):
+    if reference:
+        monkeypatch.setenv("QUANTKIT_KERNELS", "reference")
+    assert_agrees(tiny(), tmp_path, save_adapter(tiny(), tmp_path, **settings))
+
+
+@pytest.mark.parametrize("family", ["llama-mqa-bias", "phi3", "gemma3", "gpt2"])
+def test_an_adapter_of_the_original_follows_the_channel_scales(tiny, convert, tmp_path, family):
+    smoothed = convert(tiny(family), Recipe(passes=[{"smoothquant": {"strength": 0.8}}]))
+    expected = save_adapter(tiny(family), tmp_path / "adapter", lora_bias=True)
+    assert_agrees(smoothed, tmp_path / "adapter", expected)
+    edit_config(tmp_path / "adapter", base_model_name_or_path=str(smoothed))  # so, not rescaled
+    with pytest.raises(AssertionError):
+        assert_agrees(smoothed, tmp_path / "adapter", expected, 0.1)
+
+
+def test_an_adapter_of_a_scaled_checkpoint_runs_on_it_and_on_the_original(tiny, convert, tmp_path):
+    smoothed = convert(tiny(), Recipe(passes=[{"smoothquant": {"strength": 0.8}}]))
+    expected = save_adapter(smoothed, tmp_path / "adapter")
+    for model in (smoothed, tiny()):
+        assert_agrees(model, tmp_path / "adapter", expected)
+
+
+@pytest.mark.parametrize("recipe", ["smoothquant", Recipe(scheme={"bits": 8}, passes=["awq"])])
+def test_it_runs_beside_quantized_weights(tiny, convert, tmp_path, recipe):
+    expected = save_adapter(tiny(), tmp_path / "adapter")
+    assert_agrees(convert(tiny(), recipe), tmp_path / "adapter", expected, 0.1)
+
+
+def test_eval_scores_the_adapter_against_the_plain_base(tiny, text, tmp_path):
+    save_adapter(tiny(), tmp_path)
+    assert evaluate(tiny(), text, base=tiny(), adapter=tmp_path, seq_len=64, windows=2).kl > 0.01
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"use_dora": True}, "use_dora"),
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights"),
+        ({"target_modules": ["embed_tokens"]}, "embed_tokens"),
+        ({"target_modules": ["lm_head"]}, "lm_head"),
+        ({"bias": "all"}, r"\.bias"),
+    ],
+)
+def test_what_is_more_than_a_low_rank_term_is_refused_by_name(tiny, tmp_path, settings, named):
+    save_adapter(tiny("qwen2"), tmp_path, **settings)
+    with pytest.raises(QuantkitError, match=f"{named}.*Merge it"):
+        open_model(tiny("qwen2"), adapter=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"intermediate_size": 96}, "has the shape"),
+        ({"num_hidden_layers": 3}, "has the layer model.layers.2"),
+        ({"edit": lambda model: model.model.embed_tokens.weight.mul_(1.05)}, "another model"),
+    ],
+)
+def test_an_adapter_of_another_model_is_refused(tiny, tmp_path, other, message):
+    save_adapter(save_tiny(tmp_path / "other", **other), tmp_path / "adapter")
+    with pytest.raises(QuantkitError, match=message):
+        open_model(tiny(), adapter=tmp_path / "adapter")
+
+
+def test_a_base_that_is_not_here_is_judged_by_its_name(tiny, convert, tmp_path, caplog):
+    checkpoint = convert(shutil.copytree(tiny(), tmp_path / "Tiny-Instruct"), "rtn")
+    save_adapter(tiny(), adapter := tmp_path / "adapter")
+
+    def warnings(name):
+        edit_config(adapter, base_model_name_or_path=name)
+        caplog.clear()
+        open_model(checkpoint, adapter=adapter)
+        return caplog.text
+
+    assert not warnings("someone/tiny-instruct-bnb-4bit")
+    assert not warnings("/cache/models--someone--Tiny-Instruct/snapshots/0123")
+    assert not warnings("D:\\models\\Tiny-Instruct\\")
+    assert "not here to compare" in warnings("/elsewhere/model")
+    with pytest.raises(QuantkitError, match="someone/Tiny, another model"):
+        warnings("someone/Tiny")
+
+
+def test_an_adapter_of_the_whole_model_is_refused_on_a_pruned_one(tiny, convert, tmp_path):
+    save_adapter(tiny(), tmp_path / "adapter", target_modules=["q_proj"], layers_to_transform=[0])
+    pruned = convert(tiny(), Recipe(passes=[{"prune": {"layers": 1}}]))
+    with pytest.raises(QuantkitError, match="not pruned as"):
+        open_model(pruned, adapter=tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: (f / "adapter_config.json").unlink(), "There is no"),
+        (lambda f: (f / "adapter_model.safetensors").unlink(), "only safetensors"),
+        (lambda f: (f / "adapter_model.safetensors").write_bytes(b"12"), "damaged"),
+        (lambda f: edit_config(f, r=5), "the rank 5"),
+        (lambda f: edit_config(f, lora_alpha=None), "not sound"),
+        (lambda f: edit_config(f, peft_type="IA3"), "IA3"),
+    ],
+)
+def test_a_damaged_adapter_is_named(tiny, tmp_path, damage, message):
+    save_adapter(tiny(), tmp_path)
+    damage(tmp_path)
+    with pytest.raises(QuantkitError, match=message):
+        open_model(tiny(), adapter=tmp_path)
