@@ -81,7 +81,7 @@ def _draw(
     return [passage for _, passage in sorted(drawn, key=lambda entry: entry[0])]
 
 
-def read_samples(
+def draw_samples(
     data: str | Path,
     tokenizer: "Tokenizer",
     *,
@@ -121,6 +121,22 @@ def read_samples(
     result = Samples([window[3] for window in chosen], data_name(data))
     if not result.rows:
         raise QuantkitError(f"{data} gives no tokens. Give a file with text in it.")
+    return result
+
+
+def read_samples(
+    data: str | Path,
+    tokenizer: "Tokenizer",
+    *,
+    samples: int,
+    seq_len: int,
+    seed: int,
+    column: str | None = None,
+) -> Samples:
+    """`draw_samples`, with notes on what --samples and --seq-len got."""
+    result = draw_samples(
+        data, tokenizer, samples=samples, seq_len=seq_len, seed=seed, column=column
+    )
     if repeats := len(result.rows) - len(set(map(tuple, result.rows))):
         log.warning(f"{repeats:,} of the samples from {data} repeat others. Give more varied data.")
     used = f"{len(result.rows):,} samples with {result.tokens:,} tokens in all"

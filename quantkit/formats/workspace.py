@@ -18,7 +18,8 @@ _log = logging.getLogger(__name__)
 _SUFFIX = ".partial"
 _LOCK = "quantkit.lock"  # also marks the folder as ours to empty
 _VERSION = 1
-_CONFIGS = ("config.json", "adapter_config.json")  # nothing loads a folder without, so they go last
+# Nothing loads a folder without one of these, so they go last.
+_CONFIGS = ("config.json", "adapter_config.json", "draft.json")
 
 
 class Workspace:
