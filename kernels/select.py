@@ -1,7 +1,9 @@
-"""Choosing a back end and a KV cache type for a model."""
+"""Choosing a device, a back end and a KV cache type for a model."""
 
 import logging
 import os
+import shutil
+from importlib.util import find_spec
 from typing import cast, get_args
 
 import torch
@@ -42,13 +44,19 @@ def choose_device(name: str) -> torch.device:
         if name.startswith("cuda") and not torch.version.cuda:
             cause += ", as this torch was built without CUDA"
         raise QuantkitError(f"{cause}. Use auto or {' or '.join(['cpu', *gpus])}.")
-    return (
-        torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else torch.device(name)
-    )
+    return torch.device(f"cuda:{torch.cuda.current_device()}" if name == "cuda" else name)
 
 
 def choose_build() -> str:
+    """Of the kernels that run on the CPU."""
     choices, forced = [*library.available(), "reference"], os.environ.get("QUANTKIT_KERNELS")
+    if forced == "triton":
+        if os.environ.get("TRITON_INTERPRET") != "1" or not find_spec("triton"):
+            raise QuantkitError(
+                "On the CPU, QUANTKIT_KERNELS=triton needs Triton's interpreter. "
+                "Install triton and set TRITON_INTERPRET=1, or unset QUANTKIT_KERNELS."
+            )
+        return forced
     if forced and forced not in choices:
         raise QuantkitError(
             f"QUANTKIT_KERNELS is {forced!r}, which this machine cannot run. "
@@ -62,16 +70,47 @@ def choose_build() -> str:
     return forced or choices[0]
 
 
+def _obstacle(gpu: torch.device) -> str | None:
+    """What keeps the GPU kernels from running."""
+    if torch.version.hip or torch.cuda.get_device_capability(gpu) < (8, 0):
+        name = torch.cuda.get_device_name(gpu)
+        return f"The GPU kernels need an NVIDIA GPU from Ampere (sm_80) on, and {gpu} is a {name}"
+    if not find_spec("triton"):
+        return "The GPU kernels need the package triton, which is not installed"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler to launch GPU kernels, and there is no gcc or clang"
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return "TRITON_INTERPRET is set, which keeps Triton's kernels off the GPU"
+    if (forced := os.environ.get("QUANTKIT_KERNELS") or "triton") != "triton":
+        return f"QUANTKIT_KERNELS is {forced!r}, which runs only on the CPU"
+    return None
+
+
+def serving_device(name: str) -> torch.device:
+    """As `choose_device`, among the devices that have kernels."""
+    device = choose_device(name)
+    if device.type == "cpu" or not (obstacle := _obstacle(device)):
+        return device
+    if name != "auto":
+        raise QuantkitError(f"{obstacle}. Change that, or use --device cpu.")
+    _log.warning("%s. The model runs on the CPU.", obstacle)
+    return torch.device("cpu")
+
+
 def open_backend(
     model: Model, device: str = "auto", threads: int | None = None, kv_cache: str = "auto"
 ) -> Backend:
-    """Load `model` onto the fastest kernels that `device` (auto or cpu) has."""
-    if device not in ("auto", "cpu"):
-        raise QuantkitError(f"No kernels run models on the device {device!r}. Use auto or cpu.")
+    """Load `model` onto the fastest kernels that `device` has."""
     if threads is not None and threads < 1:
         raise QuantkitError(f"threads is {threads}. Give 1 or more, or leave it out.")
-    kv_type, build = _kv_type(model, kv_cache), choose_build()
+    place, kv_type = serving_device(device), _kv_type(model, kv_cache)
+    build = choose_build() if place.type == "cpu" else "triton"
     scales = [model.kv_scales(layer) for layer in model.spec.attentions if kv_type == "fp8"]
+    if build == "triton":
+        from quantkit.kernels.gpu.backend import GpuBackend  # only this imports Triton
+        from quantkit.kernels.gpu.target import Target
+
+        return GpuBackend(model, kv_type, scales, Target.of(place))
     if build == "reference":
         return EagerBackend(model, kv_type, scales)
     return CpuBackend(model, kv_type, scales, build, threads or default_threads())

@@ -1,7 +1,14 @@
+import os
 from functools import cache
 
 import pytest
+import torch
 from hypothesis import settings
+
+# Triton reads this when it is imported, which transformers may do.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
 from tiny import save_tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

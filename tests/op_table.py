@@ -288,10 +288,13 @@ def make_case(name):
     return CASES[name]()
 
 
-def compile_for_cpu(case, kernels):
+def trace(case):
     tracer = Tracer()
-    graph = Graph(case.run(tracer, tracer.input(case.width), tracer.batch))
-    graph = optimise(graph, case.weights.tensor, rules(case.weights))
+    return Graph(case.run(tracer, tracer.input(case.width), tracer.batch))
+
+
+def compile_for_cpu(case, kernels):
+    graph = optimise(trace(case), case.weights.tensor, rules(case.weights))
     cache = PagedCache([case.attention] * 2, case.kv_type, KV_SCALES, VOCABULARY, CONTEXT)
     cache.allocate(BLOCKS).fill_(0xFF)  # NaN in every float type, as a stale block may hold
     return Program(graph, case.weights, kernels, 512, cache)

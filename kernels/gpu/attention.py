@@ -1,0 +1,60 @@
+"""Planning attention: short tiles with split keys for decoding, and long ones for prompts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantkit.kernels.gpu.cache import PagedCache
+from quantkit.kernels.gpu.flash import attend, merge
+from quantkit.kernels.gpu.step import LONG_TILE, MOST_SPLITS, SHORT_TILE, Shape, Step
+from quantkit.kernels.gpu.target import Launch, Target
+from quantkit.models.spec import Attention
+
+
+def _tile(target: Target, queries: int, lanes: int) -> dict[str, int]:
+    """Looking up blocks takes a pipeline stage of its own, so five stages hold two tiles ahead."""
+    if queries == SHORT_TILE:
+        keys, warps, stages = 64 if lanes <= 128 else 32, 4, 5
+    elif target.hopper:
+        keys, warps, stages = 64 if lanes <= 128 else 32, 8, 5
+    else:
+        keys, warps, stages = 64 if lanes <= 128 else 16, 8, 3
+    return {"QUERIES": queries, "KEYS": keys, "num_warps": warps, "num_stages": stages}
+
+
+class PagedAttention:
+    """Plans the launches of attention, and holds what split programs leave for the merge."""
+
+    def __init__(self, target: Target, cache: PagedCache, step: Step, layer: Attention) -> None:
+        self._target, self._cache, self._step = target, cache, step
+        parts, lanes = step.programs * layer.kv_heads * SHORT_TILE, cache.arguments(layer)["LANES"]
+        self._parts = {
+            "partials": torch.empty(parts, lanes, device=target.device),
+            "masses": torch.empty(parts, device=target.device),
+        }
+
+    def launches(self, layer: Attention, q: Tensor, out: Tensor, shape: Shape) -> Iterator[Launch]:
+        target, step = self._target, self._step
+        common: dict[str, Any] = self._cache.arguments(layer) | {
+            "q": q,
+            "out": out,
+            "tables": step.tables,
+            "scale": float(layer.scale),
+            "Q_STRIDE": q.stride(0),
+            "OUT_STRIDE": out.stride(0),
+            "WINDOW": layer.window,
+            "NATIVE_FP8": target.fp8,
+        }
+        if shape.long_tasks:
+            long = {"tasks": step.long_tasks, **dict.fromkeys(self._parts)}
+            arguments = common | long | _tile(target, LONG_TILE, common["LANES"])
+            yield Launch(attend, (layer.kv_heads, shape.long_tasks), arguments)
+        if shape.short_tasks:
+            short = {"tasks": step.short_tasks, **self._parts}
+            arguments = common | short | _tile(target, SHORT_TILE, common["LANES"])
+            yield Launch(attend, (layer.kv_heads, shape.short_tasks), arguments)
+            grid = layer.kv_heads, min(shape.short_tasks, step.programs)
+            known = arguments | {"MOST_SPLITS": MOST_SPLITS}
+            yield Launch(merge, grid, {name: known[name] for name in merge.arg_names})

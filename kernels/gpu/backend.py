@@ -1,0 +1,85 @@
+"""A model compiled for the Triton kernels."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from quantkit.errors import QuantkitError
+from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, KvType, output_rows
+from quantkit.kernels.gpu.cache import PagedCache
+from quantkit.kernels.gpu.program import Program
+from quantkit.kernels.gpu.step import Shape, Step, bucket, buckets
+from quantkit.kernels.gpu.target import Target
+from quantkit.kernels.graph import trace_body, trace_head
+from quantkit.kernels.served import ServedWeights
+from quantkit.models.model import Model
+from quantkit.models.ops import Chunk
+
+_log = logging.getLogger(__name__)
+
+
+class GpuBackend:
+    def __init__(
+        self,
+        model: Model,
+        kv_type: KvType,
+        kv_scales: Sequence[tuple[float, float]],
+        target: Target,
+    ) -> None:
+        spec, weights = model.spec, ServedWeights(model)
+        self.name = f"Triton kernels on {target}"
+        self.device, self.kv_type = target.device, kv_type
+        attention = spec.attentions[0] if spec.attentions else None
+        try:
+            self._cache = PagedCache(target, spec.attentions, kv_type, kv_scales)
+            self._step = Step(target, attention, MAX_STEP_TOKENS, spec.vocabulary, spec.context)
+            common = weights, target, spec.dtype
+            self._head = Program(trace_head(spec), *common, MAX_LOGIT_ROWS)
+            self._body = Program(
+                trace_body(spec), *common, MAX_STEP_TOKENS, self._step, self._cache
+            )
+        except torch.OutOfMemoryError:
+            raise QuantkitError(
+                f"{model.source.name} does not fit in the free memory of {target}. "
+                "Free some, quantize the model to fewer bits, or use --device cpu."
+            ) from None
+        self.block_bytes = self._cache.block_bytes
+        torch.cuda.empty_cache()  # what repacking took, so that the pool can have it
+
+    def allocate(self, blocks: int) -> Tensor:
+        self._body.forget()
+        pool = self._cache.allocate(blocks)
+        if self.device.type == "cuda":
+            self.warm_up()
+        return pool
+
+    def usual_steps(self) -> list[tuple[Program, Shape]]:
+        """Between them, they launch every kernel that any step does."""
+        steps = [(self._body, shape) for shape in self._step.usual_shapes()]
+        return steps + [(self._head, Shape(rows)) for rows in buckets(MAX_LOGIT_ROWS)]
+
+    def warm_up(self) -> None:
+        """Compile and record the usual steps, on padding alone, so that no request waits."""
+        _log.info("Preparing the GPU kernels. The first time for a model, Triton compiles them.")
+        self._step.load([], 0)
+        for program, shape in self.usual_steps():
+            program.run(shape)
+
+    def forward(self, chunks: Sequence[Chunk], features: Tensor | None = None) -> Tensor:
+        shape = self._step.load(chunks, len(self._cache.pool))
+        for buffer in self._body.inputs:
+            assert features is not None, "a draft head needs features"
+            buffer[: len(features)].copy_(features)
+        self._body.run(shape)
+        rows = output_rows(chunks)
+        if not rows or rows[-1] == len(rows) - 1:  # the first rows, as when all are decoding
+            return self._body.output[: len(rows)].clone()
+        return self._body.output[torch.tensor(rows).to(self.device, non_blocking=True)]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        rows = len(hidden)
+        self._head.inputs[0][:rows].copy_(hidden)
+        self._head.run(Shape(bucket(rows)))
+        return self._head.output[:rows]

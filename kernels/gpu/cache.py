@@ -1,0 +1,205 @@
+"""The KV pool, and the kernel that applies RoPE and writes to it.
+
+A block is codes [layers, keys | values, KV heads, tokens, channels]. With int8 codes, which are
+stored plus 128, float32 scales follow in the same order, one for each token and head.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from quantkit.errors import QuantkitError
+from quantkit.kernels.backend import KvType
+from quantkit.kernels.gpu import numeric
+from quantkit.kernels.gpu.step import Step
+from quantkit.kernels.gpu.target import Launch, Target, ceil_div, power_of_two
+from quantkit.models.ops import BLOCK_TOKENS
+from quantkit.models.spec import Attention
+
+TOKENS = tl.constexpr(BLOCK_TOKENS)
+_MAX_HEAD_DIM = 256
+_TILE = 8192  # query channels of one program
+
+
+@triton.jit
+def _turned(
+    heads: tl.tensor,
+    live: tl.tensor,
+    table: tl.tensor,
+    position: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    LANES: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> tl.tensor:
+    """Load a column of heads, and turn channels i and i + PAIRS of each."""
+    channel = tl.arange(0, LANES)[None, :]
+    x = tl.load(heads + channel, live & (channel < HEAD_DIM), 0.0)
+    if PAIRS > 0:
+        turns = live & (channel < 2 * PAIRS)
+        angles = table + position * (2 * PAIRS) + channel % PAIRS
+        cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + PAIRS, turns, 0.0)
+        partner = tl.load(heads + (channel + PAIRS) % (2 * PAIRS), turns, 0.0)
+        x = x * cos + tl.where(channel < PAIRS, -partner, partner) * sin
+    return x
+
+
+@triton.jit
+def _encode(
+    x: tl.tensor, scale: tl.tensor, scales: tl.tensor, live: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
+    if KIND == "float":
+        codes = numeric.saturate(x, numeric.HALF_MAX).to(tl.float16)
+    elif KIND == "fp8":
+        codes = numeric.encode_fp8(numeric.round_to_fp8(x / scale))
+    else:
+        step = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True) / 127, 1e-30)
+        tl.store(scales, step, live)
+        codes = (numeric.round_to_int8(x / step) + 128).to(tl.uint8)
+    return codes
+
+
+@triton.jit(do_not_specialize=["rows"])
+def rotate_and_cache(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    k_scale: tl.tensor,
+    v_scale: tl.tensor,
+    rows: tl.tensor,
+    Q_STRIDE: tl.constexpr,
+    K_STRIDE: tl.constexpr,
+    V_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    PAIRS: tl.constexpr,
+    ROWS: tl.constexpr,
+    GROUP_LANES: tl.constexpr,
+    KIND: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """A program takes one KV head of some tokens, and the query heads that share it."""
+    first, kv_head = tl.program_id(0) * ROWS, tl.program_id(1)
+    channel = tl.arange(0, LANES)[None, :]
+
+    row = first + tl.arange(0, ROWS)[:, None]
+    position = tl.load(positions + row, row < rows, 0)
+    block = tl.load(slots + row, row < rows, 0).to(tl.int64) - 1
+    live, head = block >= 0, kv_head * HEAD_DIM
+    keys = _turned(k + row * K_STRIDE + head, live, table, position, HEAD_DIM, LANES, PAIRS)
+    values = tl.load(v + row * V_STRIDE + head + channel, live & (channel < HEAD_DIM), 0.0)
+
+    query = tl.arange(0, ROWS * GROUP_LANES)[:, None]
+    row, member = first + query // GROUP_LANES, query % GROUP_LANES
+    present, heads = (row < rows) & (member < GROUP), (kv_head * GROUP + member) * HEAD_DIM
+    turn = tl.load(positions + row, present, 0)
+    queries = _turned(q + row * Q_STRIDE + heads, present, table, turn, HEAD_DIM, LANES, PAIRS)
+    queries = numeric.saturate(queries, numeric.HALF_MAX).to(tl.float16)
+    tl.store(out + row * OUT_STRIDE + heads + channel, queries, present & (channel < HEAD_DIM))
+
+    SIDE: tl.constexpr = KV_HEADS * TOKENS
+    place, mask = kv_head * TOKENS + position % TOKENS, live & (channel < CHANNELS)
+    vectors = codes + block * BLOCK_STRIDE + place * CHANNELS + channel
+    steps = scales + block * (BLOCK_STRIDE // 4) + place
+    tl.store(vectors, _encode(keys, k_scale, steps, live, KIND), mask)
+    tl.store(vectors + SIDE * CHANNELS, _encode(values, v_scale, steps + SIDE, live, KIND), mask)
+
+
+class PagedCache:
+    def __init__(
+        self,
+        target: Target,
+        attentions: Sequence[Attention],
+        kind: KvType,
+        scales: Sequence[tuple[float, float]],
+    ) -> None:
+        self._device, self._kind = target.device, kind
+        self._scales = scales if kind == "fp8" else [(1.0, 1.0)] * len(attentions)
+        self._dtype = torch.float16 if kind == "float" else torch.uint8
+        kv_heads, head_dim = (
+            (attentions[0].kv_heads, attentions[0].head_dim) if attentions else (0, 0)
+        )
+        if head_dim > _MAX_HEAD_DIM:
+            raise QuantkitError(
+                f"The GPU kernels take heads of up to {_MAX_HEAD_DIM} channels, and this model's "
+                f"have {head_dim}. Set QUANTKIT_KERNELS=reference to run it slowly on the CPU."
+            )
+        self._channels = ceil_div(head_dim, 16) * 16  # loads are of 16 bytes
+        vectors = 2 * kv_heads * BLOCK_TOKENS  # in a layer of a block
+        self._code_bytes = vectors * self._channels * self._dtype.itemsize
+        self._scale_bytes = vectors * 4 if kind == "int8" else 0
+        self._first_scale = len(attentions) * self._code_bytes if kind == "int8" else 0
+        self.block_bytes = len(attentions) * (self._code_bytes + self._scale_bytes)
+        self.allocate(0)
+
+    def allocate(self, blocks: int) -> Tensor:
+        self.pool = torch.empty(0, 0)  # the old one goes first
+        self.pool = torch.empty(blocks, self.block_bytes, dtype=torch.uint8, device=self._device)
+        return self.pool
+
+    def arguments(self, attention: Attention) -> dict[str, Any]:
+        """What a kernel needs to find a layer. Layers differ in no compiled constant."""
+        flat, layer = self.pool.flatten(), attention.layer
+        k_scale, v_scale = self._scales[layer]
+        return {
+            "codes": flat[layer * self._code_bytes :].view(self._dtype),
+            "scales": flat[self._first_scale + layer * self._scale_bytes :].view(torch.float32),
+            "k_scale": k_scale,
+            "v_scale": v_scale,
+            "KIND": self._kind,
+            "BLOCK_STRIDE": self.block_bytes // self._dtype.itemsize,
+            "KV_HEADS": attention.kv_heads,
+            "GROUP": attention.heads // attention.kv_heads,
+            "HEAD_DIM": attention.head_dim,
+            "CHANNELS": self._channels,
+            "LANES": power_of_two(self._channels),
+        }
+
+    def launch(
+        self,
+        attention: Attention,
+        step: Step,
+        out: Tensor,
+        rows: int,
+        *,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        table: Tensor | None = None,
+    ) -> Launch:
+        arguments = self.arguments(attention)
+        members = power_of_two(arguments["GROUP"])
+        channels = members * arguments["LANES"]
+        tile = max(1, min(_TILE // channels, 4 if rows <= 32 else 64))
+        arguments |= {
+            "q": q,
+            "k": k,
+            "v": v,
+            "table": table,
+            "out": out,
+            "positions": step.positions,
+            "slots": step.slots,
+            "Q_STRIDE": q.stride(0),
+            "K_STRIDE": k.stride(0),
+            "V_STRIDE": v.stride(0),
+            "OUT_STRIDE": out.stride(0),
+            "PAIRS": 0 if table is None else table.shape[1] // 2,
+            "rows": rows,
+            "ROWS": tile,
+            "GROUP_LANES": members,
+            "num_warps": min(max(tile * channels // 256, 1), 8),
+        }
+        return Launch(rotate_and_cache, (ceil_div(rows, tile), attention.kv_heads), arguments)

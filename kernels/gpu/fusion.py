@@ -1,0 +1,101 @@
+"""The GPU's fusion rules. Results are float32 unless a node has a `rounding`."""
+
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import torch
+
+from quantkit.formats.weight import FP8
+from quantkit.kernels.fusion import finish_in_linear, stack_linears
+from quantkit.kernels.gpu.packing import runs_in_8_bits
+from quantkit.kernels.gpu.target import Target
+from quantkit.kernels.graph import Node
+from quantkit.kernels.optimise import Rule
+from quantkit.models.spec import Projection
+from quantkit.models.weights import WeightSource
+
+ROW_OPS = ("lookup", "affine", "norm", "activate", "add", "quantize")  # all are the row kernel
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """How a result is stored for the tensor cores that read it."""
+
+    dtype: torch.dtype
+    grid: str | None = None  # "int" or "float": 8-bit codes, whatever holds them, and a row's scale
+    input_scale: float | None = None  # calibrated, in place of each row's own
+
+
+def _operand(
+    weights: WeightSource, target: Target, dtype: torch.dtype, projections: tuple[Projection, ...]
+) -> Rounding | None:
+    scheme, half = weights.scheme(projections[0]), target.half(dtype)
+    if scheme is None and dtype == torch.float32:
+        return None
+    if scheme is None or not scheme.activations:
+        return Rounding(half)
+    narrow = torch.int8 if scheme.kind == "int" else FP8
+    scale = max(map(weights.input_scale, projections)) if scheme.activations == "static" else None
+    return Rounding(narrow if runs_in_8_bits(scheme, target) else half, scheme.kind, scale)
+
+
+def _round_inputs(weights: WeightSource, target: Target, dtype: torch.dtype) -> Rule:
+    @cache  # a layer and its adapter share one
+    def rounded(x: Node, rounding: Rounding) -> Node:
+        return Node("quantize", x.width, {"x": x}, {"rounding": rounding})
+
+    def rule(node: Node, shared: Container[Node]) -> Node | None:
+        if node.op != "linear":
+            return None
+        rounding = _operand(weights, target, dtype, node.attrs["projections"])
+        if rounding is None:
+            return None
+        return replace(node, inputs={**node.inputs, "x": rounded(node.inputs["x"], rounding)})
+
+    return rule
+
+
+def _round_in_source(node: Node, shared: Container[Node]) -> Node | None:
+    """Any kernel can store 16 bits. A row's scale needs one that sees the whole row."""
+    if node.op != "quantize" or (source := node.inputs["x"]) in shared:
+        return None
+    if node.attrs["rounding"].grid:
+        norm = source.attrs.get("norm")
+        able = source.op in ROW_OPS and (norm is None or norm.width == source.width)
+    else:
+        able = source.op in (*ROW_OPS, "linear", "attend")
+    return replace(source, attrs={**source.attrs, **node.attrs}) if able else None
+
+
+def _add_in_norm(node: Node, shared: Container[Node]) -> Node | None:
+    if node.op != "add" or (norm := node.inputs["y"]).op != "norm":
+        return None
+    if norm in shared or "y" in norm.inputs:
+        return None
+    return replace(norm, inputs={**norm.inputs, "y": node.inputs["x"]})
+
+
+def _rotate_in_cache(node: Node, shared: Container[Node]) -> Node | None:
+    """One kernel turns q and k, caches k and v, and leaves q in float16 for attention."""
+    if node.op != "attend":
+        return None
+    store = node.inputs["cache"]
+    inputs = {"q": node.inputs["x"], "k": store.inputs["x"], "v": store.inputs["y"]}
+    for role in "qk":
+        if (rotate := inputs[role]).op == "rotate":
+            inputs |= {role: rotate.inputs["x"], "table": rotate.inputs["table"]}
+    attrs = {**store.attrs, "rounding": Rounding(torch.float16)}
+    return replace(node, inputs={"x": Node("cache", node.width, inputs, attrs)})
+
+
+def rules(weights: WeightSource, target: Target, dtype: torch.dtype) -> list[Rule]:
+    """`dtype` is the model's own."""
+    return [
+        partial(stack_linears, weights),
+        finish_in_linear,
+        _add_in_norm,
+        _round_inputs(weights, target, dtype),
+        _round_in_source,
+        _rotate_in_cache,
+    ]

@@ -1,0 +1,143 @@
+"""The one matrix product: decode, multiply, then scale, bias, activation and residual.
+
+It computes the transpose, weights times inputs. Hopper takes only the left operand from registers,
+where decoded weights are, and that operand has at least 64 rows, which a decoding batch has not.
+"""
+
+import triton
+import triton.language as tl
+
+from quantkit.kernels.gpu.decoding import decode
+from quantkit.kernels.gpu.numeric import activate
+
+
+@triton.jit
+def _load_run(
+    pointers: tl.tensor, mask: tl.tensor, left: tl.tensor, RAGGED: tl.constexpr
+) -> tl.tensor:
+    """A [rows, inputs] tile, of which only `left` inputs may exist."""
+    if RAGGED:
+        mask = mask & (tl.arange(0, pointers.shape[1])[None, :] < left)
+    return tl.load(pointers, mask, 0.0)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def linear(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    weights: tl.tensor,
+    groups: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    rows: tl.tensor,
+    X_STRIDE: tl.constexpr,
+    Y_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    FORM: tl.constexpr,
+    GROUPS: tl.constexpr,  # in a run
+    INPUTS: tl.constexpr,
+    PADDED: tl.constexpr,  # outputs of `weights`
+    WIDTH: tl.constexpr,  # of `out`
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    SUM: tl.constexpr,  # the type of the sums
+    ROWS: tl.constexpr,  # a tile is ROWS by OUTPUTS, and takes DEPTH inputs a step
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SPLITS: tl.constexpr,  # programs that share a tile's inputs
+    TMA: tl.constexpr,  # `x` and `weights` are tensor descriptors
+    PTX: tl.constexpr,  # see decoding.py
+) -> None:
+    first_row, first_output = tl.program_id(0) * ROWS, tl.program_id(1) * OUTPUTS
+    row, output = first_row + tl.arange(0, ROWS), first_output + tl.arange(0, OUTPUTS)
+    present = row[:, None] < rows
+    STEPS: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH // SPLITS
+    RAGGED: tl.constexpr = INPUTS % DEPTH != 0
+    first_step = tl.program_id(2) * STEPS
+    depth = tl.arange(0, DEPTH)[None, :]
+
+    sums = tl.zeros((OUTPUTS, ROWS), SUM)
+    for i in range(STEPS):
+        step = first_step + i
+        start = step * DEPTH
+        if TMA:
+            inputs, matrix = x.load([first_row, start]), weights.load([first_output, start])
+        else:
+            inputs = _load_run(
+                x + start + (row[:, None] * X_STRIDE + depth), present, INPUTS - start, RAGGED
+            )
+            if FORM == "plain":
+                STRIDE: tl.constexpr = (INPUTS + 15) // 16 * 16
+                tile = weights + first_output.to(tl.int64) * STRIDE + start
+                within = tl.arange(0, OUTPUTS)[:, None] * STRIDE + depth
+                matrix = _load_run(tile + within, depth >= 0, STRIDE - start, RAGGED)
+            else:
+                WORDS: tl.constexpr = 16 if FORM == "int4" else 32
+                within = output[:, None] * WORDS + tl.arange(0, WORDS)[None, :]
+                words = tl.load(weights + step * (PADDED * WORDS) + within)
+                pairs = words  # FP8 has no groups
+                if groups is not None:
+                    places = output[:, None] * GROUPS + tl.arange(0, GROUPS)[None, :]
+                    pairs = tl.load(groups + step * (PADDED * GROUPS) + places)
+                matrix = decode(words, pairs, FORM, inputs.dtype, PTX)
+        if inputs.dtype == tl.float32:
+            sums = tl.dot(matrix, tl.trans(inputs), sums, input_precision="tf32x3")
+        else:
+            sums = tl.dot(matrix, tl.trans(inputs), sums, out_dtype=SUM)
+    result = tl.trans(sums).to(tl.float32)
+
+    last = True
+    if SPLITS > 1:
+        # The last program to arrive adds the parts, in one order, so results repeat.
+        tile_id = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+        parts = partials + tile_id * (SPLITS * ROWS * OUTPUTS)
+        parts += tl.arange(0, ROWS)[:, None] * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+        tl.store(parts + tl.program_id(2) * (ROWS * OUTPUTS), result, present)
+        tl.debug_barrier()  # one thread announces the stores of all
+        last = tl.atomic_add(arrivals + tile_id, 1, sem="acq_rel") == SPLITS - 1
+    if last:
+        if SPLITS > 1:
+            tl.store(arrivals + tile_id, 0)
+            result = tl.load(parts, present, 0.0, cache_modifier=".cg")
+            for split in tl.static_range(1, SPLITS):
+                part = parts + split * (ROWS * OUTPUTS)
+                result += tl.load(part, present, 0.0, cache_modifier=".cg")
+        if scales is not None:
+            result *= tl.load(scales + output)[None, :]
+        if x_scales is not None:
+            result *= tl.load(x_scales + row[:, None], present, 0.0)
+        if bias is not None:
+            result += tl.load(bias + output)[None, :]
+        _finish(result, y, out, row, present, Y_STRIDE, OUT_STRIDE, WIDTH, ACTIVATION, GATED)
+
+
+@triton.jit
+def _finish(
+    result: tl.tensor,
+    y: tl.tensor,
+    out: tl.tensor,
+    row: tl.tensor,
+    present: tl.tensor,
+    Y_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+) -> None:
+    ROWS: tl.constexpr = result.shape[0]
+    COLUMNS: tl.constexpr = result.shape[1] // 2 if GATED else result.shape[1]
+    if GATED:
+        eights = tl.reshape(result, (ROWS, COLUMNS // 8, 2, 8))
+        gate, up = tl.split(tl.permute(eights, (0, 1, 3, 2)))
+        result = tl.reshape(activate(gate, ACTIVATION) * up, (ROWS, COLUMNS))
+    elif ACTIVATION is not None:
+        result = activate(result, ACTIVATION)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    mask = present & (column < WIDTH)
+    if y is not None:
+        result += tl.load(y + row[:, None] * Y_STRIDE + column, mask, 0.0)
+    tl.store(out + row[:, None] * OUT_STRIDE + column, result.to(out.dtype.element_ty), mask)

@@ -1,0 +1,59 @@
+"""Activations and 8-bit formats, in plain arithmetic that every GPU and the interpreter share."""
+
+import triton
+import triton.language as tl
+
+HALF_MAX = tl.constexpr(65504.0)
+FP8_GAIN = tl.constexpr(256.0)  # an FP8 code's bits, laid over a float16's, are this much smaller
+
+
+@triton.jit
+def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "silu":
+        x = x / (1 + tl.exp(-x))
+    elif KIND == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif KIND == "gelu_tanh":
+        x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+    else:
+        tl.static_assert(KIND == "relu")
+        x = tl.where(x < 0, 0.0, x)
+    return x
+
+
+@triton.jit
+def saturate(x: tl.tensor, limit: tl.constexpr) -> tl.tensor:
+    return tl.minimum(tl.maximum(x, -limit), limit)
+
+
+@triton.jit
+def round_to_int8(x: tl.tensor) -> tl.tensor:
+    """In float32, ties to even: a sum with 1.5 * 2**23 has no room for a fraction."""
+    return (saturate(x, 127.0) + 12582912.0) - 12582912.0
+
+
+@triton.jit
+def round_to_fp8(x: tl.tensor) -> tl.tensor:
+    """In float32, as above, with room for three bits below the leading one."""
+    x = saturate(x, 448.0)
+    leading = (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    large = tl.maximum(leading, 0.015625) * 1572864.0
+    return (x + large) - large
+
+
+@triton.jit
+def encode_fp8(rounded: tl.tensor) -> tl.tensor:
+    bits = (rounded * (1 / FP8_GAIN)).to(tl.float16).to(tl.uint16, bitcast=True)
+    return (((bits >> 8) & 0x80) | ((bits >> 7) & 0x7F)).to(tl.uint8)
+
+
+@triton.jit
+def decode_fp8(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """From uint8 to float16."""
+    if NATIVE:
+        x = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        bits = codes.to(tl.uint16)
+        bits = ((bits & 0x80) << 8) | ((bits & 0x7F) << 7)
+        x = bits.to(tl.float16, bitcast=True) * FP8_GAIN
+    return x

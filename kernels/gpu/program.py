@@ -1,0 +1,134 @@
+"""An optimised graph, with its weights and buffers on the device, lowered to kernel launches."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantkit.kernels.gpu.attention import PagedAttention
+from quantkit.kernels.gpu.cache import PagedCache
+from quantkit.kernels.gpu.fusion import ROW_OPS, Rounding, rules
+from quantkit.kernels.gpu.packing import Packed, pack
+from quantkit.kernels.gpu.replay import record
+from quantkit.kernels.gpu.rows import launch_rows
+from quantkit.kernels.gpu.step import Shape, Step, bucket
+from quantkit.kernels.gpu.target import Launch, Target, ceil_div
+from quantkit.kernels.gpu.tiling import Products
+from quantkit.kernels.graph import Graph, Node
+from quantkit.kernels.optimise import optimise, plan_buffers
+from quantkit.models.weights import Linear, WeightSource
+
+_LINE = 128  # bytes. Rows start on one, as TMA and vector loads need
+_FLOAT32 = Rounding(torch.float32)
+
+
+def _stride_bytes(node: Node) -> int:
+    return ceil_div(node.width * node.attrs.get("rounding", _FLOAT32).dtype.itemsize, _LINE) * _LINE
+
+
+def _row_bytes(node: Node) -> int:
+    """With room for a scale. A buffer's scales follow all its rows."""
+    return node.width and _stride_bytes(node) + 4
+
+
+class Program:
+    """`dtype` is the model's own. Only a graph that reads tokens needs a `step` and a `cache`."""
+
+    def __init__(
+        self,
+        traced: Graph,
+        weights: WeightSource,
+        target: Target,
+        dtype: torch.dtype,
+        max_rows: int,
+        step: Step | None = None,
+        cache: PagedCache | None = None,
+    ) -> None:
+        self.graph = graph = optimise(traced, weights.tensor, rules(weights, target, dtype))
+        self._target, self._device, self._step, self._cache = target, target.device, step, cache
+        self._products = Products(target)
+        self._attention: PagedAttention | None = None
+        self._views: dict[Node, Tensor] = {}
+        self._row_scales: dict[Node, Tensor] = {}
+        self._packed: dict[Node, Packed] = {}
+        self._tables: dict[Node, Tensor] = {}
+        self._replays: dict[Shape, Callable[[], None]] = {}
+        self._place_results(bucket(max_rows))
+        for node in graph.nodes:
+            self._load(node, weights)
+        self.inputs = [self._views[node] for node in graph.nodes if node.op == "input"]
+        self.output = self._views[graph.output]
+
+    def run(self, shape: Shape) -> None:
+        """Fill the first rows of `output`. A new shape is compiled, if need be, and recorded."""
+        with self._target.current():
+            if replay := self._replays.get(shape):
+                replay()
+                return
+            launches = self.launches(shape)
+            for launch in launches:
+                launch()
+            self._replays[shape] = record(launches, self._device)
+
+    def forget(self) -> None:
+        """Drop the recordings, which point into the KV pool."""
+        self._replays.clear()
+
+    def launches(self, shape: Shape) -> list[Launch]:
+        return [launch for node in self.graph.nodes for launch in self._lower(node, shape)]
+
+    def _place_results(self, rows: int) -> None:
+        plan = plan_buffers(self.graph, _row_bytes)
+        sizes = (rows * size for size in plan.row_bytes)
+        buffers = [torch.zeros(size, dtype=torch.uint8, device=self._device) for size in sizes]
+        for node, home in plan.homes.items():
+            rounding, end = node.attrs.get("rounding", _FLOAT32), rows * _stride_bytes(node)
+            matrix = buffers[home][:end].view(rounding.dtype).view(rows, -1)
+            self._views[node] = matrix[:, : node.width]
+            if rounding.grid:
+                self._row_scales[node] = buffers[home][end : end + 4 * rows].view(torch.float32)
+
+    def _load(self, node: Node, weights: WeightSource) -> None:
+        match node.op:
+            case "slice":
+                source = self._views[node.inputs["x"]]
+                self._views[node] = source.narrow(1, node.attrs["start"], node.width)
+            case "constant":
+                self._views[node] = node.attrs["value"].to(self._device).contiguous()
+            case "tokens" | "positions":
+                self._views[node] = getattr(self._step, node.op)
+            case "lookup":
+                table = weights.tensor(f"{node.attrs['table'].name}.weight")
+                self._tables[node] = table.to(self._device).contiguous()
+            case "linear":
+                layer = Linear.stack([weights.linear(each) for each in node.attrs["projections"]])
+                gated = "mlp" in node.attrs and node.attrs["mlp"].gated
+                operand = self._views[node.inputs["x"]].dtype
+                self._packed[node] = pack(layer, gated, operand, self._device)
+            case "attend" if not self._attention:
+                assert self._cache, "attention needs a cache"
+                assert self._step, "attention needs a step"
+                layer_shape = node.attrs["attention"]
+                self._attention = PagedAttention(self._target, self._cache, self._step, layer_shape)
+
+    def _lower(self, node: Node, shape: Shape) -> Iterator[Launch]:
+        inputs: dict[str, Any] = {role: self._views[x] for role, x in node.inputs.items()}
+        out, rows = self._views[node], shape.rows
+        if node.op in ROW_OPS:
+            settings = dict(node.attrs)
+            x = self._tables[node] if settings.pop("table", None) else inputs.pop("x")
+            scales = self._row_scales.get(node)
+            yield launch_rows(x, out, rows, out_scales=scales, **inputs, **settings)
+        elif node.op == "concat":  # only for a site whose layers differ in scheme
+            columns = out.split([part.shape[1] for part in inputs.values()], 1)
+            for part, into in zip(inputs.values(), columns, strict=True):
+                yield launch_rows(part, into, rows)
+        elif node.op == "linear":
+            scales, mlp = self._row_scales.get(node.inputs["x"]), node.attrs.get("mlp")
+            x, y = inputs["x"], inputs.get("y")
+            yield self._products.launch(self._packed[node], x, scales, mlp, y, out, rows)
+        elif node.op == "cache" and self._cache and self._step:
+            yield self._cache.launch(node.attrs["attention"], self._step, out, rows, **inputs)
+        elif node.op == "attend" and self._attention:
+            yield from self._attention.launches(node.attrs["attention"], inputs["x"], out, shape)

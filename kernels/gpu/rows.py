@@ -1,0 +1,121 @@
+"""One kernel for all that is done a row at a time: lookups, norms, activations, sums, rounding."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from quantkit.formats.weight import FP8
+from quantkit.kernels.gpu.fusion import Rounding
+from quantkit.kernels.gpu.numeric import activate, encode_fp8, round_to_fp8, round_to_int8
+from quantkit.kernels.gpu.target import Launch, ceil_div, power_of_two
+from quantkit.models.spec import Mlp, Norm
+
+_RUN = 1024  # channels of a program that needs no whole row
+
+
+@triton.jit
+def row_op(
+    x: tl.tensor,
+    index: tl.tensor,
+    gain: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    out: tl.tensor,
+    out_scales: tl.tensor,
+    eps: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    input_scale: tl.tensor,
+    X_STRIDE: tl.constexpr,
+    Y_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RUN: tl.constexpr,  # channels of one program
+    LANES: tl.constexpr,  # the same, as a power of two
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    GRID: tl.constexpr,
+) -> None:
+    """A step whose arguments are None is left out."""
+    row, lane = tl.program_id(0), tl.arange(0, LANES)
+    column = tl.program_id(1) * RUN + lane
+    mask = (lane < RUN) & (column < WIDTH)
+    if index is None:
+        x += row * X_STRIDE
+    else:
+        x += tl.load(index + row).to(tl.int64) * X_STRIDE
+    values = tl.load(x + column, mask, 0.0).to(tl.float32)
+    if ACTIVATION is not None:
+        values = activate(values, ACTIVATION)
+    if GATED:
+        values *= tl.load(x + WIDTH + column, mask, 0.0)
+    if gain is not None:
+        gains = tl.load(gain + lane, mask, 0.0)
+        if bias is not None:
+            values = tl.where(mask, values - tl.sum(values) / RUN, 0.0)
+        values = values * tl.rsqrt(tl.sum(values * values) / RUN + eps) * gains
+        if bias is not None:
+            values += tl.load(bias + lane, mask, 0.0)
+    if scale is not None:
+        values = values * scale + shift
+    if y is not None:
+        values += tl.load(y + row * Y_STRIDE + column, mask, 0.0)
+    if GRID is not None:
+        if input_scale is None:
+            LIMIT: tl.constexpr = 127.0 if GRID == "int" else 448.0
+            step = tl.maximum(tl.max(tl.where(mask, tl.abs(values), 0.0)) / LIMIT, 1e-30)
+        else:
+            step = input_scale
+        tl.store(out_scales + row, step)
+        values = round_to_int8(values / step) if GRID == "int" else round_to_fp8(values / step)
+        if out.dtype.element_ty == tl.uint8:
+            values = encode_fp8(values)
+    tl.store(out + row * OUT_STRIDE + column, values.to(out.dtype.element_ty), mask)
+
+
+def launch_rows(
+    x: Tensor,
+    out: Tensor,
+    rows: int,
+    *,
+    index: Tensor | None = None,
+    mlp: Mlp | None = None,
+    norm: Norm | None = None,
+    gain: Tensor | None = None,
+    bias: Tensor | None = None,
+    scale: float | None = None,
+    shift: float | None = None,
+    y: Tensor | None = None,
+    rounding: Rounding | None = None,
+    out_scales: Tensor | None = None,
+) -> Launch:
+    width, grid = out.shape[1], rounding and rounding.grid
+    run = norm.width if norm else width if grid else min(width, _RUN)
+    lanes = power_of_two(run)
+    arguments: dict[str, Any] = {
+        "x": x,
+        "index": index,
+        "gain": gain,
+        "bias": bias,
+        "y": y,
+        "out": out.view(torch.uint8) if out.dtype == FP8 else out,
+        "out_scales": out_scales,
+        "eps": norm and float(norm.eps),
+        "scale": None if scale is None else float(scale),
+        "shift": None if shift is None else float(shift),
+        "input_scale": rounding and rounding.input_scale,
+        "X_STRIDE": x.stride(0),
+        "Y_STRIDE": 0 if y is None else y.stride(0),
+        "OUT_STRIDE": out.stride(0),
+        "WIDTH": width,
+        "RUN": run,
+        "LANES": lanes,
+        "ACTIVATION": mlp and mlp.activation,
+        "GATED": bool(mlp and mlp.gated),
+        "GRID": grid,
+        "num_warps": min(max(lanes // 256, 1), 16),
+    }
+    return Launch(row_op, (rows, ceil_div(width, run)), arguments)

@@ -1,0 +1,65 @@
+"""The GPU that kernels are planned for, and one planned call of a kernel."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Target:
+    device: torch.device
+    capability: int  # 90 for sm_90
+    multiprocessors: int
+    interpreted: bool = False  # by Triton, on the CPU, with no bfloat16 and no inline PTX
+
+    @staticmethod
+    def of(device: torch.device) -> "Target":
+        if device.type == "cpu":
+            return Target(device, 90, 4, interpreted=True)  # the interpreter pays for each program
+        gpu = torch.cuda.get_device_properties(device)
+        return Target(device, 10 * gpu.major + gpu.minor, gpu.multi_processor_count)
+
+    def __str__(self) -> str:
+        if self.interpreted:
+            return "the CPU, in Triton's interpreter (slow)"
+        return f"{torch.cuda.get_device_name(self.device)} ({self.device}, sm_{self.capability})"
+
+    def current(self) -> AbstractContextManager[Any]:
+        """Triton launches on the calling thread's current device."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+
+    @property
+    def fp8(self) -> bool:
+        """Whether it has FP8 instructions."""
+        return self.capability >= 89
+
+    @property
+    def hopper(self) -> bool:
+        """Whether it has wgmma, TMA and 227 KB of shared memory. Others may have only 99 KB."""
+        return self.capability == 90
+
+    def half(self, model: torch.dtype) -> torch.dtype:
+        """The 16-bit type of matrix products. Only a float16 model is known to fit in float16."""
+        return torch.float16 if self.interpreted or model == torch.float16 else torch.bfloat16
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: Mapping[str, Any]  # by name, with Triton's num_warps and num_stages
+
+    def __call__(self) -> None:
+        self.kernel[self.grid](**self.arguments)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(count: int) -> int:
+    """The least that is no less than `count`."""
+    return 1 << max(count - 1, 0).bit_length()

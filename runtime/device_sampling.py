@@ -1,0 +1,110 @@
+"""`sampling.pick` for a batch of logits that stay on their device. Only tokens and scores return.
+
+It draws with the same noise, in the same order of ids, so it gives the host's tokens.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quantkit.runtime.params import TokenLogprob
+from quantkit.runtime.sampling import Amounts, Ask, Pick
+
+# Weights are summed as multiples of 2**-40. A GPU's sum of floats depends on its timing.
+_UNITS = 2.0**40
+
+
+def _columns(rows: Sequence[Sequence[float]], like: Tensor) -> tuple[Tensor, ...]:
+    """A float64 [rows, 1] for each setting, sent in one copy that waits for no kernel."""
+    table = torch.tensor(rows, dtype=torch.float64)
+    return tuple(table.to(like.device, non_blocking=True).split(1, 1))
+
+
+def _entries(amounts: Sequence[Amounts | None], like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The row, the token and the amount of each entry."""
+    given = [(np.full(len(each[0]), row), *each) for row, each in enumerate(amounts) if each]
+    rows, ids, values = (
+        torch.from_numpy(np.concatenate(part)).to(like.device, non_blocking=True)
+        for part in zip(*given, strict=True)
+    )
+    return rows, ids, values
+
+
+def _adjust(logits: Tensor, asks: Sequence[Ask]) -> Tensor:
+    """A copy with the biases and the penalties."""
+    logits = logits.clone()
+    if any(ask.bias for ask in asks):
+        rows, ids, bias = _entries([ask.bias for ask in asks], logits)
+        logits[rows, ids] += bias
+    if any(ask.seen for ask in asks):
+        rows, ids, counts = _entries([ask.seen for ask in asks], logits)
+        settings = [
+            (params.repetition_penalty or 1.0, params.frequency_penalty, params.presence_penalty)
+            for params in (ask.params for ask in asks)
+        ]
+        repetition, frequency, presence = (x[rows, 0].float() for x in _columns(settings, logits))
+        seen = logits[rows, ids]
+        seen = torch.where(seen > 0, seen / repetition, seen * repetition)
+        logits[rows, ids] = seen - frequency * counts - presence * (counts > 0)
+    return logits
+
+
+def _draw(below_peak: Tensor, asks: Sequence[Ask]) -> Tensor:
+    """Temperature, top-k, top-p and min-p, then the token in which the noise falls."""
+    size, settings = below_peak.shape[1], []
+    for ask in asks:
+        k, p = ask.params.top_k or 0, 1.0 if ask.params.top_p is None else ask.params.top_p
+        cuts = (k if 0 < k < size else size, p) if ask.temperature else (size, 1.0)
+        settings.append((*cuts, ask.params.min_p or 0.0, 1 / (ask.temperature or 1), ask.noise))
+    top_k, top_p, min_p, coldness, noise = _columns(settings, below_peak)
+
+    def weigh(x: Tensor) -> Tensor:
+        return ((x * coldness.float()).exp_() * _UNITS).long()
+
+    weights, least = weigh(below_peak), (min_p * _UNITS).long()
+    if any(each[:2] != (size, 1.0) for each in settings):
+        ranked = below_peak.sort(descending=True).values
+        kth = ranked.gather(1, top_k.long() - 1)
+        weights, heavy = weights * (below_peak >= kth), weigh(ranked) * (ranked >= kth)
+        ends = heavy.cumsum(1)
+        last = torch.searchsorted(ends, (top_p * ends[:, -1:]).ceil().long()).clamp(max=size - 1)
+        least = torch.maximum(least, heavy.gather(1, last) * (top_p < 1))
+    ends = (weights * (weights >= least)).cumsum(1)
+    total = ends[:, -1:]
+    target = torch.minimum((noise * total).long(), total - 1)
+    return torch.searchsorted(ends, target, right=True).clamp(max=size - 1)
+
+
+def _scores(logits: Tensor, tokens: Tensor, asks: Sequence[Ask]) -> tuple[Tensor, ...]:
+    """The log-probability of each row's token, then the likeliest tokens' and their ids."""
+    total = logits.logsumexp(1, keepdim=True)
+    top = logits.topk(min(max(ask.alternatives or 0 for ask in asks), logits.shape[1]))
+    return logits.gather(1, tokens) - total, top.values - total, top.indices
+
+
+def pick_on_device(logits: Tensor, asks: Sequence[Ask]) -> list[Pick | None]:
+    """A pick for each row, or None where the row is not finite. `logits` are left as they are."""
+    adjusted = _adjust(logits, asks) if any(ask.bias or ask.seen for ask in asks) else logits
+    peaks, tokens = adjusted.max(1, keepdim=True)  # NaN counts as the highest
+    scored = [ask.known is not None or ask.alternatives is not None for ask in asks]
+    if any(ask.temperature or ask.known is not None for ask in asks):
+        settings = [(ask.temperature, -1 if ask.known is None else ask.known) for ask in asks]
+        temperature, known = _columns(settings, logits)
+        if any(ask.temperature for ask in asks):
+            tokens = torch.where(temperature > 0, _draw(adjusted - peaks, asks), tokens)
+        tokens = torch.where(known < 0, tokens, known.long())
+    results = [tokens, peaks, *(_scores(logits, tokens, asks) if any(scored) else ())]
+    rows = torch.cat([each.double() for each in results], 1).tolist()
+    picks: list[Pick | None] = []
+    for ask, wanted, (token, peak, *scores) in zip(asks, scored, rows, strict=True):
+        score = None
+        if wanted:
+            logprobs, ids = scores[1:][: len(scores) // 2], scores[1:][len(scores) // 2 :]
+            top = list(zip(map(int, ids), logprobs, strict=True))[: ask.alternatives or 0]
+            score = TokenLogprob(int(token), scores[0], dict(top))
+        finite = math.isfinite(peak + (score.logprob if score else 0))
+        picks.append(Pick(int(token) if ask.known is None else None, score) if finite else None)
+    return picks

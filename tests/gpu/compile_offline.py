@@ -1,0 +1,190 @@
+"""Compile the launches of full-size models for GPUs that are not here, and print a JSON line each.
+
+    python tests/gpu/compile_offline.py 80 89 90 [--all]
+
+It is a process of its own because Triton either interprets or compiles. Weights are on the meta
+device. Launches that differ only in a layer's sizes and last steps count as one, unless --all.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from quantkit.formats.weight import FP8, QuantizedWeight, Scheme
+from quantkit.kernels.backend import MAX_LOGIT_ROWS
+from quantkit.kernels.gpu.backend import GpuBackend
+from quantkit.kernels.gpu.step import Shape
+from quantkit.kernels.gpu.target import Target
+from quantkit.models.families import read_spec
+from quantkit.models.weights import Linear, int8_scheme
+
+META = torch.device("meta")
+MULTIPROCESSORS = {80: 108, 89: 128, 90: 132}  # A100, RTX 4090, H100
+LLAMA_8B = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "num_hidden_layers": 2,
+    "dtype": "bfloat16",
+}
+GEMMA_4B = LLAMA_8B | {
+    "model_type": "gemma3_text",
+    "hidden_size": 2560,
+    "intermediate_size": 10240,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+}
+MODELS = {
+    "int4": (LLAMA_8B, Scheme(4, symmetric=False, group_size=128), "float"),
+    "w8a8": (LLAMA_8B | {"dtype": "float16"}, Scheme(8, activations="dynamic"), "int8"),
+    "fp8": (LLAMA_8B, Scheme(8, "float", activations="static"), "fp8"),
+    "gemma": (GEMMA_4B, None, "float"),
+    "gpt2": ({"model_type": "gpt2", "n_layer": 2}, None, "float"),
+}
+MORE_MODELS = {
+    "int4-float16": (LLAMA_8B | {"dtype": "float16"}, Scheme(4, group_size=32), "float"),
+    "int8": (GEMMA_4B, Scheme(8, group_size=128), "int8"),
+    "fp8-weights": (GEMMA_4B, Scheme(8, "float"), "fp8"),
+}
+LAYER_SETTINGS = re.compile(r".*STRIDE|INPUTS|PADDED|WIDTH|SPLITS|ACTIVATION|GATED|y|out|bias")
+
+
+class Weightless:
+    """As much of a `Model` as a back end reads."""
+
+    def __init__(self, config, scheme):
+        self.spec, self._scheme = read_spec(config, 64), scheme
+
+    def tensor(self, name):
+        tables = {f"{table.name}.weight": table for table in self.spec.embedding.tables}
+        if table := tables.get(name):
+            return torch.empty(table.rows, table.width, dtype=self.spec.dtype, device=META)
+        return torch.ones(self.spec.width)
+
+    def scheme(self, projection):
+        head = self._scheme and projection == self.spec.head.projection
+        return int8_scheme(projection.inputs) if head else self._scheme
+
+    def input_scale(self, projection):
+        return 0.1
+
+    def linear(self, projection):
+        scheme, shape = self.scheme(projection), (projection.outputs, projection.inputs)
+        with META:
+            bias = torch.empty(shape[0]) if projection.bias else None
+            if scheme is None:
+                return Linear(torch.empty(shape), bias)
+            groups = shape[0], shape[1] // (scheme.group_size or shape[1])
+            codes = torch.empty(shape, dtype=FP8 if scheme.kind == "float" else torch.int8)
+            zeros = torch.empty(groups, dtype=torch.int8)
+            return Linear(QuantizedWeight(codes, torch.empty(groups), zeros, scheme), bias)
+
+
+@dataclass
+class AbsentGpu:
+    """As much of a driver as compiling needs."""
+
+    capability: int
+
+    def get_current_device(self):
+        return self.capability  # Triton keeps its kernels by device
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+def compiled(launch):
+    """By the path of a real launch, so with the same specialisation of its arguments."""
+    return launch.kernel.run(grid=launch.grid, warmup=True, **launch.arguments)
+
+
+def variants(launches):
+    """Triton's own keys for the kernels that `launches` need. Nothing is compiled."""
+    keys = set()
+
+    def skip(*, key, **_):
+        keys.add(key)
+        return True
+
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_cache_hook = skip
+        for launch in launches:
+            compiled(launch)
+    return keys
+
+
+def configuration(launch):
+    def shown(value):
+        tensor = getattr(value, "base", value)  # of a tensor descriptor
+        return str(getattr(tensor, "dtype", value))
+
+    name = launch.kernel.__name__
+    return {
+        key: shown(value)
+        for key, value in launch.arguments.items()
+        if key != "rows" and not (name == "linear" and LAYER_SETTINGS.fullmatch(key))
+    } | {"kernel": name}
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    wanted = r"\b(?:wgmma\.mma_async|mma\.sync|cp\.async\.(?:c[ag]|bulk\.tensor))[\w.]*"
+    loop = re.search(r"scf\.for.*scf\.yield", kernel.asm["ttgir"], re.S)
+    return {
+        "shared": kernel.metadata.shared,
+        "registers": registers,
+        "spilled": spilled,
+        "instructions": sorted(set(re.findall(wanted, kernel.asm["ptx"]))),
+        # Copies from registers to shared memory in the main loop, as opposed to direct ones.
+        "restaged": len(re.findall(r"local_(?:alloc|store) %", loop[0])) if loop else 0,
+    }
+
+
+def compile_for(capability, models, every_layer):
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    target, seen = Target(META, capability, MULTIPROCESSORS[capability]), set()
+    for name, (config, scheme, kv_type) in models.items():
+        backend = GpuBackend(Weightless(config, scheme), kv_type, [(0.1, 0.2)] * 2, target)
+        backend.allocate(100_000)
+        launches = [x for program, shape in backend.usual_steps() for x in program.launches(shape)]
+        odd = [
+            *backend._body.launches(Shape(8, 5, 1)),
+            *backend._head.launches(Shape(MAX_LOGIT_ROWS)),
+        ]
+        unprepared = len(variants(odd) - variants(launches))
+        print(json.dumps({"sm": capability, "model": name, "unprepared": unprepared}))
+        for launch in launches:
+            settings = configuration(launch)
+            key = id(compiled(launch)) if every_layer else str(settings)
+            if key not in seen:
+                seen.add(key)
+                result = {"sm": capability, "model": name} | describe(compiled(launch)) | settings
+                print(json.dumps(result), flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("capabilities", type=int, nargs="+", choices=MULTIPROCESSORS)
+    parser.add_argument("--all", action="store_true", help="every layer, and more models")
+    options = parser.parse_args()
+    for capability in options.capabilities:
+        compile_for(capability, MODELS | (MORE_MODELS if options.all else {}), options.all)

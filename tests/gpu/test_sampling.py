@@ -1,0 +1,70 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from gpu_table import HERE
+
+from quantkit import SamplingParams
+from quantkit.runtime.device_sampling import pick_on_device
+from quantkit.runtime.sampling import Sampler, pick
+
+SIZE = 700
+CHOICES = {
+    "temperature": [0, 1e-30, 0.01, 0.7, 1, 5, 1e200],
+    "top_k": [None, -1, 1, 5, 300, 10**7],
+    "top_p": [None, 0, 0.3, 0.9, 1],
+    "min_p": [None, None, 0.05, 1],
+    "repetition_penalty": [None, None, 1.7],
+    "presence_penalty": [0, 0, 1.5],
+    "frequency_penalty": [0, 0, -0.8],
+    "logit_bias": [{}, {}, {3: 6.0, 699: -100.0}],
+    "logprobs": [None, 0, 4],
+    "prompt_logprobs": [0, 3],
+}
+
+
+def random_ask(chance):
+    settings = {name: chance.choice(values) for name, values in CHOICES.items()}
+    tokens = chance.choices(range(20), k=5)
+    sampler = Sampler(SamplingParams(seed=chance.randrange(99), **settings), tokens)
+    tokens += chance.choices(range(20), k=6)
+    return sampler.ask(chance.choice([2, 10, 10, 10, 10]))
+
+
+@pytest.mark.parametrize("rows", [1, 3, 64])
+def test_the_device_picks_as_the_host_does(rows):
+    chance = random.Random(rows)
+    for _ in range(320 // rows):
+        logits = torch.randn(rows, SIZE, generator=torch.manual_seed(chance.randrange(9999))) * 3
+        logits[:, :20] += 4  # so that the penalised tokens matter
+        asks, given = [random_ask(chance) for _ in range(rows)], logits.to(HERE.device, copy=True)
+        for row, ask, actual in zip(logits, asks, pick_on_device(given, asks), strict=True):
+            expected = pick(row.numpy(), ask)
+            assert actual.token == expected.token, ask
+            assert (actual.score is None) == (expected.score is None)
+            if expected.score:
+                assert actual.score.token_id == expected.score.token_id
+                assert actual.score.logprob == pytest.approx(expected.score.logprob, abs=1e-5)
+                assert actual.score.top == pytest.approx(expected.score.top, abs=1e-5)
+                assert list(actual.score.top) == list(expected.score.top)
+        assert torch.equal(given.cpu(), logits)
+
+
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_row_that_is_not_finite_spoils_no_other(fault, temperature):
+    logits = torch.randn(2, SIZE, generator=torch.manual_seed(0))
+    logits[0, 5] = fault
+    ask = Sampler(SamplingParams(temperature=temperature, top_p=0.5, logprobs=2), [1]).ask(0)
+    broken, sound = pick_on_device(logits.to(HERE.device), [ask, ask])
+    assert broken is None
+    assert sound.token == pick(logits[1].numpy(), ask).token
+
+
+@pytest.mark.parametrize(("noise", "token"), [(0.0, 7), (np.nextafter(1, 0), 600)])
+def test_the_ends_of_the_noise_fall_on_tokens_that_were_kept(noise, token):
+    logits = torch.zeros(1, SIZE, device=HERE.device)
+    logits[0, [7, 600]] = 1
+    ask = Sampler(SamplingParams(top_k=2), [1]).ask(0)._replace(noise=noise)
+    assert pick_on_device(logits, [ask])[0].token == token

@@ -1,0 +1,51 @@
+"""The op table on the Triton kernels: on a GPU if there is one, or else in Triton's interpreter."""
+
+from dataclasses import replace
+
+import torch
+from op_table import BLOCKS, CONTEXT, KV_SCALES, VOCABULARY, trace
+
+from quantkit.kernels.eager import ReferenceCache
+from quantkit.kernels.gpu.cache import PagedCache
+from quantkit.kernels.gpu.program import Program
+from quantkit.kernels.gpu.step import Step
+from quantkit.kernels.gpu.target import Target
+from quantkit.kernels.reference import ReferenceOps
+from quantkit.kernels.select import choose_device
+from quantkit.models.ops import pack
+
+HERE = Target.of(choose_device("auto"))
+AMPERE = replace(HERE, capability=80)  # no FP8 and no TMA, which any later GPU can do without
+# Of the largest output. Both operands of a product are rounded to the type.
+TOLERANCES = {torch.float32: 2e-3, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+
+
+class Compiled:
+    def __init__(self, case, target=HERE, dtype=torch.float16):
+        self.cache = PagedCache(target, [case.attention] * 2, case.kv_type, KV_SCALES)
+        self.cache.allocate(BLOCKS).fill_(0xFF)  # NaN in every float type
+        self.step = Step(target, case.attention, 512, VOCABULARY, CONTEXT)
+        self.program = Program(trace(case), case.weights, target, dtype, 512, self.step, self.cache)
+
+    def __call__(self, x, chunks):
+        (buffer,) = self.program.inputs
+        buffer.fill_(torch.nan)[: len(x)] = x  # padding may hold anything
+        self.program.run(self.step.load(chunks, BLOCKS))
+        return self.program.output[: len(x)].to("cpu", copy=True)
+
+
+def check_on_gpu(case, target=HERE, dtype=torch.float16):
+    """`dtype` is that of the model which the case is taken to be from."""
+    compiled = Compiled(case, target, dtype)
+    cache = ReferenceCache([case.attention] * 2, case.kv_type, KV_SCALES)
+    cache.allocate(BLOCKS)
+    reference = ReferenceOps(case.weights, cache)
+    ops = {node.op for node in compiled.program.graph.nodes}
+    tolerance = max(case.tolerance, TOLERANCES[dtype] if ops & {"linear", "attend"} else 0)
+    for chunks in case.steps:
+        batch = pack(chunks)
+        x = case.inputs(len(batch.tokens), case.width)
+        expected = case.run(reference, x, batch)
+        atol = tolerance * expected.abs().max().clamp(min=1).item()
+        torch.testing.assert_close(compiled(x, chunks), expected, atol=atol, rtol=0)
+    return compiled
