@@ -21,8 +21,8 @@ from client import Case, serving
 from rich.console import Console
 from rich.table import Table
 
-from quantkit.kernels.cpu.backend import ServedWeights
 from quantkit.kernels.cpu.packing import kernel_group
+from quantkit.kernels.served import ServedWeights
 from quantkit.models.model import Model
 from quantkit.models.spec import Projection
 

@@ -3,10 +3,11 @@
 from collections import Counter
 from typing import Any
 
-from quantkit.kernels.cpu.backend import ServedWeights
+from quantkit.kernels.cpu.backend import optimise_for_cpu
 from quantkit.kernels.cpu.program import row_bytes
 from quantkit.kernels.graph import Graph, trace_body, trace_head
 from quantkit.kernels.optimise import plan_buffers
+from quantkit.kernels.served import ServedWeights
 from quantkit.models.model import Model
 
 
@@ -24,7 +25,7 @@ def _summary(graphs: list[Graph], buffers: list[int]) -> dict[str, Any]:
 
 def describe_graphs(model: Model) -> dict[str, dict[str, Any]]:
     traced = [trace_body(model.spec), trace_head(model.spec)]
-    optimised = list(map(ServedWeights(model).optimise, traced))
+    optimised = [optimise_for_cpu(graph, ServedWeights(model)) for graph in traced]
     results = [
         node for graph in traced for node in graph.nodes if node.width and node.op != "slice"
     ]

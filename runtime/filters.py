@@ -13,7 +13,7 @@ from quantkit.runtime.params import SamplingParams
 
 Row = NDArray[np.float32]
 Ids = NDArray[np.intp]
-_RUN = 256  # weights summed together when drawing
+_COLUMNS = 256
 
 
 class Candidates(NamedTuple):
@@ -44,8 +44,8 @@ def candidates(row: Row, peak: float, temperature: float, params: SamplingParams
 def likeliest(row: Row, count: int) -> Ids:
     """The ids of the `count` highest logits and any that tie with them, in order of id."""
     # The maxima of `count` different columns bound the cut from below, and few logits pass that.
-    columns = row[: len(row) // _RUN * _RUN].reshape(-1, _RUN)
-    if count <= _RUN <= len(row):
+    columns = row[: len(row) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS)
+    if count <= _COLUMNS <= len(row):
         ids = np.flatnonzero(row >= np.partition(columns.max(axis=0), -count)[-count])
     else:
         ids = np.arange(len(row))
@@ -73,17 +73,9 @@ def _weigh(row: Row, peak: float, temperature: float, top_p: float) -> Row:
     return weights
 
 
-def _locate(weights: Row, share: float) -> tuple[int, float]:
-    """The entry in which `share` of the total falls, and how far into that entry."""
-    ends = weights.cumsum(dtype=np.float64)
-    target = min(share * ends[-1], math.nextafter(ends[-1], 0))
-    i = int(ends.searchsorted(target, side="right"))
-    return i, float((target - (ends[i - 1] if i else 0)) / weights[i])
-
-
 def _draw(weights: Row, noise: float) -> int:
-    """Inverts the cumulative distribution in two stages, as one long running sum is slow."""
-    if len(weights) <= _RUN:
-        return _locate(weights, noise)[0]
-    run, share = _locate(np.add.reduceat(weights, np.arange(0, len(weights), _RUN)), noise)
-    return run * _RUN + _locate(weights[run * _RUN : (run + 1) * _RUN], share)[0]
+    if kernels := _kernels():
+        weights = np.ascontiguousarray(weights, np.float32)
+        return int(kernels.qk_draw(weights.ctypes.data, len(weights), noise))
+    ends = weights.cumsum(dtype=np.float64)
+    return int(ends.searchsorted(min(noise * ends[-1], math.nextafter(ends[-1], 0)), side="right"))

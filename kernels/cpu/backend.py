@@ -1,52 +1,41 @@
 """A model compiled for the C++ kernels."""
 
 import logging
+import time
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from quantkit.formats.weight import Scheme
-from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, KvType, output_rows
+from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, KvType
 from quantkit.kernels.cpu import fusion, library
 from quantkit.kernels.cpu.cache import PagedCache
 from quantkit.kernels.cpu.memory import release_freed
 from quantkit.kernels.cpu.program import Program
+from quantkit.kernels.cpu.threads import shared_team
 from quantkit.kernels.graph import Graph, trace_body, trace_head
 from quantkit.kernels.optimise import optimise
+from quantkit.kernels.served import ServedWeights
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
-from quantkit.models.spec import Projection
-from quantkit.models.weights import Linear, int8_scheme, round_to_int8
+from quantkit.models.weights import WeightSource
 
 _log = logging.getLogger(__name__)
 
 
-class ServedWeights:
-    """A checkpoint's weights, with the dense head of a quantized model rounded to int8.
+def optimise_for_cpu(graph: Graph, weights: WeightSource) -> Graph:
+    return optimise(graph, weights.tensor, fusion.rules(weights))
 
-    That costs little beside what the checkpoint has lost, and halves the head's share of a step.
-    """
 
-    def __init__(self, model: Model) -> None:
-        self._model, spec = model, model.spec
-        self.tensor, self.input_scale = model.tensor, model.input_scale
-        quantized = any(model.scheme(each) for site in spec.sites for each in site.projections)
-        dense_head = model.scheme(spec.head.projection) is None
-        self._rounded = spec.head.projection if quantized and dense_head else None
-        self._scheme = int8_scheme(spec.width)
+class _Views(dict[int, Tensor]):
+    """The first rows of a buffer, by their count."""
 
-    def scheme(self, projection: Projection) -> Scheme | None:
-        return self._scheme if projection == self._rounded else self._model.scheme(projection)
+    def __init__(self, buffer: Tensor) -> None:
+        self._buffer = buffer
 
-    def linear(self, projection: Projection) -> Linear:
-        layer = self._model.linear(projection)
-        if projection != self._rounded or not isinstance(layer.weight, Tensor):
-            return layer
-        return Linear(round_to_int8(layer.weight), layer.bias)
-
-    def optimise(self, graph: Graph) -> Graph:
-        return optimise(graph, self.tensor, fusion.rules(self))
+    def __missing__(self, rows: int) -> Tensor:
+        return self.setdefault(rows, self._buffer[:rows])
 
 
 class CpuBackend:
@@ -59,24 +48,31 @@ class CpuBackend:
         threads: int,
     ) -> None:
         spec, weights, kernels = model.spec, ServedWeights(model), library.load(build)
-        self._threads = min(threads, kernels.qk_max_threads())
-        if self._threads == 1 < threads:
+        most = min(threads, kernels.qk_max_threads())
+        if most == 1 < threads:
             _log.warning(
                 "The kernels were built without OpenMP, so they run on one thread. "
                 "Install quantkit again with a compiler that has it, such as GCC."
             )
-        self.name = f"C++ {build} kernels on {self._threads} thread{'s' * (self._threads > 1)}"
+        self.name = f"C++ {build} kernels on {most} thread{'s' * (most > 1)}"
+        self._team = shared_team(most)
         self.device, self.kv_type = torch.device("cpu"), kv_type
         self._cache = PagedCache(spec.attentions, kv_type, kv_scales, spec.vocabulary, spec.context)
         self.block_bytes = self._cache.block_bytes
         # The head goes first: rounding it takes the most passing memory.
-        head, body = weights.optimise(trace_head(spec)), weights.optimise(trace_body(spec))
+        head, body = (optimise_for_cpu(trace(spec), weights) for trace in (trace_head, trace_body))
         self._head = Program(head, weights, kernels, MAX_LOGIT_ROWS)
         tied = {spec.head.projection.name: self._head.packed[-1]} if spec.tied else None
         self._body = Program(body, weights, kernels, MAX_STEP_TOKENS, self._cache, tied)
-        # Rows are copied by NumPy. torch would use a team of its own size, and OpenMP starts and
-        # ends threads whenever the size changes.
+        # Rows are copied by NumPy: torch would use a team of its own size, and OpenMP starts and
+        # ends threads whenever the size changes. And views are kept, since a step leaves the
+        # caches cold, and a call into torch then takes longer than some kernels.
         self._states, self._head_input = self._body.output.numpy(), self._head.inputs[0].numpy()
+        self._wanted = np.empty((MAX_STEP_TOKENS, spec.width), np.float32)
+        self._hidden, self._logits = (
+            _Views(torch.from_numpy(self._wanted)),
+            _Views(self._head.output),
+        )
         self._features = self._body.inputs[0].numpy() if spec.intake else None
         release_freed()
 
@@ -88,11 +84,22 @@ class CpuBackend:
         if self._features is not None:
             assert features is not None, "a draft head needs features"
             self._features[:rows] = features.numpy()
-        self._body.run(rows, self._threads, chunks)
-        return torch.from_numpy(self._states[output_rows(chunks)])
+        self._run(self._body, rows, chunks)
+        end = wanted = 0
+        for chunk in chunks:
+            end += len(chunk.tokens)
+            self._wanted[wanted : wanted + chunk.outputs] = self._states[end - chunk.outputs : end]
+            wanted += chunk.outputs
+        return self._hidden[wanted]
 
     def logits(self, hidden: Tensor) -> Tensor:
         rows = hidden.shape[0]
-        self._head_input[:rows] = hidden.numpy()
-        self._head.run(rows, self._threads)
-        return self._head.output[:rows]
+        own = hidden is self._hidden[rows]
+        self._head_input[:rows] = self._wanted[:rows] if own else hidden.numpy()
+        self._run(self._head, rows)
+        return self._logits[rows]
+
+    def _run(self, program: Program, rows: int, chunks: Sequence[Chunk] = ()) -> None:
+        start = time.perf_counter()
+        program.run(rows, self._team.size, chunks)
+        self._team.record(time.perf_counter() - start)

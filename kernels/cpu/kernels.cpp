@@ -75,6 +75,10 @@ EXPORT void qk_weigh(const float *logits, int count, float peak, float sharpness
   weigh(logits, count, peak, sharpness, top_p, weights);
 }
 
+EXPORT int qk_draw(const float *weights, int count, double share) {
+  return draw(weights, count, share);
+}
+
 EXPORT int32_t qk_read(const char *data, int64_t bytes, int streams) {
   return read_streams(data, bytes, streams);
 }

@@ -1,7 +1,7 @@
 """Finding the builds of the C++ kernels that this CPU runs."""
 
 import ctypes
-from ctypes import c_char_p, c_float, c_int, c_void_p
+from ctypes import c_char_p, c_double, c_float, c_int, c_void_p
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -36,6 +36,7 @@ def load(build: str) -> ctypes.CDLL:
         raise QuantkitError(f"{path} was built from other source. Install quantkit again.")
     library.qk_run.argtypes = (c_void_p, c_int, c_int, c_void_p, c_void_p, c_int, c_int)
     library.qk_weigh.argtypes = (c_void_p, c_int, c_float, c_float, c_float, c_void_p)
+    library.qk_draw.argtypes = (c_void_p, c_int, c_double)
     library.qk_supports.argtypes = (c_char_p,)
     return library
 

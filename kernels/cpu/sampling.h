@@ -1,4 +1,4 @@
-// From a row of logits to the weights that a token is drawn by.
+// From a row of logits to a token.
 #pragma once
 #include "rows.h"
 
@@ -50,4 +50,25 @@ inline void weigh(const float *logits, int count, float peak, float sharpness, f
     const vf w = widen(weights + i, left);
     return w >= bar ? w : vf{};
   });
+}
+
+// The weight in which `share` of the total falls. Rounding never makes it one that is 0.
+inline int draw(const float *weights, int count, double share) {
+  constexpr int kRun = 256;  // summed together, as one long running sum is slow
+  auto run_mass = [&](int first) {
+    return mass_from(weights + first, std::min(kRun, count - first), 0);
+  };
+  double left = 0;
+  for (int first = 0; first < count; first += kRun) left += run_mass(first);
+  left *= share;
+  auto locate = [&](int first, int last, int step, auto mass) {
+    int found = first;
+    double rest = 0;
+    for (int i = first; i < last && left >= 0; i += step)
+      if (const double here = mass(i); here > 0) found = i, rest = left, left -= here;
+    left = rest;
+    return found;
+  };
+  const int run = locate(0, count, kRun, run_mass);
+  return locate(run, std::min(run + kRun, count), 1, [&](int i) { return weights[i]; });
 }

@@ -23,7 +23,7 @@ from quantkit.runtime.startup import Setup
 logger = logging.getLogger(__name__)
 _BACKLOG = 2048
 _LINGER_SECONDS = 10  # at shutdown, how long a stalled client may hold up an idle engine
-_PACE_SECONDS = 0.02
+_PACE_SECONDS = 0.03
 
 
 @contextmanager
