@@ -1,15 +1,23 @@
 """The compressed-tensors format: its tensors, and its `quantization_config`."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from quantkit.errors import QuantkitError
+from quantkit.formats.coding import (
+    Coding,
+    Read,
+    Shape,
+    StoredLayer,
+    pack_words,
+    unpack_words,
+    unsupported,
+)
 from quantkit.formats.weight import FP8, QuantizedWeight, Scheme
 
 _KV_SCHEME = {
@@ -27,36 +35,15 @@ def _format(scheme: Scheme) -> str:
     return "int-quantized" if scheme.activations else "pack-quantized"
 
 
-def _pack(codes: Tensor, bits: int) -> Tensor:
-    """Signed codes [N, K] as int32 words: made unsigned, with column 0 in the lowest bits."""
-    unsigned = codes.view(torch.uint8) + (1 << bits - 1)
-    unsigned = pad(unsigned, (0, -codes.shape[1] % (32 // bits)))
-    if bits == 4:
-        unsigned = unsigned[:, 0::2] | unsigned[:, 1::2] << 4
-    return unsigned.reshape(-1).view(torch.int32).view(len(codes), -1)
-
-
-def _unpack(words: Tensor, bits: int, columns: int) -> Tensor:
-    unsigned = words.reshape(-1).view(torch.uint8)
-    if bits == 4:  # spreading nibbles within int16 is several times as fast as interleaving
-        wide = unsigned.to(torch.int16)
-        for piece in wide.split(1 << 19):  # each stays in cache through its passes
-            piece.bitwise_or_(piece << 4).bitwise_and_(0x0F0F).view(torch.uint8).sub_(8)
-        codes = wide.view(torch.int8)
-    else:
-        codes = (unsigned - 128).view(torch.int8)
-    return codes.view(len(words), -1)[:, :columns].contiguous()
-
-
 def encode(weight: QuantizedWeight) -> dict[str, Tensor]:
     """The tensors that store one module's weight, by their names within the module."""
     scheme = weight.scheme
     tensors = {"weight_scale": weight.scales}
     if _format(scheme) == "pack-quantized":
-        tensors["weight_packed"] = _pack(weight.codes, scheme.bits)
+        tensors["weight_packed"] = pack_words(weight.codes, scheme.bits)
         tensors["weight_shape"] = torch.tensor(weight.codes.shape)
         if not scheme.symmetric:
-            tensors["weight_zero_point"] = _pack(weight.zeros.T, scheme.bits).T
+            tensors["weight_zero_point"] = pack_words(weight.zeros.T, scheme.bits).T
     else:
         tensors["weight"] = weight.codes
     if weight.input_scale is not None:
@@ -64,36 +51,56 @@ def encode(weight: QuantizedWeight) -> dict[str, Tensor]:
     return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
 
-def layout(scheme: Scheme, outputs: int, inputs: int) -> dict[str, tuple[int, ...]]:
+@dataclass(frozen=True)
+class _Group:
+    """How the layers of one of the `config_groups` are stored."""
+
+    scheme: Scheme
+    packed: bool
+    one_scale: bool = False  # for the whole layer
+    indexed: bool = False  # weight_g_idx gives each input its group
+
+    @staticmethod
+    def ours(scheme: Scheme) -> "_Group":
+        return _Group(scheme, _format(scheme) == "pack-quantized")
+
+    def shapes(self, outputs: int, inputs: int) -> dict[str, Shape]:
+        scheme = self.scheme
+        groups = -(-inputs // (scheme.group_size or inputs))
+        shapes: dict[str, Shape] = {"weight_scale": (1,) if self.one_scale else (outputs, groups)}
+        if self.packed:
+            shapes["weight_packed"] = (outputs, -(-inputs * scheme.bits // 32))
+            shapes["weight_shape"] = (2,)
+        else:
+            shapes["weight"] = (outputs, inputs)
+        if not scheme.symmetric:
+            rows = -(-outputs * scheme.bits // 32) if self.packed else outputs
+            shapes["weight_zero_point"] = (rows, groups)
+        if scheme.activations == "static":
+            shapes["input_scale"] = (1,)
+        return shapes
+
+    def unpack(self, outputs: int, inputs: int, read: Read) -> QuantizedWeight:
+        scheme, scales = self.scheme, read("weight_scale")
+        if self.one_scale:
+            scales = scales.reshape(1, 1).repeat(outputs, 1)
+        if self.packed:
+            codes = unpack_words(read("weight_packed"), scheme.bits, inputs)
+        else:
+            codes = read("weight").to(FP8 if scheme.kind == "float" else torch.int8)
+        if scheme.symmetric:
+            zeros = torch.zeros_like(scales, dtype=torch.int8)
+        elif self.packed:
+            zeros = unpack_words(read("weight_zero_point").T, scheme.bits, outputs).T.contiguous()
+        else:
+            zeros = read("weight_zero_point").to(torch.int8)
+        input_scale = read("input_scale").reshape(1) if scheme.activations == "static" else None
+        return QuantizedWeight(codes, scales, zeros, scheme, input_scale)
+
+
+def layout(scheme: Scheme, outputs: int, inputs: int) -> dict[str, Shape]:
     """The shapes of what `encode` returns, without a weight at hand."""
-    groups = inputs // (scheme.group_size or inputs)
-    shapes: dict[str, tuple[int, ...]] = {"weight_scale": (outputs, groups)}
-    if _format(scheme) == "pack-quantized":
-        shapes["weight_packed"] = (outputs, -(-inputs * scheme.bits // 32))
-        shapes["weight_shape"] = (2,)
-        if not scheme.symmetric:
-            shapes["weight_zero_point"] = (-(-outputs * scheme.bits // 32), groups)
-    else:
-        shapes["weight"] = (outputs, inputs)
-    if scheme.activations == "static":
-        shapes["input_scale"] = (1,)
-    return shapes
-
-
-def decode(
-    read: Callable[[str], Tensor], scheme: Scheme, outputs: int, inputs: int
-) -> QuantizedWeight:
-    """The inverse of `encode`. `read` takes a name within the module."""
-    scales = read("weight_scale")
-    zeros = torch.zeros_like(scales, dtype=torch.int8)
-    if _format(scheme) == "pack-quantized":
-        codes = _unpack(read("weight_packed"), scheme.bits, inputs)
-        if not scheme.symmetric:
-            zeros = _unpack(read("weight_zero_point").T, scheme.bits, outputs).T.contiguous()
-    else:
-        codes = read("weight").to(FP8 if scheme.kind == "float" else torch.int8)
-    input_scale = read("input_scale") if scheme.activations == "static" else None
-    return QuantizedWeight(codes, scales, zeros, scheme, input_scale)
+    return _Group.ours(scheme).shapes(outputs, inputs)
 
 
 def _group_config(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
@@ -143,40 +150,35 @@ def write_config(
     }
 
 
-def _unsupported(what: str) -> QuantkitError:
-    return QuantkitError(
-        f"This checkpoint uses {what}, which quantkit cannot run. "
-        "Run `quantkit quantize` on the float model that it was made from."
-    )
-
-
-def _read_scheme(group: Mapping[str, Any], stored_as: str | None) -> Scheme:
+def _read_group(group: Mapping[str, Any], stored_as: str | None) -> _Group:
     weights: Any = group.get("weights") or {}
     inputs = group.get("input_activations")
     kind, bits, strategy = weights.get("type"), weights.get("num_bits"), weights.get("strategy")
     if (kind, bits) not in {("int", 4), ("int", 8), ("float", 8)}:
-        raise _unsupported(f"{bits}-bit {kind} weights")
-    if strategy != "channel" and (kind, strategy) != ("int", "group"):
-        raise _unsupported(f"{kind} weights with the scale strategy {strategy!r}")
-    if weights.get("actorder") in ("group", "dynamic", True):
-        raise _unsupported("groups permuted by g_idx")
+        raise unsupported(f"{bits}-bit {kind} weights")
+    if strategy not in ("channel", "tensor") and (kind, strategy) != ("int", "group"):
+        raise unsupported(f"{kind} weights with the scale strategy {strategy!r}")
     if group.get("output_activations"):
-        raise _unsupported("output_activations")
+        raise unsupported("output_activations")
     scheme = Scheme(
         bits,
         kind,
         weights.get("symmetric", True),
-        weights["group_size"] if strategy == "group" else None,
+        weights["group_size"] if strategy == "group" and weights["group_size"] > 0 else None,
         ("dynamic" if inputs.get("dynamic") else "static") if inputs else None,
     )
     if inputs:
         known = _group_config(scheme, [])["input_activations"]
         if any(inputs.get(key, value) != value for key, value in known.items()):
-            raise _unsupported(f"the input_activations {inputs}")
+            raise unsupported(f"the input_activations {inputs}")
+    if not scheme.symmetric and (inputs or kind == "float" or strategy == "tensor"):
+        raise unsupported(f"zero points on these weights ({scheme})")
     stored_as = group.get("format") or stored_as
-    if stored_as != _format(scheme) or not (scheme.symmetric or stored_as == "pack-quantized"):
-        raise _unsupported(f"the format {stored_as!r} for its weights ({scheme})")
-    return scheme
+    packed = (kind, stored_as) == ("int", "pack-quantized")
+    if not packed and stored_as not in (f"{kind}-quantized", "naive-quantized"):
+        raise unsupported(f"the format {stored_as!r} for its weights ({scheme})")
+    indexed = weights.get("actorder") in ("group", "dynamic", True)
+    return _Group(scheme, packed, strategy == "tensor", indexed)
 
 
 def _closeness(target: str, module: str) -> int:
@@ -190,7 +192,7 @@ def _closeness(target: str, module: str) -> int:
 class Quantization:
     """What a `quantization_config` says. The default is a float model."""
 
-    targets: tuple[tuple[str, Scheme], ...] = ()
+    targets: tuple[tuple[str, _Group], ...] = ()
     ignore: tuple[str, ...] = ()
     kv_scales: bool = False
 
@@ -199,14 +201,17 @@ class Quantization:
         if not config:
             return Quantization()
         if config.get("quant_method") != "compressed-tensors":
-            raise _unsupported(f"the quant_method {config.get('quant_method')!r}")
-        if config.get("transform_config") or (config.get("sparsity_config") or {}).get("targets"):
-            raise _unsupported("a transform_config or sparsity_config")
+            raise unsupported(f"the quant_method {config.get('quant_method')!r}")
+        if config.get("transform_config"):
+            raise unsupported("a transform_config")
+        sparsity = config.get("sparsity_config") or {}
+        if sparsity.get("targets") and sparsity.get("format") != "dense":
+            raise unsupported(f"a sparsity_config with the format {sparsity.get('format')!r}")
         kv = config.get("kv_cache_scheme")
         if kv and any(kv.get(key, value) != value for key, value in _KV_SCHEME.items()):
-            raise _unsupported(f"the kv_cache_scheme {kv}")
+            raise unsupported(f"the kv_cache_scheme {kv}")
         targets = tuple(
-            (target, _read_scheme(group, config.get("format")))
+            (target, _read_group(group, config.get("format")))
             for group in (config.get("config_groups") or {}).values()
             for target in group.get("targets", ())
         )
@@ -216,7 +221,18 @@ class Quantization:
         return Quantization(targets, ignore, bool(kv))
 
     def scheme(self, module: str) -> Scheme | None:
+        group = self._group(module)
+        return group.scheme if group else None
+
+    def coding(self, layer: StoredLayer) -> Coding | None:
+        group, sizes = self._group(layer.name), (layer.outputs, layer.inputs)
+        if group is None:
+            return None
+        coding = Coding(group.scheme, group.shapes(*sizes), partial(group.unpack, *sizes))
+        return coding.evened(layer, "weight_g_idx" if group.indexed else None)
+
+    def _group(self, module: str) -> _Group | None:
         if not self.targets or any(_closeness(target, module) for target in self.ignore):
             return None
-        target, scheme = max(self.targets, key=lambda entry: _closeness(entry[0], module))
-        return scheme if _closeness(target, module) else None
+        target, group = max(self.targets, key=lambda entry: _closeness(entry[0], module))
+        return group if _closeness(target, module) else None

@@ -31,6 +31,9 @@ COPIED_FILES = (
     "USE_POLICY*",
 )
 SIDE_FILE = "quantkit.json"
+# Older quantizers keep their settings in a file of their own, and AutoGPTQ names its weights.
+_SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_AUTO_GPTQ_WEIGHTS = "gptq_model-*.safetensors"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -44,9 +47,26 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def shard_names(folder: Path) -> list[str]:
-    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
+    if (folder / WEIGHTS).exists():
         return [WEIGHTS]
+    if not (folder / INDEX).exists():
+        named = [path.name for path in folder.glob(_AUTO_GPTQ_WEIGHTS)]
+        return named if len(named) == 1 else [WEIGHTS]
     return sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    """config.json, with all that is said of the quantization under `quantization_config`."""
+    config = read_json(folder / "config.json")
+    if "compression_config" in config and not config.get("quantization_config"):
+        config["quantization_config"] = config.pop("compression_config")
+    for name, method in _SETTINGS_FILES.items():
+        stated = config.get("quantization_config") or {}
+        ours = isinstance(stated, dict) and stated.get("quant_method", method) == method
+        if ours and (folder / name).is_file():
+            beside = read_json(folder / name)
+            config["quantization_config"] = {"quant_method": method} | beside | stated
+    return config
 
 
 class Source:
@@ -69,7 +89,8 @@ class Source:
             if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.name):
                 raise QuantkitError(f"There is no folder {name}. Check the path.")
             # Pickles and Python files are never fetched.
-            self.folder = self._download(revision, ["config.json", INDEX, SIDE_FILE, *COPIED_FILES])
+            small = ["config.json", INDEX, "quantkit.*", *_SETTINGS_FILES, *COPIED_FILES]
+            self.folder = self._download(revision, small)
             self.revision = self.folder.name
         elif revision is not None:
             raise QuantkitError(f"{name} is a folder, which has no revisions. Drop --revision.")
@@ -78,13 +99,14 @@ class Source:
                 f"{name} has no config.json, so it is not a Hugging Face model. "
                 "Give a folder written by `save_pretrained` or by `quantkit quantize`."
             )
-        self.config = read_json(self.folder / "config.json")
+        self.config = _read_config(self.folder)
 
     def shards(self) -> list[Path]:
         """The weight files, downloaded if need be."""
+        for wanted in (shard_names(self.folder), [_AUTO_GPTQ_WEIGHTS]) if self.revision else ():
+            if not all((self.folder / name).exists() for name in shard_names(self.folder)):
+                self._download(self.revision, wanted)
         paths = [self.folder / name for name in shard_names(self.folder)]
-        if self.revision and not all(path.exists() for path in paths):
-            self._download(self.revision, shard_names(self.folder))
         missing = [path.name for path in paths if not path.is_file()]
         if missing == [WEIGHTS]:
             raise QuantkitError(

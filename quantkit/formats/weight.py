@@ -45,11 +45,14 @@ class QuantizedWeight:
     zeros: Tensor  # [N, G], signed int8; all 0 when the scheme is symmetric
     scheme: Scheme
     input_scale: Tensor | None = None  # [1], for static activations
+    # [K]: the input that each column of codes reads. Only `Model.coded` gives weights with one.
+    order: Tensor | None = None
 
     def dequantize(self) -> Tensor:
         groups = self.codes.float().view(*self.scales.shape, -1)
         groups = (groups - self.zeros[..., None]) * self.scales.float()[..., None]
-        return groups.view(self.codes.shape)
+        weight = groups.view(self.codes.shape)
+        return weight if self.order is None else weight[:, self.order.argsort()]
 
     def rows(self, start: int, stop: int) -> "QuantizedWeight":
         cut = slice(start, stop)

@@ -1,15 +1,18 @@
 """A stored model: its description at once, and its weights piece by piece on demand."""
 
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.formats import compressed
+from quantkit.formats import compressed, qweight
+from quantkit.formats.coding import Coding, Format, Shape, StoredLayer
 from quantkit.formats.source import SIDE_FILE, Source, read_json
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.weight import Scheme
@@ -19,11 +22,18 @@ from quantkit.models.weights import Linear, Weights
 
 Part = Embedding | Sublayer | Head
 FORMAT_VERSION = 1
+CODES = ("qweight", "weight_packed", "weight_scale")  # a quantized module has one of these
 _HEAD = "lm_head.weight"
 
 
 def norm_tensors(norm: Norm) -> list[str]:
     return [f"{norm.name}.weight", *([f"{norm.name}.bias"] if norm.centered else [])]
+
+
+def _read_format(config: Any) -> Format:
+    if config and config.get("quant_method") in qweight.METHODS:
+        return qweight.Packing.read(config)
+    return compressed.Quantization.read(config)
 
 
 class Model:
@@ -36,8 +46,7 @@ class Model:
         self._check_version()
         try:
             self.spec = read_spec(self.source.config, context)
-            config = self.source.config.get("quantization_config")
-            self.quantization = compressed.Quantization.read(config)
+            self.quantization = _read_format(self.source.config.get("quantization_config"))
         except QuantkitError:
             raise
         except Exception as error:  # any setting can have any type, and validators raise many kinds
@@ -53,7 +62,7 @@ class Model:
     @cached_property
     def files(self) -> TensorFiles:
         """The weight files, checked to hold every tensor that the config calls for."""
-        files = TensorFiles(self.source.shards())
+        files = self._unchecked
         missing = []
         for name, shape in self.shapes():
             entry = files.entries.get(self._stored(name, files))
@@ -73,8 +82,8 @@ class Model:
         self._check_tied(files)
         return files
 
-    def shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        """Every tensor that the forward pass reads, from the config alone."""
+    def shapes(self) -> Iterator[tuple[str, Shape]]:
+        """Every tensor that the forward pass reads. For a float model, from the config alone."""
         for table in self.spec.embedding.tables:
             yield f"{table.name}.weight", (table.rows, table.width)
         parts: list[Sublayer | Head] = [*self.spec.sublayers, self.spec.head]
@@ -102,22 +111,63 @@ class Model:
         """As stored, and mapped from its file."""
         return self.files.read(self.stored_name(name))
 
-    def scheme(self, projection: Projection) -> Scheme | None:
-        if projection.name == self.spec.embedding.tokens.name:
+    def coding(self, projection: Projection) -> Coding | None:
+        """How a layer is stored, if it is quantized."""
+        name = projection.name
+        if name == self.spec.embedding.tokens.name:
             return None
-        return self.quantization.scheme(projection.name)
+
+        def stored(key: str) -> str:
+            return self._stored(f"{name}.{key}", self._unchecked)
+
+        def shape(key: str) -> Shape | None:
+            entry = self._unchecked.entries.get(stored(key))
+            return entry.shape if entry else None
+
+        def read(key: str) -> Tensor:
+            return self._unchecked.read(stored(key))
+
+        if projection not in self._codings:
+            layer = StoredLayer(name, projection.outputs, projection.inputs, shape, read)
+            self._codings[projection] = self.quantization.coding(layer)
+        return self._codings[projection]
+
+    def describe(self, projection: Projection) -> str | None:
+        """A layer's scheme for people. For a model on the Hub, as far as its config tells."""
+        if self.source.revision:
+            scheme = self.quantization.scheme(projection.name)
+            return scheme and str(scheme)
+        coding = self.coding(projection)
+        return coding and f"{coding.scheme}{', permuted by g_idx' * self.permuted(projection)}"
+
+    def permuted(self, projection: Projection) -> bool:
+        """Whether a g_idx scatters the layer's groups. `linear` then gives it dequantized."""
+        coding = self.coding(projection)
+        return coding is not None and coding.order is not None
+
+    def scheme(self, projection: Projection) -> Scheme | None:
+        """Of what `linear` gives."""
+        coding = self.coding(projection)
+        return coding.scheme if coding and coding.order is None else None
 
     def linear(self, projection: Projection, device: torch.device | str = "cpu") -> Linear:
+        layer = self.coded(projection, device)
+        return Linear(layer.dense, layer.bias) if self.permuted(projection) else layer
+
+    def coded(self, projection: Projection, device: torch.device | str = "cpu") -> Linear:
+        """As `linear`, but a permuted layer keeps its codes, and has an `order`."""
+
         def read(key: str) -> Tensor:
             return self.tensor(f"{projection.name}.{key}").to(device)
 
         bias = read("bias").float() if projection.bias else None
-        scheme = self.scheme(projection)
-        if scheme is None:
+        coding = self.coding(projection)
+        if coding is None:
             return Linear(read("weight").T if projection.transposed else read("weight"), bias)
-        weight = compressed.decode(read, scheme, projection.outputs, projection.inputs)
+        weight = coding.decode(read)
         if not weight.scales.isfinite().all():
-            raise self._bad_scale(f"{projection.name}.weight_scale", "is not finite")
+            key = next(key for key in coding.shapes if "scale" in key)
+            raise self._bad_scale(f"{projection.name}.{key}", "is not finite")
         return Linear(weight, bias)
 
     def input_scale(self, projection: Projection) -> float:
@@ -142,14 +192,30 @@ class Model:
                 weights.linears[projection.name] = self.linear(projection, device)
         return weights
 
-    def _layout(self, projection: Projection) -> dict[str, tuple[int, ...]]:
-        outputs, inputs, scheme = projection.outputs, projection.inputs, self.scheme(projection)
-        if scheme is None:
-            shapes: dict[str, tuple[int, ...]] = {
-                "weight": (inputs, outputs) if projection.transposed else (outputs, inputs)
-            }
-        else:
-            shapes = compressed.layout(scheme, outputs, inputs)
+    def foreign_modules(self, names: Iterable[str]) -> list[str]:
+        """Entries of `ignore` for these stored tensors, which the language model does not read."""
+        modules = [
+            name.removesuffix(".weight")
+            for name in names
+            if name.endswith(".weight") and len(self.files.entries[name].shape) == 2
+        ]
+        # transformers renames the inside of a vision tower as it loads, so name all of it too.
+        ours = {part for name, _ in self.shapes() for part in name.split(".")}
+        roots = {module.removeprefix("model.").partition(".")[0] for module in modules} - ours
+        return modules + [rf"re:(.*\.)?{re.escape(root)}\." for root in sorted(roots)]
+
+    @cached_property
+    def _unchecked(self) -> TensorFiles:
+        return TensorFiles(self.source.shards())
+
+    @cached_property
+    def _codings(self) -> dict[Projection, Coding | None]:
+        return {}
+
+    def _layout(self, projection: Projection) -> dict[str, Shape]:
+        outputs, inputs, coding = projection.outputs, projection.inputs, self.coding(projection)
+        dense: Shape = (inputs, outputs) if projection.transposed else (outputs, inputs)
+        shapes = dict(coding.shapes) if coding else {"weight": dense}
         return shapes | ({"bias": (outputs,)} if projection.bias else {})
 
     def _stored(self, name: str, files: TensorFiles) -> str:
@@ -171,7 +237,8 @@ class Model:
         head = self._stored(_HEAD, files)
         table = self._stored(f"{self.spec.embedding.tokens.name}.weight", files)
         both = self.spec.tied and head != table and head in files.entries
-        if both and not torch.equal(files.read(head), files.read(table)):
+        coded = any(head.replace("weight", key) in files.entries for key in CODES)
+        if (self.spec.tied and coded) or (both and not files.read(head).equal(files.read(table))):
             raise QuantkitError(
                 f"{self.source.name} stores a {head} that differs from its embedding, but its "
                 "config.json ties them. Set tie_word_embeddings to false there."

@@ -4,7 +4,8 @@ from compressed_tensors.compressors import unpack_from_int32
 from compressed_tensors.quantization import QuantizationConfig
 
 from quantkit import QuantkitError
-from quantkit.formats.compressed import Quantization, decode, encode, layout, write_config
+from quantkit.formats.coding import StoredLayer
+from quantkit.formats.compressed import Quantization, encode, layout, write_config
 from quantkit.formats.weight import FP8, QuantizedWeight, Scheme
 
 SCHEMES = [
@@ -38,7 +39,9 @@ def test_weights_come_back_whole(scheme):
     weight = random_weight(scheme)
     tensors = encode(weight)
     assert {name: tuple(t.shape) for name, t in tensors.items()} == layout(scheme, 21, 128)
-    restored = decode(tensors.__getitem__, scheme, 21, 128)
+    layer = StoredLayer("layer", 21, 128, lambda key: tensors[key].shape, tensors.__getitem__)
+    config = write_config({"layer": scheme}, [], kv_scales=False)
+    restored = Quantization.read(config).coding(layer).decode(layer.read)
     assert torch.equal(restored.dequantize(), weight.dequantize())
     assert restored.input_scale == weight.input_scale
 
@@ -67,7 +70,6 @@ def test_a_mixed_config_is_valid_and_reads_back():
     ("change", "named"),
     [
         ({"num_bits": 3}, "3-bit"),
-        ({"actorder": "group"}, "g_idx"),
         ({"strategy": "block"}, "block"),
     ],
 )
