@@ -12,7 +12,7 @@ from quantkit.cli.terminal import set_up_logging
 from quantkit.errors import QuantkitError
 
 # Each is a module of this package, with a click command called `command`.
-_COMMANDS = ("quantize", "generate", "chat", "serve", "eval", "check", "bench", "inspect")
+_COMMANDS = ("quantize", "generate", "chat", "serve", "eval", "check", "bench", "inspect", "export")
 
 
 class _Commands(click.Group):

@@ -1,0 +1,77 @@
+"""GGUF's block types. Every function gives a row of bytes for each row of weights."""
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+from torch import Tensor
+
+from quantkit.formats.weight import QuantizedWeight, Scheme
+
+Bytes = NDArray[np.uint8]
+BLOCK, SUPER_BLOCK = 32, 256
+FLOAT_TYPES = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
+_ROWS = 1024  # of a table, rounded at a time
+
+
+def type_for(scheme: Scheme, inputs: int) -> Type | None:
+    """The type that keeps a scheme's codes, if there is one."""
+    if scheme.kind == "float" or (scheme.group_size or inputs) % BLOCK:
+        return None
+    if scheme.bits == 4:
+        return Type.Q4_0 if scheme.symmetric else Type.Q4_1
+    return Type.Q8_0 if scheme.symmetric else None
+
+
+def _join(rows: int, *fields: Tensor) -> Bytes:
+    """Each field is [blocks, its items]."""
+    joined = torch.cat([field.contiguous().view(torch.uint8) for field in fields], -1)
+    return joined.view(rows, -1).numpy()
+
+
+def from_codes(weight: QuantizedWeight, kind: Type) -> tuple[Bytes, float]:
+    """Also the most that fp16 scales and offsets move a weight, in the layer's mean step."""
+    rows, codes = len(weight.codes), weight.codes.view(-1, BLOCK)
+    repeats = len(codes) // weight.scales.numel()
+    scales = weight.scales.float().reshape(-1, 1)
+    exact = [scales]
+    moved = (scales.half() - scales).abs() * -weight.scheme.code_range[0]
+    if kind == Type.Q4_1:  # scale * unsigned code + offset
+        exact.append(-(weight.zeros.reshape(-1, 1) + 8) * scales)
+        moved = 15 / 8 * moved + (exact[1].half() - exact[1]).abs()
+    if kind != Type.Q8_0:  # a byte holds codes j and j + 16
+        unsigned = codes.view(torch.uint8) + 8
+        codes = unsigned[:, :16] | unsigned[:, 16:] << 4
+    fields = (field.half().repeat_interleave(repeats, 0) for field in exact)
+    return _join(rows, *fields, codes), (moved.max() / (scales.abs().mean() + 1e-30)).item()
+
+
+def _peak(x: Tensor) -> Tensor:
+    """The value of largest magnitude along the last axis, with its sign."""
+    return x.gather(-1, x.abs().argmax(-1, keepdim=True))
+
+
+def _q6_k(rows: Tensor) -> Bytes:
+    """The gguf package only reads this type: 6-bit codes, and an int8 scale for each 16."""
+    x = rows.reshape(-1, 16, 16)
+    wanted = _peak(x)[..., 0] / -32
+    unit = (_peak(wanted) / -128).half()
+    scales = (wanted / unit).nan_to_num(0, 0, 0).round().clamp(-128, 127)
+    steps = (x / (scales * unit)[..., None]).nan_to_num(0, 0, 0)
+    codes = steps.round().clamp(-32, 31).add(32).to(torch.uint8).view(-1, 2, 4, 32)
+    low, high = codes & 15, codes >> 4
+    nibbles = low[:, :, :2] | low[:, :, 2:] << 4
+    pairs = high[:, :, 0] | high[:, :, 1] << 2 | high[:, :, 2] << 4 | high[:, :, 3] << 6
+    return _join(len(rows), nibbles.flatten(1), pairs.flatten(1), scales.to(torch.int8), unit)
+
+
+def from_floats(values: Tensor, kind: Type) -> Bytes:
+    values = torch.atleast_2d(values)
+    for dtype, float_type in FLOAT_TYPES.items():
+        if kind == float_type:
+            return _join(len(values), values.to(dtype))
+    pieces = (rows.float() for rows in torch.split(values, _ROWS))
+    if kind == Type.Q6_K:
+        return np.concatenate([_q6_k(rows) for rows in pieces])
+    return np.concatenate([gguf.quantize(rows.numpy(), kind) for rows in pieces])

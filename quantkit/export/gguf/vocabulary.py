@@ -1,0 +1,148 @@
+"""A Hugging Face tokenizer in the terms of llama.cpp's, which knows its splitting rules by name."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from gguf import GGUFWriter, TokenType
+from transformers import AutoTokenizer
+
+from quantkit.errors import QuantkitError
+from quantkit.models.tokenizer import Tokenizer
+
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+
+def _words(digits: str) -> str:
+    return rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _cased_words(digits: str, ending: str) -> str:
+    cased = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{cased}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+# The steps of a pre-tokenizer, and llama.cpp's name for them.
+_SPLITTERS = {
+    ("ByteLevel",): "gpt-2",
+    ("Digits", "ByteLevel"): "smollm",
+    (_words(r"\p{N}"),): "qwen2",
+    (_words(r"\p{N}{1,3}"),): "llama-bpe",
+    (_cased_words(r"\p{N}", ""),): "tekken",
+    (_cased_words(r"\p{N}{1,3}", f"{_CONTRACTIONS}?"),): "gpt-4o",
+}
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece spells it
+_PHI_3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
+_NEVER = -1e9  # the score of a piece that no merge makes
+
+
+def _refuse(what: str) -> QuantkitError:
+    return QuantkitError(
+        f"The model's tokenizer has {what}, for which quantkit knows no equal in llama.cpp, so a "
+        "GGUF file would give other token ids. Use --format onnx or dense."
+    )
+
+
+def _steps(stage: Any) -> Iterator[dict[str, Any]]:
+    if stage and stage["type"] == "Sequence":
+        for inner in stage.get("pretokenizers") or stage.get("normalizers") or ():
+            yield from _steps(inner)
+    elif stage:
+        yield stage
+
+
+def _splitter(description: dict[str, Any]) -> str:
+    steps = list(_steps(description["pre_tokenizer"]))
+    if any(
+        step.get("add_prefix_space") or step.get("individual_digits") is False for step in steps
+    ):
+        raise _refuse("a pre-tokenizer that adds a space, or keeps digits together")
+    rules = tuple(
+        step.get("pattern", {}).get("Regex", step["type"])
+        for step in steps
+        if step.get("use_regex", True)
+    )
+    if rules not in _SPLITTERS or steps[-1]["type"] != "ByteLevel":
+        raise _refuse(f"the pre-tokenizer {' then '.join(rules) or 'None'}")
+    name = _SPLITTERS[rules]
+    # The same splitting, but a word that is in the vocabulary still goes through the merges.
+    return "dbrx" if name == "llama-bpe" and not description["model"].get("ignore_merges") else name
+
+
+class Vocabulary:
+    """Padded or cut to the `size` of the embedding table."""
+
+    def __init__(self, folder: Path, size: int, note: Callable[[str], None]) -> None:
+        self.tokenizer = Tokenizer(folder)
+        self._loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        description = json.loads(self._loaded.backend_tokenizer.to_str())
+        model, self._added = description["model"], description["added_tokens"]
+        if model["type"] != "BPE":
+            raise _refuse(f"a {model['type']} model")
+        self._splitter = None if model.get("byte_fallback") else _splitter(description)
+        self._merges: list[list[str]] = model["merges"]
+        normalizers = {step["type"] for step in _steps(description["normalizer"])}
+        self._composes = "NFC" in normalizers
+        if other := normalizers - ({"NFC"} if self._splitter else {"Prepend", "Replace"}):
+            note(f"The tokenizer's normalizer {', '.join(sorted(other))} is left out.")
+        self._tokens = [f"[PAD{i}]" for i in range(size)]
+        self._types = [TokenType.UNUSED] * size
+        for piece, i in model["vocab"].items():
+            byte = not self._splitter and re.fullmatch("<0x[0-9A-F]{2}>", piece)
+            self._set(i, piece, TokenType.BYTE if byte else TokenType.NORMAL)
+        for token in self._added:
+            i, text = token["id"], token["content"]
+            if token["special"]:
+                self._set(i, text, TokenType.CONTROL)
+            elif self._splitter or _SPACE not in text or text not in model["vocab"]:
+                self._set(i, text, TokenType.USER_DEFINED)  # matched in the text as it is typed
+
+    def _set(self, i: int, text: str, kind: TokenType) -> None:
+        if i < len(self._tokens):
+            self._tokens[i], self._types[i] = text, kind
+
+    def model_name(self, name: str) -> str:
+        """llama.cpp strips the space after control tokens if, and only if, this says Phi-3."""
+        if _PHI_3_TOKENS.issubset(self._tokens) and any(token["rstrip"] for token in self._added):
+            return name if re.search("(?i)phi-?3", name) else f"{name} (Phi-3)"
+        return re.sub("(?i)(phi)-?3", r"\1 3", name)
+
+    def add_to(self, writer: GGUFWriter) -> None:
+        writer.add_tokenizer_model("gpt2" if self._splitter else "llama")
+        writer.add_tokenizer_pre(self._splitter or "default")
+        writer.add_token_list(self._tokens)
+        writer.add_token_types(self._types)
+        if self._splitter:
+            # llama.cpp insists on merges. No text is split so that this one could apply.
+            writer.add_token_merges([" ".join(pair) for pair in self._merges] or ["[PAD] [PAD]"])
+            writer.add_bool("tokenizer.ggml.normalizer.nfc", self._composes)
+            writer.add_bool("tokenizer.ggml.clean_spaces", False)
+        else:  # there the piece with the best score is merged first
+            ranks = {"".join(pair): -rank for rank, pair in reversed(list(enumerate(self._merges)))}
+            writer.add_token_scores([float(ranks.get(piece, _NEVER)) for piece in self._tokens])
+            writer.add_add_space_prefix(self.tokenizer.pads_start)
+        self._add_special_ids(writer)
+        if template := self._loaded.chat_template:
+            if isinstance(template, dict):
+                template = [{"name": name, "template": text} for name, text in template.items()]
+            writer.add_chat_template(template)
+
+    def _add_special_ids(self, writer: GGUFWriter) -> None:
+        tokenizer, loaded = self.tokenizer, self._loaded
+        plain, whole = tokenizer.encode("a", special=False), tokenizer.encode("a")
+        ends = sorted(tokenizer.eos_ids, key=lambda i: (i != loaded.eos_token_id, i))
+        # llama.cpp stops at three ids, and at control tokens with the usual names of ends.
+        ids = dict(zip(("eos", "eot", "eom"), ends, strict=False))
+        ids |= {"unknown": loaded.unk_token_id, "padding": loaded.pad_token_id}
+        # With none stated, it would take token 11 for the beginning.
+        bos = ids.get("eos") if tokenizer.bos_id is None else tokenizer.bos_id
+        ids["bos"] = whole[0] if whole[0] != plain[0] else bos
+        for role, i in ids.items():
+            if i is not None and 0 <= i < len(self._tokens):
+                writer.add_uint32(f"tokenizer.ggml.{role}_token_id", i)
+        writer.add_add_bos_token(whole[0] != plain[0])
+        writer.add_add_eos_token(whole[-1] != plain[-1])

@@ -1,0 +1,151 @@
+"""The ONNX folder: the graph, its external data, and the config of onnxruntime-genai."""
+
+import os
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from quantkit.errors import QuantkitError
+from quantkit.export.compare import sample_tokens
+from quantkit.export.onnx.builder import Builder
+from quantkit.export.onnx.linear import block_size, is_int8_product
+from quantkit.export.onnx.lower import MASK, PAST, TOKENS, Lowering, cache_names
+from quantkit.export.onnx.rules import rules
+from quantkit.export.target import NotRun, Target, Trial, require_memory
+from quantkit.formats.source import read_json
+from quantkit.formats.weight import QuantizedWeight, Scheme
+from quantkit.formats.writer import copy_side_files
+from quantkit.kernels.graph import Graph, Tracer
+from quantkit.kernels.optimise import optimise
+from quantkit.kernels.served import ServedWeights
+from quantkit.models.forward import run_body, run_head
+from quantkit.models.model import Model
+from quantkit.models.spec import Projection
+from quantkit.models.tokenizer import Tokenizer
+from quantkit.models.weights import Linear
+from quantkit.progress import Progress
+
+_GRAPH, _DATA = "model.onnx", "model.onnx.data"
+_HEAD_MULTIPLE = 8  # of GroupQueryAttention's head size
+_DEFAULT_LENGTH = 4096  # genai reserves a cache of max_length tokens at once
+_DECODED = 8  # tokens that the comparison feeds one at a time
+_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
+
+
+class _Weights(ServedWeights):
+    """What quantkit serves, but a permuted layer keeps its codes: its inputs are gathered."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self._stored = model
+
+    def scheme(self, projection: Projection) -> Scheme | None:
+        coding = self._stored.coding(projection)
+        return coding.scheme if coding else super().scheme(projection)
+
+    def linear(self, projection: Projection) -> Linear:
+        if not self._stored.permuted(projection):
+            return super().linear(projection)
+        layer = self._stored.coded(projection)
+        assert isinstance(layer.weight, QuantizedWeight)
+        return Linear(replace(layer.weight, order=None), layer.bias)
+
+
+class Onnx(Target):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self._weights, attention = _Weights(model), self.spec.attentions[0]
+        if attention.head_dim % _HEAD_MULTIPLE:
+            raise QuantkitError(
+                f"The head size is {attention.head_dim}, and ONNX Runtime's attention needs a "
+                f"multiple of {_HEAD_MULTIPLE}. Use another --format."
+            )
+        head = self.spec.head.projection
+        if head not in self.schemes and self._weights.scheme(head):
+            self.note("The head is rounded to int8, as it is when quantkit runs the checkpoint.")
+        for layer, scheme in self.schemes.items():
+            if scheme.activations == "static":
+                model.input_scale(layer)  # which refuses one that is 0 or not finite
+            if is_int8_product(scheme):
+                continue
+            if block_size(scheme, layer.inputs):
+                self.note_float_inputs(layer, "ONNX Runtime rounds them by block.")
+            else:
+                self.note(f"no operator takes {scheme}, so it runs in float32.", layer)
+        if attention.rope and (short := attention.rope.short_context):
+            self.note(
+                "LongRoPE has its long factors at every length. "
+                f"For the short ones, give --max-model-len {short}."
+            )
+        self.note_kv_scales()
+        self.note_foreign()
+
+    def write(self, path: Path, progress: Progress) -> None:
+        spec, tracer = self.spec, Tracer()
+        graph = Graph(run_head(tracer, spec.head, run_body(tracer, spec, tracer.batch)))
+        graph = optimise(graph, self._weights.tensor, rules(self.model, self._weights))
+        with (path / _DATA).open("wb") as data:
+            lowered = Lowering(Builder(data), self._weights).model(graph, spec, progress)
+        (path / _GRAPH).write_bytes(lowered.SerializeToString())
+        copy_side_files(self.model.source.folder, path, {"genai_config.json": self._genai_config()})
+
+    def run(self, path: Path, threads: int) -> Trial:
+        if not find_spec("onnxruntime"):
+            raise NotRun("onnxruntime is not installed")
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        import onnxruntime
+
+        schemes = {p: self._weights.scheme(p) for p in self.projections}
+        floats = [p for p, scheme in schemes.items() if not scheme or scheme.kind == "float"]
+        widened = 4 * sum(p.inputs * p.outputs for p in floats)
+        require_memory("ONNX Runtime", 2 * ((path / _DATA).stat().st_size + widened))
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        session = onnxruntime.InferenceSession(path / _GRAPH, options, ["CPUExecutionProvider"])
+        tokens, logits = sample_tokens(self.model), []
+        past = {
+            name: np.zeros((1, each.kv_heads, 0, each.head_dim), np.float32)
+            for each in self.spec.attentions
+            for name in cache_names(PAST, each)
+        }
+        stops = range(max(1, len(tokens) - _DECODED), len(tokens) + 1)
+        for start, stop in zip([0, *stops], stops, strict=False):
+            step = {TOKENS: np.array([tokens[start:stop]]), MASK: np.ones((1, stop), np.int64)}
+            rows, *present = session.run(None, step | past)
+            past = dict(zip(past, present, strict=True))
+            logits.append(torch.from_numpy(rows[0]))
+        runtime = f"ONNX Runtime {onnxruntime.__version__}"
+        return Trial(runtime, tokens, torch.cat(logits), self.spec.context)
+
+    def _genai_config(self) -> dict[str, Any]:
+        spec, folder, attention = self.spec, self.model.source.folder, self.spec.attentions[0]
+        file = folder / "generation_config.json"
+        stated = self.model.source.config | (read_json(file) if file.exists() else {})
+        try:
+            ends = sorted(Tokenizer(folder).eos_ids)
+        except QuantkitError as error:
+            self.note(f"onnxruntime-genai will take only token ids. {error}")
+            ends = np.ravel(stated.get("eos_token_id") or []).tolist()
+        ids = {key: stated.get(key) for key in ("bos_token_id", "pad_token_id")}
+        ids = {key: token for key, token in ids.items() if isinstance(token, int) and token >= 0}
+        if ends:
+            ids = {"pad_token_id": ends[0], **ids, "eos_token_id": ends}
+        decoder = {
+            "filename": _GRAPH,
+            "hidden_size": spec.width,
+            "head_size": attention.head_dim,
+            "num_attention_heads": attention.heads,
+            "num_key_value_heads": attention.kv_heads,
+            "num_hidden_layers": len(spec.attentions),
+        }
+        sizes = {"context_length": spec.context, "vocab_size": spec.vocabulary}
+        search = {key: stated[key] for key in _SAMPLING if stated.get(key) is not None}
+        search |= {"max_length": min(spec.context, _DEFAULT_LENGTH)}
+        return {
+            "model": {"type": "decoder", **sizes, **ids, "decoder": decoder},
+            "search": search | {"past_present_share_buffer": True},
+        }

@@ -1,0 +1,94 @@
+"""What every export format offers, and how it says what it cannot hold."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from torch import Tensor
+
+from quantkit.errors import QuantkitError
+from quantkit.models.model import Model
+from quantkit.models.spec import Projection
+from quantkit.progress import Progress
+from quantkit.runtime.memory import free_memory
+
+WRITING = "Writing"
+
+
+class NotRun(Exception):
+    """Why an export cannot be tried on this machine. It is no fault of the export's."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What a runtime made of some tokens."""
+
+    runtime: str
+    tokens: Sequence[int]
+    logits: Tensor  # of the last tokens
+    context: int  # that the runtime chose LongRoPE's factors for
+
+
+def require_memory(runtime: str, needed: int) -> None:
+    if needed > (free := free_memory()):
+        raise NotRun(f"{runtime} needs about {needed / 1e9:.1f} GB, and {free / 1e9:.1f} is free")
+
+
+def _some(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+class Target(ABC):
+    """Making one refuses whatever the format cannot hold, before anything is written."""
+
+    one_file: ClassVar[bool] = False
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.spec = model, model.spec
+        parts = (*self.spec.sublayers, self.spec.head)
+        self.projections = [projection for part in parts for projection in part.projections]
+        self.schemes = {p: coding.scheme for p in self.projections if (coding := model.coding(p))}
+        read = {model.stored_name(name) for name, _ in model.shapes()}
+        read.add(model.stored_name("lm_head.weight"))  # some writers store a tied one too
+        self.foreign = model.foreign_modules(n for n in model.files.entries if n not in read)
+        self._notes: dict[str, list[str]] = {}
+
+    @abstractmethod
+    def write(self, path: Path, progress: Progress) -> None:
+        """`path` is an empty folder, or the name for the `one_file`."""
+
+    @abstractmethod
+    def run(self, path: Path, threads: int) -> Trial:
+        """Run what was written in its own runtime, or raise `NotRun`."""
+
+    @property
+    def notes(self) -> list[str]:
+        """Each way in which the export differs from the checkpoint."""
+        return [f"{_some(at)}: {text}" if at else text for text, at in self._notes.items()]
+
+    def note(self, text: str, layer: Projection | None = None) -> None:
+        self._notes.setdefault(text, []).extend([layer.name] if layer else [])
+
+    def note_float_inputs(self, layer: Projection, instead: str) -> None:
+        if (scheme := self.schemes.get(layer)) and scheme.activations:
+            self.note(f"the {scheme.activations} rounding of activations is lost. {instead}", layer)
+
+    def note_kv_scales(self) -> None:
+        if self.model.quantization.kv_scales:
+            self.note("The scales for an FP8 KV cache are left out, so the cache is float.")
+
+    def note_foreign(self) -> None:
+        if self.foreign:
+            self.note(
+                f"Only the language model is exported, without {self.foreign[0]} or the like."
+            )
+
+    def refuse_permuted(self, name: str) -> None:
+        if permuted := [p.name for p in self.projections if self.model.permuted(p)]:
+            raise QuantkitError(
+                f"The g_idx of {_some(permuted)} permutes the groups (desc_act), and {name} holds "
+                "only groups of neighbours. Use --format onnx or dense, or run `quantkit quantize` "
+                "on the float model."
+            )
