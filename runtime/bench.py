@@ -51,6 +51,9 @@ class Report:
     request_latency_ms: Percentiles
     kv_utilization: float  # of the slots in held blocks, over all steps, those with a token
     preemptions: int
+    drafted_tokens: int
+    accepted_tokens: int
+    acceptance_rate: float
 
 
 def _percentiles(seconds: list[float]) -> Percentiles:
@@ -108,4 +111,7 @@ def measure(engine: Engine, load: Load, progress: Progress = silent) -> Report:
         request_latency_ms=_percentiles(whole),
         kv_utilization=1 - counts.empty_slots / counts.held_slots,
         preemptions=counts.swapped + counts.dropped,
+        drafted_tokens=counts.drafted_tokens,
+        accepted_tokens=counts.accepted_tokens,
+        acceptance_rate=counts.acceptance_rate,
     )

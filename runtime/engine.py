@@ -17,6 +17,7 @@ from quantkit.runtime.blocks import BlockPool
 from quantkit.runtime.jobs import Choice, Job
 from quantkit.runtime.params import SamplingParams, with_defaults
 from quantkit.runtime.scheduler import Scheduler
+from quantkit.runtime.speculation.speculator import Speculator
 from quantkit.runtime.worker import Worker
 
 Prompt = str | Sequence[int]
@@ -64,7 +65,9 @@ class Engine:
         context: int,
         max_requests: int,
         idle_blocks: int | None,
+        speculator: Speculator | None,
     ) -> None:
+        self.speculator = speculator
         self.worker, self.tokenizer, self.defaults = worker, tokenizer, defaults
         self.vocabulary, self.context, self.max_requests = vocabulary, context, max_requests
         self.failure: EngineStoppedError | None = None
@@ -145,6 +148,10 @@ class Engine:
             raise
         return changed
 
+    def forget(self) -> None:
+        """Empty the prefix cache and the counts of an idle engine."""
+        self.scheduler = self._new_scheduler()
+
     def _read_inbox(self, changed: list[Job]) -> None:
         while self._inbox:
             job, start = self._inbox.popleft()
@@ -160,7 +167,10 @@ class Engine:
 
     def _run(self, changed: list[Job]) -> None:
         plan = self.scheduler.plan()
-        result = self.worker.run(plan.swaps, plan.chunks, [c.sampler for c in plan.tracks])
+        if self.speculator:
+            result = self.speculator.run(plan, self.scheduler)
+        else:
+            result = self.worker.run(plan.swaps, plan.chunks, [c.sampler for c in plan.tracks])
         broken = {c.job for c, picks in zip(plan.tracks, result, strict=True) if picks is None}
         new_tokens = [
             choice.advance(picks) if picks and choice.job not in broken else []

@@ -73,9 +73,20 @@ class LLM:
         kv_memory: int | str | None = None,
         max_model_len: int | None = None,
         max_requests: int | None = None,
+        speculate: str | Path | None = None,
+        adapter: str | Path | None = None,
     ) -> None:
         setup = Setup(
-            model, revision, device, threads, kv_cache, kv_memory, max_model_len, max_requests
+            model,
+            revision=revision,
+            device=device,
+            threads=threads,
+            kv_cache=kv_cache,
+            kv_memory=kv_memory,
+            max_model_len=max_model_len,
+            max_requests=max_requests,
+            speculate=speculate,
+            adapter=adapter,
         )
         self._driver = Driver(setup.start())
 

@@ -81,8 +81,8 @@ class Counts:
     empty_slots: int = 0  # of those, the ones that held no token
 
     @property
-    def acceptance(self) -> float | None:
-        return self.accepted_tokens / self.drafted_tokens if self.drafted_tokens else None
+    def acceptance_rate(self) -> float:
+        return self.accepted_tokens / max(self.drafted_tokens, 1)
 
 
 class Scheduler(Generic[T]):

@@ -7,9 +7,12 @@ from functools import cached_property
 from numbers import Integral
 from pathlib import Path
 
+import torch
+
 from quantkit.errors import QuantkitError
-from quantkit.kernels.backend import MAX_STEP_TOKENS
+from quantkit.kernels.backend import MAX_STEP_TOKENS, Backend
 from quantkit.kernels.select import open_backend
+from quantkit.models.adapter import open_model
 from quantkit.models.model import Model
 from quantkit.models.ops import BLOCK_TOKENS
 from quantkit.models.tokenizer import Tokenizer
@@ -17,6 +20,10 @@ from quantkit.runtime.engine import Engine
 from quantkit.runtime.memory import free_memory, parse_size
 from quantkit.runtime.params import SamplingParams, check_number, read_defaults
 from quantkit.runtime.scheduler import blocks_for
+from quantkit.runtime.speculation.loading import find_proposer
+from quantkit.runtime.speculation.policy import FIRST_TRIAL_STEPS
+from quantkit.runtime.speculation.proposer import Learned
+from quantkit.runtime.speculation.speculator import Speculator
 from quantkit.runtime.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -24,8 +31,29 @@ logger = logging.getLogger(__name__)
 DEFAULT_REQUESTS = 64
 MOST_REQUESTS = MAX_STEP_TOKENS // 2  # so that prompts keep half of a step
 # A pool that the user did not size grows by at most this for the sake of cached prefixes.
-IDLE_BYTES = 128_000_000
+IDLE_BYTES = 96_000_000
 SWAP_BYTES = 2_000_000_000  # the swap pool is half the KV pool, and at most this
+GPU_SHARE = 0.9  # of a GPU's free memory, what a pool that the user did not size takes
+
+
+def _audition(engine: Engine) -> None:
+    """Try the proposer on a few tokens, so that no request pays to find out that it is useless."""
+    ids = engine.tokenizer.encode("Here is a short guide to")[: engine.context - 1]
+    prompt = [token % engine.vocabulary for token in ids]
+    # The first token and the last take no guess.
+    params = SamplingParams(max_tokens=FIRST_TRIAL_STEPS + 2, temperature=0, ignore_eos=True)
+    engine.submit(job := engine.prepare([(prompt, params)]))
+    while not job.news:
+        engine.step()
+    if engine.failure:
+        raise engine.failure
+    counts = engine.scheduler.counts
+    engine.forget()
+    if counts.drafted_tokens >= FIRST_TRIAL_STEPS and not counts.accepted_tokens:
+        logger.warning(
+            "The proposer guessed no token of a short sample, so it may be of no use to this "
+            "model. It will be tried now and then, and used if it pays."
+        )
 
 
 @dataclass(frozen=True)
@@ -40,6 +68,8 @@ class Setup:
     kv_memory: int | str | None = None
     max_model_len: int | None = None
     max_requests: int | None = None
+    speculate: str | Path | None = None
+    adapter: str | Path | None = None
 
     def __post_init__(self) -> None:
         for option, low, high in (
@@ -54,7 +84,7 @@ class Setup:
 
     @cached_property
     def model(self) -> Model:
-        return Model(self.name, self.revision, context=self.max_model_len)
+        return open_model(self.name, self.revision, self.max_model_len, self.adapter)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -67,14 +97,24 @@ class Setup:
     def start(self) -> Engine:
         spec, tokenizer, defaults = self.model.spec, self.tokenizer, self.defaults
         max_requests = self.max_requests or DEFAULT_REQUESTS
+        named = self.speculate
+        loader = None if named is None else find_proposer(named, self.model, tokenizer)
         backend = open_backend(self.model, self.device, self.threads, self.kv_cache)
-        block_bytes = backend.block_bytes
-        idle_blocks = IDLE_BYTES // block_bytes if self.kv_memory is None else None
-        blocks = self._pool_blocks(block_bytes, max_requests * blocks_for(spec.context))
+        proposer = loader(lambda draft: self._open_beside(backend, draft)) if loader else None
+        learned = proposer if isinstance(proposer, Learned) else None
+        block_bytes = backend.block_bytes + (learned.block_bytes if learned else 0)
+        on_cpu = backend.device.type == "cpu"
+        idle_blocks = IDLE_BYTES // block_bytes if self.kv_memory is None and on_cpu else None
+        usable = max_requests * blocks_for(spec.context) * block_bytes
+        blocks = self._pool_blocks(backend.device, block_bytes, usable)
         pool = f"{blocks * block_bytes / 1e6:,.0f} MB"
         try:
             worker = Worker(backend, blocks, min(blocks // 2, SWAP_BYTES // block_bytes))
-        except RuntimeError:  # how torch reports a failed allocation
+            if learned:
+                learned.allocate(worker)
+        except RuntimeError as error:  # how torch reports a failed allocation
+            if not (on_cpu or isinstance(error, torch.OutOfMemoryError)):
+                raise
             raise QuantkitError(
                 f"There is no room for a KV pool of {pool}. Give a smaller --kv-memory."
             ) from None
@@ -92,7 +132,9 @@ class Setup:
                 "shorter texts better, give --max-model-len %d.",
                 rope.short_context,
             )
-        return Engine(
+        if proposer:
+            logger.info("Speculating with %s.", proposer.name)
+        engine = Engine(
             worker,
             tokenizer,
             defaults,
@@ -100,19 +142,27 @@ class Setup:
             context=context,
             max_requests=max_requests,
             idle_blocks=idle_blocks,
+            speculator=Speculator(worker, proposer, context) if proposer else None,
         )
+        if learned:
+            _audition(engine)
+        return engine
 
-    def _pool_blocks(self, block_bytes: int, usable: int) -> int:
-        """`usable` is the most blocks that running requests could ever hold."""
-        free = free_memory()
+    def _open_beside(self, backend: Backend, draft: Model) -> Backend:
+        kv_cache = "auto" if self.kv_cache == "fp8" else self.kv_cache  # it may have no scales
+        return open_backend(draft, str(backend.device), self.threads, kv_cache)
+
+    def _pool_blocks(self, device: torch.device, block_bytes: int, usable: int) -> int:
+        """`usable` is the most bytes that running requests could ever hold."""
+        on_cpu = device.type == "cpu"
+        free = free_memory() if on_cpu else torch.cuda.mem_get_info(device)[0]
         if self.kv_memory is None:
-            size = min(free // 2, usable * block_bytes + IDLE_BYTES)
+            size = min(free // 2, usable + IDLE_BYTES) if on_cpu else int(free * GPU_SHARE)
         elif (size := parse_size(self.kv_memory)) > free:
-            logger.warning(
-                "--kv-memory is more than the %.0f MB that are free. If the pool fills, the "
-                "system may kill this process.",
-                free / 1e6,
-            )
+            excess = f"--kv-memory is more than the {free / 1e6:.0f} MB that are free"
+            if not on_cpu:
+                raise QuantkitError(f"{excess} on {device}. Give less, or leave it out.")
+            logger.warning("%s. If the pool fills, the system may kill this process.", excess)
         if size < block_bytes:
             raise QuantkitError(
                 f"A KV pool of {size:,} bytes is too small: one block of {BLOCK_TOKENS} tokens "

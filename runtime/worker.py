@@ -7,13 +7,15 @@ from torch import Tensor
 
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, Backend
 from quantkit.models.ops import Chunk
+from quantkit.runtime.device_sampling import pick_on_device
+from quantkit.runtime.params import SamplingParams
 from quantkit.runtime.sampling import Ask, NotFiniteError, Pick, Sampler, pick
 from quantkit.runtime.scheduler import Swap
 
 # For each chunk, a pick for each of its outputs, up to the first that differs from its guess; or
 # None if its logits were not finite.
 StepResult = list[list[Pick] | None]
-_NOTHING = Pick(None, None)
+_ANY = Ask(SamplingParams(), None, None)  # for a row whose pick is not used
 
 
 def _spare(pool: Tensor, slots: int) -> Tensor:
@@ -27,17 +29,27 @@ def _copy(to: Tensor, source: Tensor) -> None:
         to.numpy()[:] = source.numpy()  # torch's copy would wake its threads
 
 
-def _on_host(logits: Tensor, asks: Sequence[Ask | None]) -> Callable[[int], Pick | None]:
+def _on_host(logits: Tensor, asks: Sequence[Ask]) -> Callable[[int], Pick | None]:
     """Picks on demand, since the rows after a rejected guess need none."""
     rows = logits.cpu().numpy()
 
     def pick_row(row: int) -> Pick | None:
         try:
-            return pick(rows[row], ask) if (ask := asks[row]) else _NOTHING
+            return pick(rows[row], asks[row])
         except NotFiniteError:
             return None
 
     return pick_row
+
+
+def _on_device(logits: Tensor, asks: Sequence[Ask]) -> Callable[[int], Pick | None]:
+    """Only the rows that may need a residual come to the host, where the verifier is."""
+    picks = pick_on_device(logits, asks)
+    drawn = [row for row, ask in enumerate(asks) if ask.guess and ask.guess.source]
+    if not drawn:
+        return picks.__getitem__
+    verified = _on_host(logits[drawn], [asks[row] for row in drawn])
+    return lambda row: verified(drawn.index(row)) if row in drawn else picks[row]
 
 
 class Worker:
@@ -45,6 +57,7 @@ class Worker:
         self.backend = backend
         self.pool = backend.allocate(blocks)
         self.swap = _spare(self.pool, swap_slots)
+        self._picker = _on_host if backend.device.type == "cpu" else _on_device
         self._swapped = [(self.pool, self.swap)]
 
     def swap_too(self, pool: Tensor) -> None:
@@ -80,13 +93,15 @@ class Worker:
             part = slice(first, first + MAX_LOGIT_ROWS)
             logits = self.backend.logits(hidden if len(rows) <= MAX_LOGIT_ROWS else hidden[part])
             asks = [samplers[i].ask(position) for i, position in rows[part]]
-            pick_row = _on_host(logits, asks)
+            pick_row = self._picker(logits, [ask or _ANY for ask in asks])
             for row, (i, _) in enumerate(rows[part]):
                 if i == ended or (picks := result[i]) is None:
                     continue
-                if picked := pick_row(row):
+                if (ask := asks[row]) is None:
+                    picks.append(Pick(None, None))
+                elif picked := pick_row(row):
                     picks.append(picked)
-                    if (ask := asks[row]) and ask.guess and ask.guess.token != picked.token:
+                    if ask.guess and ask.guess.token != picked.token:
                         ended = i
                 elif picks and picks[-1].token is not None:
                     ended = i  # the answer may stop before this row. If not, it fails next step.

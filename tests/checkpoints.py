@@ -1,6 +1,7 @@
 """Looking into checkpoint folders without quantkit's own readers."""
 
 import json
+import shutil
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -23,6 +24,22 @@ def rewrite(folder, change):
 
 def config(folder):
     return json.loads((folder / "config.json").read_text())
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def with_kv_scales(source, folder, scale):
+    shutil.copytree(source, folder)
+    names = [f"model.layers.{i}.self_attn.{side}_scale" for i in range(2) for side in "kv"]
+    scales = {name: torch.tensor([scale]) for name in names}
+    save_file(load_file(source / "model.safetensors") | scales, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()).get("quantization_config", {})
+    config["quant_method"] = "compressed-tensors"
+    config["kv_cache_scheme"] = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+    edit_json(folder / "config.json", quantization_config=config)
+    return folder
 
 
 def logits(folder):

@@ -39,6 +39,8 @@ def _show(report: "Report") -> None:
         if percentiles:
             table.add_row(label, *(f"{value:,.1f}" for value in percentiles.values()))
     stdout.print(table)
+    if report.drafted_tokens:
+        stdout.print(f"\n{report.acceptance_rate:.1%} of {report.drafted_tokens:,} drafts accepted")
 
 
 @click.command("bench", context_settings={"show_default": True})

@@ -92,12 +92,17 @@ def command(
     else:
         ids = setup.tokenizer.encode(prompt)
     check_length(len(ids), params, setup.model.spec.context)  # before the weights load
-    result = answer(Driver(setup.start()), ids, params, chat=chat, show=not as_json)
+    engine = setup.start()
+    result = answer(Driver(engine), ids, params, chat=chat, show=not as_json)
+    counts = engine.scheduler.counts
     if as_json:
-        print_json(vars(result))
+        drafting = ("drafted_tokens", "accepted_tokens", "acceptance_rate")
+        print_json(vars(result) | {name: getattr(counts, name) for name in drafting})
         return
     count = len(result.token_ids)
     note = f"{count} tokens, {result.tokens_per_second:.1f} a second." if count > 1 else "1 token."
+    if engine.speculator:
+        note += f" {counts.accepted_tokens} of {counts.drafted_tokens} drafted tokens accepted."
     if result.finish_reason == "length":
         note += f" Cut short by {'--max-tokens' if count == max_tokens else 'the context'}."
     stderr.print(note, style="dim", soft_wrap=True)

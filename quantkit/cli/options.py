@@ -27,7 +27,12 @@ revision_option = _group(
 
 backend_options = _group(
     revision_option,
-    click.option("--device", default="auto", show_default=True, help="Where the model runs."),
+    click.option(
+        "--device",
+        default="auto",
+        show_default=True,
+        help="auto, cpu, cuda or cuda:N. auto takes a GPU if there is one.",
+    ),
     click.option(
         "--threads",
         type=click.IntRange(min=1),
@@ -48,7 +53,8 @@ engine_options = _group(
     click.option(
         "--kv-memory",
         metavar="SIZE",
-        help="Size of the KV pool, such as 700MB.  [default: up to half the free memory]",
+        help="Size of the KV pool, such as 700MB.  "
+        "[default: up to half the free memory; on a GPU, 90%]",
     ),
     click.option(
         "--max-model-len",
@@ -62,6 +68,13 @@ engine_options = _group(
         metavar="N",
         help="Most requests that run at once. Others wait.  [default: 64]",
     ),
+    click.option(
+        "--speculate",
+        metavar="ngram|PATH",
+        help="Guess tokens ahead for speed, with no change to answers: by looking them up in the "
+        "prompt, or with a smaller model or heads from train-draft.",
+    ),
+    click.option("--adapter", metavar="DIR", help="A LoRA adapter to run beside the weights."),
 )
 
 sampling_options = _group(

@@ -26,6 +26,7 @@ class _SchedulerCollector(Collector):
             ("kv_blocks_cached", "Free blocks that still hold a prefix.", pool.idle),
             ("kv_cache_usage_ratio", "Used blocks over all blocks.", pool.held / pool.size),
             ("swap_blocks_used", "Blocks in the swap pool.", scheduler.swap.held),
+            ("draft_acceptance_ratio", "Accepted over drafted tokens.", counts.acceptance_rate),
         ):
             yield GaugeMetricFamily(f"quantkit_{name}", meaning, value)
         for name, meaning, value in (
@@ -33,6 +34,8 @@ class _SchedulerCollector(Collector):
             ("prompt_tokens", "Prompt tokens, cached or not.", counts.prompt_tokens),
             ("prefix_cache_hit_tokens", "Prompt tokens found cached.", counts.cached_tokens),
             ("generated_tokens", "Tokens generated.", counts.generated_tokens),
+            ("drafted_tokens", "Guessed tokens that a step verified.", counts.drafted_tokens),
+            ("accepted_tokens", "Drafted tokens that saved a step.", counts.accepted_tokens),
             ("kv_slot_steps", "Token slots of used blocks, summed over steps.", counts.held_slots),
             ("kv_empty_slot_steps", "Of those, the slots with no token.", counts.empty_slots),
         ):

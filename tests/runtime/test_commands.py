@@ -38,6 +38,16 @@ def test_generate_prints_only_the_answer_or_one_json_object(tiny):
     assert report["tokens_per_second"] > 0
 
 
+def test_generate_reports_how_its_drafts_fared(tiny):
+    line = ("generate", tiny(), "Hi", "--max-tokens", "20", "--json")
+    plain = json.loads(run(*line).stdout)
+    result = run(*line, "--speculate", str(tiny()))
+    report = json.loads(result.stdout)
+    assert "Speculating with the draft model" in result.stderr
+    assert (report["token_ids"], plain["drafted_tokens"]) == (plain["token_ids"], 0)
+    assert 0 < report["acceptance_rate"] == report["accepted_tokens"] / report["drafted_tokens"]
+
+
 def test_chat_remembers_until_it_is_cleared(tiny):
     llm, system = LLM(tiny(), threads=1), {"role": "system", "content": "Be brief"}
     first = llm.chat([system, user("Hi")], GREEDY)[0].text

@@ -1,6 +1,5 @@
 """Whole requests through the engine, on the C++ kernels."""
 
-import json
 import shutil
 import subprocess
 import sys
@@ -10,44 +9,19 @@ from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from checkpoints import edit_json, with_kv_scales
+from drafting import engine_of, load
 from tiny import VOCABULARY, random_tokens, save_tiny, transformers_logits
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import quantkit
-from quantkit import LLM, QuantkitError, SamplingParams
+from quantkit import QuantkitError, SamplingParams
 from quantkit.kernels.backend import MAX_LOGIT_ROWS
 from quantkit.runtime import memory, worker
 
 GREEDY = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True)
 SEEDED = SamplingParams(max_tokens=40, seed=0, ignore_eos=True, frequency_penalty=0.5, logprobs=2)
 PROMPTS = [random_tokens(length, length) for length in (33, 17, 16, 15, 70, 1)]
-
-
-def engine_of(llm):
-    return llm._driver.engine
-
-
-def load(folder, blocks=None, threads=1, **options):
-    if blocks:
-        options["kv_memory"] = blocks * engine_of(load(folder, **options)).worker.pool.shape[1]
-    return LLM(folder, threads=threads, **options)
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def with_kv_scales(source, folder, scale):
-    shutil.copytree(source, folder)
-    names = [f"model.layers.{i}.self_attn.{side}_scale" for i in range(2) for side in "kv"]
-    scales = {name: torch.tensor([scale]) for name in names}
-    save_file(load_file(source / "model.safetensors") | scales, folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text()).get("quantization_config", {})
-    config["quant_method"] = "compressed-tensors"
-    config["kv_cache_scheme"] = {"num_bits": 8, "type": "float", "strategy": "tensor"}
-    edit_json(folder / "config.json", quantization_config=config)
-    return folder
 
 
 @pytest.fixture(scope="module")

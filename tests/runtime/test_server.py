@@ -14,6 +14,7 @@ from contextlib import contextmanager
 import httpx
 import openai
 import pytest
+from drafting import Scripted
 from prometheus_client.parser import text_string_to_metric_families
 from tiny import VOCABULARY, random_tokens, transformers_logits
 
@@ -316,6 +317,21 @@ def test_metrics_count_what_was_served(served):
     assert grown["time_between_tokens_seconds_count"] == 8
     assert grown["kv_slot_steps_total"] == 10 * 48
     assert grown["kv_empty_slot_steps_total"] == 2 * (8 + 7 + 6 + 5 + 4)
+
+
+def test_metrics_and_usage_follow_speculation(tiny):
+    with running(tiny(), speculate="ngram") as served:
+        served.engine.speculator.policy = Scripted(4)
+        # From 7, 7 it guesses four more: first rightly, then where the penalty has won.
+        options = {"logit_bias": {7: 100, 8: 75}, "frequency_penalty": 2, "temperature": 0}
+        reply = served.complete(
+            [7, 7], max_tokens=50, extra_body={"stop_token_ids": [8]}, **options
+        )
+        metrics = served.metrics()
+    tokens, accepted = reply.usage.completion_tokens, metrics["accepted_tokens_total"]
+    assert tokens == metrics["generated_tokens_total"] == metrics["steps_total"] + accepted
+    assert metrics["time_between_tokens_seconds_count"] == tokens - 1
+    assert 0 < metrics["draft_acceptance_ratio"] == accepted / metrics["drafted_tokens_total"] < 1
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -1,0 +1,128 @@
+"""Print the table of docs/speculation.md: each proposer against the same engine without one.
+
+Answers are greedy. The two engines take turns, so that a machine whose speed drifts is fair to
+both, and the script fails if their tokens ever differ. One client is timed from its first token to
+its last. Several are timed from start to end, with their prompts.
+"""
+
+import argparse
+import json
+import shutil
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from quantkit import SamplingParams
+from quantkit.runtime.engine import Engine
+from quantkit.runtime.startup import Setup
+
+TURN_SECONDS = 0.5
+
+
+@dataclass
+class Run:
+    """Prompts that are sent to an engine together."""
+
+    engine: Engine
+    prompts: list[list[int]]
+    params: SamplingParams
+    seconds: float = 0.0
+    answers: list[list[int]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._job = self.engine.prepare([(prompt, self.params) for prompt in self.prompts])
+        self.engine.submit(self._job)
+        self._before = self.engine.scheduler.counts.generated_tokens
+        while len(self.prompts) == 1 and not self.tokens:
+            self.engine.step()
+
+    @property
+    def tokens(self) -> int:
+        return self.engine.scheduler.counts.generated_tokens - self._before
+
+    def take_turn(self) -> None:
+        started, news = time.perf_counter(), self._job.news
+        while len(news) < len(self.prompts) and time.perf_counter() - started < TURN_SECONDS:
+            self.engine.step()
+        self.seconds += time.perf_counter() - started
+        if len(news) == len(self.prompts):
+            self.answers = [each.token_ids for each in sorted(news, key=lambda each: each.index)]
+
+
+def compare(engines: list[Engine], batches: list[list[list[int]]], params: SamplingParams) -> str:
+    """The figures of a row, for the plain engine and the speculating one."""
+    for engine in engines:
+        engine.forget()
+    tokens, seconds = 0, [0.0, 0.0]
+    for batch in batches:
+        runs = [Run(engine, batch, params) for engine in engines]
+        while going := [run for run in runs if not run.answers]:
+            min(going, key=lambda run: run.tokens).take_turn()
+        if runs[0].answers != runs[1].answers:
+            raise SystemExit("Speculation changed an answer.")
+        tokens += runs[0].tokens - (len(batch) == 1)
+        seconds = [total + run.seconds for total, run in zip(seconds, runs, strict=True)]
+    counts = engines[1].scheduler.counts
+    return (
+        f"{tokens / seconds[0]:.1f} | {tokens / seconds[1]:.1f} | {seconds[0] / seconds[1]:.2f} | "
+        f"{counts.accepted_tokens} of {counts.drafted_tokens}"
+    )
+
+
+def scramble(draft: str, folder: Path) -> Path:
+    """A copy that costs as much to run and guesses nothing: its tokens have changed embeddings."""
+    model = Setup(draft).model
+    table = model.stored_name(f"{model.spec.embedding.tokens.name}.weight")
+    shutil.copytree(model.source.folder, folder)
+    for shard in folder.glob("*.safetensors"):
+        if table in (tensors := load_file(shard)):
+            tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+            tensors[table] = torch.roll(tensors[table], 1000, 0)
+            save_file(tensors, shard, {"format": "pt"})
+    return folder
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("speculate", nargs="+", help="values of --speculate, or useless:DRAFT")
+    parser.add_argument(
+        "--prompts", type=Path, required=True, help='JSON lines with a "prompt" and any "kind"'
+    )
+    parser.add_argument("--kind", help="take only the prompts of this kind")
+    parser.add_argument("--clients", type=int, nargs="+", default=[1])
+    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--threads", type=int)
+    options = parser.parse_args()
+
+    lines = options.prompts.read_text(encoding="utf-8").splitlines()
+    rows = [json.loads(line) for line in lines if line.strip()]
+    texts = [row["prompt"] for row in rows if options.kind in (None, row.get("kind"))]
+    if not texts:
+        raise SystemExit(f"{options.prompts} has no such prompts.")
+    plain = Setup(options.model, threads=options.threads).start()
+    prompts = [plain.tokenizer.encode_chat([{"role": "user", "content": text}]) for text in texts]
+    params = SamplingParams(max_tokens=options.max_tokens, temperature=0)
+    print("| Proposer | Clients | Plain, tokens/s | With it | Speed-up | Drafts accepted |")
+    print("|---|---:|---:|---:|---:|---:|")
+    for name in options.speculate:
+        with tempfile.TemporaryDirectory() as scratch:
+            draft = name.removeprefix("useless:")
+            speculate = name if draft == name else scramble(draft, Path(scratch) / "useless")
+            engine = Setup(options.model, threads=options.threads, speculate=speculate).start()
+            for clients in options.clients:
+                batches = [
+                    [prompts[(first + i) % len(prompts)] for i in range(clients)]
+                    for first in range(0, len(prompts), clients)
+                ]
+                figures = compare([plain, engine], batches, params)
+                print(f"| {name} | {clients} | {figures} |", flush=True)
+            del engine
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,180 @@
+"""Proposers that attend: a draft model, and an EAGLE head.
+
+The model's block table indexes their cache too, so a shared prefix is drafted over once. That cache
+is filled only when a guess is wanted, so prompts, and steps that do not draft, pay nothing for it.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, Backend, output_rows
+from quantkit.models.ops import BLOCK_TOKENS, Chunk
+from quantkit.models.spec import ModelSpec
+from quantkit.runtime.filters import Ids
+from quantkit.runtime.jobs import Choice
+from quantkit.runtime.scheduler import StepPlan, blocks_for
+from quantkit.runtime.speculation.proposer import Learned, indexable
+from quantkit.runtime.speculation.verifier import Guess
+from quantkit.runtime.worker import StepResult, Worker
+
+
+class Draft(Learned):
+    """A smaller model with the same tokenizer."""
+
+    def __init__(self, name: str, backend: Backend, spec: ModelSpec, shortlist: Ids) -> None:
+        self.name, self.shortlist, self.block_bytes = name, shortlist, backend.block_bytes
+        self._backend, self._spec = backend, spec
+        # For each block, how many of its first slots hold what its present tokens call for. It is
+        # kept by block, so sharing, swapping and preemption need no other record.
+        self._filled = bytearray()
+        self._written: dict[Choice, int] = {}  # in this step; right as far as the guesses stand
+
+    def allocate(self, worker: Worker) -> None:
+        pool = self._backend.allocate(len(worker.pool))
+        if pool.is_cuda:  # a window may leave blocks unwritten, and the CPU's start as zeros
+            pool.zero_()
+        self._filled = bytearray(len(worker.pool))
+
+    def room(self, choice: Choice) -> int:
+        return self._spec.context + 1 - len(choice.tokens)
+
+    def lag(self, choice: Choice) -> int:
+        return choice.computed - self._first_missing(choice)
+
+    def guess(self, choices: Sequence[Choice], depth: int) -> list[Guess | None]:
+        chunks = self._go_on(choices, depth) if depth else self._catch_up(choices)
+        ready = [choice for choice, chunk in chunks.items() if chunk.outputs]
+        guesses = self._read(self._backend, self._run(chunks, depth), ready)
+        made = dict(zip(ready, guesses, strict=True))
+        return [made.get(choice) for choice in choices]
+
+    def rehearse(self, rows: int) -> None:
+        backend, spec = self._backend, self._spec
+        features = torch.ones(rows, spec.width, device=backend.device) if spec.intake else None
+        backend.logits(
+            backend.forward([Chunk([0], 0, [0])] * rows, features)[:MAX_LOGIT_ROWS]
+        ).cpu()
+
+    def prepare(self, plan: StepPlan[Choice]) -> None:
+        self._written = {}
+        for swap in plan.swaps:  # it is cheap to fill again, so it is not swapped
+            if not swap.out:
+                self._filled[swap.block] = 0
+
+    def settle(self, plan: StepPlan[Choice], hidden: Tensor, result: StepResult) -> None:
+        for choice, chunk, picks in zip(plan.tracks, plan.chunks, result, strict=True):
+            for i in range(blocks_for(chunk.start), blocks_for(chunk.start + len(chunk.tokens))):
+                self._filled[chunk.blocks[i]] = 0  # the model has begun this block anew
+            if choice in self._written and picks:
+                stop = min(self._written[choice], chunk.start + len(picks))
+                self._mark(chunk.blocks, chunk.start, stop)
+
+    def _first_block(self, choice: Choice) -> int:
+        """The first that a guess depends on."""
+        return 0
+
+    def _first_missing(self, choice: Choice) -> int:
+        filled, blocks = self._filled, choice.blocks
+        for i in range(self._first_block(choice), len(blocks)):
+            if filled[blocks[i]] < BLOCK_TOKENS:
+                return min(i * BLOCK_TOKENS + filled[blocks[i]], choice.computed)
+        return choice.computed
+
+    def _mark(self, blocks: Sequence[int], start: int, stop: int) -> None:
+        for i in range(start // BLOCK_TOKENS, blocks_for(stop)):
+            count = min(stop - i * BLOCK_TOKENS, BLOCK_TOKENS)
+            self._filled[blocks[i]] = max(self._filled[blocks[i]], count)
+
+    def _catch_up(self, choices: Sequence[Choice]) -> dict[Choice, Chunk]:
+        """A long prompt takes several steps, so that it holds up no stream for long."""
+        chunks, budget = {}, MAX_STEP_TOKENS
+        for choice in choices:
+            start = self._first_missing(choice)
+            stop = min(len(choice.tokens), start + budget)
+            if stop > start:
+                outputs = int(stop == len(choice.tokens))
+                chunks[choice] = Chunk(choice.tokens[start:stop], start, choice.blocks, outputs)
+                self._mark(choice.blocks, start, min(stop, choice.computed))
+                budget -= stop - start
+                if outputs:
+                    self._written[choice] = stop
+        return chunks
+
+    def _go_on(self, choices: Sequence[Choice], depth: int) -> dict[Choice, Chunk]:
+        return {
+            choice: Chunk(
+                [choice.sampler.guesses[-1].token], choice.computed + depth, choice.blocks
+            )
+            for choice in choices
+        }
+
+    def _run(self, chunks: dict[Choice, Chunk], depth: int) -> Tensor:
+        known, runs = self._spec.vocabulary, []
+        for choice, chunk in chunks.items():
+            if depth:
+                self._written[choice] += 1
+            if max(chunk.tokens) >= known:  # the model's table is padded further than this one
+                chunk = replace(chunk, tokens=[token * (token < known) for token in chunk.tokens])
+            runs.append(chunk)
+        return self._backend.forward(runs)
+
+
+def _slots(blocks: Sequence[int], positions: Iterable[int]) -> list[int]:
+    """Rows of the features. Before position 0 comes the last of all, which is zero."""
+    size = BLOCK_TOKENS
+    return [blocks[p // size] * size + p % size if p >= 0 else -1 for p in positions]
+
+
+class Eagle(Draft):
+    """Its entry for a token is made from that token and the model's features one position before.
+
+    So it depends on no later token, and holds for all who share its block. The features are kept
+    by block as well, since they cannot be had again without running the model.
+    """
+
+    def __init__(self, backend: Backend, spec: ModelSpec, shortlist: Ids) -> None:
+        super().__init__("an EAGLE head", backend, spec, shortlist)
+        self.block_bytes += BLOCK_TOKENS * spec.width * 4
+        self._window = spec.attentions[0].window or spec.context
+        # Its own last hidden states, which stand in for features that the model has not made yet.
+        self._hidden = torch.empty(0)
+        self._rows: dict[Choice, int] = {}
+
+    def allocate(self, worker: Worker) -> None:
+        super().allocate(worker)
+        slots = len(worker.pool) * BLOCK_TOKENS
+        features = torch.empty(slots + 1, self._spec.width, device=self._backend.device)
+        features[-1] = 0
+        worker.swap_too(features[:-1].view(len(worker.pool), -1))
+        self._features = indexable(features)
+
+    def forward(self, worker: Worker, plan: StepPlan[Choice]) -> Tensor:
+        whole, slots = [], []
+        for chunk in plan.chunks:
+            count = len(chunk.tokens)
+            whole.append(chunk if chunk.outputs == count else replace(chunk, outputs=count))
+            slots += _slots(chunk.blocks, range(chunk.start, chunk.start + count))
+        hidden = worker.backend.forward(whole)
+        self._features[slots] = rows = indexable(hidden)
+        return hidden if whole == plan.chunks else torch.as_tensor(rows[output_rows(plan.chunks)])
+
+    def _first_block(self, choice: Choice) -> int:
+        # With one layer, an entry does not depend on those before it, so older ones can be missing.
+        return max(len(choice.tokens) - self._window, 0) // BLOCK_TOKENS
+
+    def _run(self, chunks: dict[Choice, Chunk], depth: int) -> Tensor:
+        if depth:
+            features = indexable(self._hidden)[[self._rows[choice] for choice in chunks]]
+        else:
+            slots = []
+            for chunk in chunks.values():
+                before = chunk.start - 1
+                slots += _slots(chunk.blocks, range(before, before + len(chunk.tokens)))
+            features = self._features[slots]
+        self._hidden = self._backend.forward([*chunks.values()], torch.as_tensor(features))
+        ready = (choice for choice, chunk in chunks.items() if chunk.outputs)
+        self._rows = {choice: row for row, choice in enumerate(ready)}
+        return self._hidden

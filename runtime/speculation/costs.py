@@ -1,0 +1,57 @@
+"""What a pass costs by its rows: timed at start-up, and corrected as the engine runs."""
+
+import math
+from collections.abc import Callable, Mapping
+from time import perf_counter
+
+import numpy as np
+
+from quantkit.kernels.backend import MAX_STEP_TOKENS
+
+_KNOTS = np.array([*range(1, 9), 10, 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 256, MAX_STEP_TOKENS])
+_TIMED = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128, 256)
+
+
+class Curve:
+    """The seconds of a pass by its rows. Kernels work in tiles, so no shape is assumed."""
+
+    def __init__(self, measured: Mapping[int, float]) -> None:
+        rows, seconds = map(list, zip(*sorted(measured.items()), strict=True))
+        # Past the last count measured, it goes on as it did over the second half of them.
+        half = float(np.interp(rows[-1] / 2, rows, seconds))
+        slope = max(seconds[-1] - half, 0) / (rows[-1] / 2)
+        self._knots = np.interp(_KNOTS, rows, seconds)
+        self._knots += slope * np.maximum(_KNOTS - rows[-1], 0)
+        self._tabulate()
+
+    def correct(self, rows: int, seconds: float, beside: int = 0) -> None:
+        """Move towards one timing, taken as a comparison with a pass of `beside` rows.
+
+        Only the rise between the two counts changes. A wider gap says more through the noise.
+        """
+        error = min(max(seconds / self.at[rows], 0.5), 1.5)
+        ramp = ((_KNOTS - beside) / (rows - beside)).clip(0, 1)
+        self._knots *= error ** (ramp * min(0.1 * abs(rows - beside), 0.4))
+        self._tabulate()
+
+    def _tabulate(self) -> None:
+        # More rows never take less time. A count that is timed lower thus lowers those before it.
+        rising = np.minimum.accumulate(self._knots[::-1])[::-1]
+        self.at: list[float] = np.interp(np.arange(MAX_STEP_TOKENS + 1), _KNOTS, rising).tolist()
+
+
+def time_rows(run: Callable[[int], None]) -> Curve:
+    """The best of three rounds, or of two where they are slow."""
+    best: dict[int, float] = {}
+    run(1)
+    begun = perf_counter()
+    for done in range(3):
+        if done == 2 and perf_counter() - begun > 0.5:
+            break
+        for rows in _TIMED:
+            started = perf_counter()
+            run(rows)
+            best[rows] = min(best.get(rows, math.inf), perf_counter() - started)
+            if rows >= 8 and rows == max(best) and best[rows] > 2.5 * best[1]:
+                break  # arithmetic is the limit by now, so the rest is a straight line
+    return Curve(best)

@@ -1,0 +1,73 @@
+"""From the value of `--speculate` to a proposer."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from quantkit.errors import QuantkitError
+from quantkit.kernels.backend import Backend
+from quantkit.models.draft import holds_heads, open_heads, shortlisted
+from quantkit.models.heads import METHODS
+from quantkit.models.model import Model
+from quantkit.models.tokenizer import Tokenizer
+from quantkit.runtime.speculation.cached import Draft, Eagle
+from quantkit.runtime.speculation.lookup import Lookup
+from quantkit.runtime.speculation.medusa import Medusa
+from quantkit.runtime.speculation.proposer import Proposer
+
+# Given a way to put a model on the kernels, it loads the weights.
+Loader = Callable[[Callable[[Model], Backend]], Proposer]
+_HEAD_SHARE = 1 / 8  # a draft model's head, in weights, for each weight of its sublayers
+_SHORTEST_LIST = 8192
+
+
+def find_proposer(name: str | Path, model: Model, tokenizer: Tokenizer) -> Loader:
+    """Whatever is wrong with it shows here, before any weights are loaded."""
+    if name == "ngram":
+        return lambda load: Lookup()
+    if not isinstance(name, str | Path) or name == "":
+        raise QuantkitError(f"speculate is {name!r}. Give ngram, a draft model, or draft heads.")
+    if holds_heads(name):
+        heads = open_heads(name, model)
+        tokens, first = heads.tokens.numpy(), heads.models[0]
+        if heads.method == "eagle":
+            return lambda load: Eagle(load(first), first.spec, tokens)
+        return lambda load: Medusa([*map(load, heads.models)], tokens, first.spec.width)
+    if name in METHODS and not Path(name).is_dir():
+        raise QuantkitError(
+            f"--speculate takes a folder of heads, not their method. Make one with `quantkit "
+            f"train-draft {model.source.name} --method {name} -o FOLDER`."
+        )
+    try:
+        whole = Model(name, context=model.spec.context)
+    except QuantkitError as error:
+        raise QuantkitError(
+            f"--speculate takes ngram, a draft model, or a folder of draft heads. {error}"
+        ) from None
+    _check_tokens(whole, model, tokenizer)
+    draft = shortlisted(whole, torch.tensor(_shortlist(whole, model, tokenizer)))
+    whole.files  # noqa: B018 (reading it downloads and checks them)
+    described = f"the draft model {name}"
+    return lambda load: Draft(described, load(draft), draft.spec, draft.tokens.numpy())
+
+
+def _check_tokens(draft: Model, model: Model, tokenizer: Tokenizer) -> None:
+    """Tables may be padded differently, and either side may have added tokens of its own."""
+    ours, theirs = tokenizer.names(), Tokenizer(draft.source.folder).names()
+    if differing := [i for i in ours.keys() & theirs.keys() if ours[i] != theirs[i]]:
+        i = min(differing)
+        raise QuantkitError(
+            f"{draft.source.name} cannot draft for {model.source.name}, as their tokenizers "
+            f"differ: id {i} is {theirs[i]!r} in the draft and {ours[i]!r} in the model. Use a "
+            "smaller model of the same family, or --speculate ngram."
+        )
+
+
+def _shortlist(draft: Model, model: Model, tokenizer: Tokenizer) -> list[int]:
+    """Tokenizers number their pieces roughly from the commonest, but put special ones anywhere."""
+    spec = draft.spec
+    body = sum(site.inputs * site.outputs for site in spec.sites)
+    count = max(int(body * _HEAD_SHARE) // spec.width, _SHORTEST_LIST)
+    shared = min(spec.vocabulary, model.spec.vocabulary)
+    return sorted(i for i in {*range(count), *tokenizer.eos_ids} if 0 <= i < shared)

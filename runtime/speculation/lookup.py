@@ -1,0 +1,55 @@
+"""Prompt lookup: where the last tokens occurred before, guess what followed them then."""
+
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+from quantkit.runtime.jobs import Choice
+from quantkit.runtime.speculation.proposer import Proposer
+from quantkit.runtime.speculation.verifier import Guess
+
+_LONGEST = 24  # a longer match promises no more
+
+
+def longest_match(text: str) -> tuple[int, int]:
+    """The end and the length of the last of the longest earlier runs that `text` ends with."""
+    end, length, before = 0, 0, len(text) - 1
+    while length < _LONGEST and (at := text.rfind(text[-length - 1 :], 0, before)) >= 0:
+        before = end = at + length + 1
+        length += 1
+        while length < min(end, _LONGEST) and text[end - length - 1] == text[-length - 1]:
+            length += 1
+    return end, length
+
+
+class _History:
+    """A sequence's tokens as the characters of a string, which Python searches at C's speed."""
+
+    def __init__(self) -> None:
+        self.text = ""
+        self.source = 0  # the position of the token to guess first
+        self.matched = 0
+
+    def search(self, tokens: list[int]) -> None:
+        self.text += "".join(map(chr, tokens[len(self.text) :]))
+        self.source, self.matched = longest_match(self.text)
+
+
+class Lookup(Proposer):
+    name = "prompt lookup"
+
+    def __init__(self) -> None:
+        self._histories: WeakKeyDictionary[Choice, _History] = WeakKeyDictionary()
+
+    def guess(self, choices: Sequence[Choice], depth: int) -> list[Guess | None]:
+        return [self._next(choice, depth) for choice in choices]
+
+    def _next(self, choice: Choice, depth: int) -> Guess | None:
+        history, tokens = self._histories.setdefault(choice, _History()), choice.tokens
+        if not depth:
+            history.search(tokens)
+        if not history.matched:
+            return None
+        # A run that reaches the end of the text repeats.
+        token = tokens[history.source + depth % (len(tokens) - history.source)]
+        matched = history.matched + depth
+        return Guess(token, matched / (matched + 2))

@@ -1,0 +1,73 @@
+"""What the speculator asks of every kind of proposer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from quantkit.kernels.backend import MAX_LOGIT_ROWS, Backend
+from quantkit.runtime.filters import Ids
+from quantkit.runtime.jobs import Choice
+from quantkit.runtime.scheduler import StepPlan
+from quantkit.runtime.speculation.policy import MAX_DRAFT
+from quantkit.runtime.speculation.verifier import Guess
+from quantkit.runtime.worker import StepResult, Worker
+
+
+class Proposer(ABC):
+    """Whatever it guesses, answers stay right: a fault here can only cost speed."""
+
+    name: str  # for people
+
+    @abstractmethod
+    def guess(self, choices: Sequence[Choice], depth: int) -> list[Guess | None]:
+        """What follows the `depth` guesses of each. They are among those of the last depth."""
+
+    def room(self, choice: Choice) -> int:
+        """The most guesses that it could make now."""
+        return MAX_DRAFT
+
+    def lag(self, choice: Choice) -> int:
+        """Tokens to catch up on before a guess, beside the newest."""
+        return 0
+
+    def forward(self, worker: Worker, plan: StepPlan[Choice]) -> Tensor:
+        """Run the model, whose hidden states a proposer may need more of than the plan does."""
+        return worker.backend.forward(plan.chunks)
+
+
+class Learned(Proposer):
+    """A proposer with weights, whose logits are for the ascending `shortlist` of tokens."""
+
+    shortlist: Ids
+    block_bytes = 0  # what it keeps beside each block of the KV pool
+
+    @abstractmethod
+    def allocate(self, worker: Worker) -> None: ...
+
+    @abstractmethod
+    def rehearse(self, rows: int) -> None:
+        """Do the work of guessing for so many sequences, for it to be timed."""
+
+    def prepare(self, plan: StepPlan[Choice]) -> None:
+        """Called before the guesses of every step, even if there are none."""
+
+    @abstractmethod
+    def settle(self, plan: StepPlan[Choice], hidden: Tensor, result: StepResult) -> None:
+        """Called after every step, before the scheduler hears of it."""
+
+    def _read(
+        self, backend: Backend, hidden: Tensor, choices: Sequence[Choice]
+    ) -> list[Guess | None]:
+        guesses: list[Guess | None] = []
+        for first in range(0, len(choices), MAX_LOGIT_ROWS):
+            part = slice(first, first + MAX_LOGIT_ROWS)
+            rows = zip(choices[part], backend.logits(hidden[part]).cpu().numpy(), strict=True)
+            guesses += (choice.sampler.guess(row, self.shortlist) for choice, row in rows)
+        return guesses
+
+
+def indexable(tensor: Tensor) -> Any:
+    """On the CPU, rows are copied by NumPy: torch would wake a team of threads of its own."""
+    return tensor if tensor.is_cuda else tensor.numpy()

@@ -1,0 +1,112 @@
+"""A step with drafts: guess in rounds while the policy says that it pays, then verify at once."""
+
+from collections.abc import Hashable
+from time import perf_counter
+
+from quantkit.kernels.backend import MAX_STEP_TOKENS
+from quantkit.models.ops import BLOCK_TOKENS, Chunk
+from quantkit.runtime.jobs import Choice
+from quantkit.runtime.params import SamplingParams
+from quantkit.runtime.sampling import Sampler
+from quantkit.runtime.scheduler import Scheduler, StepPlan
+from quantkit.runtime.speculation.costs import time_rows
+from quantkit.runtime.speculation.policy import MAX_DRAFT, Policy, Prospect
+from quantkit.runtime.speculation.proposer import Learned, Proposer
+from quantkit.runtime.speculation.verifier import Guess
+from quantkit.runtime.worker import StepResult, Worker
+
+_USUAL_ANSWER = 256  # tokens expected of an answer, until it has run longer than that
+
+
+def _kind(choice: Choice, guess: Guess) -> Hashable:
+    """The same confidence means another chance for greedy, seeded and unseeded answers."""
+    return bool(choice.sampler.temperature), guess.source is None
+
+
+class Speculator:
+    def __init__(self, worker: Worker, proposer: Proposer, context: int) -> None:
+        """Times both on the pool, so that must hold nothing yet."""
+        self.proposer, self._worker = proposer, worker
+        self._learned = proposer if isinstance(proposer, Learned) else None
+        sampler = Sampler(SamplingParams(temperature=0), [0])
+
+        def rehearse(rows: int) -> None:
+            size = min(context, BLOCK_TOKENS)
+            counts = (min(size, rows - first) for first in range(0, rows, size))
+            chunks = [Chunk([0] * count, 0, [0], count) for count in counts]
+            worker.run([], chunks, [sampler] * len(chunks))
+
+        draft = time_rows(self._learned.rehearse) if self._learned else None
+        self.policy = Policy(time_rows(rehearse), draft)
+
+    def run(self, plan: StepPlan[Choice], scheduler: Scheduler[Choice]) -> StepResult:
+        """As `Worker.run`, after lengthening the plan's chunks with drafts."""
+        worker, policy, batch = self._worker, self.policy, len(plan.chunks)
+        worker.move(plan.swaps)
+        if self._learned:
+            self._learned.prepare(plan)
+        # Beside a prompt, the kernels have no time to spare.
+        decoding = all(choice.computed + 1 == len(choice.tokens) for choice in plan.tracks)
+        rows = self._draft(plan, scheduler) if decoding and policy.begin(batch) else batch
+        started = perf_counter()
+        hidden = self.proposer.forward(worker, plan)
+        result = worker.pick(hidden, plan.chunks, [choice.sampler for choice in plan.tracks])
+        seconds = perf_counter() - started
+        if self._learned:
+            self._learned.settle(plan, hidden, result)
+        if decoding:
+            policy.learn(batch, rows, self._judge(plan, result), seconds)
+        return result
+
+    def _draft(self, plan: StepPlan[Choice], scheduler: Scheduler[Choice]) -> int:
+        """Returns the rows of the step.
+
+        A sequence's last guess may get no row. The row before it still tells whether it would
+        have stood, which the policy learns from. And since every guess that is made is put to the
+        verifier, what is decided from a guess cannot bias its token.
+        """
+        proposer, policy, rows = self.proposer, self.policy, len(plan.chunks)
+        able: dict[Choice, Prospect] = {}
+        for choice in plan.tracks:
+            left = choice.limit - len(choice.tokens)
+            if (room := min(MAX_DRAFT, left - 1, proposer.room(choice))) > 0:
+                horizon = min(left, max(_USUAL_ANSWER, choice.generated))
+                able[choice] = Prospect(room, proposer.lag(choice), horizon)
+        chances = dict.fromkeys(policy.choose(rows, able), 1.0)  # that all its guesses stand
+        work = min(sum(able[choice].lag + 1 for choice in chances), MAX_STEP_TOKENS)
+        drafts: dict[Choice, list[int]] = {}
+        depth = 0
+        while chances:
+            started = perf_counter()
+            guesses = proposer.guess([*chances], depth)
+            policy.drafted(len(chances) if depth else work, len(chances), perf_counter() - started)
+            made: dict[Choice, float] = {}
+            for (choice, chance), guess in zip(chances.items(), guesses, strict=True):
+                if guess:
+                    choice.sampler.guesses.append(guess)
+                    made[choice] = chance * policy.chance(_kind(choice, guess), guess.confidence)
+            lengths = policy.keep(rows, depth, [*made.values()], [able[c].room for c in made])
+            chances, depth = {}, depth + 1
+            for (choice, chance), length in zip(made.items(), lengths, strict=True):
+                if length and scheduler.reserve(choice, len(choice.tokens) + depth):
+                    drafts.setdefault(choice, []).append(choice.sampler.guesses[-1].token)
+                    rows += 1
+                    if length > 1:
+                        chances[choice] = chance
+        for i, choice in enumerate(plan.tracks):
+            if draft := drafts.get(choice):
+                tokens = [choice.tokens[-1], *draft]
+                plan.chunks[i] = Chunk(tokens, choice.computed, choice.blocks, len(tokens))
+        return rows
+
+    def _judge(self, plan: StepPlan[Choice], result: StepResult) -> int:
+        """Tell the policy how each guess fared, and forget them. Returns the count of tokens."""
+        tokens = 0
+        for choice, picks in zip(plan.tracks, result, strict=True):
+            tokens += len(picks or ())
+            if guesses := choice.sampler.guesses:
+                for depth, (guess, pick) in enumerate(zip(guesses, picks or (), strict=False)):
+                    stood = guess.token == pick.token
+                    self.policy.judge(_kind(choice, guess), guess.confidence, depth, stood)
+                guesses.clear()
+        return tokens

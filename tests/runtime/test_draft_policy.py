@@ -1,0 +1,130 @@
+"""Draft lengths follow acceptance and cost. Time is simulated: each pass moves a clock."""
+
+import random
+from dataclasses import replace
+
+import pytest
+from drafting import counts_of, load
+from tiny import random_tokens
+
+from quantkit import SamplingParams
+from quantkit.runtime import startup
+from quantkit.runtime.sampling import Sampler
+from quantkit.runtime.speculation import costs, speculator
+
+GREEDY = SamplingParams(max_tokens=128, temperature=0, ignore_eos=True)
+
+
+class Machine:
+    """A pass takes one unit of time for up to `free_rows`, and more in proportion beyond."""
+
+    def __init__(self, folder, monkeypatch):
+        self.folder, self.now, self.rng = folder, 0.0, random.Random(0)
+        self.free_rows, self.draft_cost, self.accuracy, self.jitter = 3, 0.1, 1.0, 0.0
+        open_backend, guess = startup.open_backend, Sampler.guess
+
+        def clocked(model, *options):
+            backend = open_backend(model, *options)
+            forward, is_draft = backend.forward, hasattr(model, "tokens")
+
+            def run(chunks, features=None):
+                cost = max(1, sum(len(chunk.tokens) for chunk in chunks) / self.free_rows)
+                cost *= 1 + self.jitter * self.rng.expovariate(1)
+                self.now += cost * (self.draft_cost if is_draft else 1)
+                return forward(chunks)
+
+            backend.forward = run
+            return backend
+
+        def fallible(*arguments):
+            right = guess(*arguments)._replace(confidence=0.9)  # it boasts, whatever it does
+            return right if self.rng.random() < self.accuracy else right._replace(token=0)
+
+        monkeypatch.setattr(startup, "open_backend", clocked)
+        monkeypatch.setattr(Sampler, "guess", fallible)
+        for module in (costs, speculator):
+            monkeypatch.setattr(module, "perf_counter", lambda: self.now)
+
+    def start(self, speculate=None, **settings):
+        vars(self).update(settings)
+        self.plain, self.llm = load(self.folder), load(self.folder, speculate or self.folder, None)
+
+    def speed_up(self, requests=1, clients=1, length=30, params=GREEDY):
+        """Also leaves the mean length of a draft in `drafted`."""
+        before, took = replace(counts_of(self.llm)), {self.plain: 0.0, self.llm: 0.0}
+        for _ in range(requests):
+            prompts = [random_tokens(length, self.rng.getrandbits(30)) for _ in range(clients)]
+            for llm in took:
+                started = self.now
+                llm.generate(prompts, params)
+                took[llm] += self.now - started
+        after = counts_of(self.llm)
+        self.drafted = (after.drafted_tokens - before.drafted_tokens) / (after.steps - before.steps)
+        return took[self.plain] / took[self.llm]
+
+
+@pytest.fixture
+def machine(tiny, monkeypatch):
+    return Machine(tiny(), monkeypatch)
+
+
+@pytest.mark.parametrize(("free_rows", "accuracy"), [(3, 0.7), (8, 0.7), (8, 0.95), (2, 0.5)])
+@pytest.mark.parametrize("jitter", [0, 0.15])
+def test_it_comes_near_the_best_fixed_length(machine, free_rows, accuracy, jitter):
+    def speed_up(length):
+        tokens = sum(accuracy**i for i in range(length + 1))
+        return tokens / (max(1, (length + 1) / free_rows) + 0.1 * length)
+
+    machine.start(free_rows=free_rows, accuracy=accuracy, jitter=jitter)
+    long = replace(GREEDY, max_tokens=400)
+    assert machine.speed_up(2, length=2, params=long) > 0.85 * max(map(speed_up, range(17)))
+
+
+@pytest.mark.parametrize("draft_cost", [0.02, 0.35, 1.0])
+def test_a_useless_draft_costs_little_from_the_first_request_on(machine, caplog, draft_cost):
+    machine.start(accuracy=0, draft_cost=draft_cost)
+    assert "guessed no token" in caplog.text
+    assert machine.speed_up() > 0.96
+    assert machine.speed_up(6) > 0.96
+
+
+@pytest.mark.parametrize("speculate", [None, "ngram"])
+def test_a_full_batch_is_not_slowed_by_a_good_draft(machine, speculate):
+    machine.start(speculate, accuracy=0.8, draft_cost=0.35, jitter=0.1)
+    assert machine.speed_up(clients=16) > 0.96
+
+
+def test_a_batch_drafts_where_rows_are_free(machine):
+    machine.start(accuracy=0.8, free_rows=64)
+    assert machine.speed_up(clients=16) > 1.6
+
+
+def test_drafting_stops_and_starts_again_as_acceptance_changes(machine):
+    machine.start(accuracy=0.8)
+    assert machine.speed_up() > 1.5
+    machine.accuracy = 0
+    machine.speed_up()
+    assert machine.speed_up(3) > 0.96
+    assert machine.drafted < 0.05
+    machine.accuracy = 0.8
+    machine.speed_up(2)
+    assert machine.speed_up() > 1.5
+
+
+def test_lengths_follow_costs_that_differ_from_those_at_start_up(machine):
+    machine.start(accuracy=0.8, free_rows=8)
+    machine.speed_up()
+    assert machine.drafted > 4
+    machine.free_rows = 1
+    machine.speed_up(4)
+    assert machine.speed_up(2) > 0.93
+    machine.free_rows = 8
+    machine.speed_up(8)
+    assert machine.speed_up() > 1.6
+
+
+def test_a_long_prompt_is_not_read_for_a_short_answer(machine):
+    machine.start(accuracy=0.8, draft_cost=0.2)
+    machine.speed_up(length=300, params=replace(GREEDY, max_tokens=10))
+    assert machine.drafted == 0
+    assert machine.speed_up(length=300, params=replace(GREEDY, max_tokens=200)) > 1.1
