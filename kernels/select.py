@@ -41,7 +41,7 @@ def choose_device(name: str) -> torch.device:
     gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
     if name not in gpus and f"{name}:0" not in gpus:
         cause = f"There is no device {name!r} here"
-        if name.startswith("cuda") and not torch.version.cuda:
+        if str(name).startswith("cuda") and not torch.version.cuda:
             cause += ", as this torch was built without CUDA"
         raise QuantkitError(f"{cause}. Use auto or {' or '.join(['cpu', *gpus])}.")
     return torch.device(f"cuda:{torch.cuda.current_device()}" if name == "cuda" else name)

@@ -8,20 +8,26 @@ from torch import Tensor
 
 from quantkit.kernels.gpu.cache import PagedCache
 from quantkit.kernels.gpu.flash import attend, merge
-from quantkit.kernels.gpu.step import LONG_TILE, MOST_SPLITS, SHORT_TILE, Shape, Step
+from quantkit.kernels.gpu.step import MOST_SPLITS, SHORT_TILE, Shape, Step
 from quantkit.kernels.gpu.target import Launch, Target
 from quantkit.models.spec import Attention
 
 
-def _tile(target: Target, queries: int, lanes: int) -> dict[str, int]:
-    """Looking up blocks takes a pipeline stage of its own, so five stages hold two tiles ahead."""
-    if queries == SHORT_TILE:
-        keys, warps, stages = 64 if lanes <= 128 else 32, 4, 5
-    elif target.hopper:
-        keys, warps, stages = 64 if lanes <= 128 else 32, 8, 5
+def _tile(target: Target, queries: int, layer: dict[str, Any]) -> dict[str, int]:
+    """As many keys as registers and shared memory take.
+
+    Looking up blocks is a pipeline stage of its own, so five stages load two tiles ahead.
+    """
+    if queries < 128:
+        keys = 64
+    elif not target.hopper or layer["KIND"] == "int8":
+        keys = 32
     else:
-        keys, warps, stages = 64 if lanes <= 128 else 16, 8, 3
-    return {"QUERIES": queries, "KEYS": keys, "num_warps": warps, "num_stages": stages}
+        keys = 128 if layer["KIND"] == "float" and not layer["WINDOW"] else 64
+    if layer["LANES"] > 128:
+        keys = min(keys // 2, 32)
+    warps = 4 if queries < 128 else 8
+    return {"QUERIES": queries, "KEYS": keys, "num_warps": warps, "num_stages": 5}
 
 
 class PagedAttention:
@@ -49,11 +55,11 @@ class PagedAttention:
         }
         if shape.long_tasks:
             long = {"tasks": step.long_tasks, **dict.fromkeys(self._parts)}
-            arguments = common | long | _tile(target, LONG_TILE, common["LANES"])
+            arguments = common | long | _tile(target, step.long_tile, common)
             yield Launch(attend, (layer.kv_heads, shape.long_tasks), arguments)
         if shape.short_tasks:
             short = {"tasks": step.short_tasks, **self._parts}
-            arguments = common | short | _tile(target, SHORT_TILE, common["LANES"])
+            arguments = common | short | _tile(target, SHORT_TILE, common)
             yield Launch(attend, (layer.kv_heads, shape.short_tasks), arguments)
             grid = layer.kv_heads, min(shape.short_tasks, step.programs)
             known = arguments | {"MOST_SPLITS": MOST_SPLITS}

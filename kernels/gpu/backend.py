@@ -1,7 +1,9 @@
 """A model compiled for the Triton kernels."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from functools import partial
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -18,6 +20,15 @@ from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
 
 _log = logging.getLogger(__name__)
+_tables: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
+
+
+def _shared_table(model: Model, device: torch.device, name: str) -> Tensor:
+    """A model and its draft heads read one embedding, which can be a gigabyte."""
+    key = model.files, name, device
+    if (table := _tables.get(key)) is None:
+        table = _tables[key] = model.tensor(name).to(device).contiguous()
+    return table
 
 
 class GpuBackend:
@@ -29,7 +40,7 @@ class GpuBackend:
         target: Target,
     ) -> None:
         spec, weights = model.spec, ServedWeights(model)
-        self.name = f"Triton kernels on {target}"
+        self.name = f"Triton kernels on {target.name}"
         self.device, self.kv_type = target.device, kv_type
         attention = spec.attentions[0] if spec.attentions else None
         try:
@@ -37,12 +48,13 @@ class GpuBackend:
             self._step = Step(target, attention, MAX_STEP_TOKENS, spec.vocabulary, spec.context)
             common = weights, target, spec.dtype
             self._head = Program(trace_head(spec), *common, MAX_LOGIT_ROWS)
+            tables = partial(_shared_table, model, self.device)
             self._body = Program(
-                trace_body(spec), *common, MAX_STEP_TOKENS, self._step, self._cache
+                trace_body(spec), *common, MAX_STEP_TOKENS, self._step, self._cache, tables
             )
         except torch.OutOfMemoryError:
             raise QuantkitError(
-                f"{model.source.name} does not fit in the free memory of {target}. "
+                f"{model.source.name} does not fit in the free memory of {target.name}. "
                 "Free some, quantize the model to fewer bits, or use --device cpu."
             ) from None
         self.block_bytes = self._cache.block_bytes

@@ -44,6 +44,7 @@ class Program:
         max_rows: int,
         step: Step | None = None,
         cache: PagedCache | None = None,
+        read_table: Callable[[str], Tensor] | None = None,
     ) -> None:
         self.graph = graph = optimise(traced, weights.tensor, rules(weights, target, dtype))
         self._target, self._device, self._step, self._cache = target, target.device, step, cache
@@ -56,7 +57,7 @@ class Program:
         self._replays: dict[Shape, Callable[[], None]] = {}
         self._place_results(bucket(max_rows))
         for node in graph.nodes:
-            self._load(node, weights)
+            self._load(node, weights, read_table or weights.tensor)
         self.inputs = [self._views[node] for node in graph.nodes if node.op == "input"]
         self.output = self._views[graph.output]
 
@@ -89,7 +90,7 @@ class Program:
             if rounding.grid:
                 self._row_scales[node] = buffers[home][end : end + 4 * rows].view(torch.float32)
 
-    def _load(self, node: Node, weights: WeightSource) -> None:
+    def _load(self, node: Node, weights: WeightSource, read_table: Callable[[str], Tensor]) -> None:
         match node.op:
             case "slice":
                 source = self._views[node.inputs["x"]]
@@ -99,7 +100,7 @@ class Program:
             case "tokens" | "positions":
                 self._views[node] = getattr(self._step, node.op)
             case "lookup":
-                table = weights.tensor(f"{node.attrs['table'].name}.weight")
+                table = read_table(f"{node.attrs['table'].name}.weight")
                 self._tables[node] = table.to(self._device).contiguous()
             case "linear":
                 layer = Linear.stack([weights.linear(each) for each in node.attrs["projections"]])

@@ -5,10 +5,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from quantkit.kernels.gpu.target import Launch
 
-
-def record(launches: Sequence[Launch], device: torch.device) -> Callable[[], None]:
+def record(launches: Sequence[Callable[[], object]], device: torch.device) -> Callable[[], None]:
     """A function that makes `launches`. They must have run once, and are not run now."""
 
     def launch_all() -> None:

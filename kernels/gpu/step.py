@@ -16,7 +16,7 @@ from quantkit.models.ops import BLOCK_TOKENS, Chunk
 from quantkit.models.spec import Attention
 
 # An attention tile's queries are consecutive (token, head) pairs of one chunk and one KV head.
-SHORT_TILE, LONG_TILE = 16, 128
+SHORT_TILE = 16
 MOST_SPLITS = 32  # of a short tile's keys
 _MOST_SHORT = 3 * SHORT_TILE  # a chunk with more queries takes long tiles
 _LEAST_KEYS = 128  # of a split
@@ -69,11 +69,13 @@ class Step:
         self._group = attention.heads // attention.kv_heads if attention else 0
         kv_heads = attention.kv_heads if attention else 1
         self.programs = max(1, _RESIDENT * target.multiprocessors // kv_heads)
+        # Before Hopper a tile's queries sit in registers, which long heads would overflow.
+        roomy = target.hopper or not attention or attention.head_dim <= 128
+        self.long_tile = 128 if roomy else 32
         rows = bucket(max_rows)
-        most_short = bucket(rows * ceil_div(self._group, SHORT_TILE)) + self.programs
-        most_long = bucket(rows * ceil_div(self._group, _MOST_SHORT))
+        tasks = bucket(rows * ceil_div(self._group, SHORT_TILE)) + self.programs
         tables = rows * ceil_div(context, BLOCK_TOKENS)
-        sizes = [rows, rows, rows, most_short * TASK_WORDS, most_long * TASK_WORDS, tables]
+        sizes = [rows, rows, rows, tasks * TASK_WORDS, tasks * TASK_WORDS, tables]
         sizes = [ceil_div(size, 4) * 4 for size in sizes]  # alignment is compiled into kernels
         self._starts = [0, *accumulate(sizes[:-1])]
         self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=target.device)
@@ -95,7 +97,9 @@ class Step:
                 needed = ceil_div(span.stop, BLOCK_TOKENS)
                 if len(chunk.blocks) < needed:
                     raise ValueError("a chunk has a position that is out of range of its blocks")
-                tasks, size = (short, SHORT_TILE) if queries <= _MOST_SHORT else (long, LONG_TILE)
+                tasks, size = (
+                    (short, SHORT_TILE) if queries <= _MOST_SHORT else (long, self.long_tile)
+                )
                 for first in range(0, queries, size):
                     tasks.append(Task(queries, first, len(tokens), chunk.start, len(tables), 0, 1))
                 tables.extend(array("i", chunk.blocks[:needed]))
@@ -122,7 +126,10 @@ class Step:
         """Decoding at each bucket of rows, and a full prompt."""
         counts = buckets(self._max_rows)
         shapes = [self._shape(n, n * ceil_div(self._group, SHORT_TILE), 0) for n in counts]
-        return [*shapes, self._shape(counts[-1], 0, ceil_div(counts[-1] * self._group, LONG_TILE))]
+        return [
+            *shapes,
+            self._shape(counts[-1], 0, ceil_div(counts[-1] * self._group, self.long_tile)),
+        ]
 
     def _shape(self, rows: int, short: int, long: int) -> Shape:
         tiles = bucket(short)

@@ -13,19 +13,17 @@ class Target:
     device: torch.device
     capability: int  # 90 for sm_90
     multiprocessors: int
+    name: str
     interpreted: bool = False  # by Triton, on the CPU, with no bfloat16 and no inline PTX
 
     @staticmethod
     def of(device: torch.device) -> "Target":
-        if device.type == "cpu":
-            return Target(device, 90, 4, interpreted=True)  # the interpreter pays for each program
+        if device.type == "cpu":  # with few multiprocessors, as it runs one program at a time
+            return Target(device, 90, 4, "the CPU, interpreted (slow)", interpreted=True)
         gpu = torch.cuda.get_device_properties(device)
-        return Target(device, 10 * gpu.major + gpu.minor, gpu.multi_processor_count)
-
-    def __str__(self) -> str:
-        if self.interpreted:
-            return "the CPU, in Triton's interpreter (slow)"
-        return f"{torch.cuda.get_device_name(self.device)} ({self.device}, sm_{self.capability})"
+        capability = 10 * gpu.major + gpu.minor
+        name = f"{gpu.name} ({device}, sm_{capability})"
+        return Target(device, capability, gpu.multi_processor_count, name)
 
     def current(self) -> AbstractContextManager[Any]:
         """Triton launches on the calling thread's current device."""

@@ -18,7 +18,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from quantkit.formats.weight import FP8, QuantizedWeight, Scheme
-from quantkit.kernels.backend import MAX_LOGIT_ROWS
 from quantkit.kernels.gpu.backend import GpuBackend
 from quantkit.kernels.gpu.step import Shape
 from quantkit.kernels.gpu.target import Target
@@ -65,6 +64,10 @@ class Weightless:
 
     def __init__(self, config, scheme):
         self.spec, self._scheme = read_spec(config, 64), scheme
+        self.files = object()
+
+    def permuted(self, projection):
+        return False
 
     def tensor(self, name):
         tables = {f"{table.name}.weight": table for table in self.spec.embedding.tables}
@@ -161,17 +164,15 @@ def describe(kernel):
 
 def compile_for(capability, models, every_layer):
     triton.runtime.driver.set_active(AbsentGpu(capability))
-    target, seen = Target(META, capability, MULTIPROCESSORS[capability]), set()
+    target, seen = Target(META, capability, MULTIPROCESSORS[capability], "an absent GPU"), set()
     for name, (config, scheme, kv_type) in models.items():
         backend = GpuBackend(Weightless(config, scheme), kv_type, [(0.1, 0.2)] * 2, target)
         backend.allocate(100_000)
         launches = [x for program, shape in backend.usual_steps() for x in program.launches(shape)]
-        odd = [
-            *backend._body.launches(Shape(8, 5, 1)),
-            *backend._head.launches(Shape(MAX_LOGIT_ROWS)),
-        ]
-        unprepared = len(variants(odd) - variants(launches))
-        print(json.dumps({"sm": capability, "model": name, "unprepared": unprepared}))
+        # Counts of 1 and multiples of 16 are what Triton would specialise on.
+        small = [variants(backend._body.launches(Shape(n, n, n))) for n in (1, 4, 16)]
+        steady = small[0] == small[1] == small[2] <= variants(launches)
+        print(json.dumps({"sm": capability, "model": name, "steady": steady}))
         for launch in launches:
             settings = configuration(launch)
             key = id(compiled(launch)) if every_layer else str(settings)

@@ -57,9 +57,9 @@ def test_op_matches_the_reference(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["linear-fp8-77", "linear-fp8-static-192", "attention-fp8-(7,1,24,18,None)"]
+    "name", ["linear-fp8-77", "linear-fp8-static-192", "attention-fp8-(3,1,256,256,300)"]
 )
-def test_fp8_is_decoded_by_the_kernels_where_the_gpu_has_none(name):
+def test_ampere_decodes_fp8_in_the_kernels(name):
     compiled = check_on_gpu(short(name), AMPERE)
     assert FP8 not in {getattr(x, "dtype", None) for x in settings(compiled, Shape(1), "x")}
 

@@ -1,0 +1,1 @@
+"""The parts of gpu.py, which sets up Triton before it imports them."""

@@ -1,0 +1,79 @@
+"""The kernels compile for real GPUs, in the configurations that the back end launches."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most for one program
+
+
+@pytest.fixture(scope="module")
+def report():
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    script = Path(__file__).with_name("compile_offline.py")
+    command = [sys.executable, script, *map(str, SHARED_BYTES)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+@pytest.fixture(params=SHARED_BYTES)
+def sm(request):
+    return request.param
+
+
+@pytest.fixture
+def kernels(report, sm):
+    def select(*names):
+        chosen = [each for each in report if each["sm"] == sm and each.get("kernel") in names]
+        assert {each["kernel"] for each in chosen} == set(names)
+        return chosen
+
+    return select
+
+
+def has(kernel, *words):
+    return any(all(word in name for word in words) for name in kernel["instructions"])
+
+
+def test_every_kernel_fits_shared_memory_and_registers(kernels, sm):
+    for kernel in kernels("row_op", "linear", "rotate_and_cache", "attend", "merge"):
+        assert kernel["shared"] <= SHARED_BYTES[sm], kernel
+        assert kernel["spilled"] <= 64, kernel  # bytes a thread
+
+
+def test_products_run_on_the_tensor_cores_of_their_type(kernels, sm):
+    types = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32", "int8": "s8"}
+    types |= {"float8_e4m3fn": "e4m3"} if sm >= 89 else {}
+    operands = set()
+    for kernel in kernels("linear"):
+        operands.add(operand := types[kernel["x"].removeprefix("torch.")])
+        assert has(kernel, "wgmma" if sm == 90 else "mma.sync", f".{operand}.{operand}"), kernel
+    assert operands == set(types.values())
+
+
+def test_attention_runs_on_tensor_cores(kernels, sm):
+    for kernel in kernels("attend"):
+        long = kernel["QUERIES"] == "128"
+        assert has(kernel, "wgmma" if sm == 90 and long else "mma.sync", ".f16.f16"), kernel
+
+
+def test_loads_are_asynchronous_and_by_tma_on_hopper(kernels, sm):
+    for kernel in kernels("linear", "attend"):
+        tma = kernel.get("TMA") == "True"
+        assert has(kernel, "cp.async.bulk.tensor" if tma else "cp.async.c"), kernel
+    assert any(kernel["TMA"] == "True" for kernel in kernels("linear")) == (sm == 90)
+
+
+def test_decoded_weights_stay_in_registers(kernels):
+    decoded = [kernel for kernel in kernels("linear") if kernel["FORM"] != "plain"]
+    assert {"int4", "int8"} <= {kernel["FORM"] for kernel in decoded}
+    assert [kernel for kernel in decoded if kernel["restaged"]] == []
+
+
+def test_a_change_of_batch_compiles_nothing_new(report):
+    assert {each["steady"] for each in report if "steady" in each} == {True}

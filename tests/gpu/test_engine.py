@@ -1,0 +1,196 @@
+"""Whole models on the Triton kernels."""
+
+import gc
+import subprocess
+import sys
+from pathlib import Path
+from unittest.mock import create_autospec
+
+import pytest
+import torch
+from gpu_table import HERE
+from heads import save_untrained
+from peft import LoraConfig, get_peft_model
+from tiny import random_tokens, save_tiny, transformers_logits
+from transformers import AutoModelForCausalLM
+
+from quantkit import LLM, SamplingParams, quantize
+from quantkit.evaluation.verdict import Verdict
+from quantkit.kernels.gpu import program, replay
+from quantkit.kernels.gpu.backend import GpuBackend
+from quantkit.kernels.select import open_backend
+from quantkit.models.adapter import open_model
+from quantkit.models.draft import open_heads
+from quantkit.models.model import Model
+from quantkit.models.ops import Chunk
+from quantkit.pipeline import run
+from quantkit.runtime import worker
+
+TOKENS = random_tokens(16)
+ROOT = Path(__file__).parents[2]
+
+
+def served(backend, features=None, pieces=(15, 1)):
+    backend.allocate(3).fill_(0xFF)
+    results, start = [], 0
+    for size in pieces:
+        part = slice(start, start + size)
+        given = None if features is None else features[part].to(backend.device)
+        hidden = backend.forward([Chunk(TOKENS[part], start, [2], size)], given)
+        results.append(backend.logits(hidden).to("cpu", copy=True))
+        start += size
+    return torch.cat(results)
+
+
+def on_the_reference(monkeypatch, work):
+    with monkeypatch.context() as patch:
+        patch.setenv("QUANTKIT_KERNELS", "reference")
+        return work()
+
+
+@pytest.fixture
+def convert(tmp_path, monkeypatch):
+    """A float16 checkpoint, with no verdict: that would take minutes in the interpreter."""
+    blank = Verdict(kl=0, kl_stderr=0, top1=0, perplexity=0, base_perplexity=0, tokens=0, text="")
+    monkeypatch.setattr(run, "judge", lambda *args, **options: blank)
+    monkeypatch.setattr(run, "write_card", lambda *args, **options: None)
+    (text := tmp_path / "text.txt").write_text(
+        "Weights round to their nearest codes, 42 a row. " * 9
+    )
+    base = save_tiny(tmp_path / "base", dtype=torch.float16)
+    settings = {"out": tmp_path / "out", "data": text, "samples": 4, "seq_len": 64}
+    return lambda recipe, **options: quantize(base, recipe, **settings, **options).out
+
+
+@pytest.mark.parametrize("variant", ["llama-mqa-bias", "qwen3", "gpt2", "phi3", "gemma3"])
+def test_logits_match_transformers(tiny, variant):
+    backend = open_backend(Model(tiny(variant)))
+    assert "Triton" in backend.name
+    expected = transformers_logits(tiny(variant), TOKENS)
+    torch.testing.assert_close(served(backend), expected, atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "kv_cache"), [("rtn", "float"), ("smoothquant", "int8"), ("fp8", "fp8")]
+)
+def test_the_engine_generates_the_references_tokens(convert, monkeypatch, recipe, kv_cache):
+    folder = convert(recipe, kv="fp8" if kv_cache == "fp8" else None)
+    prompts = [random_tokens(26, 1), random_tokens(4, 2)]
+    params = [
+        SamplingParams(max_tokens=5, temperature=0, ignore_eos=True),
+        SamplingParams(max_tokens=4, temperature=0.05, top_p=0.8, seed=1, ignore_eos=True),
+    ]
+
+    def generate():
+        with LLM(folder, kv_cache=kv_cache, kv_memory="1MB") as llm:
+            return [answer.token_ids for answer in llm.generate(prompts, params)]
+
+    expected = on_the_reference(monkeypatch, generate)
+    monkeypatch.setattr(worker, "_on_host", worker._on_device)  # as a GPU samples
+    assert generate() == expected
+
+
+@pytest.mark.parametrize("speculate", [None, "ngram"])
+def test_tokens_survive_swapping_and_speculation(tiny, monkeypatch, speculate):
+    prompts = [random_tokens(3, seed) * 5 for seed in (1, 2, 3)]
+    params = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True)
+    expected = on_the_reference(monkeypatch, lambda: LLM(tiny()).generate(prompts, params))
+    blocks = 16 if speculate else 4
+    size = blocks * GpuBackend(Model(tiny()), "float", [], HERE).block_bytes
+    llm = LLM(tiny(), kv_memory=size, speculate=speculate)
+    engine, swaps = llm._driver.engine, []
+    move = engine.worker.move
+    monkeypatch.setattr(engine.worker, "move", lambda some: (swaps.extend(some), move(some)))
+    assert [x.token_ids for x in llm.generate(prompts, params)] == [x.token_ids for x in expected]
+    assert engine.scheduler.counts.drafted_tokens if speculate else swaps
+
+
+@pytest.mark.parametrize("method", ["eagle", "medusa"])
+def test_draft_heads_match_the_reference(tiny, tmp_path, monkeypatch, method):
+    model = Model(save_tiny(tmp_path / "model", dtype=torch.float16))
+    head = open_heads(
+        save_untrained(tmp_path / "heads", model.source.folder, method), model
+    ).models[-1]
+    features = torch.randn(16, 64, generator=torch.manual_seed(0))
+    expected = on_the_reference(monkeypatch, lambda: served(open_backend(head), features))
+    backends = [open_backend(each) for each in (model, head)]
+    torch.testing.assert_close(served(backends[1], features), expected, atol=1e-2, rtol=0)
+    assert len({x.data_ptr() for each in backends for x in each._body._tables.values()}) == 1
+
+
+def test_an_adapter_matches_peft(tmp_path):
+    base = save_tiny(tmp_path / "base", dtype=torch.float16)
+    torch.manual_seed(0)
+    settings = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    tuned = get_peft_model(
+        AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), settings
+    )
+    tuned.save_pretrained(tmp_path / "adapter")
+    expected = tuned(torch.tensor([TOKENS])).logits[0].detach()
+    backend = open_backend(open_model(base, None, None, tmp_path / "adapter"))
+    torch.testing.assert_close(served(backend), expected, atol=2e-2, rtol=0)
+
+
+def test_steps_of_one_shape_share_a_recording_until_the_pool_moves(tiny, monkeypatch):
+    """On the CPU a recording is its launches, with their arguments as frozen as in a CUDA graph."""
+    backend, recordings = GpuBackend(Model(tiny()), "float", [], HERE), []
+    expected = transformers_logits(tiny(), TOKENS[:7])
+
+    def record(launches, device):
+        recordings.append(launches)
+        return replay.record(launches, device)
+
+    monkeypatch.setattr(program, "record", record)
+    for _ in range(2):
+        backend.allocate(3)
+        recordings.clear()
+        hidden = backend.forward([Chunk(TOKENS[:4], 0, [1], 4)])
+        hidden = [hidden, backend.forward([Chunk(TOKENS[4:7], 4, [1], 3)])]
+        assert len(recordings) == 1
+        actual = backend.logits(torch.cat(hidden).cpu()).cpu()
+        torch.testing.assert_close(actual, expected, atol=1e-2, rtol=0)
+
+
+def test_warming_up_records_decoding_and_leaves_the_pool_alone(tmp_path, monkeypatch):
+    for limit in "MAX_STEP_TOKENS", "MAX_LOGIT_ROWS":
+        monkeypatch.setattr(f"quantkit.kernels.gpu.backend.{limit}", 4)
+    backend = GpuBackend(Model(save_tiny(tmp_path, num_hidden_layers=1)), "int8", [], HERE)
+    pool = backend.allocate(3)
+    backend.forward([Chunk(TOKENS[:4], 0, [0])])
+    pool.fill_(7)
+    backend.warm_up()
+    assert (pool == 7).all()
+    monkeypatch.setattr(program, "record", None)  # a call would fail
+    backend.logits(backend.forward([Chunk([5], 0, [block]) for block in range(3)]))
+
+
+def test_a_graph_is_captured_once_with_the_collector_off(monkeypatch):
+    for name in "CUDAGraph", "graph", "Stream":
+        monkeypatch.setattr(torch.cuda, name, create_autospec(getattr(torch.cuda, name)))
+    capture, states = torch.cuda.graph.return_value, []
+
+    def launch():
+        states.append((capture.__enter__.called, capture.__exit__.called, gc.isenabled()))
+
+    replay.record([launch], torch.device("cuda"))()
+    assert states == [(True, False, False)]
+    assert gc.isenabled()
+    torch.cuda.CUDAGraph.return_value.replay.assert_called_once_with()
+
+
+def test_the_benchmark_runs_dry_from_a_bare_checkout(tmp_path):
+    """Without the install's import hook, and the server's and the data reader's packages."""
+    script = f"""
+import runpy, sys
+sys.meta_path[:] = [x for x in sys.meta_path if "_editable_" not in type(x).__module__]
+sys.path[:] = [{str(ROOT / "benchmarks")!r}, *(x for x in sys.path if x != {str(ROOT)!r})]
+sys.modules.update(dict.fromkeys(["datasets", "pydantic", "fastapi"]))
+sys.argv = ["gpu.py", "--device", "cpu"]
+runpy.run_path({str(ROOT / "benchmarks/gpu.py")!r}, run_name="__main__")
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert all(peer in done.stdout for peer in ("cuBLAS", "SDPA", "transformers", "dry run"))
+    assert "Targets" not in done.stdout

@@ -1,0 +1,100 @@
+"""Choosing a device. GPUs are pretended, as far as torch's questions about them go."""
+
+import logging
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from quantkit import QuantkitError
+from quantkit.kernels.select import choose_build, serving_device
+from quantkit.runtime.startup import Setup
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    def pretend(*capabilities):
+        for name, answer in {
+            "is_available": lambda: bool(capabilities),
+            "device_count": lambda: len(capabilities),
+            "current_device": lambda: 0,
+            "get_device_capability": lambda device: capabilities[device.index],
+            "get_device_name": lambda device: "Pretend",
+            "mem_get_info": lambda device: (10**9, 2 * 10**9),
+        }.items():
+            monkeypatch.setattr(torch.cuda, name, answer)
+        for name in "TRITON_INTERPRET", "QUANTKIT_KERNELS":
+            monkeypatch.delenv(name, raising=False)
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [("auto", "cuda:0"), ("cuda", "cuda:0"), ("cuda:1", "cuda:1"), ("cpu", "cpu")],
+)
+def test_a_gpu_is_taken_when_there_is_one(gpus, name, device):
+    gpus((9, 0), (8, 6))
+    assert serving_device(name) == torch.device(device)
+
+
+@pytest.mark.parametrize("name", ["cuda:1", "cuda:x", "gpu"])
+def test_a_device_that_is_not_there_is_refused_with_the_choices(gpus, name):
+    gpus((9, 0))
+    with pytest.raises(QuantkitError, match="Use auto or cpu or cuda:0"):
+        serving_device(name)
+
+
+def test_without_a_gpu_auto_is_the_cpu(gpus):
+    gpus()
+    assert serving_device("auto").type == "cpu"
+    with pytest.raises(QuantkitError, match="no device 'cuda'"):
+        serving_device("cuda")
+
+
+@pytest.mark.parametrize(
+    ("capability", "setting", "cause"),
+    [
+        ((7, 5), {}, "Ampere"),
+        ((9, 0), {"QUANTKIT_KERNELS": "reference"}, "only on the CPU"),
+        ((9, 0), {"TRITON_INTERPRET": "1"}, "TRITON_INTERPRET"),
+        ((9, 0), {"PATH": "", "CC": ""}, "C compiler"),
+    ],
+)
+def test_an_unusable_gpu_is_never_passed_over_quietly(
+    gpus, monkeypatch, caplog, capability, setting, cause
+):
+    gpus(capability)
+    for name, value in setting.items():
+        monkeypatch.setenv(name, value)
+    with caplog.at_level(logging.WARNING):
+        assert serving_device("auto").type == "cpu"
+    assert cause in caplog.text
+    with pytest.raises(QuantkitError, match=f"{cause}.*--device cpu"):
+        serving_device("cuda")
+
+
+def test_triton_on_the_cpu_needs_its_interpreter(gpus, monkeypatch):
+    gpus()
+    monkeypatch.setenv("QUANTKIT_KERNELS", "triton")
+    with pytest.raises(QuantkitError, match="TRITON_INTERPRET=1"):
+        choose_build()
+
+
+def test_the_pool_is_sized_by_the_gpus_free_memory(gpus):
+    gpus((9, 0))
+    gpu = torch.device("cuda:0")
+    assert Setup("model")._pool_blocks(gpu, 10**6, 10**7) == 900
+    with pytest.raises(QuantkitError, match="1000 MB that are free"):
+        Setup("model", kv_memory="2GB")._pool_blocks(gpu, 10**6, 10**7)
+
+
+def test_the_cpu_needs_no_triton(tiny):
+    script = f"""
+import sys
+sys.modules["triton"] = None
+from quantkit import LLM, SamplingParams
+LLM({str(tiny())!r}, device="cpu").generate("a", SamplingParams(max_tokens=1))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
