@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "ceilings.h"
 #include "linear.h"
+#include "pack.h"
 #include "sampling.h"
 
 #ifdef _OPENMP
@@ -68,6 +69,14 @@ EXPORT int qk_run(const Op *ops, int count, int rows, const Cache *cache, const 
     for (int i = 0; i < count; i++) run_op(ops[i], rows, cache, step, spread, member);
   }
   return 0;
+}
+
+EXPORT void qk_pack(const int8_t *const *rows, int panels, int groups, int group, int bits,
+                    const uint32_t *last, uint32_t *out, int threads) {
+  const int64_t words = int64_t(groups) * kPanel, lines = group * bits / 32 + 1;
+#pragma omp parallel for num_threads(threads)
+  for (int i = 0; i < panels; i++)
+    pack_panel(rows + i * kPanel, groups, group, bits, last + i * words, out + i * words * lines);
 }
 
 EXPORT void qk_weigh(const float *logits, int count, float peak, float sharpness, float top_p,

@@ -4,6 +4,7 @@ Outputs go in strips of four panels of 16. Panel p of every strip lies in the p-
 matrix, so that a thread reads four long streams, which keeps more cache misses in flight than one.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.nn.functional import pad
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.weight import QuantizedWeight, Scheme
+from quantkit.kernels.cpu import library
 from quantkit.kernels.cpu.abi import Type
 from quantkit.kernels.cpu.memory import Arena
 from quantkit.models.weights import Linear
@@ -20,7 +22,6 @@ from quantkit.models.weights import Linear
 PANEL, STRIP = 16, 64
 FLOAT_TYPES = {torch.float32: Type.f32, torch.float16: Type.f16, torch.bfloat16: Type.bf16}
 _FP8_GAIN = 256  # see simd.h
-_SLICE = 1 << 14  # words that stay in cache through several passes
 
 
 @dataclass(frozen=True)
@@ -64,18 +65,6 @@ def _in_words(codes: Tensor, multiple: int) -> Tensor:
     return (pad(codes, (0, missing)) if missing else codes).contiguous().view(torch.int32)
 
 
-def _halve(words: Tensor) -> Tensor:
-    """Each two words of signed codes as one of nibbles: the first's low, and all 8 too high."""
-    pairs = words.numpy().view(np.uint64).ravel()
-    halved = torch.empty(len(words), words.shape[1] // 2, dtype=torch.int32)
-    out = halved.numpy().view(np.uint32).ravel()
-    for start in range(0, len(pairs), _SLICE):
-        nibbles = pairs[start : start + _SLICE] & 0x0F0F0F0F0F0F0F0F
-        nibbles |= nibbles >> 28
-        out[start : start + _SLICE] = nibbles ^ 0x88888888
-    return halved
-
-
 def _without_subnormals(codes: Tensor) -> Tensor:
     """FP8 bytes whose lowest exponent also implies a leading 1.
 
@@ -88,21 +77,27 @@ def _without_subnormals(codes: Tensor) -> Tensor:
     return moved
 
 
-def _pack_codes(weight: QuantizedWeight, group: int, gated: bool, arena: Arena) -> Tensor:
-    words, bits = _in_words(weight.codes, group), weight.scheme.bits
-    words = (_halve(words) if bits == 4 else words).view(len(words), -1, group * bits // 32)
+def _pack_codes(parts: Sequence[QuantizedWeight], group: int, gated: bool, arena: Arena) -> Tensor:
+    words = [_in_words(part.codes, group) for part in parts]
+    groups, bits = words[0].shape[1] * 4 // group, parts[0].scheme.bits
+    # Only the rows' addresses are stacked and reordered here. pack.h moves the codes, once.
+    rows = torch.cat([x.data_ptr() + torch.arange(len(x)) * 4 * x.shape[1] for x in words])
     # A scale keeps 16 significant bits: all that fp16 and bf16 have.
-    scales = (weight.scales.float().view(torch.int32) + 0x80) & ~0xFF
-    last = scales | weight.zeros.view(torch.uint8)
-    last = last.repeat_interleave(words.shape[1] // last.shape[1], 1)
-    panels = _in_panels(words, gated)
-    packed = arena.take((*panels.shape[:3], panels.shape[3] + 1, PANEL), torch.int32)
-    packed[..., :-1, :] = panels
-    packed[..., -1, :] = _in_panels(last, gated)
+    scales = (torch.cat([part.scales.float() for part in parts]).view(torch.int32) + 0x80) & ~0xFF
+    last = scales | torch.cat([part.zeros for part in parts]).view(torch.uint8)
+    last = last.repeat_interleave(groups // last.shape[1], 1)
+    rows, last = (_in_panels(x, gated).contiguous() for x in (rows, last))
+    packed = arena.take((*last.shape[:3], group * bits // 32 + 1, PANEL), torch.int32)
+    library.load("portable").qk_pack(
+        *(rows.data_ptr(), rows.numel() // PANEL, groups, group, bits),
+        *(last.data_ptr(), packed.data_ptr(), torch.get_num_threads()),
+    )
     return packed
 
 
-def pack(layer: Linear, gated: bool, arena: Arena) -> Packed:
+def pack(layers: Sequence[Linear], gated: bool, arena: Arena) -> Packed:
+    """One matrix with the outputs of all `layers`, which share a scheme."""
+
     def by_output(values: Tensor) -> Tensor:
         return _in_strips(values.float().flatten(), gated).clone().flatten()
 
@@ -110,14 +105,16 @@ def pack(layer: Linear, gated: bool, arena: Arena) -> Packed:
         panels = _in_panels(matrix, gated)
         return arena.take(panels.shape, panels.dtype).copy_(panels)
 
-    weight, bias = layer.weight, None if layer.bias is None else by_output(layer.bias)
+    biases = [layer.bias for layer in layers if layer.bias is not None]
+    bias = by_output(torch.cat(biases)) if biases else None
+    coded = [layer.weight for layer in layers if isinstance(layer.weight, QuantizedWeight)]
+    if coded and (scheme := coded[0].scheme).kind == "int":
+        group = kernel_group(scheme, coded[0].codes.shape[1])
+        kind = Type.int4 if scheme.bits == 4 else Type.int8
+        return Packed(kind, _pack_codes(coded, group, gated, arena), bias, group=group)
+    weight = Linear.stack(layers).weight
     if isinstance(weight, Tensor):
         weight = weight if weight.dtype in FLOAT_TYPES else weight.float()
         return Packed(FLOAT_TYPES[weight.dtype], in_panels(weight), bias)
-    if weight.scheme.kind == "float":
-        scales = by_output(weight.scales) * _FP8_GAIN
-        words = _in_words(_without_subnormals(weight.codes.contiguous()), 4)
-        return Packed(Type.fp8, in_panels(words), bias, scales)
-    group = kernel_group(weight.scheme, weight.codes.shape[1])
-    kind = Type.int4 if weight.scheme.bits == 4 else Type.int8
-    return Packed(kind, _pack_codes(weight, group, gated, arena), bias, group=group)
+    words = _in_words(_without_subnormals(weight.codes.contiguous()), 4)
+    return Packed(Type.fp8, in_panels(words), bias, by_output(weight.scales) * _FP8_GAIN)

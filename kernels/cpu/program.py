@@ -16,7 +16,7 @@ from quantkit.kernels.graph import Graph, Node
 from quantkit.kernels.optimise import plan_buffers
 from quantkit.models.ops import Chunk
 from quantkit.models.spec import Table
-from quantkit.models.weights import Linear, WeightSource
+from quantkit.models.weights import WeightSource
 
 _NO_KERNEL = ("tokens", "positions", "input", "constant", "slice")
 _TILE_ROWS = 8  # the most that any build keeps together
@@ -138,7 +138,7 @@ class Program:
             case "linear":
                 layers = [self._weights.linear(each) for each in node.attrs["projections"]]
                 gated = "mlp" in node.attrs and node.attrs["mlp"].gated
-                packed = pack(Linear.stack(layers), gated, self._arena)
+                packed = pack(layers, gated, self._arena)
                 self.packed.append(packed)
                 return {
                     "inputs": node.inputs["x"].width,
