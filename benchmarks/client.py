@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -22,21 +22,31 @@ class Case:
     output: int
     sampling: dict[str, float] = field(default_factory=lambda: {"temperature": 0})
 
+    def draw_prompt(self, vocabulary: int) -> list[int]:
+        """Fresh, so that no cache helps, and clear of the special tokens at either end."""
+        return random.choices(range(vocabulary // 8, vocabulary // 2), k=self.prompt)
+
+    def rate(self, first: float, last: float) -> float:
+        """Tokens a second, from the seconds to the first token and to the last."""
+        if self.clients > 1:
+            return self.clients * (self.prompt + self.output) / last
+        return self.prompt / first if self.output == 1 else (self.output - 1) / (last - first)
+
+
+Timer = Callable[[Case], float]
+
 
 class Client:
     def __init__(self, port: int, vocabulary: int) -> None:
-        self._url, self._ids = (
-            f"http://127.0.0.1:{port}/v1",
-            range(vocabulary // 8, vocabulary // 2),
-        )
+        self._url, self._vocabulary = f"http://127.0.0.1:{port}/v1", vocabulary
         with urlopen(f"{self._url}/models", timeout=10) as reply:
             self._model = json.load(reply)["data"][0]["id"]
 
     def complete(self, case: Case) -> tuple[float, float]:
-        """Seconds to the first token, and from there to the last."""
+        """Seconds to the first token, and to the last."""
         body = {
             "model": self._model,
-            "prompt": random.choices(self._ids, k=case.prompt),
+            "prompt": case.draw_prompt(self._vocabulary),
             "max_tokens": case.output,
             **case.sampling,
             "ignore_eos": True,
@@ -51,20 +61,19 @@ class Client:
         written = json.loads(events[-1][1][6:])["usage"]["completion_tokens"]
         if written != case.output:
             sys.exit(f"The server wrote {written} tokens, not the {case.output} asked for.")
-        return events[0][0] - start, events[-1][0] - events[0][0]
+        return events[0][0] - start, events[-1][0] - start
 
     def rate(self, case: Case) -> float:
         if case.clients == 1:
-            first, rest = self.complete(case)
-            return case.prompt / first if case.output == 1 else (case.output - 1) / rest
+            return case.rate(*self.complete(case))
         start = time.perf_counter()
         with ThreadPoolExecutor(case.clients) as pool:
             list(pool.map(self.complete, [case] * case.clients))
-        return case.clients * (case.prompt + case.output) / (time.perf_counter() - start)
+        return case.rate(0, time.perf_counter() - start)
 
 
 @contextmanager
-def serving(command: str, clients: int, vocabulary: int) -> Iterator[Client]:
+def serving(command: str, clients: int, vocabulary: int) -> Iterator[Timer]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -81,6 +90,6 @@ def serving(command: str, clients: int, vocabulary: int) -> Iterator[Client]:
                     candidate = Client(port, vocabulary)
                     candidate.complete(Case(1, 32, 4))
                     client = candidate
-            yield client
+            yield client.rate
         finally:
             server.terminate()

@@ -1,10 +1,10 @@
-"""Time `quantkit serve` from a client's side, beside any other OpenAI-compatible servers.
+"""Time `quantkit serve` from a client's side, beside other servers and libraries.
 
-    python benchmarks/speed.py MODEL \
+    python benchmarks/speed.py MODEL --library openvino=model-openvino \
         --peer 'llama.cpp=llama-server -m model-q4_0.gguf -c 4096 -np {clients} --port {port}'
 
-Servers take turns, one running at a time, and each keeps its best round. Prompts are fresh random
-token ids, so that no cache helps. A peer must take token ids and `ignore_eos`.
+They take turns, one running at a time, and each keeps its best round. A --peer is any
+OpenAI-compatible server that takes token ids and `ignore_eos`.
 """
 
 import argparse
@@ -12,16 +12,19 @@ import json
 import shlex
 import statistics
 import sys
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 
 from ceilings import Ceilings, measure_ceilings
-from client import Case, serving
+from client import Case, Timer, serving
+from libraries import LIBRARIES, running
 from rich.console import Console
 from rich.table import Table
 
 from quantkit.kernels.cpu.packing import kernel_group
+from quantkit.kernels.cpu.threads import default_threads
 from quantkit.kernels.served import ServedWeights
 from quantkit.models.model import Model
 from quantkit.models.spec import Projection
@@ -60,9 +63,15 @@ def ceiling_rates(model: Model, ceilings: Ceilings) -> dict[str, float]:
         n, prompt, output = case.clients, case.prompt, case.output
         first = step(n * prompt, n, 0)
         rest = sum(step(n, n, n * (prompt + i)) for i in range(1, output))
-        single = prompt / first if output == 1 else (output - 1) / rest
-        rates[name] = single if n == 1 else n * (prompt + output) / (first + rest)
+        rates[name] = case.rate(first, first + rest)
     return rates
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    if not (name and value):
+        raise argparse.ArgumentTypeError(f"{text!r} needs a name, then =, then a value")
+    return name, value
 
 
 def main() -> None:
@@ -70,35 +79,50 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("model", help="a checkpoint for quantkit")
-    parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND")
+    parser.add_argument("--peer", action="append", type=_pair, default=[], metavar="NAME=COMMAND")
+    parser.add_argument(
+        "--library",
+        action="append",
+        type=_pair,
+        default=[],
+        metavar="NAME=MODEL",
+        help=f"one that is installed, of: {', '.join(LIBRARIES)}",
+    )
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=3, help="a round takes their median")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rates here")
     options = parser.parse_args()
 
+    libraries = dict(options.library)
+    if unknown := libraries.keys() - LIBRARIES.keys():
+        parser.error(f"there is no library {unknown.pop()}. Use one of: {', '.join(LIBRARIES)}")
     model = Model(options.model)
-    ours = shlex.join(
-        [sys.executable, "-m", "quantkit", "serve", options.model, "--port", "{port}"]
-    )
-    commands = {"quantkit": ours} | dict(peer.split("=", 1) for peer in options.peer)
-    best = {server: dict.fromkeys(options.cases, 0.0) for server in commands}
+    ours = [sys.executable, "-m", "quantkit", "serve", options.model, "--device", "cpu"]
+    commands = {"quantkit": shlex.join(ours) + " --port {port}"} | dict(options.peer)
+
+    def start(runtime: str, clients: int) -> AbstractContextManager[Timer]:
+        if runtime in commands:
+            return serving(commands[runtime], clients, model.spec.vocabulary)
+        return running(runtime, libraries[runtime], default_threads(), model.spec.vocabulary)
+
+    best = {runtime: dict.fromkeys(options.cases, 0.0) for runtime in (*commands, *libraries)}
     seen = []
     for _ in range(options.rounds):
         seen.append(measure_ceilings())
-        for server, command in commands.items():
+        for runtime, found in best.items():
             for clients, names in groupby(options.cases, lambda name: CASES[name].clients):
-                with serving(command, clients, model.spec.vocabulary) as client:
+                with start(runtime, clients) as timer:
                     for name in names:
-                        rates = [client.rate(CASES[name]) for _ in range(options.repeats)]
-                        print(server, name, *(f"{rate:.1f}" for rate in rates), file=sys.stderr)
-                        best[server][name] = max(best[server][name], statistics.median(rates))
+                        rates = [timer(CASES[name]) for _ in range(options.repeats)]
+                        print(runtime, name, *(f"{rate:.1f}" for rate in rates), file=sys.stderr)
+                        found[name] = max(found[name], statistics.median(rates))
 
     ceilings = Ceilings(*map(max, zip(*(asdict(each).values() for each in seen), strict=True)))
     limits = ceiling_rates(model, ceilings)
     table = Table("tokens/s", *options.cases, box=None)
-    for server, found in best.items():
-        table.add_row(server, *(f"{rate:.1f}" for rate in found.values()))
+    for runtime, found in best.items():
+        table.add_row(runtime, *(f"{rate:.1f}" for rate in found.values()))
     table.add_row(
         "share of ceiling", *(f"{r / limits[c]:.0%}" for c, r in best["quantkit"].items())
     )
