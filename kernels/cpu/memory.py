@@ -2,7 +2,8 @@
 
 import ctypes
 import mmap
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from quantkit.errors import QuantkitError
 
 _HUGE_PAGE = 2 << 20
 _SLAB = 256 << 20
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's names for mallopt's settings
+_LARGEST_REUSED = 32 << 20  # as high as glibc would raise the second by itself
 
 
 def reserve(size: int) -> Tensor:
@@ -33,6 +36,22 @@ def release_freed() -> None:
     """Hand the system what loading has freed, which glibc would keep for the process's life."""
     with suppress(AttributeError):  # other C libraries do not hold on to it
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """Reuse one layer's temporaries for the next, which spares page faults, and then free them."""
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "malloc_trim"):  # only glibc has these
+        yield
+        return
+    libc.mallopt(_MMAP_THRESHOLD, _LARGEST_REUSED)
+    libc.mallopt(_TRIM_THRESHOLD, _SLAB)
+    try:
+        yield
+    finally:
+        libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_REUSED)
+        libc.malloc_trim(0)
 
 
 class Arena:
