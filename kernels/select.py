@@ -106,11 +106,16 @@ def open_backend(
     place, kv_type = serving_device(device), _kv_type(model, kv_cache)
     build = choose_build() if place.type == "cpu" else "triton"
     scales = [model.kv_scales(layer) for layer in model.spec.attentions if kv_type == "fp8"]
+    if build == "reference":
+        return EagerBackend(model, kv_type, scales)
+    if any(model.permuted(each) for site in model.spec.sites for each in site.projections):
+        _log.info(
+            "This checkpoint's g_idx permutes its groups, so those layers are widened to int8 at "
+            "load, in twice the memory."
+        )
     if build == "triton":
         from quantkit.kernels.gpu.backend import GpuBackend  # only this imports Triton
         from quantkit.kernels.gpu.target import Target
 
         return GpuBackend(model, kv_type, scales, Target.of(place))
-    if build == "reference":
-        return EagerBackend(model, kv_type, scales)
     return CpuBackend(model, kv_type, scales, build, threads or default_threads())

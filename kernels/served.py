@@ -12,21 +12,24 @@ class ServedWeights:
     """A checkpoint's weights, with the dense head of a quantized model rounded to int8.
 
     That costs little beside what the checkpoint has lost, and halves the head's share of a step.
+    So are layers whose groups a g_idx scatters, which no kernel takes as they are stored.
     """
 
     def __init__(self, model: Model) -> None:
-        self._model, spec = model, model.spec
+        self._model, head = model, model.spec.head.projection
         self.tensor, self.input_scale = model.tensor, model.input_scale
-        quantized = any(model.scheme(each) for site in spec.sites for each in site.projections)
-        dense_head = model.scheme(spec.head.projection) is None
-        self._rounded = spec.head.projection if quantized and dense_head else None
-        self._scheme = int8_scheme(spec.width)
+        layers = [each for site in model.spec.sites for each in site.projections]
+        self._rounded = {each for each in layers if model.permuted(each)}
+        if (self._rounded or any(map(model.scheme, layers))) and model.scheme(head) is None:
+            self._rounded.add(head)
 
     def scheme(self, projection: Projection) -> Scheme | None:
-        return self._scheme if projection == self._rounded else self._model.scheme(projection)
+        if projection in self._rounded:
+            return int8_scheme(projection.inputs)
+        return self._model.scheme(projection)
 
     def linear(self, projection: Projection) -> Linear:
         layer = self._model.linear(projection)
-        if projection != self._rounded or not isinstance(layer.weight, Tensor):
+        if projection not in self._rounded or not isinstance(layer.weight, Tensor):
             return layer
         return Linear(round_to_int8(layer.weight), layer.bias)
