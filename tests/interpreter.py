@@ -12,7 +12,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 
 def hasten(monkeypatch):
-    """It patches the whole language again at each call within a kernel. Once a launch will do."""
+    """Patch the language once a launch, not at each call in a kernel, and widen FP8 by a table."""
     patch, launch, done = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
 
     def patch_once(fn):
@@ -27,6 +27,14 @@ def hasten(monkeypatch):
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             return launch(*args, **kwargs)
 
+    def convert_float(data, source, to, rounding):
+        if (source, to) == (tl.float8e4nv, tl.float16):
+            return widened[data]
+        return convert(data, source, to, rounding)
+
+    convert = interpreter._convert_float
+    widened = convert(np.arange(256, dtype=np.uint8), tl.float8e4nv, tl.float16, None)
+    monkeypatch.setattr(interpreter, "_convert_float", convert_float)
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", fresh_launch)
 

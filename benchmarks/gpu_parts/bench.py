@@ -71,7 +71,7 @@ class Bench:
         versions = (f"{each.__name__} {each.__version__}" for each in (torch, triton, transformers))
         print(f"On {target.name}, in {self.config['dtype']}, with {', '.join(versions)}.")
         if self.dry:
-            print("A dry run on a tiny shape. Its times say nothing about a GPU.")
+            print("A dry run on a tiny shape. Its times say nothing of a GPU, and are not shown.")
 
     def normal(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=dtype)
@@ -132,7 +132,10 @@ class Bench:
 
     def compare(self, name: str, ours: float, peer: str, theirs: float) -> None:
         times = f"{ours * 1e6:9.1f} us, {peer} {theirs * 1e6:9.1f} us"
-        print(f"time  {name:<52} {times}: {theirs / ours:5.2f}x", flush=True)
+        result = (
+            f"dry, as was the call to {peer}" if self.dry else f"{times}: {theirs / ours:5.2f}x"
+        )
+        print(f"timed {name:<52} {result}", flush=True)
 
     def goal(self, name: str, result: str, met: bool) -> None:
         self._goals.append(f"{'met   ' if met else 'missed'} {name}: {result}")
