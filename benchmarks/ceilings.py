@@ -1,5 +1,6 @@
 """This CPU's two limits: bytes read from memory, and int8 multiply-adds, each a second."""
 
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -21,11 +22,17 @@ class Ceilings:
 
 def _best_rate(threads: int, work: Callable[[int], float]) -> float:
     """`work(thread)` releases the GIL, and returns how much it did."""
+
+    def pinned(thread: int) -> float:  # or two may share a core for all of so short a run
+        if hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, [sorted(os.sched_getaffinity(os.getpid()))[thread]])
+        return work(thread)
+
     rates = []
     with ThreadPoolExecutor(threads) as pool:
         for _ in range(5):
             start = time.perf_counter()
-            rates.append(sum(pool.map(work, range(threads))) / (time.perf_counter() - start))
+            rates.append(sum(pool.map(pinned, range(threads))) / (time.perf_counter() - start))
     return max(rates)
 
 

@@ -1,18 +1,19 @@
 """How much memory there is, and sizes as people write them."""
 
 import re
+from itertools import product
 from pathlib import Path
 
 import psutil
 
 from quantkit.errors import QuantkitError
+from quantkit.kernels.cpu.cgroups import MEMBERSHIP, MOUNT, control_groups
 
-_CGROUPS = Path("/sys/fs/cgroup")
-# For cgroup v2 and v1: the folder, the files of the limit and the use, and the name in
+# For cgroup v2 and v1: the files of the limit and the use, and the name in
 # memory.stat of the file cache that the kernel takes back when it must.
 _VERSIONS = (
-    ("", "memory.max", "memory.current", "inactive_file"),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
 
 
@@ -25,21 +26,14 @@ def parse_size(size: int | str) -> int:
     return round(float(match[1]) * (1 << 10 * power if match[3] else 1000**power))
 
 
-def free_memory(cgroups: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> int:
+def free_memory(mount: Path = MOUNT, membership: Path = MEMBERSHIP) -> int:
     """What the machine has free, or less if a cgroup above this process allows less."""
     free: int = psutil.virtual_memory().available
-    lines = membership.read_text().splitlines() if membership.exists() else []
-    groups = {name: Path(path) for _, name, path in (line.split(":", 2) for line in lines)}
-    for controller, limit_file, use_file, cache_name in _VERSIONS:
-        group = groups.get(controller, Path("/"))
-        for level in (group, *group.parents):
-            folder = cgroups / controller / level.relative_to("/")
-            try:
-                limit, used = (int((folder / name).read_text()) for name in (limit_file, use_file))
-                cache = re.search(
-                    rf"^{cache_name} (\d+)", (folder / "memory.stat").read_text(), re.M
-                )
-            except (OSError, ValueError):  # no such group, or a limit of "max"
-                continue
-            free = min(free, limit - used + (int(cache[1]) if cache else 0))
+    for folder, (*files, cache_name) in product(control_groups(mount, membership), _VERSIONS):
+        try:
+            limit, used = (int((folder / name).read_text()) for name in files)
+            cache = re.search(rf"^{cache_name} (\d+)", (folder / "memory.stat").read_text(), re.M)
+        except (OSError, ValueError):  # another kind of group, or a limit of "max"
+            continue
+        free = min(free, limit - used + (int(cache[1]) if cache else 0))
     return max(free, 0)

@@ -8,6 +8,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from quantkit.kernels.cpu.cgroups import MEMBERSHIP, MOUNT, control_groups
+
 _WINDOW = 0.1  # seconds of kernel time behind each decision
 _ENOUGH = 0.75  # of their cores, which threads get when nothing competes with them
 _LONGEST_WAIT = 32  # windows
@@ -23,16 +25,9 @@ def _quota(folder: Path) -> float:
     return math.inf
 
 
-def cgroup_cores(root: Path = Path("/")) -> float:
-    """The tightest CPU quota on this process's control groups and their parents."""
-    folders = []
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            group = Path(path.lstrip("/"))
-            mount = root / "sys/fs/cgroup" / controllers
-            folders += [mount / level for level in (group, *group.parents)]
-    return min(map(_quota, folders), default=math.inf)
+def cgroup_cores(mount: Path = MOUNT, membership: Path = MEMBERSHIP) -> float:
+    """The tightest CPU quota on this process."""
+    return min(map(_quota, control_groups(mount, membership)), default=math.inf)
 
 
 def default_threads() -> int:

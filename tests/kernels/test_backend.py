@@ -80,7 +80,7 @@ def test_cgroup_quotas_are_read(tmp_path, membership, files, cores):
     for name, text in (files | {"proc/self/cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert cgroup_cores(tmp_path) == cores
+    assert cgroup_cores(tmp_path / "sys/fs/cgroup", tmp_path / "proc/self/cgroup") == cores
 
 
 @pytest.mark.parametrize(("mask", "quota", "threads"), [(3, 8, 3), (64, 4, 4), (64, 0.2, 1)])
