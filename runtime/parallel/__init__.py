@@ -1,0 +1,1 @@
+"""One model on several ranks. A single process imports none of this."""

@@ -1,0 +1,95 @@
+"""Where this process stands among the ranks, and starting the others with torchrun's launcher."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from threading import current_thread, main_thread
+
+import torch
+
+from quantkit.errors import QuantkitError
+
+_STORE = "QUANTKIT_RANKS_STORE"
+_COUNTS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int
+    size: int
+    local_rank: int  # among those on this host
+    local_size: int
+    store: str | None = None  # the file at which the ranks meet, unless torchrun started them
+
+    @staticmethod
+    def given() -> "Place | None":
+        """If a launcher has made this process one of several ranks."""
+        values = [os.environ.get(name, "") for name in _COUNTS]
+        meeting = _STORE in os.environ or "MASTER_PORT" in os.environ
+        if not (meeting and all(map(str.isdecimal, values)) and int(values[1]) > 1):
+            return None
+        rank, size, local_rank, local_size = map(int, values)
+        return Place(rank, size, local_rank, local_size, os.environ.get(_STORE))
+
+    def threads(self, on_host: int) -> int:
+        return max(1, on_host // self.local_size)
+
+    def device(self, first: torch.device) -> torch.device:
+        """The ranks of a host take the GPUs from `first` on."""
+        if first.type == "cpu":
+            return first
+        if first.index + self.local_size > (count := torch.cuda.device_count()):
+            raise QuantkitError(
+                f"{self.local_size} ranks need a GPU each from {first} on, and this host has "
+                f"{count}. Use fewer ranks, more hosts with torchrun, or --device cpu."
+            )
+        return torch.device("cuda", first.index + self.local_rank)
+
+
+class LocalRanks:
+    """Ranks 1 and up, each running `python ARGUMENTS`, out of reach of the terminal's Ctrl-C."""
+
+    def __init__(self, place: Place, arguments: Sequence[str]) -> None:
+        from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+        from torch.distributed.elastic.multiprocessing.api import SubprocessContext
+
+        # With -P and this path, they import the very code that this process has.
+        shared = {
+            _STORE: str(place.store),
+            "PYTHONPATH": os.pathsep.join(p or "." for p in sys.path),
+        }
+        environments = {
+            rank - 1: shared | dict(zip(_COUNTS, map(str, (rank, place.size) * 2), strict=True))
+            for rank in range(1, place.size)
+        }
+        handlers = {number: signal.getsignal(number) for number in signal.Signals}
+        try:
+            context = start_processes(
+                "quantkit",
+                sys.executable,
+                dict.fromkeys(environments, ("-P", *arguments)),
+                environments,
+                DefaultLogsSpecs(log_dir=os.devnull),
+            )
+        finally:  # it takes over the signals that end a process
+            for number, handler in handlers.items():
+                if signal.getsignal(number) != handler and current_thread() is main_thread():
+                    signal.signal(number, handler)
+        assert isinstance(context, SubprocessContext)
+        self._processes = [handler.proc for handler in context.subprocess_handlers.values()]
+
+    def ended(self) -> int | None:
+        """A rank that is no longer running."""
+        statuses = enumerate((process.poll() for process in self._processes), 1)
+        return next((rank for rank, status in statuses if status is not None), None)
+
+    def reap(self, patience: float) -> None:
+        for process in self._processes:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(patience)
+            process.kill()
+            process.wait()

@@ -1,0 +1,231 @@
+"""Joining the ranks that torchrun started, or starting them here. When one fails, all end.
+
+Rank 0 speaks to the user. Ranks on one host meet at a private file and listen only on loopback.
+Nothing here or in its users calls torch's `*_object` collectives, which unpickle what they get.
+"""
+
+import ipaddress
+import logging
+import os
+import shutil
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from itertools import count
+from pathlib import Path
+from types import TracebackType
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import distributed
+
+from quantkit.errors import QuantkitError
+from quantkit.runtime.parallel.launch import LocalRanks, Place
+from quantkit.runtime.parallel.lifeline import FOREVER, Lifeline
+
+_log = logging.getLogger(__name__)
+_ARRIVAL = timedelta(minutes=30)  # other hosts may be downloading the model
+_CONNECTING = timedelta(seconds=25)
+_UNUSED_TAG = 1
+_worlds = count()  # that this process has joined, since torchrun's store outlives them
+
+
+class RankError(QuantkitError):
+    """Another rank has failed, or is gone."""
+
+
+def _one_host(place: Place) -> bool:
+    address = os.environ.get("MASTER_ADDR", "")
+    with suppress(ValueError):
+        if ipaddress.ip_address(address).is_loopback:
+            return True
+    return place.local_size == place.size or address == "localhost"
+
+
+class World:
+    """With a `place` from `Place.given`, it joins. Else it starts `size` ranks, as the first.
+
+    The others then run `python ARGUMENTS`, which must come to join it.
+    """
+
+    def __init__(self, size: int, arguments: Sequence[str] = ()) -> None:
+        self.failure: str | None = None
+        self.on_end: Callable[[], None] = lambda: None  # called when another rank leaves or fails
+        self._failed, self._left = threading.Event(), False
+        self._groups: list[Any] = []
+        self._local: LocalRanks | None = None
+        self._lifeline: Lifeline | None = None
+        given = Place.given()
+        if given and given.size != size:
+            raise QuantkitError(
+                f"torchrun started {given.size} ranks, and the options call for {size}. Make "
+                "--nnodes times --nproc-per-node equal to --tp times --pp."
+            )
+        store = None if given else f"{tempfile.mkdtemp(prefix='quantkit-ranks-')}/store"
+        self.place = place = given or Place(0, size, 0, size, store)
+        self.rank, self.size = place.rank, size
+        try:
+            if not given:
+                self._local = LocalRanks(place, arguments)
+            self._meet()
+            line = self.group("lifeline", range(size))
+        except BaseException as error:
+            self._clear_up(patience=0)
+            if isinstance(error, RuntimeError):
+                reason = str(error).partition("\n")[0]
+                raise RankError(
+                    f"The ranks could not connect ({reason}). See the logs of the others. Between "
+                    "hosts, set GLOO_SOCKET_IFNAME to the network interface that joins them."
+                ) from None
+            raise
+        peers = [0] if self.rank else range(1, size)
+        self._lifeline = Lifeline(line, peers, place.local_size < size, self._ended)
+
+    def group(self, name: str, ranks: Sequence[int], device: torch.device | None = None) -> Any:
+        """A gloo group, or for a GPU an NCCL one, that torch's global state knows nothing of.
+
+        Only its members call this, and they are numbered in the order of `ranks`.
+        """
+        where = distributed.PrefixStore(name, self._store), ranks.index(self.rank), len(ranks)
+        group: Any
+        with self._interfaces():
+            if device and device.type == "cuda":
+                group = distributed.ProcessGroupNCCL(*where)  # type: ignore[attr-defined]
+                group.eager_connect_single_device(device)
+            else:
+                group = distributed.ProcessGroupGloo(*where, _CONNECTING)  # type: ignore[attr-defined]
+        group._set_default_timeout(FOREVER)  # the lifeline tells a dead rank from a slow one
+        self._groups.append(group)
+        return group
+
+    @contextmanager
+    def default_group(self, device: torch.device) -> Iterator[None]:
+        """Make all ranks torch's default group, for the functions of `torch.distributed`."""
+        on_gpu = device.type == "cuda"
+        with self._interfaces():
+            distributed.init_process_group(
+                "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+                store=distributed.PrefixStore("default", self._store),
+                rank=self.rank,
+                world_size=self.size,
+                timeout=FOREVER,
+                device_id=device if on_gpu else None,
+            )
+        whole: Any = distributed.group.WORLD
+        self._groups += [whole._get_backend(each) for each in {device, torch.device("cpu")}]
+        yield
+        distributed.destroy_process_group()
+
+    def explain(self, error: BaseException) -> BaseException:
+        """A broken connection is the mark of another rank's failure, whose cause is on its way."""
+        if isinstance(error, RuntimeError) and self._failed.wait(2):
+            return RankError(self.failure)
+        return error
+
+    def announce_draining(self) -> None:
+        """Rank 0 has been told to stop, and needs the others until its work is done."""
+        if self._lifeline:
+            self._lifeline.announce_draining()
+
+    def is_draining(self, within: float) -> bool:
+        return self._lifeline is not None and self._lifeline.draining.wait(within)
+
+    def leave(self, error: BaseException | None = None) -> None:
+        """An `error` ends every rank. Rank 0 waits for those that it started."""
+        if self._left or not self._lifeline:
+            return
+        self._left = True
+        cause = self.failure or ""
+        if error and not cause:
+            reason = str(error) if isinstance(error, QuantkitError) else repr(error)
+            cause = f"Rank {self.rank} has stopped: {reason}"
+        self._lifeline.end(cause)
+        self._lifeline.join()
+        self._clear_up(patience=5)
+
+    def exit(self, status: int) -> NoReturn:
+        """From any thread, as the main one may be waiting for a rank that is gone."""
+        if self.place.store and self.failure:
+            shutil.rmtree(Path(self.place.store).parent, ignore_errors=True)
+        for stream in sys.stdout, sys.stderr:
+            with suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(status)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
+        cause = error and self.explain(error)
+        self.leave(cause)
+        if self.rank and isinstance(cause, QuantkitError) and self.place.store:
+            self.exit(1)  # rank 0 shares this terminal, and reports it
+        if cause and cause is not error:
+            raise cause from None
+
+    def _meet(self) -> None:
+        """It polls, since a wait inside torch would see neither Ctrl-C nor a rank's early death."""
+        place, parent = self.place, os.getppid()
+        store: distributed.Store
+        if place.store:
+            store, prefix = distributed.FileStore(place.store, -1), "quantkit"
+        else:
+            store = next(distributed.rendezvous("env://", timeout=_ARRIVAL))[0]
+            prefix = f"quantkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_worlds)}"
+        self._store = distributed.PrefixStore(prefix, store)
+        self._store.set(f"here/{self.rank}", "")
+        deadline = time.monotonic() + _ARRIVAL.total_seconds()
+        while not self._store.check([f"here/{rank}" for rank in range(self.size)]):
+            if self._local and (rank := self._local.ended()):
+                raise RankError(f"Rank {rank} ended as it started. Its output is above, if any.")
+            if time.monotonic() > deadline or (self.rank and os.getppid() != parent):
+                raise RankError("Not all ranks arrived. Run the same command on every host.")
+            time.sleep(0.02)
+
+    @contextmanager
+    def _interfaces(self) -> Iterator[None]:
+        """Left alone, gloo and NCCL listen on the host's outward address."""
+        names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if _one_host(self.place) else ()
+        before = {name: os.environ.pop(name, None) for name in names}
+        loopback = "lo0" if "lo0" in dict(socket.if_nameindex()).values() else "lo"
+        os.environ.update(dict.fromkeys(names, loopback))
+        try:
+            yield
+        finally:
+            for name, value in before.items():
+                del os.environ[name]
+                os.environ.update({} if value is None else {name: value})
+
+    def _ended(self, cause: str) -> None:
+        if self._left or self.failure:
+            return
+        if cause:
+            self.failure = cause
+            if self.rank:
+                if not self.place.store:
+                    _log.error(cause)
+                self.exit(1)
+            self._failed.set()
+            if self._lifeline:
+                self._lifeline.end(cause)
+            self._interrupt_waits()
+        self.on_end()
+
+    def _interrupt_waits(self) -> None:
+        for group in self._groups:
+            with suppress(RuntimeError):
+                if group.name() == "nccl":
+                    group.abort()
+                else:  # gloo has no abort, but a timeout closes all of a group's connections
+                    group.recv_anysource([torch.zeros(1)], _UNUSED_TAG).wait(timedelta(seconds=0.1))
+
+    def _clear_up(self, patience: float) -> None:
+        if self._local:
+            self._local.reap(patience)
+        if self.place.store and not self.rank:
+            shutil.rmtree(Path(self.place.store).parent, ignore_errors=True)
