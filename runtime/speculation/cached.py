@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, Backend, output_rows
+from quantkit.kernels.backend import MAX_STEP_TOKENS, Backend, output_rows
 from quantkit.models.ops import BLOCK_TOKENS, Chunk
 from quantkit.models.spec import ModelSpec
 from quantkit.runtime.filters import Ids
@@ -33,9 +33,7 @@ class Draft(Learned):
         self._written: dict[Choice, int] = {}  # in this step; right as far as the guesses stand
 
     def allocate(self, worker: Worker) -> None:
-        pool = self._backend.allocate(len(worker.pool))
-        if pool.is_cuda:  # a window may leave blocks unwritten, and the CPU's start as zeros
-            pool.zero_()
+        self._backend.allocate(len(worker.pool))
         self._filled = bytearray(len(worker.pool))
 
     def room(self, choice: Choice) -> int:
@@ -51,12 +49,8 @@ class Draft(Learned):
         made = dict(zip(ready, guesses, strict=True))
         return [made.get(choice) for choice in choices]
 
-    def rehearse(self, rows: int) -> None:
-        backend, spec = self._backend, self._spec
-        features = torch.ones(rows, spec.width, device=backend.device) if spec.intake else None
-        backend.logits(
-            backend.forward([Chunk([0], 0, [0])] * rows, features)[:MAX_LOGIT_ROWS]
-        ).cpu()
+    def rehearse(self, rows: int, guessing: bool) -> None:
+        self._rehearse(self._backend, self._spec.intake and self._spec.width, rows, guessing)
 
     def prepare(self, plan: StepPlan[Choice]) -> None:
         self._written = {}

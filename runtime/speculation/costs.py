@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,6 +39,23 @@ class Curve:
         # More rows never take less time. A count that is timed lower thus lowers those before it.
         rising = np.minimum.accumulate(self._knots[::-1])[::-1]
         self.at: list[float] = np.interp(np.arange(MAX_STEP_TOKENS + 1), _KNOTS, rising).tolist()
+
+
+class DraftCosts(NamedTuple):
+    guessing: Curve  # by sequences
+    reading: Curve  # by the tokens of one sequence. Those that it lags by need no logits.
+
+    def catch_up(self, lag: int) -> float:
+        passes, rows = divmod(lag, MAX_STEP_TOKENS)
+        return passes * self.reading.at[-1] + self.reading.at[rows + 1] - self.reading.at[1]
+
+    def correct(self, sequences: int, lag: int, seconds: float) -> None:
+        """The timing is put down to whichever of the two should have taken longer."""
+        guessing, reading = self.guessing.at[sequences], self.catch_up(lag)
+        if guessing > reading:
+            self.guessing.correct(sequences, seconds - reading)
+        else:
+            self.reading.correct(lag + 1, seconds - guessing + self.reading.at[1], beside=1)
 
 
 def time_rows(run: Callable[[int], None]) -> Curve:

@@ -30,8 +30,15 @@ class _History:
         self.matched = 0
 
     def search(self, tokens: list[int]) -> None:
-        self.text += "".join(map(chr, tokens[len(self.text) :]))
-        self.source, self.matched = longest_match(self.text)
+        new = tokens[len(self.text) :]
+        self.text = text = self.text + "".join(map(chr, new))
+        onward = self.source + len(new) if self.matched else 0
+        self.source, self.matched = longest_match(text)
+        # After one token is replaced, as in an edit, the copying most likely goes on where it was.
+        if self.matched <= 2 and onward >= 4:
+            pairs = zip(text[onward - 4 : onward], text[-4:], strict=True)
+            if sum(a == b for a, b in pairs) >= 3:
+                self.source, self.matched = onward, 2
 
 
 class Lookup(Proposer):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from quantkit.kernels.backend import MAX_LOGIT_ROWS, Backend
+from quantkit.kernels.backend import Backend
 from quantkit.models.ops import Chunk
 from quantkit.runtime.filters import Ids
 from quantkit.runtime.jobs import Choice
@@ -35,10 +35,8 @@ class Medusa(Learned):
         chunks = [Chunk(choice.tokens[-1:], 0, [0]) for choice in choices]
         return self._read(head, head.forward(chunks, torch.as_tensor(features)), choices)
 
-    def rehearse(self, rows: int) -> None:
-        head = self._heads[0]
-        features = torch.ones(rows, self._width, device=head.device)
-        head.logits(head.forward([Chunk([0], 0, [0])] * rows, features)[:MAX_LOGIT_ROWS]).cpu()
+    def rehearse(self, rows: int, guessing: bool) -> None:
+        self._rehearse(self._heads[0], self._width, rows, guessing)
 
     def settle(self, plan: StepPlan[Choice], hidden: Tensor, result: StepResult) -> None:
         self._hidden, self._rows, first = hidden, {}, 0

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from quantkit.kernels.backend import MAX_STEP_TOKENS
-from quantkit.runtime.speculation.costs import Curve
+from quantkit.runtime.speculation.costs import Curve, DraftCosts
 
 T = TypeVar("T")
 MAX_DRAFT = 16  # tokens for one sequence in one step
@@ -37,6 +37,11 @@ class _Rate:
         self.weight = min(self.weight + 1, _MEMORY)
         self.mean += (stood - self.mean) / self.weight
 
+    @property
+    def hope(self) -> float:
+        """Above the mean while that rests on little, or a bad start would never be put right."""
+        return self.mean + (1 - self.mean) * 2 / self.weight
+
 
 class Prospect(NamedTuple):
     """A sequence that could draft in this step."""
@@ -52,7 +57,7 @@ class Policy:
     `draft` is None for a proposer whose guesses cost nothing, which is therefore always asked.
     """
 
-    def __init__(self, verify: Curve, draft: Curve | None) -> None:
+    def __init__(self, verify: Curve, draft: DraftCosts | None) -> None:
         self._verify, self._draft = verify, draft
         self._by_depth = [_Rate(_HOPE) for _ in range(MAX_DRAFT + _LOOKAHEAD)]
         self._by_grade: dict[tuple[Hashable, int], _Rate] = {}
@@ -80,21 +85,22 @@ class Policy:
         """Which of them to ask the proposer about."""
         if self._draft is None or not prospects:
             return [*prospects]
-        draft, count = self._draft.at, len(prospects)
+        draft, count = self._draft, len(prospects)
         first = self._by_depth[0].mean
         chains = [self._forecast(first, 0, each.room, count) for each in prospects.values()]
-        saved = self._best(chains, batch, self._price)[1] / self._price - draft[count]
+        saved = self._best(chains, batch, self._price)[1] / self._price - draft.guessing.at[count]
         # For each token to come, since catching up has to pay for itself within the answer.
         saved /= count * max(self._yield / self._effort, 1)
         if chosen := [
             key
             for key, each in prospects.items()
-            if saved * each.horizon > self._catch_up(each.lag)
+            if saved * each.horizon > draft.catch_up(each.lag)
         ]:
             return chosen
         cheapest = min(prospects, key=lambda key: prospects[key].lag)
         lag = prospects[cheapest].lag
-        if self._savings >= self._trial_cost(batch, lag):
+        step = draft.guessing.at[1] + self._verify.at[batch + 1] - self._verify.at[batch]
+        if self._savings >= draft.catch_up(lag) + _TRIAL_STEPS * step:
             self._savings, self._trial, self._trial_lag = 0.0, _TRIAL_STEPS, lag
             self._by_depth[0].weight = _PRIOR  # what was learnt back then may no longer hold
         if self._trial and lag <= self._trial_lag + MAX_DRAFT:
@@ -102,11 +108,11 @@ class Policy:
         self._trial, self._rest = 0, _REST_STEPS
         return []
 
-    def drafted(self, rows: int, sequences: int, seconds: float) -> None:
-        """The proposer ran `rows` to guess for `sequences`."""
+    def drafted(self, sequences: int, lag: int, seconds: float) -> None:
+        """The proposer guessed for `sequences`, after catching up on `lag` tokens in all."""
         if self._draft:
-            self._spent += self._draft.at[sequences]
-            self._draft.correct(rows, seconds / self._pace)
+            self._spent += self._draft.guessing.at[sequences]
+            self._draft.correct(sequences, lag, seconds / self._pace)
 
     def chance(self, kind: Hashable, confidence: float) -> float:
         """That a guess stands if those before it do."""
@@ -157,10 +163,11 @@ class Policy:
 
     def _forecast(self, chance: float, depth: int, room: int, sequences: int) -> list[float]:
         """The worth in tokens of a guess and of those that could follow it, less their drafting."""
-        charge = self._price * self._draft.at[sequences] / sequences if self._draft else 0.0
+        seconds = self._draft.guessing.at[sequences] / sequences if self._draft else 0.0
+        charge = self._price * seconds
         chain = [chance]
         for rate in self._by_depth[depth + 1 : min(room, depth + _LOOKAHEAD)]:
-            chance *= rate.mean
+            chance *= rate.hope
             if chance <= charge:
                 break
             chain.append(chance - charge)
@@ -179,14 +186,3 @@ class Policy:
         for _, i in ranked[:taken]:
             lengths[i] += 1
         return lengths, best
-
-    def _catch_up(self, lag: int) -> float:
-        if not self._draft:
-            return 0.0
-        passes, rows = divmod(lag, MAX_STEP_TOKENS)
-        return passes * self._draft.at[-1] + self._draft.at[rows + 1] - self._draft.at[1]
-
-    def _trial_cost(self, batch: int, lag: int) -> float:
-        guess = self._draft.at[1] if self._draft else 0.0
-        row = self._verify.at[batch + 1] - self._verify.at[batch]
-        return self._catch_up(lag) + _TRIAL_STEPS * (guess + row)

@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, Backend
+from quantkit.models.ops import Chunk
 from quantkit.runtime.filters import Ids
 from quantkit.runtime.jobs import Choice
 from quantkit.runtime.scheduler import StepPlan
@@ -47,8 +49,8 @@ class Learned(Proposer):
     def allocate(self, worker: Worker) -> None: ...
 
     @abstractmethod
-    def rehearse(self, rows: int) -> None:
-        """Do the work of guessing for so many sequences, for it to be timed."""
+    def rehearse(self, rows: int, guessing: bool) -> None:
+        """To be timed: the work of guessing for so many sequences, or of so many tokens' lag."""
 
     def prepare(self, plan: StepPlan[Choice]) -> None:
         """Called before the guesses of every step, even if there are none."""
@@ -56,6 +58,12 @@ class Learned(Proposer):
     @abstractmethod
     def settle(self, plan: StepPlan[Choice], hidden: Tensor, result: StepResult) -> None:
         """Called after every step, before the scheduler hears of it."""
+
+    def _rehearse(self, backend: Backend, width: int | None, rows: int, guessing: bool) -> None:
+        """`width` is that of the features, if it takes any."""
+        features = torch.ones(rows, width, device=backend.device) if width else None
+        hidden = backend.forward([Chunk([0], 0, [0])] * rows, features)
+        backend.logits(hidden[: MAX_LOGIT_ROWS if guessing else 1]).cpu()
 
     def _read(
         self, backend: Backend, hidden: Tensor, choices: Sequence[Choice]

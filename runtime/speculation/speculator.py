@@ -9,7 +9,7 @@ from quantkit.runtime.jobs import Choice
 from quantkit.runtime.params import SamplingParams
 from quantkit.runtime.sampling import Sampler
 from quantkit.runtime.scheduler import Scheduler, StepPlan
-from quantkit.runtime.speculation.costs import time_rows
+from quantkit.runtime.speculation.costs import DraftCosts, time_rows
 from quantkit.runtime.speculation.policy import MAX_DRAFT, Policy, Prospect
 from quantkit.runtime.speculation.proposer import Learned, Proposer
 from quantkit.runtime.speculation.verifier import Guess
@@ -36,7 +36,11 @@ class Speculator:
             chunks = [Chunk([0] * count, 0, [0], count) for count in counts]
             worker.run([], chunks, [sampler] * len(chunks))
 
-        draft = time_rows(self._learned.rehearse) if self._learned else None
+        draft = None
+        if learned := self._learned:
+            guessing = time_rows(lambda rows: learned.rehearse(rows, guessing=True))
+            reading = time_rows(lambda rows: learned.rehearse(rows, guessing=False))
+            draft = DraftCosts(guessing, reading)
         self.policy = Policy(time_rows(rehearse), draft)
 
     def run(self, plan: StepPlan[Choice], scheduler: Scheduler[Choice]) -> StepResult:
@@ -73,13 +77,13 @@ class Speculator:
                 horizon = min(left, max(_USUAL_ANSWER, choice.generated))
                 able[choice] = Prospect(room, proposer.lag(choice), horizon)
         chances = dict.fromkeys(policy.choose(rows, able), 1.0)  # that all its guesses stand
-        work = min(sum(able[choice].lag + 1 for choice in chances), MAX_STEP_TOKENS)
+        lag = min(sum(able[choice].lag for choice in chances), MAX_STEP_TOKENS - len(chances))
         drafts: dict[Choice, list[int]] = {}
         depth = 0
         while chances:
             started = perf_counter()
             guesses = proposer.guess([*chances], depth)
-            policy.drafted(len(chances) if depth else work, len(chances), perf_counter() - started)
+            policy.drafted(len(chances), 0 if depth else lag, perf_counter() - started)
             made: dict[Choice, float] = {}
             for (choice, chance), guess in zip(chances.items(), guesses, strict=True):
                 if guess:

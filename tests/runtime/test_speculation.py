@@ -22,7 +22,8 @@ from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
 from quantkit.runtime import worker
 from quantkit.runtime.sampling import Sampler
-from quantkit.runtime.speculation.lookup import longest_match
+from quantkit.runtime.scheduler import Track
+from quantkit.runtime.speculation.lookup import Lookup, longest_match
 
 KINDS = ["ngram", "itself", "similar", "unrelated", "eagle", "medusa"]
 GREEDY = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True)
@@ -278,6 +279,13 @@ def test_lookup_continues_a_repetition(tiny):
     llm = load(tiny(), "ngram", lengths=(16,))
     llm.generate([7, 7], replace(GREEDY, max_tokens=35, logit_bias={7: 100}))
     assert (counts_of(llm).steps, counts_of(llm).acceptance_rate) == (3, 1)
+
+
+def test_lookup_goes_on_copying_after_a_replaced_token():
+    choice, lookup = Track([1, 2, 3, 4, 5, 6, 7, 9, 8, 1, 2, 3, 4]), Lookup()
+    assert lookup.guess([choice], 0)[0].token == 5
+    choice.tokens.append(9)
+    assert [lookup.guess([choice], depth)[0].token for depth in range(2)] == [6, 7]
 
 
 @pytest.mark.parametrize("swapped", [False, True])
