@@ -30,7 +30,7 @@ def _best_rate(threads: int, work: Callable[[int], float]) -> float:
 
     rates = []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(5):
+        for _ in range(12):
             start = time.perf_counter()
             rates.append(sum(pool.map(pinned, range(threads))) / (time.perf_counter() - start))
     return max(rates)
