@@ -2,6 +2,7 @@
 
 import gc
 import random
+from collections.abc import Sequence
 from itertools import takewhile
 
 from quantkit.calibration.data import Samples
@@ -24,7 +25,11 @@ def kv_budget(spec: ModelSpec) -> int:
     return max(512_000_000, spec.parameters // 2)
 
 
-def _prompt(tokenizer: Tokenizer, opening: Opening) -> list[int]:
+def common_start(one: Sequence[int], other: Sequence[int]) -> list[int]:
+    return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
+
+
+def opening_tokens(tokenizer: Tokenizer, opening: Opening) -> list[int]:
     if not opening.chat:
         return tokenizer.encode(opening.text)
     if not tokenizer.has_chat_template:
@@ -36,7 +41,7 @@ def _prompt(tokenizer: Tokenizer, opening: Opening) -> list[int]:
         )
         for word in ("one", "two")
     )
-    return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
+    return common_start(one, other)
 
 
 def write_samples(
@@ -53,7 +58,7 @@ def write_samples(
     seq_len = min(seq_len, spec.context)
     rng = random.Random(f"self-written {seed}")
     openings = choose_openings(samples, rng)
-    prompts = [_prompt(tokenizer, opening)[: (seq_len + 1) // 2] for opening in openings]
+    prompts = [opening_tokens(tokenizer, opening)[: (seq_len + 1) // 2] for opening in openings]
     params = [
         # Every setting is spelt out, or the model's generation config would narrow the text.
         SamplingParams(
