@@ -10,6 +10,7 @@ The exit status is 1 if a result is wrong. A missed target is only reported.
 import argparse
 import os
 import sys
+import warnings
 from pathlib import Path
 
 PARTS = ("rows", "linear", "attention", "decode")
@@ -25,6 +26,7 @@ def main() -> int:
     options = parser.parse_args()
     if options.device == "cpu":  # Triton reads this when it is imported
         os.environ.update(TRITON_INTERPRET="1", QUANTKIT_KERNELS="triton")
+        warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")  # of padding
     sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
     import torch

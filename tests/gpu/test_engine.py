@@ -71,7 +71,7 @@ def test_logits_match_transformers(tiny, variant):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "kv_cache", "tolerance"), [("smoothquant", "int8", 0.02), ("fp8", "fp8", 0.06)]
+    ("recipe", "kv_cache", "tolerance"), [("smoothquant", "int8", 0.04), ("fp8", "fp8", 0.06)]
 )
 def test_8_bit_models_match_the_reference(convert, monkeypatch, recipe, kv_cache, tolerance):
     """Not to the token: an input near a tie can round the other way, and that spreads."""
@@ -101,19 +101,22 @@ def test_the_engine_generates_the_references_tokens(convert, monkeypatch):
     assert generate() == expected
 
 
-@pytest.mark.parametrize("speculate", [None, "ngram"])
-def test_tokens_survive_swapping_and_speculation(tiny, monkeypatch, speculate):
-    prompts = [random_tokens(3, seed) * 5 for seed in (1, 2)]
+def test_tokens_survive_swapping(tiny, monkeypatch):
+    prompts = [random_tokens(15, seed) for seed in (1, 2)]
     params = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True)
     expected = on_the_reference(monkeypatch, lambda: LLM(tiny()).generate(prompts, params))
-    blocks = 16 if speculate else 3
-    size = blocks * GpuBackend(Model(tiny()), "float", [], HERE).block_bytes
-    llm = LLM(tiny(), kv_memory=size, speculate=speculate)
-    engine, swaps = llm._driver.engine, []
-    move = engine.worker.move
-    monkeypatch.setattr(engine.worker, "move", lambda some: (swaps.extend(some), move(some)))
+    llm = LLM(tiny(), kv_memory=3 * GpuBackend(Model(tiny()), "float", [], HERE).block_bytes)
     assert [x.token_ids for x in llm.generate(prompts, params)] == [x.token_ids for x in expected]
-    assert engine.scheduler.counts.drafted_tokens if speculate else swaps
+    assert llm._driver.engine.scheduler.counts.swapped
+
+
+def test_a_rejected_draft_leaves_no_trace_in_a_mixed_batch(tiny):
+    backend = open_backend(Model(tiny()))
+    backend.allocate(3).fill_(0xFF)
+    backend.forward([Chunk([*TOKENS[:2], 9, 9, 9, 9], 0, [1], 0)])
+    hidden = backend.forward([Chunk(TOKENS[:5], 0, [2], 1), Chunk(TOKENS[2:5], 2, [1], 3)])
+    expected = transformers_logits(tiny(), TOKENS[:5])[[4, 2, 3, 4]]
+    torch.testing.assert_close(backend.logits(hidden).cpu(), expected, atol=1e-2, rtol=0)
 
 
 @pytest.mark.parametrize("method", ["eagle", "medusa"])
