@@ -31,7 +31,7 @@ def _join(rows: int, *fields: Tensor) -> Bytes:
 
 
 def from_codes(weight: QuantizedWeight, kind: Type) -> tuple[Bytes, float]:
-    """Also the most that fp16 scales and offsets move a weight, in the layer's mean step."""
+    """Also the most that fp16 scales and offsets move a weight, in steps of its group."""
     rows, codes = len(weight.codes), weight.codes.view(-1, BLOCK)
     repeats = len(codes) // weight.scales.numel()
     scales = weight.scales.float().reshape(-1, 1)
@@ -44,7 +44,9 @@ def from_codes(weight: QuantizedWeight, kind: Type) -> tuple[Bytes, float]:
         unsigned = codes.view(torch.uint8) + 8
         codes = unsigned[:, :16] | unsigned[:, 16:] << 4
     fields = (field.half().repeat_interleave(repeats, 0) for field in exact)
-    return _join(rows, *fields, codes), (moved.max() / (scales.abs().mean() + 1e-30)).item()
+    # The step of a dead group may be far below fp16's range, and does not matter.
+    steps = scales.abs().clamp(min=1e-3 * scales.abs().mean().item() + 1e-30)
+    return _join(rows, *fields, codes), (moved / steps).max().item()
 
 
 def _peak(x: Tensor) -> Tensor:

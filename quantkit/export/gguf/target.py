@@ -24,7 +24,7 @@ from quantkit.models.model import Model
 from quantkit.models.spec import Attention, Norm, Projection, Sublayer
 from quantkit.progress import Progress
 
-_NEGLIGIBLE = 1e-6  # of a step: the scale of a dead group may be far below fp16's range
+_NEGLIGIBLE = 1e-6  # of a step
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Gguf(Target):
         if self._moved > _NEGLIGIBLE:
             self.note(
                 "The codes are kept, but GGUF's scales and offsets are fp16, which moves a weight "
-                f"by at most {self._moved:.2g} of its layer's mean step."
+                f"by at most {self._moved:.2g} of a step."
             )
 
     def run(self, path: Path, threads: int) -> Trial:

@@ -1,0 +1,96 @@
+"""Print a checkpoint's perplexity in quantkit, onnxruntime-genai and llama.cpp, on the same tokens.
+
+The windows are llama-perplexity's: the text's first runs of 512 tokens, each scored on its second
+half. Needs the `test` extras, and llama-perplexity on the PATH.
+"""
+
+import argparse
+import math
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import torch
+
+from quantkit.kernels.backend import MAX_LOGIT_ROWS
+from quantkit.kernels.select import open_backend
+from quantkit.models.model import Model
+from quantkit.models.ops import BLOCK_TOKENS, Chunk
+from quantkit.models.tokenizer import Tokenizer
+
+WINDOW, SCORED = 512, 255
+
+
+def perplexity(windows, predict) -> float:
+    """`predict` gives the logits of the last `SCORED` tokens that it is given."""
+    losses = [
+        torch.nn.functional.cross_entropy(predict(row[:-1]), torch.tensor(row[-SCORED:])).item()
+        for row in windows
+    ]
+    return math.exp(sum(losses) / len(losses))
+
+
+def in_quantkit(checkpoint: str, threads: int):
+    backend, blocks = open_backend(Model(checkpoint), "cpu", threads), range(WINDOW // BLOCK_TOKENS)
+    backend.allocate(len(blocks))
+
+    def predict(tokens):
+        hidden = backend.forward([Chunk(tokens, 0, blocks, SCORED)])
+        return torch.cat([backend.logits(rows).clone() for rows in hidden.split(MAX_LOGIT_ROWS)])
+
+    return predict
+
+
+def in_genai(folder: str, threads: int):
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime_genai as genai
+
+    config = genai.Config(folder)
+    options = f'{{"session_options": {{"intra_op_num_threads": {threads}}}}}'
+    config.overlay(f'{{"model": {{"decoder": {options}}}}}')
+    model = genai.Model(config)
+
+    def predict(tokens):
+        settings = genai.GeneratorParams(model)
+        settings.set_search_options(max_length=WINDOW)
+        generator = genai.Generator(model, settings)
+        generator.append_tokens(tokens)
+        return torch.tensor(generator.get_output("logits")[0, -SCORED:])
+
+    return predict
+
+
+def in_llama_cpp(file: str, text: Path, windows: int, threads: int) -> float:
+    options = f"-c {WINDOW} -b {WINDOW} --chunks {windows} -t {threads}".split()
+    command = ["llama-perplexity", "-m", file, "-f", text, *options]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return float(re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint")
+    parser.add_argument("--onnx", required=True, help="its export's folder")
+    parser.add_argument("--gguf", required=True, help="its export's file")
+    parser.add_argument("--text", type=Path, required=True)
+    parser.add_argument("--windows", type=int, default=8)
+    parser.add_argument("--threads", type=int, default=1)
+    args = parser.parse_args()
+
+    tokenizer = Tokenizer(Model(args.checkpoint).source.folder)
+    tokens, start = tokenizer.encode(args.text.read_text(encoding="utf-8")), tokenizer.encode("")
+    windows = [  # llama.cpp puts a BOS in place of each first token, if the model has one
+        start + tokens[i * WINDOW + len(start) : (i + 1) * WINDOW] for i in range(args.windows)
+    ]
+    found = {
+        "quantkit": perplexity(windows, in_quantkit(args.checkpoint, args.threads)),
+        "onnxruntime-genai": perplexity(windows, in_genai(args.onnx, args.threads)),
+        "llama.cpp": in_llama_cpp(args.gguf, args.text, args.windows, args.threads),
+    }
+    for runtime, value in found.items():
+        print(f"{runtime:<20}{value:.3f}  {value / found['quantkit'] - 1:+.2%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,141 @@
+"""The command, the dense format, and the closing comparison."""
+
+import errno
+import json
+
+import pytest
+import torch
+from checkpoints import config, divergence, logits, rewrite, tensors
+from click.testing import CliRunner
+from tiny import FAMILIES
+
+from quantkit import QuantkitError
+from quantkit.cli import main
+from quantkit.export.folders import Dense
+from quantkit.export.gguf import blocks
+
+
+def command(model, kind, out, *options):
+    return CliRunner().invoke(
+        main, ["export", str(model), "--format", kind, "-o", str(out), *options]
+    )
+
+
+@pytest.mark.parametrize("variant", [name for name in FAMILIES if name != "gpt2"])
+def test_dense_weights_are_those_that_transformers_unpacks(quantized, export, variant):
+    result = export(quantized(variant), "dense")
+    assert "quantization_config" not in config(result.out)
+    assert torch.equal(logits(result.out), logits(quantized(variant)))
+    assert result.approximations == []
+
+
+def test_a_dense_gpt2_loads_in_transformers(tiny, quantized, export):
+    out = export(quantized("gpt2", "int8"), "dense").out
+    assert tensors(out).keys() == tensors(tiny("gpt2")).keys()
+    assert 0 < divergence(tiny("gpt2"), out) < 1e-3
+
+
+def test_a_vision_tower_and_the_side_files_come_along(quantized, export):
+    source = quantized("gemma3-multimodal")
+    out = export(source, "compressed-tensors").out
+    assert tensors(out).keys() == tensors(source).keys()
+    assert torch.equal(logits(out), logits(source))
+    for name in ("tokenizer.json", "chat_template.jinja", "quantkit.json"):
+        assert (out / name).read_bytes() == (source / name).read_bytes()
+    assert "Only the language model" in " ".join(export(source, "onnx").approximations)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "kind", "options", "said"),
+    [
+        ("int4", "dense", {"dtype": "bfloat16"}, "rounded to bfloat16"),
+        ("w8a8", "dense", {}, "dynamic rounding of activations"),
+        ("w8a8-static", "gguf", {}, "static rounding of activations"),
+        ("fp8", "onnx", {}, "runs in float32"),
+        *(("kv", kind, {}, "FP8 KV cache") for kind in ("dense", "gguf", "onnx")),
+    ],
+)
+def test_approximations_are_reported(quantized, export, caplog, recipe, kind, options, said):
+    result = export(quantized("llama", recipe), kind, **options)
+    assert said in " ".join(result.approximations)
+    assert said in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["onnx", "dense", "compressed-tensors"])
+def test_the_command_ends_by_comparing_logits(quantized, tmp_path, kind):
+    result = command(quantized("llama", "pruned"), kind, tmp_path / "out", "--json")
+    found = json.loads(result.stdout)
+    assert found["output_bytes"] == sum(
+        each.stat().st_size for each in (tmp_path / "out").iterdir()
+    )
+    assert found["comparison"]["tokens"] > 100
+    assert found["comparison"]["kl"] < 1e-3
+    assert [each.name for each in tmp_path.iterdir()] == ["out"]
+
+
+def test_the_comparison_notices_a_wrong_export(quantized, export, monkeypatch, caplog):
+    monkeypatch.setattr(Dense, "_encode", lambda *given: {"weight": -given[2].dequantize()})
+    assert export(quantized(), "dense", compared=True).comparison.kl > 0.05
+    assert "more than rounding explains" in caplog.text
+
+
+def test_without_the_runtime_or_a_tokenizer_it_still_exports(
+    quantized, copy, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PATH", "")
+    result = command(quantized(), "gguf", tmp_path / "new" / "model.gguf")
+    assert result.exit_code == 0
+    assert "llama-perplexity is not on the PATH" in result.stderr
+    assert [each.name for each in (tmp_path / "new").iterdir()] == ["model.gguf"]
+    ((folder := copy(quantized())) / "tokenizer.json").unlink()
+    assert "ONNX Runtime" in command(folder, "onnx", tmp_path / "out").stdout
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "said"),
+    [
+        ("gguf", [], "already exists"),
+        ("onnx", [], "already exists"),
+        ("gguf", ["--dtype", "float16"], "only to --format dense"),
+    ],
+)
+def test_nothing_is_overwritten(quantized, tmp_path, kind, options, said):
+    (out := tmp_path / "out").write_text("mine")
+    result = command(quantized(), kind, out, *options)
+    assert (result.exit_code, out.read_text()) == (2, "mine")
+    assert said in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"), [(KeyboardInterrupt(), 130), (OSError(errno.ENOSPC, "Disk full"), 2)]
+)
+def test_a_stopped_export_leaves_nothing(quantized, tmp_path, monkeypatch, fault, status):
+    def fail(*_):
+        raise fault
+
+    monkeypatch.setattr(blocks, "from_codes", fail)
+    assert command(quantized(), "gguf", tmp_path / "model.gguf").exit_code == status
+    assert not any(tmp_path.iterdir())
+
+
+def test_codes_that_cannot_be_converted_are_named(tiny, quantized, export, copy):
+    with pytest.raises(QuantkitError, match="is not quantized"):
+        export(tiny(), "compressed-tensors")
+    rewrite(
+        folder := copy(quantized()), lambda stored: stored.update({"mtp.qweight": torch.ones(2)})
+    )
+    with pytest.raises(QuantkitError, match=r"mtp\.qweight is quantized"):
+        export(folder, "dense")
+
+
+def test_signed_scales_lose_less_than_positive_ones(tiny, quantized, tmp_path):
+    errors = {}
+    for signed in (True, False):
+        recipe = tmp_path / f"{signed}.yaml"
+        recipe.write_text(
+            f"scheme: {{bits: 4, group_size: 32}}\npasses: [clip: {{signed: {signed}}}]"
+        )
+        errors[signed] = (logits(quantized("llama", recipe)) - logits(tiny())).norm()
+    assert errors[True] < errors[False]
+    # Channel scales are folded into the signed scales of v and up.
+    assert (logits(quantized("llama", "int4-sym")) - logits(tiny())).norm() < 1.5 * errors[True]

@@ -1,0 +1,205 @@
+import json
+import shutil
+from pathlib import Path
+
+import gguf
+import pytest
+import torch
+from checkpoints import TOKENS, logits, rewrite, tensors
+from tiny import FAMILIES, TEMPLATE, VARIANTS, save_tiny
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers.trainers import BpeTrainer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from quantkit import QuantkitError, evaluation
+
+needs_llama_cpp = pytest.mark.skipif(
+    not shutil.which("llama-perplexity"), reason="llama.cpp is not on the PATH"
+)
+DOWN, STORED_DOWN = "model.layers.1.mlp.down_proj", "blk.1.ffn_down.weight"
+NO_WINDOW = {"sliding_window": None}
+
+
+def read(path):
+    """The type and the values of each tensor, as the gguf package decodes them."""
+    return {
+        each.name: (
+            each.tensor_type.name,
+            torch.tensor(gguf.dequantize(each.data, each.tensor_type)),
+        )
+        for each in gguf.GGUFReader(path).tensors
+    }
+
+
+@pytest.fixture(scope="module")
+def bf16(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("bf16"), dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "kind", "moved"),
+    [
+        ("int4-sym", "Q4_0", 0),
+        ("int8", "Q8_0", 0),
+        ("int4", "Q4_1", 0.008),
+        ("int4-64", "Q4_1", 0.008),
+    ],
+)
+def test_codes_are_kept(quantized, export, bf16, recipe, kind, moved):
+    result = export(quantized(bf16, recipe), "gguf")
+    expected = tensors(export(quantized(bf16, recipe), "dense").out)[f"{DOWN}.weight"]
+    step = tensors(quantized(bf16, recipe))[f"{DOWN}.weight_scale"].abs().max()
+    found_kind, found = read(result.out)[STORED_DOWN]
+    assert found_kind == kind
+    assert (found - expected).abs().max() <= moved * step
+    assert any("fp16" in note for note in result.approximations) == bool(moved)
+
+
+@pytest.mark.parametrize("recipe", ["fp8", "int8-zeros"])
+def test_codes_with_no_block_type_are_reported(quantized, export, recipe):
+    result = export(quantized("llama", recipe), "gguf")
+    expected = tensors(export(quantized("llama", recipe), "dense").out)[f"{DOWN}.weight"]
+    assert torch.equal(read(result.out)[STORED_DOWN][1], expected.half().float())
+    assert "q_proj and 13 more: no block type holds" in " ".join(result.approximations)
+
+
+def test_beside_q4_0_wide_tables_get_6_bits(quantized, export, tmp_path):
+    def edit(model):
+        model.lm_head.weight[5] = 0
+
+    source = save_tiny(tmp_path / "source", hidden_size=256, num_hidden_layers=1, edit=edit)
+    kind, found = read(export(quantized(source, "int4-sym"), "gguf").out)["output.weight"]
+    expected = tensors(source)["lm_head.weight"]
+    assert kind == "Q6_K"
+    assert (found - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("variant", ["llama", "llama-mha-tied"])
+def test_transformers_reads_the_file_back(quantized, export, variant):
+    path = export(quantized(variant), "gguf").out
+    path = path.rename(path.with_suffix(".gguf"))
+    model = AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype="float32")
+    expected = logits(export(quantized(variant), "dense").out)
+    assert (model(torch.tensor([TOKENS])).logits[0] - expected).norm() < 0.02 * expected.norm()
+
+
+def test_the_tokenizer_and_chat_template_go_with_it(tiny, export, copy):
+    folder = copy(tiny())
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, 2]}))
+    fields = gguf.GGUFReader(export(folder, "gguf").out).fields
+    stated = {key.rpartition(".")[2]: field.contents() for key, field in fields.items()}
+    assert stated["chat_template"] == TEMPLATE
+    assert (stated["eos_token_id"], stated["eot_token_id"], stated["add_bos_token"]) == (
+        2,
+        1,
+        False,
+    )
+    assert len(stated["tokens"]) == 272
+    assert [stated["token_type"][i] for i in (1, 3, 271)] == [3, 1, 5]
+
+
+@pytest.mark.parametrize(
+    ("variant", "settings", "named"),
+    [
+        ("llama", {"hidden_act": "relu"}, "activation relu"),
+        ("qwen3", {"attention_bias": True}, "bias of .*q_proj"),
+        ("qwen2", {"head_dim": 32}, "head_dim of 32"),
+        ("qwen3", {"rope_parameters": VARIANTS["llama-3"]["rope_parameters"]}, "'llama3'"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "attention scale"),
+    ],
+)
+def test_what_llama_cpp_cannot_compute_is_refused(export, tmp_path, variant, settings, named):
+    with pytest.raises(QuantkitError, match=named):
+        export(save_tiny(tmp_path / "source", variant, **settings), "gguf")
+
+
+def test_a_window_that_llama_cpp_ignores_is_reported(tiny, export):
+    [note] = export(tiny("mistral"), "gguf").approximations
+    assert "sliding window, so beyond 8 tokens" in note
+
+
+def test_a_scale_beyond_fp16_leaves_no_file(quantized, export, copy, tmp_path):
+    folder = copy(quantized())
+    rewrite(folder, lambda stored: stored[f"{DOWN}.weight_scale"].mul_(1e8))
+    with pytest.raises(QuantkitError, match=f"{DOWN} overflow fp16"):
+        export(folder, "gguf")
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+def yarn(**settings):
+    return {"rope_parameters": VARIANTS["llama-yarn"]["rope_parameters"] | settings}
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("variant", "settings"),
+    [
+        *((name, {} if "gemma" in name or name == "gpt2" else NO_WINDOW) for name in VARIANTS),
+        ("llama", yarn(beta_fast=8.0, attention_factor=1.3)),
+        ("qwen3", yarn(attention_factor=1.3)),
+    ],
+)
+def test_llama_cpp_gives_our_logits(export, tmp_path, variant, settings):
+    settings = settings | ({"max_window_layers": 2} if variant == "qwen2" else {})
+    source = save_tiny(tmp_path / variant, variant, **settings)
+    assert export(source, "gguf", compared=True).comparison.kl < 1e-5
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("variant", "recipe"),
+    [*((name, "int4") for name in FAMILIES), ("llama-mqa-bias", "int4-sym"), ("llama", "mixed")],
+)
+def test_llama_cpp_runs_the_codes(quantized, export, tmp_path, variant, recipe):
+    settings = {"sliding_window": 512} if variant in ("mistral", "qwen2", "phi3") else {}
+    folder = quantized(save_tiny(tmp_path / "source", variant, **settings), recipe)
+    assert export(folder, "gguf", compared=True).comparison.kl < 1e-3
+
+
+def trained(folder, splitter):
+    """A model with a real BPE vocabulary: of bytes, or SentencePiece's kind with no `splitter`."""
+    special, alphabet = ["<unk>", "<s>", "</s>"], pre_tokenizers.ByteLevel.alphabet()
+    core = Tokenizer(models.BPE(byte_fallback=splitter is None))
+    core.pre_tokenizer = splitter or pre_tokenizers.Metaspace()
+    trainer = BpeTrainer(
+        vocab_size=700, special_tokens=special, initial_alphabet=alphabet if splitter else []
+    )
+    text = (Path(evaluation.__file__).parent / "held_out.yaml").read_text(encoding="utf-8")
+    core.train_from_iterator(text.splitlines(), trainer)
+    core.decoder = decoders.ByteLevel()
+    if splitter is None:
+        stated = json.loads(core.to_str())
+        vocabulary = stated["model"]["vocab"]
+        vocabulary |= {f"<0x{byte:02X}>": len(vocabulary) + byte for byte in range(256)}
+        core = Tokenizer.from_str(json.dumps(stated | {"pre_tokenizer": None}))
+        core.normalizer = normalizers.Sequence(
+            [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        )
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        core.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+        core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    save_tiny(folder, vocab_size=1024)
+    PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>"
+    ).save_pretrained(folder)
+    return folder
+
+
+def split_by(pattern):
+    raw = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), raw])
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("kind", ["bytes", "digits", "sentencepiece"])
+def test_llama_cpp_gives_the_same_ids(export, tmp_path, caplog, kind):
+    plain = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    digits = pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), plain])
+    source = trained(tmp_path / "source", {"bytes": plain, "digits": digits}.get(kind))
+    assert export(source, "gguf", compared=True).comparison.kl < 1e-5
+    assert "other ids" not in caplog.text
+
+
+def test_an_unknown_way_of_splitting_is_refused(export, tmp_path):
+    with pytest.raises(QuantkitError, match=r"pre-tokenizer \[aeiou\]"):
+        export(trained(tmp_path / "source", split_by("[aeiou]")), "gguf")
