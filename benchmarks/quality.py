@@ -59,6 +59,14 @@ def table_row(folder: Path, windows: torch.Tensor, original: list[torch.Tensor])
     return f"| {folder.name} | {size / 1e6:.0f} | {kl:.4f} | {math.exp(loss):.2f} | {top1:.1%} |"
 
 
+def print_table(model: str, folders: list[Path], text: Path, count: int) -> None:
+    windows = read_windows(model, text, count)
+    original = list(predict(model, windows))
+    print("| Checkpoint | MB | KL | Perplexity | Same top token |\n|---|---:|---:|---:|---:|")
+    for folder in folders:
+        print(table_row(folder, windows, original), flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -75,11 +83,7 @@ def main() -> None:
         if not (folder / "config.json").exists():
             options = {"data": args.data, "samples": 64} | ROWS[name]
             quantkit.quantize(args.model, out=folder, **options)
-    windows = read_windows(args.model, args.text, args.windows)
-    original = list(predict(args.model, windows))
-    print("| Checkpoint | MB | KL | Perplexity | Same top token |\n|---|---:|---:|---:|---:|")
-    for folder in (*folders.values(), *args.also):
-        print(table_row(folder, windows, original), flush=True)
+    print_table(args.model, [*folders.values(), *args.also], args.text, args.windows)
 
 
 if __name__ == "__main__":

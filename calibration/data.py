@@ -39,7 +39,7 @@ class Samples:
 
 
 @dataclass(frozen=True)
-class _Passage:
+class Passage:
     """A document or a part of a long one, so that only what is drawn has to be tokenized."""
 
     content: str | Conversation
@@ -47,10 +47,10 @@ class _Passage:
     first: bool
 
 
-def _passages(documents: Iterable[Document], size: int) -> Iterator[_Passage]:
+def cut_passages(documents: Iterable[Document], size: int) -> Iterator[Passage]:
     for document in documents:
         if isinstance(document, list):
-            yield _Passage(document, in_row=True, first=True)
+            yield Passage(document, in_row=True, first=True)
             continue
         in_row = not isinstance(document, TextFile)
         text, first = "", True
@@ -59,18 +59,18 @@ def _passages(documents: Iterable[Document], size: int) -> Iterator[_Passage]:
             while len(text) - start > 2 * size:
                 stop = start + size
                 stop = max(text.find(" ", stop, stop + 100), stop)  # between words, if it has any
-                yield _Passage(text[start:stop], in_row, first)
+                yield Passage(text[start:stop], in_row, first)
                 start, first = stop, False
             text = text[start:]
-        yield _Passage(text, in_row, first)
+        yield Passage(text, in_row, first)
 
 
 def _draw(
-    passages: Iterable[_Passage], count: int, row_size: int, rng: random.Random
-) -> list[_Passage]:
+    passages: Iterable[Passage], count: int, row_size: int, rng: random.Random
+) -> list[Passage]:
     """One pass, in the order of the data. Odds go by length, so that headings seldom get in."""
 
-    def lot(entry: tuple[int, _Passage]) -> tuple[bool, float]:
+    def lot(entry: tuple[int, Passage]) -> tuple[bool, float]:
         passage = entry[1]
         text = passage.content
         size = len(text) if isinstance(text, str) else sum(len(turn["content"]) for turn in text)
@@ -104,7 +104,7 @@ def draw_samples(
         )
     rng = random.Random(f"samples {seed}")
     row_size = _CHARACTERS_PER_TOKEN * seq_len
-    passages = _passages(read_documents(data, column), max(1 << 15, 4 * row_size))
+    passages = cut_passages(read_documents(data, column), max(1 << 15, 4 * row_size))
     windows: list[tuple[int, float, int, list[int]]] = []  # rank, lot, place in the data, tokens
     seen: set[int] = set()
     for passage in _draw(passages, samples, row_size, rng):

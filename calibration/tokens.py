@@ -27,6 +27,11 @@ def _warn_once(message: str) -> None:
     log.warning(message)
 
 
+def plain_chat(chat: Conversation) -> str:
+    """For a model with no chat template."""
+    return "\n\n".join(f"{turn['role'].capitalize()}: {turn['content']}" for turn in chat)
+
+
 def _encode_chat(tokenizer: "Tokenizer", chat: Conversation) -> list[int]:
     """Data sets hold the odd chat that a template refuses, which should not end a run."""
     try:
@@ -34,8 +39,7 @@ def _encode_chat(tokenizer: "Tokenizer", chat: Conversation) -> list[int]:
     except QuantkitError as error:
         cause = error if tokenizer.has_chat_template else "The model has no chat template."
         _warn_once(f"{cause} Such conversations are read as 'User: ...' and 'Assistant: ...' text.")
-    turns = (f"{turn['role'].capitalize()}: {turn['content']}" for turn in chat)
-    return tokenizer.encode("\n\n".join(turns), special=False)
+    return tokenizer.encode(plain_chat(chat), special=False)
 
 
 def encode_body(

@@ -1,4 +1,4 @@
-"""Looking into checkpoint folders without quantkit's own readers."""
+"""Looking into checkpoint folders without quantkit's own readers, and running them."""
 
 import json
 import shutil
@@ -6,6 +6,10 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 from tiny import random_tokens, transformers_logits
+
+from quantkit.kernels.select import open_backend
+from quantkit.models.adapter import open_model
+from quantkit.models.ops import Chunk
 
 INT4 = {"bits": 4, "symmetric": False, "group_size": 32}
 TOKENS = random_tokens(48)
@@ -44,6 +48,12 @@ def with_kv_scales(source, folder, scale):
 
 def logits(folder):
     return transformers_logits(folder, TOKENS)
+
+
+def served_logits(model, adapter):
+    backend = open_backend(open_model(model, adapter=adapter), "cpu", threads=1)
+    backend.allocate(3)
+    return backend.logits(backend.forward([Chunk(TOKENS, 0, [0, 1, 2], len(TOKENS))])).clone()
 
 
 def divergence(base, folder, tokens=TOKENS):

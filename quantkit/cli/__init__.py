@@ -12,7 +12,19 @@ from quantkit.cli.terminal import set_up_logging
 from quantkit.errors import QuantkitError
 
 # Each is a module of this package, with a click command called `command`.
-_COMMANDS = ("quantize", "generate", "chat", "serve", "eval", "check", "bench", "inspect", "export")
+_COMMANDS = (
+    "quantize",
+    "generate",
+    "chat",
+    "serve",
+    "eval",
+    "check",
+    "bench",
+    "inspect",
+    "export",
+    "finetune",
+    "train-draft",
+)
 
 
 class _Commands(click.Group):
@@ -22,7 +34,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = import_module(f"quantkit.cli.{cmd_name}").command
+        command: click.Command = import_module(f"quantkit.cli.{cmd_name.replace('-', '_')}").command
         return command
 
     def invoke(self, ctx: click.Context) -> object:

@@ -15,7 +15,7 @@ from quantkit.errors import QuantkitError
 _log = logging.getLogger(__name__)
 
 
-def _print_lines(lines: dict[str, object]) -> None:
+def print_lines(lines: dict[str, object]) -> None:
     for label, value in lines.items():
         click.echo(f"{label:<14}{value}")
 
@@ -49,7 +49,7 @@ def _dry_run(model: str, data: str | None, as_json: bool, options: dict[str, Any
         return
     origin = f"from {data}" if data else "written by the model"
     weights = "; ".join(f"{count} sites {scheme or 'float'}" for scheme, count in sites.items())
-    _print_lines(
+    print_lines(
         {
             "Model": f"{model} ({spec.family}, {spec.parameters / 1e6:,.1f}M weights)",
             "Recipe": f"{request.recipe.name} ({', '.join(passes)}), on {request.device}",
@@ -137,7 +137,7 @@ def command(
     if as_json:
         print_json(asdict(result))
         return
-    _print_lines(
+    print_lines(
         {
             "Wrote": f"{result.out} ({result.recipe})",
             "Size": _sizes(result.source_bytes, result.output_bytes),

@@ -2,9 +2,10 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
+from itertools import chain, repeat
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from quantkit.calibration.tokens import encode_body, window_prefix
 from quantkit.errors import QuantkitError
 from quantkit.evaluation import statistics
-from quantkit.evaluation.scorer import Scorer
+from quantkit.evaluation.scorer import Scorer, Scores
 from quantkit.evaluation.windows import Window
 from quantkit.kernels.reference import ReferenceOps
 from quantkit.models.forward import embed, run_sublayers
@@ -62,14 +63,7 @@ def _hidden(base: Model, windows: list[Window], progress: Progress) -> Iterator[
     yield from states
 
 
-def _score(
-    base: Model, folder: str | Path, progress: Progress, threads: int | None, device: str
-) -> Verdict:
-    model = Model(folder, context=base.spec.context)
-    windows = held_out_windows(Tokenizer(model.source.folder), model.spec.context)
-    scorer = Scorer(windows, progress, device, threads)
-    with scorer.reference(base, _hidden(base, windows, progress)) as reference:
-        scores = scorer.score(model, "auto", reference, "Scoring the checkpoint")
+def _verdict(scores: Scores) -> Verdict:
     kl, kl_stderr = scores.kl
     return Verdict(
         kl=kl,
@@ -82,6 +76,29 @@ def _score(
     )
 
 
+def judge_all(
+    base: Model, folders: Sequence[str | Path], progress: Progress, threads: int | None, device: str
+) -> list[Verdict]:
+    """Score checkpoints as they will be served. The first is a new one, and the base runs once."""
+    kept = f"The unscored checkpoint is in {folders[0]}."
+    _log.info(f"Saved to {folders[0]}, where it stays until it is scored.")
+    stages = chain(["Scoring the checkpoint"], repeat("Scoring the one before it"))
+    try:
+        models = [Model(folder, context=base.spec.context) for folder in folders]
+        windows = held_out_windows(Tokenizer(models[0].source.folder), models[0].spec.context)
+        scorer = Scorer(windows, progress, device, threads)
+        with scorer.reference(base, _hidden(base, windows, progress)) as reference:
+            verdicts = [_verdict(scorer.score(m, "auto", reference, next(stages))) for m in models]
+    except (QuantkitError, MemoryError) as error:
+        raise QuantkitError(f"Scoring failed. {str(error) or 'Free some memory.'} {kept}") from None
+    if not math.isfinite(verdicts[0].kl):
+        raise QuantkitError(
+            "The original or the checkpoint predicts NaN or infinity. "
+            f"Check that {base.source.name} runs before it is quantized. {kept}"
+        )
+    return verdicts
+
+
 def judge(
     base: Model,
     folder: str | Path,
@@ -90,16 +107,4 @@ def judge(
     threads: int | None = None,
     device: str = "auto",
 ) -> Verdict:
-    """Reload the new checkpoint in `folder`, and score it as it will be served."""
-    kept = f"The unscored checkpoint is in {folder}."
-    _log.info(f"Saved to {folder}, where it stays until it is scored.")
-    try:
-        verdict = _score(base, folder, progress, threads, device)
-    except (QuantkitError, MemoryError) as error:
-        raise QuantkitError(f"Scoring failed. {str(error) or 'Free some memory.'} {kept}") from None
-    if not math.isfinite(verdict.kl):
-        raise QuantkitError(
-            "The original or the checkpoint predicts NaN or infinity. "
-            f"Check that {base.source.name} runs before it is quantized. {kept}"
-        )
-    return verdict
+    return judge_all(base, [folder], progress, threads, device)[0]

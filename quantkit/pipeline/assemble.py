@@ -6,31 +6,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from quantkit.calibration.sweep import Layers
 from quantkit.formats import compressed
 from quantkit.formats.source import SIDE_FILE
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.writer import copy_side_files, write_shard, write_weights
 from quantkit.models.lineage import SCALES_FILE
 from quantkit.models.model import FORMAT_VERSION, Model
-from quantkit.pipeline.layers import Layers
 from quantkit.pipeline.plan import HEAD, Plan, name_some
 
 _log = logging.getLogger(__name__)
 _DERIVED = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")  # buffers of old models
-
-
-def _foreign_modules(model: Model, names: list[str]) -> list[str]:
-    """Entries of `ignore` for the layers that are no part of the language model."""
-    entries = model.files.entries
-    modules = [
-        name.removesuffix(".weight")
-        for name in names
-        if name.endswith(".weight") and len(entries[name].shape) == 2
-    ]
-    # transformers renames the inside of a vision tower as it loads, so name the whole tower too.
-    ours = {part for name, _ in model.shapes() for part in name.split(".")}
-    roots = {module.removeprefix("model.").partition(".")[0] for module in modules} - ours
-    return modules + [rf"re:(.*\.)?{re.escape(root)}\." for root in sorted(roots)]
 
 
 def assemble(
@@ -61,7 +47,7 @@ def assemble(
     if plan.schemes or plan.kv_scales:
         modules = [p.name for site in model.spec.sites for p in site.projections]
         dense = [module for module in modules if plan.schemes and module not in plan.schemes]
-        ignore = [HEAD, *dense, *_foreign_modules(model, foreign)]
+        ignore = [HEAD, *dense, *model.foreign_modules(foreign)]
         config["quantization_config"] = compressed.write_config(
             plan.schemes, ignore, plan.kv_scales
         )

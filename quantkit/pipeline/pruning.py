@@ -13,23 +13,18 @@ from torch import Tensor
 
 from quantkit.calibration.influence import measure_influence
 from quantkit.calibration.statistics import Statistics
-from quantkit.formats.source import INDEX
-from quantkit.formats.tensors import TensorFiles
-from quantkit.formats.workspace import Workspace
-from quantkit.formats.writer import copy_side_files, write_shard
+from quantkit.calibration.sweep import Outcome, Sweep
+from quantkit.calibration.walk import Walk
 from quantkit.models.model import Model
 from quantkit.models.spec import Mlp, Site, Sublayer
 from quantkit.models.weights import Linear
 from quantkit.passes.fold import Fold
 from quantkit.passes.prune import drop_columns
 from quantkit.pipeline.cut import Cut
-from quantkit.pipeline.layers import Rows, run_jobs
 from quantkit.pipeline.plan import Plan
 from quantkit.pipeline.sublayer import SublayerJob
-from quantkit.progress import Progress
 
 _log = logging.getLogger(__name__)
-_FOLDER = "pruned"
 
 
 @dataclass(frozen=True)
@@ -95,36 +90,23 @@ def _narrow(mlp: Sublayer, linears: dict[str, Linear], channels: Tensor) -> None
     linears[name] = Linear(linears[name].dense[:, channels], linears[name].bias)
 
 
-def prune(
-    model: Model,
-    cut: Cut,
-    rows: Rows,
-    workspace: Workspace,
-    device: torch.device,
-    progress: Progress,
-) -> Pruned:
-    """The finished sublayers' files are the shards of the result, so nothing is written twice."""
+def prune(model: Model, cut: Cut, sweep: Sweep) -> Pruned:
     dropped: list[int] = []
     if cut.step.layers:
-        influence = workspace.once(
-            "layers", lambda: measure_influence(model, rows, device, progress)
-        )
-        dropped = sorted(
-            sorted(range(len(influence)), key=influence.__getitem__)[: cut.step.layers]
-        )
+        measure = partial(measure_influence, model, sweep.rows, sweep.device, sweep.progress)
+        influence = sweep.workspace.once("layers", measure)
+        dropped = sorted(torch.tensor(influence).argsort(stable=True)[: cut.step.layers].tolist())
         _log.info(f"Removing the layers that change least: {', '.join(map(str, dropped))}.")
-    job, detail = partial(_PruneJob, model, cut, dropped, device=device), cut.step.detail
-    layers = run_jobs("Pruning", job, model, detail, rows, workspace, device, progress, _FOLDER)
-    folder, spec = workspace.folder / _FOLDER, model.spec
-    modules = {part.name for sub in spec.sublayers for part in (*sub.norms, *sub.projections)}
+
+    def job(index: int, walk: Walk | None) -> Outcome:
+        return _PruneJob(model, cut, dropped, index, sweep.device).run(walk)
+
+    layers = sweep.run("Pruning", model, cut.step.detail, job, "pruned")
+    modules = {part.name for sub in model.spec.sublayers for part in (*sub.norms, *sub.projections)}
     inside = {model.stored_name(n) for n, _ in model.shapes() if n.rpartition(".")[0] in modules}
-    rest = folder / "rest.weights"
-    write_shard(rest, model.files, [name for name in model.files.entries if name not in inside])
-    entries = TensorFiles([rest, *layers.weight_files]).entries
-    index = {"weight_map": {name: entry.file.name for name, entry in entries.items()}}
-    config = cut.config(model.source.config, dropped)
-    copy_side_files(model.source.folder, folder, {INDEX: index, "config.json": config})
+    layers.complete(model, inside, cut.config(model.source.config, dropped))
     # An adapter fits only the choice of channels that it was trained on.
-    choice = hashlib.sha256(str([r.get("channels") for r in layers.records]).encode()).hexdigest()
-    record = {"mlp_channels": cut.channels, "removed_layers": dropped, "sha256": choice}
-    return Pruned(folder, layers.errors, record)
+    choice = str([record.get("channels") for record in layers.records.values()])
+    record: dict[str, Any] = {"mlp_channels": cut.channels, "removed_layers": dropped}
+    record["sha256"] = hashlib.sha256(choice.encode()).hexdigest()
+    return Pruned(layers.folder, layers.errors, record)

@@ -13,12 +13,13 @@ from quantkit import __version__
 from quantkit.calibration.data import Samples, read_samples
 from quantkit.calibration.self_written import write_samples
 from quantkit.calibration.session import torch_session
+from quantkit.calibration.sweep import Sweep
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.card import write_card
 from quantkit.evaluation.verdict import judge
 from quantkit.formats.source import shard_names
 from quantkit.formats.workspace import Workspace
-from quantkit.kernels.select import choose_build
+from quantkit.kernels.select import choose_build, serving_device
 from quantkit.models.lineage import model_identity, source_record
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
@@ -97,7 +98,6 @@ def _provenance(request: Request, samples: Samples, seed: int) -> dict[str, Any]
 
 
 def _check_machine(request: Request, samples: Samples | None, workspace: Workspace) -> None:
-    choose_build()  # the verdict will need the kernels
     needs, free = estimate(request, samples.tokens if samples else None), workspace.free_bytes
     if needs.disk > free:
         raise QuantkitError(
@@ -151,6 +151,8 @@ def quantize(
     workspace = Workspace(request.out)
     workspace.check()
     given = _read_data(request, data, column, seed)
+    if serving_device(device).type == "cpu":
+        choose_build()  # the verdict will need the kernels
     _check_machine(request, given, workspace)
     source_bytes = base.files.size  # downloads the weights, and checks them against the config
 
@@ -162,18 +164,16 @@ def quantize(
         used = given or Samples(**workspace.once("samples", write))
         # LongRoPE takes the factors that it would for sequences of this length.
         short = Model(base.source.name, base.source.revision, request.seq_len)
-        pruned = plan.cut and prune(short, plan.cut, used.rows, workspace, request.device, report)
+        sweep = Sweep(used.rows, workspace, request.device, report)
+        pruned = prune(short, plan.cut, sweep) if plan.cut else None
         if pruned:
             short = Model(pruned.folder, context=request.seq_len)
             plan = replace(plan, spec=short.spec)
         ranking = {}
         if plan.needs_ranking:
-            where = workspace.folder, request.device
-            ranking = workspace.once(
-                "ranking", lambda: rank_sites(short, plan, used.rows, seed, *where, report)
-            )
+            ranking = workspace.once("ranking", lambda: rank_sites(short, plan, sweep, seed))
         plan = plan.spend(ranking)
-        layers = quantize_layers(short, plan, used.rows, workspace, request.device, report)
+        layers = quantize_layers(short, plan, sweep)
         folder, provenance = workspace.stage(), _provenance(request, used, seed)
         provenance |= {"pruned": pruned.record} if pruned else {}
         assemble(folder, short, plan, layers, provenance)

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from quantkit.calibration.statistics import Statistics
+from quantkit.calibration.sweep import Outcome
 from quantkit.calibration.walk import Walk, relative_error
 from quantkit.errors import QuantkitError
 from quantkit.formats import compressed
@@ -26,21 +27,12 @@ from quantkit.pipeline.plan import Plan
 _log = logging.getLogger(__name__)
 
 
-@dataclass
-class Outcome:
-    tensors: dict[str, Tensor] = field(default_factory=dict)  # by the source's names
-    channel_scales: dict[str, Tensor] = field(default_factory=dict)  # by module
-    error: float = 0.0  # relative: of the output, or with no data, of the weights
-    static_errors: dict[str, float] = field(default_factory=dict)  # of activations, by site
-    notes: dict[str, object] = field(default_factory=dict)  # anything else to keep, as JSON
-
-
 class SublayerJob:
     def __init__(self, model: Model, plan: Plan, sublayer: Sublayer, device: torch.device) -> None:
         self.model, self.plan, self.sublayer = model, plan, sublayer
         self.original = model.load(sublayer, device=device)
         self.changed = Weights(dict(self.original.tensors), dict(self.original.linears))
-        self.outcome = Outcome()
+        self.outcome = Outcome(notes={"static": {}})  # errors of static activations, by site
         # Loaders cast scales to the config's dtype, so they must survive that.
         self.dtype = model.spec.dtype
         if self.dtype == torch.float32:
@@ -145,7 +137,7 @@ class SublayerJob:
         scale = self._scale(statistics.peak / problem.scales, scheme.code_range[1])
         x = statistics.sample / problem.scales
         error = relative_error(round_to_8_bits(x, scheme.kind, scale), x)
-        self.outcome.static_errors[problem.name] = error
+        self.outcome.notes["static"][problem.name] = error
         return scale
 
     def _float_tensors(self, weights: Weights) -> dict[str, Tensor]:

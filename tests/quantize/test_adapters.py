@@ -5,15 +5,13 @@ import shutil
 
 import pytest
 import torch
-from checkpoints import TOKENS, logits
+from checkpoints import TOKENS, logits, served_logits
 from peft import LoraConfig, get_peft_model
 from tiny import FAMILIES, save_tiny
 from transformers import AutoModelForCausalLM
 
 from quantkit import QuantkitError, Recipe, evaluate
-from quantkit.kernels.select import open_backend
 from quantkit.models.adapter import open_model
-from quantkit.models.ops import Chunk
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -33,12 +31,6 @@ def save_adapter(base, folder, **settings):
     return model(input_ids=torch.tensor([TOKENS])).logits[0]
 
 
-def served(model, adapter):
-    backend = open_backend(open_model(model, adapter=adapter), "cpu", threads=1)
-    backend.allocate(3)
-    return backend.logits(backend.forward([Chunk(TOKENS, 0, [0, 1, 2], len(TOKENS))])).clone()
-
-
 def edit_config(folder, **settings):
     path = folder / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))
@@ -46,7 +38,7 @@ def edit_config(folder, **settings):
 
 def assert_agrees(model, adapter, expected, within=0.01):
     """Relative to what the adapter changes, so that ignoring it cannot pass."""
-    error = (served(model, adapter) - expected).norm() / (logits(model) - expected).norm()
+    error = (served_logits(model, adapter) - expected).norm() / (logits(model) - expected).norm()
     assert error < within
 
 

@@ -1,0 +1,92 @@
+"""The second stage of `qat`: all scales and norms learn together, from the base's predictions."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from quantkit.formats.weight import QuantizedWeight
+from quantkit.kernels.reference import straight_through
+from quantkit.models.model import Model
+from quantkit.models.spec import Projection
+from quantkit.recovery.rounding import scaled
+from quantkit.recovery.student import Student
+
+Row = tuple[int, ...]
+
+
+class Teacher:
+    """It always works in float32. What it makes of `often` is computed once."""
+
+    def __init__(self, base: Model, often: Sequence[Row], device: torch.device) -> None:
+        self._ops = Student(base, device)
+        self._kept: dict[Row, Tensor | None] = dict.fromkeys(often)
+
+    @torch.no_grad()
+    def hidden(self, row: Row) -> Tensor:
+        if (hidden := self._kept.get(row)) is None:
+            with torch.autocast(self._ops.device.type, enabled=False):
+                hidden = self._ops.hidden([row])
+            if row in self._kept:
+                self._kept[row] = hidden
+        return hidden
+
+    @torch.no_grad()
+    def logits(self, hidden: Tensor) -> Tensor:
+        with torch.autocast(self._ops.device.type, enabled=False):
+            return self._ops.linear(hidden, self._ops.spec.head.projection)
+
+
+class Pupil(Student):
+    """Each scale and gain is the stored one times e to a learnt power, rounded as it is stored."""
+
+    def __init__(self, model: Model, teacher: Teacher, device: torch.device) -> None:
+        super().__init__(model, device)
+        self._teacher, spec = teacher, model.spec
+        norms = (*(norm for sub in spec.sublayers for norm in sub.norms), spec.head.norm)
+        self._offsets = {f"{norm.name}.weight": norm.offset for norm in norms}
+        coded = (p for site in spec.sites for p in site.projections if model.scheme(p))
+        self.powers = {
+            name: torch.zeros(self.stored(name).shape, device=device, requires_grad=True)
+            for name in (*self._offsets, *(f"{p.name}.weight_scale" for p in coded))
+        }
+
+    def parameter(self, name: str) -> Tensor:
+        if name not in self._offsets:
+            return super().parameter(name)
+        stored = self.stored(name)
+        exact = stored + (stored.float() + self._offsets[name]) * self.powers[name].expm1()
+        return straight_through(exact, exact.to(stored.dtype).float())
+
+    def scale_powers(self, projection: Projection) -> Tensor | None:
+        return self.powers.get(f"{projection.name}.weight_scale")
+
+    def unpack(self, projection: Projection) -> Tensor | QuantizedWeight:
+        weight, powers = super().unpack(projection), self.scale_powers(projection)
+        if isinstance(weight, Tensor) or powers is None:
+            return weight
+        return replace(weight, scales=scaled(weight.scales, powers))
+
+    def loss(self, rows: Sequence[Row]) -> tuple[Tensor, float]:
+        """KL(base || model), summed over every token."""
+        targets = torch.cat([self._teacher.hidden(row) for row in rows])
+
+        def divergence(logits: Tensor, part: slice) -> Tensor:
+            p, q = self._teacher.logits(targets[part]), logits
+            shared = min(p.shape[1], q.shape[1])  # tables are padded to different sizes
+            p, q = (each[:, :shared].log_softmax(-1) for each in (p, q))
+            return functional.kl_div(q, p, reduction="sum", log_target=True)
+
+        return self.head_loss(self.hidden(rows), divergence), len(targets)
+
+    @torch.no_grad()
+    def learnt(self) -> dict[str, Tensor]:
+        """The tensors that the forward pass has been using, as they go into the files."""
+        tensors = {}
+        for name, powers in self.powers.items():
+            stored = self.stored(name)
+            now = self.parameter(name) if name in self._offsets else scaled(stored, powers)
+            tensors[self.model.stored_name(name)] = now.to("cpu", stored.dtype).contiguous()
+        return tensors

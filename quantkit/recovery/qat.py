@@ -1,0 +1,215 @@
+"""Quantization-aware training: a checkpoint learns from the float model that it was made from.
+
+The two stages are those of EfficientQAT (Chen et al., 2024): all of a layer's weights learn alone,
+and then only the scales learn end to end. So no float copy of all the weights is ever trained.
+"""
+
+import logging
+import random
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from quantkit.calibration.data import Samples, draw_samples
+from quantkit.calibration.self_written import write_samples
+from quantkit.calibration.sweep import Sweep
+from quantkit.errors import QuantkitError
+from quantkit.evaluation.card import write_card
+from quantkit.evaluation.verdict import Verdict, judge_all
+from quantkit.evaluation.windows import vocabulary_digest
+from quantkit.formats import compressed
+from quantkit.formats.source import SIDE_FILE
+from quantkit.formats.tensors import TensorFiles
+from quantkit.formats.writer import copy_side_files, write_json, write_weights
+from quantkit.kernels.select import choose_build, choose_device, serving_device
+from quantkit.models.lineage import SCALES_FILE, Lineage, model_identity, source_record
+from quantkit.models.model import FORMAT_VERSION, Model
+from quantkit.models.tokenizer import Tokenizer
+from quantkit.recovery.distillation import Pupil, Row, Teacher
+from quantkit.recovery.job import FinetuneResult, Job
+from quantkit.recovery.layerwise import learn_layers, obstacle
+
+_log = logging.getLogger(__name__)
+_STEPS = 48
+_MOST_LAYER_SAMPLES = 128
+_RATE, _AT_KL = 0.002, 0.1  # a smaller error takes smaller steps
+
+
+def _check_storage(model: Model) -> None:
+    """Trained tensors replace the stored ones, so they must have the same layout."""
+    name = model.source.name
+    codings = {
+        p: c for site in model.spec.sites for p in site.projections if (c := model.coding(p))
+    }
+    if not codings:
+        raise QuantkitError(
+            f"{name} has no quantized weights to train. Run `quantkit quantize` on it first."
+        )
+    for projection, coding in codings.items():
+        layout = compressed.layout(coding.scheme, projection.outputs, projection.inputs)
+        if coding.groups is not None or dict(coding.shapes) != layout:
+            raise QuantkitError(
+                f"{name} does not store its weights as quantkit does. Convert it first, with "
+                "`quantkit export --format compressed-tensors`."
+            )
+
+
+def _open_base(job: Job, name: str | None, revision: str | None) -> Model:
+    model, recorded = job.model.source.name, Lineage.read(job.model.source.folder).source
+    fix = "Give the float model that it was made from, with --base."
+    if name is not None:
+        base = Model(name, revision, job.seq_len)
+    elif recorded is None:
+        raise QuantkitError(f"{model} does not record its source. {fix}")
+    else:
+        try:
+            base = Model(*recorded, job.seq_len)
+        except QuantkitError as error:
+            raise QuantkitError(f"Cannot open the source of {model}: {error} {fix}") from None
+        _log.info(f"Learning from {base.source.name}.")
+    if vocabulary_digest(Tokenizer(base.source.folder)) != vocabulary_digest(job.tokenizer):
+        raise QuantkitError(f"{base.source.name} has another tokenizer than {model}. {fix}")
+    if base.quantization.targets:
+        raise QuantkitError(f"{base.source.name} is itself quantized. {fix}")
+    if base.spec.context < job.seq_len:
+        raise QuantkitError(
+            f"{base.source.name} reads at most {base.spec.context} tokens. Lower --seq-len."
+        )
+    return base
+
+
+def _write(model: Model, learnt: dict[str, Tensor], given: Model, job: Job) -> Path:
+    """Stage `model` with some tensors replaced, and the other files of `given`."""
+    folder, patch = job.workspace.stage(), job.workspace.folder / "learnt.weights"
+    patch.write_bytes(save(learnt))
+    files = TensorFiles([*model.source.shards(), patch])  # where both have a name, the later wins
+    write_weights(folder, files, sorted(files.entries))
+    if (given.source.folder / SCALES_FILE).exists():
+        shutil.copyfile(given.source.folder / SCALES_FILE, folder / SCALES_FILE)
+    copy_side_files(given.source.folder, folder, {"config.json": given.source.config})
+    return folder
+
+
+def _describe(job: Job, base: Model, verdict: Verdict, record: dict[str, Any]) -> None:
+    folder, side = job.workspace.staged, dict(Lineage.read(job.model.source.folder).side)
+    side = {"format_version": FORMAT_VERSION, "source": source_record(base)} | side
+    side["training"] = [*side.get("training", ()), record]
+    write_json(folder / SIDE_FILE, side)
+    write_card(
+        folder,
+        source=base.source,
+        verdict=verdict,
+        sizes=(base.files.size, Model(folder).files.size),
+        errors={},
+        provenance={key: value for key, value in side.items() if key != "source"},
+        treatment="pruned, " * ("pruned" in side) + "quantized and trained",
+    )
+
+
+@torch.no_grad()
+def _divergence(pupil: Pupil, rows: Sequence[Row]) -> float:
+    return sum(pupil.loss([row])[0].item() for row in rows) / sum(map(len, rows))
+
+
+def _first_stage(
+    job: Job, base: Model, teacher: Teacher, rows: Sequence[Row], held_out: Sequence[Row]
+) -> tuple[Model, float, float]:
+    """The model to go on with, and the held-out KL before and now."""
+    device, workspace = choose_device(job.device), job.workspace
+
+    def measure(name: str, model: Model) -> float:
+        return float(
+            workspace.once(name, lambda: _divergence(Pupil(model, teacher, device), held_out))
+        )
+
+    job.progress("Measuring the checkpoint", 0, 1)
+    before = measure("before", job.model)
+    job.progress("Measuring the checkpoint", 1, 1)
+    if reason := obstacle(job.model, base):
+        _log.info(f"Only the checkpoint's scales and norms will learn, as {reason}.")
+        return job.model, before, before
+    model = learn_layers(job.model, base, Sweep(rows, workspace, device, job.progress))
+    if (now := measure("after-layers", model)) < before:
+        _log.info(f"Layer by layer, the held-out KL went from {before:.4f} to {now:.4f}.")
+        return model, before, now
+    _log.info(f"The new codes have a held-out KL of {now:.4f}, so the old stay, at {before:.4f}.")
+    return job.model, before, before
+
+
+def run_qat(job: Job, base_name: str | None, base_revision: str | None) -> FinetuneResult:
+    given, workspace, steps = job.model, job.workspace, job.steps or _STEPS
+    _check_storage(given)
+    base, device = _open_base(job, base_name, base_revision), choose_device(job.device)
+    if serving_device(job.device).type == "cpu":
+        choose_build()  # the verdict will need the kernels
+    seen = steps * job.batch_size
+    for_layers, for_checks = min(seen, _MOST_LAYER_SAMPLES), min(max(steps // 12, 2), 16)
+    sizes = {"samples": seen + for_layers + for_checks, "seq_len": job.seq_len, "seed": job.seed}
+    samples = None
+    if job.data is not None:
+        samples = draw_samples(job.data, job.tokenizer, column=job.column, **sizes)
+        for model in (given, base):
+            model.check_ids(max(map(max, samples.rows)))
+        job.hold_out([tuple(row) for row in samples.rows], 1)
+    streams = 4 * for_layers * job.seq_len * (4 * base.spec.width + base.spec.sites[-1].inputs)
+    job.check_disk(streams + 3 * given.files.size)
+
+    def write() -> dict[str, Any]:
+        return asdict(write_samples(base, progress=job.progress, threads=job.threads, **sizes))
+
+    data = samples.digest if samples else None
+    with job.claim(method="qat", base=model_identity(base), data=data, sizes=sizes):
+        samples = samples or Samples(**workspace.once("samples", write))
+        rows = [tuple(row) for row in samples.rows]
+        random.Random(f"qat {job.seed}").shuffle(rows)
+        # Short rows need more of them to be held out, for as many tokens.
+        rows, held_out = job.hold_out(rows, for_checks * job.seq_len * len(rows) // samples.tokens)
+        teacher = Teacher(base, held_out, device)
+        # With enough data, the second stage sees text that the first has not fitted.
+        model, before, now = _first_stage(job, base, teacher, rows[-for_layers:], held_out)
+        pupil = Pupil(model, teacher, device)
+        rate = job.learning_rate or _RATE * min(max(now, 0.0) / _AT_KL, 2.0) ** 0.5
+        checks = min(8, -(-steps // 16))
+        outcome = job.train(
+            pupil.powers, rate, pupil.loss, rows[:seen], held_out, steps=steps, checks=checks
+        )
+        folder = _write(model, pupil.learnt(), given, job)
+        del pupil, teacher
+
+        after, best_step = outcome.best_loss, outcome.best_step
+        verdict, old = judge_all(
+            base, [folder, given.source.folder], job.progress, job.threads, job.device
+        )
+        if verdict.kl > old.kl:
+            _log.warning(
+                f"On this data the KL went from {before:.4f} to {after:.4f}, but on general text "
+                f"it rose from {old.kl:.4f} to {verdict.kl:.4f}. So the weights are written as "
+                "they came. Give more varied --data, or none."
+            )
+            _write(given, {}, given, job)
+            verdict, after, best_step = old, before, 0
+        elif model is given and not best_step:
+            job.warn_of_no_gain()
+        record = {"data": samples.origin, "steps": steps, "batch_size": job.batch_size}
+        record |= {"learning_rate": rate, "seq_len": job.seq_len, "seed": job.seed}
+        _describe(job, base, verdict, record | {"kl_before": before, "kl_after": after})
+        workspace.publish()
+    return FinetuneResult(
+        out=workspace.out,
+        method="qat",
+        steps=steps,
+        best_step=best_step,
+        examples=len(rows),
+        tokens=sum(map(len, rows)),
+        loss_before=before,
+        loss_after=after,
+        kl_before=old.kl,
+        kl=verdict.kl,
+        top1=verdict.top1,
+    )
