@@ -79,7 +79,8 @@ def main() -> None:
     args = parser.parse_args()
 
     tokenizer = Tokenizer(Model(args.checkpoint).source.folder)
-    tokens, start = tokenizer.encode(args.text.read_text(encoding="utf-8")), tokenizer.encode("")
+    text = args.text.read_bytes().decode()  # llama.cpp keeps carriage returns
+    tokens, start = tokenizer.encode(text), tokenizer.encode("")
     windows = [  # llama.cpp puts a BOS in place of each first token, if the model has one
         start + tokens[i * WINDOW + len(start) : (i + 1) * WINDOW] for i in range(args.windows)
     ]
