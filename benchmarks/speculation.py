@@ -1,13 +1,15 @@
 """Print the table of docs/speculation.md: each proposer against the same engine without one.
 
-Answers are greedy. The two engines take turns, so that a machine whose speed drifts is fair to
-both, and the script fails if their tokens ever differ. One client is timed from its first token to
-its last. Several are timed from start to end, with their prompts.
+Answers are greedy, and the script fails if the two engines' tokens ever differ. They run on one
+copy of the weights and take short turns, so that neither gets the better memory or the better
+minute. One client is timed from its first token to its last. Several are timed from start to end,
+with their prompts.
 """
 
 import argparse
 import json
 import shutil
+import sys
 import tempfile
 import time
 from dataclasses import dataclass, field
@@ -53,20 +55,36 @@ class Run:
             self.answers = [each.token_ids for each in sorted(news, key=lambda each: each.index)]
 
 
-def compare(engines: list[Engine], batches: list[list[list[int]]], params: SamplingParams) -> str:
-    """The figures of a row, for the plain engine and the speculating one."""
-    for engine in engines:
-        engine.forget()
+def compare(speculating: Engine, batches: list[list[list[int]]], params: SamplingParams) -> str:
+    """The figures of a row."""
+    speculating.forget()
+    plain = Engine(
+        speculating.worker,
+        speculating.tokenizer,
+        speculating.defaults,
+        vocabulary=speculating.vocabulary,
+        context=speculating.context,
+        max_requests=speculating.max_requests,
+        idle_blocks=None,
+        speculator=None,
+    )
+    half = len(speculating.worker.pool) // 2  # each has its own half of the KV pool
+    speculating.scheduler.pool.size = plain.scheduler.pool.touched = half
     tokens, seconds = 0, [0.0, 0.0]
-    for batch in batches:
-        runs = [Run(engine, batch, params) for engine in engines]
+    for number, batch in enumerate(batches, 1):
+        wall, cpu = time.perf_counter(), time.process_time()
+        runs = [Run(engine, batch, params) for engine in (plain, speculating)]
         while going := [run for run in runs if not run.answers]:
             min(going, key=lambda run: run.tokens).take_turn()
         if runs[0].answers != runs[1].answers:
             raise SystemExit("Speculation changed an answer.")
+        # A busy neighbour shows as fewer cores, on which extra rows cost more.
+        cores = (time.process_time() - cpu) / (time.perf_counter() - wall)
+        times = f"{runs[0].seconds:.2f} s plain, {runs[1].seconds:.2f} s with it"
+        print(f"{number} of {len(batches)}: {times}, on {cores:.2f} cores", file=sys.stderr)
         tokens += runs[0].tokens - (len(batch) == 1)
         seconds = [total + run.seconds for total, run in zip(seconds, runs, strict=True)]
-    counts = engines[1].scheduler.counts
+    counts = speculating.scheduler.counts
     return (
         f"{tokens / seconds[0]:.1f} | {tokens / seconds[1]:.1f} | {seconds[0] / seconds[1]:.2f} | "
         f"{counts.accepted_tokens} of {counts.drafted_tokens}"
@@ -104,8 +122,8 @@ def main() -> None:
     texts = [row["prompt"] for row in rows if options.kind in (None, row.get("kind"))]
     if not texts:
         raise SystemExit(f"{options.prompts} has no such prompts.")
-    plain = Setup(options.model, threads=options.threads).start()
-    prompts = [plain.tokenizer.encode_chat([{"role": "user", "content": text}]) for text in texts]
+    tokenizer = Setup(options.model).tokenizer
+    prompts = [tokenizer.encode_chat([{"role": "user", "content": text}]) for text in texts]
     params = SamplingParams(max_tokens=options.max_tokens, temperature=0)
     print("| Proposer | Clients | Plain, tokens/s | With it | Speed-up | Drafts accepted |")
     print("|---|---:|---:|---:|---:|---:|")
@@ -119,8 +137,7 @@ def main() -> None:
                     [prompts[(first + i) % len(prompts)] for i in range(clients)]
                     for first in range(0, len(prompts), clients)
                 ]
-                figures = compare([plain, engine], batches, params)
-                print(f"| {name} | {clients} | {figures} |", flush=True)
+                print(f"| {name} | {clients} | {compare(engine, batches, params)} |", flush=True)
             del engine
 
 

@@ -11,6 +11,7 @@ from quantkit.kernels.backend import MAX_STEP_TOKENS
 
 _KNOTS = np.array([*range(1, 9), 10, 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 256, MAX_STEP_TOKENS])
 _TIMED = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128, 256)
+_NEAR = 0.04  # a smaller error is not worth the time that it takes to correct
 
 
 class Curve:
@@ -31,6 +32,8 @@ class Curve:
         Only the rise between the two counts changes. A wider gap says more through the noise.
         """
         error = min(max(seconds / self.at[rows], 0.5), 1.5)
+        if abs(error - 1) < _NEAR:
+            return
         ramp = ((_KNOTS - beside) / (rows - beside)).clip(0, 1)
         self._knots *= error ** (ramp * min(0.1 * abs(rows - beside), 0.4))
         self._tabulate()

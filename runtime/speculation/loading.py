@@ -1,5 +1,6 @@
 """From the value of `--speculate` to a proposer."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from quantkit.runtime.speculation.proposer import Proposer
 Loader = Callable[[Callable[[Model], Backend]], Proposer]
 _HEAD_SHARE = 1 / 8  # a draft model's head, in weights, for each weight of its sublayers
 _SHORTEST_LIST = 8192
+# White space as vocabularies spell it, around at most one character of an alphabet or punctuation.
+_BASIC = re.compile(r"[\s▁ĠĊĉ]*[\x00-\u20ff]?")
 
 
 def find_proposer(name: str | Path, model: Model, tokenizer: Tokenizer) -> Loader:
@@ -65,9 +68,13 @@ def _check_tokens(draft: Model, model: Model, tokenizer: Tokenizer) -> None:
 
 
 def _shortlist(draft: Model, model: Model, tokenizer: Tokenizer) -> list[int]:
-    """Tokenizers number their pieces roughly from the commonest, but put special ones anywhere."""
+    """Tokenizers number their pieces roughly from the commonest.
+
+    But special ones can be anywhere, and SentencePiece puts single characters last.
+    """
     spec = draft.spec
     body = sum(site.inputs * site.outputs for site in spec.sites)
     count = max(int(body * _HEAD_SHARE) // spec.width, _SHORTEST_LIST)
+    basic = (i for i, name in tokenizer.names().items() if _BASIC.fullmatch(name))
     shared = min(spec.vocabulary, model.spec.vocabulary)
-    return sorted(i for i in {*range(count), *tokenizer.eos_ids} if 0 <= i < shared)
+    return sorted(i for i in {*range(count), *basic, *tokenizer.eos_ids} if 0 <= i < shared)

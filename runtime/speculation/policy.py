@@ -112,7 +112,8 @@ class Policy:
         """The proposer guessed for `sequences`, after catching up on `lag` tokens in all."""
         if self._draft:
             self._spent += self._draft.guessing.at[sequences]
-            self._draft.correct(sequences, lag, seconds / self._pace)
+            if lag > MAX_DRAFT or self._steps % 8 == 0:  # a head's guess takes little longer
+                self._draft.correct(sequences, lag, seconds / self._pace)
 
     def chance(self, kind: Hashable, confidence: float) -> float:
         """That a guess stands if those before it do."""

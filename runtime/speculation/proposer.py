@@ -68,12 +68,12 @@ class Learned(Proposer):
     def _read(
         self, backend: Backend, hidden: Tensor, choices: Sequence[Choice]
     ) -> list[Guess | None]:
-        guesses: list[Guess | None] = []
-        for first in range(0, len(choices), MAX_LOGIT_ROWS):
-            part = slice(first, first + MAX_LOGIT_ROWS)
-            rows = zip(choices[part], backend.logits(hidden[part]).cpu().numpy(), strict=True)
-            guesses += (choice.sampler.guess(row, self.shortlist) for choice, row in rows)
-        return guesses
+        if len(choices) > MAX_LOGIT_ROWS:
+            first, rest = slice(MAX_LOGIT_ROWS), slice(MAX_LOGIT_ROWS, None)
+            guesses = self._read(backend, hidden[first], choices[first])
+            return guesses + self._read(backend, hidden[rest], choices[rest])
+        rows = backend.logits(hidden).cpu().numpy() if choices else ()
+        return [c.sampler.guess(row, self.shortlist) for c, row in zip(choices, rows, strict=True)]
 
 
 def indexable(tensor: Tensor) -> Any:

@@ -23,8 +23,8 @@ class Machine:
         self.free_rows, self.draft_cost, self.accuracy, self.jitter = 3, 0.1, 1.0, 0.0
         open_backend, guess = startup.open_backend, Sampler.guess
 
-        def clocked(model, *options):
-            backend = open_backend(model, *options)
+        def clocked(model, *where, **options):
+            backend = open_backend(model, *where, **options)
             forward, is_draft = backend.forward, hasattr(model, "tokens")
 
             def run(chunks, features=None):

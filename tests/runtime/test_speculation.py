@@ -13,6 +13,8 @@ from drafting import counts_of, engine_of, load, save_proposer
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import VOCABULARY, random_tokens, save_tiny
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 
 import quantkit
 from quantkit import QuantkitError, SamplingParams
@@ -179,6 +181,14 @@ def test_nan_in_a_draft_or_after_a_rejected_token_fails_no_request(tiny, tmp_pat
         llm.generate([5], always)
 
 
+@pytest.mark.parametrize("kind", ["similar", "eagle", "medusa"])
+def test_the_reference_back_end_speculates_too(tiny, proposer, monkeypatch, kind):
+    monkeypatch.setenv("QUANTKIT_KERNELS", "reference")
+    llm, params = load(tiny(), proposer(kind), blocks=8), replace(NARROW, logprobs=None)
+    assert llm.generate(PROMPTS[0], params) == load(tiny(), blocks=8).generate(PROMPTS[0], params)
+    assert_drafts_stood_and_fell(llm)
+
+
 def test_picking_on_a_device_gives_the_same_tokens(tiny, proposer, expected):
     llm = load(tiny(), proposer("similar"))
     engine_of(llm).worker._picker = worker._on_device
@@ -303,6 +313,16 @@ def test_tables_may_be_padded_differently(tiny, tmp_path, swapped):
     assert llm.generate(prompts, REQUESTS) == answers
     assert swapped == any(token >= VOCABULARY for each in answers for token in each.token_ids)
     assert counts_of(llm).acceptance_rate > 0.3
+
+
+def test_a_draft_scores_the_first_tokens_and_the_basic_ones_wherever_they_are(tmp_path):
+    last = ["▁", ".", "7", "é", "▁▁▁", "</s>", "語", "rare"]
+    names = [*(f"word{i}" for i in range(9000)), *last]
+    folder = save_tiny(tmp_path, vocab_size=len(names))
+    core = Tokenizer(models.WordLevel({name: i for i, name in enumerate(names)}, "word0"))
+    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>").save_pretrained(folder)
+    shortlist = engine_of(load(folder, folder)).speculator.proposer.shortlist
+    assert [names[i] for i in shortlist] == names[:8192] + last[:-2]
 
 
 def test_a_draft_with_another_token_map_is_refused_before_weights_are_read(tiny, tmp_path):

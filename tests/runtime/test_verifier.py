@@ -51,7 +51,7 @@ def p_value(llm, expected, monkeypatch):
 
 def speculating(tmp_path, target, kind, lengths):
     proposer = save_proposer(tmp_path, kind, target, shortlist=range(1, 7), vocab_size=8)
-    return load(target, proposer, lengths)
+    return load(target, proposer, lengths, max_requests=100)
 
 
 @pytest.mark.parametrize("kind", ["ngram", "itself", "unrelated", "eagle", "medusa"])
