@@ -1,13 +1,11 @@
 """Where this process stands among the ranks, and starting the others with torchrun's launcher."""
 
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from threading import current_thread, main_thread
 
 import torch
 
@@ -54,33 +52,18 @@ class LocalRanks:
     """Ranks 1 and up, each running `python ARGUMENTS`, out of reach of the terminal's Ctrl-C."""
 
     def __init__(self, place: Place, arguments: Sequence[str]) -> None:
-        from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
-        from torch.distributed.elastic.multiprocessing.api import SubprocessContext
+        # The layer above this one takes over the process's signals, and polls log files.
+        from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 
         # With -P and this path, they import the very code that this process has.
-        shared = {
-            _STORE: str(place.store),
-            "PYTHONPATH": os.pathsep.join(p or "." for p in sys.path),
-        }
-        environments = {
-            rank - 1: shared | dict(zip(_COUNTS, map(str, (rank, place.size) * 2), strict=True))
-            for rank in range(1, place.size)
-        }
-        handlers = {number: signal.getsignal(number) for number in signal.Signals}
-        try:
-            context = start_processes(
-                "quantkit",
-                sys.executable,
-                dict.fromkeys(environments, ("-P", *arguments)),
-                environments,
-                DefaultLogsSpecs(log_dir=os.devnull),
-            )
-        finally:  # it takes over the signals that end a process
-            for number, handler in handlers.items():
-                if signal.getsignal(number) != handler and current_thread() is main_thread():
-                    signal.signal(number, handler)
-        assert isinstance(context, SubprocessContext)
-        self._processes = [handler.proc for handler in context.subprocess_handlers.values()]
+        path = os.pathsep.join(entry or "." for entry in sys.path)
+        command = sys.executable, ("-P", *arguments)
+        self._processes: list[subprocess.Popen[bytes]] = []
+        for rank in range(1, place.size):
+            counts = dict(zip(_COUNTS, map(str, (rank, place.size) * 2), strict=True))
+            environment = counts | {_STORE: str(place.store), "PYTHONPATH": path}
+            handler = SubprocessHandler(*command, environment, None, None, rank, numa_options=None)
+            self._processes.append(handler.proc)
 
     def ended(self) -> int | None:
         """A rank that is no longer running."""
