@@ -47,8 +47,8 @@ class Target(ABC):
 
     def __init__(self, model: Model) -> None:
         self.model, self.spec = model, model.spec
-        parts = (*self.spec.sublayers, self.spec.head)
-        self.projections = [projection for part in parts for projection in part.projections]
+        self.projections = [each for site in self.spec.sites for each in site.projections]
+        self.projections.append(self.spec.head.projection)
         self.schemes = {p: coding.scheme for p in self.projections if (coding := model.coding(p))}
         read = {model.stored_name(name) for name, _ in model.shapes()}
         read.add(model.stored_name("lm_head.weight"))  # some writers store a tied one too

@@ -61,7 +61,7 @@ class Packing:
     @staticmethod
     def read(config: Mapping[str, Any]) -> "Packing":
         layout = _read_layout(config)
-        bits = config.get("bits", config.get("w_bit", 4))
+        bits = int(config.get("bits", config.get("w_bit", 4)))
         if bits not in ((4,) if layout == "awq" else (4, 8)):
             raise unsupported(f"{bits}-bit {config['quant_method']} weights")
         usual = {"pack_dtype": "int32", "data_type": "int", "act_bits": 16}
@@ -69,7 +69,7 @@ class Packing:
         for key, value in usual.items():
             if (config.get(key) or value) != value:
                 raise unsupported(f"the {key} {config[key]!r}")
-        size = config.get("group_size", config.get("q_group_size", 128))
+        size = int(config.get("group_size", config.get("q_group_size", 128)))
         symmetric = config.get("sym", not config.get("zero_point", layout == "awq"))
         return Packing(layout, Scheme(bits, "int", symmetric, size if size > 0 else None))
 

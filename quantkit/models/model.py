@@ -136,9 +136,10 @@ class Model:
         """A layer's scheme for people. For a model on the Hub, as far as its config tells."""
         if self.source.revision:
             scheme = self.quantization.scheme(projection.name)
-            return scheme and str(scheme)
-        coding = self.coding(projection)
-        return coding and f"{coding.scheme}{', permuted by g_idx' * self.permuted(projection)}"
+            return str(scheme) if scheme else None
+        if (coding := self.coding(projection)) is None:
+            return None
+        return f"{coding.scheme}{', permuted by g_idx' * self.permuted(projection)}"
 
     def permuted(self, projection: Projection) -> bool:
         """Whether a g_idx scatters the layer's groups. `linear` then gives it dequantized."""

@@ -114,6 +114,18 @@ def _add_rope(
     return tensors
 
 
+def _add_window_pattern(writer: GGUFWriter, sliding: list[bool]) -> None:
+    """Older builds of llama.cpp read only a period, so a list is kept for pruned models."""
+    key, period = (
+        f"{writer.arch}.attention.sliding_window_pattern",
+        [*sliding, False].index(False) + 1,
+    )
+    if sliding == [(layer + 1) % period != 0 for layer in range(len(sliding))]:
+        writer.add_uint32(key, period)
+    else:
+        writer.add_array(key, sliding)
+
+
 def add_settings(writer: GGUFWriter, model: Model, architecture: Architecture) -> dict[str, Tensor]:
     """Returns the tensors that RoPE needs beside them."""
     spec, first = model.spec, model.spec.attentions[0]
@@ -137,9 +149,8 @@ def add_settings(writer: GGUFWriter, model: Model, architecture: Architecture) -
         if windows := [each.window for each in spec.attentions if each.window]:
             if local["rope_type"] != "default":
                 raise _refuse(architecture, f"the rope_type {local['rope_type']!r} in a window")
-            sliding = [each.window is not None for each in spec.attentions]
             writer.add_sliding_window(windows[0])
-            writer.add_array(f"{architecture.name}.attention.sliding_window_pattern", sliding)
+            _add_window_pattern(writer, [each.window is not None for each in spec.attentions])
             writer.add_float32(f"{architecture.name}.rope.freq_base_swa", local["rope_theta"])
         settings = settings or local
     return _add_rope(writer, architecture, settings, first.rope)

@@ -136,7 +136,7 @@ class Vocabulary:
         plain, whole = tokenizer.encode("a", special=False), tokenizer.encode("a")
         ends = sorted(tokenizer.eos_ids, key=lambda i: (i != loaded.eos_token_id, i))
         # llama.cpp stops at three ids, and at control tokens with the usual names of ends.
-        ids = dict(zip(("eos", "eot", "eom"), ends, strict=False))
+        ids: dict[str, int | None] = dict(zip(("eos", "eot", "eom"), ends, strict=False))
         ids |= {"unknown": loaded.unk_token_id, "padding": loaded.pad_token_id}
         # With none stated, it would take token 11 for the beginning.
         bos = ids.get("eos") if tokenizer.bos_id is None else tokenizer.bos_id

@@ -1,5 +1,7 @@
 """A linear layer in ONNX, by the scheme of its weights."""
 
+from typing import Any
+
 import torch
 from onnx import TensorProto
 from torch import Tensor
@@ -38,7 +40,7 @@ def _n_bits(builder: Builder, name: str, x: str, weight: QuantizedWeight, block:
     if not weight.scheme.symmetric:
         tensors["zeros"] = _bytes(weight.zeros.repeat_interleave(repeats, 1), bits)
     stored = (builder.tensor(f"{name}.{key}", tensor) for key, tensor in tensors.items())
-    sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": block}
+    sizes: dict[str, Any] = {"K": inputs, "N": outputs, "bits": bits, "block_size": block}
     return builder.op(
         "MatMulNBits", x, *stored, domain=MICROSOFT, accuracy_level=_INT8_INPUTS, **sizes
     )
