@@ -160,7 +160,7 @@ class Sampler:
             guesses[depth] if depth < len(guesses) else None,
         )
 
-    def guess(self, row: Row, shortlist: Ids) -> Guess | None:
+    def guess(self, row: Row, shortlist: Ids) -> Guess:
         """What follows the guesses so far, from a proposer's logits for the ascending `shortlist`.
 
         It is picked as the model's token will be, so that the two agree as often as they can.
@@ -171,7 +171,7 @@ class Sampler:
         best = row.argmax()
         peak = float(row[best])
         if not math.isfinite(peak):
-            return None
+            return Guess(int(shortlist[0]), 0.0)  # its misses will turn the proposer off
         if not ask.temperature:
             return Guess(int(shortlist[best]), 1 / float(np.exp(row - peak).sum()))
         places, weights = candidates(row, peak, ask.temperature, ask.params)

@@ -30,7 +30,7 @@ class Draft(Learned):
         # For each block, how many of its first slots hold what its present tokens call for. It is
         # kept by block, so sharing, swapping and preemption need no other record.
         self._filled = bytearray()
-        self._written: dict[Choice, int] = {}  # in this step; right as far as the guesses stand
+        self._written: dict[Choice, int] = {}  # in its step; right as far as the guesses stand
 
     def allocate(self, worker: Worker) -> None:
         self._backend.allocate(len(worker.pool))
@@ -50,10 +50,10 @@ class Draft(Learned):
         return [made.get(choice) for choice in choices]
 
     def rehearse(self, rows: int, guessing: bool) -> None:
-        self._rehearse(self._backend, self._spec.intake and self._spec.width, rows, guessing)
+        width = self._spec.width if self._spec.intake else None
+        self._rehearse(self._backend, width, rows, guessing)
 
     def prepare(self, plan: StepPlan[Choice]) -> None:
-        self._written = {}
         for swap in plan.swaps:  # it is cheap to fill again, so it is not swapped
             if not swap.out:
                 self._filled[swap.block] = 0
@@ -62,8 +62,8 @@ class Draft(Learned):
         for choice, chunk, picks in zip(plan.tracks, plan.chunks, result, strict=True):
             for i in range(blocks_for(chunk.start), blocks_for(chunk.start + len(chunk.tokens))):
                 self._filled[chunk.blocks[i]] = 0  # the model has begun this block anew
-            if choice in self._written and picks:
-                stop = min(self._written[choice], chunk.start + len(picks))
+            if (written := self._written.pop(choice, 0)) and picks:
+                stop = min(written, chunk.start + len(picks))
                 self._mark(chunk.blocks, chunk.start, stop)
 
     def _first_block(self, choice: Choice) -> int:

@@ -132,7 +132,7 @@ class Policy:
         ]
         price = self._price * (1 if self._steps % _BARGAIN_EVERY else _BARGAIN)
         lengths = self._best(chains, rows, price)[0]
-        if self._trial and not depth:  # it takes a row to see what a row costs
+        if self._trial and chances and not depth:  # it takes a row to see what a row costs
             self._trial -= 1
             return [max(length, 1) for length in lengths]
         return lengths

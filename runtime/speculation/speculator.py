@@ -15,7 +15,7 @@ from quantkit.runtime.speculation.proposer import Learned, Proposer
 from quantkit.runtime.speculation.verifier import Guess
 from quantkit.runtime.worker import StepResult, Worker
 
-_USUAL_ANSWER = 256  # tokens expected of an answer, until it has run longer than that
+_USUAL_ANSWER = 256  # tokens, until some answers have been seen to end
 
 
 def _kind(choice: Choice, guess: Guess) -> Hashable:
@@ -28,6 +28,8 @@ class Speculator:
         """Times both on the pool, so that must hold nothing yet."""
         self.proposer, self._worker = proposer, worker
         self._learned = proposer if isinstance(proposer, Learned) else None
+        self._usual_answer = float(_USUAL_ANSWER)
+        self._last_step: list[Choice] = []
         sampler = Sampler(SamplingParams(temperature=0), [0])
 
         def rehearse(rows: int) -> None:
@@ -45,21 +47,33 @@ class Speculator:
 
     def run(self, plan: StepPlan[Choice], scheduler: Scheduler[Choice]) -> StepResult:
         """As `Worker.run`, after lengthening the plan's chunks with drafts."""
-        worker, policy, batch = self._worker, self.policy, len(plan.chunks)
-        worker.move(plan.swaps)
+        return self.end(plan, self.begin(plan, scheduler))
+
+    def begin(self, plan: StepPlan[Choice], scheduler: Scheduler[Choice]) -> int:
+        """Swap and draft. Returns the rows of a step that only decodes, or else 0."""
+        self._worker.move(plan.swaps)
         if self._learned:
             self._learned.prepare(plan)
         # Beside a prompt, the kernels have no time to spare.
-        decoding = all(choice.computed + 1 == len(choice.tokens) for choice in plan.tracks)
-        rows = self._draft(plan, scheduler) if decoding and policy.begin(batch) else batch
-        started = perf_counter()
+        if any(choice.computed + 1 != len(choice.tokens) for choice in plan.tracks):
+            return 0
+        batch = len(plan.chunks)
+        return self._draft(plan, scheduler) if self.policy.begin(batch) else batch
+
+    def end(self, plan: StepPlan[Choice], rows: int) -> StepResult:
+        """In a pipeline, later steps may have begun since. Its timings are then rougher."""
+        worker, started = self._worker, perf_counter()
         hidden = self.proposer.forward(worker, plan)
         result = worker.pick(hidden, plan.chunks, [choice.sampler for choice in plan.tracks])
         seconds = perf_counter() - started
         if self._learned:
             self._learned.settle(plan, hidden, result)
-        if decoding:
-            policy.learn(batch, rows, self._judge(plan, result), seconds)
+        for choice in self._last_step:
+            if choice.finish_reason:
+                self._usual_answer += (choice.generated - self._usual_answer) / 4
+        self._last_step = plan.tracks
+        if rows:
+            self.policy.learn(len(plan.chunks), rows, self._judge(plan, result), seconds)
         return result
 
     def _draft(self, plan: StepPlan[Choice], scheduler: Scheduler[Choice]) -> int:
@@ -74,7 +88,8 @@ class Speculator:
         for choice in plan.tracks:
             left = choice.limit - len(choice.tokens)
             if (room := min(MAX_DRAFT, left - 1, proposer.room(choice))) > 0:
-                horizon = min(left, max(_USUAL_ANSWER, choice.generated))
+                # An answer that has run unusually long is expected to run as long again.
+                horizon = min(left, max(int(self._usual_answer), choice.generated))
                 able[choice] = Prospect(room, proposer.lag(choice), horizon)
         chances = dict.fromkeys(policy.choose(rows, able), 1.0)  # that all its guesses stand
         lag = min(sum(able[choice].lag for choice in chances), MAX_STEP_TOKENS - len(chances))

@@ -1,11 +1,12 @@
 """Draft lengths follow acceptance and cost. Time is simulated: each pass moves a clock."""
 
+import math
 import random
 from dataclasses import replace
 
 import pytest
 from drafting import counts_of, load
-from tiny import random_tokens
+from tiny import random_tokens, save_tiny
 
 from quantkit import SamplingParams
 from quantkit.runtime import startup
@@ -121,6 +122,20 @@ def test_lengths_follow_costs_that_differ_from_those_at_start_up(machine):
     machine.free_rows = 8
     machine.speed_up(8)
     assert machine.speed_up() > 1.6
+
+
+def test_it_learns_that_answers_stop_long_before_their_limit(machine):
+    machine.start(accuracy=0.8, draft_cost=0.2)
+    ten_tokens = {"logit_bias": {7: 100, 8: 80}, "frequency_penalty": 2, "stop_token_ids": [8]}
+    params = replace(GREEDY, max_tokens=None, **ten_tokens)
+    machine.speed_up(12, length=300, params=params)
+    assert machine.speed_up(6, length=300, params=params) > 0.96
+
+
+def test_a_draft_that_gives_nan_is_turned_off(machine, tmp_path):
+    broken = save_tiny(tmp_path, edit=lambda model: model.model.norm.weight.fill_(math.nan))
+    machine.start(broken, draft_cost=0.2)
+    assert machine.speed_up(2) > 0.96
 
 
 def test_a_long_prompt_is_not_read_for_a_short_answer(machine):
