@@ -12,8 +12,10 @@ import json
 import shlex
 import statistics
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import asdict
+from functools import cache
 from itertools import groupby
 from pathlib import Path
 
@@ -29,6 +31,7 @@ from quantkit.kernels.served import ServedWeights
 from quantkit.models.model import Model
 from quantkit.models.spec import Projection
 
+Start = Callable[[str, int], AbstractContextManager[Timer]]  # a runtime, for so many clients
 CASES = {
     "prefill": Case(1, 256, 1),  # prompt tokens a second
     "decode": Case(1, 4, 65),  # tokens a second after the first
@@ -67,6 +70,17 @@ def ceiling_rates(model: Model, ceilings: Ceilings) -> dict[str, float]:
     return rates
 
 
+def _run_round(start: Start, best: dict[str, dict[str, float]], repeats: int) -> None:
+    """Raise the rates in `best`, by runtime and case, where this round beats them."""
+    for runtime, found in best.items():
+        for clients, names in groupby(found, lambda name: CASES[name].clients):
+            with start(runtime, clients) as timer:
+                for name in names:
+                    rates = [timer(CASES[name]) for _ in range(repeats)]
+                    print(runtime, name, *(f"{rate:.1f}" for rate in rates), file=sys.stderr)
+                    found[name] = max(found[name], statistics.median(rates))
+
+
 def _pair(text: str) -> tuple[str, str]:
     name, _, value = text.partition("=")
     if not (name and value):
@@ -91,6 +105,11 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=3, help="a round takes their median")
+    parser.add_argument(
+        "--together",
+        action="store_true",
+        help="keep them all loaded, so that many short rounds can follow a noisy machine",
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rates here")
     options = parser.parse_args()
 
@@ -106,17 +125,17 @@ def main() -> None:
             return serving(commands[runtime], clients, model.spec.vocabulary)
         return running(runtime, libraries[runtime], default_threads(), model.spec.vocabulary)
 
-    best = {runtime: dict.fromkeys(options.cases, 0.0) for runtime in (*commands, *libraries)}
-    seen = []
-    for _ in range(options.rounds):
-        seen.append(measure_ceilings())
-        for runtime, found in best.items():
-            for clients, names in groupby(options.cases, lambda name: CASES[name].clients):
-                with start(runtime, clients) as timer:
-                    for name in names:
-                        rates = [timer(CASES[name]) for _ in range(options.repeats)]
-                        print(runtime, name, *(f"{rate:.1f}" for rate in rates), file=sys.stderr)
-                        found[name] = max(found[name], statistics.median(rates))
+    with ExitStack() as loaded:
+
+        @cache
+        def keep(runtime: str, clients: int) -> AbstractContextManager[Timer]:
+            return nullcontext(loaded.enter_context(start(runtime, clients)))
+
+        best = {runtime: dict.fromkeys(options.cases, 0.0) for runtime in (*commands, *libraries)}
+        seen = []
+        for _ in range(options.rounds):
+            seen.append(measure_ceilings())
+            _run_round(keep if options.together else start, best, options.repeats)
 
     ceilings = Ceilings(*map(max, zip(*(asdict(each).values() for each in seen), strict=True)))
     limits = ceiling_rates(model, ceilings)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.kernels.cpu import library
+from quantkit.kernels.select import choose_build
 from quantkit.runtime.params import SamplingParams
 
 Row = NDArray[np.float32]
@@ -55,7 +56,8 @@ def likeliest(row: Row, count: int) -> Ids:
 
 @cache
 def _kernels() -> CDLL | None:
-    return next(map(library.load, library.available()), None)
+    builds = library.available()
+    return library.load(build) if builds and (build := choose_build()) in builds else None
 
 
 def _weigh(row: Row, peak: float, temperature: float, top_p: float) -> Row:

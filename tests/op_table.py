@@ -4,14 +4,16 @@ A case is a function of `ops`, so the same lines are traced for the kernels and 
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from quantkit.formats.weight import FP8, QuantizedWeight, Scheme
+from quantkit.kernels.cpu import packing
 from quantkit.kernels.cpu.cache import PagedCache
 from quantkit.kernels.cpu.fusion import rules
+from quantkit.kernels.cpu.memory import Arena
 from quantkit.kernels.cpu.packing import kernel_group
 from quantkit.kernels.cpu.program import Program
 from quantkit.kernels.eager import ReferenceCache
@@ -23,7 +25,7 @@ from quantkit.models.ops import Chunk, pack
 from quantkit.models.spec import Attention, Mlp, Norm, Projection, Rope, Table
 from quantkit.models.weights import Linear, Weights
 
-VOCABULARY, CONTEXT, BLOCKS = 50, 700, 64
+VOCABULARY, CONTEXT, BLOCKS = 150, 700, 64
 KV_SCALES = [(0.02, 0.03), (0.004, 0.005)]  # the second layer's are small enough to saturate
 
 
@@ -69,6 +71,7 @@ class Case:
     inputs: Callable = torch.randn
     # Of the largest output. A value that falls on a rounding tie can move a whole step.
     tolerance: float = 2e-5
+    tied: Sequence[str] = ()  # tables that the CPU reads from the linear layer of that name
 
 
 CASES = {}
@@ -96,6 +99,7 @@ FORMS = {
     "int4/row": Scheme(4, symmetric=False),
     "int8/64": Scheme(8, symmetric=False, group_size=64),
     "int8/128": Scheme(8, group_size=128),
+    "int8/128-asymmetric": Scheme(8, symmetric=False, group_size=128),
     "w8a8": Scheme(8, activations="dynamic"),
     "w8a8-static": Scheme(8, activations="static"),
     "fp8-weights": Scheme(8, "float"),
@@ -151,13 +155,26 @@ def linear(form, outputs):
     return Case(inputs, lambda ops, x, _: ops.linear(x, projection), weights, inputs=grid_inputs)
 
 
-@case(form=["int4/32", "int4/64", "int4/128", "int8/128"])
+@case(form=["int4/32", "int4/128"])
+def linear_in_several_slabs(form):
+    weights = Source()
+    (projection,) = add_linears(weights, 1152, False, (form, 70))
+
+    def run(ops, x, _):
+        return ops.linear(x, projection)
+
+    return Case(1152, run, weights, row_steps(27, 67), inputs=grid_inputs)
+
+
+@case(form=["int4/32", "int4/64", "int4/128", "int8/128", "int8/128-asymmetric"])
 def linear_at_the_limits(form):
     """Every product as large as it can be, which overflows a sum that is too narrow."""
     weights = Source()
     (projection,) = add_linears(weights, 256, False, (form, 32))
     weight = weights.linears["p0"].weight
-    weight.codes[0::2], weight.codes[1::2] = weight.scheme.code_range
+    weight.codes[0::2], weight.codes[1::2] = low, high = weight.scheme.code_range
+    if not weight.scheme.symmetric:
+        weight.zeros[0::2], weight.zeros[1::2] = high, low
 
     def inputs(rows, width):
         return torch.ones(rows, width) * (-1) ** torch.arange(rows)[:, None]
@@ -231,6 +248,18 @@ def lookup_affine_and_add(form, width):
     return Case(width, run, weights)
 
 
+@case(head=[("f32", 75), ("f16", 3), ("bf16", 64), ("int8/64", 128), ("w8a8", 75)])
+def lookup_in_a_tied_head(head):
+    weights, table = Source(), Table("tokens", VOCABULARY, head[1])
+    layer = weights.linears["tokens"] = random_linear(head[0], table.rows, table.width, False)
+    weights.tensors["tokens.weight"] = layer.dense
+
+    def run(ops, x, batch):
+        return ops.add(ops.lookup(table, batch.tokens), x)
+
+    return Case(table.width, run, weights, row_steps(1, 67), tied=["tokens"])
+
+
 def attention_steps():
     """Three sequences in shuffled blocks: prompts in pieces, decoding, and both in one step."""
     order = torch.randperm(BLOCKS).tolist()
@@ -297,7 +326,8 @@ def compile_for_cpu(case, kernels):
     graph = optimise(trace(case), case.weights.tensor, rules(case.weights))
     cache = PagedCache([case.attention] * 2, case.kv_type, KV_SCALES, VOCABULARY, CONTEXT)
     cache.allocate(BLOCKS).fill_(0xFF)  # NaN in every float type, as a stale block may hold
-    return Program(graph, case.weights, kernels, 512, cache)
+    tied = {name: packing.pack([case.weights.linears[name]], False, Arena()) for name in case.tied}
+    return Program(graph, case.weights, kernels, 512, cache, tied)
 
 
 def run_program(program, x, chunks, threads):

@@ -8,6 +8,7 @@ import subprocess
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 from op_table import CASES, check_case, compile_for_cpu, run_program
 
@@ -18,7 +19,7 @@ AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 NATIVE = {"avx512": AVX512, "avx2": AVX2, "neon": ["-march=armv8.2-a+dotprod"], "portable": []}
-ALLOCATE, RELEASE, WRITE, READ, RUN = range(5)
+ALLOCATE, RELEASE, WRITE, READ, RUN, SAMPLE, PACK = range(7)
 
 
 def recipe(build):
@@ -115,4 +116,31 @@ def runner(request, tmp_path_factory):
 def test_op_matches_the_reference(runner, name):
     # Under qemu, attention a row at a time takes minutes.
     check_case(name, runner.build, each_row=runner.native or "attention" not in name)
+    runner.release()
+
+
+@pytest.mark.parametrize("size", [1, 7, 300, 5003])
+def test_a_token_is_drawn_from_the_nucleus(runner, size):
+    logits = np.random.default_rng(size).normal(0, 2, size).astype(np.float32)
+    logits -= logits.max()
+    weights = np.exp(logits.astype(np.float64))
+    heavier = np.array([weights[weights > weight].sum() for weight in weights])
+    ends = np.where(heavier < 0.9 * weights.sum(), weights, 0).cumsum()
+    row, out = runner.copy(logits.tobytes()), runner.copy(logits.tobytes())
+    (token,) = struct.unpack("q", runner.ask(SAMPLE, row, size, out, expect=8))
+    assert token == ends.searchsorted(0.6 * ends[-1])
+    runner.release()
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_panel_is_packed_lane_by_lane(runner, bits):
+    codes = np.random.default_rng(0).integers(-8, 8, (15, 2, 32), np.int8)
+    expected = np.zeros((2, bits + 1, 16, 4), np.uint8)  # groups, lines, lanes, bytes
+    quads = codes.reshape(15, 2, 8, 4).transpose(1, 2, 0, 3).astype(int)
+    lines = quads[:, 0::2] + 8 + 16 * (quads[:, 1::2] + 8) if bits == 4 else quads % 256
+    expected[:, :-1, :15], expected[:, -1] = lines, 7
+    rows = np.array([*(runner.copy(row.tobytes()) for row in codes), 0])
+    last, out = runner.copy(expected[:, -1].tobytes()), runner.copy(bytes(expected.size))
+    runner.ask(PACK, runner.copy(rows.tobytes()), 1, 2, 32, bits, last, out)
+    assert runner.ask(READ, out, expected.size, expect=expected.size) == expected.tobytes()
     runner.release()
