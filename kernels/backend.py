@@ -30,9 +30,12 @@ class Backend(Protocol):
     def forward(self, chunks: Sequence[Chunk], features: Tensor | None = None) -> Tensor:
         """Cache the chunks' tokens, and return the hidden states that their `outputs` ask for.
 
-        A draft head also takes `features`: float32, a row for each token, where `forward` puts
-        its results.
+        A draft head or a rank's share also takes `features`: float32, a row for each token, on
+        `device`.
         """
+
+    def embed(self, chunks: Sequence[Chunk]) -> Tensor:
+        """A row for each token. Only for a share with an embedding, whose rows the tokens count."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 [rows, outputs of the head]. It needs no pool."""

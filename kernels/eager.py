@@ -7,10 +7,10 @@ from torch import Tensor
 
 from quantkit.kernels.backend import KvType, output_rows
 from quantkit.kernels.reference import ReferenceOps, round_to_8_bits
-from quantkit.models.forward import run_body, run_head
+from quantkit.models.forward import embed, run_body, run_head, run_share
 from quantkit.models.model import Model
 from quantkit.models.ops import BLOCK_TOKENS, Chunk, pack
-from quantkit.models.spec import Attention
+from quantkit.models.spec import Attention, Collective
 
 _HALF_MAX = torch.finfo(torch.float16).max
 
@@ -66,7 +66,25 @@ class EagerBackend:
 
     @torch.no_grad()
     def forward(self, chunks: Sequence[Chunk], features: Tensor | None = None) -> Tensor:
-        return run_body(self._ops, self._spec, pack(chunks, features=features))[output_rows(chunks)]
+        batch = pack(chunks, features=features)
+        if self._spec.share is None:
+            return run_body(self._ops, self._spec, batch)[output_rows(chunks)]
+        peers, rows = self._spec.share.peers, len(batch.tokens)
+
+        def collect(op: Collective, x: Tensor) -> Tensor:
+            assert peers, "a collective needs peers"
+            x, count = x.contiguous(), len(peers.own(rows)) if op == "reduce_scatter" else rows
+            out = x if op == "all_reduce" else x.new_empty(count, x.shape[1])
+            getattr(peers, op)(x, out)
+            return out
+
+        return run_share(self._ops, self._spec, batch, collect)[output_rows(chunks)]
+
+    @torch.no_grad()
+    def embed(self, chunks: Sequence[Chunk]) -> Tensor:
+        embedding = self._spec.share and self._spec.share.embedding
+        assert embedding, "only a share embeds apart from its body"
+        return embed(self._ops, embedding, pack(chunks))
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:

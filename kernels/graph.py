@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
-from quantkit.models.forward import run_body, run_head
+from quantkit.models.forward import embed, run_body, run_head, run_share
 from quantkit.models.ops import Batch
-from quantkit.models.spec import Attention, Mlp, ModelSpec, Norm, Projection, Rope, Table
+from quantkit.models.spec import Attention, Embedding, Mlp, ModelSpec, Norm, Projection, Rope, Table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -107,10 +107,18 @@ class Tracer:
 
 
 def trace_body(spec: ModelSpec) -> Graph:
-    """It has an `input` node, the features, only if the model has an intake."""
+    """It has an `input` node, the features, only if the model has an intake or is a share."""
     tracer = Tracer()
     batch = replace(tracer.batch, features=tracer.input(spec.width))
-    return Graph(run_body(tracer, spec, batch))
+    if spec.share is None:
+        return Graph(run_body(tracer, spec, batch))
+    attrs = {"peers": spec.share.peers}
+    return Graph(run_share(tracer, spec, batch, lambda op, x: Node(op, x.width, {"x": x}, attrs)))
+
+
+def trace_embedding(embedding: Embedding) -> Graph:
+    tracer = Tracer()
+    return Graph(embed(tracer, embedding, tracer.batch))
 
 
 def trace_head(spec: ModelSpec) -> Graph:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from quantkit.kernels.backend import MAX_STEP_TOKENS
+from quantkit.kernels.collectives import overwrites, scattered
 from quantkit.kernels.graph import Graph, Node
 from quantkit.kernels.reference import ReferenceOps
 from quantkit.models.weights import Weights
@@ -63,7 +65,8 @@ def optimise(graph: Graph, read: Callable[[str], Tensor], rules: Sequence[Rule])
 @dataclass(frozen=True)
 class BufferPlan:
     homes: dict[Node, int]  # the buffer that holds each result
-    row_bytes: list[int]  # of each buffer
+    row_bytes: list[int]  # of each buffer, for each row of a step
+    short: dict[Node, int]  # the most rows of each result that is scattered among ranks
 
 
 def plan_buffers(graph: Graph, row_bytes: Callable[[Node], int]) -> BufferPlan:
@@ -73,19 +76,25 @@ def plan_buffers(graph: Graph, row_bytes: Callable[[Node], int]) -> BufferPlan:
         return owner(node.inputs["x"]) if node.op == "slice" else node
 
     last_reader = {owner(source): node for node in graph.nodes for source in node.inputs.values()}
+    short = {node: -(-MAX_STEP_TOKENS // peers.size) for node, peers in scattered(graph).items()}
     homes: dict[Node, int] = {}
     sizes: list[int] = []
     free: list[int] = []
     for node in sorted(graph.nodes, key=lambda node: node.op != "input"):  # inputs are there first
         if node.op == "slice":
             continue
-        if size := row_bytes(node):
+        sources = dict.fromkeys(map(owner, node.inputs.values()))
+        if overwrites(node) and last_reader.get(x := node.inputs["x"]) is node:
+            homes[node] = homes[x]
+            del sources[x]
+        elif size := row_bytes(node):
+            if node in short:
+                size = -(-size * short[node] // (4 * MAX_STEP_TOKENS)) * 4
             if not free:
                 free.append(len(sizes))
                 sizes.append(0)
             home = min(free, key=lambda i: (sizes[i] < size, abs(sizes[i] - size)))
             free.remove(home)
             homes[node], sizes[home] = home, max(sizes[home], size)
-        sources = dict.fromkeys(map(owner, node.inputs.values()))
         free += [homes[x] for x in sources if x in homes and last_reader[x] is node]
-    return BufferPlan(homes, sizes)
+    return BufferPlan(homes, sizes, short)

@@ -98,7 +98,7 @@ class ReferenceOps:
         layer = self.weights.linears[projection.name]
         if isinstance(layer.weight, QuantizedWeight) and layer.weight.scheme.activations:
             x = round_to_8_bits(x, layer.weight.scheme.kind, layer.weight.input_scale)
-        return functional.linear(x, layer.dense, layer.bias)
+        return functional.linear(x, layer.dense, layer.bias).float()  # autocast may give 16 bits
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), -1)

@@ -19,7 +19,7 @@ from quantkit.models.model import Model
 _log = logging.getLogger(__name__)
 
 
-def _kv_type(model: Model, wanted: str) -> KvType:
+def choose_kv_type(model: Model, wanted: str) -> KvType:
     if wanted == "auto":
         return "fp8" if model.quantization.kv_scales else "float"
     if wanted not in get_args(KvType):
@@ -103,7 +103,7 @@ def open_backend(
     """Load `model` onto the fastest kernels that `device` has."""
     if threads is not None and threads < 1:
         raise QuantkitError(f"threads is {threads}. Give 1 or more, or leave it out.")
-    place, kv_type = serving_device(device), _kv_type(model, kv_cache)
+    place, kv_type = serving_device(device), choose_kv_type(model, kv_cache)
     build = choose_build() if place.type == "cpu" else "triton"
     scales = [model.kv_scales(layer) for layer in model.spec.attentions if kv_type == "fp8"]
     if build == "reference":

@@ -20,7 +20,9 @@ class ServedWeights:
         self.tensor, self.input_scale = model.tensor, model.input_scale
         layers = [each for site in model.spec.sites for each in site.projections]
         self._rounded = {each for each in layers if model.permuted(each)}
-        if (self._rounded or any(map(model.scheme, layers))) and model.scheme(head) is None:
+        share = model.spec.share
+        quantized = share.quantized if share else self._rounded or any(map(model.scheme, layers))
+        if quantized and model.scheme(head) is None:
             self._rounded.add(head)
 
     def scheme(self, projection: Projection) -> Scheme | None:

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
+from typing import TYPE_CHECKING
 
 from quantkit.errors import QuantkitError
 from quantkit.kernels.backend import MAX_STEP_TOKENS
@@ -16,9 +17,12 @@ from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.blocks import BlockPool
 from quantkit.runtime.jobs import Choice, Job
 from quantkit.runtime.params import SamplingParams, with_defaults
-from quantkit.runtime.scheduler import Scheduler
+from quantkit.runtime.scheduler import Scheduler, StepPlan
 from quantkit.runtime.speculation.speculator import Speculator
-from quantkit.runtime.worker import Worker
+from quantkit.runtime.worker import StepResult, Worker
+
+if TYPE_CHECKING:
+    from quantkit.runtime.parallel.world import World
 
 Prompt = str | Sequence[int]
 
@@ -55,6 +59,8 @@ def _ignore(seconds: float) -> None:
 
 
 class Engine:
+    world: "World | None" = None  # if the model is on several ranks
+
     def __init__(
         self,
         worker: Worker,
@@ -140,9 +146,7 @@ class Engine:
             if self._open:
                 self._run(changed)
         except Exception as error:
-            self.failure = EngineStoppedError(f"The engine has stopped: {error!r}")
-            self.failure.__cause__ = error
-            changed += self._abandon(self.failure)
+            changed += self._fail(error)
         except BaseException:  # Ctrl-C can land anywhere, so no record can be trusted
             self._abandon(EngineStoppedError("The engine was interrupted."))
             raise
@@ -171,6 +175,9 @@ class Engine:
             result = self.speculator.run(plan, self.scheduler)
         else:
             result = self.worker.run(plan.swaps, plan.chunks, [c.sampler for c in plan.tracks])
+        self._settle(plan, result, changed)
+
+    def _settle(self, plan: StepPlan[Choice], result: StepResult, changed: list[Job]) -> None:
         broken = {c.job for c, picks in zip(plan.tracks, result, strict=True) if picks is None}
         new_tokens = [
             choice.advance(picks) if picks and choice.job not in broken else []
@@ -207,6 +214,11 @@ class Engine:
                 if not choice.finish_reason:
                     self.scheduler.remove(choice)
         job.choices = []
+
+    def _fail(self, error: Exception) -> list[Job]:
+        self.failure = EngineStoppedError(f"The engine has stopped: {error!r}")
+        self.failure.__cause__ = error
+        return self._abandon(self.failure)
 
     def _abandon(self, error: Exception) -> list[Job]:
         jobs, self._open = list(self._open), {}

@@ -29,6 +29,8 @@ class Driver:
 
     def close(self) -> None:
         with self._lock:
+            if self._engine and self._engine.world:
+                self._engine.world.leave()
             self._engine = None
 
     def run(self, job: Job) -> Generator[Completion, None, None]:
@@ -59,7 +61,8 @@ class LLM:
     """A model loaded on quantkit's runtime. `model` is a folder or a name on the Hugging Face Hub.
 
     The options are those of the command line. Threads may share one LLM, and their requests are
-    batched together.
+    batched together. `tp` and `pp` start more processes. Under torchrun they use its ranks, and
+    only rank 0 returns from here: the others work for it until it closes, and then exit.
     """
 
     def __init__(
@@ -75,6 +78,9 @@ class LLM:
         max_requests: int | None = None,
         speculate: str | Path | None = None,
         adapter: str | Path | None = None,
+        tp: int = 1,
+        pp: int = 1,
+        sp: bool = False,
     ) -> None:
         setup = Setup(
             model,
@@ -87,6 +93,9 @@ class LLM:
             max_requests=max_requests,
             speculate=speculate,
             adapter=adapter,
+            tp=tp,
+            pp=pp,
+            sp=sp,
         )
         self._driver = Driver(setup.start())
 
@@ -134,7 +143,7 @@ class LLM:
         return self._driver.run(self._driver.engine.prepare([request], stream=True, chat=chat))
 
     def close(self) -> None:
-        """Free the weights and the KV pool."""
+        """Free the weights and the KV pool, and end any other ranks."""
         self._driver.close()
 
     def __enter__(self) -> Self:

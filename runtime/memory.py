@@ -5,6 +5,7 @@ from itertools import product
 from pathlib import Path
 
 import psutil
+import torch
 
 from quantkit.errors import QuantkitError
 from quantkit.kernels.cpu.cgroups import MEMBERSHIP, MOUNT, control_groups
@@ -37,3 +38,7 @@ def free_memory(mount: Path = MOUNT, membership: Path = MEMBERSHIP) -> int:
             continue
         free = min(free, limit - used + (int(cache[1]) if cache else 0))
     return max(free, 0)
+
+
+def free_on(device: torch.device) -> int:
+    return free_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]

@@ -119,7 +119,7 @@ class Scheduler(Generic[T]):
         while True:
             if admitting and waiting and (i == len(running) or waiting[0].rank < running[i].rank):
                 # Nobody overtakes one that does not fit, or a long prompt could wait for ever.
-                admitting = spare > 0 and self._admit(waiting[0], plan)
+                admitting = spare > 0 and self._admit(waiting[0], i, plan)
                 spare -= admitting
             if i == len(running):
                 break
@@ -134,11 +134,7 @@ class Scheduler(Generic[T]):
             spare -= stop - start - 1
             empty += -stop % BLOCK_TOKENS
             i += 1
-        self.counts.steps += 1
-        self.counts.held_slots += self.pool.held * BLOCK_TOKENS
-        self.counts.empty_slots += empty
-        if waiting:
-            self._rescue_oldest()
+        self._count_step(empty)
         return plan
 
     def reserve(self, track: T, stop: int) -> bool:
@@ -171,14 +167,21 @@ class Scheduler(Generic[T]):
                 track.blocks[i] = self.pool.publish(track.blocks[i], track.key(i))
                 track.published += 1
 
-    def _admit(self, track: T, plan: StepPlan[T]) -> bool:
+    def _count_step(self, empty_slots: int) -> None:
+        self.counts.steps += 1
+        self.counts.held_slots += self.pool.held * BLOCK_TOKENS
+        self.counts.empty_slots += empty_slots
+        if self.waiting:
+            self._rescue_oldest()
+
+    def _admit(self, track: T, place: int, plan: StepPlan[T]) -> bool:
         """Start or resume the first in the queue, at the cost of less urgent ones if need be."""
-        pool, running, place = self.pool, self.running, len(plan.tracks)
+        pool, running = self.pool, self.running
         if place == self.max_running:
             return False
         reusable = track.wanted // BLOCK_TOKENS  # logits are not cached, so their tokens must run
         found = pool.find(map(track.key, range(reusable)))
-        if len(found) < reusable and self._under_way(track, len(found), plan):
+        if len(found) < reusable and self._under_way(track, len(found), running[:place]):
             return False
 
         def shortfall() -> int:
@@ -207,7 +210,7 @@ class Scheduler(Generic[T]):
             self.counts.cached_tokens += track.computed
         return True
 
-    def _under_way(self, track: T, block: int, plan: StepPlan[T]) -> bool:
+    def _under_way(self, track: T, block: int, ahead: Sequence[T]) -> bool:
         """Whether another is computing this very block, so that it is better to wait and share.
 
         This is how the choices of one request come to share their prompt.
@@ -215,7 +218,7 @@ class Scheduler(Generic[T]):
         end = (block + 1) * BLOCK_TOKENS
         return any(
             other.computed < end <= len(other.tokens) and other.key(block) == track.key(block)
-            for other in plan.tracks
+            for other in ahead
         )
 
     def _grow(self, track: T, stop: int, plan: StepPlan[T]) -> bool:

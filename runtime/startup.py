@@ -2,8 +2,9 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
 
@@ -17,10 +18,10 @@ from quantkit.models.model import Model
 from quantkit.models.ops import BLOCK_TOKENS
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.memory import free_memory, parse_size
+from quantkit.runtime.memory import free_on, parse_size
 from quantkit.runtime.params import SamplingParams, check_number, read_defaults
 from quantkit.runtime.scheduler import blocks_for
-from quantkit.runtime.speculation.loading import find_proposer
+from quantkit.runtime.speculation.loading import Loader, find_proposer
 from quantkit.runtime.speculation.policy import FIRST_TRIAL_STEPS
 from quantkit.runtime.speculation.proposer import Learned
 from quantkit.runtime.speculation.speculator import Speculator
@@ -70,6 +71,9 @@ class Setup:
     max_requests: int | None = None
     speculate: str | Path | None = None
     adapter: str | Path | None = None
+    tp: int = 1
+    pp: int = 1
+    sp: bool = False
 
     def __post_init__(self) -> None:
         for option, low, high in (
@@ -81,6 +85,12 @@ class Setup:
                 check_number(option, getattr(self, option), Integral, low, high)
         if self.kv_memory is not None:
             parse_size(self.kv_memory)
+        for option in ("tp", "pp"):
+            check_number(option, getattr(self, option), Integral, 1, math.inf)
+
+    @property
+    def _on_ranks(self) -> bool:
+        return self.tp * self.pp > 1 or self.sp
 
     @cached_property
     def model(self) -> Model:
@@ -94,22 +104,52 @@ class Setup:
     def defaults(self) -> SamplingParams:
         return read_defaults(self.model.source.folder)
 
+    def follow(self) -> None:
+        """On any rank but the first, work for that one, and end the process when it ends."""
+        if self._on_ranks:
+            from quantkit.runtime.parallel.launch import Place
+            from quantkit.runtime.parallel.start import follow
+
+            if (place := Place.given()) and place.rank:
+                follow(self)
+
     def start(self) -> Engine:
-        spec, tokenizer, defaults = self.model.spec, self.tokenizer, self.defaults
-        max_requests = self.max_requests or DEFAULT_REQUESTS
-        named = self.speculate
+        self.follow()
+        named, tokenizer, _ = self.speculate, self.tokenizer, self.defaults
         loader = None if named is None else find_proposer(named, self.model, tokenizer)
+        if self._on_ranks:
+            from quantkit.runtime.parallel.start import lead
+
+            return lead(self, loader)
         backend = open_backend(self.model, self.device, self.threads, self.kv_cache)
-        proposer = loader(lambda draft: self._open_beside(backend, draft)) if loader else None
+        free, make_worker = partial(free_on, backend.device), partial(Worker, backend)
+        return self.assemble(backend, loader, self.threads, free, make_worker, Engine)
+
+    def assemble(
+        self,
+        backend: Backend,
+        loader: Loader | None,
+        threads: int | None,
+        free: Callable[[], int],
+        make_worker: Callable[[int, int], Worker],
+        make_engine: Callable[..., Engine],
+    ) -> Engine:
+        """Add the proposer and the KV pool to a loaded model. `free` gives the bytes left."""
+        spec, max_requests = self.model.spec, self.max_requests or DEFAULT_REQUESTS
+        kv_cache = "auto" if self.kv_cache == "fp8" else self.kv_cache  # a draft may have no scales
+        beside = partial(
+            open_backend, device=str(backend.device), threads=threads, kv_cache=kv_cache
+        )
+        proposer = loader(beside) if loader else None
         learned = proposer if isinstance(proposer, Learned) else None
         block_bytes = backend.block_bytes + (learned.block_bytes if learned else 0)
         on_cpu = backend.device.type == "cpu"
         idle_blocks = IDLE_BYTES // block_bytes if self.kv_memory is None and on_cpu else None
         usable = max_requests * blocks_for(spec.context) * block_bytes
-        blocks = self._pool_blocks(backend.device, block_bytes, usable)
+        blocks = self._pool_blocks(backend.device, block_bytes, usable, free())
         pool = f"{blocks * block_bytes / 1e6:,.0f} MB"
         try:
-            worker = Worker(backend, blocks, min(blocks // 2, SWAP_BYTES // block_bytes))
+            worker = make_worker(blocks, min(blocks // 2, SWAP_BYTES // block_bytes))
             if learned:
                 learned.allocate(worker)
         except RuntimeError as error:  # how torch reports a failed allocation
@@ -134,10 +174,10 @@ class Setup:
             )
         if proposer:
             logger.info("Speculating with %s.", proposer.name)
-        engine = Engine(
+        engine = make_engine(
             worker,
-            tokenizer,
-            defaults,
+            self.tokenizer,
+            self.defaults,
             vocabulary=spec.vocabulary,
             context=context,
             max_requests=max_requests,
@@ -148,14 +188,9 @@ class Setup:
             _audition(engine)
         return engine
 
-    def _open_beside(self, backend: Backend, draft: Model) -> Backend:
-        kv_cache = "auto" if self.kv_cache == "fp8" else self.kv_cache  # it may have no scales
-        return open_backend(draft, str(backend.device), self.threads, kv_cache)
-
-    def _pool_blocks(self, device: torch.device, block_bytes: int, usable: int) -> int:
+    def _pool_blocks(self, device: torch.device, block_bytes: int, usable: int, free: int) -> int:
         """`usable` is the most bytes that running requests could ever hold."""
         on_cpu = device.type == "cpu"
-        free = free_memory() if on_cpu else torch.cuda.mem_get_info(device)[0]
         if self.kv_memory is None:
             size = min(free // 2, usable + IDLE_BYTES) if on_cpu else int(free * GPU_SHARE)
         elif (size := parse_size(self.kv_memory)) > free:

@@ -11,10 +11,10 @@ from torch import Tensor
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, KvType
 from quantkit.kernels.cpu import fusion, library
 from quantkit.kernels.cpu.cache import PagedCache
-from quantkit.kernels.cpu.memory import release_freed
+from quantkit.kernels.cpu.memory import loading
 from quantkit.kernels.cpu.program import Program
 from quantkit.kernels.cpu.threads import shared_team
-from quantkit.kernels.graph import Graph, trace_body, trace_head
+from quantkit.kernels.graph import Graph, trace_body, trace_embedding, trace_head
 from quantkit.kernels.optimise import optimise
 from quantkit.kernels.served import ServedWeights
 from quantkit.models.model import Model
@@ -39,6 +39,7 @@ class _Views(dict[int, Tensor]):
 
 
 class CpuBackend:
+    @loading()
     def __init__(
         self,
         model: Model,
@@ -59,22 +60,27 @@ class CpuBackend:
         self.device, self.kv_type = torch.device("cpu"), kv_type
         self._cache = PagedCache(spec.attentions, kv_type, kv_scales, spec.vocabulary, spec.context)
         self.block_bytes = self._cache.block_bytes
-        # The head goes first: rounding it takes the most passing memory.
-        head, body = (optimise_for_cpu(trace(spec), weights) for trace in (trace_head, trace_body))
-        self._head = Program(head, weights, kernels, MAX_LOGIT_ROWS)
-        tied = {spec.head.projection.name: self._head.packed[-1]} if spec.tied else None
-        self._body = Program(body, weights, kernels, MAX_STEP_TOKENS, self._cache, tied)
+        share, tied = spec.share, None
+        if not share or share.head:  # it goes first: rounding it takes the most passing memory
+            head = optimise_for_cpu(trace_head(spec), weights)
+            self._head = Program(head, weights, kernels, MAX_LOGIT_ROWS)
+            self._head_input, self._logits = self._head.inputs[0].numpy(), _Views(self._head.output)
+            tied = {spec.head.projection.name: self._head.packed[-1]} if spec.tied else None
+
+        def build_step(traced: Graph) -> Program:
+            graph = optimise_for_cpu(traced, weights)
+            return Program(graph, weights, kernels, MAX_STEP_TOKENS, self._cache, tied)
+
+        self._body = build_step(trace_body(spec))
+        if share and share.embedding:
+            self._embedding = build_step(trace_embedding(share.embedding))
         # Rows are copied by NumPy: torch would use a team of its own size, and OpenMP starts and
         # ends threads whenever the size changes. And views are kept, since a step leaves the
         # caches cold, and a call into torch then takes longer than some kernels.
-        self._states, self._head_input = self._body.output.numpy(), self._head.inputs[0].numpy()
+        self._states = self._body.output.numpy()
         self._wanted = np.empty((MAX_STEP_TOKENS, spec.width), np.float32)
-        self._hidden, self._logits = (
-            _Views(torch.from_numpy(self._wanted)),
-            _Views(self._head.output),
-        )
-        self._features = self._body.inputs[0].numpy() if spec.intake else None
-        release_freed()
+        self._hidden = _Views(torch.from_numpy(self._wanted))
+        self._features = self._body.inputs[0].numpy() if self._body.inputs else None
 
     def allocate(self, blocks: int) -> Tensor:
         return self._cache.allocate(blocks)
@@ -82,7 +88,7 @@ class CpuBackend:
     def forward(self, chunks: Sequence[Chunk], features: Tensor | None = None) -> Tensor:
         rows = sum(len(chunk.tokens) for chunk in chunks)
         if self._features is not None:
-            assert features is not None, "a draft head needs features"
+            assert features is not None, "a draft head or a share needs features"
             self._features[:rows] = features.numpy()
         self._run(self._body, rows, chunks)
         end = wanted = 0
@@ -91,6 +97,11 @@ class CpuBackend:
             self._wanted[wanted : wanted + chunk.outputs] = self._states[end - chunk.outputs : end]
             wanted += chunk.outputs
         return self._hidden[wanted]
+
+    def embed(self, chunks: Sequence[Chunk]) -> Tensor:
+        rows = sum(len(chunk.tokens) for chunk in chunks)
+        self._run(self._embedding, rows, chunks)
+        return self._embedding.output[:rows]
 
     def logits(self, hidden: Tensor) -> Tensor:
         rows = hidden.shape[0]
@@ -102,4 +113,4 @@ class CpuBackend:
     def _run(self, program: Program, rows: int, chunks: Sequence[Chunk] = ()) -> None:
         start = time.perf_counter()
         program.run(rows, self._team.size, chunks)
-        self._team.record(time.perf_counter() - start)
+        self._team.record(time.perf_counter() - start - program.waited)

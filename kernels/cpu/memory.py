@@ -32,12 +32,6 @@ def reserve(size: int) -> Tensor:
     return whole[start : start + size]
 
 
-def release_freed() -> None:
-    """Hand the system what loading has freed, which glibc would keep for the process's life."""
-    with suppress(AttributeError):  # other C libraries do not hold on to it
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 @contextmanager
 def loading() -> Iterator[None]:
     """Reuse one layer's temporaries for the next, which spares page faults, and then free them."""

@@ -1,6 +1,10 @@
-"""An optimised graph, lowered to an array of ops that one C call runs."""
+"""An optimised graph, lowered to an array of ops that one C call runs.
+
+Collectives cut it into a call for each stretch between them.
+"""
 
 import ctypes
+import time
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -8,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantkit.kernels.collectives import COLLECTIVES, bind
 from quantkit.kernels.cpu import abi
 from quantkit.kernels.cpu.cache import PagedCache
 from quantkit.kernels.cpu.memory import Arena
@@ -18,7 +23,8 @@ from quantkit.models.ops import Chunk
 from quantkit.models.spec import Table
 from quantkit.models.weights import WeightSource
 
-_NO_KERNEL = ("tokens", "positions", "input", "constant", "slice")
+_NO_KERNEL = ("tokens", "positions", "input", "constant", "slice", *COLLECTIVES)
+_OUT_OF_RANGE = "a chunk has a token, a position or a block that is out of range"
 _TILE_ROWS = 8  # the most that any build keeps together
 
 
@@ -50,9 +56,17 @@ class Program:
         self._views: dict[Node, Tensor] = {}
         for node, home in plan.homes.items():
             stride = row_bytes(node) // 4  # less than the width, in int8
-            shape = (max_rows, min(node.width, stride))
+            shape = (plan.short.get(node, max_rows), min(node.width, stride))
             self._views[node] = buffers[home].as_strided(shape, (stride, 1))
-        ops = [op for node in graph.nodes for op in self._lower(node)]
+        self.buffer_bytes = sum(buffer.nbytes for buffer in buffers)
+        self.waited = 0.0  # seconds of the last run that went on collectives
+        self._cuts: list[tuple[ctypes.Array[abi.Op], Node]] = []  # each follows its ops
+        ops: list[abi.Op] = []
+        for node in graph.nodes:
+            ops += self._lower(node)
+            if node.op in COLLECTIVES:
+                self._cuts.append(((abi.Op * len(ops))(*ops), node))
+                ops = []
         self._ops = (abi.Op * len(ops))(*ops)
         self._run = library.qk_run
         self._layout = ctypes.addressof(cache.layout) if cache else None
@@ -69,8 +83,22 @@ class Program:
             words.extend(chunk.tokens)
             words.extend(chunk.blocks)
         address = words.buffer_info()[0]
+        if self._cuts:
+            self._run_cuts(rows, address, len(chunks), threads)
         if self._run(self._ops, len(self._ops), rows, self._layout, address, len(chunks), threads):
-            raise ValueError("a chunk has a token, a position or a block that is out of range")
+            raise ValueError(_OUT_OF_RANGE)
+
+    def _run_cuts(self, rows: int, address: int, chunks: int, threads: int) -> None:
+        self.waited = 0.0
+        for ops, node in self._cuts:
+            count, layout = rows, self._layout
+            if node.op == "all_gather":  # what comes before it works on this rank's rows alone
+                count, layout = len(node.attrs["peers"].own(rows)), None
+            if self._run(ops, len(ops), count, layout, address, chunks, threads):
+                raise ValueError(_OUT_OF_RANGE)
+            start = time.perf_counter()
+            bind(node, self._view(node.inputs["x"]), self._view(node), rows)()
+            self.waited += time.perf_counter() - start
 
     def _view(self, node: Node) -> Tensor:
         if node.op == "slice":

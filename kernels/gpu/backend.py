@@ -14,7 +14,7 @@ from quantkit.kernels.gpu.cache import PagedCache
 from quantkit.kernels.gpu.program import Program
 from quantkit.kernels.gpu.step import Shape, Step, bucket, buckets
 from quantkit.kernels.gpu.target import Target
-from quantkit.kernels.graph import trace_body, trace_head
+from quantkit.kernels.graph import trace_body, trace_embedding, trace_head
 from quantkit.kernels.served import ServedWeights
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
@@ -25,9 +25,10 @@ _tables: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
 
 def _shared_table(model: Model, device: torch.device, name: str) -> Tensor:
     """A model and its draft heads read one embedding, which can be a gigabyte."""
-    key = model.files, name, device
+    stored = model.tensor(name)
+    key = model.files, name, len(stored), device  # a rank may have a slice of it
     if (table := _tables.get(key)) is None:
-        table = _tables[key] = model.tensor(name).to(device).contiguous()
+        table = _tables[key] = stored.to(device).contiguous()
     return table
 
 
@@ -47,11 +48,14 @@ class GpuBackend:
             self._cache = PagedCache(target, spec.attentions, kv_type, kv_scales)
             self._step = Step(target, attention, MAX_STEP_TOKENS, spec.vocabulary, spec.context)
             common = weights, target, spec.dtype
-            self._head = Program(trace_head(spec), *common, MAX_LOGIT_ROWS)
+            share, self._head = spec.share, None
+            if not share or share.head:
+                self._head = Program(trace_head(spec), *common, MAX_LOGIT_ROWS)
             tables = partial(_shared_table, model, self.device)
-            self._body = Program(
-                trace_body(spec), *common, MAX_STEP_TOKENS, self._step, self._cache, tables
-            )
+            of_a_step = *common, MAX_STEP_TOKENS, self._step, self._cache, tables
+            self._body, self._embedding = Program(trace_body(spec), *of_a_step), None
+            if share and share.embedding:
+                self._embedding = Program(trace_embedding(share.embedding), *of_a_step)
         except torch.OutOfMemoryError:
             raise QuantkitError(
                 f"{model.source.name} does not fit in the free memory of {target.name}. "
@@ -70,7 +74,9 @@ class GpuBackend:
     def usual_steps(self) -> list[tuple[Program, Shape]]:
         """Between them, they launch every kernel that any step does."""
         steps = [(self._body, shape) for shape in self._step.usual_shapes()]
-        return steps + [(self._head, Shape(rows)) for rows in buckets(MAX_LOGIT_ROWS)]
+        for program, most in (self._embedding, MAX_STEP_TOKENS), (self._head, MAX_LOGIT_ROWS):
+            steps += [(program, Shape(rows)) for rows in buckets(most) if program]
+        return steps
 
     def warm_up(self) -> None:
         """Compile and record the usual steps, on padding alone, so that no request waits."""
@@ -82,7 +88,7 @@ class GpuBackend:
     def forward(self, chunks: Sequence[Chunk], features: Tensor | None = None) -> Tensor:
         shape = self._step.load(chunks, len(self._cache.pool))
         for buffer in self._body.inputs:
-            assert features is not None, "a draft head needs features"
+            assert features is not None, "a draft head or a share needs features"
             buffer[: len(features)].copy_(features)
         self._body.run(shape)
         rows = output_rows(chunks)
@@ -90,7 +96,13 @@ class GpuBackend:
             return self._body.output[: len(rows)].clone()
         return self._body.output[torch.tensor(rows).to(self.device, non_blocking=True)]
 
+    def embed(self, chunks: Sequence[Chunk]) -> Tensor:
+        assert self._embedding, "only a share embeds apart from its body"
+        self._embedding.run(Shape(self._step.load(chunks, len(self._cache.pool)).rows))
+        return self._embedding.output[: sum(len(chunk.tokens) for chunk in chunks)]
+
     def logits(self, hidden: Tensor) -> Tensor:
+        assert self._head, "only the last stage has the head"
         rows = len(hidden)
         self._head.inputs[0][:rows].copy_(hidden)
         self._head.run(Shape(bucket(rows)))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantkit.kernels.collectives import COLLECTIVES, bind, scattered
 from quantkit.kernels.gpu.attention import PagedAttention
 from quantkit.kernels.gpu.cache import PagedCache
 from quantkit.kernels.gpu.fusion import ROW_OPS, Rounding, rules
@@ -13,7 +14,7 @@ from quantkit.kernels.gpu.packing import Packed, pack
 from quantkit.kernels.gpu.replay import record
 from quantkit.kernels.gpu.rows import launch_rows
 from quantkit.kernels.gpu.step import Shape, Step, bucket
-from quantkit.kernels.gpu.target import Launch, Target, ceil_div
+from quantkit.kernels.gpu.target import Target, ceil_div
 from quantkit.kernels.gpu.tiling import Products
 from quantkit.kernels.graph import Graph, Node
 from quantkit.kernels.optimise import optimise, plan_buffers
@@ -55,6 +56,7 @@ class Program:
         self._packed: dict[Node, Packed] = {}
         self._tables: dict[Node, Tensor] = {}
         self._replays: dict[Shape, Callable[[], None]] = {}
+        self._scattered = scattered(graph)
         self._place_results(bucket(max_rows))
         for node in graph.nodes:
             self._load(node, weights, read_table or weights.tensor)
@@ -76,7 +78,7 @@ class Program:
         """Drop the recordings, which point into the KV pool."""
         self._replays.clear()
 
-    def launches(self, shape: Shape) -> list[Launch]:
+    def launches(self, shape: Shape) -> list[Callable[[], None]]:
         return [launch for node in self.graph.nodes for launch in self._lower(node, shape)]
 
     def _place_results(self, rows: int) -> None:
@@ -84,8 +86,9 @@ class Program:
         sizes = (rows * size for size in plan.row_bytes)
         buffers = [torch.zeros(size, dtype=torch.uint8, device=self._device) for size in sizes]
         for node, home in plan.homes.items():
-            rounding, end = node.attrs.get("rounding", _FLOAT32), rows * _stride_bytes(node)
-            matrix = buffers[home][:end].view(rounding.dtype).view(rows, -1)
+            rounding, count = node.attrs.get("rounding", _FLOAT32), plan.short.get(node, rows)
+            end = count * _stride_bytes(node)
+            matrix = buffers[home][:end].view(rounding.dtype).view(count, -1)
             self._views[node] = matrix[:, : node.width]
             if rounding.grid:
                 self._row_scales[node] = buffers[home][end : end + 4 * rows].view(torch.float32)
@@ -113,10 +116,14 @@ class Program:
                 layer_shape = node.attrs["attention"]
                 self._attention = PagedAttention(self._target, self._cache, self._step, layer_shape)
 
-    def _lower(self, node: Node, shape: Shape) -> Iterator[Launch]:
+    def _lower(self, node: Node, shape: Shape) -> Iterator[Callable[[], None]]:
         inputs: dict[str, Any] = {role: self._views[x] for role, x in node.inputs.items()}
         out, rows = self._views[node], shape.rows
-        if node.op in ROW_OPS:
+        if node in self._scattered:
+            rows = len(self._scattered[node].own(rows))
+        if node.op in COLLECTIVES:
+            yield bind(node, inputs["x"], out, shape.rows)
+        elif node.op in ROW_OPS and rows:
             settings = dict(node.attrs)
             x = self._tables[node] if settings.pop("table", None) else inputs.pop("x")
             scales = self._row_scales.get(node)

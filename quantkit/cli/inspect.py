@@ -1,26 +1,28 @@
 """`quantkit inspect`."""
 
 from collections import Counter
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
-from rich.table import Table
+from rich.table import Column, Table
 
-from quantkit.cli.options import json_option, revision_option
+from quantkit.cli.options import json_option, rank_options, revision_option
 from quantkit.cli.terminal import format_bytes, print_json, stdout
 
 if TYPE_CHECKING:
     from quantkit.models.model import Model
 
 
-def _describe(model: "Model") -> dict[str, Any]:
+def _describe(model: "Model", config_only: bool) -> dict[str, Any]:
     from quantkit.kernels.cpu.library import available
 
     spec, attention = model.spec, model.spec.attentions[0]
     dtype = str(spec.dtype).removeprefix("torch.")
     layers = [layer for site in spec.sites for layer in site.projections]
-    # A model on the Hub is described without downloading its weights.
-    on_disk = None if model.source.revision else model.files.size
+    on_disk = None if config_only else model.files.size
+    stated = model.quantization.scheme
+    schemes = (stated(layer.name) if config_only else model.describe(layer) for layer in layers)
     return {
         "model": model.source.name,
         "family": spec.family,
@@ -34,7 +36,7 @@ def _describe(model: "Model") -> dict[str, Any]:
         "context": spec.context,
         "dtype": dtype,
         "tied": spec.tied,
-        "linear_layers": dict(Counter(str(model.scheme(layer) or dtype) for layer in layers)),
+        "linear_layers": dict(Counter(str(scheme or dtype) for scheme in schemes)),
         "kv_scales": model.quantization.kv_scales,
         "kv_bytes_per_token": sum(2 * sum(each.widths[1:]) for each in spec.attentions),
         "weight_bytes": on_disk,
@@ -66,6 +68,26 @@ def _print_facts(facts: dict[str, Any]) -> None:
     stdout.print(table)
 
 
+def _print_ranks(ranks: list[dict[str, Any]]) -> None:
+    names = (
+        "Rank",
+        "Stage",
+        "Layers",
+        "Heads",
+        "Weights",
+        "KV a token",
+        "Collectives",
+        "Sent a step",
+    )
+    table = Table(*(Column(name, justify="right") for name in names), box=None, pad_edge=False)
+    for rank in ranks:
+        texts = "{rank} {stage} {first_layer}-{last_layer} {heads}/{kv_heads}".format_map(rank)
+        sizes = (format_bytes(rank[key]) for key in ("weight_bytes", "kv_bytes_per_token"))
+        traffic = str(rank["collectives_per_step"]), format_bytes(rank["traffic_bytes_per_step"])
+        table.add_row(*texts.split(), *sizes, *traffic)
+    stdout.print("", table, "Heads are query/KV. A step sends so much for each of its sequences.")
+
+
 def _print_graphs(graphs: dict[str, dict[str, Any]]) -> None:
     before, after = graphs["before"], graphs["after"]
     for title, graph in (("As traced", before), ("Optimised for the CPU", after)):
@@ -87,19 +109,32 @@ def _print_graphs(graphs: dict[str, dict[str, Any]]) -> None:
 @click.argument("model")
 @revision_option
 @click.option("--graph", is_flag=True, help="List the graph before and after optimisation.")
+@rank_options
 @json_option
-def command(model: str, revision: str | None, graph: bool, as_json: bool) -> None:
-    """Show a model's shape, quantization and size."""
+def command(
+    model: str, revision: str | None, graph: bool, tp: int, pp: int, sp: bool, as_json: bool
+) -> None:
+    """Show a model's shape, quantization and size, and with --tp or --pp each rank's share."""
+    from quantkit.formats.source import shard_names
     from quantkit.kernels.report import describe_graphs
     from quantkit.models.model import Model
+    from quantkit.runtime.parallel.estimate import estimate_rank
+    from quantkit.runtime.parallel.layout import Layout
 
-    opened = Model(model, revision)
-    facts = _describe(opened)
+    layout, opened = Layout(tp, pp, sp), Model(model, revision)
+    folder = opened.source.folder
+    planning = layout.size > 1 and not any((folder / name).exists() for name in shard_names(folder))
+    # A model on the Hub is described without downloading its weights.
+    facts = _describe(opened, config_only=planning or bool(opened.source.revision))
+    if layout.size > 1:
+        facts["ranks"] = [asdict(estimate_rank(opened, layout, r)) for r in range(layout.size)]
     if graph:
         facts["graph"] = describe_graphs(opened)
     if as_json:
         print_json(facts)
         return
     _print_facts(facts)
+    if layout.size > 1:
+        _print_ranks(facts["ranks"])
     if graph:
         _print_graphs(facts["graph"])

@@ -48,6 +48,24 @@ backend_options = _group(
     ),
 )
 
+rank_options = _group(
+    click.option(
+        "--tp",
+        type=click.IntRange(min=1),
+        metavar="N",
+        default=1,
+        help="Divide each layer among N ranks. Ranks are processes that start here, or torchrun's.",
+    ),
+    click.option(
+        "--pp",
+        type=click.IntRange(min=1),
+        metavar="N",
+        default=1,
+        help="Divide the layers into a pipeline of N stages, each of --tp ranks.",
+    ),
+    click.option("--sp", is_flag=True, help="With --tp, divide norms and residuals too, by token."),
+)
+
 engine_options = _group(
     backend_options,
     click.option(
@@ -75,6 +93,7 @@ engine_options = _group(
         "prompt, or with a smaller model or heads from train-draft.",
     ),
     click.option("--adapter", metavar="DIR", help="A LoRA adapter to run beside the weights."),
+    rank_options,
 )
 
 sampling_options = _group(

@@ -53,7 +53,7 @@ class DraftModel(Model):
 
     @property
     def parts(self) -> tuple[Part, ...]:
-        return *super().parts, *(self.spec.intake or ())
+        return (*super().parts, self.spec.intake) if self.spec.intake else super().parts
 
     @property
     def files(self) -> TensorFiles:

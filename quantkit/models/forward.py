@@ -1,9 +1,9 @@
 """The one forward pass. Nothing here knows the back end, the weight format or the family."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from quantkit.models.ops import Batch, Ops, T
-from quantkit.models.spec import Embedding, Head, Mlp, ModelSpec, Norm, Site, Sublayer
+from quantkit.models.spec import Collective, Embedding, Head, Mlp, ModelSpec, Norm, Site, Sublayer
 
 
 def embed(ops: Ops[T], embedding: Embedding, batch: Batch[T]) -> T:
@@ -47,22 +47,59 @@ def mix(ops: Ops[T], sublayer: Sublayer, x: T, batch: Batch[T]) -> T:
     return ops.attend(q, k, v, kind, batch)
 
 
+def _alone(x: T) -> T:
+    return x
+
+
+def _branch(
+    ops: Ops[T],
+    sublayer: Sublayer,
+    x: T,
+    batch: Batch[T],
+    gather: Callable[[T], T] = _alone,
+    reduce: Callable[[T], T] = _alone,
+) -> T:
+    h = project(ops, sublayer.linear_in, gather(normalize(ops, sublayer.norm, x)))
+    h = reduce(project(ops, sublayer.linear_out, mix(ops, sublayer, h, batch)))
+    return normalize(ops, sublayer.post_norm, h)
+
+
 def run_sublayers(ops: Ops[T], sublayers: Iterable[Sublayer], x: T, batch: Batch[T]) -> T:
     for sublayer in sublayers:
-        h = project(ops, sublayer.linear_in, normalize(ops, sublayer.norm, x))
-        h = project(ops, sublayer.linear_out, mix(ops, sublayer, h, batch))
-        x = ops.add(x, normalize(ops, sublayer.post_norm, h))
+        x = ops.add(x, _branch(ops, sublayer, x, batch))
     return x
 
 
 def run_body(ops: Ops[T], spec: ModelSpec, batch: Batch[T]) -> T:
     """Tokens to the hidden states that the head reads."""
-    x = embed(ops, spec.embedding, batch)
+    x, sublayers = embed(ops, spec.embedding, batch), spec.sublayers
     if spec.intake:
         assert batch.features is not None, "a draft head needs features"
-        token, features = spec.intake
-        x = ops.add(run_head(ops, token, x), run_head(ops, features, batch.features))
-    return run_sublayers(ops, spec.sublayers, x, batch)
+        pair = ops.concat([x, batch.features])
+        x = run_head(ops, spec.intake, pair)
+        if spec.attentions:
+            x, sublayers = ops.add(x, _branch(ops, sublayers[0], pair, batch)), sublayers[1:]
+    return run_sublayers(ops, sublayers, x, batch)
+
+
+def run_share(
+    ops: Ops[T], spec: ModelSpec, batch: Batch[T], collect: Callable[[Collective, T], T]
+) -> T:
+    """One rank's part of `run_body`, after the embedding. All its peers get the same result."""
+    assert spec.share, "only a share has peers"
+    assert batch.features is not None, "a share starts from features"
+    peers = spec.share.peers
+
+    def reduce(x: T) -> T:
+        return collect("reduce_scatter" if peers.sequence else "all_reduce", x) if peers else x
+
+    def gather(x: T) -> T:
+        return collect("all_gather", x) if peers and peers.sequence else x
+
+    x = reduce(batch.features)
+    for sublayer in spec.sublayers:
+        x = ops.add(x, _branch(ops, sublayer, x, batch, gather, reduce))
+    return gather(x)
 
 
 def run_head(ops: Ops[T], head: Head, x: T) -> T:

@@ -51,53 +51,49 @@ def with_shortlist(head: Head, count: int) -> Head:
 
 
 def _head_spec(target: ModelSpec, shape: HeadShape, at: str, shortlist: int) -> ModelSpec:
-    width, last_norm = target.width, target.head.norm
+    width = target.width
 
     def norm(name: str) -> Norm:
-        return Norm(f"{at}.{name}.norm", width, last_norm.eps)
+        return replace(target.head.norm, name=f"{at}.{name}", offset=0.0)
 
-    def sublayer(name: str, mix: Attention | Mlp, wide: int, mixed: int) -> Sublayer:
-        first = Projection(f"{at}.{name}.in", width, wide, bias=True)
-        second = Projection(f"{at}.{name}.out", mixed, width)
-        sites = [Site(projection.name, (projection,)) for projection in (first, second)]
-        return Sublayer(f"{at}.{name}", norm(name), sites[0], mix, sites[1])
+    def site(name: str, inputs: int, outputs: int) -> Site:
+        return Site(f"{at}.{name}", (Projection(f"{at}.{name}", inputs, outputs, bias=True),))
 
-    sublayers = [sublayer("mlp", Mlp("silu", gated=True), 2 * shape.inner, shape.inner)]
+    # Its norm takes the embedding and the features each on their own, as two runs of channels.
+    intake = Head(norm("intake.norm"), *site("intake", 2 * width, width).projections)
+    up, down = site("mlp.in", width, 2 * shape.inner), site("mlp.out", shape.inner, width)
+    sublayers = [Sublayer(f"{at}.mlp", norm("mlp.norm"), up, Mlp("silu", gated=True), down)]
     if shape.method == "eagle":
+        heads, dims, name = shape.attention_heads, shape.head_dim, f"{at}.attention"
         turns = (_ROPE_BASE ** (-i / shape.rotary_dim) for i in range(0, shape.rotary_dim, 2))
-        heads, head_dim = shape.attention_heads, shape.head_dim
         rope = Rope(tuple(turns), 1.0, target.context)
-        mix = Attention(at, 0, heads, heads, head_dim, head_dim**-0.5, rope, shape.window)
-        sublayers.insert(0, sublayer("attention", mix, sum(mix.widths), heads * head_dim))
-    intake = (
-        Head(norm("token"), Projection(f"{at}.token", width, width)),
-        Head(last_norm, Projection(f"{at}.features", width, width, bias=True)),
-    )
-    head = replace(target.head, norm=replace(last_norm, name=f"{at}.norm", offset=0.0))
+        q_norm, k_norm = (Norm(f"{name}.{x}_norm", dims, intake.norm.eps) for x in "qk")
+        mix = Attention(name, 0, heads, heads, dims, dims**-0.5, rope, shape.window, q_norm, k_norm)
+        qkv = site("attention.in", 2 * width, 3 * heads * dims)
+        out = site("attention.out", heads * dims, width)
+        sublayers.insert(0, Sublayer(name, intake.norm, qkv, mix, out))
     return replace(
         target,
         embedding=Embedding(target.embedding.tokens, scale=target.embedding.scale),
         intake=intake,
         sublayers=tuple(sublayers),
-        head=with_shortlist(head, shortlist),
+        head=with_shortlist(replace(target.head, norm=norm("norm")), shortlist),
     )
 
 
 def head_specs(target: ModelSpec, shape: HeadShape, shortlist: int) -> list[ModelSpec]:
-    """They share the target's token table, last norm and output layer, and store the rest."""
+    """They share the target's token table and output layer, and store the rest."""
     return [_head_spec(target, shape, f"heads.{i}", shortlist) for i in range(shape.heads)]
 
 
 def stored_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     """The tensors that are a head's own."""
     assert spec.intake, "only a head has an intake"
-    token, features = spec.intake
-    norms = [token.norm, *(sublayer.norm for sublayer in spec.sublayers), spec.head.norm]
-    shapes: dict[str, tuple[int, ...]]
-    shapes = {name: (spec.width,) for norm in norms for name in norm_tensors(norm)}
-    inner = [projection for site in spec.sites for projection in site.projections]
-    for projection in (token.projection, features.projection, *inner):
-        shapes[f"{projection.name}.weight"] = (projection.outputs, projection.inputs)
-        if projection.bias:
-            shapes[f"{projection.name}.bias"] = (projection.outputs,)
+    shapes: dict[str, tuple[int, ...]] = {}
+    parts: list[Head | Sublayer] = [spec.intake, *spec.sublayers, spec.head]
+    for part in parts:
+        shapes |= {name: (norm.width,) for norm in part.norms for name in norm_tensors(norm)}
+        for layer in part.projections if part is not spec.head else ():
+            shapes[f"{layer.name}.weight"] = (layer.outputs, layer.inputs)
+            shapes[f"{layer.name}.bias"] = (layer.outputs,)
     return shapes

@@ -5,11 +5,13 @@ Names are those of the modules in transformers.
 """
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
+from torch import Tensor
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Collective = Literal["all_reduce", "reduce_scatter", "all_gather"]
 
 
 @dataclass(frozen=True)
@@ -140,6 +142,38 @@ class Head:
         return (self.projection,)
 
 
+class Peers(Protocol):
+    """The ranks that divide each layer of a stage. All make the same calls, on contiguous rows."""
+
+    size: int
+    sequence: bool  # norms and residuals are divided too, by token
+
+    def own(self, rows: int) -> range:
+        """This rank's part of so many: no more than `rows / size`, rounded up."""
+
+    def all_reduce(self, x: Tensor, out: Tensor) -> None:
+        """Sum over the ranks. `out` is the same memory as `x`."""
+
+    def reduce_scatter(self, x: Tensor, out: Tensor) -> None:
+        """Sum over the ranks, each getting its own rows. It may spoil `x`."""
+
+    def all_gather(self, x: Tensor, out: Tensor) -> None:
+        """From each rank's own rows to all of them."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """Marks a spec whose sublayers and head are one rank's slices of a model's.
+
+    Its body starts from features, which it first sums over its `peers`.
+    """
+
+    embedding: Embedding | None  # with this rank's rows of the token table, if it has any
+    head: bool
+    quantized: bool  # any layer of the whole model
+    peers: Peers | None
+
+
 @dataclass(frozen=True)
 class ModelSpec:
     family: str
@@ -150,8 +184,10 @@ class ModelSpec:
     head: Head
     # Prefixes of module names, each with one that checkpoints may have in its place.
     aliases: tuple[tuple[str, str], ...] = ()
-    # A draft head starts from the sum of two readings: of a token's embedding, and of its features.
-    intake: tuple[Head, Head] | None = None
+    # A draft head starts from this reading of [embedding | features]. Attention, which can only be
+    # its first sublayer, reads that pair too, in place of the hidden state.
+    intake: Head | None = None
+    share: Share | None = None
 
     @property
     def width(self) -> int:

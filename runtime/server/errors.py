@@ -48,8 +48,8 @@ def explain(error: Exception) -> ApiError:
             return ApiError(400, str(error), code="context_length_exceeded")
         case BrokenModelError():
             return ApiError(500, str(error))
-        case QuantkitError():
-            return ApiError(400, str(error))
         case EngineStoppedError():
             return ApiError(503, str(error))
+        case QuantkitError():
+            return ApiError(400, str(error))
     return ApiError(500, "The server failed on this request. Its log has the cause.")

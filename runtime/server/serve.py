@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 _BACKLOG = 2048
 _LINGER_SECONDS = 10  # at shutdown, how long a stalled client may hold up an idle engine
 _PACE_SECONDS = 0.03
+_LOSS_SECONDS = 5  # after a rank is lost, how long requests get status 503 before the exit
 
 
 @contextmanager
@@ -104,7 +105,10 @@ class Server(uvicorn.Server):
                 self._loop.call_soon_threadsafe(notify, jobs)
             if engine.failure and not reported:
                 reported = True
-                logger.error("The engine has stopped.", exc_info=engine.failure.__cause__)
+                logger.error("%s", engine.failure, exc_info=engine.failure.__cause__)
+                if engine.world:  # all ranks must start again, which a supervisor does on an exit
+                    loop = self._loop
+                    loop.call_soon_threadsafe(loop.call_later, _LOSS_SECONDS, self._stopping.set)
         http.join()
         self._loop.close()
         return self._stopping.is_set() and not engine.failure
@@ -116,7 +120,10 @@ class Server(uvicorn.Server):
     async def main_loop(self) -> None:
         """uvicorn's own wakes ten times a second, and an idle server should sleep."""
         await self._stopping.wait()
-        logger.info("Finishing the requests in progress. A second signal stops at once.")
+        if not self._engine.failure:
+            logger.info("Finishing the requests in progress. A second signal stops at once.")
+            if self._engine.world:
+                self._engine.world.announce_draining()
         self._linger = asyncio.create_task(self._drop_stalled_clients())
 
     async def _drop_stalled_clients(self) -> None:
@@ -143,6 +150,7 @@ def serve(
     """Serve until SIGTERM or Ctrl-C. Call it from the main thread."""
     if api_key is not None and not (api_key and api_key == api_key.strip() and api_key.isascii()):
         raise QuantkitError("The API key must be ASCII, not empty, with no space at either end.")
+    setup.follow()
     with bind(host, port) as listener:
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:

@@ -38,10 +38,8 @@ def assert_near(actual, expected):
 
 @torch.no_grad()
 def as_documented(target, folder, head):
-    """The formulas of docs/draft-heads.md, on transformers' embedding, last norm and head."""
+    """The formulas of docs/draft-heads.md, on transformers' embedding and head."""
     model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
-    body = getattr(model.base_model, "language_model", model.base_model)
-    last_norm = getattr(body, "norm", None) or body.ln_f
     stored = load_file(folder / "draft.safetensors")
     own = {name.removeprefix(f"heads.{head}."): each.float() for name, each in stored.items()}
 
@@ -51,18 +49,19 @@ def as_documented(target, folder, head):
     def norm(name, x):
         if f"{name}.bias" in own:
             return functional.layer_norm(x, [64], own[f"{name}.weight"], own[f"{name}.bias"])
-        return functional.rms_norm(x, [64], own[f"{name}.weight"], 1e-6)
+        return functional.rms_norm(x, x.shape[-1:], own[f"{name}.weight"], 1e-6)
 
     def turn(x):
         angles = torch.arange(40)[:, None] * 10_000 ** (-torch.arange(8) / 8)
         turned = torch.complex(x[..., :8], x[..., 8:16]) * torch.exp(1j * angles)
         return torch.cat([turned.real, turned.imag, x[..., 16:]], -1)
 
-    x = linear("token", norm("token.norm", model.get_input_embeddings()(torch.tensor(TOKENS))))
-    x += linear("features", last_norm(FEATURES))
+    embedded = model.get_input_embeddings()(torch.tensor(TOKENS))
+    pair = torch.cat([norm("intake.norm", embedded), norm("intake.norm", FEATURES)], 1)
+    x = linear("intake", pair)
     if "attention.in.weight" in own:
-        qkv = linear("attention.in", norm("attention.norm", x))
-        q, k, v = qkv.view(40, 3, 2, 32).permute(1, 2, 0, 3)
+        q, k, v = linear("attention.in", pair).view(40, 3, 2, 32).permute(1, 2, 0, 3)
+        q, k = norm("attention.q_norm", q), norm("attention.k_norm", k)
         seen = torch.ones(40, 40).tril().triu(-23).bool()
         mixed = functional.scaled_dot_product_attention(turn(q), turn(k), v, seen)
         x += linear("attention.out", mixed.transpose(0, 1).flatten(1))

@@ -1,0 +1,103 @@
+"""The engine on rank 0: it fails when any rank does, and keeps a pipeline's stages busy."""
+
+import signal
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from quantkit.runtime.engine import Engine, EngineStoppedError
+from quantkit.runtime.jobs import Choice, Job
+from quantkit.runtime.parallel.leader import LeaderWorker
+from quantkit.runtime.parallel.scheduler import PipelineScheduler
+from quantkit.runtime.parallel.world import RankError, World
+from quantkit.runtime.scheduler import Scheduler, StepPlan
+
+# Stages overlap best when steps are short and alike, and the CPU's kernels gain nothing past this.
+_CPU_PROMPT_TOKENS = 128
+
+
+class RankLostError(EngineStoppedError, RankError):
+    """Its message says all that this rank knows, so it needs no traceback."""
+
+
+@contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """Ctrl-C in the middle of a step would leave the ranks out of step for good."""
+    usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if not (usual and threading.current_thread() is threading.main_thread()):
+        yield
+        return
+    caught: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, frame: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if caught:
+        raise KeyboardInterrupt
+
+
+class LeaderEngine(Engine):
+    worker: LeaderWorker
+    world: World
+
+    def __init__(self, worker: LeaderWorker, *arguments: Any, **options: Any) -> None:
+        super().__init__(worker, *arguments, **options)
+        self.world = worker.backend.world
+        self.world.on_end = self._called.set
+        self.wake()  # in case a rank has ended already
+        weakref.finalize(self, self.world.leave)
+
+    def step(self) -> list[Job]:
+        with _interrupts_deferred():
+            changed = self._fail(RankError(self.world.failure)) if self._unnoticed else []
+            return changed + super().step()
+
+    @property
+    def _unnoticed(self) -> bool:
+        return bool(self.world.failure and not self.failure)
+
+    def _fail(self, error: Exception) -> list[Job]:
+        if isinstance(cause := self.world.explain(error), RankError):
+            self.failure = RankLostError(str(cause))
+            return self._abandon(self.failure)
+        self.world.failure = f"Rank 0 has stopped: {error!r}"
+        return super()._fail(error)
+
+
+class PipelineEngine(LeaderEngine):
+    def _new_scheduler(self) -> Scheduler[Choice]:
+        self._flights: deque[tuple[StepPlan[Choice], int]] = deque()  # with `Speculator.begin`'s
+        plain, leader = super()._new_scheduler(), self.worker.backend
+        prompts = _CPU_PROMPT_TOKENS if leader.device.type == "cpu" else plain.budget
+        limits = plain.budget, plain.max_running, leader.layout.pp, prompts
+        return PipelineScheduler(plain.pool, plain.swap, *limits)
+
+    def _read_inbox(self, changed: list[Job]) -> None:
+        super()._read_inbox(changed)
+        while self._flights and not self._open:  # all were cancelled
+            self._land(changed)
+
+    def _run(self, changed: list[Job]) -> None:
+        while (plan := self.scheduler.plan()).chunks:
+            if self.speculator:
+                rows = self.speculator.begin(plan, self.scheduler)
+            else:
+                rows = 0
+                self.worker.move(plan.swaps)
+            self.worker.backend.start(plan.chunks)
+            self._flights.append((plan, rows))
+        self._land(changed)
+
+    def _land(self, changed: list[Job]) -> None:
+        plan, rows = self._flights.popleft()
+        if self.speculator:
+            result = self.speculator.end(plan, rows)
+        else:
+            result = self.worker.run([], plan.chunks, [choice.sampler for choice in plan.tracks])
+        live = [i for i, choice in enumerate(plan.tracks) if choice in self.scheduler.tracks]
+        plan = StepPlan([], [plan.chunks[i] for i in live], [plan.tracks[i] for i in live])
+        self._settle(plan, [result[i] for i in live], changed)

@@ -1,0 +1,75 @@
+"""What each rank would hold and send, from a model's config alone."""
+
+from dataclasses import dataclass
+
+from quantkit.formats.weight import Scheme
+from quantkit.models.model import Model
+from quantkit.models.spec import Attention, Projection
+from quantkit.models.weights import int8_scheme
+from quantkit.runtime.parallel.layout import Layout, Slices
+
+_FLOAT = 4  # bytes, of an activation that travels
+_GROUP = 4  # bytes, of a scale and its zero point
+
+
+@dataclass(frozen=True)
+class RankCost:
+    rank: int
+    stage: int
+    first_layer: int
+    last_layer: int
+    heads: int
+    kv_heads: int
+    weight_bytes: int
+    kv_bytes_per_token: int  # in 16 bits
+    collectives_per_step: int
+    traffic_bytes_per_step: int  # that it sends, for each sequence that the step decodes
+
+
+def _bytes(layer: Projection, scheme: Scheme | None, float_bytes: int) -> int:
+    if scheme is None:
+        return layer.outputs * layer.inputs * float_bytes
+    groups = -(-layer.inputs // (scheme.group_size or layer.inputs))
+    return layer.outputs * (layer.inputs * scheme.bits // 8 + groups * _GROUP)
+
+
+def estimate_rank(model: Model, layout: Layout, rank: int) -> RankCost:
+    spec, tp, float_bytes = model.spec, layout.tp, model.spec.dtype.itemsize
+
+    def scheme_of(layer: Projection) -> Scheme | None:
+        tied = layer.name == spec.embedding.tokens.name
+        return None if tied else model.quantization.scheme(layer.name)
+
+    slices = Slices(spec, layout, rank, scheme_of)
+    weights = sum(
+        _bytes(layer, slices.cuts[layer.name].regrouped(scheme_of(layer)), float_bytes)
+        for sublayer in slices.sublayers
+        for layer in sublayer.projections
+    )
+    if slices.has_head:
+        head = slices.head.projection
+        rounded = int8_scheme(head.inputs) if model.quantization.targets else None
+        weights += _bytes(head, scheme_of(head) or rounded, float_bytes)
+    if slices.embedding:
+        tables = slices.embedding.tables[spec.tied :]  # a tied one is read from the head
+        weights += sum(table.rows * table.width for table in tables) * float_bytes
+
+    row, sums = spec.width * _FLOAT, (len(slices.sublayers) + 1) * (tp > 1)
+    sent = sums * 2 * row * (tp - 1) // tp  # as a ring does it, with or without sp
+    if not slices.has_head or (slices.embedding and slices.stage):
+        sent += row // tp
+    if slices.has_head:  # rank 0 hands out the hidden state, and gets logits back
+        sent += len(slices.tokens) * _FLOAT if rank else row * (tp - 1)
+    attentions = [sub.mix for sub in slices.sublayers if isinstance(sub.mix, Attention)]
+    return RankCost(
+        rank=rank,
+        stage=slices.stage,
+        first_layer=slices.layers[0],
+        last_layer=slices.layers[-1],
+        heads=attentions[0].heads,
+        kv_heads=attentions[0].kv_heads,
+        weight_bytes=weights,
+        kv_bytes_per_token=sum(2 * sum(each.widths[1:]) for each in attentions),
+        collectives_per_step=sums * (1 + layout.sp),
+        traffic_bytes_per_step=sent,
+    )

@@ -1,0 +1,103 @@
+"""Planning steps while earlier ones are still in a pipeline.
+
+Every stage runs the steps in one order, so a block that is freed can go to a later step at once.
+Swaps take effect ahead of that order, so they and all preemptions wait for an empty pipeline.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from quantkit.models.ops import BLOCK_TOKENS, Chunk
+from quantkit.runtime.blocks import BlockPool
+from quantkit.runtime.scheduler import Scheduler, StepPlan, T, blocks_for
+
+
+class _MustDrainError(Exception):
+    """Raised before anything has changed."""
+
+
+class PipelineScheduler(Scheduler[T]):
+    """Call `plan` until it is empty, then `update` for the oldest, and so on.
+
+    A step decodes a stage's share of the sequences, and takes about `prompt_tokens` of prompts.
+    """
+
+    def __init__(
+        self,
+        pool: BlockPool,
+        swap: BlockPool,
+        budget: int,
+        max_running: int,
+        stages: int,
+        prompt_tokens: int,
+    ) -> None:
+        super().__init__(pool, swap, budget, max_running)
+        self._stages, self._prompt_tokens = stages, prompt_tokens
+        self._scheduled: dict[T, int] = {}  # where the last chunk in flight stops
+        self._in_flight = 0
+        self._draining = False
+
+    def remove(self, track: T) -> None:
+        """Leave its chunks that are in flight out of `update`."""
+        super().remove(track)
+        self._scheduled.pop(track, None)
+
+    def plan(self) -> StepPlan[T]:
+        """Empty if the pipeline is full, or all that could run must wait for a step in it."""
+        plan: StepPlan[T] = StepPlan()
+        if self._in_flight < self._stages and not (self._draining and self._in_flight):
+            self._draining = True
+            with suppress(_MustDrainError):
+                self._fill(plan)
+                self._draining = False
+        if plan.chunks:
+            self._in_flight += 1
+            ends = (self._scheduled.get(track, track.computed) for track in self.running)
+            self._count_step(sum(-end % BLOCK_TOKENS for end in ends))
+        return plan
+
+    def update(self, plan: StepPlan[T], new_tokens: Sequence[Sequence[int]]) -> None:
+        self._in_flight -= 1
+        for track, chunk in zip(plan.tracks, plan.chunks, strict=True):
+            if self._scheduled[track] <= chunk.start + len(chunk.tokens):
+                del self._scheduled[track]
+        super().update(plan, new_tokens)
+
+    def _fill(self, plan: StepPlan[T]) -> None:
+        running, waiting = self.running, self.waiting
+        decodes = -(-min(len(self.tracks), self.max_running) // self._stages)
+        spare = min(self.budget - len(running), self._prompt_tokens)
+        admitting, i = True, 0
+        while True:
+            if admitting and waiting and (i == len(running) or waiting[0].rank < running[i].rank):
+                admitting = spare > 0 and self._admit(waiting[0], i, plan)
+                spare -= admitting
+            if i == len(running):
+                return
+            track, i = running[i], i + 1
+            start = self._scheduled.get(track, track.computed)
+            gap = len(track.tokens) - start
+            if not gap or (gap == 1 and not decodes):
+                continue
+            stop = start + min(gap, 1 + spare)
+            if stop > len(track.blocks) * BLOCK_TOKENS and not self._grow(track, stop, plan):
+                return
+            outputs = max(0, stop - max(start, track.wanted))
+            plan.chunks.append(Chunk(track.tokens[start:stop], start, track.blocks, outputs))
+            plan.tracks.append(track)
+            self._scheduled[track] = stop
+            spare -= stop - start - 1
+            decodes -= gap == 1
+
+    def _admit(self, track: T, place: int, plan: StepPlan[T]) -> bool:
+        if not (track.slots and self._in_flight):
+            return super()._admit(track, place, plan)
+        fits = blocks_for(len(track.tokens)) <= self.pool.free and place < self.max_running
+        if fits or place < len(self.running):
+            raise _MustDrainError
+        return False
+
+    def _preempt(self, plan: StepPlan[T]) -> T:
+        if self._in_flight:
+            raise _MustDrainError
+        return super()._preempt(plan)

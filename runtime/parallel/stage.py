@@ -1,0 +1,119 @@
+"""A rank's part of each step: its share on a back end, and the rows that it takes and passes on.
+
+The ranks of a stage begin by summing their inputs. So each needs only some of the rows, and zeros
+for the rest: those of its own tokens from the embedding, or its part of the stage before.
+"""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from quantkit.kernels.select import open_backend
+from quantkit.models.model import Model
+from quantkit.models.ops import Chunk
+from quantkit.runtime.memory import free_on
+from quantkit.runtime.parallel.layout import Layout, Slices
+from quantkit.runtime.parallel.messages import Line
+from quantkit.runtime.parallel.peers import LibraryPeers, OrderedPeers, own_rows
+from quantkit.runtime.parallel.share import ShareModel
+from quantkit.runtime.parallel.world import World
+from quantkit.runtime.speculation.proposer import indexable
+
+
+def _copy_of(x: Tensor, rows: Sequence[int]) -> Tensor:
+    return torch.as_tensor(indexable(x)[list(rows)])
+
+
+class Stage:
+    def __init__(
+        self,
+        world: World,
+        layout: Layout,
+        model: Model,
+        device: torch.device,
+        threads: int,
+        kv_cache: str,
+    ) -> None:
+        self.layout, self._device, self._width = layout, device, model.spec.width
+        self._slices = slices = Slices(model.spec, layout, world.rank, model.scheme)
+        self._part, self.is_last = world.rank % layout.tp, slices.has_head
+        self._sharing = world.place.local_size if device.type == "cpu" else 1
+        peers, self._beside = None, []
+        if layout.tp > 1:
+            group = world.group(f"stage/{slices.stage}", layout.ranks(slices.stage), device)
+            as_on_a_gpu = device.type != "cpu" or os.environ.get("QUANTKIT_KERNELS") == "triton"
+            peers = (LibraryPeers if as_on_a_gpu else OrderedPeers)(group, layout.sp)
+            others = [0] if self._part else range(1, layout.tp)
+            self._beside = [Line(group, part, 1) for part in others]
+        # Each hop has a group of its own, as NCCL would queue a receive behind a waiting send.
+        for source in range(layout.pp - 1 + (layout.embedding_stage(model.spec) > 0)):
+            ends = [layout.ranks(stage)[self._part] for stage in (source, source + 1)]
+            if world.rank in ends:
+                hop = world.group(f"hop/{ends[0]}", ends, device)
+                if world.rank == ends[0]:
+                    self._onward = Line(hop, 1, layout.pp)
+                else:
+                    self._inward = Line(hop, 0, 0)
+        share = ShareModel(model, slices, peers)
+        self.backend = open_backend(share, str(device), threads, kv_cache)
+
+    def free_bytes(self) -> int:
+        return free_on(self._device) // self._sharing
+
+    def start(self, chunks: Sequence[Chunk]) -> None:
+        """A last stage that has the embedding sends the first its input."""
+        if self._slices.embedding and self._slices.stage:
+            self._onward.send(_copy_of(self._embed(chunks), self._own_tokens(chunks)))
+
+    def run(self, chunks: Sequence[Chunk]) -> Tensor:
+        """Before the last stage, the chunks must want all their hidden states."""
+        slices, count = self._slices, sum(len(chunk.tokens) for chunk in chunks)
+        part = own_rows(count, self._part, self.layout.tp)
+        rows = part if slices.stage else self._own_tokens(chunks)
+        if slices.embedding and not slices.stage:
+            x = self._embed(chunks)
+            indexable(x)[list({*range(count)}.difference(rows))] = 0
+        else:
+            x = self._inward.receive(self._rows(len(rows)))
+            if len(rows) < count:
+                given, x = x, self._rows(count)
+                indexable(x)[:] = 0
+                indexable(x)[list(rows)] = indexable(given)
+        hidden = self.backend.forward(chunks, x)
+        if not self.is_last:
+            self._onward.send(_copy_of(hidden, part))
+        return hidden
+
+    def gather_logits(self, hidden: Tensor, slices: Sequence[range], into: Tensor) -> None:
+        """On rank 0, while the others of its stage `give_logits` for their `slices` of tokens."""
+        hidden = _copy_of(hidden, range(len(hidden)))
+        for line in self._beside:
+            line.send(hidden)
+        parts = [self.backend.logits(hidden)]
+        for line, tokens in zip(self._beside, slices[1:], strict=True):
+            parts.append(line.receive(hidden.new_empty(len(hidden), len(tokens))))
+        for part, tokens in zip(parts, slices, strict=True):
+            indexable(into)[:, tokens.start : tokens.stop] = indexable(part)
+
+    def give_logits(self, count: int) -> None:
+        line = self._beside[0]
+        line.send(_copy_of(self.backend.logits(line.receive(self._rows(count))), range(count)))
+
+    def _rows(self, count: int) -> Tensor:
+        return torch.empty(count, self._width, dtype=torch.float32, device=self._device)
+
+    def _own_tokens(self, chunks: Sequence[Chunk]) -> list[int]:
+        tokens = (token for chunk in chunks for token in chunk.tokens)
+        return [row for row, token in enumerate(tokens) if token in self._slices.tokens]
+
+    def _embed(self, chunks: Sequence[Chunk]) -> Tensor:
+        """The rows of other ranks' tokens are wrong."""
+        own = self._slices.tokens
+
+        def local(chunk: Chunk) -> Chunk:
+            return replace(chunk, tokens=[t - own.start if t in own else 0 for t in chunk.tokens])
+
+        return self.backend.embed([*map(local, chunks)])

@@ -1,0 +1,118 @@
+"""From the user's options to a rank at work, whether torchrun or rank 0 started it."""
+
+import json
+import os
+import zlib
+from dataclasses import asdict
+from typing import NoReturn
+
+import torch
+
+from quantkit import __version__
+from quantkit.errors import QuantkitError
+from quantkit.kernels.cpu.threads import default_threads
+from quantkit.kernels.select import choose_kv_type, serving_device
+from quantkit.runtime.engine import Engine
+from quantkit.runtime.parallel.engine import LeaderEngine, PipelineEngine
+from quantkit.runtime.parallel.follower import obey, outlast_signals
+from quantkit.runtime.parallel.launch import Place
+from quantkit.runtime.parallel.layout import Layout, Slices
+from quantkit.runtime.parallel.leader import Leader, LeaderWorker
+from quantkit.runtime.parallel.messages import Line
+from quantkit.runtime.parallel.stage import Stage
+from quantkit.runtime.parallel.world import RankError, World
+from quantkit.runtime.speculation.loading import Loader
+from quantkit.runtime.startup import Setup
+
+
+class _Rank:
+    """It finds the user's mistakes before any other rank is started or waited for."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, model = setup, setup.model
+        self.layout = layout = Layout(setup.tp, setup.pp, setup.sp)
+        place = Place.given() or Place(0, layout.size, 0, layout.size)
+        for rank in range(layout.size):
+            Slices(model.spec, layout, rank, model.scheme)
+        self.first_device = serving_device(setup.device)
+        self.device = place.device(self.first_device)
+        self.threads = place.threads(setup.threads or default_threads())
+        self.kv_cache = choose_kv_type(model, setup.kv_cache)
+        matrices = [name for name, shape in model.shapes() if len(shape) == 2]
+        sample = [model.tensor(name)[0].float().tolist() for name in matrices[-4:]]
+        self._terms = {
+            "quantkit's version": __version__,
+            "--tp, --pp or --sp": layout,
+            "--device": self.device.type,
+            "--kv-cache": self.kv_cache,
+            "--max-model-len": model.spec.context,
+            "the model or its adapter": (model.spec, model.files.size, sample),
+        }
+
+    def connect(self, world: World) -> tuple[Stage, list[Line]]:
+        """Returns its lines to all other ranks for rank 0, and to rank 0 for those."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        group = world.group("orders", range(world.size))
+        peers = [0] if world.rank else range(1, world.size)
+        lines = [Line(group, peer, 2 * self.layout.pp + 2) for peer in peers]
+        ours = [zlib.crc32(repr(term).encode()) for term in self._terms.values()]
+        for line in lines:
+            line.send_words(ours)
+        for peer, line in zip(peers, lines, strict=True):
+            for name, own, other in zip(self._terms, ours, line.receive_words(), strict=True):
+                if own != other:
+                    raise QuantkitError(
+                        f"Ranks {peer} and {world.rank} differ in {name}. Run the same command on "
+                        "every host, on copies of the same files."
+                    )
+        setup = self.setup
+        return Stage(
+            world, self.layout, setup.model, self.device, self.threads, self.kv_cache
+        ), lines
+
+    def arguments(self) -> list[str]:
+        """For Python, to make a local rank of the same options."""
+        setup = self.setup
+        options = asdict(setup) | {
+            "revision": setup.model.source.revision,
+            "device": str(self.first_device),
+            "speculate": None,
+            "kv_memory": None,
+        }
+        plain = json.dumps(
+            options, default=lambda x: os.fspath(x) if hasattr(x, "parts") else int(x)
+        )
+        return ["-m", "quantkit.runtime.parallel", plain]
+
+
+def lead(setup: Setup, loader: Loader | None) -> Engine:
+    rank = _Rank(setup)
+    world = World(rank.layout.size, rank.arguments())
+    try:
+        leader = Leader(world, *rank.connect(world), setup.model.spec.vocabulary)
+        return setup.assemble(
+            leader,
+            loader,
+            rank.threads,
+            free=lambda: leader.measure()[1],
+            make_worker=lambda blocks, slots: LeaderWorker(leader, blocks, slots),
+            make_engine=PipelineEngine if setup.pp > 1 else LeaderEngine,
+        )
+    except BaseException as error:
+        cause = RankError(world.failure) if world.failure else world.explain(error)
+        world.leave(cause)
+        if cause is error:
+            raise
+        raise cause from None
+
+
+def follow(setup: Setup) -> NoReturn:
+    rank = _Rank(setup)
+    torch.set_num_threads(rank.threads)
+    world = World(rank.layout.size)
+    world.on_end = lambda: world.exit(0)
+    outlast_signals(world)
+    with world:
+        stage, (line,) = rank.connect(world)
+        obey(stage, line)
