@@ -67,7 +67,8 @@ def test_every_family_runs_on_its_codes(quantized, export, variant):
     out = export(quantized(variant), "onnx").out
     assert error(run(out), logits(export(quantized(variant), "dense").out)) < 0.03
     found = operators(out)
-    assert (found["MatMulNBits"], found["GroupQueryAttention"], found["MatMul"]) == (9, 2, 0)
+    linears = (8, 1) if variant == "gpt2" else (9, 0)  # its head stays in float
+    assert (found["MatMulNBits"], found["MatMul"], found["GroupQueryAttention"]) == (*linears, 2)
     assert sum(count for kind, count in found.items() if kind.startswith("Skip")) >= 4
 
 

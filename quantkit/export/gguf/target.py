@@ -18,7 +18,7 @@ from quantkit.export.gguf import blocks
 from quantkit.export.gguf.architecture import ARCHITECTURES, add_settings, check, query_gain
 from quantkit.export.gguf.trial import run_llama_cpp
 from quantkit.export.gguf.vocabulary import Vocabulary
-from quantkit.export.target import WRITING, Target, Trial
+from quantkit.export.target import WRITING, Target, Trial, head_needs_floats
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.models.model import Model
 from quantkit.models.spec import Attention, Norm, Projection, Sublayer
@@ -149,7 +149,7 @@ class Gguf(Target):
         shape, kind = (self.spec.vocabulary, self.spec.width), self._float_type(module)
         if self._main_type not in blocks.FLOAT_TYPES.values() and shape[1] % blocks.BLOCK == 0:
             small = self._main_type == Type.Q4_0 and shape[1] % blocks.SUPER_BLOCK == 0
-            kind = Type.Q6_K if small else Type.Q8_0
+            kind = Type.F16 if head_needs_floats(self.spec) else Type.Q6_K if small else Type.Q8_0
             self.note(f"The embedding and the head are rounded to {kind.name}.")
 
         def make() -> blocks.Bytes:

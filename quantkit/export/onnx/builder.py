@@ -8,7 +8,6 @@ import torch
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 from torch import Tensor
 
-from quantkit import __version__
 from quantkit.formats.weight import FP8
 
 MICROSOFT = "com.microsoft"
@@ -85,5 +84,4 @@ class Builder:
             ir_version=_IR_VERSION,
             opset_imports=[helper.make_opsetid("", _OPSET), helper.make_opsetid(MICROSOFT, 1)],
             producer_name="quantkit",
-            producer_version=__version__,
         )
