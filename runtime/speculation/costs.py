@@ -1,6 +1,5 @@
 """What a pass costs by its rows: timed at start-up, and corrected as the engine runs."""
 
-import math
 from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import NamedTuple
@@ -62,17 +61,17 @@ class DraftCosts(NamedTuple):
 
 
 def time_rows(run: Callable[[int], None]) -> Curve:
-    """The best of three rounds, or of two where they are slow."""
+    """The best of three runs. The first of a shape may touch new memory or capture a CUDA graph."""
+
+    def timed(rows: int) -> float:
+        started = perf_counter()
+        run(rows)
+        return perf_counter() - started
+
     best: dict[int, float] = {}
-    run(1)
-    begun = perf_counter()
-    for done in range(3):
-        if done == 2 and perf_counter() - begun > 0.5:
-            break
-        for rows in _TIMED:
-            started = perf_counter()
-            run(rows)
-            best[rows] = min(best.get(rows, math.inf), perf_counter() - started)
-            if rows >= 8 and rows == max(best) and best[rows] > 2.5 * best[1]:
-                break  # arithmetic is the limit by now, so the rest is a straight line
-    return Curve(best)
+    for rows in _TIMED:
+        best[rows] = min(timed(rows), timed(rows))
+        if rows >= 8 and best[rows] > 2.5 * best[1]:
+            break  # arithmetic is the limit by now, so the rest is a straight line
+    # The third comes later, so that a busy moment does not spoil all three.
+    return Curve({rows: min(seconds, timed(rows)) for rows, seconds in best.items()})

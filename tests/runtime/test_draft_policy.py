@@ -95,6 +95,17 @@ def test_a_full_batch_is_not_slowed_by_a_good_draft(machine, speculate):
     assert machine.speed_up(clients=16) > 0.96
 
 
+def test_the_slow_first_run_of_a_shape_is_not_taken_for_its_cost(machine):
+    seen = set()
+
+    def run(rows):
+        machine.now += max(1, rows / 64) + 100 * (rows not in seen)
+        seen.add(rows)
+
+    curve = costs.time_rows(run)
+    assert [curve.at[rows] for rows in (1, 20, 64, 512)] == pytest.approx([1, 1, 1, 8])
+
+
 def test_a_batch_drafts_where_rows_are_free(machine):
     machine.start(accuracy=0.8, free_rows=64)
     assert machine.speed_up(clients=16) > 1.6
