@@ -1,10 +1,14 @@
 import os
+import sys
 from functools import cache
 
 import pytest
 import torch
 from hypothesis import settings
 
+# Only a run that names tests/gpu sees a GPU: the other tests expect the CPU's exact results.
+if not any("tests/gpu" in word for word in sys.argv[1:]):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Triton reads this when it is imported, which transformers may do.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

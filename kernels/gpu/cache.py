@@ -54,11 +54,11 @@ def _encode(
     if KIND == "float":
         codes = numeric.saturate(x, numeric.HALF_MAX).to(tl.float16)
     elif KIND == "fp8":
-        codes = numeric.encode_fp8(numeric.round_to_fp8(x / scale))
+        codes = numeric.encode_fp8(numeric.round_to_fp8(tl.div_rn(x, scale)))
     else:
-        step = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True) / 127, 1e-30)
+        step = tl.maximum(tl.div_rn(tl.max(tl.abs(x), 1, keep_dims=True), 127.0), 1e-30)
         tl.store(scales, step, live)
-        codes = (numeric.round_to_int8(x / step) + 128).to(tl.uint8)
+        codes = (numeric.round_to_int8(tl.div_rn(x, step)) + 128).to(tl.uint8)
     return codes
 
 

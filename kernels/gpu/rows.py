@@ -66,11 +66,12 @@ def row_op(
     if GRID is not None:
         if input_scale is None:
             LIMIT: tl.constexpr = 127.0 if GRID == "int" else 448.0
-            step = tl.maximum(tl.max(tl.where(mask, tl.abs(values), 0.0)) / LIMIT, 1e-30)
+            step = tl.maximum(tl.div_rn(tl.max(tl.where(mask, tl.abs(values), 0.0)), LIMIT), 1e-30)
         else:
             step = input_scale
         tl.store(out_scales + row, step)
-        values = round_to_int8(values / step) if GRID == "int" else round_to_fp8(values / step)
+        values = tl.div_rn(values, step)  # `/` is approximate, and would move ties
+        values = round_to_int8(values) if GRID == "int" else round_to_fp8(values)
         if out.dtype.element_ty == tl.uint8:
             values = encode_fp8(values)
     tl.store(out + row * OUT_STRIDE + column, values.to(out.dtype.element_ty), mask)

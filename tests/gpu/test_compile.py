@@ -14,6 +14,7 @@ SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most for o
 @pytest.fixture(scope="module")
 def report():
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = str(Path(__file__).parents[2])  # for a bare checkout
     script = Path(__file__).with_name("compile_offline.py")
     command = [sys.executable, script, *map(str, SHARED_BYTES)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)

@@ -14,8 +14,7 @@ from peft import LoraConfig, get_peft_model
 from tiny import random_tokens, save_tiny, transformers_logits
 from transformers import AutoModelForCausalLM
 
-from quantkit import LLM, SamplingParams, quantize
-from quantkit.evaluation.verdict import Verdict
+from quantkit import LLM, SamplingParams
 from quantkit.kernels.gpu import program, replay
 from quantkit.kernels.gpu.backend import GpuBackend
 from quantkit.kernels.select import open_backend
@@ -23,7 +22,6 @@ from quantkit.models.adapter import open_model
 from quantkit.models.draft import open_heads
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
-from quantkit.pipeline import run
 from quantkit.runtime import worker
 
 TOKENS = random_tokens(16)
@@ -51,6 +49,11 @@ def on_the_reference(monkeypatch, work):
 @pytest.fixture
 def convert(tmp_path, monkeypatch):
     """A float16 checkpoint, with no verdict: that would take minutes in the interpreter."""
+    pytest.importorskip("pydantic")  # recipes need it, and the kernels do not
+    from quantkit import quantize
+    from quantkit.evaluation.verdict import Verdict
+    from quantkit.pipeline import run
+
     blank = Verdict(kl=0, kl_stderr=0, top1=0, perplexity=0, base_perplexity=0, tokens=0, text="")
     monkeypatch.setattr(run, "judge", lambda *args, **options: blank)
     monkeypatch.setattr(run, "write_card", lambda *args, **options: None)
@@ -192,6 +195,7 @@ def test_a_graph_is_captured_once_with_the_collector_off(monkeypatch):
     torch.cuda.CUDAGraph.return_value.replay.assert_called_once_with()
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run the benchmark itself")
 def test_the_benchmark_runs_dry_from_a_bare_checkout(tmp_path):
     """Without the install's import hook, and the server's and the data reader's packages."""
     script = f"""
