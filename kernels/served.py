@@ -4,8 +4,13 @@ from torch import Tensor
 
 from quantkit.formats.weight import Scheme
 from quantkit.models.model import Model
-from quantkit.models.spec import Projection
+from quantkit.models.spec import ModelSpec, Projection
 from quantkit.models.weights import Linear, int8_scheme, round_to_int8
+
+
+def head_needs_floats(spec: ModelSpec) -> bool:
+    """GPT-2's last LayerNorm gives a few huge channels, which magnify any rounding of the head."""
+    return spec.head.norm.centered
 
 
 class ServedWeights:
@@ -22,7 +27,7 @@ class ServedWeights:
         self._rounded = {each for each in layers if model.permuted(each)}
         share = model.spec.share
         quantized = share.quantized if share else self._rounded or any(map(model.scheme, layers))
-        if quantized and model.scheme(head) is None:
+        if quantized and model.scheme(head) is None and not head_needs_floats(model.spec):
             self._rounded.add(head)
 
     def scheme(self, projection: Projection) -> Scheme | None:

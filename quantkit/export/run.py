@@ -20,6 +20,7 @@ from quantkit.models.model import Model
 from quantkit.progress import Progress, silent
 
 _log = logging.getLogger(__name__)
+_IDENTITY = {"command": "export"}
 _TARGETS: dict[str, type[Target]] = {
     "onnx": Onnx,
     "gguf": Gguf,
@@ -48,7 +49,7 @@ def _check_file(out: Path) -> None:
 def _write(target: Target, workspace: Workspace, progress: Progress) -> int:
     """The output appears whole or not at all. Returns its size."""
     out = workspace.out
-    with workspace.claim({"command": "export"}):
+    with workspace.claim(_IDENTITY):
         try:
             folder = workspace.stage()
             target.write(folder / out.name if target.one_file else folder, progress)
@@ -88,7 +89,12 @@ def export(
     workspace = Workspace(Path(out).expanduser())
     if _TARGETS[kind].one_file:
         _check_file(workspace.out)
-    workspace.check()
+    workspace.check(model)
+    if (workspace.recall("run") or _IDENTITY).get("command") != _IDENTITY["command"]:
+        raise QuantkitError(
+            f"{workspace.folder} holds the unfinished work of another command. "
+            "Finish or remove it, or give another output with -o."
+        )
     opened = Model(model, revision, max_model_len)
     target = Dense(opened, getattr(torch, dtype)) if dtype else _TARGETS[kind](opened)
     size = _write(target, workspace, progress)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantkit.errors import QuantkitError
 from quantkit.models.model import Model
-from quantkit.models.spec import ModelSpec, Projection
+from quantkit.models.spec import Projection
 from quantkit.progress import Progress
 from quantkit.runtime.memory import free_memory
 
@@ -38,11 +38,6 @@ def require_memory(runtime: str, needed: int) -> None:
 
 def _some(names: Sequence[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-
-
-def head_needs_floats(spec: ModelSpec) -> bool:
-    """GPT-2's last LayerNorm gives a few huge channels, which magnify any rounding of the head."""
-    return spec.head.norm.centered
 
 
 class Target(ABC):

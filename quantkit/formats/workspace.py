@@ -41,8 +41,17 @@ class Workspace:
         used = sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
         return shutil.disk_usage(self._nearest_folder()).free + used
 
-    def check(self) -> None:
-        """Refuse an output that is occupied or cannot be written, leaving no trace."""
+    def check(self, *inputs: str | Path | None) -> None:
+        """Refuse an output that is occupied or cannot be written, leaving no trace.
+
+        Nor may any of the run's `inputs` lie in the folder that it will empty.
+        """
+        for path in filter(None, inputs):
+            if Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.folder)):
+                raise QuantkitError(
+                    f"{path} lies in {self.folder}, which writing {self.out} would empty. "
+                    "Move it, or give another output with -o."
+                )
         try:
             ours = (self.folder / _LOCK).exists()
             if ours and self.out.is_dir():  # stray files must not cost the work that is done
@@ -136,7 +145,8 @@ class Workspace:
         if earlier == identity:
             return
         if earlier:
-            changed = ", ".join(key for key in identity if earlier.get(key) != identity[key])
+            keys = identity | earlier
+            changed = ", ".join(key for key in keys if earlier.get(key) != identity.get(key))
             _log.warning(f"Starting afresh: the run in {self.folder} differs in its {changed}.")
         (self.folder / "run.json").unlink(missing_ok=True)  # first, in case we are killed here
         for path in self.folder.iterdir():

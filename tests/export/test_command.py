@@ -2,6 +2,7 @@
 
 import errno
 import json
+import shutil
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from quantkit import QuantkitError
 from quantkit.cli import main
 from quantkit.export.folders import Dense
 from quantkit.export.gguf import blocks
+from quantkit.formats.workspace import Workspace
 
 
 def command(model, kind, out, *options):
@@ -139,3 +141,13 @@ def test_signed_scales_lose_less_than_positive_ones(tiny, quantized, tmp_path):
     assert errors[True] < errors[False]
     # Channel scales are folded into the signed scales of v and up.
     assert (logits(quantized("llama", "int4-sym")) - logits(tiny())).norm() < 1.5 * errors[True]
+
+
+def test_another_commands_work_is_never_emptied(quantized, tmp_path):
+    workspace = Workspace(tmp_path / "out")
+    with workspace.claim({"recipe": "rtn"}):
+        shutil.copytree(quantized(), workspace.staged)
+    for model, message in ((workspace.staged, "would empty"), (quantized(), "unfinished work")):
+        result = command(model, "dense", workspace.out)
+        assert (result.exit_code, message in result.stderr) == (2, True)
+        assert (workspace.staged / "config.json").exists()

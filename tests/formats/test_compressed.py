@@ -78,3 +78,9 @@ def test_what_cannot_be_run_is_refused_by_name(change, named):
     config["config_groups"]["group_0"]["weights"] |= change
     with pytest.raises(QuantkitError, match=named):
         Quantization.read(config)
+
+
+def test_a_quantized_head_is_named_among_the_targets():
+    schemes = dict.fromkeys(["model.layers.0.mlp.up_proj", "lm_head"], Scheme(4, group_size=32))
+    (group,) = write_config(schemes, [], kv_scales=False)["config_groups"].values()
+    assert group["targets"] == ["Linear", "lm_head"]

@@ -18,8 +18,9 @@ from quantkit.export.gguf import blocks
 from quantkit.export.gguf.architecture import ARCHITECTURES, add_settings, check, query_gain
 from quantkit.export.gguf.trial import run_llama_cpp
 from quantkit.export.gguf.vocabulary import Vocabulary
-from quantkit.export.target import WRITING, Target, Trial, head_needs_floats
+from quantkit.export.target import WRITING, Target, Trial
 from quantkit.formats.weight import QuantizedWeight
+from quantkit.kernels.served import head_needs_floats
 from quantkit.models.model import Model
 from quantkit.models.spec import Attention, Norm, Projection, Sublayer
 from quantkit.progress import Progress

@@ -15,7 +15,7 @@ from quantkit.export.onnx.builder import Builder
 from quantkit.export.onnx.linear import block_size, is_int8_product
 from quantkit.export.onnx.lower import MASK, PAST, TOKENS, Lowering, cache_names
 from quantkit.export.onnx.rules import rules
-from quantkit.export.target import NotRun, Target, Trial, head_needs_floats, require_memory
+from quantkit.export.target import NotRun, Target, Trial, require_memory
 from quantkit.formats.source import read_json
 from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.formats.writer import copy_side_files
@@ -42,18 +42,13 @@ class _Weights(ServedWeights):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self._stored = model
-        self._exact = model.spec.head.projection if head_needs_floats(model.spec) else None
 
     def scheme(self, projection: Projection) -> Scheme | None:
         coding = self._stored.coding(projection)
-        if coding or projection == self._exact:
-            return coding.scheme if coding else None
-        return super().scheme(projection)
+        return coding.scheme if coding else super().scheme(projection)
 
     def linear(self, projection: Projection) -> Linear:
         if not self._stored.permuted(projection):
-            if projection == self._exact:
-                return self._stored.linear(projection)
             return super().linear(projection)
         layer = self._stored.coded(projection)
         assert isinstance(layer.weight, QuantizedWeight)
