@@ -52,6 +52,7 @@ def write_samples(
     seed: int,
     progress: Progress,
     threads: int | None = None,
+    share: slice = slice(None),  # of the samples, to write only some
 ) -> Samples:
     """Plain samples of the model's distribution, which run on past its end token."""
     spec, tokenizer = model.spec, Tokenizer(model.source.folder)
@@ -73,6 +74,7 @@ def write_samples(
         )
         for prompt in prompts
     ]
+    prompts, params, samples = prompts[share], params[share], len(prompts[share])
     # An int8 cache holds twice the rows. Their number changes the time, and never the text.
     token_bytes = sum(2 * layer.kv_heads * (layer.head_dim + 4) for layer in spec.attentions)
     row_bytes = token_bytes * (seq_len + 2 * BLOCK_TOKENS)

@@ -20,7 +20,7 @@ class Spool:
     @property
     def whole(self) -> bool:
         size = 4 * self.width * sum(self.lengths)
-        return self.path.exists() and self.path.stat().st_size == size
+        return (self.path.stat().st_size if self.path.exists() else 0) == size
 
     def clear(self) -> None:
         self.path.unlink(missing_ok=True)
@@ -30,6 +30,8 @@ class Spool:
             file.write(x.cpu().contiguous().numpy().data)
 
     def __iter__(self) -> Iterator[Tensor]:
+        if not self.lengths:
+            return
         with self.path.open("rb") as file:
             for length in self.lengths:
                 x = torch.empty(length, self.width, dtype=torch.float32)

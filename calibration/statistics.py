@@ -19,15 +19,17 @@ class Detail(IntEnum):
 
 
 class Statistics:
-    def __init__(self, width: int, total: int, detail: Detail, device: torch.device) -> None:
-        """`total` is the number of tokens to come."""
-        self.tokens = 0
+    def __init__(
+        self, width: int, total: int, detail: Detail, device: torch.device, before: int = 0
+    ) -> None:
+        """`total` is the number of tokens, of which the first `before` are counted elsewhere."""
+        self.tokens = before
         self.peak = torch.zeros(width, device=device)  # max |x| of each channel
         self.magnitude = torch.zeros(width, device=device)  # the sum of |x|
         wide = width if detail >= Detail.HESSIAN else 0
         self._lower = torch.zeros(wide, wide, device=device)
         self.cross: Tensor | None = None  # the sum of target' x
-        self._sampled: list[Tensor] = []
+        self._sampled = [torch.zeros(0, width, device=device)]
         # Odd, so that it does not keep landing on the same positions of equally long rows.
         self._stride = total // SAMPLE_TOKENS | 1
 
@@ -47,6 +49,16 @@ class Statistics:
             if self.cross is None:
                 self.cross = x.new_zeros(target.shape[1], x.shape[1])
             self.cross.addmm_((target if emphasis is None else target * emphasis).T, x)
+
+    def extend(self, peak: Tensor, sample: Tensor) -> None:
+        """Take in later tokens that were counted elsewhere, apart from their `sums`."""
+        torch.maximum(self.peak, peak, out=self.peak)
+        self._sampled.append(sample)
+
+    @property
+    def sums(self) -> list[Tensor]:
+        """Not copies."""
+        return [x for x in (self.magnitude, self._lower, self.cross) if x is not None and len(x)]
 
     @property
     def sample(self) -> Tensor:

@@ -1,7 +1,7 @@
 """Going through a model's sublayers, saving each as it is finished."""
 
 import logging
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from quantkit.calibration.crew import Crew
+from quantkit.calibration.shared_walk import Rows, open_walk
 from quantkit.calibration.statistics import Detail
 from quantkit.calibration.walk import Walk
 from quantkit.formats.source import INDEX
@@ -20,7 +22,6 @@ from quantkit.models.model import Model
 from quantkit.progress import Progress
 
 _log = logging.getLogger(__name__)
-Rows = Sequence[Sequence[int]]
 
 
 @dataclass
@@ -63,8 +64,12 @@ class Layers:
 class Sweep:
     rows: Rows
     workspace: Workspace
-    device: torch.device
+    crew: Crew
     progress: Progress
+
+    @property
+    def device(self) -> torch.device:
+        return self.crew.device
 
     def run(
         self,
@@ -81,21 +86,21 @@ class Sweep:
         )
         folder.mkdir(exist_ok=True)
         keys = [f"{subfolder}/{name}" for name in names]
-        walk = Walk(model, self.rows, detail, folder, self.device) if detail else None
         records = self._finished(folder, keys)
-        if walk and len(records) < len(names) and not (records and walk.resume(len(records))):
-            records = []
-            walk.start()
-        if records:
-            _log.info(f"Resuming: {len(records)} of {len(names)} sublayers are already done.")
-        for index in range(len(records), len(names)):
-            self.progress(stage, index, len(names))
-            records.append(_save(job(index, walk), folder, names[index]))
-            self.workspace.record(keys[index], records[-1])
+        with open_walk(self.crew, model, self.rows, detail, folder) as walk:
+            if walk and len(records) < len(names) and not (records and walk.resume(len(records))):
+                records = []
+                walk.start(model.load(model.spec.embedding, device=self.device))
+            if records:
+                _log.info(f"Resuming: {len(records)} of {len(names)} sublayers are already done.")
+            for index in range(len(records), len(names)):
+                self.progress(stage, index, len(names))
+                records.append(_save(job(index, walk), folder, names[index]))
+                self.workspace.record(keys[index], records[-1])
+                if walk:
+                    walk.forget(index)
             if walk:
-                walk.forget(index)
-        if walk:
-            walk.forget(len(names))
+                walk.forget(len(names))
         self.progress(stage, len(names), len(names))
         return Layers(folder, dict(zip(names, records, strict=True)))
 

@@ -16,9 +16,8 @@ from quantkit.calibration.spool import Spool
 from quantkit.calibration.statistics import Detail, Statistics
 from quantkit.kernels.reference import ReferenceOps
 from quantkit.models import forward
-from quantkit.models.model import Model
 from quantkit.models.ops import Batch, Chunk, pack
-from quantkit.models.spec import Attention, Sublayer
+from quantkit.models.spec import Attention, ModelSpec, Sublayer
 from quantkit.models.weights import Weights
 
 SLICE_TOKENS = 1024
@@ -67,10 +66,12 @@ class KvRanges(ReferenceOps):
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, batch: Batch[Tensor]
     ) -> Tensor:
-        keys, values = k.abs().amax(0), v.abs().amax(0)
+        self.note(k.abs().amax(0), v.abs().amax(0))
+        return super().attend(q, k, v, attention, batch)
+
+    def note(self, keys: Tensor, values: Tensor) -> None:
         self.keys = keys if self.keys is None else keys.maximum(self.keys)
         self.values = values if self.values is None else values.maximum(self.values)
-        return super().attend(q, k, v, attention, batch)
 
 
 class Walk:
@@ -78,14 +79,14 @@ class Walk:
 
     def __init__(
         self,
-        model: Model,
+        spec: ModelSpec,
         rows: Sequence[Sequence[int]],
         detail: Detail,
         folder: Path,
         device: torch.device,
         slice_tokens: int = SLICE_TOKENS,
     ) -> None:
-        self.model, self.detail, self.folder, self.device = model, detail, folder, device
+        self.spec, self.detail, self.folder, self.device = spec, detail, folder, device
         self.batches = slice_rows(rows, slice_tokens, device)
         self.lengths = [len(batch.tokens) for batch in self.batches]
         self.paired = detail >= Detail.FLOAT_OUTPUTS
@@ -97,13 +98,12 @@ class Walk:
         self.index = index if found else 0
         return found
 
-    def start(self) -> None:
-        embedding = self.model.spec.embedding
-        ops = self._ops(self.model.load(embedding, device=self.device))
+    def start(self, embedding: Weights) -> None:
+        ops = self._ops(embedding)
         self.index = 0
         self.forget(0)
         for batch in self.batches:
-            hidden = forward.embed(ops, embedding, batch)
+            hidden = forward.embed(ops, self.spec.embedding, batch)
             for spool in self._streams(0):
                 spool.append(hidden)
 
@@ -166,8 +166,7 @@ class Walk:
             self._streams(self.index + 1)[0].append(hidden.add_(output))
         self._inner.clear()
         self.index += 1
-        assert error is not None
-        return error
+        return error or 0.0  # a rank may have no rows
 
     def _error(self, original: Weights, row: Chunk, hidden: Tensor, output: Tensor) -> float:
         hidden, output = hidden[: len(row.tokens)], output[: len(row.tokens)]
@@ -187,7 +186,7 @@ class Walk:
 
     def _streams(self, index: int) -> list[Spool]:
         names = ("quantized", "float") if self.paired else ("quantized",)
-        return [self._spool(f"{name}-{index}", self.model.spec.width) for name in names]
+        return [self._spool(f"{name}-{index}", self.spec.width) for name in names]
 
     @property
     def _inner(self) -> Spool:
@@ -195,7 +194,7 @@ class Walk:
 
     @property
     def _sublayer(self) -> Sublayer:
-        return self.model.spec.sublayers[self.index]
+        return self.spec.sublayers[self.index]
 
     def _spool(self, name: str, width: int) -> Spool:
         return Spool(self.folder / f"{name}.activations", width, self.lengths, self.device)

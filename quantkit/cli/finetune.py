@@ -56,16 +56,26 @@ _COUNT = click.IntRange(min=1)
 @revision_option
 @click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
 @click.option("--threads", type=_COUNT, metavar="N", help="CPU threads.")
+@click.option(
+    "--pp",
+    type=_COUNT,
+    default=1,
+    metavar="N",
+    help="Pipeline stages, each on a rank of its own. They start here, unless torchrun has them.",
+)
 @json_option
 def command(model: str, as_json: bool, **options: Any) -> None:
     """Train the quantized checkpoint MODEL, and keep the state that does best on held-out data.
 
     A run that was stopped resumes when the same command is repeated.
     """
+    from quantkit.calibration.crew import given_ranks
     from quantkit.recovery.finetune import finetune
 
     with show_progress() as progress:
         result = finetune(model, progress=progress, **options)
+    if given_ranks()[0]:  # only rank 0 speaks
+        return
     if as_json:
         print_json(asdict(result))
         return

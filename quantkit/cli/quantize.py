@@ -117,13 +117,17 @@ def command(
 ) -> None:
     """Quantize MODEL into a compressed-tensors checkpoint, and score it against the original.
 
-    A run that was stopped resumes when the same command is repeated.
+    A run that was stopped resumes when the same command is repeated. Under torchrun, the ranks
+    share the calibration samples.
     """
-    if dry_run:
-        _dry_run(model, data, as_json, options)
-        return
     from quantkit import quantize
+    from quantkit.calibration.crew import given_ranks
 
+    rank, _ = given_ranks()
+    if dry_run:
+        if not rank:
+            _dry_run(model, data, as_json, options)
+        return
     with show_progress() as progress:
         result = quantize(
             model,
@@ -132,8 +136,11 @@ def command(
             seed=seed,
             threads=threads,
             progress=progress,
+            distributed=True,
             **options,
         )
+    if rank:
+        return
     if as_json:
         print_json(asdict(result))
         return

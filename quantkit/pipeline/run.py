@@ -10,9 +10,10 @@ import torch
 import yaml
 
 from quantkit import __version__
+from quantkit.calibration.crew import Crew, given_ranks, open_crew
 from quantkit.calibration.data import Samples, read_samples
-from quantkit.calibration.self_written import write_samples
 from quantkit.calibration.session import torch_session
+from quantkit.calibration.shared_walk import TASKS, write_together
 from quantkit.calibration.sweep import Sweep
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.card import write_card
@@ -128,13 +129,22 @@ def quantize(
     device: str = "auto",
     threads: int | None = None,
     progress: Progress | None = None,
+    distributed: bool = False,
 ) -> QuantizeResult:
     """Write a compressed-tensors checkpoint of `model` to `out`, and score it.
 
     `recipe` is a `Recipe`, a built-in name or a YAML file. With no `data`, the model writes its
     own. The other options are those of `quantkit quantize`, and `progress(stage, done, total)`
     is called as work goes on. Repeating a call that was stopped resumes it.
+
+    With `distributed`, the ranks of torchrun share the samples. Every rank must make the call, and
+    all get the result.
     """
+    rank, size = given_ranks() if distributed else (0, 1)
+    if rank:
+        with open_crew(size, device, threads) as crew:
+            result = crew.obey(TASKS)
+        return QuantizeResult(**result | {"out": Path(result["out"])})
     request = make_request(
         model,
         recipe,
@@ -147,7 +157,26 @@ def quantize(
         revision=revision,
         device=device,
     )
-    base, plan, report = request.model, request.plan, progress or silent
+    with open_crew(size, device, threads) as crew:
+        result = _run(request, crew, data, column, seed, device, progress or silent)
+        crew.dismiss(asdict(result))
+    return result
+
+
+def _run(
+    request: Request,
+    crew: Crew,
+    data: PathLike | None,
+    column: str | None,
+    seed: int,
+    device: str,
+    report: Progress,
+) -> QuantizeResult:
+    base, plan, threads = request.model, request.plan, crew.threads
+    if crew.size > 1 and plan.needs_data:
+        _log.info(f"{crew.size} ranks share the samples.")
+    elif crew.size > 1:
+        _log.info(f"The recipe {request.recipe.name} has no samples to share: rank 0 works alone.")
     workspace = Workspace(request.out)
     workspace.check()
     given = _read_data(request, data, column, seed)
@@ -158,13 +187,13 @@ def quantize(
 
     def write() -> dict[str, Any]:
         sizes = {"samples": request.samples, "seq_len": request.seq_len}
-        return asdict(write_samples(base, **sizes, seed=seed, progress=report, threads=threads))
+        return asdict(write_together(crew, base, report, **sizes, seed=seed))
 
-    with torch_session(threads), workspace.claim(_identity(request, given, seed)):
+    with torch_session(threads), crew.claim(workspace, _identity(request, given, seed)):
         used = given or Samples(**workspace.once("samples", write))
         # LongRoPE takes the factors that it would for sequences of this length.
         short = Model(base.source.name, base.source.revision, request.seq_len)
-        sweep = Sweep(used.rows, workspace, request.device, report)
+        sweep = Sweep(used.rows, workspace, crew, report)
         pruned = prune(short, plan.cut, sweep) if plan.cut else None
         if pruned:
             short = Model(pruned.folder, context=request.seq_len)

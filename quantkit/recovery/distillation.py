@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from quantkit.calibration.crew import ALONE, Crew
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.kernels.reference import straight_through
 from quantkit.models.model import Model
@@ -20,15 +22,17 @@ Row = tuple[int, ...]
 class Teacher:
     """It always works in float32. What it makes of `often` is computed once."""
 
-    def __init__(self, base: Model, often: Sequence[Row], device: torch.device) -> None:
-        self._ops = Student(base, device)
+    def __init__(
+        self, base: Model, often: Sequence[Row], device: torch.device, crew: Crew = ALONE
+    ) -> None:
+        self.base, self._ops = base, Student(base, device, crew)
         self._kept: dict[Row, Tensor | None] = dict.fromkeys(often)
 
     @torch.no_grad()
-    def hidden(self, row: Row) -> Tensor:
+    def hidden(self, row: Row, x: Tensor | None = None) -> Tensor:
         if (hidden := self._kept.get(row)) is None:
             with torch.autocast(self._ops.device.type, enabled=False):
-                hidden = self._ops.hidden([row])
+                hidden = self._ops.hidden([row], x)
             if row in self._kept:
                 self._kept[row] = hidden
         return hidden
@@ -40,15 +44,22 @@ class Teacher:
 
 
 class Pupil(Student):
-    """Each scale and gain is the stored one times e to a learnt power, rounded as it is stored."""
+    """Each scale and gain is the stored one times e to a learnt power, rounded as it is stored.
 
-    def __init__(self, model: Model, teacher: Teacher, device: torch.device) -> None:
-        super().__init__(model, device)
-        self._teacher, spec = teacher, model.spec
-        norms = (*(norm for sub in spec.sublayers for norm in sub.norms), spec.head.norm)
+    The teacher is in stages too, and its hidden states travel beside the pupil's.
+    """
+
+    def __init__(
+        self, model: Model, teacher: Teacher, device: torch.device, crew: Crew = ALONE
+    ) -> None:
+        super().__init__(model, device, crew)
+        self._teacher = teacher
+        self.making: dict[str, Any] = {"model": model, "base": teacher.base}
+        norms = [norm for sub in self.sublayers for norm in sub.norms]
+        norms += [model.spec.head.norm] if crew.is_last else []
         self._offsets = {f"{norm.name}.weight": norm.offset for norm in norms}
-        coded = (p for site in spec.sites for p in site.projections if model.scheme(p))
-        self.powers = {
+        coded = (p for sub in self.sublayers for p in sub.projections if model.scheme(p))
+        self.powers = self.trained = {
             name: torch.zeros(self.stored(name).shape, device=device, requires_grad=True)
             for name in (*self._offsets, *(f"{p.name}.weight_scale" for p in coded))
         }
@@ -69,9 +80,25 @@ class Pupil(Student):
             return weight
         return replace(weight, scales=scaled(weight.scales, powers))
 
-    def loss(self, rows: Sequence[Row]) -> tuple[Tensor, float]:
+    def carried_shape(self, rows: Sequence[Row]) -> tuple[int, int]:
+        return sum(map(len, rows)), self.spec.width + self._teacher.base.spec.width
+
+    def carry(self, rows: Sequence[Row], x: Tensor | None) -> Tensor:
+        return torch.cat(self._both(rows, x), 1)
+
+    def _both(self, rows: Sequence[Row], x: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The pupil's hidden states, and the teacher's."""
+        ours = None
+        theirs: Sequence[Tensor | None] = [None] * len(rows)
+        if x is not None:
+            ours, rest = x.tensor_split([self.spec.width], 1)
+            theirs = rest.detach().split([len(row) for row in rows])
+        targets = torch.cat(list(map(self._teacher.hidden, rows, theirs)))
+        return self.hidden(rows, ours), targets
+
+    def loss(self, rows: Sequence[Row], x: Tensor | None = None) -> tuple[Tensor, float]:
         """KL(base || model), summed over every token."""
-        targets = torch.cat([self._teacher.hidden(row) for row in rows])
+        hidden, targets = self._both(rows, x)
 
         def divergence(logits: Tensor, part: slice) -> Tensor:
             p, q = self._teacher.logits(targets[part]), logits
@@ -79,7 +106,7 @@ class Pupil(Student):
             p, q = (each[:, :shared].log_softmax(-1) for each in (p, q))
             return functional.kl_div(q, p, reduction="sum", log_target=True)
 
-        return self.head_loss(self.hidden(rows), divergence), len(targets)
+        return self.head_loss(hidden, divergence), len(targets)
 
     @torch.no_grad()
     def learnt(self) -> dict[str, Tensor]:

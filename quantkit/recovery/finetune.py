@@ -1,21 +1,25 @@
 """`quantkit finetune`: what both methods check before they start."""
 
+import json
 import logging
 import math
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
+from quantkit.calibration.crew import given_ranks, open_crew
 from quantkit.calibration.session import torch_session
 from quantkit.errors import QuantkitError
 from quantkit.formats.workspace import Workspace
-from quantkit.kernels.select import choose_device
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.progress import Progress, silent
+from quantkit.recovery import assistant
 from quantkit.recovery.job import FinetuneResult, Job
 from quantkit.recovery.qat import run_qat
 from quantkit.recovery.qlora import run_qlora
+from quantkit.runtime.parallel.stages import divide_stages
 
 _log = logging.getLogger(__name__)
 _RANK = 16
@@ -41,9 +45,16 @@ def finetune(
     revision: str | None = None,
     device: str = "auto",
     threads: int | None = None,
+    pp: int = 1,
     progress: Progress = silent,
 ) -> FinetuneResult:
-    """A stopped run resumes when it is repeated."""
+    """A stopped run resumes when it is repeated. Under torchrun, every rank makes this call."""
+    place, ranks = given_ranks()
+    if ranks not in (1, pp):
+        raise QuantkitError(f"torchrun started {ranks} ranks, and --pp is {pp}. Make them equal.")
+    if place:
+        told = assistant.assist(pp, device, threads)
+        return FinetuneResult(**told | {"out": Path(told["out"])})
     for option, given, needs, met in (
         ("--column", column, "--data", data is not None),
         ("--base-revision", base_revision, "--base", base is not None),
@@ -54,28 +65,35 @@ def finetune(
             raise QuantkitError(f"{option} is used only with {needs}. Give that, or drop {option}.")
     if learning_rate is not None and not 0 < learning_rate < math.inf:
         raise QuantkitError(f"--learning-rate is {learning_rate}. Give one above 0, such as 1e-3.")
-    choose_device(device)
     workspace = Workspace(Path(out).expanduser())
     workspace.check()
     model = Model(name, revision, seq_len)
     if seq_len > model.spec.context:
         _log.info(f"Examples are cut to {model.spec.context} tokens, the model's context.")
-    job = Job(
-        model=model,
-        tokenizer=Tokenizer(model.source.folder),
-        workspace=workspace,
-        data=data,
-        column=column,
-        steps=steps,
-        batch_size=batch_size or _BATCH_SIZES[method],
-        seq_len=model.spec.context,
-        learning_rate=learning_rate,
-        seed=seed,
-        device=device,
-        threads=threads,
-        progress=progress,
-    )
-    with torch_session(threads):
-        return (
-            run_qat(job, base, base_revision) if method == "qat" else run_qlora(job, rank or _RANK)
+    divide_stages(model.spec, pp)  # it refuses too many
+    tokenizer, batch_size = Tokenizer(model.source.folder), batch_size or _BATCH_SIZES[method]
+    if batch_size < pp:
+        _log.info(f"The stages will wait for each other, unless --batch-size is {pp} or more.")
+    others = ["-m", assistant.__name__, json.dumps([pp, device, threads])]
+    with open_crew(pp, device, threads, others) as crew, torch_session(crew.threads):
+        job = Job(
+            model=model,
+            tokenizer=tokenizer,
+            workspace=workspace,
+            data=data,
+            column=column,
+            steps=steps,
+            batch_size=batch_size,
+            seq_len=model.spec.context,
+            learning_rate=learning_rate,
+            seed=seed,
+            device=device,
+            crew=crew,
+            progress=progress,
         )
+        if method == "qat":
+            result = run_qat(job, base, base_revision)
+        else:
+            result = run_qlora(job, rank or _RANK)
+        crew.dismiss(asdict(result))
+    return result

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from quantkit import __version__
+from quantkit.calibration.crew import Crew
 from quantkit.errors import QuantkitError
 from quantkit.formats.workspace import Workspace
 from quantkit.models.lineage import model_identity
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
-from quantkit.progress import Progress
-from quantkit.recovery.loop import Training, train
+from quantkit.progress import Progress, silent
+from quantkit.recovery.loop import Loss, Training, mean_loss, train
+from quantkit.recovery.stages import Learner, Pipeline
 from quantkit.recovery.state import Outcome
 
 _log = logging.getLogger(__name__)
@@ -47,6 +49,37 @@ def digest(examples: Sequence[object]) -> str:
     return hashlib.sha256(repr(examples).encode()).hexdigest()
 
 
+def _loss(crew: Crew, learner: Learner[E]) -> Loss[E] | Pipeline[E]:
+    return Pipeline(learner, crew) if crew.size > 1 else learner.loss
+
+
+def measure(crew: Crew, workspace: Workspace, learner: Learner[E], held_out: Sequence[E]) -> float:
+    """Each rank's part of `Job.measure`."""
+    return mean_loss(_loss(crew, learner), held_out, 1)
+
+
+def fit(
+    crew: Crew,
+    workspace: Workspace,
+    learner: Learner[E],
+    rate: float,
+    progress: Progress = silent,
+    **settings: Any,
+) -> tuple[Outcome, dict[str, Tensor]]:
+    """Each rank's part of `Job.train`."""
+    optimizer = torch.optim.Adam(learner.trained.values(), rate, (0.9, 0.99), 1e-12, fused=True)
+    loss = _loss(crew, learner)
+    training = Training(parameters=learner.trained, optimizers=[optimizer], loss=loss, **settings)
+    outcome = train(training, state_file=workspace.folder / "training.state", progress=progress)
+    stages = crew.collect(learner.learnt())
+    return outcome, {name: tensor for stage in stages for name, tensor in stage.items()}
+
+
+def find_workspace(crew: Crew, workspace: Workspace) -> None:
+    """Another rank's part of `Job.check_shared_folder`."""
+    crew.exchange((workspace.folder.parent / "run.json").exists())
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """Options that are None take the method's default."""
@@ -62,7 +95,7 @@ class Job:
     learning_rate: float | None
     seed: int
     device: str
-    threads: int | None
+    crew: Crew
     progress: Progress
 
     def hold_out(self, examples: Sequence[H], count: int) -> tuple[list[H], list[H]]:
@@ -81,36 +114,42 @@ class Job:
         """`identity` holds all that decides the result and that the loop cannot see."""
         software = [__version__, torch.__version__]
         shared = {"model": model_identity(self.model), "seed": self.seed, "software": software}
-        return self.workspace.claim(shared | identity)
+        return self.crew.claim(self.workspace, shared | identity)
+
+    def measure(self, learner: Learner[E], held_out: Sequence[E]) -> float:
+        self.crew.order(measure, making=learner.making, held_out=held_out)
+        return measure(self.crew, self.workspace, learner, held_out)
 
     def train(
         self,
-        parameters: Mapping[str, Tensor],
+        learner: Learner[E],
         rate: float,
-        loss: Callable[[Sequence[E]], tuple[Tensor, float]],
         examples: Sequence[E],
         held_out: Sequence[E],
         **settings: Any,
-    ) -> Outcome:
-        optimizer = torch.optim.Adam(parameters.values(), rate, (0.9, 0.99), 1e-12, fused=True)
-        training = Training(
-            parameters=parameters,
-            optimizers=[optimizer],
-            loss=loss,
-            examples=examples,
-            held_out=held_out,
-            batch=self.batch_size,
-            seed=self.seed,
-            **settings,
+    ) -> tuple[Outcome, dict[str, Tensor]]:
+        """How it went, and what all the stages have learnt."""
+        settings |= {"rate": rate, "examples": examples, "held_out": held_out}
+        settings = {"batch": self.batch_size, "seed": self.seed} | settings
+        self.crew.order(fit, making=learner.making, **settings)
+        outcome, learnt = fit(
+            self.crew, self.workspace, learner, progress=self.progress, **settings
         )
-        state_file = self.workspace.folder / "training.state"
-        outcome = train(training, state_file=state_file, progress=self.progress)
         if not outcome.best_loss < torch.inf:
             raise QuantkitError(
                 f"{self.model.source.name} predicts NaN or infinity on this data. Check that it "
                 "runs, with `quantkit eval`."
             )
-        return outcome
+        return outcome, learnt
+
+    def check_shared_folder(self) -> None:
+        """For work that leaves a model in the workspace, of which every rank reads a stage."""
+        self.crew.order(find_workspace)
+        if not all(found := self.crew.exchange(True)):
+            raise QuantkitError(
+                f"Rank {found.index(False)} cannot see {self.workspace.folder}, where the layers "
+                "that it trains will be. Give -o a folder on a file system that all hosts share."
+            )
 
     def warn_of_no_gain(self) -> None:
         _log.warning(

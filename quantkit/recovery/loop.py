@@ -4,7 +4,7 @@ import logging
 import math
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -15,14 +15,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
+from quantkit.calibration.crew import ALONE, Crew
 from quantkit.models.forward import run_sublayers
 from quantkit.models.ops import Batch, Ops
 from quantkit.models.spec import Sublayer
 from quantkit.progress import Progress, silent
+from quantkit.recovery.stages import Pipeline
 from quantkit.recovery.state import Outcome, State
 
 _log = logging.getLogger(__name__)
 E = TypeVar("E")
+# The summed loss of a micro-batch, and how many tokens it covers. For a resumed run to match an
+# unbroken one, it must depend on nothing but the examples and the parameters.
+Loss = Callable[[Sequence[E]], tuple[Tensor, float]]
 _SAVE_SECONDS = 60  # the most work that a stop loses, unless one step takes longer
 _WARM_UP = 0.05  # of the steps. The rate then falls in a straight line towards 0
 
@@ -31,9 +36,7 @@ _WARM_UP = 0.05  # of the steps. The rate then falls in a straight line towards 
 class Training(Generic[E]):
     parameters: Mapping[str, Tensor]  # float32 leaves on one device, trained in place
     optimizers: Sequence[Optimizer]  # fresh, over those tensors, at their peak learning rates
-    # The summed loss of a micro-batch, and how many tokens it covers. For a resumed run to match
-    # an unbroken one, it must depend on nothing but the examples and the parameters.
-    loss: Callable[[Sequence[E]], tuple[Tensor, float]]
+    loss: Loss[E] | Pipeline[E]  # in a pipeline, the tensors are those of this rank's stage
     examples: Sequence[E]
     held_out: Sequence[E]
     steps: int
@@ -46,6 +49,10 @@ class Training(Generic[E]):
     @property
     def device(self) -> torch.device:
         return next(iter(self.parameters.values())).device
+
+    @property
+    def crew(self) -> Crew:
+        return self.loss.crew if isinstance(self.loss, Pipeline) else ALONE
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -77,32 +84,46 @@ def _step_examples(training: Training[E], step: int) -> list[E]:
     return [training.examples[_epoch_order(count, training.seed, epoch)[i]] for epoch, i in places]
 
 
-def _micro_batches(examples: Sequence[E], size: int) -> Iterator[Sequence[E]]:
-    return (examples[start : start + size] for start in range(0, len(examples), size))
+def _micro_batches(examples: Sequence[E], size: int) -> list[Sequence[E]]:
+    return [examples[start : start + size] for start in range(0, len(examples), size)]
 
 
 @torch.no_grad()
-def _held_out_loss(training: Training[E]) -> float:
-    """In float32, as it decides which state is kept."""
-    total = tokens = 0.0
-    for examples in _micro_batches(training.held_out, training.micro_batch):
-        loss, count = training.loss(examples)
-        total, tokens = total + loss.item(), tokens + count
-    return total / max(tokens, 1)
+def mean_loss(loss: Loss[E] | Pipeline[E], examples: Sequence[E], micro_batch: int) -> float:
+    """For each token. In float32, as it decides which state is kept."""
+    batches = _micro_batches(examples, micro_batch)
+    if isinstance(loss, Pipeline):
+        parts = loss.measure(batches)
+    else:
+        parts = [(total.item(), count) for total, count in map(loss, batches)]
+    return sum(total for total, _ in parts) / max(sum(count for _, count in parts), 1)
+
+
+def _backward(training: Training[E], examples: Sequence[E]) -> float:
+    """Accumulate the gradient of the summed loss, and give the tokens that it covers."""
+    device, tokens = training.device, 0.0
+    autocast = partial(torch.autocast, device.type, torch.bfloat16, enabled=has_bf16(device))
+    # Stages overlap only if there is a micro-batch for each.
+    size = min(training.micro_batch, max(1, len(examples) // training.crew.size))
+    batches = _micro_batches(examples, size)
+    if isinstance(training.loss, Pipeline):
+        return training.loss.backward(batches, autocast)
+    for batch in batches:
+        with autocast():
+            loss, count = training.loss(batch)
+        torch.autograd.backward(loss)
+        tokens += count
+    return tokens
 
 
 def _take_step(training: Training[E], step: int) -> bool:
     """False if the gradient was not finite, which leaves everything as it was."""
-    device, tokens = training.device, 0.0
-    for examples in _micro_batches(_step_examples(training, step), training.micro_batch):
-        with torch.autocast(device.type, torch.bfloat16, enabled=has_bf16(device)):
-            loss, count = training.loss(examples)
-        torch.autograd.backward(loss)
-        tokens += count
-    for tensor in training.parameters.values():
-        if tensor.grad is not None:
-            tensor.grad /= max(tokens, 1)
-    norm = torch.nn.utils.clip_grad_norm_(training.parameters.values(), training.clip)
+    tokens, tensors = _backward(training, _step_examples(training, step)), training.parameters
+    gradients = [x.grad.div_(max(tokens, 1)) for x in tensors.values() if x.grad is not None]
+    norm = torch.nn.utils.get_total_norm(gradients)
+    if training.crew.size > 1:
+        norm = norm.new_tensor(math.hypot(*training.crew.exchange(norm.item())))
+    torch.nn.utils.clip_grads_with_norm_(tensors.values(), training.clip, norm)
     finite = bool(norm.isfinite())
     for optimizer in training.optimizers:
         if finite:
@@ -134,14 +155,15 @@ def train(
     A stopped run resumes from `state_file`. Keep that in a `Workspace` whose identity covers the
     model and the data, of which the loop knows only the sizes.
     """
-    steps = training.steps
+    steps, crew = training.steps, training.crew
+    held_out_loss = partial(mean_loss, training.loss, training.held_out, training.micro_batch)
     peaks = [group["lr"] for group in _groups(training)]
-    state = State(training.parameters, training.optimizers, _settings(training, peaks))
+    state = State(training.parameters, training.optimizers, _settings(training, peaks), crew)
     if state_file and state.load(state_file):
         _log.info(f"{stage}: resuming after step {state.step} of {steps}.")
     else:
         progress(stage, 0, steps)
-        state.observe(_held_out_loss(training))
+        state.observe(held_out_loss())
     saved, warm_up, skipped = time.monotonic(), math.ceil(_WARM_UP * steps), 0
     checks = {math.ceil(steps * (i + 1) / training.checks) for i in range(training.checks)}
     while state.step < steps:
@@ -152,8 +174,9 @@ def train(
             skipped += not _take_step(training, state.step)
         state.step += 1
         if state.step in checks:
-            state.observe(_held_out_loss(training))
-        if state_file and (state.step in checks or time.monotonic() - saved > _SAVE_SECONDS):
+            state.observe(held_out_loss())
+        due = state.step in checks or time.monotonic() - saved > _SAVE_SECONDS
+        if state_file and crew.tell(due):
             state.save(state_file)
             saved = time.monotonic()
         progress(stage, state.step, steps)

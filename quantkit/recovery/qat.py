@@ -9,15 +9,16 @@ import random
 import shutil
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from quantkit.calibration.crew import Crew
 from quantkit.calibration.data import Samples, draw_samples
-from quantkit.calibration.self_written import write_samples
+from quantkit.calibration.shared_walk import write_together
 from quantkit.calibration.sweep import Sweep
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.card import write_card
@@ -27,13 +28,14 @@ from quantkit.formats import compressed
 from quantkit.formats.source import SIDE_FILE
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.writer import copy_side_files, write_json, write_weights
-from quantkit.kernels.select import choose_build, choose_device, serving_device
+from quantkit.kernels.select import choose_build, serving_device
 from quantkit.models.lineage import SCALES_FILE, Lineage, model_identity, source_record
 from quantkit.models.model import FORMAT_VERSION, Model
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.recovery.distillation import Pupil, Row, Teacher
 from quantkit.recovery.job import FinetuneResult, Job
 from quantkit.recovery.layerwise import learn_layers, obstacle
+from quantkit.runtime.parallel.stages import divide_stages
 
 _log = logging.getLogger(__name__)
 _STEPS = 48
@@ -112,21 +114,15 @@ def _describe(job: Job, base: Model, verdict: Verdict, record: dict[str, Any]) -
     )
 
 
-@torch.no_grad()
-def _divergence(pupil: Pupil, rows: Sequence[Row]) -> float:
-    return sum(pupil.loss([row])[0].item() for row in rows) / sum(map(len, rows))
-
-
 def _first_stage(
     job: Job, base: Model, teacher: Teacher, rows: Sequence[Row], held_out: Sequence[Row]
 ) -> tuple[Model, float, float]:
     """The model to go on with, and the held-out KL before and now."""
-    device, workspace = choose_device(job.device), job.workspace
+    crew, workspace = job.crew, job.workspace
 
     def measure(name: str, model: Model) -> float:
-        return float(
-            workspace.once(name, lambda: _divergence(Pupil(model, teacher, device), held_out))
-        )
+        pupil = Pupil(model, teacher, crew.device, crew)
+        return float(workspace.once(name, lambda: job.measure(pupil, held_out)))
 
     job.progress("Measuring the checkpoint", 0, 1)
     before = measure("before", job.model)
@@ -134,7 +130,8 @@ def _first_stage(
     if reason := obstacle(job.model, base):
         _log.info(f"Only the checkpoint's scales and norms will learn, as {reason}.")
         return job.model, before, before
-    model = learn_layers(job.model, base, Sweep(rows, workspace, device, job.progress))
+    alone = Crew(device=crew.device)  # sums in another order would make --pp change the codes
+    model = learn_layers(job.model, base, Sweep(rows, workspace, alone, job.progress))
     if (now := measure("after-layers", model)) < before:
         _log.info(f"Layer by layer, the held-out KL went from {before:.4f} to {now:.4f}.")
         return model, before, now
@@ -142,49 +139,60 @@ def _first_stage(
     return job.model, before, before
 
 
+def _draw(job: Job, data: str, count: int) -> tuple[Samples, int]:
+    """The samples, and how many of them make one example: short rows go several at a time."""
+    draw = partial(
+        draw_samples, data, job.tokenizer, seq_len=job.seq_len, seed=job.seed, column=job.column
+    )
+    samples = draw(samples=count)
+    job.hold_out([tuple(row) for row in samples.rows], 1)  # too little data must show at once
+    together = job.seq_len * len(samples.rows) // samples.tokens
+    return draw(samples=count * together) if together > 1 else samples, together
+
+
 def run_qat(job: Job, base_name: str | None, base_revision: str | None) -> FinetuneResult:
     given, workspace, steps = job.model, job.workspace, job.steps or _STEPS
     _check_storage(given)
-    base, device = _open_base(job, base_name, base_revision), choose_device(job.device)
+    base, crew = _open_base(job, base_name, base_revision), job.crew
+    divide_stages(base.spec, crew.size)  # it may have fewer layers
     if serving_device(job.device).type == "cpu":
         choose_build()  # the verdict will need the kernels
     seen = steps * job.batch_size
     for_layers, for_checks = min(seen, _MOST_LAYER_SAMPLES), min(max(steps // 12, 2), 16)
     sizes = {"samples": seen + for_layers + for_checks, "seq_len": job.seq_len, "seed": job.seed}
-    samples = None
-    if job.data is not None:
-        samples = draw_samples(job.data, job.tokenizer, column=job.column, **sizes)
+    samples, together = (None, 1) if job.data is None else _draw(job, job.data, sizes["samples"])
+    if samples:
         for model in (given, base):
             model.check_ids(max(map(max, samples.rows)))
-        job.hold_out([tuple(row) for row in samples.rows], 1)
     streams = 4 * for_layers * job.seq_len * (4 * base.spec.width + base.spec.sites[-1].inputs)
     job.check_disk(streams + 3 * given.files.size)
 
     def write() -> dict[str, Any]:
-        return asdict(write_samples(base, progress=job.progress, threads=job.threads, **sizes))
+        return asdict(write_together(crew, base, job.progress, **sizes))
 
     data = samples.digest if samples else None
     with job.claim(method="qat", base=model_identity(base), data=data, sizes=sizes):
+        if crew.size > 1 and not obstacle(given, base):
+            job.check_shared_folder()
         samples = samples or Samples(**workspace.once("samples", write))
         rows = [tuple(row) for row in samples.rows]
         random.Random(f"qat {job.seed}").shuffle(rows)
-        # Short rows need more of them to be held out, for as many tokens.
-        rows, held_out = job.hold_out(rows, for_checks * job.seq_len * len(rows) // samples.tokens)
-        teacher = Teacher(base, held_out, device)
+        rows, held_out = job.hold_out(rows, for_checks * together)
+        teacher = Teacher(base, held_out, crew.device, crew)
         # With enough data, the second stage sees text that the first has not fitted.
-        model, before, now = _first_stage(job, base, teacher, rows[-for_layers:], held_out)
-        pupil = Pupil(model, teacher, device)
+        first, second = rows[-for_layers * together :], rows[: seen * together]
+        model, before, now = _first_stage(job, base, teacher, first, held_out)
+        pupil = Pupil(model, teacher, crew.device, crew)
         rate = job.learning_rate or _RATE * min(max(now, 0.0) / _AT_KL, 2.0) ** 0.5
-        checks = min(8, -(-steps // 16))
-        outcome = job.train(
-            pupil.powers, rate, pupil.loss, rows[:seen], held_out, steps=steps, checks=checks
-        )
-        folder = _write(model, pupil.learnt(), given, job)
-        del pupil, teacher
+        settings = {"steps": steps, "checks": min(8, -(-steps // 16))}
+        settings |= {"batch": job.batch_size * together, "micro_batch": together}
+        outcome, learnt = job.train(pupil, rate, second, held_out, **settings)
+        folder = _write(model, learnt, given, job)
+        del pupil, teacher, learnt
 
         after, best_step = outcome.best_loss, outcome.best_step
         verdict, old = judge_all(
-            base, [folder, given.source.folder], job.progress, job.threads, job.device
+            base, [folder, given.source.folder], job.progress, crew.threads, job.device
         )
         if verdict.kl > old.kl:
             _log.warning(

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from quantkit.calibration.crew import ALONE, Crew
 from quantkit.calibration.documents import data_name
 from quantkit.calibration.examples import Example, read_examples
 from quantkit.errors import QuantkitError
 from quantkit.formats.lora import Lora, write_adapter
 from quantkit.formats.source import SIDE_FILE
 from quantkit.formats.writer import write_json
-from quantkit.kernels.select import choose_device
 from quantkit.models.adapter import FORMAT_VERSION, embedding_sample, with_adapters
 from quantkit.models.lineage import SCALES_FILE, Lineage, source_record
 from quantkit.models.model import Model
@@ -34,13 +34,19 @@ _RATE_BY_ROOT_WIDTH = 0.02  # 8e-4 at a width of 576, and 3e-4 at 4096
 class Adapters(Student):
     """The layers of a site share one `down`, so q, k and v cost what one fused layer would."""
 
-    def __init__(self, model: Model, rank: int, seed: int, device: torch.device) -> None:
-        super().__init__(model, device)
+    def __init__(
+        self, model: Model, rank: int, seed: int, device: torch.device, crew: Crew = ALONE
+    ) -> None:
+        super().__init__(model, device, crew)
+        self.making: dict[str, Any] = {"model": model, "rank": rank, "seed": seed}
         self.spec = with_adapters(model.spec, {site.name: rank for site in model.spec.sites})
         self.trained: dict[str, Tensor] = {}
         generator = torch.Generator().manual_seed(seed % 2**64)
+        ours = {site.adapter for sub in self.sublayers for site in (sub.linear_in, sub.linear_out)}
         for down, up in (site.adapter for site in self.spec.sites if site.adapter):
             noise = torch.rand(rank, down.inputs, generator=generator) * 2 - 1
+            if (down, up) not in ours:  # drawn all the same, so that stages start as one process
+                continue
             self.trained[down.name] = (noise / down.inputs**0.5).to(device).requires_grad_()
             self.trained[up.name] = torch.zeros(up.outputs, rank, device=device).requires_grad_()
 
@@ -49,7 +55,13 @@ class Adapters(Student):
             return functional.linear(x, self.trained[projection.name])
         return super().linear(x, projection)
 
-    def loss(self, examples: Sequence[Example]) -> tuple[Tensor, float]:
+    def carried_shape(self, examples: Sequence[Example]) -> tuple[int, int]:
+        return sum(len(example.tokens) - 1 for example in examples), self.spec.width
+
+    def carry(self, examples: Sequence[Example], x: Tensor | None) -> Tensor:
+        return self.hidden([example.tokens[:-1] for example in examples], x)
+
+    def loss(self, examples: Sequence[Example], x: Tensor | None = None) -> tuple[Tensor, float]:
         rows = [example.tokens[:-1] for example in examples]
         starts = accumulate(map(len, rows), initial=0)
         pairs = [
@@ -62,13 +74,16 @@ class Adapters(Student):
         def cross_entropy(logits: Tensor, part: slice) -> Tensor:
             return functional.cross_entropy(logits, targets[part], reduction="sum")
 
-        return self.head_loss(self.hidden(rows)[places], cross_entropy), len(pairs)
+        return self.head_loss(self.hidden(rows, x)[places], cross_entropy), len(pairs)
 
-    def save(self, folder: Path, record: dict[str, Any]) -> None:
+    def learnt(self) -> dict[str, Tensor]:
+        return self.trained
+
+    def save(self, folder: Path, learnt: Mapping[str, Tensor], record: dict[str, Any]) -> None:
         """For the checkpoint as it is, channel scales included, which is how peft will load it."""
         modules = {}
         for site in self.spec.sites:
-            down, up = (self.trained[part.name] for part in site.adapter or ())
+            down, up = (learnt[part.name] for part in site.adapter or ())
             ups = up.split([projection.outputs for projection in site.projections])
             modules |= {p.name: Lora(down, up) for p, up in zip(site.projections, ups, strict=True)}
         base, lineage = source_record(self.model), Lineage.read(self.model.source.folder)
@@ -95,14 +110,13 @@ def run_qlora(job: Job, rank: int) -> FinetuneResult:
     steps = job.steps or min(max(usual, _FEWEST_STEPS), _MOST_STEPS)
     rate = job.learning_rate or _RATE_BY_ROOT_WIDTH / model.spec.width**0.5
     Lineage.read(model.source.folder)  # a missing file must not come to light only at the end
-    student = Adapters(model, rank, job.seed, choose_device(job.device))
+    student = Adapters(model, rank, job.seed, job.crew.device, job.crew)
     # The state has each weight four times, and is replaced by a new file.
-    job.check_disk(8 * sum(tensor.nbytes for tensor in student.trained.values()))
+    job.check_disk(8 * job.crew.size * sum(tensor.nbytes for tensor in student.trained.values()))
     with job.claim(method="qlora", data=digest(drawn)):
-        outcome = job.train(
-            student.trained,
+        outcome, learnt = job.train(
+            student,
             rate,
-            student.loss,
             examples,
             held_out,
             steps=steps,
@@ -113,7 +127,7 @@ def run_qlora(job: Job, rank: int) -> FinetuneResult:
             job.warn_of_no_gain()
         record = {"data": data_name(job.data), "steps": steps, "batch_size": job.batch_size}
         record |= {"learning_rate": rate, "seq_len": job.seq_len, "seed": job.seed}
-        student.save(job.workspace.stage(), record | vars(outcome))
+        student.save(job.workspace.stage(), learnt, record | vars(outcome))
         job.workspace.publish()
     return FinetuneResult(
         out=job.workspace.out,

@@ -1,4 +1,4 @@
-"""Where a training run stands, and the one safetensors file from which it resumes."""
+"""Where a training run stands, and the safetensors file from which each rank resumes."""
 
 import hashlib
 import json
@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.optim import Optimizer
 
+from quantkit.calibration.crew import ALONE, Crew
 from quantkit.formats.writer import sync
 
 _log = logging.getLogger(__name__)
@@ -30,6 +31,10 @@ class Outcome:
     best_step: int  # 0 if training gained nothing
 
 
+def _draft(path: Path) -> Path:
+    return path.with_name(path.name + ".draft")
+
+
 class State:
     """All that the optimisers keep for a parameter must be tensors."""
 
@@ -38,8 +43,9 @@ class State:
         parameters: Mapping[str, Tensor],
         optimizers: Sequence[Optimizer],
         settings: Mapping[str, Any],
+        crew: Crew = ALONE,
     ) -> None:
-        self.step = 0
+        self.step, self._crew = 0, crew
         self._parameters, self._optimizers = parameters, optimizers
         digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
         self._stamp = {"format_version": str(_VERSION), "settings": digest}
@@ -67,17 +73,18 @@ class State:
                 tensors |= {f"{i}/{index}/{key}": tensor for key, tensor in kept.items()}
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
         standing = {"step": str(self.step), "outcome": json.dumps(vars(self._outcome))}
-        draft = path.with_name(path.name + ".draft")
+        draft = _draft(path)
         try:
             save_file(tensors, draft, self._stamp | standing)
         except SafetensorError as error:  # such as a full disk
             raise OSError(f"{draft}: {error}") from None
         sync(draft)
+        self._crew.exchange()  # no rank gives up its old file before every rank has a new one
         draft.replace(path)
 
     def load(self, path: Path) -> bool:
         """False, with nothing changed, unless the file is whole and from a run like this one."""
-        if not path.exists():
+        if (self._crew.size > 1 and not self._agree(path)) or not path.exists():
             return False
         parts: dict[str, dict[str, Tensor]] = {}
         try:
@@ -102,6 +109,24 @@ class State:
                 kept.setdefault(int(index), {})[key] = tensor
             optimizer.load_state_dict(optimizer.state_dict() | {"state": kept})
         return True
+
+    def _agree(self, path: Path) -> bool:
+        """Whether all ranks have the same step, once a save that was cut short is finished."""
+        steps, drafted = self._crew.exchange(self._step_in(path)), self._step_in(_draft(path))
+        if drafted is not None and drafted in steps:
+            _draft(path).replace(path)
+        if len(set(self._crew.exchange(self._step_in(path)))) == 1:
+            return True
+        _log.warning(f"Training afresh: a rank's {path.name} is missing or damaged.")
+        return False
+
+    def _step_in(self, path: Path) -> str | None:
+        try:
+            with safe_open(path, "pt") as file:
+                facts: dict[str, str] = file.metadata() or {}
+        except (FileNotFoundError, SafetensorError):
+            return None
+        return facts["step"] if self._stamp.items() <= facts.items() else None
 
     @torch.no_grad()
     def _assign(self, values: Mapping[str, Tensor]) -> None:

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantkit.calibration.crew import ALONE, Crew
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.kernels.reference import ReferenceOps, round_to_8_bits, straight_through
 from quantkit.models import forward
 from quantkit.models.model import Model
 from quantkit.models.ops import Batch, Chunk, pack
-from quantkit.models.spec import Attention, ModelSpec, Projection
+from quantkit.models.spec import Attention, ModelSpec, Projection, Sublayer
 from quantkit.recovery.loop import run_checkpointed
+from quantkit.runtime.parallel.stages import divide_stages
 
 _BLOCK_WEIGHTS = 1 << 21  # in float32 at a time, on a CPU
 _LOGITS = 1 << 23  # in memory at a time
@@ -64,14 +66,23 @@ class _PackedProduct(torch.autograd.Function):
 
 
 class Student(ReferenceOps):
-    """It rounds activations and the KV cache where the checkpoint says so, as a server would."""
+    """It rounds activations and the KV cache where the checkpoint says so, as a server would.
 
-    def __init__(self, model: Model, device: torch.device) -> None:
-        super().__init__(model.load(model.spec.embedding, device=device), device=device)
-        self.model, self.spec = model, model.spec
+    In a crew it is this rank's stage of the model, and reads no other weights.
+    """
+
+    def __init__(self, model: Model, device: torch.device, crew: Crew = ALONE) -> None:
+        tables = [] if crew.rank else [model.spec.embedding]
+        super().__init__(model.load(*tables, device=device), device=device)
+        self.model, self.spec, self.crew = model, model.spec, crew
+        self._stage = divide_stages(model.spec, crew.size)[crew.rank]
         self.stored = cache(lambda name: model.tensor(name).to(device))
         self._input_scale = cache(model.input_scale)
         self._kv_scales = cache(model.kv_scales)
+
+    @property
+    def sublayers(self) -> list[Sublayer]:
+        return [self.spec.sublayers[index] for index in self._stage]
 
     def parameter(self, name: str) -> Tensor:
         return self.stored(name).float()
@@ -93,14 +104,17 @@ class Student(ReferenceOps):
             k, v = round_to_8_bits(k, "float", k_scale), round_to_8_bits(v, "float", v_scale)
         return super().attend(q, k, v, attention, batch)
 
-    def hidden(self, rows: Sequence[Sequence[int]]) -> Tensor:
-        """What the head's projection reads, for every token of the rows."""
+    def hidden(self, rows: Sequence[Sequence[int]], x: Tensor | None = None) -> Tensor:
+        """What the head's projection reads, for every token of the rows.
+
+        A stage takes `x` from the one before it, and gives what the next takes.
+        """
         spec, batch = self.spec, pack([Chunk(row) for row in rows], self.device)
-        x = forward.embed(self, spec.embedding, batch)
+        x = forward.embed(self, spec.embedding, batch) if x is None else x
         kept = self.model.files.size + len(x) * _kept_bytes(spec)
         again = torch.is_grad_enabled() and kept > _KEPT_BYTES
-        x = (run_checkpointed if again else forward.run_sublayers)(self, spec.sublayers, x, batch)
-        return forward.normalize(self, spec.head.norm, x)
+        x = (run_checkpointed if again else forward.run_sublayers)(self, self.sublayers, x, batch)
+        return forward.normalize(self, spec.head.norm, x) if self.crew.is_last else x
 
     def head_loss(self, hidden: Tensor, criterion: Criterion) -> Tensor:
         """Each slice of logits gives its gradient at once, so that only one is ever in memory."""

@@ -100,7 +100,7 @@ def test_the_loss_and_gradients_are_peft_s(tiny, convert, tmp_path, monkeypatch,
     ours = Adapters(Model(checkpoint), 4, 0, CPU)
     for tensor in ours.trained.values():
         tensor.data.normal_(0, 0.1, generator=torch.Generator().manual_seed(1))
-    ours.save(tmp_path, {})
+    ours.save(tmp_path, ours.trained, {})
     rows = [(TOKENS * 2, 10), (TOKENS[:30], 25)]
     loss, count = ours.loss([Example(tuple(row), tuple(range(at, len(row)))) for row, at in rows])
     loss.backward()

@@ -125,7 +125,7 @@ quantkit.quantize({str(tiny())!r}, out="out", samples=8, seq_len=64, threads=1, 
     killed = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=False)
     assert killed.returncode == -signal.SIGKILL
     unbroken = convert(tiny(), data=None, threads=1)
-    monkeypatch.setattr(run, "write_samples", None)
+    monkeypatch.setattr(run, "write_together", None)
     steps, out = steps_of(convert, tiny(), data=None, threads=1, out=tmp_path / "out")
     assert steps == [3]
     assert contents(out) == contents(unbroken)

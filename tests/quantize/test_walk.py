@@ -17,8 +17,8 @@ ROWS = [[*random_tokens(4, 1), EOS], [EOS, *random_tokens(39, 2)], random_tokens
 def gather(folder, rows, work, detail=Detail.HESSIAN, **options):
     """The statistics of every site of the float model, by the name of its first layer."""
     model, found = Model(folder), {}
-    walk = Walk(model, rows, detail, work, CPU, **options)
-    walk.start()
+    walk = Walk(model.spec, rows, detail, work, CPU, **options)
+    walk.start(model.load(model.spec.embedding))
     for sublayer in model.spec.sublayers:
         weights = model.load(sublayer)
         found[sublayer.linear_in.projections[0].name] = walk.inputs(weights)

@@ -1,0 +1,187 @@
+"""Calibration on several ranks: each writes and carries a share of the samples.
+
+Rank 0 gets the sums of all ranks' statistics, solves for the new weights, and sends them out. So
+the others read no weights for the walk, and all carry on with the very same ones.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from itertools import accumulate, zip_longest
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantkit.calibration.crew import Crew
+from quantkit.calibration.data import Samples
+from quantkit.calibration.self_written import write_samples
+from quantkit.calibration.statistics import Detail, Statistics
+from quantkit.calibration.walk import KvRanges, Walk
+from quantkit.formats.weight import QuantizedWeight, Scheme
+from quantkit.formats.workspace import Workspace
+from quantkit.models.families import read_spec
+from quantkit.models.model import Model
+from quantkit.models.spec import ModelSpec, Site
+from quantkit.models.weights import Linear, Weights
+from quantkit.progress import Progress, silent
+
+Rows = Sequence[Sequence[int]]
+
+
+def _send(crew: Crew, weights: Weights, site: Site | None = None) -> None:
+    """The norms and tables, and the linear layers of `site`, or all of them."""
+    names = [projection.name for projection in site.projections] if site else weights.linears
+    crew.share(weights.tensors)
+    crew.tell({name: (s := weights.linears[name].scheme) and asdict(s) for name in names})
+    for layer in (weights.linears[name] for name in names):
+        weight = layer.weight
+        parts = {"weight": weight} if isinstance(weight, Tensor) else vars(weight)
+        parts = parts | {"bias": layer.bias}
+        crew.share({key: part for key, part in parts.items() if isinstance(part, Tensor)})
+
+
+def _receive(crew: Crew, others: Weights | None = None) -> Weights:
+    """What `_send` sends, with the linear layers of `others` for those that it leaves out."""
+    weights = Weights(crew.share({}), dict(others.linears) if others else {})
+    for name, scheme in crew.tell().items():
+        parts = crew.share({})
+        bias = parts.pop("bias", None)
+        weight = QuantizedWeight(**parts, scheme=Scheme(**scheme)) if scheme else parts["weight"]
+        weights.linears[name] = Linear(weight, bias)
+    return weights
+
+
+class _Share(Walk):
+    """A run of the rows, of about as many tokens as any other rank's. Rank 0 has the first."""
+
+    def __init__(
+        self, crew: Crew, spec: ModelSpec, rows: Rows, detail: Detail, folder: Path
+    ) -> None:
+        *starts, self._total = accumulate(map(len, rows), initial=0)
+        mine = [
+            i for i, start in enumerate(starts) if start * crew.size // self._total == crew.rank
+        ]
+        super().__init__(spec, [rows[i] for i in mine], detail, folder, crew.device)
+        self.crew, self._before = crew, starts[mine[0]] if mine else 0
+
+    def resume(self, index: int) -> bool:
+        return all(self.crew.exchange(super().resume(index)))
+
+    def inputs(self, original: Weights) -> Statistics:
+        return self._add_up(super().inputs(original))
+
+    def inner(self, original: Weights, changed: Weights) -> tuple[Statistics, KvRanges]:
+        statistics, ranges = super().inner(original, changed)
+        seen = {"keys": ranges.keys, "values": ranges.values}
+        for part in self.crew.collect({k: x for k, x in seen.items() if x is not None})[1:]:
+            if part:
+                ranges.note(part["keys"].to(self.device), part["values"].to(self.device))
+        return self._add_up(statistics), ranges
+
+    def advance(self, original: Weights, changed: Weights, channel_scales: Tensor) -> float:
+        error = super().advance(original, changed, channel_scales)
+        self.crew.exchange()  # a sublayer counts as done only once every rank can resume after it
+        return error
+
+    def _statistics(self, width: int) -> Statistics:
+        statistics = Statistics(width, self._total, self.detail, self.device, self._before)
+        if self.paired:  # even on a rank that has no rows
+            statistics.cross = torch.zeros(self.spec.width, width, device=self.device)
+        return statistics
+
+    def _add_up(self, statistics: Statistics) -> Statistics:
+        for tensor in statistics.sums:
+            self.crew.add_up(tensor)
+        for part in self.crew.collect({"peak": statistics.peak, "sample": statistics.sample})[1:]:
+            statistics.extend(part["peak"].to(self.device), part["sample"].to(self.device))
+        return statistics
+
+
+class _Lead(_Share):
+    """Rank 0's. `follow_walk` is the other side of each call."""
+
+    def resume(self, index: int) -> bool:
+        self.crew.tell(index)
+        return super().resume(index)
+
+    def start(self, embedding: Weights) -> None:
+        self.crew.tell("start")
+        _send(self.crew, embedding)
+        super().start(embedding)
+
+    def inputs(self, original: Weights) -> Statistics:
+        self.crew.tell("sublayer")
+        _send(self.crew, original)
+        return super().inputs(original)
+
+    def inner(self, original: Weights, changed: Weights) -> tuple[Statistics, KvRanges]:
+        _send(self.crew, changed, self._sublayer.linear_in)
+        return super().inner(original, changed)
+
+    def advance(self, original: Weights, changed: Weights, channel_scales: Tensor) -> float:
+        _send(self.crew, changed, self._sublayer.linear_out)
+        self.crew.share({"scales": channel_scales})
+        return super().advance(original, changed, channel_scales)
+
+
+def follow_walk(
+    crew: Crew, workspace: Workspace, config: Any, context: int, rows: Rows, detail: int, name: str
+) -> None:
+    folder = workspace.folder / name
+    folder.mkdir(exist_ok=True)
+    walk = _Share(crew, read_spec(config, context), rows, Detail(detail), folder)
+
+    def sublayer() -> None:
+        original = _receive(crew)
+        walk.inputs(original)
+        changed = _receive(crew, original)
+        walk.inner(original, changed)
+        walk.advance(original, _receive(crew, changed), crew.share({})["scales"])
+
+    while (step := crew.tell()) is not None:
+        if step == "start":
+            walk.start(_receive(crew))
+        elif step == "sublayer":
+            walk.forget(walk.index - 1)  # only now is it sure that rank 0 has saved that one
+            sublayer()
+        else:
+            walk.resume(step)
+    walk.forget(walk.index - 1)
+    walk.forget(walk.index)
+
+
+@contextmanager
+def open_walk(
+    crew: Crew, model: Model, rows: Rows, detail: Detail, folder: Path
+) -> Iterator[Walk | None]:
+    """None if no statistics are wanted."""
+    if not detail or crew.size == 1:
+        yield Walk(model.spec, rows, detail, folder, crew.device) if detail else None
+        return
+    spec = {"config": model.source.config, "context": model.spec.context}
+    crew.order(follow_walk, **spec, rows=rows, detail=detail, name=folder.name)
+    yield _Lead(crew, model.spec, rows, detail, folder)
+    crew.tell(None)
+
+
+def follow_writing(crew: Crew, workspace: Workspace, model: Model, **sizes: Any) -> None:
+    share, rows = slice(crew.rank, None, crew.size), []
+    if crew.rank < sizes["samples"]:
+        rows = write_samples(
+            model, progress=silent, threads=crew.threads, share=share, **sizes
+        ).rows
+    crew.exchange(rows)
+
+
+def write_together(crew: Crew, model: Model, progress: Progress, **sizes: int) -> Samples:
+    """`write_samples`. Each row has a seed of its own, so it does not matter who writes it."""
+    crew.order(follow_writing, model=model, **sizes)
+    share = slice(0, None, crew.size)
+    own = write_samples(model, progress=progress, threads=crew.threads, share=share, **sizes)
+    rounds = zip_longest(*crew.exchange(own.rows))
+    return Samples([row for rows in rounds for row in rows if row is not None], own.origin)
+
+
+TASKS = follow_walk, follow_writing

@@ -1,0 +1,43 @@
+"""The other ranks of `finetune --pp`. Each makes its own stage of what rank 0 trains."""
+
+import json
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from quantkit.calibration.crew import Crew, Task, open_crew
+from quantkit.calibration.examples import Example
+from quantkit.calibration.shared_walk import TASKS
+from quantkit.formats.workspace import Workspace
+from quantkit.recovery.distillation import Pupil, Teacher
+from quantkit.recovery.job import find_workspace, fit, measure
+from quantkit.recovery.qlora import Adapters
+from quantkit.recovery.stages import Learner
+
+
+def _with_learner(task: Callable[..., object]) -> Task:
+    @wraps(task)
+    def run(crew: Crew, workspace: Workspace, making: dict[str, Any], **given: Any) -> None:
+        distilling = "base" in making
+        for key in given.keys() & {"examples", "held_out"}:
+            given[key] = [tuple(e) if distilling else Example(*map(tuple, e)) for e in given[key]]
+        learner: Learner[Any]
+        if distilling:
+            teacher = Teacher(making["base"], given["held_out"], crew.device, crew)
+            learner = Pupil(making["model"], teacher, crew.device, crew)
+        else:
+            learner = Adapters(**making, device=crew.device, crew=crew)
+        task(crew, workspace, learner, **given)
+
+    return run
+
+
+def assist(size: int, device: str, threads: int | None) -> Any:
+    """It returns rank 0's result, as JSON data."""
+    with open_crew(size, device, threads) as crew:
+        return crew.obey([*TASKS, find_workspace, _with_learner(fit), _with_learner(measure)])
+
+
+if __name__ == "__main__":
+    assist(*json.loads(sys.argv[1]))
