@@ -217,10 +217,9 @@ class AdaptedModel(Model):
                 "AWQ and SmoothQuant do, an adapter trained on the original will not work well."
             )
         for sublayer in self.spec.sublayers:
-            before, after = theirs.factors(sublayer), ours.factors(sublayer)
-            for name in modules.keys() & after.keys():
-                rows, columns = (a / b for a, b in zip(after[name], before[name], strict=True))
-                module = modules[name]
+            factors = ours.factors(sublayer, theirs)
+            for name in modules.keys() & factors.keys():
+                module, (rows, columns) = modules[name], factors[name]
                 bias = None if module.bias is None else module.bias * rows[:, 0]
                 modules[name] = Lora(module.down * columns, module.up * rows, bias)
         return modules

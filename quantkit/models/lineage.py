@@ -12,7 +12,7 @@ from quantkit.errors import QuantkitError
 from quantkit.formats.source import SIDE_FILE, read_json
 from quantkit.formats.tensors import TensorFiles
 from quantkit.models.model import Model
-from quantkit.models.spec import Attention, Sublayer
+from quantkit.models.spec import Attention, Projection, Sublayer
 
 # A safetensors file, named so that loaders which take every *.safetensors pass it by.
 SCALES_FILE = "quantkit.scales"
@@ -69,16 +69,19 @@ class Lineage:
             return None
         return source["name"], source.get("revision")
 
-    def factors(self, sublayer: Sublayer) -> dict[str, tuple[Tensor, Tensor]]:
-        """By module, what multiplied the original's rows [N, 1] and columns [K]."""
+    def factors(self, sublayer: Sublayer, since: "Lineage") -> dict[str, tuple[Tensor, Tensor]]:
+        """By module, what takes the rows [N, 1] and columns [K] of that relative's to ours."""
+
+        def columns(projection: Projection) -> Tensor:
+            ones = torch.ones(projection.inputs)
+            ours, theirs = (
+                each.channel_scales.get(projection.name, ones) for each in (self, since)
+            )
+            return ours / theirs
+
         sites = sublayer.linear_in, sublayer.linear_out
         factors = {
-            p.name: (
-                torch.ones(p.outputs, 1),
-                self.channel_scales.get(p.name, torch.ones(p.inputs)),
-            )
-            for site in sites
-            for p in site.projections
+            p.name: (torch.ones(p.outputs, 1), columns(p)) for s in sites for p in s.projections
         }
         writer, reader = (factors[site.projections[-1].name] for site in sites)
         divisors = feeding_rows(sublayer, reader[1])

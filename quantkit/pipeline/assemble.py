@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import save
+
 from quantkit.calibration.sweep import Layers
 from quantkit.formats import compressed
 from quantkit.formats.source import SIDE_FILE
 from quantkit.formats.tensors import TensorFiles
-from quantkit.formats.writer import copy_side_files, write_shard, write_weights
-from quantkit.models.lineage import SCALES_FILE
+from quantkit.formats.writer import copy_side_files, write_weights
+from quantkit.models.lineage import SCALES_FILE, Lineage
 from quantkit.models.model import FORMAT_VERSION, Model
 from quantkit.pipeline.plan import HEAD, Plan, name_some
 
@@ -39,9 +41,12 @@ def assemble(
     # Where both have a name, the later file wins.
     files = TensorFiles([*model.source.shards(), *layers.weight_files])
     write_weights(folder, files, sorted(kept | {*rewritten}))
-    scales = TensorFiles(layers.scale_files)
-    if scales.entries:
-        write_shard(folder / SCALES_FILE, scales, list(scales.entries))
+    # The source may be a float model that an earlier run scaled or pruned.
+    earlier, folded = Lineage.read(model.source.folder), TensorFiles(layers.scale_files)
+    scales = dict(earlier.channel_scales)
+    scales |= {name: folded.read(name) * scales.get(name, 1) for name in folded.entries}
+    if scales:
+        (folder / SCALES_FILE).write_bytes(save(scales))
 
     config = dict(model.source.config)
     if plan.schemes or plan.kv_scales:
@@ -53,7 +58,8 @@ def assemble(
         )
     side = {
         "format_version": FORMAT_VERSION,
+        **({"pruned": earlier.side["pruned"]} if "pruned" in earlier.side else {}),
         **provenance,
-        "channel_scales": SCALES_FILE if scales.entries else None,
+        "channel_scales": SCALES_FILE if scales else None,
     }
     copy_side_files(model.source.folder, folder, {SIDE_FILE: side, "config.json": config})

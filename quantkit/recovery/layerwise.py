@@ -1,5 +1,6 @@
 """The first stage of `qat`: each sublayer in turn learns to give the float model's outputs."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -28,9 +29,11 @@ def obstacle(model: Model, base: Model) -> str | None:
         return "it has no 4-bit weights"
     if model.spec.sites != base.spec.sites:
         return "its layers have other sizes than the base's"
-    lineage = Lineage.read(model.source.folder)
+    lineage, since = (Lineage.read(each.source.folder) for each in (model, base))
+    if lineage.side.get("pruned") != since.side.get("pruned"):
+        return "it is not pruned as the base is"
     for sub in model.spec.sublayers:
-        _, columns = lineage.factors(sub)[sub.linear_in.projections[0].name]
+        _, columns = lineage.factors(sub, since)[sub.linear_in.projections[0].name]
         ours, theirs = (
             each.tensor(f"{sub.norm.name}.weight").float() + sub.norm.offset
             for each in (model, base)
@@ -41,12 +44,13 @@ def obstacle(model: Model, base: Model) -> str | None:
 
 
 def _learn_sublayer(
-    model: Model, base: Model, lineage: Lineage, index: int, walk: Walk | None
+    model: Model, base: Model, lineages: Sequence[Lineage], index: int, walk: Walk | None
 ) -> Outcome:
     """The walk goes on in the base's channels, and each layer learns in the checkpoint's."""
     assert walk is not None
     sublayer, device, outcome = base.spec.sublayers[index], walk.device, Outcome()
-    original, factors = base.load(sublayer, device=device), lineage.factors(sublayer)
+    original = base.load(sublayer, device=device)
+    factors = lineages[0].factors(sublayer, since=lineages[1])
     changed = Weights(original.tensors, dict(original.linears))
 
     def learn(site: Site, statistics: Statistics) -> None:
@@ -79,7 +83,8 @@ def _learn_sublayer(
 
 def learn_layers(model: Model, base: Model, sweep: Sweep) -> Model:
     """A checkpoint in the workspace. One sublayer's weights are in memory at a time."""
-    job = partial(_learn_sublayer, model, base, Lineage.read(model.source.folder))
+    lineages = [Lineage.read(each.source.folder) for each in (model, base)]
+    job = partial(_learn_sublayer, model, base, lineages)
     layers = sweep.run("Training layer by layer", base, Detail.FLOAT_OUTPUTS, job, "layers")
     layers.complete(model, TensorFiles(layers.weight_files).entries, model.source.config)
     return Model(layers.folder, context=model.spec.context)

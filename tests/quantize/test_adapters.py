@@ -74,10 +74,11 @@ def test_an_adapter_of_the_original_follows_the_channel_scales(tiny, convert, tm
         assert_agrees(smoothed, tmp_path / "adapter", expected, 0.1)
 
 
-def test_an_adapter_of_a_scaled_checkpoint_runs_on_it_and_on_the_original(tiny, convert, tmp_path):
+def test_an_adapter_of_a_scaled_checkpoint_runs_on_its_relatives(tiny, convert, tmp_path):
     smoothed = convert(tiny(), Recipe(passes=[{"smoothquant": {"strength": 0.8}}]))
     expected = save_adapter(smoothed, tmp_path / "adapter")
-    for model in (smoothed, tiny()):
+    twice = convert(smoothed, Recipe(passes=["awq"]))
+    for model in (smoothed, tiny(), twice):
         assert_agrees(model, tmp_path / "adapter", expected)
 
 

@@ -112,6 +112,12 @@ def test_it_heals_a_pruned_model(tiny, convert, heal, monkeypatch, bf16):
     assert "pruned" in json.loads((result.out / "quantkit.json").read_text())
 
 
+def test_short_rows_give_as_many_tokens_as_long_ones(tiny, convert, heal, tmp_path):
+    data = tmp_path / "short.jsonl"
+    data.write_text("".join(f'{{"text": "row {i:04}"}}\n' for i in range(200)))
+    assert heal(convert(tiny(), "rtn"), data=str(data), steps=2).tokens >= 4 * 64
+
+
 def test_training_that_does_harm_returns_the_weights_as_they_came(tiny, convert, heal, caplog):
     given = convert(tiny(), "smoothquant")
     result = heal(given, learning_rate=1.0)
