@@ -1,10 +1,13 @@
 """The engine as a Python object."""
 
+import gc
 import threading
 from collections.abc import Generator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, cast
+
+import torch
 
 from quantkit.errors import QuantkitError
 from quantkit.models.tokenizer import Message
@@ -29,9 +32,13 @@ class Driver:
 
     def close(self) -> None:
         with self._lock:
-            if self._engine and self._engine.world:
-                self._engine.world.leave()
-            self._engine = None
+            engine, self._engine = self._engine, None
+            if engine and engine.world:
+                engine.world.leave()
+            if engine and engine.worker.pool.is_cuda:
+                del engine
+                gc.collect()
+                torch.cuda.empty_cache()
 
     def run(self, job: Job) -> Generator[Completion, None, None]:
         """Closing the generator early cancels the job."""

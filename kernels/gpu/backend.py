@@ -1,5 +1,6 @@
 """A model compiled for the Triton kernels."""
 
+import gc
 import logging
 from collections.abc import Hashable, Sequence
 from functools import partial
@@ -44,6 +45,9 @@ class GpuBackend:
         self.name = f"Triton kernels on {target.name}"
         self.device, self.kv_type = target.device, kv_type
         attention = spec.attentions[0] if spec.attentions else None
+        if self.device.type == "cuda":  # a closed model may still hold the GPU's memory
+            gc.collect()
+            torch.cuda.empty_cache()
         try:
             self._cache = PagedCache(target, spec.attentions, kv_type, kv_scales)
             self._step = Step(target, attention, MAX_STEP_TOKENS, spec.vocabulary, spec.context)

@@ -53,12 +53,13 @@ class LeaderEngine(Engine):
 
     def step(self) -> list[Job]:
         with _interrupts_deferred():
-            changed = self._fail(RankError(self.world.failure)) if self._unnoticed else []
-            return changed + super().step()
-
-    @property
-    def _unnoticed(self) -> bool:
-        return bool(self.world.failure and not self.failure)
+            unnoticed = self.world.failure and not self.failure
+            changed = self._fail(RankError(self.world.failure)) if unnoticed else []
+            try:
+                return changed + super().step()
+            except BaseException:  # from a signal handler of the caller's own
+                self.failure = RankLostError("A step was cut short. Load the model again.")
+                raise
 
     def _fail(self, error: Exception) -> list[Job]:
         if isinstance(cause := self.world.explain(error), RankError):

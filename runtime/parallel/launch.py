@@ -11,7 +11,7 @@ import torch
 
 from quantkit.errors import QuantkitError
 
-_STORE = "QUANTKIT_RANKS_STORE"
+_STORE, _PARENT = "QUANTKIT_RANKS_STORE", "QUANTKIT_RANKS_PARENT"
 _COUNTS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
@@ -22,6 +22,7 @@ class Place:
     local_rank: int  # among those on this host
     local_size: int
     store: str | None = None  # the file at which the ranks meet, unless torchrun started them
+    parent: int | None = None  # the process of rank 0, if that started this one
 
     @staticmethod
     def given() -> "Place | None":
@@ -31,7 +32,8 @@ class Place:
         if not (meeting and all(map(str.isdecimal, values)) and int(values[1]) > 1):
             return None
         rank, size, local_rank, local_size = map(int, values)
-        return Place(rank, size, local_rank, local_size, os.environ.get(_STORE))
+        parent = int(os.environ[_PARENT]) if _PARENT in os.environ else None
+        return Place(rank, size, local_rank, local_size, os.environ.get(_STORE), parent)
 
     def threads(self, on_host: int) -> int:
         return max(1, on_host // self.local_size)
@@ -57,11 +59,12 @@ class LocalRanks:
 
         # With -P and this path, they import the very code that this process has.
         path = os.pathsep.join(entry or "." for entry in sys.path)
+        shared = {_STORE: str(place.store), _PARENT: str(os.getpid()), "PYTHONPATH": path}
         command = sys.executable, ("-P", *arguments)
         self._processes: list[subprocess.Popen[bytes]] = []
         for rank in range(1, place.size):
             counts = dict(zip(_COUNTS, map(str, (rank, place.size) * 2), strict=True))
-            environment = counts | {_STORE: str(place.store), "PYTHONPATH": path}
+            environment = counts | shared
             handler = SubprocessHandler(*command, environment, None, None, rank, numa_options=None)
             self._processes.append(handler.proc)
 

@@ -30,7 +30,7 @@ class _Rank:
 
     def __init__(self, setup: Setup) -> None:
         self.setup, model = setup, setup.model
-        self.layout = layout = Layout(setup.tp, setup.pp, setup.sp)
+        self.layout = layout = Layout(int(setup.tp), int(setup.pp), bool(setup.sp))
         place = Place.given() or Place(0, layout.size, 0, layout.size)
         for rank in range(layout.size):
             Slices(model.spec, layout, rank, model.scheme)

@@ -22,15 +22,14 @@ from types import TracebackType
 from typing import Any, NoReturn, Self
 
 import torch
-from torch import distributed
 
 from quantkit.errors import QuantkitError
 from quantkit.runtime.parallel.launch import LocalRanks, Place
 from quantkit.runtime.parallel.lifeline import FOREVER, Lifeline
 
+distributed: Any = torch.distributed  # whose classes are not exported to type checkers
 _log = logging.getLogger(__name__)
 _ARRIVAL = timedelta(minutes=30)  # other hosts may be downloading the model
-_CONNECTING = timedelta(seconds=25)
 _UNUSED_TAG = 1
 _worlds = count()  # that this process has joined, since torchrun's store outlives them
 
@@ -72,10 +71,13 @@ class World:
         try:
             if not given:
                 self._local = LocalRanks(place, arguments)
-            self._meet()
+            self._open_store()
             line = self.group("lifeline", range(size))
         except BaseException as error:
             self._clear_up(patience=0)
+            if self._orphaned():
+                self.failure = "Rank 0 is gone."
+                self.exit(1)
             if isinstance(error, RuntimeError):
                 reason = str(error).partition("\n")[0]
                 raise RankError(
@@ -91,14 +93,14 @@ class World:
 
         Only its members call this, and they are numbered in the order of `ranks`.
         """
+        self._await(name, ranks)
         where = distributed.PrefixStore(name, self._store), ranks.index(self.rank), len(ranks)
-        group: Any
         with self._interfaces():
             if device and device.type == "cuda":
-                group = distributed.ProcessGroupNCCL(*where)  # type: ignore[attr-defined]
+                group = distributed.ProcessGroupNCCL(*where, distributed.ProcessGroupNCCL.Options())
                 group.eager_connect_single_device(device)
             else:
-                group = distributed.ProcessGroupGloo(*where, _CONNECTING)  # type: ignore[attr-defined]
+                group = distributed.ProcessGroupGloo(*where, FOREVER)
         group._set_default_timeout(FOREVER)  # the lifeline tells a dead rank from a slow one
         self._groups.append(group)
         return group
@@ -106,6 +108,7 @@ class World:
     @contextmanager
     def default_group(self, device: torch.device) -> Iterator[None]:
         """Make all ranks torch's default group, for the functions of `torch.distributed`."""
+        self._await("default", range(self.size))
         on_gpu = device.type == "cuda"
         with self._interfaces():
             distributed.init_process_group(
@@ -116,7 +119,7 @@ class World:
                 timeout=FOREVER,
                 device_id=device if on_gpu else None,
             )
-        whole: Any = distributed.group.WORLD
+        whole = distributed.group.WORLD
         self._groups += [whole._get_backend(each) for each in {device, torch.device("cpu")}]
         yield
         distributed.destroy_process_group()
@@ -168,22 +171,29 @@ class World:
         if cause and cause is not error:
             raise cause from None
 
-    def _meet(self) -> None:
-        """It polls, since a wait inside torch would see neither Ctrl-C nor a rank's early death."""
-        place, parent = self.place, os.getppid()
-        store: distributed.Store
+    def _open_store(self) -> None:
+        place = self.place
         if place.store:
             store, prefix = distributed.FileStore(place.store, -1), "quantkit"
         else:
             store = next(distributed.rendezvous("env://", timeout=_ARRIVAL))[0]
             prefix = f"quantkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_worlds)}"
         self._store = distributed.PrefixStore(prefix, store)
-        self._store.set(f"here/{self.rank}", "")
+
+    def _orphaned(self) -> bool:
+        """Whether the rank 0 that started this process is gone, perhaps during its imports."""
+        return self.place.parent not in (None, os.getppid())
+
+    def _await(self, name: str, ranks: Sequence[int]) -> None:
+        """It polls, since a wait inside torch would see neither Ctrl-C nor a rank's death."""
+        self._store.set(f"here/{name}/{self.rank}", "")
         deadline = time.monotonic() + _ARRIVAL.total_seconds()
-        while not self._store.check([f"here/{rank}" for rank in range(self.size)]):
-            if self._local and (rank := self._local.ended()):
+        while not self._store.check([f"here/{name}/{rank}" for rank in ranks]):
+            if self.failure:
+                raise RankError(self.failure)
+            if self._local and not self._lifeline and (rank := self._local.ended()):
                 raise RankError(f"Rank {rank} ended as it started. Its output is above, if any.")
-            if time.monotonic() > deadline or (self.rank and os.getppid() != parent):
+            if time.monotonic() > deadline or self._orphaned():
                 raise RankError("Not all ranks arrived. Run the same command on every host.")
             time.sleep(0.02)
 
@@ -191,15 +201,16 @@ class World:
     def _interfaces(self) -> Iterator[None]:
         """Left alone, gloo and NCCL listen on the host's outward address."""
         names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if _one_host(self.place) else ()
-        before = {name: os.environ.pop(name, None) for name in names}
+        before = {name: os.environ.get(name) for name in names}
         loopback = "lo0" if "lo0" in dict(socket.if_nameindex()).values() else "lo"
-        os.environ.update(dict.fromkeys(names, loopback))
+        for name, chosen in before.items():  # under torchrun, the user knows better
+            os.environ[name] = chosen if chosen and not self.place.store else loopback
         try:
             yield
         finally:
-            for name, value in before.items():
+            for name, chosen in before.items():
                 del os.environ[name]
-                os.environ.update({} if value is None else {name: value})
+                os.environ.update({} if chosen is None else {name: chosen})
 
     def _ended(self, cause: str) -> None:
         if self._left or self.failure:
