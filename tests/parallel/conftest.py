@@ -1,0 +1,1 @@
+from export.conftest import quantized  # noqa: F401
