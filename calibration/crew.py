@@ -212,7 +212,7 @@ def open_crew(
         )
     place = Place.given() or Place(0, size, 0, size)
     chosen, logger = place.device(chosen), logging.getLogger("quantkit")
-    threads, level = threads or place.threads(default_threads()), logger.level
+    threads, level = place.threads(threads or default_threads()), logger.level
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
     try:

@@ -178,7 +178,7 @@ def _run(
     elif crew.size > 1:
         _log.info(f"The recipe {request.recipe.name} has no samples to share: rank 0 works alone.")
     workspace = Workspace(request.out)
-    workspace.check()
+    workspace.check(base.source.folder, data if data is None else Path(data))
     given = _read_data(request, data, column, seed)
     if serving_device(device).type == "cpu":
         choose_build()  # the verdict will need the kernels

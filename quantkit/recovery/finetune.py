@@ -66,7 +66,7 @@ def finetune(
     if learning_rate is not None and not 0 < learning_rate < math.inf:
         raise QuantkitError(f"--learning-rate is {learning_rate}. Give one above 0, such as 1e-3.")
     workspace = Workspace(Path(out).expanduser())
-    workspace.check()
+    workspace.check(name, base, data)
     model = Model(name, revision, seq_len)
     if seq_len > model.spec.context:
         _log.info(f"Examples are cut to {model.spec.context} tokens, the model's context.")
