@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
@@ -123,7 +123,8 @@ def save_heads(
     source = target.source
     stored = {name: each.detach().to("cpu", torch.bfloat16) for name, each in tensors.items()}
     stored = {name: each.contiguous() for name, each in stored.items()}
-    save_file(stored | {_TOKENS: tokens.to("cpu", torch.int32)}, folder / WEIGHTS)
+    # `save_file` would leave it readable by its owner alone.
+    (folder / WEIGHTS).write_bytes(save(stored | {_TOKENS: tokens.to("cpu", torch.int32)}))
     name = source.name if source.revision else source.folder.resolve().name
     model = {"name": name, "revision": source.revision, **_identity(target)}
     config = {"format_version": FORMAT_VERSION, **asdict(shape), "model": model}

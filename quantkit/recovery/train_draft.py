@@ -166,7 +166,7 @@ def train_draft(
         raise QuantkitError("--column names a column of the data. Give --data too.")
     choose_device(device)
     model, workspace = Model(name, revision), Workspace(Path(out).expanduser())
-    workspace.check()
+    workspace.check(model.source.folder, data)
     tokenizer, shape = Tokenizer(model.source.folder), _shape(method, model.spec)
     threads = threads or default_threads()
     run = _Run(model, tokenizer, shape, workspace, steps, seed, device, threads, progress)

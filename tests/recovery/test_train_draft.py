@@ -67,6 +67,7 @@ def test_training_raises_the_acceptance_that_it_reports(tiny, run, method):
     assert result.acceptance_rate > brief.acceptance_rate + 0.03
     assert result.training_tokens > 1.5 * brief.training_tokens
     assert {path.name for path in result.out.iterdir()} == {"draft.json", "draft.safetensors"}
+    assert len({path.stat().st_mode for path in result.out.iterdir()}) == 1
 
     heads, texts = open_heads(result.out, Model(tiny())), greedy_texts(tiny(), 12)
     backends = [open_backend(model) for model in heads.models]
