@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from quantkit.formats.weight import Scheme
+from quantkit.kernels.served import head_needs_floats
 from quantkit.models.model import Model
 from quantkit.models.spec import Attention, Projection
 from quantkit.models.weights import int8_scheme
@@ -48,7 +49,8 @@ def estimate_rank(model: Model, layout: Layout, rank: int) -> RankCost:
     )
     if slices.has_head:
         head = slices.head.projection
-        rounded = int8_scheme(head.inputs) if model.quantization.targets else None
+        floats = head_needs_floats(spec) or not model.quantization.targets
+        rounded = None if floats else int8_scheme(head.inputs)
         weights += _bytes(head, scheme_of(head) or rounded, float_bytes)
     if slices.embedding:
         tables = slices.embedding.tables[spec.tied :]  # a tied one is read from the head

@@ -65,9 +65,8 @@ class PipelineScheduler(Scheduler[T]):
 
     def _fill(self, plan: StepPlan[T]) -> None:
         running, waiting = self.running, self.waiting
-        decodes = -(-min(len(self.tracks), self.max_running) // self._stages)
         spare = min(self.budget - len(running), self._prompt_tokens)
-        admitting, i = True, 0
+        admitting, decodes, i = True, 0, 0
         while True:
             if admitting and waiting and (i == len(running) or waiting[0].rank < running[i].rank):
                 admitting = spare > 0 and self._admit(waiting[0], i, plan)
@@ -77,7 +76,7 @@ class PipelineScheduler(Scheduler[T]):
             track, i = running[i], i + 1
             start = self._scheduled.get(track, track.computed)
             gap = len(track.tokens) - start
-            if not gap or (gap == 1 and not decodes):
+            if not gap or (gap == 1 and decodes * self._stages >= len(running)):
                 continue
             stop = start + min(gap, 1 + spare)
             if stop > len(track.blocks) * BLOCK_TOKENS and not self._grow(track, stop, plan):
@@ -87,7 +86,7 @@ class PipelineScheduler(Scheduler[T]):
             plan.tracks.append(track)
             self._scheduled[track] = stop
             spare -= stop - start - 1
-            decodes -= gap == 1
+            decodes += gap == 1
 
     def _admit(self, track: T, place: int, plan: StepPlan[T]) -> bool:
         if not (track.slots and self._in_flight):

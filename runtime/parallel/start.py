@@ -1,6 +1,7 @@
 """From the user's options to a rank at work, whether torchrun or rank 0 started it."""
 
 import json
+import logging
 import os
 import zlib
 from dataclasses import asdict
@@ -11,7 +12,7 @@ import torch
 from quantkit import __version__
 from quantkit.errors import QuantkitError
 from quantkit.kernels.cpu.threads import default_threads
-from quantkit.kernels.select import choose_kv_type, serving_device
+from quantkit.kernels.select import choose_build, choose_kv_type, serving_device
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.parallel.engine import LeaderEngine, PipelineEngine
 from quantkit.runtime.parallel.follower import obey, outlast_signals
@@ -23,6 +24,8 @@ from quantkit.runtime.parallel.stage import Stage
 from quantkit.runtime.parallel.world import RankError, World
 from quantkit.runtime.speculation.loading import Loader
 from quantkit.runtime.startup import Setup
+
+_log = logging.getLogger(__name__)
 
 
 class _Rank:
@@ -40,7 +43,11 @@ class _Rank:
         self.kv_cache = choose_kv_type(model, setup.kv_cache)
         matrices = [name for name, shape in model.shapes() if len(shape) == 2]
         sample = [model.tensor(name)[0].float().tolist() for name in matrices[-4:]]
+        ups = (model.linear(site.adapter[1]) for site in model.spec.sites if site.adapter)
+        sample += [up.weight[[0, -1]].tolist() for up in ups if isinstance(up.weight, torch.Tensor)]
+        build = choose_build() if self.device.type == "cpu" else "triton"
         self._terms = {
+            "their kernels": build if build in ("reference", "triton") else "C++",  # rows' padding
             "quantkit's version": __version__,
             "--tp, --pp or --sp": layout,
             "--device": self.device.type,
@@ -86,8 +93,19 @@ class _Rank:
         return ["-m", "quantkit.runtime.parallel", plain]
 
 
+def _checked(setup: Setup) -> _Rank:
+    """Under torchrun, a rank that finds a mistake still joins, to end those that wait for it."""
+    try:
+        return _Rank(setup)
+    except QuantkitError as error:
+        if place := Place.given():
+            _log.error("%s", error)  # at once, as the others may never come
+            World(place.size).leave(error)
+        raise
+
+
 def lead(setup: Setup, loader: Loader | None) -> Engine:
-    rank = _Rank(setup)
+    rank = _checked(setup)
     world = World(rank.layout.size, rank.arguments())
     try:
         leader = Leader(world, *rank.connect(world), setup.model.spec.vocabulary)
@@ -108,7 +126,7 @@ def lead(setup: Setup, loader: Loader | None) -> Engine:
 
 
 def follow(setup: Setup) -> NoReturn:
-    rank = _Rank(setup)
+    rank = _checked(setup)
     torch.set_num_threads(rank.threads)
     world = World(rank.layout.size)
     world.on_end = lambda: world.exit(0)

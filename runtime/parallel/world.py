@@ -6,6 +6,7 @@ Nothing here or in its users calls torch's `*_object` collectives, which unpickl
 
 import ipaddress
 import logging
+import math
 import os
 import shutil
 import socket
@@ -30,6 +31,7 @@ from quantkit.runtime.parallel.lifeline import FOREVER, Lifeline
 distributed: Any = torch.distributed  # whose classes are not exported to type checkers
 _log = logging.getLogger(__name__)
 _ARRIVAL = timedelta(minutes=30)  # other hosts may be downloading the model
+_QUIET_SECONDS = 10
 _UNUSED_TAG = 1
 _worlds = count()  # that this process has joined, since torchrun's store outlives them
 
@@ -188,6 +190,7 @@ class World:
         """It polls, since a wait inside torch would see neither Ctrl-C nor a rank's death."""
         self._store.set(f"here/{name}/{self.rank}", "")
         deadline = time.monotonic() + _ARRIVAL.total_seconds()
+        note_at = math.inf if self.place.store else time.monotonic() + _QUIET_SECONDS
         while not self._store.check([f"here/{name}/{rank}" for rank in ranks]):
             if self.failure:
                 raise RankError(self.failure)
@@ -195,6 +198,9 @@ class World:
                 raise RankError(f"Rank {rank} ended as it started. Its output is above, if any.")
             if time.monotonic() > deadline or self._orphaned():
                 raise RankError("Not all ranks arrived. Run the same command on every host.")
+            if time.monotonic() > note_at:
+                note_at = math.inf
+                _log.info("Rank %d is waiting for the other ranks.", self.rank)
             time.sleep(0.02)
 
     @contextmanager

@@ -86,6 +86,15 @@ def test_sequences_that_arrive_together_spread_evenly_over_the_stages(stages):
     assert rig.in_flight == [[1] * (6 // stages)] * stages
 
 
+def test_sequences_that_wait_for_room_do_not_count_towards_a_step():
+    rig = Pipeline(4, 2, max_running=16)
+    for token in range(16):
+        rig.add([token] * 2, 14)
+    for _ in range(8):
+        rig.step()
+    assert rig.in_flight == [[1, 1], [1, 1]]
+
+
 def test_the_chunks_of_one_prompt_follow_each_other_through_the_stages():
     rig = Pipeline(40, 3)
     rig.add(list(range(100)))

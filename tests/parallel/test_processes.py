@@ -105,10 +105,12 @@ def test_a_pipeline_overlaps_its_steps_and_outlives_interruptions(tiny, monkeypa
     folder = tiny("gpt2")
     expected = LLM(folder, threads=1).generate(PROMPTS, GREEDY)
     handlers = [signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)]
+    earlier = psutil.Process().net_connections()
     with LLM(folder, threads=1, pp=2) as llm:
         assert handlers == [*map(signal.getsignal, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))]
         for process in psutil.Process(), *followers():
-            assert {each.laddr.ip for each in process.net_connections()} <= {"127.0.0.1"}
+            opened = {*process.net_connections()} - {*earlier}
+            assert {each.laddr.ip for each in opened} == {"127.0.0.1"}
         leader, in_flight = engine_of(llm).worker.backend, []
         forward = leader.forward
 

@@ -16,7 +16,7 @@ from quantkit import LLM, SamplingParams
 
 SHORT = {"prompt": "Hello", "max_tokens": 12, "temperature": 0}
 LONG = SHORT | {"max_tokens": 500, "ignore_eos": True, "n": 16}
-# Loaded by every Python process of a test. It ends any that loads an object from a pickle.
+# Loaded by every Python process of a test. It ends any that sends or loads a pickled object.
 NO_PICKLES = """
 import os, sys
 
@@ -25,6 +25,10 @@ def refuse(event, arguments):
         os._exit(99)
 
 sys.addaudithook(refuse)
+
+from torch.distributed import distributed_c10d
+
+distributed_c10d._object_to_tensor = lambda *arguments: os._exit(99)
 """
 
 
@@ -67,7 +71,9 @@ class Service:
         return (self._folder / "log").read_text()
 
     def ready(self):
+        deadline = time.monotonic() + 300
         while True:
+            assert time.monotonic() < deadline, self.log
             assert all(each.poll() is None for each in self.launchers), self.log
             with suppress(httpx.TransportError):
                 self.http.get("/health").raise_for_status()
@@ -134,6 +140,13 @@ def test_nodes_that_were_given_different_options_say_so(service, tiny):
     service.launch(tiny(), ["--tp", 2], node=1)
     assert all(each.wait(120) for each in service.launchers)
     assert "differ in --tp, --pp or --sp" in service.log
+
+
+def test_a_mistake_on_one_node_ends_the_other(service, tiny):
+    service.launch(tiny(), ["--pp", 2], node=0)
+    service.launch("/no/such/model", ["--pp", 2], node=1)
+    assert all(each.wait(120) for each in service.launchers)
+    assert "Rank 1 has stopped: There is no folder" in service.log
 
 
 def test_a_signal_to_every_rank_lets_requests_finish(service, tiny, pool):
