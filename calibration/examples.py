@@ -55,10 +55,10 @@ def _chat_examples(tokenizer: Tokenizer, chat: Conversation) -> list[Example]:
         if chat[turn]["role"] != "assistant":
             continue
         ids, start = _reply(tokenizer, chat[: turn + 1])
-        tokens, earlier = tuple(ids), ()
+        tokens, targets = tuple(ids), tuple(range(start, len(ids)))
         if examples and tokens[: len(examples[-1].tokens)] == examples[-1].tokens:
-            earlier = examples.pop().targets
-        examples.append(Example(tokens, (*earlier, *range(start, len(ids)))))
+            targets = examples.pop().targets + targets
+        examples.append(Example(tokens, targets))
     return examples
 
 

@@ -81,7 +81,7 @@ class _PruneJob(SublayerJob):
 def _narrow(mlp: Sublayer, linears: dict[str, Linear], channels: Tensor) -> None:
     def rows(tensor: Tensor) -> Tensor:
         """gate and up may be the two halves of one tensor."""
-        return tensor.unflatten(0, (-1, mlp.linear_out.inputs))[:, channels].flatten(0, 1)
+        return torch.unflatten(tensor, 0, (-1, mlp.linear_out.inputs))[:, channels].flatten(0, 1)
 
     for name in (projection.name for projection in mlp.linear_in.projections):
         bias = linears[name].bias
@@ -102,7 +102,8 @@ def prune(model: Model, cut: Cut, sweep: Sweep) -> Pruned:
         return _PruneJob(model, cut, dropped, index, sweep.device).run(walk)
 
     layers = sweep.run("Pruning", model, cut.step.detail, job, "pruned")
-    modules = {part.name for sub in model.spec.sublayers for part in (*sub.norms, *sub.projections)}
+    modules = {norm.name for sub in model.spec.sublayers for norm in sub.norms}
+    modules |= {part.name for sub in model.spec.sublayers for part in sub.projections}
     inside = {model.stored_name(n) for n, _ in model.shapes() if n.rpartition(".")[0] in modules}
     layers.complete(model, inside, cut.config(model.source.config, dropped))
     # An adapter fits only the choice of channels that it was trained on.

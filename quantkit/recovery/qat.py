@@ -99,8 +99,9 @@ def _write(model: Model, learnt: dict[str, Tensor], given: Model, job: Job) -> P
 
 
 def _describe(job: Job, base: Model, verdict: Verdict, record: dict[str, Any]) -> None:
-    folder, side = job.workspace.staged, dict(Lineage.read(job.model.source.folder).side)
-    side = {"format_version": FORMAT_VERSION, "source": source_record(base)} | side
+    folder = job.workspace.staged
+    side: dict[str, Any] = {"format_version": FORMAT_VERSION, "source": source_record(base)}
+    side |= Lineage.read(job.model.source.folder).side
     side["training"] = [*side.get("training", ()), record]
     write_json(folder / SIDE_FILE, side)
     write_card(

@@ -81,7 +81,7 @@ class Adapters(Student):
 
     def save(self, folder: Path, learnt: Mapping[str, Tensor], record: dict[str, Any]) -> None:
         """For the checkpoint as it is, channel scales included, which is how peft will load it."""
-        modules = {}
+        modules: dict[str, Lora] = {}
         for site in self.spec.sites:
             down, up = (learnt[part.name] for part in site.adapter or ())
             ups = up.split([projection.outputs for projection in site.projections])

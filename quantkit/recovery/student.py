@@ -18,6 +18,7 @@ from quantkit.recovery.loop import run_checkpointed
 from quantkit.runtime.parallel.stages import divide_stages
 
 _BLOCK_WEIGHTS = 1 << 21  # in float32 at a time, on a CPU
+_HELD_BYTES = 2_000_000  # a smaller tensor takes longer to map than to multiply
 _LOGITS = 1 << 23  # in memory at a time
 _KEPT_BYTES = 10**9  # of weights and activations. Beyond it, these are computed again going back
 Criterion = Callable[[Tensor, slice], Tensor]
@@ -76,13 +77,21 @@ class Student(ReferenceOps):
         super().__init__(model.load(*tables, device=device), device=device)
         self.model, self.spec, self.crew = model, model.spec, crew
         self._stage = divide_stages(model.spec, crew.size)[crew.rank]
-        self.stored = cache(lambda name: model.tensor(name).to(device))
+        self._held: dict[str, Tensor] = {}
         self._input_scale = cache(model.input_scale)
         self._kv_scales = cache(model.kv_scales)
 
     @property
     def sublayers(self) -> list[Sublayer]:
         return [self.spec.sublayers[index] for index in self._stage]
+
+    def stored(self, name: str) -> Tensor:
+        """On a CPU a large tensor is mapped anew each time, so that its pages can leave memory."""
+        if (tensor := self._held.get(name)) is None:
+            tensor = self.model.tensor(name).to(self.device)
+            if not tensor.is_cpu or tensor.nbytes <= _HELD_BYTES:
+                self._held[name] = tensor
+        return tensor
 
     def parameter(self, name: str) -> Tensor:
         return self.stored(name).float()
@@ -93,7 +102,8 @@ class Student(ReferenceOps):
             scale = self._input_scale(projection) if scheme.activations == "static" else None
             x = round_to_8_bits(x.float(), scheme.kind, scale)
         unpack = partial(self.unpack, projection)
-        y: Tensor = _PackedProduct.apply(x, self.scale_powers(projection), unpack)
+        powers = self.scale_powers(projection)
+        y: Tensor = _PackedProduct.apply(x, powers, unpack)  # type: ignore[no-untyped-call]
         return y + self.parameter(f"{projection.name}.bias") if projection.bias else y
 
     def attend(
@@ -118,7 +128,8 @@ class Student(ReferenceOps):
 
     def head_loss(self, hidden: Tensor, criterion: Criterion) -> Tensor:
         """Each slice of logits gives its gradient at once, so that only one is ever in memory."""
-        total, gradients = hidden.new_zeros(()), []
+        total = hidden.new_zeros(())
+        gradients: list[Tensor] = []
         size = max(64, _LOGITS // self.spec.vocabulary)
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
