@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
@@ -125,7 +125,8 @@ def write_adapter(
         for name, lora in modules.items()
         for side, weight in (("A", lora.down), ("B", lora.up))
     }
-    save_file(tensors, folder / WEIGHTS, {"format": "pt"})
+    # `save_file` would leave it readable by its owner alone.
+    (folder / WEIGHTS).write_bytes(save(tensors, {"format": "pt"}))
     [rank] = {len(lora.down) for lora in modules.values()}
     config = {
         "peft_type": "LORA",
