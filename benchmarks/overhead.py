@@ -83,9 +83,7 @@ def drive(server: Server, recorder: Recorder, port: int, vocabulary: int, rounds
         http = next(thread for thread in threading.enumerate() if thread.name == "http")
         recorder.http_clock = time.pthread_getcpuclockid(http.ident or 0)
         found: dict[str, list[tuple[float, float, float]]] = {name: [] for name in LOADS}
-        with multiprocessing.get_context("spawn").Pool(
-            1
-        ) as elsewhere:  # with its own GIL
+        with multiprocessing.get_context("spawn").Pool(1) as elsewhere:  # with its own GIL
             for _ in range(rounds):
                 for name, case in LOADS.items():
                     elsewhere.apply(client.rate, (case,))
