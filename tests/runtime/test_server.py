@@ -111,16 +111,16 @@ def served(tiny):
 @pytest.fixture
 def say(served, monkeypatch):
     """say(text) makes the model answer the prompt "Hi" with that text, a byte at a time."""
-    pick = Sampler.pick
+    ask = Sampler.ask
 
     def script(text):
         ids = served.engine.tokenizer.encode(text + "<|im_end|>")
 
-        def forced(sampler, row, position):
-            row[ids[position - 1]] = 1000
-            return pick(sampler, row, position)
+        def forced(sampler, position):
+            asked = ask(sampler, position)
+            return asked and asked._replace(bias=([ids[position - 1]], 1000))
 
-        monkeypatch.setattr(Sampler, "pick", forced)
+        monkeypatch.setattr(Sampler, "ask", forced)
 
     return script
 
