@@ -64,6 +64,11 @@ class StepPlan(Generic[T]):
     chunks: list[Chunk] = field(default_factory=list)
     tracks: list[T] = field(default_factory=list)  # one for each chunk
 
+    def add(self, track: T, start: int, stop: int) -> None:
+        outputs = max(0, stop - max(start, track.wanted))
+        self.chunks.append(Chunk(track.tokens[start:stop], start, track.blocks, outputs))
+        self.tracks.append(track)
+
 
 @dataclass(slots=True)
 class Counts:
@@ -128,9 +133,7 @@ class Scheduler(Generic[T]):
             stop = min(len(track.tokens), start + 1 + spare)
             if stop > len(track.blocks) * BLOCK_TOKENS and not self._grow(track, stop, plan):
                 break
-            outputs = max(0, stop - max(start, track.wanted))
-            plan.chunks.append(Chunk(track.tokens[start:stop], start, track.blocks, outputs))
-            plan.tracks.append(track)
+            plan.add(track, start, stop)
             spare -= stop - start - 1
             empty += -stop % BLOCK_TOKENS
             i += 1

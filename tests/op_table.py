@@ -27,6 +27,14 @@ from quantkit.models.weights import Linear, Weights
 
 VOCABULARY, CONTEXT, BLOCKS = 150, 700, 64
 KV_SCALES = [(0.02, 0.03), (0.004, 0.005)]  # the second layer's are small enough to saturate
+OUT_OF_RANGE = [
+    Chunk([VOCABULARY], 0, [0]),
+    Chunk([-1], 0, [0]),
+    Chunk([0], 16, [0]),
+    Chunk([0], 0, [BLOCKS]),
+    Chunk([0], 0, [-1]),
+    Chunk([0], CONTEXT, range(BLOCKS)),
+]
 
 
 class Source(Weights):

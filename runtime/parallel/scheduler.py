@@ -7,7 +7,7 @@ Swaps take effect ahead of that order, so they and all preemptions wait for an e
 from collections.abc import Sequence
 from contextlib import suppress
 
-from quantkit.models.ops import BLOCK_TOKENS, Chunk
+from quantkit.models.ops import BLOCK_TOKENS
 from quantkit.runtime.blocks import BlockPool
 from quantkit.runtime.scheduler import Scheduler, StepPlan, T, blocks_for
 
@@ -81,9 +81,7 @@ class PipelineScheduler(Scheduler[T]):
             stop = start + min(gap, 1 + spare)
             if stop > len(track.blocks) * BLOCK_TOKENS and not self._grow(track, stop, plan):
                 return
-            outputs = max(0, stop - max(start, track.wanted))
-            plan.chunks.append(Chunk(track.tokens[start:stop], start, track.blocks, outputs))
-            plan.tracks.append(track)
+            plan.add(track, start, stop)
             self._scheduled[track] = stop
             spare -= stop - start - 1
             decodes += gap == 1

@@ -6,9 +6,8 @@ from gpu_table import AMPERE, HERE, Compiled, check_on_gpu
 from op_table import (
     BLOCKS,
     CASES,
-    CONTEXT,
     FORMS,
-    VOCABULARY,
+    OUT_OF_RANGE,
     Case,
     Source,
     add_linears,
@@ -139,17 +138,7 @@ def test_padding_rows_write_to_no_block():
     assert (compiled.cache.pool != 0xFF).any(1).nonzero().flatten().tolist() == [9]
 
 
-@pytest.mark.parametrize(
-    "chunk",
-    [
-        Chunk([VOCABULARY], 0, [0]),
-        Chunk([-1], 0, [0]),
-        Chunk([0], 16, [0]),
-        Chunk([0], 0, [BLOCKS]),
-        Chunk([0], 0, [-1]),
-        Chunk([0], CONTEXT, range(BLOCKS)),
-    ],
-)
+@pytest.mark.parametrize("chunk", OUT_OF_RANGE)
 def test_a_chunk_out_of_range_is_refused(chunk):
     with pytest.raises(ValueError, match="out of range"):
         Compiled(make_case("lookup_affine_and_add-f32-3"))(torch.zeros(1, 3), [chunk])

@@ -3,10 +3,8 @@ from functools import partial
 import pytest
 import torch
 from op_table import (
-    BLOCKS,
     CASES,
-    CONTEXT,
-    VOCABULARY,
+    OUT_OF_RANGE,
     check_case,
     compile_for_cpu,
     make_case,
@@ -14,7 +12,6 @@ from op_table import (
 )
 
 from quantkit.kernels.cpu import library
-from quantkit.models.ops import Chunk
 
 
 def test_the_kernels_were_built():
@@ -28,16 +25,7 @@ def test_op_matches_the_reference(build, name):
     check_case(name, lambda case: partial(run_program, compile_for_cpu(case, kernels)))
 
 
-@pytest.mark.parametrize(
-    "chunk",
-    [
-        Chunk([VOCABULARY], 0, [0]),
-        Chunk([-1], 0, [0]),
-        Chunk([0], 16, [0]),
-        Chunk([0], 0, [BLOCKS]),
-        Chunk([0], CONTEXT, range(BLOCKS)),
-    ],
-)
+@pytest.mark.parametrize("chunk", OUT_OF_RANGE)
 def test_a_chunk_out_of_range_is_refused(chunk):
     case = make_case("lookup_affine_and_add-f32-3")
     program = compile_for_cpu(case, library.load("portable"))

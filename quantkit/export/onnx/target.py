@@ -39,18 +39,14 @@ _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
 class _Weights(ServedWeights):
     """What quantkit serves, but a permuted layer keeps its codes: its inputs are gathered."""
 
-    def __init__(self, model: Model) -> None:
-        super().__init__(model)
-        self._stored = model
-
     def scheme(self, projection: Projection) -> Scheme | None:
-        coding = self._stored.coding(projection)
+        coding = self._model.coding(projection)
         return coding.scheme if coding else super().scheme(projection)
 
     def linear(self, projection: Projection) -> Linear:
-        if not self._stored.permuted(projection):
+        if not self._model.permuted(projection):
             return super().linear(projection)
-        layer = self._stored.coded(projection)
+        layer = self._model.coded(projection)
         assert isinstance(layer.weight, QuantizedWeight)
         return Linear(replace(layer.weight, order=None), layer.bias)
 
