@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/cpu/*.cpp kernels/cpu/*.h)
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint test-wheel extras clean
 
 demo: .venv/.installed
 	rm -rf out/demo
@@ -13,22 +13,31 @@ demo: .venv/.installed
 test: lint
 	$(BIN)/pytest
 
-lint: .venv/.test-tools
+lint: extras
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
+test-wheel: | $(BIN)/pip
+	$(BIN)/python .ci/check_wheel.py
+
+extras: .venv/.test-tools
+
 clean:
 	rm -rf .venv out
 
-$(BIN)/python:
+# Not bin/python, which a Python with no ensurepip leaves behind when it fails.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+	"quantkit needs Python 3.11 or later. Name one, as in: make demo PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 
-.venv/.installed: $(BUILD_INPUTS) | $(BIN)/python
+.venv/.installed: $(BUILD_INPUTS) | $(BIN)/pip
+	@echo "Installing into .venv and compiling the kernels. The first time takes a few minutes."
 	$(PIP) --editable .
 	touch $@
 
-.venv/.test-tools: $(BUILD_INPUTS) | $(BIN)/python
+.venv/.test-tools: $(BUILD_INPUTS) | $(BIN)/pip
 	$(PIP) --editable ".[test]"
 	touch $@ .venv/.installed
