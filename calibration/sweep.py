@@ -14,10 +14,11 @@ from quantkit.calibration.crew import Crew
 from quantkit.calibration.shared_walk import Rows, open_walk
 from quantkit.calibration.statistics import Detail
 from quantkit.calibration.walk import Walk
+from quantkit.formats.files import sync
 from quantkit.formats.source import INDEX
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.workspace import Workspace
-from quantkit.formats.writer import copy_side_files, sync, write_shard
+from quantkit.formats.writer import copy_companions, write_shard
 from quantkit.models.model import Model
 from quantkit.progress import Progress
 
@@ -57,7 +58,7 @@ class Layers:
         write_shard(rest, source.files, [n for n in source.files.entries if n not in replaced])
         entries = TensorFiles([rest, *self.weight_files]).entries
         index = {"weight_map": {name: entry.file.name for name, entry in entries.items()}}
-        copy_side_files(source.source.folder, self.folder, {INDEX: index, "config.json": config})
+        copy_companions(source.source.folder, self.folder, {INDEX: index, "config.json": config})
 
 
 @dataclass(frozen=True)

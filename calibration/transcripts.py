@@ -14,8 +14,8 @@ from torch import Tensor
 from quantkit.calibration.scripts import Script, chat_frame
 from quantkit.calibration.self_written import kv_budget
 from quantkit.errors import QuantkitError
+from quantkit.formats.files import write_whole
 from quantkit.formats.tensors import TensorFiles
-from quantkit.formats.writer import sync
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, Backend
 from quantkit.models.ops import Chunk
 from quantkit.models.spec import ModelSpec
@@ -47,10 +47,7 @@ def save_transcripts(path: Path, transcripts: Sequence[Transcript]) -> None:
     names = [field.name for field in fields(Transcript)]
     tensors = {name: torch.cat([getattr(each, name) for each in transcripts]) for name in names}
     lengths = torch.tensor([len(each.tokens) for each in transcripts])
-    draft = path.with_name(path.name + ".draft")
-    draft.write_bytes(save(tensors | {"lengths": lengths}))
-    sync(draft)
-    draft.replace(path)
+    write_whole(path, save(tensors | {"lengths": lengths}))
 
 
 def read_transcripts(path: Path) -> list[Transcript]:

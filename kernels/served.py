@@ -23,7 +23,7 @@ class ServedWeights:
     def __init__(self, model: Model) -> None:
         self._model, head = model, model.spec.head.projection
         self.tensor, self.input_scale = model.tensor, model.input_scale
-        layers = [each for site in model.spec.sites for each in site.projections]
+        layers = model.spec.site_projections
         self._rounded = {each for each in layers if model.permuted(each)}
         share = model.spec.share
         quantized = share.quantized if share else self._rounded or any(map(model.scheme, layers))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from quantkit.errors import QuantkitError
 
 if TYPE_CHECKING:
-    from quantkit.evaluation.comparison import Evaluation, evaluate
+    from quantkit.evaluation.run import Evaluation, evaluate
     from quantkit.pipeline.run import QuantizeResult, quantize
     from quantkit.recipe import Recipe
     from quantkit.runtime.llm import LLM
@@ -31,8 +31,8 @@ __all__ = [
 
 # Imported on first use, so that `quantkit --help` does not wait for torch.
 _HOMES: dict[str, str] = {
-    "Evaluation": "quantkit.evaluation.comparison",
-    "evaluate": "quantkit.evaluation.comparison",
+    "Evaluation": "quantkit.evaluation.run",
+    "evaluate": "quantkit.evaluation.run",
     "LLM": "quantkit.runtime.llm",
     "Completion": "quantkit.runtime.params",
     "SamplingParams": "quantkit.runtime.params",

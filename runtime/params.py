@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from quantkit.errors import QuantkitError
-from quantkit.formats.source import read_json
+from quantkit.formats.files import read_json
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
@@ -93,7 +93,7 @@ class SamplingParams:
 def read_defaults(folder: Path) -> SamplingParams:
     """What the model's generation config says."""
     path = folder / "generation_config.json"
-    config = read_json(path) if path.exists() else {}
+    config = read_json(path, optional=True)
     settings = {name: config.get(key) for name, key in _FROM_CONFIG.items()}
     if config.get("do_sample") is False:
         settings["temperature"] = 0.0

@@ -15,8 +15,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from gpu_parts.bench import INT4, Bench
 from quantkit import LLM, SamplingParams
 from quantkit.formats import compressed
+from quantkit.formats.files import write_json
 from quantkit.formats.source import INDEX
-from quantkit.formats.writer import write_json
 from quantkit.kernels.reference import ReferenceOps
 from quantkit.models.forward import embed, run_head, run_sublayers
 from quantkit.models.model import Model

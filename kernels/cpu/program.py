@@ -143,7 +143,7 @@ class Program:
                 "inputs": table.rows,
             }
         # It stays mapped from its file, so rows that are never used take no memory.
-        rows = self._weights.tensor(f"{table.name}.weight")
+        rows = self._weights.tensor(table.tensor_name)
         rows = rows if rows.dtype in FLOAT_TYPES else rows.float()
         return {"type": FLOAT_TYPES[rows.dtype], "weights": self._keep(rows)}
 

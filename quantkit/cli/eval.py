@@ -13,7 +13,7 @@ from quantkit.cli.options import F, backend_options, json_option
 from quantkit.cli.terminal import format_bytes, print_json, show_progress, stdout
 
 if TYPE_CHECKING:
-    from quantkit.evaluation.comparison import Evaluation
+    from quantkit.evaluation.run import Evaluation
 
 DATA_HELP = "Text, JSON, JSONL, CSV, Parquet, a folder, or a Hub data set: NAME[:CONFIG][:SPLIT]."
 
@@ -62,7 +62,7 @@ def _print_table(results: "list[Evaluation]") -> None:
     if first.base:
         perplexity = _cell(first.base_perplexity, first.base_perplexity_stderr, ".3f")
         table.add_row(
-            first.base, format_bytes(first.base_size_bytes or 0), "float", perplexity, "base"
+            first.base, format_bytes(first.base_weight_bytes or 0), "float", perplexity, "base"
         )
     for each in results:
         cells = [_cell(each.perplexity, each.perplexity_stderr, ".3f")]
@@ -72,7 +72,7 @@ def _print_table(results: "list[Evaluation]") -> None:
                 _cell(each.kl_p99, each.kl_p99_stderr, ".4f"),
                 _cell(each.top1, each.top1_stderr, ".1%"),
             ]
-        table.add_row(each.model, format_bytes(each.size_bytes), each.kv_cache, *cells)
+        table.add_row(each.model, format_bytes(each.weight_bytes), each.kv_cache, *cells)
     # At its natural width: a terminal may wrap a line, but rich would cut the figures short.
     table.width = stdout.measure(table, options=stdout.options.update_width(1000)).maximum
     stdout.print(table, crop=False)
@@ -100,10 +100,10 @@ def command(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
 
     Each MODEL is scored as it would be served, on the same windows, for one table.
     """
-    from quantkit.evaluation.comparison import compare
+    from quantkit.evaluation.run import evaluate_all
 
     with show_progress() as progress:
-        results = compare(models, progress=progress, **options)
+        results = evaluate_all(models, progress=progress, **options)
     if as_json:
         rows = [finite(asdict(result)) for result in results]
         print_json(rows[0] | {"results": rows})

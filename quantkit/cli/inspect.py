@@ -19,7 +19,7 @@ def _describe(model: "Model", config_only: bool) -> dict[str, Any]:
 
     spec, attention = model.spec, model.spec.attentions[0]
     dtype = str(spec.dtype).removeprefix("torch.")
-    layers = [layer for site in spec.sites for layer in site.projections]
+    layers = spec.site_projections
     on_disk = None if config_only else model.files.size
     stated = model.quantization.scheme
     schemes = (stated(layer.name) if config_only else model.describe(layer) for layer in layers)

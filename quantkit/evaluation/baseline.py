@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, FiniteFloat, PositiveInt, ValidationError
 
 from quantkit.errors import QuantkitError
-from quantkit.formats.source import read_json
+from quantkit.formats.files import check_version, read_json, write_whole
 
 FORMAT_VERSION = 1
 
@@ -55,29 +55,22 @@ def read_baseline(path: Path) -> Baseline:
     if not path.exists():
         raise QuantkitError(f"There is no baseline {path}. Record one with --data FILE --update.")
     content = read_json(path)
-    version = content.get("format_version")
-    if isinstance(version, int) and version != FORMAT_VERSION:
-        raise QuantkitError(
-            f"{path} has format_version {version}, and this quantkit reads {FORMAT_VERSION}. "
-            "Upgrade quantkit, or delete the file and record it again with --update."
-        )
+    check_version(path, content, FORMAT_VERSION, "delete the file and record it with --update")
     try:
-        if version == FORMAT_VERSION:
-            return Baseline.model_validate(content)
-        fault = "it has no format_version"
+        return Baseline.model_validate(content)
     except ValidationError as error:
         first = error.errors()[0]
-        fault = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
-    raise QuantkitError(
-        f"{path} is not a sound baseline ({fault}). Check the path. To record a new one there, "
-        "delete the file and use --update."
-    )
+        raise QuantkitError(
+            f"{path} is not a sound baseline ({'.'.join(map(str, first['loc']))}: {first['msg']}). "
+            "Restore it, or delete the file and record it with --update."
+        ) from None
 
 
 def write_baseline(path: Path, baseline: Baseline) -> None:
     content = {"format_version": FORMAT_VERSION, **baseline.model_dump()}
     rows = ",\n".join(f"    {json.dumps(window)}" for window in content.pop("windows"))
     head = "".join(f'  "{key}": {json.dumps(value)},\n' for key, value in content.items())
-    draft = path.with_name(f".{path.name}.partial")
-    draft.write_text(f'{{\n{head}  "windows": [\n{rows}\n  ]\n}}\n', encoding="utf-8")
-    draft.replace(path)
+    try:
+        write_whole(path, f'{{\n{head}  "windows": [\n{rows}\n  ]\n}}\n'.encode())
+    except OSError as error:
+        raise QuantkitError(f"Cannot write {path}: {error.strerror}. Name another file.") from None

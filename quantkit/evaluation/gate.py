@@ -20,7 +20,7 @@ from quantkit.evaluation.baseline import (
     read_baseline,
     write_baseline,
 )
-from quantkit.evaluation.comparison import open_models
+from quantkit.evaluation.run import open_models
 from quantkit.evaluation.scorer import Scorer
 from quantkit.evaluation.windows import Windows, cut_windows
 from quantkit.models.tokenizer import Tokenizer

@@ -24,6 +24,7 @@ from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, Backend
 from quantkit.kernels.select import open_backend
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
+from quantkit.phrases import format_bytes
 from quantkit.progress import Progress
 from quantkit.runtime.scheduler import blocks_for
 
@@ -76,7 +77,7 @@ class Scorer:
         needed = 4 * base.spec.width * sum(window.scored for window in self.windows)
         if needed > shutil.disk_usage(tempfile.gettempdir()).free:
             raise QuantkitError(
-                f"The base model's hidden states need {needed / 1e9:.1f} GB in "
+                f"The base model's hidden states need {format_bytes(needed)} in "
                 f"{tempfile.gettempdir()}. Score fewer --windows, or set TMPDIR to a larger disk."
             )
         with tempfile.TemporaryFile() as file:

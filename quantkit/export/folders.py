@@ -16,9 +16,10 @@ from quantkit.errors import QuantkitError
 from quantkit.export.compare import sample_tokens
 from quantkit.export.target import WRITING, NotRun, Target, Trial, require_memory
 from quantkit.formats import compressed
+from quantkit.formats.coding import HEAD
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.weight import QuantizedWeight
-from quantkit.formats.writer import copy_side_files, write_weights
+from quantkit.formats.writer import copy_companions, write_weights
 from quantkit.models.model import CODES, Model
 from quantkit.models.spec import Projection
 from quantkit.progress import Progress
@@ -69,7 +70,7 @@ class _Folder(Target):
         # Channel scales stay folded in, so an adapter still needs the record of them.
         for side in source.folder.glob("quantkit.*"):
             shutil.copyfile(side, path / side.name)
-        copy_side_files(source.folder, path, {"config.json": self.config})
+        copy_companions(source.folder, path, {"config.json": self.config})
         progress(WRITING, len(pieces) + 1, len(pieces) + 1)
 
     @torch.no_grad()
@@ -113,9 +114,7 @@ class CompressedTensors(_Folder):
             )
         self.refuse_permuted("compressed-tensors")
         head = self.spec.head.projection
-        dense = [
-            "lm_head" if p == head else p.name for p in self.projections if p not in self.schemes
-        ]
+        dense = [HEAD if p == head else p.name for p in self.projections if p not in self.schemes]
         self.config["quantization_config"] = compressed.write_config(
             {p.name: scheme for p, scheme in self.schemes.items()},
             [*dense, *self.foreign],

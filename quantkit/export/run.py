@@ -14,8 +14,8 @@ from quantkit.export.folders import CompressedTensors, Dense
 from quantkit.export.gguf.target import Gguf
 from quantkit.export.onnx.target import Onnx
 from quantkit.export.target import Target
+from quantkit.formats.files import folder_bytes, sync
 from quantkit.formats.workspace import Workspace
-from quantkit.formats.writer import sync
 from quantkit.models.model import Model
 from quantkit.progress import Progress, silent
 
@@ -53,7 +53,7 @@ def _write(target: Target, workspace: Workspace, progress: Progress) -> int:
         try:
             folder = workspace.stage()
             target.write(folder / out.name if target.one_file else folder, progress)
-            size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+            size = folder_bytes(folder)
             if target.one_file:
                 sync(folder / out.name)
                 _check_file(out)
@@ -86,7 +86,7 @@ def export(
     ):
         if value is not None and kind != owner:
             raise QuantkitError(f"--{option} applies only to --format {owner}. Drop it.")
-    workspace = Workspace(Path(out).expanduser())
+    workspace = Workspace(out)
     if _TARGETS[kind].one_file:
         _check_file(workspace.out)
     workspace.check(model)

@@ -9,8 +9,10 @@ from typing import ClassVar
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
+from quantkit.formats.coding import HEAD
 from quantkit.models.model import Model
 from quantkit.models.spec import Projection
+from quantkit.phrases import format_bytes, name_some
 from quantkit.progress import Progress
 from quantkit.runtime.memory import free_memory
 
@@ -33,11 +35,7 @@ class Trial:
 
 def require_memory(runtime: str, needed: int) -> None:
     if needed > (free := free_memory()):
-        raise NotRun(f"{runtime} needs about {needed / 1e9:.1f} GB, and {free / 1e9:.1f} is free")
-
-
-def _some(names: Sequence[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+        raise NotRun(f"{runtime} needs {format_bytes(needed)}, and {format_bytes(free)} is free")
 
 
 class Target(ABC):
@@ -47,11 +45,10 @@ class Target(ABC):
 
     def __init__(self, model: Model) -> None:
         self.model, self.spec = model, model.spec
-        self.projections = [each for site in self.spec.sites for each in site.projections]
-        self.projections.append(self.spec.head.projection)
+        self.projections = (*self.spec.site_projections, self.spec.head.projection)
         self.schemes = {p: coding.scheme for p in self.projections if (coding := model.coding(p))}
         read = {model.stored_name(name) for name, _ in model.shapes()}
-        read.add(model.stored_name("lm_head.weight"))  # some writers store a tied one too
+        read.add(model.stored_name(f"{HEAD}.weight"))  # some writers store a tied one too
         self.foreign = model.foreign_modules(n for n in model.files.entries if n not in read)
         self._notes: dict[str, list[str]] = {}
 
@@ -66,7 +63,7 @@ class Target(ABC):
     @property
     def notes(self) -> list[str]:
         """Each way in which the export differs from the checkpoint."""
-        return [f"{_some(at)}: {text}" if at else text for text, at in self._notes.items()]
+        return [f"{name_some(at, 1)}: {text}" if at else text for text, at in self._notes.items()]
 
     def note(self, text: str, layer: Projection | None = None) -> None:
         self._notes.setdefault(text, []).extend([layer.name] if layer else [])
@@ -88,7 +85,7 @@ class Target(ABC):
     def refuse_permuted(self, name: str) -> None:
         if permuted := [p.name for p in self.projections if self.model.permuted(p)]:
             raise QuantkitError(
-                f"The g_idx of {_some(permuted)} permutes the groups (desc_act), and {name} holds "
-                "only groups of neighbours. Use --format onnx or dense, or run `quantkit quantize` "
-                "on the float model."
+                f"The g_idx of {name_some(permuted, 1)} permutes the groups (desc_act), and {name} "
+                "holds only groups of neighbours. Use --format onnx or dense, or run "
+                "`quantkit quantize` on the float model."
             )

@@ -13,6 +13,7 @@ from quantkit.formats.weight import QuantizedWeight, Scheme
 
 Shape = tuple[int, ...]
 Read = Callable[[str], Tensor]
+HEAD = "lm_head"  # what files and configs call the output layer, in every family
 
 
 def unsupported(what: str) -> QuantkitError:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from quantkit.formats.coding import (
+    HEAD,
     Coding,
     Read,
     Shape,
@@ -135,7 +136,7 @@ def write_config(
     for name, scheme in schemes.items():
         modules.setdefault(scheme, []).append(name)
     # Readers disagree on which group wins when targets overlap, so several groups list full names.
-    every = ["Linear", *({"lm_head"} & schemes.keys())]  # to vLLM, a head is no Linear
+    every = ["Linear", *({HEAD} & schemes.keys())]  # to vLLM, a head is no Linear
     groups = [
         _group_config(scheme, names if len(modules) > 1 else every)
         for scheme, names in modules.items()

@@ -11,9 +11,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.formats.source import read_json
+from quantkit.formats.files import read_json, write_json
 from quantkit.formats.tensors import TensorFiles
-from quantkit.formats.writer import write_json
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"

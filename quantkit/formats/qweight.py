@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.formats.coding import Coding, Read, StoredLayer, unpack_words, unsupported
+from quantkit.formats.coding import HEAD, Coding, Read, StoredLayer, unpack_words, unsupported
 from quantkit.formats.weight import QuantizedWeight, Scheme
 
 METHODS = ("awq", "gptq", "auto-round")
@@ -74,7 +74,7 @@ class Packing:
         return Packing(layout, Scheme(bits, "int", symmetric, size if size > 0 else None))
 
     def scheme(self, module: str) -> Scheme | None:
-        return None if module == "lm_head" else self.stated
+        return None if module == HEAD else self.stated
 
     def coding(self, layer: StoredLayer) -> Coding | None:
         words, outputs, inputs = layer.shape("qweight"), layer.outputs, layer.inputs

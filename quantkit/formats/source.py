@@ -1,7 +1,7 @@
 """Finding a model's files, in a folder or on the Hugging Face Hub."""
 
-import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,13 @@ from huggingface_hub import errors as hub
 from huggingface_hub import snapshot_download
 
 from quantkit.errors import QuantkitError
+from quantkit.formats.files import check_version, read_json, write_json
+from quantkit.phrases import first_line
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 # What goes with a model's weights, by name: a folder may also hold files that are private.
-COPIED_FILES = (
+COMPANIONS = (
     "generation_config.json",
     "tokenizer*.json",
     "tokenizer.model*",
@@ -30,20 +32,25 @@ COPIED_FILES = (
     "NOTICE*",
     "USE_POLICY*",
 )
-SIDE_FILE = "quantkit.json"
+SIDE_FILE = "quantkit.json"  # our own record, beside a checkpoint or an adapter
+_SIDE_VERSION = 1
 # Older quantizers keep their settings in a file of their own, and AutoGPTQ names its weights.
 _SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _AUTO_GPTQ_WEIGHTS = "gptq_model-*.safetensors"
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise QuantkitError(f"Cannot read {path}: {error}. Restore or mend that file.") from None
-    if not isinstance(content, dict):
-        raise QuantkitError(f"{path} does not hold a JSON object. Restore or mend that file.")
-    return content
+def read_side_file(folder: Path) -> dict[str, Any]:
+    """Empty for a folder that quantkit did not write."""
+    path = folder / SIDE_FILE
+    if not path.exists():
+        return {}
+    side = read_json(path)
+    check_version(path, side, _SIDE_VERSION)
+    return side
+
+
+def write_side_file(folder: Path, side: Mapping[str, Any]) -> None:
+    write_json(folder / SIDE_FILE, {"format_version": _SIDE_VERSION, **side})
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -52,7 +59,10 @@ def shard_names(folder: Path) -> list[str]:
     if not (folder / INDEX).exists():
         named = [path.name for path in folder.glob(_AUTO_GPTQ_WEIGHTS)]
         return named if len(named) == 1 else [WEIGHTS]
-    return sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
+    homes = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(homes, dict):
+        raise QuantkitError(f"{folder / INDEX} has no weight_map. Restore or mend that file.")
+    return sorted(set(map(str, homes.values())))
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -89,7 +99,7 @@ class Source:
             if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.name):
                 raise QuantkitError(f"There is no folder {name}. Check the path.")
             # Pickles and Python files are never fetched.
-            small = ["config.json", INDEX, "quantkit.*", *_SETTINGS_FILES, *COPIED_FILES]
+            small = ["config.json", INDEX, "quantkit.*", *_SETTINGS_FILES, *COMPANIONS]
             self.folder = self._download(revision, small)
             self.revision = self.folder.name
         elif revision is not None:
@@ -136,7 +146,7 @@ class Source:
                 "Check the name. For a private model, run `hf auth login` or set HF_TOKEN."
             )
         except Exception as error:  # the HTTP client's errors share no base class with OSError
-            reason = str(error.__cause__ or error).strip().partition("\n")[0]
+            reason = first_line(error.__cause__ or error)
             cause = (
                 f"{self.name} is not a folder, and the Hugging Face Hub did not supply it "
                 f"({reason}). Check the name, the network and HF_TOKEN, or give a local folder."

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.errors import QuantkitError
-from quantkit.formats.writer import sync, write_json
+from quantkit.formats.files import check_version, folder_bytes, sync, write_json
+from quantkit.phrases import format_bytes
 
 _log = logging.getLogger(__name__)
 _SUFFIX = ".partial"
@@ -25,8 +26,8 @@ _CONFIGS = ("config.json", "adapter_config.json", "draft.json")
 class Workspace:
     """OUT.partial, or OUT/.partial when OUT exists: that may be a mount, which no rename enters."""
 
-    def __init__(self, out: Path) -> None:
-        self.out = out
+    def __init__(self, out: str | Path) -> None:
+        self.out = out = Path(out).expanduser()
         self.folder = out / _SUFFIX
         if out.name:
             beside = out.with_name(out.name + _SUFFIX)
@@ -38,8 +39,16 @@ class Workspace:
     @property
     def free_bytes(self) -> int:
         """Counting what an earlier attempt has already written."""
-        used = sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
-        return shutil.disk_usage(self._nearest_folder()).free + used
+        return shutil.disk_usage(self._nearest_folder()).free + folder_bytes(self.folder)
+
+    def require_space(self, needed: int, fewer: str | None = None) -> None:
+        """`fewer` is an option that would lower the need."""
+        if needed > (free := self.free_bytes):
+            lower = f"use fewer {fewer}, " if fewer else ""
+            raise QuantkitError(
+                f"This run needs {format_bytes(needed)} beside {self.out}, and only "
+                f"{format_bytes(free)} is free. Free some space, {lower}or give another -o."
+            )
 
     def check(self, *inputs: str | Path | None) -> None:
         """Refuse an output that is occupied or cannot be written, leaving no trace.
@@ -145,6 +154,7 @@ class Workspace:
         if earlier == identity:
             return
         if earlier:
+            check_version(self.folder / "run.json", earlier, _VERSION, f"remove {self.folder}")
             keys = identity | earlier
             changed = ", ".join(key for key in keys if earlier.get(key) != identity.get(key))
             _log.warning(f"Starting afresh: the run in {self.folder} differs in its {changed}.")

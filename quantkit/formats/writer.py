@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import shutil
 import struct
 from collections.abc import Mapping, Sequence
@@ -10,27 +9,11 @@ from pathlib import Path
 
 import torch
 
-from quantkit.formats.source import COPIED_FILES, INDEX, WEIGHTS
+from quantkit.formats.files import write_json
+from quantkit.formats.source import COMPANIONS, INDEX, WEIGHTS
 from quantkit.formats.tensors import Entry, TensorFiles
 
 SHARD_BYTES = 5 * 10**9
-
-
-def sync(path: Path) -> None:
-    """Wait until the disk has it, so that a power cut cannot undo what is then called finished."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def write_json(path: Path, content: object) -> None:
-    """Whole or not at all."""
-    draft = path.with_name(path.name + ".draft")
-    draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-    sync(draft)
-    draft.replace(path)
 
 
 def _item_bytes(entry: Entry) -> int:
@@ -84,12 +67,12 @@ def write_weights(
     write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
 
 
-def copy_side_files(source: Path, folder: Path, replaced: Mapping[str, object]) -> None:
+def copy_companions(source: Path, folder: Path, replaced: Mapping[str, object]) -> None:
     """Copy the tokenizer, chat templates, generation config and licence byte for byte.
 
     `replaced` holds JSON files that are written in place of the source's, in order and last.
     """
-    for path in {path for pattern in COPIED_FILES for path in source.glob(pattern)}:
+    for path in {path for pattern in COMPANIONS for path in source.glob(pattern)}:
         if path.is_file() and path.name not in replaced:
             copy = folder / path.relative_to(source)
             copy.parent.mkdir(exist_ok=True)

@@ -14,8 +14,8 @@ from torch.nn.functional import pad
 
 from quantkit.errors import QuantkitError
 from quantkit.formats import lora
+from quantkit.formats.coding import HEAD
 from quantkit.formats.lora import Lora
-from quantkit.formats.source import SIDE_FILE
 from quantkit.formats.weight import Scheme
 from quantkit.models.lineage import Lineage
 from quantkit.models.model import Model
@@ -23,7 +23,6 @@ from quantkit.models.spec import ModelSpec, Projection, Site
 from quantkit.models.weights import Linear
 
 _log = logging.getLogger(__name__)
-FORMAT_VERSION = 1
 _SAMPLE = 32
 _NOT_TEXT = re.compile(r"(.*\.)?(vision_tower|multi_modal_projector)\.")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -50,7 +49,7 @@ def with_adapters(spec: ModelSpec, ranks: Mapping[str, int], bias: bool = False)
 
 def embedding_sample(model: Model) -> list[float]:
     """It tells models apart, and neither quantizing nor training changes it."""
-    table = model.tensor(f"{model.spec.embedding.tokens.name}.weight")
+    table = model.tensor(model.spec.embedding.tokens.tensor_name)
     rows = torch.arange(_SAMPLE) * len(table) // _SAMPLE
     return table[rows, torch.arange(_SAMPLE) % table.shape[1]].float().tolist()
 
@@ -82,11 +81,6 @@ def _trained_on(model: Model, ours: Lineage, folder: Path, name: str) -> Lineage
     theirs, original = Lineage.read(folder), ours.source[0] if ours.source else model.source.name
     another = f"The adapter {folder} was trained on {name}, another model than {original}."
     sample: Any = theirs.side.get("embedding_sample")
-    if sample is not None and (version := theirs.side.get("format_version")) != FORMAT_VERSION:
-        raise QuantkitError(
-            f"{folder / SIDE_FILE} has format_version {version}, and this quantkit reads "
-            f"{FORMAT_VERSION}. Upgrade quantkit."
-        )
     if sample is None and name and (base := _at_hand(name)):
         theirs, sample = Lineage.read(base.source.folder), embedding_sample(base)
     if sample is not None:
@@ -113,14 +107,14 @@ def _trained_on(model: Model, ours: Lineage, folder: Path, name: str) -> Lineage
 def _by_projection(model: Model, folder: Path, stored: Mapping[str, Lora]) -> dict[str, Lora]:
     """Under the names of the spec, checked against its shapes."""
     spec, modules = model.spec, {}
-    known = {p.name: p for site in spec.sites for p in site.projections}
+    known = {p.name: p for p in spec.site_projections}
     for usual, alias in spec.aliases:
         known |= {alias + n.removeprefix(usual): p for n, p in known.items() if n.startswith(usual)}
     fix = "It is for another model, or for this one before it was pruned. Run it on that one."
     for name, module in stored.items():
         if _NOT_TEXT.match(name):
             continue
-        if name.endswith("lm_head"):
+        if name.endswith(HEAD):
             raise QuantkitError(f"The adapter {folder} changes the head, {name}. {lora.MERGE}")
         if name not in known:
             raise QuantkitError(

@@ -17,10 +17,9 @@ from torch import Tensor
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.compressed import Quantization
-from quantkit.formats.source import read_json
+from quantkit.formats.files import check_version, read_json, write_json
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.weight import Scheme
-from quantkit.formats.writer import write_json
 from quantkit.models.heads import METHODS, HeadShape, head_specs, stored_shapes, with_shortlist
 from quantkit.models.model import Model, Part
 from quantkit.models.spec import ModelSpec, Projection
@@ -104,7 +103,7 @@ def holds_heads(folder: str | Path) -> bool:
 def _identity(model: Model) -> dict[str, Any]:
     """The same for a model and its quantized checkpoints, which all keep its embedding table."""
     spec = model.spec
-    table = model.tensor(f"{spec.embedding.tokens.name}.weight")
+    table = model.tensor(spec.embedding.tokens.tensor_name)
     signs = table[:: max(1, len(table) // 128)].signbit()  # they survive a change of dtype
     digest = hashlib.sha256(signs.numpy().tobytes()).hexdigest()
     sizes = {"width": spec.width, "vocabulary": spec.vocabulary}
@@ -135,11 +134,7 @@ def open_heads(folder: str | Path, target: Model) -> DraftHeads:
     """Check the heads in `folder` against `target`, without loading the rest of its weights."""
     folder = Path(folder).expanduser()
     config = read_json(folder / CONFIG)
-    if (version := config.get("format_version")) != FORMAT_VERSION:
-        raise QuantkitError(
-            f"{folder / CONFIG} has format_version {version}, and this quantkit reads "
-            f"{FORMAT_VERSION}. Upgrade quantkit."
-        )
+    check_version(folder / CONFIG, config, FORMAT_VERSION)
     shape, made_for = HeadShape.read(config), config.get("model")
     if shape is None or not isinstance(made_for, dict):
         raise _damaged(folder, f"{CONFIG} does not describe {' or '.join(METHODS)} heads")

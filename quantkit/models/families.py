@@ -9,6 +9,7 @@ import torch
 from transformers import AutoConfig
 
 from quantkit.errors import QuantkitError
+from quantkit.formats.coding import HEAD
 from quantkit.models.rope import longest_context, read_rope
 from quantkit.models.spec import (
     Activation,
@@ -71,7 +72,7 @@ _FAMILIES = {
         prefix="model.language_model.",
         aliases=(
             ("model.language_model.", "language_model.model."),
-            ("lm_head.", "language_model.lm_head."),
+            (f"{HEAD}.", f"language_model.{HEAD}."),
         ),
     ),
 }
@@ -236,7 +237,7 @@ def read_spec(raw: Mapping[str, Any], context: int | None = None) -> ModelSpec:
         sublayers, last_norm = _gpt2(config)
         tokens = Table("transformer.wte", vocabulary, width)
         embedding = Embedding(tokens, Table("transformer.wpe", longest, width))
-    head = Projection(tokens.name if whole.tie_word_embeddings else "lm_head", width, vocabulary)
+    head = Projection(tokens.name if whole.tie_word_embeddings else HEAD, width, vocabulary)
     return ModelSpec(
         whole.model_type,
         whole.dtype or config.dtype or torch.float32,

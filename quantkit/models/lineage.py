@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.formats.source import SIDE_FILE, read_json
+from quantkit.formats.source import read_side_file
 from quantkit.formats.tensors import TensorFiles
 from quantkit.models.model import Model
 from quantkit.models.spec import Attention, Projection, Sublayer
@@ -50,7 +50,7 @@ class Lineage:
 
     @staticmethod
     def read(folder: Path) -> "Lineage":
-        side = read_json(folder / SIDE_FILE) if (folder / SIDE_FILE).exists() else {}
+        side = read_side_file(folder)
         if not side.get("channel_scales"):
             return Lineage(folder, side, {})
         if not (folder / SCALES_FILE).is_file():

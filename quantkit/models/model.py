@@ -12,18 +12,17 @@ from torch import Tensor
 
 from quantkit.errors import QuantkitError
 from quantkit.formats import compressed, qweight
-from quantkit.formats.coding import Coding, Format, Shape, StoredLayer
-from quantkit.formats.source import SIDE_FILE, Source, read_json
+from quantkit.formats.coding import HEAD, Coding, Format, Shape, StoredLayer
+from quantkit.formats.source import Source, read_side_file
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.weight import Scheme
 from quantkit.models.families import read_spec
 from quantkit.models.spec import Attention, Embedding, Head, Norm, Projection, Sublayer
 from quantkit.models.weights import Linear, Weights
+from quantkit.phrases import name_some
 
 Part = Embedding | Sublayer | Head
-FORMAT_VERSION = 1
 CODES = ("qweight", "weight_packed", "weight_scale")  # a quantized module has one of these
-_HEAD = "lm_head.weight"
 
 
 def norm_tensors(norm: Norm) -> list[str]:
@@ -43,7 +42,7 @@ class Model:
         self, name: str | Path, revision: str | None = None, context: int | None = None
     ) -> None:
         self.source = Source(name, revision)
-        self._check_version()
+        read_side_file(self.source.folder)  # which refuses a later release's checkpoint
         try:
             self.spec = read_spec(self.source.config, context)
             self.quantization = _read_format(self.source.config.get("quantization_config"))
@@ -74,9 +73,8 @@ class Model:
                     f"config.json calls for {list(shape)}. Use the config saved with these weights."
                 )
         if missing:
-            more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
             raise QuantkitError(
-                f"{self.source.name} lacks {', '.join(missing[:3])}{more}, which its config.json "
+                f"{self.source.name} lacks {name_some(missing)}, which its config.json "
                 "calls for. Copy, download or quantize the model again."
             )
         self._check_tied(files)
@@ -85,7 +83,7 @@ class Model:
     def shapes(self) -> Iterator[tuple[str, Shape]]:
         """Every tensor that the forward pass reads. For a float model, from the config alone."""
         for table in self.spec.embedding.tables:
-            yield f"{table.name}.weight", (table.rows, table.width)
+            yield table.tensor_name, (table.rows, table.width)
         parts: list[Sublayer | Head] = [*self.spec.sublayers, self.spec.head]
         for part in parts:
             for norm in part.norms:
@@ -184,7 +182,7 @@ class Model:
         weights = Weights()
         for part in parts:
             if isinstance(part, Embedding):
-                for name in (f"{table.name}.weight" for table in part.tables):
+                for name in (table.tensor_name for table in part.tables):
                     weights.tensors[name] = self.tensor(name).to(device)
                 continue
             for name in (name for norm in part.norms for name in norm_tensors(norm)):
@@ -220,7 +218,7 @@ class Model:
         return shapes | ({"bias": (outputs,)} if projection.bias else {})
 
     def _stored(self, name: str, files: TensorFiles) -> str:
-        table = f"{self.spec.embedding.tokens.name}.weight"
+        table = self.spec.embedding.tokens.tensor_name
 
         def renamed(name: str) -> str:
             for usual, alias in self.spec.aliases:
@@ -230,13 +228,13 @@ class Model:
 
         stored = renamed(name) if renamed(table) in files.entries else name
         if name == table and self.spec.tied and stored not in files.entries:
-            return _HEAD  # of a tied pair, some writers keep the other name
+            return f"{HEAD}.weight"  # of a tied pair, some writers keep the other name
         return stored
 
     def _check_tied(self, files: TensorFiles) -> None:
         """transformers unties a head that is stored with other values, whatever the config says."""
-        head = self._stored(_HEAD, files)
-        table = self._stored(f"{self.spec.embedding.tokens.name}.weight", files)
+        head = self._stored(f"{HEAD}.weight", files)
+        table = self._stored(self.spec.embedding.tokens.tensor_name, files)
         both = self.spec.tied and head != table and head in files.entries
         coded = any(head.replace("weight", key) in files.entries for key in CODES)
         if (self.spec.tied and coded) or (both and not files.read(head).equal(files.read(table))):
@@ -257,12 +255,3 @@ class Model:
         return QuantkitError(
             f"The scale {name} in {self.source.name} {fault}. Quantize the float model again."
         )
-
-    def _check_version(self) -> None:
-        path = self.source.folder / SIDE_FILE
-        version = read_json(path).get("format_version") if path.exists() else FORMAT_VERSION
-        if version != FORMAT_VERSION:
-            raise QuantkitError(
-                f"{path} has format_version {version}, and this quantkit reads "
-                f"{FORMAT_VERSION}. Upgrade quantkit."
-            )

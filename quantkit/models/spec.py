@@ -41,6 +41,10 @@ class Site:
     def outputs(self) -> int:
         return sum(projection.outputs for projection in self.projections)
 
+    @property
+    def parameters(self) -> int:
+        return self.inputs * self.outputs
+
 
 @dataclass(frozen=True)
 class Norm:
@@ -105,9 +109,13 @@ class Sublayer:
         return tuple(norm for norm in (self.norm, *inner, self.post_norm) if norm)
 
     @property
+    def sites(self) -> tuple[Site, Site]:
+        return self.linear_in, self.linear_out
+
+    @property
     def projections(self) -> tuple[Projection, ...]:
-        sites = self.linear_in, self.linear_out
-        return tuple(each for site in sites for each in site.projections + (site.adapter or ()))
+        """With those of its adapters."""
+        return tuple(p for site in self.sites for p in site.projections + (site.adapter or ()))
 
 
 @dataclass(frozen=True)
@@ -115,6 +123,10 @@ class Table:
     name: str
     rows: int
     width: int
+
+    @property
+    def tensor_name(self) -> str:
+        return f"{self.name}.weight"
 
 
 @dataclass(frozen=True)
@@ -203,7 +215,16 @@ class ModelSpec:
 
     @property
     def sites(self) -> tuple[Site, ...]:
-        return tuple(site for sub in self.sublayers for site in (sub.linear_in, sub.linear_out))
+        return tuple(site for sub in self.sublayers for site in sub.sites)
+
+    @property
+    def site_projections(self) -> tuple[Projection, ...]:
+        """The linear layers that can be quantized: not the head, nor those of adapters."""
+        return tuple(projection for site in self.sites for projection in site.projections)
+
+    @property
+    def site_parameters(self) -> int:
+        return sum(site.parameters for site in self.sites)
 
     @property
     def attentions(self) -> tuple[Attention, ...]:
@@ -214,4 +235,4 @@ class ModelSpec:
         """The count of weights in tables and linear layers."""
         tables = sum(table.rows * table.width for table in self.embedding.tables)
         head = 0 if self.tied else self.vocabulary * self.width
-        return tables + head + sum(site.inputs * site.outputs for site in self.sites)
+        return tables + head + self.site_parameters

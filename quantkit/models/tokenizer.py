@@ -12,7 +12,8 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from quantkit.errors import QuantkitError
-from quantkit.formats.source import read_json
+from quantkit.formats.files import read_json
+from quantkit.phrases import first_line
 
 Message = Mapping[str, Any]
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
@@ -43,7 +44,7 @@ def _end_ids(folder: Path, own: int | None) -> frozenset[int]:
     """Models list their end tokens in up to three files, which often disagree."""
     listed: list[Any] = [own]
     for path in (folder / "generation_config.json", folder / "config.json"):
-        config = read_json(path) if path.exists() else {}
+        config = read_json(path, optional=True)
         for part in (config, config.get("text_config") or {}):
             ids = part.get("eos_token_id")
             listed += ids if isinstance(ids, list) else [ids]
@@ -144,7 +145,7 @@ class Tokenizer:
             )
             self._core = self._loaded.backend_tokenizer
         except Exception as error:  # the tokenizers library raises bare Exceptions
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             raise QuantkitError(
                 f"Cannot load the tokenizer in {folder} ({reason}). It needs a sound "
                 "tokenizer.json, and no code of its own. Copy or download the model again."
@@ -195,7 +196,7 @@ class Tokenizer:
                 **chat.protect(template_kwargs),
             )
         except Exception as error:  # a template is a program, and can fail in any way
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            reason = first_line(error).rstrip(".")
             raise QuantkitError(
                 f"The model's chat template refused these messages: {reason}."
             ) from None

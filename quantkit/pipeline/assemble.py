@@ -10,12 +10,14 @@ from safetensors.torch import save
 
 from quantkit.calibration.sweep import Layers
 from quantkit.formats import compressed
-from quantkit.formats.source import SIDE_FILE
+from quantkit.formats.coding import HEAD
+from quantkit.formats.source import write_side_file
 from quantkit.formats.tensors import TensorFiles
-from quantkit.formats.writer import copy_side_files, write_weights
+from quantkit.formats.writer import copy_companions, write_weights
 from quantkit.models.lineage import SCALES_FILE, Lineage
-from quantkit.models.model import FORMAT_VERSION, Model
-from quantkit.pipeline.plan import HEAD, Plan, name_some
+from quantkit.models.model import Model
+from quantkit.phrases import name_some
+from quantkit.pipeline.plan import Plan
 
 _log = logging.getLogger(__name__)
 _DERIVED = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")  # buffers of old models
@@ -50,16 +52,16 @@ def assemble(
 
     config = dict(model.source.config)
     if plan.schemes or plan.kv_scales:
-        modules = [p.name for site in model.spec.sites for p in site.projections]
+        modules = [p.name for p in model.spec.site_projections]
         dense = [module for module in modules if plan.schemes and module not in plan.schemes]
         ignore = [HEAD, *dense, *model.foreign_modules(foreign)]
         config["quantization_config"] = compressed.write_config(
             plan.schemes, ignore, plan.kv_scales
         )
     side = {
-        "format_version": FORMAT_VERSION,
         **({"pruned": earlier.side["pruned"]} if "pruned" in earlier.side else {}),
         **provenance,
         "channel_scales": SCALES_FILE if scales else None,
     }
-    copy_side_files(model.source.folder, folder, {SIDE_FILE: side, "config.json": config})
+    write_side_file(folder, side)
+    copy_companions(model.source.folder, folder, {"config.json": config})

@@ -63,9 +63,9 @@ def estimate(request: Request, data_tokens: int | None) -> Estimate:
     """With no `data_tokens`, the model writes its own."""
     plan, spec = request.plan.spend({}), request.plan.spec
     tokens = data_tokens or request.samples * request.seq_len
-    linear_weights = sum(site.inputs * site.outputs for site in spec.sites)
+    linear_weights = spec.site_parameters
     tables = (spec.parameters - linear_weights) * spec.dtype.itemsize
-    layers = sum(_stored_bytes(plan, p) for site in spec.sites for p in site.projections)
+    layers = sum(_stored_bytes(plan, p) for p in spec.site_projections)
     original = request.model.spec
     source, output = original.parameters * spec.dtype.itemsize, tables + layers
 

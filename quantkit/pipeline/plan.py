@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 
 from quantkit.calibration.statistics import Detail
 from quantkit.errors import QuantkitError
+from quantkit.formats.coding import HEAD
 from quantkit.formats.weight import Scheme
 from quantkit.models.model import Model
 from quantkit.models.spec import ModelSpec, Site
@@ -17,12 +18,12 @@ from quantkit.passes.base import Pass, Stage
 from quantkit.passes.fold import RowFold
 from quantkit.passes.prune import Prune
 from quantkit.passes.rounding import Rtn
+from quantkit.phrases import name_some
 from quantkit.pipeline.cut import Cut
 from quantkit.recipe import RecipeSettings, SchemeSettings
 
 _log = logging.getLogger(__name__)
 _GROUP_SIZES = (128, 64, 32)
-HEAD = "lm_head"
 
 
 @dataclass(frozen=True)
@@ -118,9 +119,8 @@ def _select(spec: ModelSpec, patterns: Iterable[str], key: str) -> set[str]:
     return selected
 
 
-def name_some(things: Sequence[Site | str]) -> str:
-    names = (thing if isinstance(thing, str) else thing.name for thing in things[:3])
-    return ", ".join(names) + (f" and {len(things) - 3} more" if len(things) > 3 else "")
+def _names(sites: Sequence[Site]) -> str:
+    return name_some([site.name for site in sites])
 
 
 def _fitting(sites: Sequence[Site]) -> list[int]:
@@ -138,7 +138,7 @@ def _fit(settings: SchemeSettings, sites: list[Site]) -> Scheme:
         fix = f"Set --group-size to {' or '.join(map(str, fitting))}, which fits every layer."
         raise QuantkitError(
             f"The group size {size} does not divide the {alike[0].inputs} inputs of "
-            f"{name_some(alike)}. "
+            f"{_names(alike)}. "
             + (fix if fitting else "No size does: set `group_size: row` in a recipe file.")
         )
     return Scheme(
@@ -155,7 +155,7 @@ def _assign(spec: ModelSpec, recipe: RecipeSettings) -> dict[str, Scheme]:
         chosen |= dict.fromkeys(sites, override.scheme)
         if partly := [s for s in sites if any(p.name not in selected for p in s.projections)]:
             _log.warning(
-                f"An override names only part of {name_some(partly)}. "
+                f"An override names only part of {_names(partly)}. "
                 "Servers fuse the layers of a site, so it applies to all of them."
             )
     wanted: dict[SchemeSettings, list[Site]] = {}
@@ -170,7 +170,7 @@ def _assign(spec: ModelSpec, recipe: RecipeSettings) -> dict[str, Scheme]:
         split += [site for site in sites if any(p.name in ignored for p in site.projections)]
     if split:
         _log.warning(
-            f"`ignore` leaves only part of {name_some(split)} in float. vLLM and other servers "
+            f"`ignore` leaves only part of {_names(split)} in float. vLLM and other servers "
             "fuse q/k/v and gate/up, and will refuse this checkpoint. Ignore the whole site."
         )
     if (recipe.scheme or recipe.overrides) and not schemes:
@@ -211,7 +211,7 @@ def make_plan(model: Model, recipe: RecipeSettings) -> Plan:
         plan = replace(plan, spare_bits=spare)
     unscaled = [sub.linear_out for sub in spec.sublayers if not RowFold.possible(sub)]
     if Stage.SCALE in stages and unscaled:
-        _log.info(f"{name_some(unscaled)} get no channel scales: none can pass the activation.")
+        _log.info(f"{_names(unscaled)} get no channel scales: none can pass the activation.")
     if spec.family == "gpt2" and plan.schemes:
         _log.warning(
             "Stock transformers cannot load a quantized GPT-2: it silently gives packed layers "

@@ -24,6 +24,7 @@ from quantkit.kernels.select import choose_build, serving_device
 from quantkit.models.lineage import model_identity, source_record
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
+from quantkit.phrases import format_bytes
 from quantkit.pipeline.assemble import assemble
 from quantkit.pipeline.estimate import estimate
 from quantkit.pipeline.layers import quantize_layers, rank_sites
@@ -99,16 +100,12 @@ def _provenance(request: Request, samples: Samples, seed: int) -> dict[str, Any]
 
 
 def _check_machine(request: Request, samples: Samples | None, workspace: Workspace) -> None:
-    needs, free = estimate(request, samples.tokens if samples else None), workspace.free_bytes
-    if needs.disk > free:
-        raise QuantkitError(
-            f"This run needs {needs.disk / 1e9:.2f} GB beside {request.out}, and {free / 1e9:.2f} "
-            "GB is free. Free some space, use fewer --samples, or give another folder with -o."
-        )
+    needs = estimate(request, samples.tokens if samples else None)
+    workspace.require_space(needs.disk, "--samples")
     if request.device.type == "cpu" and needs.working_memory > (free := free_memory()):
         _log.warning(
-            f"This run needs about {needs.working_memory / 1e9:.1f} GB more memory, and "
-            f"{free / 1e9:.1f} GB is free. If it is killed, free some and repeat the command."
+            f"This run needs about {format_bytes(needs.working_memory)} more memory, and "
+            f"{format_bytes(free)} is free. If it is killed, free some and repeat the command."
         )
 
 

@@ -65,7 +65,7 @@ def finetune(
             raise QuantkitError(f"{option} is used only with {needs}. Give that, or drop {option}.")
     if learning_rate is not None and not 0 < learning_rate < math.inf:
         raise QuantkitError(f"--learning-rate is {learning_rate}. Give one above 0, such as 1e-3.")
-    workspace = Workspace(Path(out).expanduser())
+    workspace = Workspace(out)
     workspace.check(name, base, data)
     model = Model(name, revision, seq_len)
     if seq_len > model.spec.context:

@@ -156,10 +156,3 @@ class Job:
             f"Training did not lower the held-out loss, so {self.workspace.out} changes nothing. "
             "Try more data, more --steps or a lower --learning-rate."
         )
-
-    def check_disk(self, needed: int) -> None:
-        if needed > (free := self.workspace.free_bytes):
-            raise QuantkitError(
-                f"This run needs {needed / 1e9:.2f} GB beside {self.workspace.out}, and "
-                f"{free / 1e9:.2f} GB is free. Free some space, or give another folder with -o."
-            )

@@ -24,7 +24,7 @@ _STRENGTH = 0.5  # the share of earlier errors to make up for; all of them would
 
 def obstacle(model: Model, base: Model) -> str | None:
     """Why the checkpoint's layers cannot learn from the base's one by one."""
-    schemes = (model.scheme(p) for site in model.spec.sites for p in site.projections)
+    schemes = (model.scheme(p) for p in model.spec.site_projections)
     if not any(scheme and scheme.bits == 4 for scheme in schemes):
         return "it has no 4-bit weights"
     if model.spec.sites != base.spec.sites:

@@ -25,12 +25,12 @@ from quantkit.evaluation.card import write_card
 from quantkit.evaluation.verdict import Verdict, judge_all
 from quantkit.evaluation.windows import vocabulary_digest
 from quantkit.formats import compressed
-from quantkit.formats.source import SIDE_FILE
+from quantkit.formats.source import write_side_file
 from quantkit.formats.tensors import TensorFiles
-from quantkit.formats.writer import copy_side_files, write_json, write_weights
+from quantkit.formats.writer import copy_companions, write_weights
 from quantkit.kernels.select import choose_build, serving_device
 from quantkit.models.lineage import SCALES_FILE, Lineage, model_identity, source_record
-from quantkit.models.model import FORMAT_VERSION, Model
+from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.recovery.distillation import Pupil, Row, Teacher
 from quantkit.recovery.job import FinetuneResult, Job
@@ -46,9 +46,7 @@ _RATE, _AT_KL = 0.002, 0.1  # a smaller error takes smaller steps
 def _check_storage(model: Model) -> None:
     """Trained tensors replace the stored ones, so they must have the same layout."""
     name = model.source.name
-    codings = {
-        p: c for site in model.spec.sites for p in site.projections if (c := model.coding(p))
-    }
+    codings = {p: c for p in model.spec.site_projections if (c := model.coding(p))}
     if not codings:
         raise QuantkitError(
             f"{name} has no quantized weights to train. Run `quantkit quantize` on it first."
@@ -94,23 +92,23 @@ def _write(model: Model, learnt: dict[str, Tensor], given: Model, job: Job) -> P
     write_weights(folder, files, sorted(files.entries))
     if (given.source.folder / SCALES_FILE).exists():
         shutil.copyfile(given.source.folder / SCALES_FILE, folder / SCALES_FILE)
-    copy_side_files(given.source.folder, folder, {"config.json": given.source.config})
+    copy_companions(given.source.folder, folder, {"config.json": given.source.config})
     return folder
 
 
 def _describe(job: Job, base: Model, verdict: Verdict, record: dict[str, Any]) -> None:
     folder = job.workspace.staged
-    side: dict[str, Any] = {"format_version": FORMAT_VERSION, "source": source_record(base)}
+    side: dict[str, Any] = {"source": source_record(base)}
     side |= Lineage.read(job.model.source.folder).side
     side["training"] = [*side.get("training", ()), record]
-    write_json(folder / SIDE_FILE, side)
+    write_side_file(folder, side)
     write_card(
         folder,
         source=base.source,
         verdict=verdict,
         sizes=(base.files.size, Model(folder).files.size),
         errors={},
-        provenance={key: value for key, value in side.items() if key != "source"},
+        provenance={k: v for k, v in side.items() if k not in ("format_version", "source")},
         treatment="pruned, " * ("pruned" in side) + "quantized and trained",
     )
 
@@ -166,7 +164,7 @@ def run_qat(job: Job, base_name: str | None, base_revision: str | None) -> Finet
         for model in (given, base):
             model.check_ids(max(map(max, samples.rows)))
     streams = 4 * for_layers * job.seq_len * (4 * base.spec.width + base.spec.sites[-1].inputs)
-    job.check_disk(streams + 3 * given.files.size)
+    workspace.require_space(streams + 3 * given.files.size)
 
     def write() -> dict[str, Any]:
         return asdict(write_together(crew, base, job.progress, **sizes))

@@ -16,9 +16,8 @@ from quantkit.calibration.documents import data_name
 from quantkit.calibration.examples import Example, read_examples
 from quantkit.errors import QuantkitError
 from quantkit.formats.lora import Lora, write_adapter
-from quantkit.formats.source import SIDE_FILE
-from quantkit.formats.writer import write_json
-from quantkit.models.adapter import FORMAT_VERSION, embedding_sample, with_adapters
+from quantkit.formats.source import write_side_file
+from quantkit.models.adapter import embedding_sample, with_adapters
 from quantkit.models.lineage import SCALES_FILE, Lineage, source_record
 from quantkit.models.model import Model
 from quantkit.models.spec import Projection
@@ -93,7 +92,7 @@ class Adapters(Student):
             shutil.copyfile(lineage.folder / SCALES_FILE, folder / SCALES_FILE)
         side = {key: lineage.side.get(key) for key in ("source", "channel_scales", "pruned")}
         side |= {"embedding_sample": embedding_sample(self.model), "training": record}
-        write_json(folder / SIDE_FILE, {"format_version": FORMAT_VERSION, **side})
+        write_side_file(folder, side)
 
 
 def run_qlora(job: Job, rank: int) -> FinetuneResult:
@@ -112,7 +111,9 @@ def run_qlora(job: Job, rank: int) -> FinetuneResult:
     Lineage.read(model.source.folder)  # a missing file must not come to light only at the end
     student = Adapters(model, rank, job.seed, job.crew.device, job.crew)
     # The state has each weight four times, and is replaced by a new file.
-    job.check_disk(8 * job.crew.size * sum(tensor.nbytes for tensor in student.trained.values()))
+    job.workspace.require_space(
+        8 * job.crew.size * sum(tensor.nbytes for tensor in student.trained.values())
+    )
     with job.claim(method="qlora", data=digest(drawn)):
         outcome, learnt = job.train(
             student,

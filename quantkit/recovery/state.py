@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from quantkit.calibration.crew import ALONE, Crew
-from quantkit.formats.writer import sync
+from quantkit.formats.files import sync
 
 _log = logging.getLogger(__name__)
 _VERSION = 1

@@ -91,12 +91,7 @@ class _Run:
         weights = sum(math.prod(size) for head in heads for size in stored_shapes(head).values())
         # A state has each weight about five times in float32, and is replaced by a new file.
         needed = texts * ROW_TOKENS * (2 * spec.width + 80) + 40 * weights
-        if needed > (free := self.workspace.free_bytes):
-            raise QuantkitError(
-                f"This run needs up to {needed / 1e9:.2f} GB beside {self.workspace.out}, and "
-                f"{free / 1e9:.2f} GB is free. Free some space, use fewer --steps, or give "
-                "another folder with -o."
-            )
+        self.workspace.require_space(needed, "--steps")
 
     def write(self, shards: Sequence[Sequence[Script]]) -> list[list[Transcript]]:
         """Shards that an earlier attempt finished are kept, whatever its method or steps."""
@@ -165,7 +160,7 @@ def train_draft(
     if column is not None and data is None:
         raise QuantkitError("--column names a column of the data. Give --data too.")
     choose_device(device)
-    model, workspace = Model(name, revision), Workspace(Path(out).expanduser())
+    model, workspace = Model(name, revision), Workspace(out)
     workspace.check(model.source.folder, data)
     tokenizer, shape = Tokenizer(model.source.folder), _shape(method, model.spec)
     threads = threads or default_threads()

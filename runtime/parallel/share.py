@@ -60,7 +60,7 @@ class ShareModel(Model):
     def __init__(self, whole: Model, slices: Slices, peers: Peers | None) -> None:
         self.source, self.quantization = whole.source, whole.quantization
         self._whole, self._slices = whole, slices
-        layers = (each for site in whole.spec.sites for each in site.projections)
+        layers = whole.spec.site_projections
         share = Share(slices.embedding, slices.has_head, any(map(whole.coding, layers)), peers)
         self.spec = replace(whole.spec, sublayers=slices.sublayers, head=slices.head, share=share)
 
@@ -79,7 +79,7 @@ class ShareModel(Model):
 
     def tensor(self, name: str) -> Tensor:
         tensor, tokens = self._whole.tensor(name), self._slices.tokens
-        is_table = name == f"{self.spec.embedding.tokens.name}.weight"
+        is_table = name == self.spec.embedding.tokens.tensor_name
         return tensor[tokens.start : tokens.stop] if is_table else tensor
 
     def permuted(self, projection: Projection) -> bool:

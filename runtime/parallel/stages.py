@@ -17,7 +17,7 @@ def divide_stages(spec: ModelSpec, stages: int) -> list[range]:
         raise QuantkitError(
             f"--pp is {stages}, and the model has {len(starts)} layers. Give at most that."
         )
-    layer = sum(site.inputs * site.outputs for site in spec.sites) / len(starts)
+    layer = spec.site_parameters / len(starts)
     head = spec.width * spec.vocabulary / layer  # its multiplies, in layers
     counts = [1] * stages
     for _ in range(len(starts) - stages):

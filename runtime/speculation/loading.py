@@ -73,7 +73,7 @@ def _shortlist(draft: Model, model: Model, tokenizer: Tokenizer) -> list[int]:
     But special ones can be anywhere, and SentencePiece puts single characters last.
     """
     spec = draft.spec
-    body = sum(site.inputs * site.outputs for site in spec.sites)
+    body = spec.site_parameters
     count = max(int(body * _HEAD_SHARE) // spec.width, _SHORTEST_LIST)
     basic = (i for i, name in tokenizer.names().items() if _BASIC.fullmatch(name))
     shared = min(spec.vocabulary, model.spec.vocabulary)

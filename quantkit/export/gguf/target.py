@@ -65,7 +65,7 @@ class Gguf(Target):
         self._rotary = add_settings(self._writer, model, self._architecture)
         self._vocabulary.add_to(self._writer)
         sizes: Counter[Type] = Counter()
-        for layer in (layer for site in spec.sites for layer in site.projections):
+        for layer in spec.site_projections:
             sizes[self._type(layer)] += layer.inputs * layer.outputs
         self._main_type = max(sizes, key=sizes.__getitem__)
         self._moved = 0.0
@@ -100,7 +100,7 @@ class Gguf(Target):
         spec, head = self.spec, self.spec.head.projection
         yield self._table("token_embd", spec.embedding.tokens.name)
         if positions := spec.embedding.positions:
-            table = self.model.tensor(f"{positions.name}.weight")
+            table = self.model.tensor(positions.tensor_name)
             make = partial(blocks.from_floats, table, Type.F32)
             yield _Entry("position_embd.weight", tuple(table.shape), Type.F32, make)
         yield from (_vector(name, values) for name, values in self._rotary.items())

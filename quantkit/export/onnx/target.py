@@ -16,9 +16,9 @@ from quantkit.export.onnx.linear import block_size, is_int8_product
 from quantkit.export.onnx.lower import MASK, PAST, TOKENS, Lowering, cache_names
 from quantkit.export.onnx.rules import rules
 from quantkit.export.target import NotRun, Target, Trial, require_memory
-from quantkit.formats.source import read_json
+from quantkit.formats.files import read_json
 from quantkit.formats.weight import QuantizedWeight, Scheme
-from quantkit.formats.writer import copy_side_files
+from quantkit.formats.writer import copy_companions
 from quantkit.kernels.graph import Graph, Tracer
 from quantkit.kernels.optimise import optimise
 from quantkit.kernels.served import ServedWeights
@@ -87,7 +87,7 @@ class Onnx(Target):
         with (path / _DATA).open("wb") as data:
             lowered = Lowering(Builder(data), self._weights).model(graph, spec, progress)
         (path / _GRAPH).write_bytes(lowered.SerializeToString())
-        copy_side_files(self.model.source.folder, path, {"genai_config.json": self._genai_config()})
+        copy_companions(self.model.source.folder, path, {"genai_config.json": self._genai_config()})
 
     def run(self, path: Path, threads: int) -> Trial:
         if not find_spec("onnxruntime"):
@@ -119,8 +119,8 @@ class Onnx(Target):
 
     def _genai_config(self) -> dict[str, Any]:
         spec, folder, attention = self.spec, self.model.source.folder, self.spec.attentions[0]
-        file = folder / "generation_config.json"
-        stated = self.model.source.config | (read_json(file) if file.exists() else {})
+        generation = read_json(folder / "generation_config.json", optional=True)
+        stated = self.model.source.config | generation
         try:
             ends = sorted(Tokenizer(folder).eos_ids)
         except QuantkitError as error:

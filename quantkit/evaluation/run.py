@@ -24,7 +24,7 @@ class Evaluation:
     """One model's scores. A standard error is None when there is only one window."""
 
     model: str
-    size_bytes: int  # of the weight files
+    weight_bytes: int  # of the weight files
     kernels: str
     kv_cache: str
     seq_len: int
@@ -35,7 +35,7 @@ class Evaluation:
     perplexity_stderr: float | None
     # The rest are None without a base model.
     base: str | None = None
-    base_size_bytes: int | None = None
+    base_weight_bytes: int | None = None
     base_perplexity: float | None = None
     base_perplexity_stderr: float | None = None
     kl: float | None = None  # the mean of KL(base || model), in nats a token
@@ -80,7 +80,7 @@ def _summary(
     estimates = {"perplexity": statistics.perplexity(scores.losses, scores.tokens)}
     fields: dict[str, Any] = {}
     if base:
-        fields = {"base": base.source.name, "base_size_bytes": base.files.size}
+        fields = {"base": base.source.name, "base_weight_bytes": base.files.size}
         estimates |= {
             "base_perplexity": statistics.perplexity(scores.base_losses, scores.tokens),
             "kl": scores.kl,
@@ -91,7 +91,7 @@ def _summary(
         fields |= {name: value, f"{name}_stderr": error}
     return Evaluation(
         model=model.source.name,
-        size_bytes=model.files.size,
+        weight_bytes=model.files.size,
         kernels=scores.backend,
         kv_cache=scores.kv_cache,
         seq_len=seq_len,
@@ -102,7 +102,7 @@ def _summary(
     )
 
 
-def compare(
+def evaluate_all(
     names: Sequence[str | Path],
     data: str | Path,
     *,
@@ -159,7 +159,7 @@ def evaluate(
     progress: Progress | None = None,
 ) -> Evaluation:
     """Score a model on `data`, as it would be served. The options are those of `quantkit eval`."""
-    (result,) = compare(
+    (result,) = evaluate_all(
         [model],
         data,
         base=base,
