@@ -4,19 +4,17 @@ The 200 examples and 50 held-out prompts are model-written. Half of those prompt
 no example has. An adapter that is already in --out is used as it is. Needs the `test` extras.
 """
 
-import argparse
 import json
 import random
-import socket
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import openai
+from arguments import script_parser
+from client import serve_command, started
 
-QUANTKIT = [sys.executable, "-m", "quantkit"]
 CAPITALS = (
     "France Paris, Spain Madrid, Italy Rome, Japan Tokyo, Egypt Cairo, Peru Lima, Kenya Nairobi, "
     "Norway Oslo, Cuba Havana, Greece Athens, Poland Warsaw, Canada Ottawa, Austria Vienna"
@@ -82,31 +80,18 @@ def follows(reply: str) -> bool:
 
 
 def served_replies(model: str, prompts: list[str], options: list[str]) -> list[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    server = subprocess.Popen([*QUANTKIT, "serve", model, "--port", str(port), *options])
-    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
-    try:
-        while server.poll() is None:
-            try:
-                name = client.models.list().data[0].id
-            except openai.APIError:
-                time.sleep(1)
-                continue
-            chats = ([{"role": "user", "content": prompt}] for prompt in prompts)
-            settings = {"model": name, "temperature": 0, "max_tokens": 100}
-            answers = (client.chat.completions.create(messages=chat, **settings) for chat in chats)
-            return [answer.choices[0].message.content for answer in answers]
-        raise SystemExit("The server stopped.")
-    finally:
-        server.terminate()
-        server.wait()
+    with started(serve_command(model, *options)) as (_, port):
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
+        chats = ([{"role": "user", "content": prompt}] for prompt in prompts)
+        settings = {"model": model, "temperature": 0, "max_tokens": 100}
+        answers = (client.chat.completions.create(messages=chat, **settings) for chat in chats)
+        return [answer.choices[0].message.content for answer in answers]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = script_parser(__doc__)
     parser.add_argument("model", help="a quantized checkpoint")
-    parser.add_argument("--out", type=Path, required=True, help="the adapter's folder")
+    parser.add_argument("-o", "--out", type=Path, required=True, help="the adapter's folder")
     parser.add_argument("--threads")
     args = parser.parse_args()
 
@@ -117,7 +102,8 @@ def main() -> None:
             data = Path(folder, "examples.jsonl")
             data.write_text("".join(json.dumps(example) + "\n" for example in examples))
             options = ["--method", "qlora", "--data", data, "-o", args.out, *threads]
-            subprocess.run([*QUANTKIT, "finetune", args.model, *options], check=True)
+            finetune = [sys.executable, "-m", "quantkit", "finetune", args.model]
+            subprocess.run([*finetune, *options], check=True)
     replies = served_replies(args.model, prompts, ["--adapter", str(args.out), *threads])
     for prompt, reply in zip(prompts, replies, strict=True):
         print(f"{'ok  ' if follows(reply) else 'MISS'} {prompt} {reply!r}")

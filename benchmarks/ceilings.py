@@ -19,6 +19,10 @@ class Ceilings:
     bytes_per_second: float
     multiply_adds_per_second: float
 
+    def __str__(self) -> str:
+        reading, multiplying = self.bytes_per_second / 1e9, self.multiply_adds_per_second / 1e9
+        return f"{reading:.1f} GB/s, and {multiplying:.0f} G int8 multiply-adds/s"
+
 
 def _best_rate(threads: int, work: Callable[[int], float]) -> float:
     """`work(thread)` releases the GIL, and returns how much it did."""
@@ -56,6 +60,4 @@ def measure_ceilings() -> Ceilings:
 
 
 if __name__ == "__main__":
-    found = measure_ceilings()
-    print(f"memory: {found.bytes_per_second / 1e9:.1f} GB/s")
-    print(f"int8: {found.multiply_adds_per_second / 1e9:.0f} G multiply-adds/s")
+    print(measure_ceilings())

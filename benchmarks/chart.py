@@ -1,13 +1,10 @@
-"""Draw the rates that `speed.py --json` wrote, with a row of panels for each file.
+"""Draw the rates that `speed.py --json` wrote, with a row of panels for each file."""
 
-python benchmarks/chart.py 360M.json 1.7B.json -o docs/speed.svg
-"""
-
-import argparse
 import json
 from pathlib import Path
 
 import matplotlib
+from arguments import script_parser
 from matplotlib.figure import Figure
 
 _OURS, _OTHERS = "#1f6feb", "#aab2bb"
@@ -34,15 +31,13 @@ def draw(models: dict[str, dict[str, dict[str, float]]]) -> Figure:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = script_parser(__doc__)
     parser.add_argument("results", nargs="+", type=Path, help="each is named for its model")
     parser.add_argument("-o", "--out", type=Path, required=True)
-    options = parser.parse_args()
-    models = {path.stem: json.loads(path.read_text())["rates"] for path in options.results}
+    args = parser.parse_args()
+    models = {path.stem: json.loads(path.read_text())["rates"] for path in args.results}
     with matplotlib.rc_context({"svg.fonttype": "none"}):
-        draw(models).savefig(options.out)
+        draw(models).savefig(args.out)
 
 
 if __name__ == "__main__":

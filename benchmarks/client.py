@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from urllib.request import Request, urlopen
 
@@ -34,6 +34,12 @@ class Case:
 
 
 Timer = Callable[[Case], float]
+CASES = {
+    "prefill": Case(1, 256, 1),  # prompt tokens a second
+    "decode": Case(1, 4, 65),  # tokens a second after the first
+    "deep": Case(1, 2048, 33),
+    "batch": Case(16, 128, 64),  # all tokens a second, in and out
+}
 
 
 class Client:
@@ -72,24 +78,42 @@ class Client:
         return case.rate(0, time.perf_counter() - start)
 
 
+def serve_command(model: str, *options: str) -> str:
+    """For `started` or `serving`."""
+    words = sys.executable, "-m", "quantkit", "serve", model, *options
+    return shlex.join(words) + " --port {port}"
+
+
 @contextmanager
-def serving(command: str, clients: int, vocabulary: int) -> Iterator[Timer]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+def started(command: str) -> Iterator[tuple[subprocess.Popen[bytes], int]]:
+    """Run a server, with a free port for {port}. Gives its process and port once it has loaded."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    words = shlex.split(command.replace("{port}", str(port)).replace("{clients}", str(clients)))
+    words = shlex.split(command.replace("{port}", str(port)))
     with tempfile.TemporaryFile() as log, subprocess.Popen(words, stdout=log, stderr=log) as server:
         try:
-            client = None
-            while client is None:
+            while not _ready(port):
                 if server.poll() is not None:
                     log.seek(0)
                     sys.exit(f"{command} ended:\n{log.read().decode(errors='replace')[-2000:]}")
-                time.sleep(0.2)
-                with suppress(OSError):  # until it has loaded
-                    candidate = Client(port, vocabulary)
-                    candidate.complete(Case(1, 32, 4))
-                    client = candidate
-            yield client.rate
+                time.sleep(0.1)
+            yield server, port
         finally:
             server.terminate()
+
+
+def _ready(port: int) -> bool:
+    try:
+        with urlopen(f"http://127.0.0.1:{port}/v1/models", timeout=10):
+            return True
+    except OSError:
+        return False
+
+
+@contextmanager
+def serving(command: str, clients: int, vocabulary: int) -> Iterator[Timer]:
+    """As `started`, with a count for {clients} too. The server is warmed up before it is timed."""
+    with started(command.replace("{clients}", str(clients))) as (_, port):
+        client = Client(port, vocabulary)
+        client.complete(Case(1, 32, 4))
+        yield client.rate

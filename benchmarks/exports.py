@@ -4,14 +4,15 @@ The windows are llama-perplexity's: the text's first runs of 512 tokens, each sc
 half. Needs the `test` extras, and llama-perplexity on the PATH.
 """
 
-import argparse
 import math
-import os
 import re
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from arguments import script_parser
+from libraries import open_genai
 
 from quantkit.kernels.backend import MAX_LOGIT_ROWS
 from quantkit.kernels.select import open_backend
@@ -20,10 +21,10 @@ from quantkit.models.ops import BLOCK_TOKENS, Chunk
 from quantkit.models.tokenizer import Tokenizer
 
 WINDOW, SCORED = 512, 255
+Predict = Callable[[list[int]], torch.Tensor]  # the logits of the last `SCORED` of these tokens
 
 
-def perplexity(windows, predict) -> float:
-    """`predict` gives the logits of the last `SCORED` tokens that it is given."""
+def perplexity(windows: list[list[int]], predict: Predict) -> float:
     losses = [
         torch.nn.functional.cross_entropy(predict(row[:-1]), torch.tensor(row[-SCORED:])).item()
         for row in windows
@@ -31,27 +32,21 @@ def perplexity(windows, predict) -> float:
     return math.exp(sum(losses) / len(losses))
 
 
-def in_quantkit(checkpoint: str, threads: int):
+def in_quantkit(checkpoint: str, threads: int) -> Predict:
     backend, blocks = open_backend(Model(checkpoint), "cpu", threads), range(WINDOW // BLOCK_TOKENS)
     backend.allocate(len(blocks))
 
-    def predict(tokens):
+    def predict(tokens: list[int]) -> torch.Tensor:
         hidden = backend.forward([Chunk(tokens, 0, blocks, SCORED)])
         return torch.cat([backend.logits(rows).clone() for rows in hidden.split(MAX_LOGIT_ROWS)])
 
     return predict
 
 
-def in_genai(folder: str, threads: int):
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime_genai as genai
+def in_genai(folder: str, threads: int) -> Predict:
+    genai, model = open_genai(folder, threads)
 
-    config = genai.Config(folder)
-    options = f'{{"session_options": {{"intra_op_num_threads": {threads}}}}}'
-    config.overlay(f'{{"model": {{"decoder": {options}}}}}')
-    model = genai.Model(config)
-
-    def predict(tokens):
+    def predict(tokens: list[int]) -> torch.Tensor:
         settings = genai.GeneratorParams(model)
         settings.set_search_options(max_length=WINDOW)
         generator = genai.Generator(model, settings)
@@ -69,7 +64,7 @@ def in_llama_cpp(file: str, text: Path, windows: int, threads: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = script_parser(__doc__)
     parser.add_argument("checkpoint")
     parser.add_argument("--onnx", required=True, help="its export's folder")
     parser.add_argument("--gguf", required=True, help="its export's file")

@@ -17,13 +17,18 @@ from client import Case, Timer
 Generate = Callable[[list[list[int]], int], float]
 
 
-def _onnxruntime(folder: str, clients: int, threads: int) -> Generate:
+def open_genai(folder: str, threads: int) -> tuple[Any, Any]:
+    """The package onnxruntime_genai, and its model of this folder."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime_genai as genai
 
     config, session = genai.Config(folder), {"session_options": {"intra_op_num_threads": threads}}
     config.overlay(json.dumps({"model": {"decoder": session}}))
-    model = genai.Model(config)
+    return genai, genai.Model(config)
+
+
+def _onnxruntime(folder: str, clients: int, threads: int) -> Generate:
+    genai, model = open_genai(folder, threads)
 
     def generate(prompts: list[list[int]], count: int) -> float:
         settings, length = genai.GeneratorParams(model), len(prompts[0]) + count + 1

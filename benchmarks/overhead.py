@@ -1,12 +1,9 @@
 """What Python and sampling add to a decoding step, with real clients streaming over HTTP.
 
-    python benchmarks/overhead.py MODEL
-
 `engine` is the share of a step that its thread spends outside the kernels. `http` is the CPU time
 of the other thread, which runs beside the kernels, as a share of the time of all their cores.
 """
 
-import argparse
 import multiprocessing
 import statistics
 import threading
@@ -15,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from arguments import script_parser
 from client import Case, Client
 
 from quantkit.kernels.cpu import library
@@ -98,20 +96,18 @@ def drive(server: Server, recorder: Recorder, port: int, vocabulary: int, rounds
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = script_parser(__doc__)
     parser.add_argument("model")
     parser.add_argument("--rounds", type=int, default=5, help="the median is printed")
-    options = parser.parse_args()
+    args = parser.parse_args()
 
     recorder, kernels = Recorder(), library.load(choose_build())
     kernels.qk_run = recorder.time_kernels(kernels.qk_run)  # type: ignore[attr-defined]
-    engine = Setup(options.model, device="cpu").start()
+    engine = Setup(args.model, device="cpu").start()
     recorder.mark_steps(engine)
     with bind("127.0.0.1", 0) as listener:
-        server = Server(engine, listener, options.model, None, 0)
-        load = server, recorder, listener.getsockname()[1], engine.vocabulary, options.rounds
+        server = Server(engine, listener, args.model, None, 0)
+        load = server, recorder, listener.getsockname()[1], engine.vocabulary, args.rounds
         threading.Thread(target=drive, args=load).start()
         server.run_engine()
 

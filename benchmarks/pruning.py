@@ -1,15 +1,14 @@
-"""Print the pruning table of docs/recipes.md, as stock transformers runs each model.
+"""Print what pruning loses, as stock transformers runs each model.
 
 It sets the `prune` pass, alone and in float, against removing the MLP channels with the smallest
 weights and repairing nothing. Folders that are already there are scored as they are.
 """
 
-import argparse
 import json
 from pathlib import Path
 
 import torch
-from quality import print_table
+from quality import print_table, table_parser
 from transformers import AutoModelForCausalLM
 
 import quantkit
@@ -30,17 +29,11 @@ def prune_by_magnitude(name: str, channels: int, out: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--data", required=True, help="calibration data")
+    parser = table_parser(__doc__)
     parser.add_argument("--samples", type=int, default=32)
-    parser.add_argument("--text", type=Path, required=True, help="other text, to score on")
-    parser.add_argument("--out", required=True, help="what each row's folder name is added to")
-    parser.add_argument("--also", nargs="+", type=Path, default=[])
-    parser.add_argument("--windows", type=int, default=12)
     args = parser.parse_args()
 
-    pruned, naive = Path(args.out + "prune-alone"), Path(args.out + "magnitude")
+    pruned, naive = args.out / "prune-alone", args.out / "magnitude"
     if not (pruned / "config.json").exists():
         recipe = quantkit.Recipe(passes=["prune"])
         quantkit.quantize(args.model, recipe, out=pruned, data=args.data, samples=args.samples)

@@ -1,14 +1,17 @@
-"""Print the table of docs/recipes.md: what each recipe loses, as stock transformers runs it.
+"""Print what each recipe loses, as stock transformers runs it.
 
 Checkpoints that are already in --out are scored as they are, and so is any folder after --also,
 such as another quantizer's. Needs the `test` extras.
 """
 
-import argparse
 import math
+from argparse import ArgumentParser
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from arguments import script_parser
+from torch.nn.functional import kl_div, nll_loss
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import quantkit
@@ -38,7 +41,7 @@ def read_windows(model: str, path: Path, count: int) -> torch.Tensor:
 
 
 @torch.no_grad()
-def predict(model: str | Path, windows: torch.Tensor):
+def predict(model: str | Path, windows: torch.Tensor) -> Iterator[torch.Tensor]:
     """The log-probabilities of each window's next tokens, in float32."""
     loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
     for window in windows:
@@ -48,8 +51,8 @@ def predict(model: str | Path, windows: torch.Tensor):
 def table_row(folder: Path, windows: torch.Tensor, original: list[torch.Tensor]) -> str:
     scores = [
         [
-            torch.nn.functional.kl_div(q, p, reduction="batchmean", log_target=True),
-            torch.nn.functional.nll_loss(q, window[1:]),
+            kl_div(q, p, reduction="batchmean", log_target=True),
+            nll_loss(q, window[1:]),
             (q.argmax(-1) == p.argmax(-1)).float().mean(),
         ]
         for window, p, q in zip(windows, original, predict(folder, windows), strict=True)
@@ -62,23 +65,30 @@ def table_row(folder: Path, windows: torch.Tensor, original: list[torch.Tensor])
 def print_table(model: str, folders: list[Path], text: Path, count: int) -> None:
     windows = read_windows(model, text, count)
     original = list(predict(model, windows))
+    losses = [nll_loss(p, window[1:]) for window, p in zip(windows, original, strict=True)]
+    print(f"The original's perplexity is {torch.stack(losses).mean().exp():.3f}.\n")
     print("| Checkpoint | MB | KL | Perplexity | Same top token |\n|---|---:|---:|---:|---:|")
     for folder in folders:
         print(table_row(folder, windows, original), flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def table_parser(description: str | None) -> ArgumentParser:
+    parser = script_parser(description)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--data", required=True, help="calibration data")
     parser.add_argument("--text", type=Path, required=True, help="other text, to score on")
-    parser.add_argument("--out", required=True, help="what each row's folder name is added to")
-    parser.add_argument("--rows", nargs="*", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--also", nargs="+", type=Path, default=[])
+    parser.add_argument("-o", "--out", type=Path, required=True, help="holds a folder for each row")
+    parser.add_argument("--also", nargs="+", type=Path, default=[], help="more folders to score")
     parser.add_argument("--windows", type=int, default=24)
+    return parser
+
+
+def main() -> None:
+    parser = table_parser(__doc__)
+    parser.add_argument("--rows", nargs="*", choices=ROWS, default=list(ROWS))
     args = parser.parse_args()
 
-    folders = {name: Path(args.out + name) for name in args.rows}
+    folders = {name: args.out / name for name in args.rows}
     for name, folder in folders.items():
         if not (folder / "config.json").exists():
             options = {"data": args.data, "samples": 64} | ROWS[name]

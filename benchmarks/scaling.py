@@ -1,19 +1,16 @@
 """What ranks gain on the CPU: throughput, each one's share of the weights, and --sp's memory.
 
-    python benchmarks/scaling.py MODEL
-
 Every process gets one thread. Memory is what Linux finds resident, so it includes all that a rank
 keeps beside its weights.
 """
 
-import argparse
 import ctypes
 import json
-import shlex
 import subprocess
 import sys
 
-from client import Case, serving
+from arguments import script_parser
+from client import Case, serve_command, serving
 
 from quantkit.models.model import Model
 
@@ -50,9 +47,8 @@ def probe(model: str, length: int, **layout: object) -> list[list[int]]:
 
 def throughput(model: str, case: Case, layouts: list[str], repeats: int) -> None:
     vocabulary, rates = Model(model).spec.vocabulary, []
-    serve = [sys.executable, "-m", "quantkit", "serve", model, "--device", "cpu", "--threads", "1"]
     for layout in ["", *layouts]:
-        command = f"{shlex.join(serve)} {layout} --port {{port}}"
+        command = serve_command(model, "--device", "cpu", "--threads", "1", *layout.split())
         with serving(command, case.clients, vocabulary) as timer:
             rates.append(max(timer(case) for _ in range(repeats)))
         name, gain = layout or "one process", rates[-1] / rates[0]
@@ -79,9 +75,7 @@ def activations(model: str, length: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = script_parser(__doc__)
     parser.add_argument("model")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--layout", action="append", help="as --layout='--tp 2'  [default: --pp 2]")
@@ -90,15 +84,15 @@ def main() -> None:
     parser.add_argument("--output-len", type=int, default=32)
     parser.add_argument("--repeats", type=int, default=1, help="the best counts")
     parser.add_argument("--long-prompt", type=int, default=528, help="tokens, for the activations")
-    options = parser.parse_args()
-    if "throughput" in options.parts:
-        case = Case(options.clients, options.input_len, options.output_len)
-        throughput(options.model, case, options.layout or ["--pp 2"], options.repeats)
+    args = parser.parse_args()
+    if "throughput" in args.parts:
+        case = Case(args.clients, args.input_len, args.output_len)
+        throughput(args.model, case, args.layout or ["--pp 2"], args.repeats)
     ctypes.CDLL(None).prctl(_NO_HUGE_PAGES, 1, 0, 0, 0)  # its children inherit that
-    if "weights" in options.parts:
-        weights(options.model)
-    if "activations" in options.parts:
-        activations(options.model, options.long_prompt)
+    if "weights" in args.parts:
+        weights(args.model)
+    if "activations" in args.parts:
+        activations(args.model, args.long_prompt)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,7 @@
-"""Load a local `quantkit serve` with many clients, a fifth of whom hang up, and watch its memory.
+"""Load `quantkit serve` with many clients, a fifth of whom hang up, and watch its memory.
 
-    quantkit serve MODEL --kv-memory 64MB &
-    python benchmarks/soak.py 8000
-
-Prints one JSON object. Exits with 1 if a request failed or a block was not freed.
+The server has a small KV pool, so that requests are preempted. This prints one JSON object, and
+exits with 1 if a request failed or a block was not freed.
 """
 
 import json
@@ -14,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection, HTTPException
 
-import click
+from arguments import script_parser
+from client import serve_command, started
 from prometheus_client.parser import text_string_to_metric_families
 
 IDS = range(300, 30000)  # ordinary tokens in any real vocabulary
@@ -63,11 +62,8 @@ def one_request(port: int, number: int) -> str:
     return "answered" if last.get("usage", {}).get("completion_tokens") == wanted else "cut short"
 
 
-@click.command(help=__doc__, context_settings={"show_default": True})
-@click.argument("port", type=int)
-@click.option("--requests", default=2000)
-@click.option("--clients", default=64)
-def main(port: int, requests: int, clients: int) -> None:
+def soak(port: int, requests: int, clients: int) -> bool:
+    """Prints the report, and says whether all went well."""
     outcomes: Counter[str] = Counter()
     resident = []
     with ThreadPoolExecutor(clients) as pool:
@@ -83,8 +79,19 @@ def main(port: int, requests: int, clients: int) -> None:
         "preemptions": metric(port, "quantkit_preemptions_total"),
         "blocks_held_at_the_end": held,
     }
-    click.echo(json.dumps(report))
-    raise SystemExit(bool(held or outcomes.keys() - {"answered", "hung up"}))
+    print(json.dumps(report))
+    return not held and outcomes.keys() <= {"answered", "hung up"}
+
+
+def main() -> None:
+    parser = script_parser(__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--kv-memory", default="64MB")
+    args = parser.parse_args()
+    with started(serve_command(args.model, "--kv-memory", args.kv_memory)) as (_, port):
+        raise SystemExit(0 if soak(port, args.requests, args.clients) else 1)
 
 
 if __name__ == "__main__":

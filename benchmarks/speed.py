@@ -1,26 +1,25 @@
 """Time `quantkit serve` from a client's side, beside other servers and libraries.
 
-    python benchmarks/speed.py MODEL --library openvino=model-openvino \
-        --peer 'llama.cpp=llama-server -m model-q4_0.gguf -c 4096 -np {clients} --port {port}'
-
 They take turns, one running at a time, and each keeps its best round. A --peer is any
-OpenAI-compatible server that takes token ids and `ignore_eos`.
+OpenAI-compatible server that takes token ids and `ignore_eos`. In its command, {port} and
+{clients} are filled in. docs/performance.md has examples.
 """
 
 import argparse
 import json
-import shlex
 import statistics
+import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from functools import cache
 from itertools import groupby
 from pathlib import Path
 
+from arguments import script_parser
 from ceilings import Ceilings, measure_ceilings
-from client import Case, Timer, serving
+from client import CASES, Timer, serve_command, serving
 from libraries import LIBRARIES, running
 from rich.console import Console
 from rich.table import Table
@@ -32,12 +31,7 @@ from quantkit.models.model import Model
 from quantkit.models.spec import Projection
 
 Start = Callable[[str, int], AbstractContextManager[Timer]]  # a runtime, for so many clients
-CASES = {
-    "prefill": Case(1, 256, 1),  # prompt tokens a second
-    "decode": Case(1, 4, 65),  # tokens a second after the first
-    "deep": Case(1, 2048, 33),
-    "batch": Case(16, 128, 64),  # all tokens a second, in and out
-}
+Rates = dict[str, dict[str, float]]  # tokens a second, by runtime and case
 
 
 def ceiling_rates(model: Model, ceilings: Ceilings) -> dict[str, float]:
@@ -70,8 +64,8 @@ def ceiling_rates(model: Model, ceilings: Ceilings) -> dict[str, float]:
     return rates
 
 
-def _run_round(start: Start, best: dict[str, dict[str, float]], repeats: int) -> None:
-    """Raise the rates in `best`, by runtime and case, where this round beats them."""
+def _run_round(start: Start, best: Rates, repeats: int) -> None:
+    """Raise the rates in `best` where this round beats them."""
     for runtime, found in best.items():
         for clients, names in groupby(found, lambda name: CASES[name].clients):
             with start(runtime, clients) as timer:
@@ -79,6 +73,15 @@ def _run_round(start: Start, best: dict[str, dict[str, float]], repeats: int) ->
                     rates = [timer(CASES[name]) for _ in range(repeats)]
                     print(runtime, name, *(f"{rate:.1f}" for rate in rates), file=sys.stderr)
                     found[name] = max(found[name], statistics.median(rates))
+
+
+def print_table(best: Rates, ceilings: Ceilings, limits: dict[str, float]) -> None:
+    ours = best["quantkit"]
+    table = Table("tokens/s", *ours, box=None)
+    for runtime, found in best.items():
+        table.add_row(runtime, *(f"{rate:.1f}" for rate in found.values()))
+    table.add_row("share of ceiling", *(f"{ours[case] / limits[case]:.0%}" for case in ours))
+    Console(markup=False).print(table, f"Ceilings: {ceilings}.")
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -89,9 +92,7 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = script_parser(__doc__)
     parser.add_argument("model", help="a checkpoint for quantkit")
     parser.add_argument("--peer", action="append", type=_pair, default=[], metavar="NAME=COMMAND")
     parser.add_argument(
@@ -110,15 +111,15 @@ def main() -> None:
         action="store_true",
         help="keep them all loaded, so that many short rounds can follow a noisy machine",
     )
+    parser.add_argument("--busy", type=int, default=0, metavar="N", help="run beside N busy loops")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rates here")
-    options = parser.parse_args()
+    args = parser.parse_args()
 
-    libraries = dict(options.library)
+    libraries = dict(args.library)
     if unknown := libraries.keys() - LIBRARIES.keys():
         parser.error(f"there is no library {unknown.pop()}. Use one of: {', '.join(LIBRARIES)}")
-    model = Model(options.model)
-    ours = [sys.executable, "-m", "quantkit", "serve", options.model, "--device", "cpu"]
-    commands = {"quantkit": shlex.join(ours) + " --port {port}"} | dict(options.peer)
+    model = Model(args.model)
+    commands = {"quantkit": serve_command(args.model, "--device", "cpu")} | dict(args.peer)
 
     def start(runtime: str, clients: int) -> AbstractContextManager[Timer]:
         if runtime in commands:
@@ -126,32 +127,24 @@ def main() -> None:
         return running(runtime, libraries[runtime], default_threads(), model.spec.vocabulary)
 
     with ExitStack() as loaded:
+        for _ in range(args.busy):
+            loop = loaded.enter_context(subprocess.Popen([sys.executable, "-c", "while True: 0"]))
+            loaded.callback(loop.kill)
 
         @cache
         def keep(runtime: str, clients: int) -> AbstractContextManager[Timer]:
             return nullcontext(loaded.enter_context(start(runtime, clients)))
 
-        best = {runtime: dict.fromkeys(options.cases, 0.0) for runtime in (*commands, *libraries)}
+        best = {runtime: dict.fromkeys(args.cases, 0.0) for runtime in (*commands, *libraries)}
         seen = []
-        for _ in range(options.rounds):
+        for _ in range(args.rounds):
             seen.append(measure_ceilings())
-            _run_round(keep if options.together else start, best, options.repeats)
+            _run_round(keep if args.together else start, best, args.repeats)
 
-    ceilings = Ceilings(*map(max, zip(*(asdict(each).values() for each in seen), strict=True)))
-    limits = ceiling_rates(model, ceilings)
-    table = Table("tokens/s", *options.cases, box=None)
-    for runtime, found in best.items():
-        table.add_row(runtime, *(f"{rate:.1f}" for rate in found.values()))
-    table.add_row(
-        "share of ceiling", *(f"{r / limits[c]:.0%}" for c, r in best["quantkit"].items())
-    )
-    Console(markup=False).print(
-        table,
-        f"Ceilings: {ceilings.bytes_per_second / 1e9:.1f} GB/s, and "
-        f"{ceilings.multiply_adds_per_second / 1e9:.0f} G int8 multiply-adds/s.",
-    )
-    if options.json:
-        options.json.write_text(json.dumps({"rates": best, "ceilings": asdict(ceilings)}, indent=2))
+    ceilings = Ceilings(*map(max, zip(*map(astuple, seen), strict=True)))
+    print_table(best, ceilings, ceiling_rates(model, ceilings))
+    if args.json:
+        args.json.write_text(json.dumps({"rates": best, "ceilings": asdict(ceilings)}, indent=2))
 
 
 if __name__ == "__main__":
