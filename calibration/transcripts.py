@@ -17,11 +17,10 @@ from quantkit.errors import QuantkitError
 from quantkit.formats.files import write_whole
 from quantkit.formats.tensors import TensorFiles
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, Backend
-from quantkit.models.ops import Chunk
+from quantkit.models.ops import Chunk, blocks_for
 from quantkit.models.spec import ModelSpec
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.memory import free_memory
-from quantkit.runtime.scheduler import blocks_for
 
 ROW_TOKENS = 256  # at most, after the chat template's opening
 KEPT = 8  # likeliest tokens, at each place

@@ -15,15 +15,11 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
-from quantkit.models.ops import BLOCK_TOKENS, Chunk
+from quantkit.models.ops import BLOCK_TOKENS, Chunk, blocks_for
 from quantkit.runtime.blocks import BlockPool, chain_key
 
 PATIENCE = 256  # steps that the oldest sequence may be passed over before it outranks all others
 _RANK = attrgetter("rank")
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
 
 
 class Track:

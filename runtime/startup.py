@@ -15,12 +15,11 @@ from quantkit.kernels.backend import MAX_STEP_TOKENS, Backend
 from quantkit.kernels.select import open_backend
 from quantkit.models.adapter import open_model
 from quantkit.models.model import Model
-from quantkit.models.ops import BLOCK_TOKENS
+from quantkit.models.ops import BLOCK_TOKENS, blocks_for
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.memory import free_on, parse_size
 from quantkit.runtime.params import SamplingParams, check_number, read_defaults
-from quantkit.runtime.scheduler import blocks_for
 from quantkit.runtime.speculation.loading import Loader, find_proposer
 from quantkit.runtime.speculation.policy import FIRST_TRIAL_STEPS
 from quantkit.runtime.speculation.proposer import Learned

@@ -35,19 +35,14 @@ from quantkit.cli.terminal import format_bytes, print_json, show_progress
 @revision_option
 @click.option("--threads", type=click.IntRange(min=1), metavar="N", help="CPU threads.")
 @json_option
-def command(
-    model: str, kind: str, out: str, threads: int | None, as_json: bool, **options: Any
-) -> None:
+def command(model: str, kind: str, out: str, as_json: bool, **options: Any) -> None:
     """Write MODEL, float or quantized, in another format without rounding its codes again.
 
     What the format cannot hold is refused, or reported if it is only approximated. If the
     format's runtime is installed, its logits are then compared with quantkit's.
     """
-    import torch
-
     from quantkit.export.run import export
 
-    torch.set_num_threads(threads or torch.get_num_threads())
     with show_progress() as progress:
         result = export(model, kind, out, progress=progress, **options)
     if as_json:

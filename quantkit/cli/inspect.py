@@ -38,7 +38,7 @@ def _describe(model: "Model", config_only: bool) -> dict[str, Any]:
         "tied": spec.tied,
         "linear_layers": dict(Counter(str(scheme or dtype) for scheme in schemes)),
         "kv_scales": model.quantization.kv_scales,
-        "kv_bytes_per_token": sum(2 * sum(each.widths[1:]) for each in spec.attentions),
+        "kv_bytes_per_token": sum(2 * each.kv_width for each in spec.attentions),
         "weight_bytes": on_disk,
         "kernels": [*available(), "reference"],
     }
@@ -115,15 +115,13 @@ def command(
     model: str, revision: str | None, graph: bool, tp: int, pp: int, sp: bool, as_json: bool
 ) -> None:
     """Show a model's shape, quantization and size, and with --tp or --pp each rank's share."""
-    from quantkit.formats.source import shard_names
     from quantkit.kernels.report import describe_graphs
     from quantkit.models.model import Model
     from quantkit.runtime.parallel.estimate import estimate_rank
     from quantkit.runtime.parallel.layout import Layout
 
     layout, opened = Layout(tp, pp, sp), Model(model, revision)
-    folder = opened.source.folder
-    planning = layout.size > 1 and not any((folder / name).exists() for name in shard_names(folder))
+    planning = layout.size > 1 and not opened.source.has_weights
     # A model on the Hub is described without downloading its weights.
     facts = _describe(opened, config_only=planning or bool(opened.source.revision))
     if layout.size > 1:

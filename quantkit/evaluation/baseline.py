@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, FiniteFloat, PositiveInt, ValidationError
 from quantkit.errors import QuantkitError
 from quantkit.formats.files import check_version, read_json, write_whole
 
-FORMAT_VERSION = 1
+_VERSION = 1
 
 
 class Settings(BaseModel):
@@ -55,7 +55,7 @@ def read_baseline(path: Path) -> Baseline:
     if not path.exists():
         raise QuantkitError(f"There is no baseline {path}. Record one with --data FILE --update.")
     content = read_json(path)
-    check_version(path, content, FORMAT_VERSION, "delete the file and record it with --update")
+    check_version(path, content, _VERSION, "delete the file and record it with --update")
     try:
         return Baseline.model_validate(content)
     except ValidationError as error:
@@ -67,7 +67,7 @@ def read_baseline(path: Path) -> Baseline:
 
 
 def write_baseline(path: Path, baseline: Baseline) -> None:
-    content = {"format_version": FORMAT_VERSION, **baseline.model_dump()}
+    content = {"format_version": _VERSION, **baseline.model_dump()}
     rows = ",\n".join(f"    {json.dumps(window)}" for window in content.pop("windows"))
     head = "".join(f'  "{key}": {json.dumps(value)},\n' for key, value in content.items())
     try:

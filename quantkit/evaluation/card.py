@@ -98,20 +98,19 @@ def write_card(
         "tags": ["quantkit", "compressed-tensors"] if coded else ["quantkit"],
     }
     if source.revision:
-        name, base = source.name.rpartition("/")[2], source.name
+        base = source.name
         origin = f"[{base}](https://huggingface.co/{base}/tree/{source.revision})"
         metadata |= {
             "base_model": base,
             "base_model_relation": "quantized" if coded else "finetune",
         }
     else:
-        name = origin = source.folder.resolve().name
-        base = "ORIGINAL"
+        base, origin = "ORIGINAL", source.short_name
     if errors:
         _draw(errors, folder / CHART)
     card = _CARD.format(
         metadata=yaml.safe_dump(metadata, sort_keys=False),
-        name=name,
+        name=source.short_name,
         origin=origin,
         treatment=treatment,
         storage=" and stored as compressed-tensors" * coded,

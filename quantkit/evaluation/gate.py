@@ -26,7 +26,7 @@ from quantkit.evaluation.windows import Windows, cut_windows
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.progress import Progress
 
-log = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 _ERRORS = 2  # standard errors that count as noise
 _LEAST_NOISE_CAP = 0.01  # so that a tolerance of 0 still allows for noise
@@ -86,7 +86,7 @@ class Gate:
     data: str | None
     settings: dict[str, Any]  # by the names in `Settings`
     revision: str | None
-    adapter: str | None = None
+    adapter: str | None
     device: str
     threads: int | None
     kv_cache: str | None
@@ -114,7 +114,7 @@ class Gate:
         new = self._measure(old, must_match=True)
         outcome = compare_losses(old.windows, [window.loss for window in new.windows], tolerance)
         if outcome.held and outcome.change > tolerance:
-            log.warning(
+            _log.warning(
                 "The change is over the tolerance, but may be noise. Use more text to tell."
             )
         return outcome

@@ -16,7 +16,7 @@ from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.progress import Progress, silent
 
-DEFAULT_SEQ_LEN = 2048
+_DEFAULT_SEQ_LEN = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ def open_models(
     names: Sequence[tuple[str | Path, str | None, str | Path | None]], seq_len: int | None
 ) -> tuple[list[Model], int]:
     """Each name, revision and adapter, set up as a server would be, and their context."""
-    wanted = DEFAULT_SEQ_LEN if seq_len is None else seq_len
+    wanted = _DEFAULT_SEQ_LEN if seq_len is None else seq_len
     models = [
         open_model(name, revision, max(wanted, 1), adapter) for name, revision, adapter in names
     ]
@@ -92,7 +92,7 @@ def _summary(
     return Evaluation(
         model=model.source.name,
         weight_bytes=model.files.size,
-        kernels=scores.backend,
+        kernels=scores.kernels,
         kv_cache=scores.kv_cache,
         seq_len=seq_len,
         stride=stride,

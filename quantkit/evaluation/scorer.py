@@ -23,10 +23,9 @@ from quantkit.evaluation.windows import Window
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, Backend
 from quantkit.kernels.select import open_backend
 from quantkit.models.model import Model
-from quantkit.models.ops import Chunk
+from quantkit.models.ops import Chunk, blocks_for
 from quantkit.phrases import format_bytes
 from quantkit.progress import Progress
-from quantkit.runtime.scheduler import blocks_for
 
 
 class WindowSet(Protocol):
@@ -39,7 +38,7 @@ class WindowSet(Protocol):
 class Scores:
     """An entry for each window. Losses are sums, in nats. The last three need a base."""
 
-    backend: str
+    kernels: str
     kv_cache: str
     tokens: list[int] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)

@@ -12,13 +12,13 @@ import torch
 import yaml
 from torch import Tensor
 
+from quantkit.calibration.streaming import Rows, hidden_states
 from quantkit.calibration.tokens import encode_body, window_prefix
 from quantkit.errors import QuantkitError
 from quantkit.evaluation import statistics
 from quantkit.evaluation.scorer import Scorer, Scores
 from quantkit.evaluation.windows import Window
-from quantkit.kernels.reference import ReferenceOps
-from quantkit.models.forward import embed, run_sublayers
+from quantkit.kernels.select import choose_build, serving_device
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk, pack
 from quantkit.models.tokenizer import Tokenizer
@@ -49,18 +49,19 @@ def held_out_windows(tokenizer: Tokenizer, context: int) -> list[Window]:
 
 
 @torch.no_grad()
-def _hidden(base: Model, windows: list[Window], progress: Progress) -> Iterator[Tensor]:
-    """A sublayer at a time, as in calibration: the float model may not fit in memory."""
-    spec = base.spec
-    batches = [pack([Chunk(window.tokens[:-1])]) for window in windows]
-    ops = ReferenceOps(base.load(spec.embedding))
-    states = [embed(ops, spec.embedding, batch) for batch in batches]
-    for done, sublayer in enumerate(spec.sublayers, 1):
-        ops = ReferenceOps(base.load(sublayer))
-        for i, batch in enumerate(batches):
-            states[i] = run_sublayers(ops, [sublayer], states[i], batch)
-        progress("Running the original", done, len(spec.sublayers))
-    yield from states
+def last_states(model: Model, rows: Rows, progress: Progress, stage: str) -> Iterator[Tensor]:
+    """By the reference ops, a sublayer at a time: a float model may not fit in memory."""
+    batches, depth = [pack([Chunk(row)]) for row in rows], len(model.spec.sublayers)
+    for done, states in enumerate(hidden_states(model, batches, torch.device("cpu"))):
+        progress(stage, done, depth)
+        if done == depth:
+            yield from states
+
+
+def check_kernels(device: str) -> None:
+    """Refuse at the start of long work what would stop its verdict at the end."""
+    if serving_device(device).type == "cpu":
+        choose_build()
 
 
 def _verdict(scores: Scores) -> Verdict:
@@ -87,7 +88,9 @@ def judge_all(
         models = [Model(folder, context=base.spec.context) for folder in folders]
         windows = held_out_windows(Tokenizer(models[0].source.folder), models[0].spec.context)
         scorer = Scorer(windows, progress, device, threads)
-        with scorer.reference(base, _hidden(base, windows, progress)) as reference:
+        inputs = [window.tokens[:-1] for window in windows]
+        hidden = last_states(base, inputs, progress, "Running the original")
+        with scorer.reference(base, hidden) as reference:
             verdicts = [_verdict(scorer.score(m, "auto", reference, next(stages))) for m in models]
     except (QuantkitError, MemoryError) as error:
         raise QuantkitError(f"Scoring failed. {str(error) or 'Free some memory.'} {kept}") from None

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.evaluation.verdict import held_out_windows
+from quantkit.evaluation.verdict import held_out_windows, last_states
 from quantkit.export.target import NotRun, Target, Trial
 from quantkit.kernels.reference import ReferenceOps
-from quantkit.models.forward import embed, run_head, run_sublayers
+from quantkit.models.forward import run_head
 from quantkit.models.model import Model
-from quantkit.models.ops import Chunk, pack
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.progress import Progress
 
@@ -44,14 +43,11 @@ def sample_tokens(model: Model) -> list[int]:
 
 @torch.no_grad()
 def _our_logits(model: Model, trial: Trial, progress: Progress) -> Tensor:
-    """In float32 and a sublayer at a time, so no kernel's rounding blurs the comparison."""
+    """In float32, so that no kernel's rounding blurs the comparison."""
     model = Model(model.source.name, model.source.revision, trial.context)
-    spec, batch = model.spec, pack([Chunk(trial.tokens)])
-    x = embed(ReferenceOps(model.load(spec.embedding)), spec.embedding, batch)
-    for index, sublayer in enumerate(spec.sublayers):
-        x = run_sublayers(ReferenceOps(model.load(sublayer)), [sublayer], x, batch)
-        progress("Comparing", index + 1, len(spec.sublayers))
-    return run_head(ReferenceOps(model.load(spec.head)), spec.head, x[-len(trial.logits) :])
+    (hidden,) = last_states(model, [trial.tokens], progress, "Comparing")
+    head = model.spec.head
+    return run_head(ReferenceOps(model.load(head)), head, hidden[-len(trial.logits) :])
 
 
 def compare(target: Target, path: Path, threads: int, progress: Progress) -> Comparison | None:

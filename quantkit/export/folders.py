@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
@@ -61,10 +60,7 @@ class _Folder(Target):
                     model.stored_name(f"{projection.name}.{key}"): tensor.contiguous()
                     for key, tensor in self._encode(projection, weight).items()
                 }
-                try:
-                    save_file(tensors, piece)
-                except SafetensorError as error:  # which is how it reports a full disk
-                    raise OSError(str(error)) from None
+                piece.write_bytes(save(tensors))
             names = sorted([*self.copied, *TensorFiles(pieces).entries])
             write_weights(path, TensorFiles([*source.shards(), *pieces]), names)
         # Channel scales stay folded in, so an adapter still needs the record of them.

@@ -16,8 +16,10 @@ from quantkit.export.onnx.target import Onnx
 from quantkit.export.target import Target
 from quantkit.formats.files import folder_bytes, sync
 from quantkit.formats.workspace import Workspace
+from quantkit.kernels.cpu.threads import default_threads
 from quantkit.models.model import Model
 from quantkit.progress import Progress, silent
+from quantkit.runtime.session import torch_session
 
 _log = logging.getLogger(__name__)
 _IDENTITY = {"command": "export"}
@@ -36,6 +38,16 @@ class Exported:
     output_bytes: int
     approximations: list[str]
     comparison: Comparison | None  # None where the runtime is missing or failed
+
+
+def _check_unclaimed(workspace: Workspace) -> None:
+    """An export empties the folder, and is too quick to be worth another command's hours."""
+    earlier = workspace.recall("run")
+    if earlier and earlier.get("command") != _IDENTITY["command"]:
+        raise QuantkitError(
+            f"{workspace.folder} holds the unfinished work of another command. "
+            "Finish or remove it, or give another output with -o."
+        )
 
 
 def _check_file(out: Path) -> None:
@@ -78,6 +90,7 @@ def export(
     revision: str | None = None,
     dtype: str | None = None,
     max_model_len: int | None = None,
+    threads: int | None = None,
     progress: Progress = silent,
 ) -> Exported:
     for option, value, owner in (
@@ -90,15 +103,13 @@ def export(
     if _TARGETS[kind].one_file:
         _check_file(workspace.out)
     workspace.check(model)
-    if (workspace.recall("run") or _IDENTITY).get("command") != _IDENTITY["command"]:
-        raise QuantkitError(
-            f"{workspace.folder} holds the unfinished work of another command. "
-            "Finish or remove it, or give another output with -o."
-        )
+    _check_unclaimed(workspace)
     opened = Model(model, revision, max_model_len)
     target = Dense(opened, getattr(torch, dtype)) if dtype else _TARGETS[kind](opened)
-    size = _write(target, workspace, progress)
-    for note in target.notes:
-        _log.warning(note)
-    comparison = compare(target, workspace.out, torch.get_num_threads(), progress)
+    threads = threads or default_threads()
+    with torch_session(threads):
+        size = _write(target, workspace, progress)
+        for note in target.notes:
+            _log.warning(note)
+        comparison = compare(target, workspace.out, threads, progress)
     return Exported(workspace.out, kind, size, target.notes, comparison)

@@ -89,8 +89,8 @@ class Format(Protocol):
     """A `quantization_config`, understood."""
 
     @property
-    def targets(self) -> tuple[object, ...]:
-        """Empty if no weights are quantized."""
+    def has_codes(self) -> bool:
+        """Whether any weights are quantized."""
 
     @property
     def kv_scales(self) -> bool: ...

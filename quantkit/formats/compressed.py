@@ -222,6 +222,10 @@ class Quantization:
             _closeness(target, "")  # a broken pattern fails now, not at its first use
         return Quantization(targets, ignore, bool(kv))
 
+    @property
+    def has_codes(self) -> bool:
+        return bool(self.targets)
+
     def scheme(self, module: str) -> Scheme | None:
         group = self._group(module)
         return group.scheme if group else None

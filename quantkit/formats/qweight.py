@@ -55,7 +55,7 @@ class Packing:
 
     layout: _Layout
     stated: Scheme
-    targets: tuple[str, ...] = ("Linear",)
+    has_codes: bool = True
     kv_scales: bool = False
 
     @staticmethod

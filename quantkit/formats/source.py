@@ -12,9 +12,10 @@ from quantkit.errors import QuantkitError
 from quantkit.formats.files import check_version, read_json, write_json
 from quantkit.phrases import first_line
 
+HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-# What goes with a model's weights, by name: a folder may also hold files that are private.
+# The files that go with a model's weights. They are listed, as a folder may hold private ones too.
 COMPANIONS = (
     "generation_config.json",
     "tokenizer*.json",
@@ -96,7 +97,7 @@ class Source:
         if is_file:
             raise QuantkitError(f"{name} is a file. Give the folder that holds config.json.")
         if not self.folder.is_dir():
-            if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.name):
+            if not HUB_NAME.fullmatch(self.name):
                 raise QuantkitError(f"There is no folder {name}. Check the path.")
             # Pickles and Python files are never fetched.
             small = ["config.json", INDEX, "quantkit.*", *_SETTINGS_FILES, *COMPANIONS]
@@ -111,10 +112,20 @@ class Source:
             )
         self.config = _read_config(self.folder)
 
+    @property
+    def short_name(self) -> str:
+        """For files that get published: without its owner on the Hub, or a local path."""
+        return self.name.rpartition("/")[2] if self.revision else self.folder.resolve().name
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether all the weight files are on this machine."""
+        return all((self.folder / name).is_file() for name in shard_names(self.folder))
+
     def shards(self) -> list[Path]:
         """The weight files, downloaded if need be."""
-        for wanted in (shard_names(self.folder), [_AUTO_GPTQ_WEIGHTS]) if self.revision else ():
-            if not all((self.folder / name).exists() for name in shard_names(self.folder)):
+        for wanted in shard_names(self.folder), [_AUTO_GPTQ_WEIGHTS]:  # the second is a last resort
+            if self.revision and not self.has_weights:
                 self._download(self.revision, wanted)
         paths = [self.folder / name for name in shard_names(self.folder)]
         missing = [path.name for path in paths if not path.is_file()]

@@ -5,10 +5,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -17,17 +15,14 @@ from quantkit.formats import lora
 from quantkit.formats.coding import HEAD
 from quantkit.formats.lora import Lora
 from quantkit.formats.weight import Scheme
+from quantkit.models.adapter_base import trained_on
 from quantkit.models.lineage import Lineage
 from quantkit.models.model import Model
 from quantkit.models.spec import ModelSpec, Projection, Site
 from quantkit.models.weights import Linear
 
 _log = logging.getLogger(__name__)
-_SAMPLE = 32
 _NOT_TEXT = re.compile(r"(.*\.)?(vision_tower|multi_modal_projector)\.")
-_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-_CACHED = re.compile(r"models--.+?--([^/]+)/snapshots/")
-_QUANTIZED_COPY = re.compile(r"(-(unsloth|bnb|[48]bit|gptq|awq|int[48]|fp8|bf16|fp16|hf))+$")
 
 
 def with_adapters(spec: ModelSpec, ranks: Mapping[str, int], bias: bool = False) -> ModelSpec:
@@ -45,63 +40,6 @@ def with_adapters(spec: ModelSpec, ranks: Mapping[str, int], bias: bool = False)
         for sub in spec.sublayers
     )
     return replace(spec, sublayers=tuple(sublayers))
-
-
-def embedding_sample(model: Model) -> list[float]:
-    """It tells models apart, and neither quantizing nor training changes it."""
-    table = model.tensor(model.spec.embedding.tokens.tensor_name)
-    rows = torch.arange(_SAMPLE) * len(table) // _SAMPLE
-    return table[rows, torch.arange(_SAMPLE) % table.shape[1]].float().tolist()
-
-
-def _short_name(name: str) -> str:
-    """Without its owner or folder, and the endings that republished copies get."""
-    cached = _CACHED.search(name)
-    last = cached[1] if cached else re.split(r"[/\\]", name.rstrip("/\\"))[-1]
-    return _QUANTIZED_COPY.sub("", last.casefold())
-
-
-def _at_hand(name: str) -> Model | None:
-    """The model of that name, if its weights are on this machine."""
-    try:
-        folder = Path(name).expanduser()
-        if not folder.is_dir():
-            cached = try_to_load_from_cache(name, "config.json")
-            if not isinstance(cached, str):
-                return None
-            folder = Path(cached).parent
-        model = Model(folder)
-        return model if model.files.entries else None
-    except (QuantkitError, OSError, RuntimeError, ValueError):  # the name can be anything
-        return None
-
-
-def _trained_on(model: Model, ours: Lineage, folder: Path, name: str) -> Lineage:
-    """The lineage of the weights that an adapter learnt beside, if they are of this model."""
-    theirs, original = Lineage.read(folder), ours.source[0] if ours.source else model.source.name
-    another = f"The adapter {folder} was trained on {name}, another model than {original}."
-    sample: Any = theirs.side.get("embedding_sample")
-    if sample is None and name and (base := _at_hand(name)):
-        theirs, sample = Lineage.read(base.source.folder), embedding_sample(base)
-    if sample is not None:
-        pair = torch.tensor(sample), torch.tensor(embedding_sample(model))
-        if not torch.allclose(*pair, rtol=2**-7, atol=1e-7):  # one may have been cast to bf16
-            raise QuantkitError(f"{another} Run it on that model, or on a checkpoint of it.")
-        return theirs
-    if _short_name(name) == _short_name(original):
-        return theirs
-    if _short_name(name) == _short_name(model.source.name):
-        return ours
-    if _HUB_NAME.fullmatch(name):
-        raise QuantkitError(
-            f"{another} Run it on that one. If they are one model under two names, set "
-            f"base_model_name_or_path to {original} in its {lora.CONFIG}."
-        )
-    _log.warning(
-        f"The adapter's base_model_name_or_path is {name!r}, which is not here to compare. "
-        f"Its shapes fit, so it is taken to be for {original}."
-    )
-    return theirs
 
 
 def _by_projection(model: Model, folder: Path, stored: Mapping[str, Lora]) -> dict[str, Lora]:
@@ -171,7 +109,7 @@ class AdaptedModel(Model):
         bias = any(module.bias is not None for module in modules.values())
         self.spec = with_adapters(self.spec, {n: len(term.down) for n, term in terms.items()}, bias)
         # Beside quantized weights, float16 loses nothing that shows, and halves what a step reads.
-        dtype = torch.float16 if self.quantization.targets else torch.float32
+        dtype = torch.float16 if self.quantization.has_codes else torch.float32
         for site in self.spec.sites:
             if site.adapter:
                 term, (down, up) = terms[site.name], site.adapter
@@ -196,16 +134,16 @@ class AdaptedModel(Model):
 
     def _read(self, folder: Path) -> dict[str, Lora]:
         """By module, moved from the channel scales that it was trained under to this model's."""
-        config = lora.read_config(folder)
+        record, config = Lineage.read(folder), lora.read_config(folder)
         modules = _by_projection(self, folder, lora.read_modules(folder, config))
         ours = Lineage.read(self.source.folder)
-        theirs = _trained_on(self, ours, folder, str(config.get("base_model_name_or_path") or ""))
+        theirs = trained_on(self, ours, record, str(config.get("base_model_name_or_path") or ""))
         if theirs.side.get("pruned") != ours.side.get("pruned"):
             raise QuantkitError(
                 f"{self.source.name} is not pruned as the model was that the adapter {folder} was "
                 "trained on. Run it on that model, or train an adapter on this one."
             )
-        if self.quantization.targets and not (ours.side or theirs.side):
+        if self.quantization.has_codes and not (ours.side or theirs.side):
             _log.warning(
                 f"quantkit did not make {self.source.name}. If its quantizer scaled channels, as "
                 "AWQ and SmoothQuant do, an adapter trained on the original will not work well."

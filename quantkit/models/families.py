@@ -76,7 +76,7 @@ _FAMILIES = {
         ),
     ),
 }
-SUPPORTED = (*_FAMILIES, "gpt2")
+_SUPPORTED = (*_FAMILIES, "gpt2")
 
 
 def _refuse(setting: str, value: object) -> QuantkitError:
@@ -203,11 +203,11 @@ def _parse(raw: Mapping[str, Any]) -> Any:
     """transformers fills in defaults, and reads old spellings such as rope_scaling."""
     architectures = raw.get("architectures") or ["ForCausalLM"]
     writes_text = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-    if raw.get("model_type") not in SUPPORTED or not architectures[0].endswith(writes_text):
+    if raw.get("model_type") not in _SUPPORTED or not architectures[0].endswith(writes_text):
         raise QuantkitError(
             f"The architecture {raw.get('architectures') or 'unnamed'} (model_type "
             f"{raw.get('model_type')!r}) is not supported. Use a causal language model whose "
-            f"model_type is one of: {', '.join(SUPPORTED)}."
+            f"model_type is one of: {', '.join(_SUPPORTED)}."
         )
     settings = {key: copy.deepcopy(raw[key]) for key in raw if key != "quantization_config"}
     return AutoConfig.for_model(**settings)

@@ -79,11 +79,10 @@ class Lineage:
             )
             return ours / theirs
 
-        sites = sublayer.linear_in, sublayer.linear_out
-        factors = {
-            p.name: (torch.ones(p.outputs, 1), columns(p)) for s in sites for p in s.projections
-        }
-        writer, reader = (factors[site.projections[-1].name] for site in sites)
-        divisors = feeding_rows(sublayer, reader[1])
-        writer[0][-len(divisors) :, 0] /= divisors
+        layers = (projection for site in sublayer.sites for projection in site.projections)
+        factors = {p.name: (torch.ones(p.outputs, 1), columns(p)) for p in layers}
+        # What multiplies the columns of `linear_out` divides the rows that feed it, which are last.
+        rows, _ = factors[sublayer.linear_in.projections[-1].name]
+        divisors = feeding_rows(sublayer, columns(sublayer.linear_out.projections[-1]))
+        rows[-len(divisors) :, 0] /= divisors
         return factors

@@ -111,30 +111,14 @@ class Model:
 
     def coding(self, projection: Projection) -> Coding | None:
         """How a layer is stored, if it is quantized."""
-        name = projection.name
-        if name == self.spec.embedding.tokens.name:
+        if projection.name == self.spec.embedding.tokens.name:
             return None
-
-        def stored(key: str) -> str:
-            return self._stored(f"{name}.{key}", self._unchecked)
-
-        def shape(key: str) -> Shape | None:
-            entry = self._unchecked.entries.get(stored(key))
-            return entry.shape if entry else None
-
-        def read(key: str) -> Tensor:
-            return self._unchecked.read(stored(key))
-
         if projection not in self._codings:
-            layer = StoredLayer(name, projection.outputs, projection.inputs, shape, read)
-            self._codings[projection] = self.quantization.coding(layer)
+            self._codings[projection] = self.quantization.coding(self._stored_layer(projection))
         return self._codings[projection]
 
     def describe(self, projection: Projection) -> str | None:
-        """A layer's scheme for people. For a model on the Hub, as far as its config tells."""
-        if self.source.revision:
-            scheme = self.quantization.scheme(projection.name)
-            return str(scheme) if scheme else None
+        """A layer's scheme for people."""
         if (coding := self.coding(projection)) is None:
             return None
         return f"{coding.scheme}{', permuted by g_idx' * self.permuted(projection)}"
@@ -182,8 +166,8 @@ class Model:
         weights = Weights()
         for part in parts:
             if isinstance(part, Embedding):
-                for name in (table.tensor_name for table in part.tables):
-                    weights.tensors[name] = self.tensor(name).to(device)
+                for table in part.tables:
+                    weights.tensors[table.tensor_name] = self.tensor(table.tensor_name).to(device)
                 continue
             for name in (name for norm in part.norms for name in norm_tensors(norm)):
                 weights.tensors[name] = self.tensor(name).to(device, torch.float32, copy=True)
@@ -205,11 +189,25 @@ class Model:
 
     @cached_property
     def _unchecked(self) -> TensorFiles:
+        """`files` checks them against the codings, which must therefore read these."""
         return TensorFiles(self.source.shards())
 
     @cached_property
     def _codings(self) -> dict[Projection, Coding | None]:
         return {}
+
+    def _stored_layer(self, projection: Projection) -> StoredLayer:
+        def stored(key: str) -> str:
+            return self._stored(f"{projection.name}.{key}", self._unchecked)
+
+        def shape(key: str) -> Shape | None:
+            entry = self._unchecked.entries.get(stored(key))
+            return entry.shape if entry else None
+
+        def read(key: str) -> Tensor:
+            return self._unchecked.read(stored(key))
+
+        return StoredLayer(projection.name, projection.outputs, projection.inputs, shape, read)
 
     def _layout(self, projection: Projection) -> dict[str, Shape]:
         outputs, inputs, coding = projection.outputs, projection.inputs, self.coding(projection)
@@ -218,6 +216,7 @@ class Model:
         return shapes | ({"bias": (outputs,)} if projection.bias else {})
 
     def _stored(self, name: str, files: TensorFiles) -> str:
+        """The files use the spec's names or their aliases throughout, as the table shows."""
         table = self.spec.embedding.tokens.tensor_name
 
         def renamed(name: str) -> str:

@@ -13,6 +13,10 @@ T = TypeVar("T")
 BLOCK_TOKENS = 16
 
 
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
 @dataclass(frozen=True, slots=True)
 class Chunk:
     """Consecutive tokens of one sequence."""

@@ -87,6 +87,11 @@ class Attention:
         kv = self.kv_heads * self.head_dim
         return self.heads * self.head_dim, kv, kv
 
+    @property
+    def kv_width(self) -> int:
+        """The channels that a token adds to the cache, keys and values together."""
+        return 2 * self.kv_heads * self.head_dim
+
 
 @dataclass(frozen=True)
 class Mlp:

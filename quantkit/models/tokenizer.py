@@ -2,42 +2,26 @@
 
 import inspect
 import re
-import secrets
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import tokenizers
 from transformers import AutoTokenizer
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.files import read_json
+from quantkit.models.chat import FIXED_DATE, ChatEncoder, encode_text, flatten
 from quantkit.phrases import first_line
 
 Message = Mapping[str, Any]
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
-# Put before a template that prints today's date, this makes its tokens the same every day.
-_FIXED_DATE = (
-    "{%- macro strftime_now(form) -%}{{ form | replace('%Y', '2025') | replace('%m', '01')"
-    " | replace('%d', '15') | replace('%B', 'January') | replace('%b', 'Jan') }}{%- endmacro %}\n"
-)
 
 # Byte-level vocabularies spell printable bytes as themselves, and the others from U+0100 upwards.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _SPELLED = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
-
-
-def _run(core: Any, text: str, special: bool) -> Any:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise QuantkitError(
-            f"The text is not valid Unicode at character {error.start}. Give it as UTF-8."
-        ) from None
-    return core.encode_batch_fast([text], add_special_tokens=special)[0]  # releases the GIL
 
 
 def _end_ids(folder: Path, own: int | None) -> frozenset[int]:
@@ -49,84 +33,6 @@ def _end_ids(folder: Path, own: int | None) -> frozenset[int]:
             ids = part.get("eos_token_id")
             listed += ids if isinstance(ids, list) else [ids]
     return frozenset(token for token in listed if isinstance(token, int))
-
-
-class _ChatEncoder:
-    """Tells the control tokens that a template writes from those typed in a message.
-
-    Typed ones get a secret mark before rendering. Afterwards the marks change sides, and a twin
-    of the tokenizer, which knows control tokens only with the mark, encodes the whole text.
-    """
-
-    def __init__(self, core: Any, template: str) -> None:
-        self._mark = mark = f"\ue000{secrets.token_hex(8)}"
-        self._twin = tokenizers.Tokenizer(core.model)  # shares the vocabulary
-        for stage in ("normalizer", "pre_tokenizer"):
-            if getattr(core, stage) is not None:
-                setattr(self._twin, stage, getattr(core, stage))
-        added = core.get_added_tokens_decoder()
-        special = {token.content for token in added.values() if token.special}
-        control = special | {
-            token.content
-            for token in added.values()
-            if token.content in template and not token.content.isspace()
-        }
-        twins = {
-            i: tokenizers.AddedToken(
-                mark + token.content if token.content in control else token.content,
-                single_word=token.single_word,
-                lstrip=token.lstrip,
-                rstrip=token.rstrip,
-                normalized=token.normalized,
-            )
-            for i, token in added.items()
-        }
-        self._twin.add_tokens(list(twins.values()))
-        self._ids = {self._twin.token_to_id(token.content): i for i, token in twins.items()}
-        written = {token for token in control - special if re.search("think|tool", token, re.I)}
-        self._control, self._in_reply = self._any_of(control), self._any_of(control - written)
-        self._either = re.compile(f"{mark}({self._control.pattern})?|{self._control.pattern}")
-
-    @staticmethod
-    def _any_of(tokens: set[str]) -> re.Pattern[str]:
-        longest_first = sorted(tokens, key=len, reverse=True)
-        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-
-    def protect(self, value: Any, reply: bool = False) -> Any:
-        """A model's own `reply` keeps the think and tool tags that it writes as text."""
-        if isinstance(value, str):
-            return (self._in_reply if reply else self._control).sub(rf"{self._mark}\g<0>", value)
-        if isinstance(value, Mapping):
-            return {self.protect(key): self.protect(item, reply) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.protect(item, reply) for item in value]
-        return value
-
-    def encode(self, rendered: str) -> list[int]:
-        def flip(match: re.Match[str]) -> str:
-            return (match[1] or "") if match[0].startswith(self._mark) else self._mark + match[0]
-
-        ids = _run(self._twin, self._either.sub(flip, rendered), special=False).ids
-        return [self._ids.get(token, token) for token in ids]
-
-
-def _flatten(message: object) -> dict[str, Any]:
-    """A message whose content is one string, which is what the templates of text models read."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise QuantkitError('A message must look like {"role": "user", "content": "Hello"}.')
-    content = message.get("content")
-    if isinstance(content, list):
-        for part in content:
-            if not (isinstance(part, Mapping) and isinstance(part.get("text"), str)):
-                raise QuantkitError(
-                    'Only text is supported. Give content parts as {"type": "text", "text": ...}.'
-                )
-        content = "\n".join(part["text"] for part in content)
-    if content is None and message["role"] == "assistant":
-        content = ""
-    if not isinstance(content, str):
-        raise QuantkitError("A message's content must be a string or a list of text parts.")
-    return {**message, "content": content}
 
 
 class Tokenizer:
@@ -165,7 +71,7 @@ class Tokenizer:
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """With `special`, add what the tokenizer adds to a text, but never a second BOS."""
-        encoding = _run(self._core, text, special)
+        encoding = encode_text(self._core, text, special)
         ids: list[int] = encoding.ids
         doubled = ids[:2] == [self.bos_id] * 2 and encoding.special_tokens_mask[0]
         return ids[1:] if special and doubled else ids
@@ -185,9 +91,9 @@ class Tokenizer:
         if reserved := sorted(self._reserved.intersection(template_kwargs)):
             raise QuantkitError(f"{reserved[0]} is not a variable of a chat template. Drop it.")
         chat = self._chat
-        safe = [chat.protect(m, m["role"] == "assistant") for m in map(_flatten, messages)]
+        safe = [chat.protect(m, m["role"] == "assistant") for m in map(flatten, messages)]
         try:
-            template = _FIXED_DATE + self._loaded.get_chat_template() if fixed_date else None
+            template = FIXED_DATE + self._loaded.get_chat_template() if fixed_date else None
             rendered = self._loaded.apply_chat_template(
                 safe,
                 chat_template=template,
@@ -221,6 +127,10 @@ class Tokenizer:
             piece = self._pieces[token] = self._spell(token)
         return piece
 
+    def names(self) -> dict[int, str]:
+        """The tokens that spell text, by id."""
+        return {i: name for name, i in self._core.get_vocab().items() if i not in self.special_ids}
+
     def _spell(self, token: int) -> bytes:
         name = self._core.id_to_token(token) or ""  # embedding tables are often padded
         text = self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor))
@@ -232,15 +142,11 @@ class Tokenizer:
         return text.encode()
 
     @cached_property
-    def _chat(self) -> _ChatEncoder:
-        return _ChatEncoder(self._core, str(self._loaded.chat_template))
+    def _chat(self) -> ChatEncoder:
+        return ChatEncoder(self._core, str(self._loaded.chat_template))
 
     @cached_property
     def _reserved(self) -> frozenset[str]:
         """Names that would reach transformers, not the template: one replaces the template."""
         names = inspect.signature(self._loaded.apply_chat_template).parameters
         return frozenset({*names, "messages", "conversations"} - {"continue_final_message"})
-
-    def names(self) -> dict[int, str]:
-        """The tokens that spell text, by id."""
-        return {i: name for name, i in self._core.get_vocab().items() if i not in self.special_ids}

@@ -9,8 +9,7 @@ from quantkit.calibration.transcripts import Transcript
 from quantkit.kernels.backend import Backend
 from quantkit.kernels.select import open_backend
 from quantkit.models.draft import DraftHeads
-from quantkit.models.ops import Chunk
-from quantkit.runtime.scheduler import blocks_for
+from quantkit.models.ops import Chunk, blocks_for
 
 GUESSES = 3  # in a row
 

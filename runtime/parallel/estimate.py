@@ -49,7 +49,7 @@ def estimate_rank(model: Model, layout: Layout, rank: int) -> RankCost:
     )
     if slices.has_head:
         head = slices.head.projection
-        floats = head_needs_floats(spec) or not model.quantization.targets
+        floats = head_needs_floats(spec) or not model.quantization.has_codes
         rounded = None if floats else int8_scheme(head.inputs)
         weights += _bytes(head, scheme_of(head) or rounded, float_bytes)
     if slices.embedding:
@@ -71,7 +71,7 @@ def estimate_rank(model: Model, layout: Layout, rank: int) -> RankCost:
         heads=attentions[0].heads,
         kv_heads=attentions[0].kv_heads,
         weight_bytes=weights,
-        kv_bytes_per_token=sum(2 * sum(each.widths[1:]) for each in attentions),
+        kv_bytes_per_token=sum(2 * each.kv_width for each in attentions),
         collectives_per_step=sums * (1 + layout.sp),
         traffic_bytes_per_step=sent,
     )

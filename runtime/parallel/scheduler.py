@@ -7,9 +7,9 @@ Swaps take effect ahead of that order, so they and all preemptions wait for an e
 from collections.abc import Sequence
 from contextlib import suppress
 
-from quantkit.models.ops import BLOCK_TOKENS
+from quantkit.models.ops import BLOCK_TOKENS, blocks_for
 from quantkit.runtime.blocks import BlockPool
-from quantkit.runtime.scheduler import Scheduler, StepPlan, T, blocks_for
+from quantkit.runtime.scheduler import Scheduler, StepPlan, T
 
 
 class _MustDrainError(Exception):

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from quantkit.kernels.backend import MAX_STEP_TOKENS, Backend, output_rows
-from quantkit.models.ops import BLOCK_TOKENS, Chunk
+from quantkit.models.ops import BLOCK_TOKENS, Chunk, blocks_for
 from quantkit.models.spec import ModelSpec
 from quantkit.runtime.filters import Ids
 from quantkit.runtime.jobs import Choice
-from quantkit.runtime.scheduler import StepPlan, blocks_for
+from quantkit.runtime.scheduler import StepPlan
 from quantkit.runtime.speculation.proposer import Learned, indexable
 from quantkit.runtime.speculation.verifier import Guess
 from quantkit.runtime.worker import StepResult, Worker

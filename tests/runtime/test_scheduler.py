@@ -8,7 +8,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from quantkit.runtime.scheduler import PATIENCE, blocks_for
+from quantkit.models.ops import blocks_for
+from quantkit.runtime.scheduler import PATIENCE
 
 
 class SchedulerMachine(RuleBasedStateMachine):

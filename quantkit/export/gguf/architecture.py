@@ -116,10 +116,8 @@ def _add_rope(
 
 def _add_window_pattern(writer: GGUFWriter, sliding: list[bool]) -> None:
     """Older builds of llama.cpp read only a period, so a list is kept for pruned models."""
-    key, period = (
-        f"{writer.arch}.attention.sliding_window_pattern",
-        [*sliding, False].index(False) + 1,
-    )
+    key = f"{writer.arch}.attention.sliding_window_pattern"
+    period = [*sliding, False].index(False) + 1
     if sliding == [(layer + 1) % period != 0 for layer in range(len(sliding))]:
         writer.add_uint32(key, period)
     else:

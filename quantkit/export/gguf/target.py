@@ -60,8 +60,7 @@ class Gguf(Target):
         self.note_foreign()
         self._vocabulary = Vocabulary(source.folder, spec.vocabulary, self.note)
         self._writer = gguf.GGUFWriter(None, self._architecture.name)
-        name = Path(source.name).name if source.revision else source.folder.resolve().name
-        self._writer.add_name(self._vocabulary.model_name(name))
+        self._writer.add_name(self._vocabulary.model_name(source.short_name))
         self._rotary = add_settings(self._writer, model, self._architecture)
         self._vocabulary.add_to(self._writer)
         sizes: Counter[Type] = Counter()

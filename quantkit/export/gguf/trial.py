@@ -42,9 +42,8 @@ def run_llama_cpp(path: Path, tokenizer: Tokenizer, context: int, threads: int) 
         for window in held_out_windows(tokenizer, _PIECE)
     ]
     text = "\n\n".join(passages)
-    text = "\n\n".join(
-        [text] * (1 + 4 * length // len(tokenizer.encode(text)))
-    )  # it needs two chunks
+    copies = 1 + 4 * length // len(tokenizer.encode(text))  # it needs two chunks
+    text = "\n\n".join([text] * copies)
     with tempfile.TemporaryDirectory() as scratch:
         prompt, saved = Path(scratch, "text"), Path(scratch, "logits")
         prompt.write_text(text, encoding="utf-8")

@@ -62,11 +62,9 @@ class Lowering:
             case "positions":
                 return self._positions()
             case "lookup":
-                name = f"{attrs['table'].name}.weight"
-                rows = op(
-                    "Gather", builder.tensor(name, self._weights.tensor(name)), given["index"]
-                )
-                return builder.cast(rows, TensorProto.FLOAT)
+                name = attrs["table"].tensor_name
+                stored = builder.tensor(name, self._weights.tensor(name))
+                return builder.cast(op("Gather", stored, given["index"]), TensorProto.FLOAT)
             case "affine":
                 y = op("Mul", x, builder.real(attrs["scale"]))
                 return op("Add", y, builder.real(attrs["shift"])) if attrs["shift"] else y
