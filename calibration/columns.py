@@ -11,7 +11,7 @@ from typing import Any
 
 from quantkit.calibration.textfile import NoTextError
 
-log = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 Conversation = list[dict[str, Any]]
 Row = dict[str, Any]
@@ -132,7 +132,7 @@ def _guess_column(rows: list[Row], source: str) -> str:
             f"Give --column with one of: {', '.join(sizes)}."
         )
     if len(sizes) > 1:
-        log.info(f"Reading the column {best!r} of {source}. --column chooses another.")
+        _log.info(f"Reading the column {best!r} of {source}. --column chooses another.")
     return best
 
 
@@ -172,4 +172,4 @@ def read_rows(
             f"Give other data, or --column with one of: {', '.join(names)}."
         )
     if skipped:
-        log.warning(f"Left out {skipped:,} of the {used + skipped:,} rows of {source}: no text.")
+        _log.warning(f"Left out {skipped:,} of the {used + skipped:,} rows of {source}: no text.")

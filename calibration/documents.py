@@ -11,7 +11,7 @@ from quantkit.calibration.tables import READERS, Reader, read_json
 from quantkit.calibration.textfile import COMPRESSED, NoTextError, TextFile
 from quantkit.errors import QuantkitError
 
-log = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 Document = str | Conversation | TextFile  # the first two are rows of a table
 HUB_CHARACTERS = 32_000_000  # where reading a stream stops, since some never end
@@ -56,7 +56,7 @@ def _one_split(folder: Path, paths: list[Path], held_out: bool) -> list[Path]:
     if "train" not in splits or len(splits) == 1:
         return paths
     name = next(name for name in ("test", "val", "dev") if name in splits) if held_out else "train"
-    log.info(f"Reading only the {name} files of {folder}: {len(splits[name])} of {len(paths)}.")
+    _log.info(f"Reading only the {name} files of {folder}: {len(splits[name])} of {len(paths)}.")
     return splits[name]
 
 
@@ -79,7 +79,7 @@ def _read_folder(folder: Path, column: str | None, held_out: bool) -> Iterator[D
         cause = faults[0] if faults else "Give a folder of text, JSON, CSV or Parquet files."
         raise QuantkitError(f"No file in {folder} has text to read. {cause}")
     if faults:
-        log.warning(f"Left out {len(faults)} of the {len(paths)} files in {folder}. {faults[0]}")
+        _log.warning(f"Left out {len(faults)} of the {len(paths)} files in {folder}. {faults[0]}")
 
 
 def _stream(name: str, config: str | None, split: str | None, held_out: bool) -> Iterator[Any]:
@@ -94,7 +94,7 @@ def _stream(name: str, config: str | None, split: str | None, held_out: bool) ->
             split = next(found for start in liked for found in splits if found.startswith(start))
         if split not in splits:
             raise ValueError(f"it has no config or split {split!r}; splits: {', '.join(splits)}")
-        log.info(f"Streaming the {split} split of {name}.")
+        _log.info(f"Streaming the {split} split of {name}.")
         yield from splits[split].decode(False)  # pictures and sound are not wanted
     except Exception as error:  # `datasets` passes on whatever its HTTP client raises
         reason = " ".join(str(error).split()).rstrip(".")
@@ -126,8 +126,14 @@ def read_documents(
             yield document
             characters += len(str(document))
             if characters > HUB_CHARACTERS:
-                log.info(f"Using only the first {HUB_CHARACTERS:,} characters of {data}.")
+                _log.info(f"Using only the first {HUB_CHARACTERS:,} characters of {data}.")
                 break
+
+
+def check_column(data: object, column: str | None) -> None:
+    """For commands that can do without data."""
+    if column is not None and data is None:
+        raise QuantkitError("--column names a column of the data. Give --data too.")
 
 
 def data_name(data: str | Path) -> str:

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantkit.calibration.columns import Conversation
-from quantkit.calibration.data import Passage, cut_passages
 from quantkit.calibration.documents import read_documents
-from quantkit.calibration.self_written import common_start
-from quantkit.calibration.tokens import encode_body, plain_chat, window_prefix
+from quantkit.calibration.samples import Passage, cut_passages
+from quantkit.calibration.tokens import common_start, encode_body, plain_chat, window_prefix
 from quantkit.errors import QuantkitError
 from quantkit.models.tokenizer import Tokenizer
 

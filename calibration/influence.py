@@ -1,12 +1,16 @@
 """How much each layer changes the hidden states, which says how much it would be missed."""
 
-from collections.abc import Sequence
+from itertools import islice, pairwise
 
 import torch
 
-from quantkit.calibration.walk import SLICE_TOKENS, slice_rows, spread_rows
-from quantkit.kernels.reference import ReferenceOps
-from quantkit.models import forward
+from quantkit.calibration.streaming import (
+    SLICE_TOKENS,
+    Rows,
+    hidden_states,
+    slice_rows,
+    spread_rows,
+)
 from quantkit.models.model import Model
 from quantkit.progress import Progress
 
@@ -15,24 +19,18 @@ _TOKENS = 4096
 
 @torch.no_grad()
 def measure_influence(
-    model: Model, rows: Sequence[Sequence[int]], device: torch.device, progress: Progress
+    model: Model, rows: Rows, device: torch.device, progress: Progress
 ) -> list[float]:
     """By layer, the mean over tokens of |what it adds|^2 / |its input|^2.
 
     Squared, so that the layer which makes the first token huge, for attention to rest on, ranks
     high even if it does little for the others.
     """
-    spec, batches = model.spec, slice_rows(spread_rows(rows, _TOKENS), SLICE_TOKENS, device)
-    ops = ReferenceOps(model.load(spec.embedding, device=device), device=device)
-    states = [forward.embed(ops, spec.embedding, batch) for batch in batches]
-    layers = list(zip(spec.sublayers[::2], spec.sublayers[1::2], strict=True))
+    batches = slice_rows(spread_rows(rows, _TOKENS), SLICE_TOKENS, device)
+    between_layers = islice(hidden_states(model, batches, device), 0, None, 2)
     influence = []
-    for done, layer in enumerate(layers, 1):
-        ops, shares = ReferenceOps(model.load(*layer, device=device), device=device), []
-        for batch, x in zip(batches, states, strict=True):
-            after = forward.run_sublayers(ops, layer, x, batch)
-            shares.append((after - x).square().sum(1) / x.square().sum(1).clamp(min=1e-20))
-            x.copy_(after)
-        influence.append(torch.cat(shares).mean().item())
-        progress("Ranking layers", done, len(layers))
+    for x, after in pairwise(torch.cat(states) for states in between_layers):
+        shares = (after - x).square().sum(1) / x.square().sum(1).clamp(min=1e-20)
+        influence.append(shares.mean().item())
+        progress("Ranking layers", len(influence), len(model.spec.attentions))
     return influence

@@ -8,8 +8,8 @@ from itertools import count, cycle, islice
 
 from quantkit.calibration.openings import Opening, choose_openings
 from quantkit.calibration.requests import Request, requests
-from quantkit.calibration.self_written import common_start, opening_tokens
-from quantkit.calibration.tokens import window_prefix
+from quantkit.calibration.self_written import opening_tokens
+from quantkit.calibration.tokens import common_start, window_prefix
 from quantkit.errors import QuantkitError
 from quantkit.models.tokenizer import Tokenizer
 

@@ -2,18 +2,22 @@
 
 import gc
 import random
-from collections.abc import Sequence
-from itertools import takewhile
+from dataclasses import asdict
+from itertools import zip_longest
+from typing import Any
 
-from quantkit.calibration.data import Samples
 from quantkit.calibration.openings import Opening, choose_openings
+from quantkit.calibration.samples import Samples
+from quantkit.calibration.tokens import common_start
+from quantkit.formats.workspace import Workspace
 from quantkit.models.model import Model
 from quantkit.models.ops import BLOCK_TOKENS
 from quantkit.models.spec import ModelSpec
 from quantkit.models.tokenizer import Tokenizer
-from quantkit.progress import Progress
+from quantkit.progress import Progress, silent
 from quantkit.runtime.llm import LLM
 from quantkit.runtime.memory import free_memory
+from quantkit.runtime.parallel.crew import Crew
 from quantkit.runtime.params import SamplingParams
 
 _STAGE = "Writing calibration text"
@@ -25,8 +29,15 @@ def kv_budget(spec: ModelSpec) -> int:
     return max(512_000_000, spec.parameters // 2)
 
 
-def common_start(one: Sequence[int], other: Sequence[int]) -> list[int]:
-    return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
+def _row_bytes(spec: ModelSpec, seq_len: int) -> int:
+    """In an int8 cache, which holds twice the rows."""
+    token_bytes = sum(2 * layer.kv_heads * (layer.head_dim + 4) for layer in spec.attentions)
+    return token_bytes * (seq_len + 2 * BLOCK_TOKENS)
+
+
+def pool_bytes(spec: ModelSpec, samples: int, seq_len: int) -> int:
+    """What writing the samples takes of that budget."""
+    return min(kv_budget(spec), min(samples, _MOST_ROWS) * _row_bytes(spec, seq_len))
 
 
 def opening_tokens(tokenizer: Tokenizer, opening: Opening) -> list[int]:
@@ -44,17 +55,12 @@ def opening_tokens(tokenizer: Tokenizer, opening: Opening) -> list[int]:
     return common_start(one, other)
 
 
-def write_samples(
-    model: Model,
-    *,
-    samples: int,
-    seq_len: int,
-    seed: int,
-    progress: Progress,
-    threads: int | None = None,
-    share: slice = slice(None),  # of the samples, to write only some
-) -> Samples:
-    """Plain samples of the model's distribution, which run on past its end token."""
+def _write_share(
+    crew: Crew, model: Model, progress: Progress, *, samples: int, seq_len: int, seed: int
+) -> list[list[int]]:
+    """This rank's rows. Each has a seed of its own, so it does not matter who writes it."""
+    if crew.rank >= samples:
+        return []
     spec, tokenizer = model.spec, Tokenizer(model.source.folder)
     seq_len = min(seq_len, spec.context)
     rng = random.Random(f"self-written {seed}")
@@ -74,20 +80,20 @@ def write_samples(
         )
         for prompt in prompts
     ]
-    prompts, params, samples = prompts[share], params[share], len(prompts[share])
-    # An int8 cache holds twice the rows. Their number changes the time, and never the text.
-    token_bytes = sum(2 * layer.kv_heads * (layer.head_dim + 4) for layer in spec.attentions)
-    row_bytes = token_bytes * (seq_len + 2 * BLOCK_TOKENS)
-    fit = max(1, min(kv_budget(spec), free_memory() // 4) // row_bytes)
-    waves = -(-samples // min(fit, _MOST_ROWS))
+    prompts, params = prompts[crew.rank :: crew.size], params[crew.rank :: crew.size]
+    samples, row_bytes = len(prompts), _row_bytes(spec, seq_len)
+    # The number of rows at a time changes how long it takes, and never the text.
+    fit = max(1, min(pool_bytes(spec, samples, seq_len), free_memory() // 4) // row_bytes)
+    waves = -(-samples // fit)
     rows: list[list[int]] = []
     progress(_STAGE, 0, samples)
     with LLM(
         model.source.name,
         revision=model.source.revision,
-        threads=threads,
+        device=crew.device_option,
+        threads=crew.threads,
         kv_cache="int8",
-        kv_memory=max(min(fit, _MOST_ROWS, samples) * row_bytes, 32_000_000),
+        kv_memory=max(fit * row_bytes, 32_000_000),
         max_model_len=max(seq_len, 2),
         max_requests=_MOST_ROWS,
     ) as llm:
@@ -97,4 +103,26 @@ def write_samples(
             rows += [answer.prompt_token_ids + answer.token_ids for answer in answers]
             progress(_STAGE, len(rows), samples)
     gc.collect()  # the weights must be gone before calibration starts
-    return Samples(rows, "text that the model wrote itself")
+    return rows
+
+
+def write_samples(
+    crew: Crew, workspace: Workspace, model: Model, progress: Progress, **sizes: int
+) -> Samples:
+    """Plain samples of the model's distribution, which run on past its end token.
+
+    `sizes` are samples, seq_len and seed. A run that resumes finds the text in its workspace.
+    """
+
+    def write() -> dict[str, Any]:
+        crew.order(follow_writing, model=model, **sizes)
+        rounds = zip_longest(*crew.exchange(_write_share(crew, model, progress, **sizes)))
+        rows = [row for each in rounds for row in each if row is not None]
+        return asdict(Samples(rows, "text that the model wrote itself"))
+
+    return Samples(**workspace.once("samples", write))
+
+
+def follow_writing(crew: Crew, workspace: Workspace, model: Model, **sizes: int) -> None:
+    """Another rank's part of `write_samples`."""
+    crew.exchange(_write_share(crew, model, silent, **sizes))

@@ -6,14 +6,14 @@ different tokens are taken to be independent. One backward pass gives that for e
 too holds one sublayer at a time.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from quantkit.calibration.spool import Spool
-from quantkit.calibration.walk import slice_rows, spread_rows
+from quantkit.calibration.streaming import Rows, hidden_states, slice_rows, spread_rows
 from quantkit.errors import QuantkitError
 from quantkit.kernels.reference import ReferenceOps
 from quantkit.models import forward
@@ -56,7 +56,7 @@ def _head_gradient(ops: ReferenceOps, head: Head, x: Tensor, generator: torch.Ge
 @torch.inference_mode(False)  # which turns gradients on, whatever the caller has set
 def measure_sensitivity(
     model: Model,
-    rows: Sequence[Sequence[int]],
+    rows: Rows,
     change: Callable[[Projection, Tensor], Tensor],
     *,
     seed: int,
@@ -75,15 +75,9 @@ def measure_sensitivity(
     divergence = dict.fromkeys((site.name for site in spec.sites), 0.0)
 
     def backward(sublayer: Sublayer, spool: Spool, gradients: list[Tensor]) -> None:
-        sites, weights = (
-            (sublayer.linear_in, sublayer.linear_out),
-            model.load(sublayer, device=device),
-        )
-        changes = {
-            part.name: change(part, weights.linears[part.name].dense)
-            for site in sites
-            for part in site.projections
-        }
+        sites, weights = sublayer.sites, model.load(sublayer, device=device)
+        projections = (part for site in sites for part in site.projections)
+        changes = {p.name: change(p, weights.linears[p.name].dense) for p in projections}
         ops = _Taps(weights, changes, device)
         for batch, x, gradient in zip(batches, spool, gradients, strict=True):
             forward.run_sublayers(ops, [sublayer], x.requires_grad_(), batch).backward(gradient)
@@ -94,15 +88,13 @@ def measure_sensitivity(
             assert x.grad is not None
             gradient.copy_(x.grad)
 
-    ops = ReferenceOps(model.load(spec.embedding, device=device), device=device)
-    states = [forward.embed(ops, spec.embedding, batch) for batch in batches]
-    for done, (sublayer, spool) in enumerate(zip(spec.sublayers, spools, strict=True)):
+    boundaries = hidden_states(model, batches, device)
+    for done, spool in enumerate(spools):
         progress(_STAGE, done, 4 * depth)  # going back costs three times as much
-        ops = ReferenceOps(model.load(sublayer, device=device), device=device)
         spool.clear()
-        for batch, x in zip(batches, states, strict=True):
+        for x in next(boundaries):
             spool.append(x)
-            x.copy_(forward.run_sublayers(ops, [sublayer], x, batch))
+    [states] = boundaries  # what the head reads. From here on they hold gradients
     ops = ReferenceOps(model.load(spec.head, device=device), device=device)
     generator = torch.Generator().manual_seed(seed % 2**64)
     for x in (part for state in states for part in state.split(_LOGIT_ROWS)):

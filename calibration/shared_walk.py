@@ -1,23 +1,21 @@
-"""Calibration on several ranks: each writes and carries a share of the samples.
+"""The walk on several ranks, each of which carries a share of the samples.
 
 Rank 0 gets the sums of all ranks' statistics, solves for the new weights, and sends them out. So
 the others read no weights for the walk, and all carry on with the very same ones.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from itertools import accumulate, zip_longest
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantkit.calibration.crew import Crew
-from quantkit.calibration.data import Samples
-from quantkit.calibration.self_written import write_samples
 from quantkit.calibration.statistics import Detail, Statistics
+from quantkit.calibration.streaming import Rows
 from quantkit.calibration.walk import KvRanges, Walk
 from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.formats.workspace import Workspace
@@ -25,9 +23,7 @@ from quantkit.models.families import read_spec
 from quantkit.models.model import Model
 from quantkit.models.spec import ModelSpec, Site
 from quantkit.models.weights import Linear, Weights
-from quantkit.progress import Progress, silent
-
-Rows = Sequence[Sequence[int]]
+from quantkit.runtime.parallel.crew import Crew
 
 
 def _send(crew: Crew, weights: Weights, site: Site | None = None) -> None:
@@ -129,6 +125,7 @@ class _Lead(_Share):
 def follow_walk(
     crew: Crew, workspace: Workspace, config: Any, context: int, rows: Rows, detail: int, name: str
 ) -> None:
+    """Another rank's part of `open_walk`."""
     folder = workspace.folder / name
     folder.mkdir(exist_ok=True)
     walk = _Share(crew, read_spec(config, context), rows, Detail(detail), folder)
@@ -164,24 +161,3 @@ def open_walk(
     crew.order(follow_walk, **spec, rows=rows, detail=detail, name=folder.name)
     yield _Lead(crew, model.spec, rows, detail, folder)
     crew.tell(None)
-
-
-def follow_writing(crew: Crew, workspace: Workspace, model: Model, **sizes: Any) -> None:
-    share, rows = slice(crew.rank, None, crew.size), []
-    if crew.rank < sizes["samples"]:
-        rows = write_samples(
-            model, progress=silent, threads=crew.threads, share=share, **sizes
-        ).rows
-    crew.exchange(rows)
-
-
-def write_together(crew: Crew, model: Model, progress: Progress, **sizes: int) -> Samples:
-    """`write_samples`. Each row has a seed of its own, so it does not matter who writes it."""
-    crew.order(follow_writing, model=model, **sizes)
-    share = slice(0, None, crew.size)
-    own = write_samples(model, progress=progress, threads=crew.threads, share=share, **sizes)
-    rounds = zip_longest(*crew.exchange(own.rows))
-    return Samples([row for rows in rounds for row in rows if row is not None], own.origin)
-
-
-TASKS = follow_walk, follow_writing

@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from quantkit.calibration.crew import Crew
-from quantkit.calibration.shared_walk import Rows, open_walk
+from quantkit.calibration.shared_walk import open_walk
 from quantkit.calibration.statistics import Detail
+from quantkit.calibration.streaming import Rows
 from quantkit.calibration.walk import Walk
 from quantkit.formats.files import sync
 from quantkit.formats.source import INDEX
@@ -21,12 +21,13 @@ from quantkit.formats.workspace import Workspace
 from quantkit.formats.writer import copy_companions, write_shard
 from quantkit.models.model import Model
 from quantkit.progress import Progress
+from quantkit.runtime.parallel.crew import Crew
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass
-class Outcome:
+class SublayerOutput:
     """What is kept of one sublayer."""
 
     tensors: dict[str, Tensor] = field(default_factory=dict)  # by the source's names
@@ -77,14 +78,12 @@ class Sweep:
         stage: str,
         model: Model,
         detail: Detail,
-        job: Callable[[int, Walk | None], Outcome],
+        job: Callable[[int, Walk | None], SublayerOutput],
         subfolder: str = ".",
     ) -> Layers:
         """`job` takes a sublayer's index. What an earlier attempt finished is not done again."""
-        names, folder = (
-            [sub.name for sub in model.spec.sublayers],
-            self.workspace.folder / subfolder,
-        )
+        names = [sublayer.name for sublayer in model.spec.sublayers]
+        folder = self.workspace.folder / subfolder
         folder.mkdir(exist_ok=True)
         keys = [f"{subfolder}/{name}" for name in names]
         records = self._finished(folder, keys)
@@ -118,9 +117,9 @@ class Sweep:
         return records
 
 
-def _save(outcome: Outcome, folder: Path, name: str) -> dict[str, Any]:
-    contents = {f"{name}.weights": outcome.tensors, f"{name}.scales": outcome.channel_scales}
+def _save(output: SublayerOutput, folder: Path, name: str) -> dict[str, Any]:
+    contents = {f"{name}.weights": output.tensors, f"{name}.scales": output.channel_scales}
     sizes = {file: (folder / file).write_bytes(save(part)) for file, part in contents.items()}
     for file in sizes:
         sync(folder / file)
-    return {"files": sizes, "error": outcome.error, **outcome.notes}
+    return {"files": sizes, "error": output.error, **output.notes}

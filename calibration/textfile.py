@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from quantkit.errors import QuantkitError
 
-log = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 # UTF-32 goes first, since its little-endian mark starts with that of UTF-16.
@@ -50,7 +50,7 @@ def _encoding(path: Path, raw: IO[bytes]) -> str:
             before = error.object[: error.start]
             # Western text has its accents one or two at a time. Other code pages have long runs.
             if plain and before.isascii() and not re.search(rb"[\x80-\xff]{4}", block):
-                log.warning(f"{path} is not UTF-8, so it is read as Windows-1252.")
+                _log.warning(f"{path} is not UTF-8, so it is read as Windows-1252.")
                 return "cp1252"
             line += before.count(b"\n")
             raise QuantkitError(

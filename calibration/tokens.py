@@ -1,30 +1,32 @@
 """Documents to token ids, with one BOS at the start of every window if the model takes one."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from typing import TYPE_CHECKING
+from itertools import takewhile
 
 from quantkit.calibration.columns import Conversation
 from quantkit.errors import QuantkitError
+from quantkit.models.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from quantkit.models.tokenizer import Tokenizer
-
-log = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 _REACH = 256  # characters, beyond which text has no say in where a token ends
 
 
-def window_prefix(tokenizer: "Tokenizer") -> list[int]:
+def window_prefix(tokenizer: Tokenizer) -> list[int]:
     """The BOS that the tokenizer puts before plain text, or nothing."""
     first = tokenizer.encode("a")[:1]
     return first if first == [tokenizer.bos_id] else []
 
 
+def common_start(one: Sequence[int], other: Sequence[int]) -> list[int]:
+    return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
+
+
 @cache
 def _warn_once(message: str) -> None:
-    log.warning(message)
+    _log.warning(message)
 
 
 def plain_chat(chat: Conversation) -> str:
@@ -32,7 +34,7 @@ def plain_chat(chat: Conversation) -> str:
     return "\n\n".join(f"{turn['role'].capitalize()}: {turn['content']}" for turn in chat)
 
 
-def _encode_chat(tokenizer: "Tokenizer", chat: Conversation) -> list[int]:
+def _encode_chat(tokenizer: Tokenizer, chat: Conversation) -> list[int]:
     """Data sets hold the odd chat that a template refuses, which should not end a run."""
     try:
         return tokenizer.encode_chat(chat, add_generation_prompt=False, fixed_date=True)
@@ -42,9 +44,7 @@ def _encode_chat(tokenizer: "Tokenizer", chat: Conversation) -> list[int]:
     return tokenizer.encode(plain_chat(chat), special=False)
 
 
-def encode_body(
-    tokenizer: "Tokenizer", document: str | Conversation, prefix: list[int]
-) -> list[int]:
+def encode_body(tokenizer: Tokenizer, document: str | Conversation, prefix: list[int]) -> list[int]:
     """Without `prefix`, whether a chat template added it or the text spelt it out."""
     if isinstance(document, str):
         ids = tokenizer.encode(document, special=False)
@@ -54,7 +54,7 @@ def encode_body(
 
 
 def encode_pieces(
-    tokenizer: "Tokenizer", pieces: Iterable[str], prefix: list[int]
+    tokenizer: Tokenizer, pieces: Iterable[str], prefix: list[int]
 ) -> Iterator[list[int]]:
     """`encode_body` of the joined pieces, a part at a time.
 

@@ -5,7 +5,7 @@ them) wait in files between sublayers. No product is computed twice, and a run c
 from any boundary whose files are there.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import repeat
 from pathlib import Path
 
@@ -14,34 +14,21 @@ from torch import Tensor
 
 from quantkit.calibration.spool import Spool
 from quantkit.calibration.statistics import Detail, Statistics
+from quantkit.calibration.streaming import SLICE_TOKENS, Rows, slice_rows
 from quantkit.kernels.reference import ReferenceOps
 from quantkit.models import forward
 from quantkit.models.ops import Batch, Chunk, pack
 from quantkit.models.spec import Attention, ModelSpec, Sublayer
 from quantkit.models.weights import Weights
 
-SLICE_TOKENS = 1024
 _EMPHASIS_FLOOR = 0.02  # of the weight of a row's median token
 
 
-def slice_rows(
-    rows: Sequence[Sequence[int]], limit: int, device: torch.device
-) -> list[Batch[Tensor]]:
-    """Whole rows, packed into batches of about `limit` tokens."""
-    slices: list[list[Chunk]] = []
-    room = 0
-    for row in rows:
-        if len(row) > room:
-            slices.append([])
-            room = limit
-        slices[-1].append(Chunk(row))
-        room -= len(row)
-    return [pack(chunks, device) for chunks in slices]
-
-
-def spread_rows(rows: Sequence[Sequence[int]], tokens: int) -> Sequence[Sequence[int]]:
-    """Evenly spaced ones, of about that many tokens in all."""
-    return rows[:: -(-sum(map(len, rows)) // tokens)]
+def walk_bytes(spec: ModelSpec, tokens: int, detail: Detail) -> int:
+    """Of its files at their largest. Each stream is there twice, before and after a sublayer."""
+    streams = 2 if detail >= Detail.FLOAT_OUTPUTS else 1
+    inner = max(sublayer.linear_out.inputs for sublayer in spec.sublayers)
+    return 4 * tokens * (2 * streams * spec.width + inner) if detail else 0
 
 
 def _emphasis(normed_next: Tensor, batch: Batch[Tensor]) -> Tensor:
@@ -78,16 +65,10 @@ class Walk:
     """For each sublayer in turn, call `inputs`, `inner` and `advance`."""
 
     def __init__(
-        self,
-        spec: ModelSpec,
-        rows: Sequence[Sequence[int]],
-        detail: Detail,
-        folder: Path,
-        device: torch.device,
-        slice_tokens: int = SLICE_TOKENS,
+        self, spec: ModelSpec, rows: Rows, detail: Detail, folder: Path, device: torch.device
     ) -> None:
         self.spec, self.detail, self.folder, self.device = spec, detail, folder, device
-        self.batches = slice_rows(rows, slice_tokens, device)
+        self.batches = slice_rows(rows, SLICE_TOKENS, device)
         self.lengths = [len(batch.tokens) for batch in self.batches]
         self.paired = detail >= Detail.FLOAT_OUTPUTS
         self.index = 0  # of the sublayer that comes next

@@ -4,6 +4,7 @@ import codecs
 import os
 from collections.abc import Sequence
 from importlib import resources
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -20,8 +21,9 @@ from pydantic import (
 
 from quantkit.errors import QuantkitError
 from quantkit.passes import PASSES
-from quantkit.passes.base import Pass, Settings, Stage, mistake, suggest
+from quantkit.passes.base import Pass, Stage
 from quantkit.passes.scaling import Awq
+from quantkit.passes.settings import Settings, mistake, suggest
 
 RECIPE_VERSION = 1
 GROUP_MULTIPLE = 32  # what the kernels take
@@ -58,9 +60,11 @@ class SchemeSettings(Settings):
 
     @model_validator(mode="after")
     def _storable(self) -> Self:
+        if not self.by_row:
+            return self
         needs: dict[str, list[object]]
         needs = {"bits": [8], "symmetric": [True], "group_size": ["row", "auto"]}
-        for key, allowed in needs.items() if self.by_row else ():
+        for key, allowed in needs.items():
             if getattr(self, key) not in allowed:
                 fix = f"Set {key}: {str(allowed[0]).lower()}."
                 cause = "FP8 and quantized activations need symmetric 8-bit weights scaled by row."
@@ -119,16 +123,15 @@ class RecipeSettings(Settings):
     @field_validator("passes")
     @classmethod
     def _in_order(cls, passes: tuple[Pass, ...]) -> tuple[Pass, ...]:
-        for index in range(1, len(passes)):
-            if passes[index].stage <= passes[index - 1].stage:
+        for index, (before, step) in enumerate(pairwise(passes), 1):
+            if step.stage <= before.stage:
                 stages = (
                     " or ".join(name for name, kind in PASSES.items() if kind.stage == stage)
                     for stage in Stage
                 )
-                cause = f"{passes[index].name} cannot follow {passes[index - 1].name}."
+                cause = f"{step.name} cannot follow {before.name}."
                 raise mistake(f"{cause} The order is: {', then '.join(stages)}.", index)
-            before = passes[index - 1]
-            if passes[index].stage == Stage.CLIP and isinstance(before, Awq) and before.clip:
+            if step.stage == Stage.CLIP and isinstance(before, Awq) and before.clip:
                 raise mistake(
                     "awq has clipped already. Give it `clip: false`, or drop this.", index
                 )
@@ -149,6 +152,14 @@ class RecipeSettings(Settings):
             if not (self.passes or self.kv_cache):
                 raise mistake("The recipe changes nothing. Give it a scheme, passes or kv_cache.")
         return self
+
+    def as_json(self) -> dict[str, Any]:
+        """The keys that say something."""
+        keys = self.model_dump(mode="json", exclude_none=True)
+        return {key: value for key, value in keys.items() if value != []}
+
+    def as_yaml(self) -> str:
+        return yaml.safe_dump(self.as_json(), sort_keys=False)
 
 
 def _line(node: yaml.Node, path: Sequence[str | int]) -> int:
@@ -247,8 +258,7 @@ class Recipe:
         return self._settings.name
 
     def __str__(self) -> str:
-        keys = self._settings.model_dump(mode="json", exclude_none=True)
-        return yaml.safe_dump({k: v for k, v in keys.items() if v != []}, sort_keys=False)
+        return self._settings.as_yaml()
 
     def __repr__(self) -> str:
         return f"<Recipe {self.name}>"
@@ -262,10 +272,10 @@ class Recipe:
 
 def resolve(
     recipe: Recipe | str | os.PathLike[str],
-    group_size: int | None = None,
-    kv: str | None = None,
-    bits: float | None = None,
-) -> tuple[Recipe, RecipeSettings]:
+    group_size: int | None,
+    kv: str | None,
+    bits: float | None,
+) -> RecipeSettings:
     """The recipe with the options of one run written into it."""
     recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
     keys = recipe._settings.model_dump()
@@ -275,5 +285,4 @@ def resolve(
             scheme["group_size"] = group_size
     options = {"kv_cache": kv, "mean_bits": bits}
     keys |= {key: value for key, value in options.items() if value is not None}
-    settings = _validate(keys, f"The recipe {recipe.name} with these options")
-    return Recipe(**keys), settings
+    return _validate(keys, f"The recipe {recipe.name} with these options")

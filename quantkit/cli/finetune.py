@@ -69,8 +69,8 @@ def command(model: str, as_json: bool, **options: Any) -> None:
 
     A run that was stopped resumes when the same command is repeated.
     """
-    from quantkit.calibration.crew import given_ranks
     from quantkit.recovery.finetune import finetune
+    from quantkit.runtime.parallel.crew import given_ranks
 
     with show_progress() as progress:
         result = finetune(model, progress=progress, **options)

@@ -24,7 +24,7 @@ def _sizes(before: int, after: int) -> str:
     return f"{format_bytes(before)} -> {format_bytes(after)} ({after / before:.0%})"
 
 
-def _dry_run(model: str, data: str | None, as_json: bool, options: dict[str, Any]) -> None:
+def _dry_run(model: str, as_json: bool, options: dict[str, Any]) -> None:
     from quantkit.formats.workspace import Workspace
     from quantkit.pipeline.estimate import estimate
     from quantkit.pipeline.request import make_request
@@ -35,7 +35,7 @@ def _dry_run(model: str, data: str | None, as_json: bool, options: dict[str, Any
     except QuantkitError as error:
         _log.warning(str(error))
     plan, spec = request.plan.spend({}), request.model.spec
-    needs = estimate(request, None if data is None else request.samples * request.seq_len)
+    needs = estimate(request)
     sites = Counter(plan.scheme(site) for site in plan.spec.sites)
     passes = ["prune"] * bool(plan.cut) + [step.name for step in plan.passes]
     samples = request.samples if request.plan.needs_data else 0
@@ -47,7 +47,7 @@ def _dry_run(model: str, data: str | None, as_json: bool, options: dict[str, Any
         facts |= {"source_bytes": needs.source, "output_bytes": needs.output}
         print_json(facts | {"peak_memory_bytes": needs.memory, "disk_bytes": needs.disk})
         return
-    origin = f"from {data}" if data else "written by the model"
+    origin = f"from {request.data}" if request.data else "written by the model"
     weights = "; ".join(f"{count} sites {scheme or 'float'}" for scheme, count in sites.items())
     print_lines(
         {
@@ -107,9 +107,6 @@ def _dry_run(model: str, data: str | None, as_json: bool, options: dict[str, Any
 @json_option
 def command(
     model: str,
-    data: str | None,
-    column: str | None,
-    seed: int,
     threads: int | None,
     dry_run: bool,
     as_json: bool,
@@ -121,19 +118,16 @@ def command(
     share the calibration samples.
     """
     from quantkit import quantize
-    from quantkit.calibration.crew import given_ranks
+    from quantkit.runtime.parallel.crew import given_ranks
 
     rank, _ = given_ranks()
     if dry_run:
         if not rank:
-            _dry_run(model, data, as_json, options)
+            _dry_run(model, as_json, options)
         return
     with show_progress() as progress:
         result = quantize(
             model,
-            data=data,
-            column=column,
-            seed=seed,
             threads=threads,
             progress=progress,
             distributed=True,

@@ -47,7 +47,7 @@ class Clip(Pass):
     stage: ClassVar = Stage.CLIP
     detail: ClassVar = Detail.HESSIAN
 
-    narrowest: float = Field(0.7, gt=0, le=1)
+    narrowest: float = Field(default=0.7, gt=0, le=1)
     # Codes reach one step further below 0 than above. A negative scale turns that step round.
     signed: bool = False
 

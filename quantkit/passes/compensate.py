@@ -18,7 +18,7 @@ class Compensate(Pass):
     stage: ClassVar = Stage.AIM
     detail: ClassVar = Detail.FLOAT_OUTPUTS
 
-    strength: float = Field(0.5, ge=0, le=1)  # all the way fits the noise of the samples
+    strength: float = Field(default=0.5, ge=0, le=1)  # all the way fits the samples' noise
 
     def apply(self, problem: Problem) -> None:
         """Move towards the least-squares weight, whose ridge pulls it to the original."""

@@ -7,9 +7,10 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from quantkit.calibration.statistics import Detail
-from quantkit.passes.base import Pass, Stage, mistake
+from quantkit.passes.base import Pass, Stage
 from quantkit.passes.compensate import Compensate
 from quantkit.passes.problem import Problem
+from quantkit.passes.settings import mistake
 
 _ROUNDS = 48  # two channels that stand in for each other must seldom leave in the same one
 
@@ -21,8 +22,8 @@ class Prune(Pass):
     stage: ClassVar = Stage.PRUNE
     detail: ClassVar = Detail.FLOAT_OUTPUTS
 
-    channels: float = Field(0.25, ge=0, lt=1)  # the share of every MLP's
-    layers: int = Field(0, ge=0)
+    channels: float = Field(default=0.25, ge=0, lt=1)  # the share of every MLP's
+    layers: int = Field(default=0, ge=0)
 
     @model_validator(mode="before")
     @classmethod
@@ -38,7 +39,7 @@ class Prune(Pass):
 
     def apply(self, problem: Problem) -> None:
         """Refit a site to make up for what was removed before it."""
-        Compensate.model_validate({}).apply(problem)
+        Compensate().apply(problem)
 
 
 def drop_columns(problem: Problem, count: int) -> Tensor:

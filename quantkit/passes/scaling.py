@@ -56,7 +56,7 @@ class SmoothQuant(Pass):
     stage: ClassVar = Stage.SCALE
     detail: ClassVar = Detail.RANGES
 
-    strength: float | None = Field(None, ge=0, le=1)  # None searches at each site
+    strength: float | None = Field(default=None, ge=0, le=1)  # None searches at each site
 
     def apply(self, problem: Problem) -> None:
         scheme, rows = problem.scheme or _W8A8, _some_rows(problem)

@@ -3,18 +3,17 @@
 import math
 from dataclasses import dataclass
 
-from quantkit.calibration.self_written import kv_budget
+from quantkit.calibration.self_written import pool_bytes
 from quantkit.calibration.sensitivity import SENSITIVITY_TOKENS
 from quantkit.calibration.statistics import SAMPLE_TOKENS, Detail
-from quantkit.calibration.walk import SLICE_TOKENS
+from quantkit.calibration.streaming import SLICE_TOKENS
+from quantkit.calibration.walk import walk_bytes
 from quantkit.formats import compressed
 from quantkit.models.spec import Projection, Sublayer
 from quantkit.pipeline.plan import Plan
 from quantkit.pipeline.request import Request
 
-_LIBRARY_BYTES = (
-    520_000_000  # Python with torch, transformers and a tokenizer, as measured on Linux
-)
+_LIBRARY_BYTES = 520_000_000  # Python, torch, transformers and a tokenizer, as measured on Linux
 
 
 @dataclass(frozen=True)
@@ -59,10 +58,10 @@ def _sublayer_memory(plan: Plan, sublayer: Sublayer, slice_tokens: int) -> float
     )
 
 
-def estimate(request: Request, data_tokens: int | None) -> Estimate:
-    """With no `data_tokens`, the model writes its own."""
+def estimate(request: Request, tokens: int = 0) -> Estimate:
+    """`tokens` are those of the samples, if they have been drawn."""
     plan, spec = request.plan.spend({}), request.plan.spec
-    tokens = data_tokens or request.samples * request.seq_len
+    tokens = tokens or request.samples * request.seq_len
     linear_weights = spec.site_parameters
     tables = (spec.parameters - linear_weights) * spec.dtype.itemsize
     layers = sum(_stored_bytes(plan, p) for p in spec.site_projections)
@@ -74,19 +73,14 @@ def estimate(request: Request, data_tokens: int | None) -> Estimate:
     stages = [_sublayer_memory(plan, sublayer, slice_tokens) for sublayer in spec.sublayers]
     stages.append(layers + (spec.dtype.itemsize + 4) * head)  # the verdict
     if plan.cut:
-        pruning = Plan(original, (plan.cut.step,), {}, kv_scales=False, spare_bits=0)
+        pruning = Plan(original, (plan.cut.step,), schemes={})
         mlp = original.sublayers[-1]
         inverse = 4 * mlp.linear_out.inputs**2
         stages.append(_sublayer_memory(pruning, mlp, slice_tokens) + inverse)
-    if data_tokens is None and request.plan.needs_data:
-        token_bytes = sum(2 * layer.kv_heads * layer.head_dim for layer in original.attentions)
-        stages.append(source + head + min(kv_budget(original), tokens * token_bytes))
+    if request.data is None and request.plan.needs_data:
+        stages.append(source + head + pool_bytes(original, request.samples, request.seq_len))
 
-    # Each stream is there twice, before and after the sublayer.
-    detail = plan.cut.step.detail if plan.cut else plan.detail
-    streams = 2 if detail >= Detail.FLOAT_OUTPUTS else 1
-    inner = max(sublayer.linear_out.inputs for sublayer in original.sublayers)
-    walk = 4 * tokens * (2 * streams * spec.width + inner) if detail else 0
+    walk = walk_bytes(original, tokens, plan.cut.step.detail if plan.cut else plan.detail)
     ranking = 4 * min(tokens, SENSITIVITY_TOKENS) * spec.width * len(spec.sublayers)
     disk = max(layers + max(walk, output), ranking if request.plan.needs_ranking else 0)
     disk += spec.parameters * spec.dtype.itemsize if plan.cut else 0  # the pruned float model

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quantkit.calibration.sensitivity import measure_sensitivity
-from quantkit.calibration.sweep import Layers, Outcome, Sweep
+from quantkit.calibration.sweep import Layers, SublayerOutput, Sweep
 from quantkit.calibration.walk import Walk
 from quantkit.models.model import Model
 from quantkit.models.spec import Projection
@@ -38,7 +38,7 @@ def rank_sites(model: Model, plan: Plan, sweep: Sweep, seed: int) -> dict[str, f
 
 
 def quantize_layers(model: Model, plan: Plan, sweep: Sweep) -> Layers:
-    def job(index: int, walk: Walk | None) -> Outcome:
+    def job(index: int, walk: Walk | None) -> SublayerOutput:
         return SublayerJob(model, plan, model.spec.sublayers[index], sweep.device).run(walk)
 
     layers = sweep.run("Quantizing", model, plan.detail, job)

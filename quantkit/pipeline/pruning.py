@@ -13,7 +13,7 @@ from torch import Tensor
 
 from quantkit.calibration.influence import measure_influence
 from quantkit.calibration.statistics import Statistics
-from quantkit.calibration.sweep import Outcome, Sweep
+from quantkit.calibration.sweep import SublayerOutput, Sweep
 from quantkit.calibration.walk import Walk
 from quantkit.models.model import Model
 from quantkit.models.spec import Mlp, Site, Sublayer
@@ -40,7 +40,7 @@ class _PruneJob(SublayerJob):
     def __init__(
         self, model: Model, cut: Cut, dropped: Sequence[int], index: int, device: torch.device
     ) -> None:
-        plan = Plan(model.spec, (cut.step,), {}, kv_scales=False, spare_bits=0)
+        plan = Plan(model.spec, (cut.step,), schemes={})
         super().__init__(model, plan, model.spec.sublayers[index], device)
         self.cut, self.layer = cut, index // 2
         self.removed = self.layer in dropped
@@ -48,10 +48,8 @@ class _PruneJob(SublayerJob):
         self.channels: Tensor | None = None  # that stay
 
     def _solve(self, site: Site, statistics: Statistics | None, fold: Fold | None) -> Tensor:
-        problem, linears = (
-            self._problem(site, site.projections, statistics, None),
-            self.changed.linears,
-        )
+        problem = self._problem(site, site.projections, statistics, None)
+        linears = self.changed.linears
         if self.removed:
             if site is self.sublayer.linear_out:
                 linears[site.projections[0].name] = Linear(problem.weight.zero_())
@@ -70,11 +68,11 @@ class _PruneJob(SublayerJob):
             return
         if self.channels is not None:
             _narrow(self.sublayer, self.changed.linears, self.channels)
-            self.outcome.notes["channels"] = self.channels.tolist()
+            self.output.notes["channels"] = self.channels.tolist()
         super()._store_weights()
-        self.outcome.tensors = {
+        self.output.tensors = {
             name.replace(f".{self.layer}.", f".{self.place}.", 1): tensor
-            for name, tensor in self.outcome.tensors.items()
+            for name, tensor in self.output.tensors.items()
         }
 
 
@@ -98,7 +96,7 @@ def prune(model: Model, cut: Cut, sweep: Sweep) -> Pruned:
         dropped = sorted(torch.tensor(influence).argsort(stable=True)[: cut.step.layers].tolist())
         _log.info(f"Removing the layers that change least: {', '.join(map(str, dropped))}.")
 
-    def job(index: int, walk: Walk | None) -> Outcome:
+    def job(index: int, walk: Walk | None) -> SublayerOutput:
         return _PruneJob(model, cut, dropped, index, sweep.device).run(walk)
 
     layers = sweep.run("Pruning", model, cut.step.detail, job, "pruned")

@@ -6,16 +6,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
-import yaml
-
 from quantkit import __version__
-from quantkit.calibration.crew import Crew, given_ranks, open_crew
-from quantkit.calibration.data import Samples, read_samples
-from quantkit.calibration.session import torch_session
-from quantkit.calibration.shared_walk import TASKS, write_together
+from quantkit.calibration.samples import Samples, draw_samples, report_samples
+from quantkit.calibration.self_written import follow_writing, write_samples
+from quantkit.calibration.shared_walk import follow_walk
 from quantkit.calibration.sweep import Sweep
-from quantkit.errors import QuantkitError
 from quantkit.evaluation.card import write_card
 from quantkit.evaluation.verdict import judge
 from quantkit.formats.source import shard_names
@@ -33,6 +28,7 @@ from quantkit.pipeline.request import PathLike, Request, make_request
 from quantkit.progress import Progress, silent
 from quantkit.recipe import Recipe
 from quantkit.runtime.memory import free_memory
+from quantkit.runtime.parallel.crew import Crew, given_ranks, open_crew
 
 _log = logging.getLogger(__name__)
 
@@ -52,55 +48,42 @@ class QuantizeResult:
     top1: float  # the share of tokens where the likeliest is the original's
 
 
-def _read_data(
-    request: Request, data: PathLike | None, column: str | None, seed: int
-) -> Samples | None:
+def _read_data(request: Request) -> Samples | None:
     """None leaves it to the model to write the samples."""
     tokenizer = Tokenizer(request.model.source.folder)  # the verdict will need it in any case
-    if column is not None and data is None:
-        raise QuantkitError("--column names a column of the data. Give --data too.")
     if not request.plan.needs_data:
-        if data is not None:
-            _log.warning(f"The recipe {request.recipe.name} takes no data, so {data} is not used.")
         return Samples([], "none")
-    if data is None:
+    if request.data is None:
         return None
-    samples = read_samples(
-        data if isinstance(data, str) else Path(data),
-        tokenizer,
-        samples=request.samples,
-        seq_len=request.seq_len,
-        seed=seed,
-        column=column,
-    )
-    request.model.check_ids(max(map(max, samples.rows)))
-    return samples
+    drawn = draw_samples(request.data, tokenizer, column=request.column, **request.sizes)
+    report_samples(drawn, request.data, request.samples, request.seq_len)
+    request.model.check_ids(drawn.highest_id)
+    return drawn
 
 
-def _identity(request: Request, samples: Samples | None, seed: int) -> dict[str, Any]:
+def _identity(request: Request, samples: Samples | None) -> dict[str, Any]:
     """All that decides the output. A stopped run is resumed only if none of it has changed."""
     return {
         "model": model_identity(request.model),
-        "recipe": str(request.recipe),
+        "recipe": request.recipe.as_yaml(),
         "data": samples.digest if samples else [request.samples, request.seq_len],
-        "seed": seed,
-        "software": [__version__, torch.__version__, request.device.type],
+        "seed": request.seed,
     }
 
 
-def _provenance(request: Request, samples: Samples, seed: int) -> dict[str, Any]:
+def _provenance(request: Request, samples: Samples) -> dict[str, Any]:
     data = {"origin": samples.origin, "samples": len(samples.rows), "tokens": samples.tokens}
     return {
         "source": source_record(request.model),
-        "recipe": yaml.safe_load(str(request.recipe)),
-        "seed": seed,
+        "recipe": request.recipe.as_json(),
+        "seed": request.seed,
         "data": data | {"sha256": samples.digest} if samples.rows else None,
         "versions": {"quantkit": __version__} | {n: version(n) for n in ("torch", "transformers")},
     }
 
 
 def _check_machine(request: Request, samples: Samples | None, workspace: Workspace) -> None:
-    needs = estimate(request, samples.tokens if samples else None)
+    needs = estimate(request, samples.tokens if samples else 0)
     workspace.require_space(needs.disk, "--samples")
     if request.device.type == "cpu" and needs.working_memory > (free := free_memory()):
         _log.warning(
@@ -140,71 +123,63 @@ def quantize(
     rank, size = given_ranks() if distributed else (0, 1)
     if rank:
         with open_crew(size, device, threads) as crew:
-            result = crew.obey(TASKS)
-        return QuantizeResult(**result | {"out": Path(result["out"])})
+            return QuantizeResult(**crew.obey([follow_walk, follow_writing]))
     request = make_request(
         model,
         recipe,
         out=out,
+        data=data,
+        column=column,
         samples=samples,
         seq_len=seq_len,
         group_size=group_size,
         kv=kv,
         bits=bits,
+        seed=seed,
         revision=revision,
         device=device,
     )
     with open_crew(size, device, threads) as crew:
-        result = _run(request, crew, data, column, seed, device, progress or silent)
+        result = _run(request, crew, progress or silent)
         crew.dismiss(asdict(result))
     return result
 
 
-def _run(
-    request: Request,
-    crew: Crew,
-    data: PathLike | None,
-    column: str | None,
-    seed: int,
-    device: str,
-    report: Progress,
-) -> QuantizeResult:
-    base, plan, threads = request.model, request.plan, crew.threads
+def _run(request: Request, crew: Crew, progress: Progress) -> QuantizeResult:
+    base, plan = request.model, request.plan
     if crew.size > 1 and plan.needs_data:
         _log.info(f"{crew.size} ranks share the samples.")
     elif crew.size > 1:
         _log.info(f"The recipe {request.recipe.name} has no samples to share: rank 0 works alone.")
     workspace = Workspace(request.out)
-    workspace.check(base.source.folder, data if data is None else Path(data))
-    given = _read_data(request, data, column, seed)
-    if serving_device(device).type == "cpu":
+    workspace.check(base.source.folder, request.data)
+    given = _read_data(request)
+    if serving_device(crew.device_option).type == "cpu":
         choose_build()  # the verdict will need the kernels
     _check_machine(request, given, workspace)
     source_bytes = base.files.size  # downloads the weights, and checks them against the config
 
-    def write() -> dict[str, Any]:
-        sizes = {"samples": request.samples, "seq_len": request.seq_len}
-        return asdict(write_together(crew, base, report, **sizes, seed=seed))
-
-    with torch_session(threads), crew.claim(workspace, _identity(request, given, seed)):
-        used = given or Samples(**workspace.once("samples", write))
+    with crew.claim(workspace, _identity(request, given)):
+        used = given or write_samples(crew, workspace, base, progress, **request.sizes)
         # LongRoPE takes the factors that it would for sequences of this length.
         short = Model(base.source.name, base.source.revision, request.seq_len)
-        sweep = Sweep(used.rows, workspace, crew, report)
+        sweep = Sweep(used.rows, workspace, crew, progress)
         pruned = prune(short, plan.cut, sweep) if plan.cut else None
         if pruned:
             short = Model(pruned.folder, context=request.seq_len)
             plan = replace(plan, spec=short.spec)
         ranking = {}
         if plan.needs_ranking:
-            ranking = workspace.once("ranking", lambda: rank_sites(short, plan, sweep, seed))
+            ranking = workspace.once(
+                "ranking", lambda: rank_sites(short, plan, sweep, request.seed)
+            )
         plan = plan.spend(ranking)
         layers = quantize_layers(short, plan, sweep)
-        folder, provenance = workspace.stage(), _provenance(request, used, seed)
+        folder, provenance = workspace.stage(), _provenance(request, used)
         provenance |= {"pruned": pruned.record} if pruned else {}
         assemble(folder, short, plan, layers, provenance)
         output_bytes = sum((folder / name).stat().st_size for name in shard_names(folder))
-        verdict = judge(base, folder, report, threads=threads, device=device)
+        verdict = judge(base, folder, progress, threads=crew.threads, device=crew.device_option)
         del provenance["source"]  # the card names it, without a local path
         write_card(
             folder,
@@ -213,7 +188,7 @@ def _run(
             sizes=(source_bytes, output_bytes),
             errors=pruned.errors if pruned and not plan.schemes else layers.errors,
             treatment=plan.treatment,
-            provenance={"command": request.command(data, column, seed), **provenance},
+            provenance={"command": request.command, **provenance},
         )
         workspace.publish()
     return QuantizeResult(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantkit.calibration.statistics import Statistics
-from quantkit.calibration.sweep import Outcome
+from quantkit.calibration.sweep import SublayerOutput
 from quantkit.calibration.walk import Walk, relative_error
 from quantkit.errors import QuantkitError
 from quantkit.formats import compressed
@@ -32,14 +32,14 @@ class SublayerJob:
         self.model, self.plan, self.sublayer = model, plan, sublayer
         self.original = model.load(sublayer, device=device)
         self.changed = Weights(dict(self.original.tensors), dict(self.original.linears))
-        self.outcome = Outcome(notes={"static": {}})  # errors of static activations, by site
+        self.output = SublayerOutput(notes={"static": {}})  # errors of static activations, by site
         # Loaders cast scales to the config's dtype, so they must survive that.
         self.dtype = model.spec.dtype
         if self.dtype == torch.float32:
             self.dtype = model.tensor(f"{sublayer.projections[0].name}.weight").dtype
         self._squared_error = self._squared_size = 0.0
 
-    def run(self, walk: Walk | None) -> Outcome:
+    def run(self, walk: Walk | None) -> SublayerOutput:
         sublayer, original, changed = self.sublayer, self.original, self.changed
         for name, tensor in self._float_tensors(original).items():
             if not all(extreme.isfinite() for extreme in tensor.aminmax()):
@@ -60,11 +60,11 @@ class SublayerJob:
             for key, peak in (("k", cached.keys), ("v", cached.values / rows.by_row(scales))):
                 self._store(f"{sublayer.mix.name}.{key}_scale", self._scale(peak, FP8_MAX))
         if walk:
-            self.outcome.error = walk.advance(original, changed, scales)
+            self.output.error = walk.advance(original, changed, scales)
         else:
-            self.outcome.error = (self._squared_error / (self._squared_size or 1)) ** 0.5
+            self.output.error = (self._squared_error / (self._squared_size or 1)) ** 0.5
         self._store_weights()
-        return self.outcome
+        return self.output
 
     def _problem(
         self,
@@ -101,7 +101,7 @@ class SublayerJob:
         if fold and (scales != 1).any():
             fold.apply(scales)
             for name in (p.name for p in site.projections):
-                self.outcome.channel_scales[name] = scales.cpu().clone()
+                self.output.channel_scales[name] = scales.cpu().clone()
                 if name not in self.plan.schemes:
                     weight = (linears[name].dense * scales).to(self.dtype)
                     self.changed.linears[name] = Linear(weight, linears[name].bias)
@@ -137,7 +137,7 @@ class SublayerJob:
         scale = self._scale(statistics.peak / problem.scales, scheme.code_range[1])
         x = statistics.sample / problem.scales
         error = relative_error(round_to_8_bits(x, scheme.kind, scale), x)
-        self.outcome.notes["static"][problem.name] = error
+        self.output.notes["static"][problem.name] = error
         return scale
 
     def _float_tensors(self, weights: Weights) -> dict[str, Tensor]:
@@ -164,4 +164,4 @@ class SublayerJob:
                 f"{name} overflows {self.dtype}. Save the model in bfloat16 or float32 first."
             )
         copy = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        self.outcome.tensors[self.model.stored_name(name)] = copy
+        self.output.tensors[self.model.stored_name(name)] = copy

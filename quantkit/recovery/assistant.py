@@ -6,17 +6,19 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from quantkit.calibration.crew import Crew, Task, open_crew
 from quantkit.calibration.examples import Example
-from quantkit.calibration.shared_walk import TASKS
+from quantkit.calibration.self_written import follow_writing
 from quantkit.formats.workspace import Workspace
 from quantkit.recovery.distillation import Pupil, Teacher
 from quantkit.recovery.job import find_workspace, fit, measure
 from quantkit.recovery.qlora import Adapters
 from quantkit.recovery.stages import Learner
+from quantkit.runtime.parallel.crew import Crew, Task, open_crew
 
 
 def _with_learner(task: Callable[..., object]) -> Task:
+    """The task, given this rank's stage of the learner, and examples that are tuples again."""
+
     @wraps(task)
     def run(crew: Crew, workspace: Workspace, making: dict[str, Any], **given: Any) -> None:
         distilling = "base" in making
@@ -36,7 +38,9 @@ def _with_learner(task: Callable[..., object]) -> Task:
 def assist(size: int, device: str, threads: int | None) -> Any:
     """It returns rank 0's result, as JSON data."""
     with open_crew(size, device, threads) as crew:
-        return crew.obey([*TASKS, find_workspace, _with_learner(fit), _with_learner(measure)])
+        return crew.obey(
+            [follow_writing, find_workspace, _with_learner(fit), _with_learner(measure)]
+        )
 
 
 if __name__ == "__main__":

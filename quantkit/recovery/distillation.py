@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from quantkit.calibration.crew import ALONE, Crew
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.kernels.reference import straight_through
 from quantkit.models.model import Model
 from quantkit.models.spec import Projection
 from quantkit.recovery.rounding import scaled
 from quantkit.recovery.student import Student
+from quantkit.runtime.parallel.crew import ALONE, Crew
 
 Row = tuple[int, ...]
 
@@ -59,7 +59,7 @@ class Pupil(Student):
         norms += [model.spec.head.norm] if crew.is_last else []
         self._offsets = {f"{norm.name}.weight": norm.offset for norm in norms}
         coded = (p for sub in self.sublayers for p in sub.projections if model.scheme(p))
-        self.powers = self.trained = {
+        self.trained = {
             name: torch.zeros(self.stored(name).shape, device=device, requires_grad=True)
             for name in (*self._offsets, *(f"{p.name}.weight_scale" for p in coded))
         }
@@ -68,11 +68,11 @@ class Pupil(Student):
         if name not in self._offsets:
             return super().parameter(name)
         stored = self.stored(name)
-        exact = stored + (stored.float() + self._offsets[name]) * self.powers[name].expm1()
+        exact = stored + (stored.float() + self._offsets[name]) * self.trained[name].expm1()
         return straight_through(exact, exact.to(stored.dtype).float())
 
     def scale_powers(self, projection: Projection) -> Tensor | None:
-        return self.powers.get(f"{projection.name}.weight_scale")
+        return self.trained.get(f"{projection.name}.weight_scale")
 
     def unpack(self, projection: Projection) -> Tensor | QuantizedWeight:
         weight, powers = super().unpack(projection), self.scale_powers(projection)
@@ -112,7 +112,7 @@ class Pupil(Student):
     def learnt(self) -> dict[str, Tensor]:
         """The tensors that the forward pass has been using, as they go into the files."""
         tensors = {}
-        for name, powers in self.powers.items():
+        for name, powers in self.trained.items():
             stored = self.stored(name)
             now = self.parameter(name) if name in self._offsets else scaled(stored, powers)
             tensors[self.model.stored_name(name)] = now.to("cpu", stored.dtype).contiguous()

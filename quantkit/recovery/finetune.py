@@ -8,8 +8,7 @@ from pathlib import Path
 
 import torch
 
-from quantkit.calibration.crew import given_ranks, open_crew
-from quantkit.calibration.session import torch_session
+from quantkit.calibration.documents import check_column
 from quantkit.errors import QuantkitError
 from quantkit.formats.workspace import Workspace
 from quantkit.models.model import Model
@@ -19,6 +18,7 @@ from quantkit.recovery import assistant
 from quantkit.recovery.job import FinetuneResult, Job
 from quantkit.recovery.qat import run_qat
 from quantkit.recovery.qlora import run_qlora
+from quantkit.runtime.parallel.crew import given_ranks, open_crew
 from quantkit.runtime.parallel.stages import divide_stages
 
 _log = logging.getLogger(__name__)
@@ -53,10 +53,9 @@ def finetune(
     if ranks not in (1, pp):
         raise QuantkitError(f"torchrun started {ranks} ranks, and --pp is {pp}. Make them equal.")
     if place:
-        told = assistant.assist(pp, device, threads)
-        return FinetuneResult(**told | {"out": Path(told["out"])})
+        return FinetuneResult(**assistant.assist(pp, device, threads))
+    check_column(data, column)
     for option, given, needs, met in (
-        ("--column", column, "--data", data is not None),
         ("--base-revision", base_revision, "--base", base is not None),
         ("--base", base, "--method qat", method == "qat"),
         ("--rank", rank, "--method qlora", method == "qlora"),
@@ -75,7 +74,7 @@ def finetune(
     if batch_size < pp:
         _log.info(f"The stages will wait for each other, unless --batch-size is {pp} or more.")
     others = ["-m", assistant.__name__, json.dumps([pp, device, threads])]
-    with open_crew(pp, device, threads, others) as crew, torch_session(crew.threads):
+    with open_crew(pp, device, threads, others) as crew:
         job = Job(
             model=model,
             tokenizer=tokenizer,
@@ -87,7 +86,6 @@ def finetune(
             seq_len=model.spec.context,
             learning_rate=learning_rate,
             seed=seed,
-            device=device,
             crew=crew,
             progress=progress,
         )

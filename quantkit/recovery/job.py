@@ -1,7 +1,7 @@
 """What both methods of `finetune` are given, and what they give back."""
 
-import hashlib
 import logging
+import math
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -11,8 +11,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from quantkit import __version__
-from quantkit.calibration.crew import Crew
 from quantkit.errors import QuantkitError
 from quantkit.formats.workspace import Workspace
 from quantkit.models.lineage import model_identity
@@ -22,10 +20,12 @@ from quantkit.progress import Progress, silent
 from quantkit.recovery.loop import Loss, Training, mean_loss, train
 from quantkit.recovery.stages import Learner, Pipeline
 from quantkit.recovery.state import Outcome
+from quantkit.runtime.parallel.crew import Crew
 
 _log = logging.getLogger(__name__)
 E = TypeVar("E")
 H = TypeVar("H", bound=Hashable)
+_MOST_CHECKS, _STEPS_BETWEEN_CHECKS = 8, 16  # of the held-out loss
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,10 +43,6 @@ class FinetuneResult:
     kl_before: float | None = None
     kl: float | None = None
     top1: float | None = None
-
-
-def digest(examples: Sequence[object]) -> str:
-    return hashlib.sha256(repr(examples).encode()).hexdigest()
 
 
 def _loss(crew: Crew, learner: Learner[E]) -> Loss[E] | Pipeline[E]:
@@ -94,7 +90,6 @@ class Job:
     seq_len: int
     learning_rate: float | None
     seed: int
-    device: str
     crew: Crew
     progress: Progress
 
@@ -112,8 +107,7 @@ class Job:
 
     def claim(self, **identity: object) -> AbstractContextManager[None]:
         """`identity` holds all that decides the result and that the loop cannot see."""
-        software = [__version__, torch.__version__]
-        shared = {"model": model_identity(self.model), "seed": self.seed, "software": software}
+        shared = {"model": model_identity(self.model), "seed": self.seed}
         return self.crew.claim(self.workspace, shared | identity)
 
     def measure(self, learner: Learner[E], held_out: Sequence[E]) -> float:
@@ -126,11 +120,15 @@ class Job:
         rate: float,
         examples: Sequence[E],
         held_out: Sequence[E],
-        **settings: Any,
+        *,
+        steps: int,
+        batch: int,
+        micro_batch: int,
     ) -> tuple[Outcome, dict[str, Tensor]]:
         """How it went, and what all the stages have learnt."""
-        settings |= {"rate": rate, "examples": examples, "held_out": held_out}
-        settings = {"batch": self.batch_size, "seed": self.seed} | settings
+        settings: dict[str, Any] = {"rate": rate, "examples": examples, "held_out": held_out}
+        settings |= {"steps": steps, "batch": batch, "micro_batch": micro_batch, "seed": self.seed}
+        settings["checks"] = min(_MOST_CHECKS, math.ceil(steps / _STEPS_BETWEEN_CHECKS))
         self.crew.order(fit, making=learner.making, **settings)
         outcome, learnt = fit(
             self.crew, self.workspace, learner, progress=self.progress, **settings
@@ -141,6 +139,11 @@ class Job:
                 "runs, with `quantkit eval`."
             )
         return outcome, learnt
+
+    def record(self, data: str, steps: int, rate: float) -> dict[str, Any]:
+        """The options that the run ended up with, for the side file."""
+        record = {"data": data, "steps": steps, "batch_size": self.batch_size}
+        return record | {"learning_rate": rate, "seq_len": self.seq_len, "seed": self.seed}
 
     def check_shared_folder(self) -> None:
         """For work that leaves a model in the workspace, of which every rank reads a stage."""

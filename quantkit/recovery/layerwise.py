@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quantkit.calibration.statistics import Detail, Statistics
-from quantkit.calibration.sweep import Outcome, Sweep
+from quantkit.calibration.sweep import SublayerOutput, Sweep
 from quantkit.calibration.walk import Walk
 from quantkit.formats import compressed
 from quantkit.formats.tensors import TensorFiles
@@ -45,10 +45,10 @@ def obstacle(model: Model, base: Model) -> str | None:
 
 def _learn_sublayer(
     model: Model, base: Model, lineages: Sequence[Lineage], index: int, walk: Walk | None
-) -> Outcome:
+) -> SublayerOutput:
     """The walk goes on in the base's channels, and each layer learns in the checkpoint's."""
     assert walk is not None
-    sublayer, device, outcome = base.spec.sublayers[index], walk.device, Outcome()
+    sublayer, device, output = base.spec.sublayers[index], walk.device, SublayerOutput()
     original = base.load(sublayer, device=device)
     factors = lineages[0].factors(sublayer, since=lineages[1])
     changed = Weights(original.tensors, dict(original.linears))
@@ -71,14 +71,14 @@ def _learn_sublayer(
                 weight = learn_rounding(layer.weight, aim, damped, miss.contiguous())
                 layer = Linear(weight)
                 for key, tensor in compressed.encode(weight).items():
-                    outcome.tensors[model.stored_name(f"{projection.name}.{key}")] = tensor.cpu()
+                    output.tensors[model.stored_name(f"{projection.name}.{key}")] = tensor.cpu()
             bias = original.linears[projection.name].bias
             changed.linears[projection.name] = Linear(layer.dense / rows / columns, bias)
 
     learn(sublayer.linear_in, walk.inputs(original))
     learn(sublayer.linear_out, walk.inner(original, changed)[0])
-    outcome.error = walk.advance(original, changed, torch.ones((), device=device))
-    return outcome
+    output.error = walk.advance(original, changed, torch.ones((), device=device))
+    return output
 
 
 def learn_layers(model: Model, base: Model, sweep: Sweep) -> Model:

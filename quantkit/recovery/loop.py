@@ -4,7 +4,7 @@ import logging
 import math
 import random
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -13,15 +13,11 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.checkpoint import checkpoint
 
-from quantkit.calibration.crew import ALONE, Crew
-from quantkit.models.forward import run_sublayers
-from quantkit.models.ops import Batch, Ops
-from quantkit.models.spec import Sublayer
 from quantkit.progress import Progress, silent
 from quantkit.recovery.stages import Pipeline
 from quantkit.recovery.state import Outcome, State
+from quantkit.runtime.parallel.crew import ALONE, Crew
 
 _log = logging.getLogger(__name__)
 E = TypeVar("E")
@@ -60,16 +56,6 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return bool(torch.cpu._is_avx512_bf16_supported()) and torch.backends.mkldnn.is_available()
-
-
-def run_checkpointed(
-    ops: Ops[Tensor], sublayers: Iterable[Sublayer], x: Tensor, batch: Batch[Tensor]
-) -> Tensor:
-    """`run_sublayers`, keeping only each one's input. The backward pass runs it again."""
-    for sublayer in sublayers:
-        run = partial(run_sublayers, ops, [sublayer], batch=batch)
-        x = checkpoint(run, x, use_reentrant=False, preserve_rng_state=False)
-    return x
 
 
 @lru_cache(maxsize=2)

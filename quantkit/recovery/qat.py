@@ -8,7 +8,6 @@ import logging
 import random
 import shutil
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,10 +15,11 @@ from typing import Any
 from safetensors.torch import save
 from torch import Tensor
 
-from quantkit.calibration.crew import Crew
-from quantkit.calibration.data import Samples, draw_samples
-from quantkit.calibration.shared_walk import write_together
+from quantkit.calibration.samples import Samples, draw_samples
+from quantkit.calibration.self_written import write_samples
+from quantkit.calibration.statistics import Detail
 from quantkit.calibration.sweep import Sweep
+from quantkit.calibration.walk import walk_bytes
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.card import write_card
 from quantkit.evaluation.verdict import Verdict, judge_all
@@ -35,6 +35,7 @@ from quantkit.models.tokenizer import Tokenizer
 from quantkit.recovery.distillation import Pupil, Row, Teacher
 from quantkit.recovery.job import FinetuneResult, Job
 from quantkit.recovery.layerwise import learn_layers, obstacle
+from quantkit.runtime.parallel.crew import Crew
 from quantkit.runtime.parallel.stages import divide_stages
 
 _log = logging.getLogger(__name__)
@@ -75,7 +76,7 @@ def _open_base(job: Job, name: str | None, revision: str | None) -> Model:
         _log.info(f"Learning from {base.source.name}.")
     if vocabulary_digest(Tokenizer(base.source.folder)) != vocabulary_digest(job.tokenizer):
         raise QuantkitError(f"{base.source.name} has another tokenizer than {model}. {fix}")
-    if base.quantization.targets:
+    if base.quantization.has_codes:
         raise QuantkitError(f"{base.source.name} is itself quantized. {fix}")
     if base.spec.context < job.seq_len:
         raise QuantkitError(
@@ -154,7 +155,7 @@ def run_qat(job: Job, base_name: str | None, base_revision: str | None) -> Finet
     _check_storage(given)
     base, crew = _open_base(job, base_name, base_revision), job.crew
     divide_stages(base.spec, crew.size)  # it may have fewer layers
-    if serving_device(job.device).type == "cpu":
+    if serving_device(crew.device_option).type == "cpu":
         choose_build()  # the verdict will need the kernels
     seen = steps * job.batch_size
     for_layers, for_checks = min(seen, _MOST_LAYER_SAMPLES), min(max(steps // 12, 2), 16)
@@ -162,18 +163,15 @@ def run_qat(job: Job, base_name: str | None, base_revision: str | None) -> Finet
     samples, together = (None, 1) if job.data is None else _draw(job, job.data, sizes["samples"])
     if samples:
         for model in (given, base):
-            model.check_ids(max(map(max, samples.rows)))
-    streams = 4 * for_layers * job.seq_len * (4 * base.spec.width + base.spec.sites[-1].inputs)
+            model.check_ids(samples.highest_id)
+    streams = walk_bytes(base.spec, for_layers * job.seq_len, Detail.FLOAT_OUTPUTS)
     workspace.require_space(streams + 3 * given.files.size)
 
-    def write() -> dict[str, Any]:
-        return asdict(write_together(crew, base, job.progress, **sizes))
-
-    data = samples.digest if samples else None
-    with job.claim(method="qat", base=model_identity(base), data=data, sizes=sizes):
+    data, split = samples.digest if samples else None, [seen, for_checks, job.seq_len]
+    with job.claim(method="qat", base=model_identity(base), data=data, sizes=split):
         if crew.size > 1 and not obstacle(given, base):
             job.check_shared_folder()
-        samples = samples or Samples(**workspace.once("samples", write))
+        samples = samples or write_samples(crew, workspace, base, job.progress, **sizes)
         rows = [tuple(row) for row in samples.rows]
         random.Random(f"qat {job.seed}").shuffle(rows)
         rows, held_out = job.hold_out(rows, for_checks * together)
@@ -183,15 +181,14 @@ def run_qat(job: Job, base_name: str | None, base_revision: str | None) -> Finet
         model, before, now = _first_stage(job, base, teacher, first, held_out)
         pupil = Pupil(model, teacher, crew.device, crew)
         rate = job.learning_rate or _RATE * min(max(now, 0.0) / _AT_KL, 2.0) ** 0.5
-        settings = {"steps": steps, "checks": min(8, -(-steps // 16))}
-        settings |= {"batch": job.batch_size * together, "micro_batch": together}
+        settings = {"steps": steps, "batch": job.batch_size * together, "micro_batch": together}
         outcome, learnt = job.train(pupil, rate, second, held_out, **settings)
         folder = _write(model, learnt, given, job)
         del pupil, teacher, learnt
 
         after, best_step = outcome.best_loss, outcome.best_step
         verdict, old = judge_all(
-            base, [folder, given.source.folder], job.progress, crew.threads, job.device
+            base, [folder, given.source.folder], job.progress, crew.threads, crew.device_option
         )
         if verdict.kl > old.kl:
             _log.warning(
@@ -203,8 +200,7 @@ def run_qat(job: Job, base_name: str | None, base_revision: str | None) -> Finet
             verdict, after, best_step = old, before, 0
         elif model is given and not best_step:
             job.warn_of_no_gain()
-        record = {"data": samples.origin, "steps": steps, "batch_size": job.batch_size}
-        record |= {"learning_rate": rate, "seq_len": job.seq_len, "seed": job.seed}
+        record = job.record(samples.origin, steps, rate)
         _describe(job, base, verdict, record | {"kl_before": before, "kl_after": after})
         workspace.publish()
     return FinetuneResult(

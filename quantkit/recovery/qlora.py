@@ -1,5 +1,6 @@
 """LoRA adapters, trained beside weights that stay packed (Dettmers et al., 2023)."""
 
+import hashlib
 import math
 import shutil
 from collections.abc import Mapping, Sequence
@@ -11,18 +12,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from quantkit.calibration.crew import ALONE, Crew
 from quantkit.calibration.documents import data_name
 from quantkit.calibration.examples import Example, read_examples
 from quantkit.errors import QuantkitError
 from quantkit.formats.lora import Lora, write_adapter
 from quantkit.formats.source import write_side_file
-from quantkit.models.adapter import embedding_sample, with_adapters
+from quantkit.models.adapter import with_adapters
+from quantkit.models.adapter_base import embedding_sample
 from quantkit.models.lineage import SCALES_FILE, Lineage, source_record
 from quantkit.models.model import Model
 from quantkit.models.spec import Projection
-from quantkit.recovery.job import FinetuneResult, Job, digest
+from quantkit.recovery.job import FinetuneResult, Job
 from quantkit.recovery.student import Student
+from quantkit.runtime.parallel.crew import ALONE, Crew
 
 _PASSES = 2  # over the data, within these bounds on the steps
 _FEWEST_STEPS, _MOST_STEPS = 40, 1000
@@ -114,20 +116,19 @@ def run_qlora(job: Job, rank: int) -> FinetuneResult:
     job.workspace.require_space(
         8 * job.crew.size * sum(tensor.nbytes for tensor in student.trained.values())
     )
-    with job.claim(method="qlora", data=digest(drawn)):
+    with job.claim(method="qlora", data=hashlib.sha256(repr(drawn).encode()).hexdigest()):
         outcome, learnt = job.train(
             student,
             rate,
             examples,
             held_out,
             steps=steps,
+            batch=job.batch_size,
             micro_batch=max(1, job.seq_len // max(len(example.tokens) for example in drawn)),
-            checks=min(8, math.ceil(steps / 16)),
         )
         if not outcome.best_step:
             job.warn_of_no_gain()
-        record = {"data": data_name(job.data), "steps": steps, "batch_size": job.batch_size}
-        record |= {"learning_rate": rate, "seq_len": job.seq_len, "seed": job.seed}
+        record = job.record(data_name(job.data), steps, rate)
         student.save(job.workspace.stage(), learnt, record | vars(outcome))
         job.workspace.publish()
     return FinetuneResult(

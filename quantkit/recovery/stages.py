@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from quantkit.calibration.crew import Crew
 from quantkit.errors import QuantkitError
+from quantkit.runtime.parallel.crew import Crew
 
 E = TypeVar("E")
 E_contra = TypeVar("E_contra", contravariant=True)
@@ -49,10 +49,7 @@ class _Stage(torch.nn.Module, Generic[E]):
     """
 
     def __init__(
-        self,
-        pipeline: "Pipeline[E]",
-        batches: Sequence[Sequence[E]],
-        autocast: Autocast,
+        self, pipeline: "Pipeline[E]", batches: Sequence[Sequence[E]], autocast: Autocast
     ) -> None:
         super().__init__()
         self.learner, self.crew = pipeline.learner, pipeline.crew

@@ -15,8 +15,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.optim import Optimizer
 
-from quantkit.calibration.crew import ALONE, Crew
 from quantkit.formats.files import sync
+from quantkit.runtime.parallel.crew import ALONE, Crew
 
 _log = logging.getLogger(__name__)
 _VERSION = 1

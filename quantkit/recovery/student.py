@@ -1,20 +1,20 @@
 """The reference ops on a checkpoint whose weights stay as they are stored, with gradients."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from quantkit.calibration.crew import ALONE, Crew
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.kernels.reference import ReferenceOps, round_to_8_bits, straight_through
 from quantkit.models import forward
 from quantkit.models.model import Model
-from quantkit.models.ops import Batch, Chunk, pack
+from quantkit.models.ops import Batch, Chunk, Ops, pack
 from quantkit.models.spec import Attention, ModelSpec, Projection, Sublayer
-from quantkit.recovery.loop import run_checkpointed
+from quantkit.runtime.parallel.crew import ALONE, Crew
 from quantkit.runtime.parallel.stages import divide_stages
 
 _BLOCK_WEIGHTS = 1 << 21  # in float32 at a time, on a CPU
@@ -64,6 +64,16 @@ class _PackedProduct(torch.autograd.Function):
                 by_weight = (part.T @ x).float().mul_(block)
                 by_power.append(by_weight.view(len(block), powers.shape[1], -1).sum(-1))
         return by_input, torch.cat(by_power) if by_power else None, None
+
+
+def run_checkpointed(
+    ops: Ops[Tensor], sublayers: Iterable[Sublayer], x: Tensor, batch: Batch[Tensor]
+) -> Tensor:
+    """`forward.run_sublayers`, keeping only each one's input. The backward pass runs it again."""
+    for sublayer in sublayers:
+        run = partial(forward.run_sublayers, ops, [sublayer], batch=batch)
+        x = checkpoint(run, x, use_reentrant=False, preserve_rng_state=False)
+    return x
 
 
 class Student(ReferenceOps):

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from quantkit import __version__
-from quantkit.calibration.data import draw_samples
+from quantkit.calibration.samples import draw_samples
 from quantkit.calibration.scripts import HELD_OUT, Script, make_scripts
-from quantkit.calibration.session import torch_session
 from quantkit.calibration.transcripts import (
     ROW_TOKENS,
     Transcriber,
@@ -35,6 +34,7 @@ from quantkit.progress import Progress, silent
 from quantkit.recovery.acceptance import GUESSES, measure_acceptance
 from quantkit.recovery.head_trainer import BATCH, HeadTrainer, frequent_tokens
 from quantkit.recovery.loop import train
+from quantkit.runtime.session import torch_session
 
 _log = logging.getLogger(__name__)
 _SHORTLIST = 8192

@@ -267,5 +267,5 @@ def test_a_data_set_is_streamed_by_config_and_split(hub, monkeypatch):
 
 def test_the_reader_imports_nothing_heavy():
     heavy = "{'torch', 'datasets', 'pyarrow'} & set(sys.modules)"
-    code = f"import sys, quantkit.calibration.data; sys.exit(bool({heavy}))"
+    code = f"import sys, quantkit.calibration.documents; sys.exit(bool({heavy}))"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,6 +1,8 @@
 import json
 import random
 import shutil
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,14 +12,16 @@ from tokenizers import SentencePieceBPETokenizer, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from quantkit.calibration import self_written
-from quantkit.calibration.data import read_samples
 from quantkit.calibration.documents import read_documents
+from quantkit.calibration.samples import draw_samples, report_samples
 from quantkit.calibration.self_written import write_samples
 from quantkit.calibration.tokens import encode_pieces
 from quantkit.evaluation.windows import cut_windows
+from quantkit.formats.workspace import Workspace
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.progress import silent
+from quantkit.runtime.parallel.crew import Crew
 
 CHAT = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good day"}]
 
@@ -40,7 +44,9 @@ def save_rows(folder, cells, column="text"):
 
 
 def take(path, tokenizer, samples, seq_len, seed=0):
-    return read_samples(path, tokenizer, samples=samples, seq_len=seq_len, seed=seed)
+    drawn = draw_samples(path, tokenizer, samples=samples, seq_len=seq_len, seed=seed)
+    report_samples(drawn, path, samples, seq_len)
+    return drawn
 
 
 def test_long_rows_give_their_starts_and_are_never_dropped(tmp_path, tokenizer):
@@ -147,7 +153,10 @@ def test_a_text_in_pieces_gives_the_tokens_of_the_whole(tmp_path, text):
 
 def write(folder, samples=8, seq_len=48, seed=0):
     options = {"samples": samples, "seq_len": seq_len, "seed": seed}
-    return write_samples(Model(folder), **options, progress=silent, threads=1).rows
+    with tempfile.TemporaryDirectory() as scratch:
+        workspace = Workspace(Path(scratch) / "out")
+        with workspace.claim({}):
+            return write_samples(Crew(threads=1), workspace, Model(folder), silent, **options).rows
 
 
 def test_self_written_text_follows_the_seed_and_not_the_batch(tiny, tokenizer, monkeypatch):

@@ -60,7 +60,7 @@ def test_the_gradient_of_a_scale_is_the_slope_of_the_loss(tiny, convert):
     pupil = Pupil(Model(convert(tiny(), "rtn")), Teacher(Model(tiny()), [], CPU), CPU)
     pupil.loss([tuple(TOKENS)])[0].backward()
     for name in ("model.layers.0.mlp.up_proj.weight_scale", "model.norm.weight"):
-        powers, losses = pupil.powers[name], []
+        powers, losses = pupil.trained[name], []
         direction = powers.grad / powers.grad.norm()
         with torch.no_grad():
             for step in (0.01, -0.01, 0):
@@ -97,7 +97,7 @@ def test_the_saved_scales_and_norms_are_those_that_were_simulated(tmp_path, conv
     source = save_tiny(tmp_path / "source", "gemma3", torch.bfloat16)
     model, teacher = Model(convert(source, recipe)), Teacher(Model(source), [], CPU)
     pupil = Pupil(model, teacher, CPU)
-    for powers in pupil.powers.values():
+    for powers in pupil.trained.values():
         powers.data.normal_(0, 0.05, generator=torch.Generator().manual_seed(0))
     copy = shutil.copytree(model.source.folder, tmp_path / "copy")
     rewrite(copy, lambda stored: stored.update(pupil.learnt()))

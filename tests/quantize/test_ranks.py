@@ -15,14 +15,14 @@ from safetensors.torch import load_file, save_file
 
 from quantkit import QuantkitError, Recipe, quantize
 from quantkit.calibration import walk
-from quantkit.calibration.crew import given_ranks, open_crew
-from quantkit.calibration.shared_walk import TASKS, open_walk
+from quantkit.calibration.shared_walk import follow_walk, open_walk
 from quantkit.calibration.statistics import Detail, Statistics
 from quantkit.calibration.walk import Walk
 from quantkit.evaluation.verdict import Verdict
 from quantkit.formats.workspace import Workspace
 from quantkit.models.model import Model
 from quantkit.pipeline import run
+from quantkit.runtime.parallel.crew import given_ranks, open_crew
 
 
 def shared(rank, model, recipe="int4", kill=None, **options):
@@ -47,7 +47,7 @@ def gather(rank, folder, rows):
     model, seen = Model(folder), []
     with open_crew(given_ranks()[1], "cpu", 1) as crew:
         if rank:
-            return crew.obey(TASKS)
+            return crew.obey([follow_walk])
         workspace = Workspace(folder.cwd() / f"walk-{crew.size}")
         with (
             crew.claim(workspace, {}),
@@ -82,7 +82,7 @@ def exactly(rank, *args, **options):
 
     Otherwise a weight that is nearly a tie may round the other way, and change all after it.
     """
-    add, slice_rows = Statistics.add, walk.slice_rows
+    add = Statistics.add
 
     def coarsely(statistics, x, target=None, emphasis=None):
         weight = 1 if emphasis is None else emphasis
@@ -92,7 +92,7 @@ def exactly(rank, *args, **options):
         add(statistics, *coarse)
 
     Statistics.add = coarsely
-    walk.slice_rows = lambda rows, limit, device: slice_rows(rows, 1, device)
+    walk.SLICE_TOKENS = 1
     return shared(rank, *args, **options)
 
 

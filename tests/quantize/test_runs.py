@@ -17,10 +17,11 @@ from tiny import save_tiny
 from torch.profiler import ProfilerActivity, profile
 
 from quantkit import QuantkitError, Recipe, quantize
+from quantkit.calibration import self_written
 from quantkit.cli import main
 from quantkit.formats import writer
 from quantkit.models.model import Model
-from quantkit.pipeline import estimate, run
+from quantkit.pipeline import estimate
 
 
 class Stop(Exception):
@@ -125,7 +126,7 @@ quantkit.quantize({str(tiny())!r}, out="out", samples=8, seq_len=64, threads=1, 
     killed = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=False)
     assert killed.returncode == -signal.SIGKILL
     unbroken = convert(tiny(), data=None, threads=1)
-    monkeypatch.setattr(run, "write_together", None)
+    monkeypatch.setattr(self_written, "LLM", None)
     steps, out = steps_of(convert, tiny(), data=None, threads=1, out=tmp_path / "out")
     assert steps == [3]
     assert contents(out) == contents(unbroken)

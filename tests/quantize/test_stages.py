@@ -16,7 +16,6 @@ from safetensors.torch import load_file
 from tiny import random_tokens, save_tiny
 
 from quantkit import QuantkitError
-from quantkit.calibration.crew import given_ranks, open_crew
 from quantkit.calibration.examples import Example
 from quantkit.evaluation.verdict import Verdict
 from quantkit.models.model import Model
@@ -25,6 +24,7 @@ from quantkit.recovery.distillation import Pupil, Teacher
 from quantkit.recovery.finetune import finetune
 from quantkit.recovery.qlora import Adapters
 from quantkit.recovery.stages import Pipeline
+from quantkit.runtime.parallel.crew import given_ranks, open_crew
 
 
 def gradients(rank, method, folder, base, lengths):

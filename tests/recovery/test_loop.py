@@ -9,7 +9,8 @@ from quantkit.models.forward import run_sublayers
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk, pack
 from quantkit.recovery import loop
-from quantkit.recovery.loop import Training, run_checkpointed, train
+from quantkit.recovery.loop import Training, train
+from quantkit.recovery.student import run_checkpointed
 
 _generator = torch.Generator().manual_seed(0)
 TRUTH = torch.randn(4, generator=_generator)

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from tiny import random_tokens
@@ -14,10 +16,11 @@ EOS = 2  # also the pad token
 ROWS = [[*random_tokens(4, 1), EOS], [EOS, *random_tokens(39, 2)], random_tokens(200, 3)]
 
 
-def gather(folder, rows, work, detail=Detail.HESSIAN, **options):
+def gather(folder, rows, work, detail=Detail.HESSIAN, slice_tokens=1024):
     """The statistics of every site of the float model, by the name of its first layer."""
     model, found = Model(folder), {}
-    walk = Walk(model.spec, rows, detail, work, CPU, **options)
+    with mock.patch("quantkit.calibration.walk.SLICE_TOKENS", slice_tokens):
+        walk = Walk(model.spec, rows, detail, work, CPU)
     walk.start(model.load(model.spec.embedding))
     for sublayer in model.spec.sublayers:
         weights = model.load(sublayer)

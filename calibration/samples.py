@@ -8,18 +8,15 @@ import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from quantkit.calibration.columns import Conversation
 from quantkit.calibration.documents import Document, data_name, read_documents
 from quantkit.calibration.textfile import TextFile
 from quantkit.calibration.tokens import encode_body, window_prefix
 from quantkit.errors import QuantkitError
+from quantkit.models.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from quantkit.models.tokenizer import Tokenizer
-
-log = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 _CHARACTERS_PER_TOKEN = 4  # roughly; it only weights the draw
 
@@ -32,6 +29,10 @@ class Samples:
     @property
     def tokens(self) -> int:
         return sum(map(len, self.rows))
+
+    @property
+    def highest_id(self) -> int:
+        return max(map(max, self.rows))
 
     @property
     def digest(self) -> str:
@@ -83,7 +84,7 @@ def _draw(
 
 def draw_samples(
     data: str | Path,
-    tokenizer: "Tokenizer",
+    tokenizer: Tokenizer,
     *,
     samples: int,
     seq_len: int,
@@ -98,10 +99,6 @@ def draw_samples(
     """
     prefix = window_prefix(tokenizer)
     room = seq_len - len(prefix)
-    if samples < 1 or room < 1:
-        raise QuantkitError(
-            f"{samples} samples of {seq_len} tokens hold no text. Raise --samples or --seq-len."
-        )
     rng = random.Random(f"samples {seed}")
     row_size = _CHARACTERS_PER_TOKEN * seq_len
     passages = cut_passages(read_documents(data, column), max(1 << 15, 4 * row_size))
@@ -124,26 +121,16 @@ def draw_samples(
     return result
 
 
-def read_samples(
-    data: str | Path,
-    tokenizer: "Tokenizer",
-    *,
-    samples: int,
-    seq_len: int,
-    seed: int,
-    column: str | None = None,
-) -> Samples:
-    """`draw_samples`, with notes on what --samples and --seq-len got."""
-    result = draw_samples(
-        data, tokenizer, samples=samples, seq_len=seq_len, seed=seed, column=column
-    )
-    if repeats := len(result.rows) - len(set(map(tuple, result.rows))):
-        log.warning(f"{repeats:,} of the samples from {data} repeat others. Give more varied data.")
-    used = f"{len(result.rows):,} samples with {result.tokens:,} tokens in all"
-    if len(result.rows) < samples:
-        log.warning(f"{data} has only {used}, where {samples:,} of {seq_len:,} were asked for.")
-    elif result.tokens < samples * seq_len / 2:
-        log.warning(f"The rows of {data} are short: {used}. Raise --samples to use more of them.")
+def report_samples(drawn: Samples, data: str | Path, asked: int, seq_len: int) -> None:
+    """Say what --samples and --seq-len got."""
+    if repeats := len(drawn.rows) - len(set(map(tuple, drawn.rows))):
+        _log.warning(
+            f"{repeats:,} of the samples from {data} repeat others. Give more varied data."
+        )
+    used = f"{len(drawn.rows):,} samples with {drawn.tokens:,} tokens in all"
+    if len(drawn.rows) < asked:
+        _log.warning(f"{data} has only {used}, where {asked:,} of {seq_len:,} were asked for.")
+    elif drawn.tokens < asked * seq_len / 2:
+        _log.warning(f"The rows of {data} are short: {used}. Raise --samples to use more of them.")
     else:
-        log.info(f"Took {used} from {data}.")
-    return result
+        _log.info(f"Took {used} from {data}.")

@@ -19,17 +19,17 @@ import torch
 from torch import Tensor, distributed
 
 from quantkit import __version__
-from quantkit.calibration.session import torch_session
 from quantkit.errors import QuantkitError
 from quantkit.formats.workspace import Workspace
 from quantkit.kernels.cpu.threads import default_threads
 from quantkit.kernels.select import choose_device
 from quantkit.models.model import Model
 from quantkit.runtime.parallel.launch import Place
+from quantkit.runtime.session import torch_session
 
 Task = Callable[..., object]
 """What another rank does for an order, given the crew, its own workspace and the arguments."""
-_MODEL = "quantkit.model"
+_MODEL, _PATH = "quantkit.model", "quantkit.path"  # keys that mark these types in JSON
 _TAIL_BYTES = 1 << 16
 _CPU = torch.device("cpu")
 
@@ -48,10 +48,12 @@ def _to_plain(value: Any) -> object:
     if isinstance(value, Model):
         source = value.source
         return {_MODEL: [source.name, source.revision, value.spec.context, _fingerprint(value)]}
-    return str(value) if isinstance(value, Path) else astuple(value)
+    return {_PATH: str(value)} if isinstance(value, Path) else astuple(value)
 
 
 def _from_plain(value: dict[str, Any]) -> object:
+    if _PATH in value:
+        return Path(value[_PATH])
     if _MODEL not in value:
         return value
     *where, fingerprint = value[_MODEL]
@@ -89,6 +91,7 @@ class Crew:
     rank: int = 0
     size: int = 1
     device: torch.device = _CPU
+    device_option: str = "cpu"  # for the kernels, which "auto" lets fall back to the CPU
     threads: int | None = None
     line: Any = None  # the gloo group that carries JSON
 
@@ -147,8 +150,12 @@ class Crew:
 
     @contextmanager
     def claim(self, workspace: Workspace, identity: dict[str, Any]) -> Iterator[None]:
-        """`workspace.claim`, with a folder in it for each other rank, on that rank's host."""
-        identity = identity | ({"ranks": self.size} if self.size > 1 else {})
+        """`workspace.claim`, with a folder in it for each other rank, on that rank's host.
+
+        The software, the kind of device and the number of ranks join the `identity`.
+        """
+        identity = identity | {"software": [__version__, torch.__version__, self.device.type]}
+        identity |= {"ranks": self.size} if self.size > 1 else {}
         with workspace.claim(identity):
             self.tell([workspace.folder, identity])
             self.exchange()
@@ -161,15 +168,15 @@ class Crew:
     def obey(self, tasks: Sequence[Task]) -> Any:
         """All that the other ranks do. It returns what rank 0 dismisses them with."""
         known, (folder, identity) = {task.__name__: task for task in tasks}, self.tell()
-        workspace = Workspace(Path(folder) / f"rank-{self.rank}")
-        with torch_session(self.threads), workspace.claim(identity):
+        workspace = Workspace(folder / f"rank-{self.rank}")
+        with workspace.claim(identity):
             self.exchange()
             while "task" in (order := self.tell()):
                 known[order["task"]](self, workspace, **order["arguments"])
                 gc.collect()  # one task's weights must be gone before the next reads its own
         shutil.rmtree(workspace.folder, ignore_errors=True)
         with suppress(OSError):  # another rank of this host may be the last to leave it
-            Path(folder).rmdir()
+            folder.rmdir()
         self.exchange()
         return order["result"]
 
@@ -198,10 +205,11 @@ def given_ranks() -> tuple[int, int]:
 def open_crew(
     size: int, device: str, threads: int | None, arguments: Sequence[str] = ()
 ) -> Iterator[Crew]:
-    """Join the ranks of a launcher, or start the others here as `python ARGUMENTS`."""
+    """A `torch_session` on the ranks of a launcher, or on others started as `python ARGUMENTS`."""
     chosen = choose_device(device)
     if size == 1:
-        yield Crew(device=chosen, threads=threads)
+        with torch_session(threads):
+            yield Crew(device=chosen, device_option=device, threads=threads)
         return
     from quantkit.runtime.parallel.world import World
 
@@ -214,18 +222,19 @@ def open_crew(
     chosen, logger = place.device(chosen), logging.getLogger("quantkit")
     threads, level = place.threads(threads or default_threads()), logger.level
     if chosen.type == "cuda":
-        torch.cuda.set_device(chosen)
+        torch.cuda.set_device(chosen)  # which is also what "auto" then means
+        device = device if device == "auto" else str(chosen)
     try:
         logger.setLevel(logging.ERROR if place.rank else level)
         with World(size, arguments) as world:
-            crew = Crew(place.rank, size, chosen, threads, world.group("crew", range(size)))
+            crew = Crew(place.rank, size, chosen, device, threads, world.group("crew", range(size)))
             kinds = crew.exchange(f"quantkit {__version__} on {chosen.type}")
             if len(set(kinds)) > 1 and not crew.rank:
                 raise QuantkitError(
                     f"The ranks run {' and '.join(dict.fromkeys(kinds))}. "
                     "Install one version on every host, and give --device."
                 )
-            with world.default_group(chosen):
+            with world.default_group(chosen), torch_session(threads):
                 yield crew
     finally:
         logger.setLevel(level)

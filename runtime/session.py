@@ -6,19 +6,19 @@ from contextlib import contextmanager
 import torch
 
 from quantkit.errors import QuantkitError
+from quantkit.kernels.cpu.threads import default_threads
+from quantkit.kernels.eager import torch_threads
 
 
 @contextmanager
 def torch_session(threads: int | None) -> Iterator[None]:
     if threads is not None and threads < 1:
         raise QuantkitError(f"threads is {threads}. Give 1 or more.")
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads or before)
     try:
-        yield
+        # Left alone, torch ignores a container's CPU quota.
+        with torch_threads(threads or min(torch.get_num_threads(), default_threads())):
+            yield
     except torch.OutOfMemoryError:
         raise QuantkitError(
             "The GPU ran out of memory. Free it and repeat the command, or use --device cpu."
         ) from None
-    finally:
-        torch.set_num_threads(before)
