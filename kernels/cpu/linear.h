@@ -23,29 +23,29 @@ inline void finish_strip(const Op &op, int row, int strip, const float *sums) {
 }
 
 template <class Format>
-INLINE const char *panel_at(const Op &op, int panel, int strip, int strips) {
+INLINE const char *panel_at(const void *weights, int inputs, int panel, int strip, int strips) {
   const int64_t index = int64_t(panel) * strips + strip;
-  return static_cast<const char *>(op.weights) + index * Format::panel_bytes(op.inputs);
+  return static_cast<const char *>(weights) + index * Format::panel_bytes(inputs);
 }
 
 template <class Format>
 void multiply_strip(const Op &op, int strip, int strips, int first, int last) {
-  constexpr int kAhead = 2048;
+  constexpr int kAhead = 4096;  // bytes on their way from memory, over all the panels of a tile
   const int64_t bytes = Format::panel_bytes(op.inputs);
   const int passes = ceil_div(last - first, kRows);
   const int step = ceil_div(int(bytes / Format::units(op.inputs)), passes);
   alignas(64) float sums[kRows * kStrip];
   for (int pass = 0, row = first; row < last; pass++, row += kRows) {
-    // One pass waits on memory, and fetches just ahead. Several fetch the next strip between them.
-    const int64_t ahead = passes == 1 ? kAhead : bytes + bytes * pass / passes;
     const int rows = std::min(kRows, last - row);
     with_rows(rows, [&](auto count) {
       constexpr int ROWS = count, PANELS = panels_for(ROWS, Format::sums);
+      // One pass waits on memory and fetches just ahead. Several fetch the next strip between them.
+      const int64_t ahead = passes == 1 ? kAhead / PANELS : bytes + bytes * pass / passes;
       for (int panel = 0; panel < kStrip / kPanel; panel += PANELS) {
         Panels<PANELS> panels;
         panels.step = step;
         for (int p = 0; p < PANELS; p++) {
-          panels.now[p] = panel_at<Format>(op, panel + p, strip, strips);
+          panels.now[p] = panel_at<Format>(op.weights, op.inputs, panel + p, strip, strips);
           panels.next[p] = panels.now[p] + ahead;
         }
         Format::template multiply<ROWS, PANELS>(op, row, panels, sums + panel * kPanel);
@@ -71,7 +71,8 @@ template <int G> void multiply_unpacked(const Op &op, int strip, int strips, int
       Panels<PANELS> panels;
       panels.step = ceil_div(64, passes);
       for (int p = 0; p < PANELS; p++) {
-        const char *packed = panel_at<Packed>(op, panel + p, strip, strips) + group * Packed::bytes;
+        const char *packed = panel_at<Packed>(op.weights, op.inputs, panel + p, strip, strips);
+        packed += group * Packed::bytes;
         Bytes::unpack(packed, count, slab[p]);
         panels.now[p] = slab[p];
         panels.next[p] = packed + kSlabGroups * Packed::bytes;
@@ -113,10 +114,9 @@ inline void linear(const Op &op, int rows, Member &member) {
 inline void lookup_packed(const Op &op, int row, int index) {
   auto read = [&](auto format) {
     using Format = decltype(format);
-    const int64_t strips = ceil_div(op.inputs, kStrip), panel = index % kStrip / kPanel;
-    const int64_t offset = (panel * strips + index / kStrip) * Format::panel_bytes(op.outputs);
-    const char *weights = static_cast<const char *>(op.weights);
-    Format::read_output(weights + offset, index % kPanel, op.outputs, op.out[row]);
+    const char *panel = panel_at<Format>(op.weights, op.outputs, index % kStrip / kPanel,
+                                         index / kStrip, ceil_div(op.inputs, kStrip));
+    Format::read_output(panel, index % kPanel, op.outputs, op.out[row]);
   };
   if (op.type == Type::f32) return read(Floats<float>());
   if (op.type == Type::f16) return read(Floats<Half>());
