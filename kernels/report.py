@@ -1,12 +1,12 @@
-"""A model's graphs before and after the CPU's optimiser, for `quantkit inspect --graph`."""
+"""A model's graphs before and after a device's optimiser, for `quantkit inspect --graph`."""
 
 from collections import Counter
 from typing import Any
 
-from quantkit.kernels.cpu.backend import optimise_for_cpu
-from quantkit.kernels.cpu.program import row_bytes
+from quantkit.kernels.cpu import fusion, program
 from quantkit.kernels.graph import Graph, trace_body, trace_head
-from quantkit.kernels.optimise import plan_buffers
+from quantkit.kernels.optimise import optimise, plan_buffers
+from quantkit.kernels.select import choose_build, serving_device
 from quantkit.kernels.served import ServedWeights
 from quantkit.models.model import Model
 
@@ -23,14 +23,26 @@ def _summary(graphs: list[Graph], buffers: list[int]) -> dict[str, Any]:
     }
 
 
-def describe_graphs(model: Model) -> dict[str, dict[str, Any]]:
+def describe_graphs(model: Model, device: str) -> dict[str, Any]:
+    place, weights = serving_device(device), ServedWeights(model)
+    if place.type == "cpu" and choose_build() != "triton":
+        name, rules, row_bytes = "the CPU", fusion.rules(weights), program.row_bytes
+    else:  # only this imports Triton
+        from quantkit.kernels.gpu import fusion as gpu_fusion
+        from quantkit.kernels.gpu import program as gpu_program
+        from quantkit.kernels.gpu.target import Target
+
+        target = Target.of(place)
+        name, row_bytes = f"Triton on {target.name}", gpu_program.row_bytes
+        rules = gpu_fusion.rules(weights, target, model.spec.dtype)
     traced = [trace_body(model.spec), trace_head(model.spec)]
-    optimised = [optimise_for_cpu(graph, ServedWeights(model)) for graph in traced]
+    optimised = [optimise(graph, weights.tensor, rules) for graph in traced]
     results = [
         node for graph in traced for node in graph.nodes if node.width and node.op != "slice"
     ]
     shared = [size for graph in optimised for size in plan_buffers(graph, row_bytes).row_bytes]
     return {
+        "target": name,
         "before": _summary(traced, [row_bytes(node) for node in results]),
         "after": _summary(optimised, shared),
     }

@@ -1,14 +1,15 @@
 """The `quantkit` command. Each subcommand imports the library only when it runs."""
 
 import os
+import signal
 import sys
 from importlib import import_module
-from pathlib import Path
+from typing import Any
 
 import click
 
 from quantkit import __version__
-from quantkit.cli.terminal import set_up_logging
+from quantkit.cli import signals
 from quantkit.errors import QuantkitError
 
 # Each is a module of this package, with a click command called `command`.
@@ -28,24 +29,37 @@ _COMMANDS = (
 
 
 class _Commands(click.Group):
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        """As the whole program, which may take over the process's signals."""
+        signals.install()
+        return super().__call__(*arguments, **options)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
-            return None
+            if ctx.resilient_parsing:  # a shell is completing the word
+                return None
+            ctx.fail(f"There is no command {cmd_name!r}. Use one of {', '.join(_COMMANDS)}.")
         command: click.Command = import_module(f"quantkit.cli.{cmd_name.replace('-', '_')}").command
         return command
 
     def invoke(self, ctx: click.Context) -> object:
+        from quantkit.cli import terminal  # only now, so that the signals are ours sooner
+
+        terminal.set_up()
         try:
-            return super().invoke(ctx)
+            with signals.prevailing():
+                return super().invoke(ctx)
         except QuantkitError as error:
-            click.echo(f"Error: {error}", err=True)
-            sys.exit(2)
-        except KeyboardInterrupt:
-            click.echo("\nInterrupted.", err=True)
-            sys.exit(130)
+            terminal.error(str(error))
+        except OSError as error:
+            terminal.error(f"{error}. Mend that, and repeat the command.")
+        except (KeyboardInterrupt, signals.Stopped) as stop:
+            terminal.interrupted()
+            sys.exit(getattr(stop, "code", 128 + signal.SIGINT))
+        sys.exit(2)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -53,9 +67,11 @@ class _Commands(click.Group):
 def main() -> None:
     """Quantize a language model, measure what it lost, and serve it.
 
-    MODEL is a name on the Hugging Face Hub, or a folder.
+    \b
+    To start:
+      quantkit quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smol-int4
+      quantkit chat smol-int4
     """
-    set_up_logging()
     # Huge pages for torch's temporaries, whose page faults would otherwise outweigh their sums.
-    if sys.platform == "linux" and Path("/sys/kernel/mm/transparent_hugepage").exists():
+    if os.access("/sys/kernel/mm/transparent_hugepage", os.F_OK):
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -1,37 +1,36 @@
 """`quantkit chat`: a conversation in the terminal."""
 
-import logging
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-import click
-
-from quantkit.cli.generate import answer, terminal_params
-from quantkit.cli.options import engine_options, sampling_options
+from quantkit.cli import options, signals, terminal
 from quantkit.errors import QuantkitError
 
 if TYPE_CHECKING:
     from quantkit.runtime.engine import Engine
 
-logger = logging.getLogger(__name__)
 Messages = list[dict[str, str]]
 _ANSWER_ROOM = 256  # tokens kept free for an answer, in a context of at least four times this
 
 
 def _lines() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")  # a stray byte must not end the conversation
     if not sys.stdin.isatty():
         yield from sys.stdin
         return
-    with suppress(ImportError):
-        import_module("readline")  # gives `input` editing and history
-    logger.info("/clear starts again. Ctrl-C stops an answer. /exit or Ctrl-D leaves.")
+    if shown := sys.stdout.isatty():  # or the prompt would go among the answers
+        with suppress(ImportError):
+            import_module("readline")  # gives `input` editing and history
+    terminal.note("/clear starts again. Ctrl-C stops an answer. /exit or Ctrl-D leaves.")
     with suppress(EOFError):
         while True:
-            yield input("> ")
-    click.echo()
+            yield input("> " * shown)
+    terminal.write("\n" * shown)
 
 
 def _fit(engine: "Engine", opening: Messages, turns: Messages) -> tuple[Messages, list[int]]:
@@ -41,32 +40,32 @@ def _fit(engine: "Engine", opening: Messages, turns: Messages) -> tuple[Messages
     while len(ids := engine.tokenizer.encode_chat(opening + kept)) > room and len(kept) > 1:
         kept = kept[2:]
     if len(kept) < len(turns) and len(ids) < engine.context:
-        logger.warning("The context is full, so the model no longer sees the oldest messages.")
+        terminal.warn("The context is full, so the model no longer sees the oldest messages.")
     return kept, ids
 
 
-@click.command("chat")
-@click.argument("model")
-@click.option("--system", metavar="TEXT", help="A system message to start with.")
-@click.option(
-    "--max-tokens", type=click.IntRange(min=1), metavar="N", help="Most tokens in an answer."
-)
-@sampling_options
-@engine_options
+@options.subcommand("chat", "Talk with a model in the terminal.")
+@options.model
+@options.option("--system", type=str, help="A system message to start with.")
+@options.max_tokens(unset="the rest of the context")
+@options.temperature
+@options.seed()
+@options.engine
 def command(
     model: str,
     system: str | None,
     max_tokens: int | None,
     temperature: float | None,
     seed: int | None,
-    **options: Any,
+    **given: Any,
 ) -> None:
     """Talk with MODEL. Each line that you type is one message."""
+    from quantkit.cli.answers import answer, choose_params
     from quantkit.runtime.llm import Driver
     from quantkit.runtime.startup import Setup
 
-    setup = Setup(model, **options)
-    params = terminal_params(setup, max_tokens, temperature, seed)
+    setup = Setup(model, **given)
+    params = choose_params(setup, max_tokens, temperature, seed)
     opening = [] if system is None else [{"role": "system", "content": system}]
     # Fails now, not after loading, if there is no template or it takes no system message.
     setup.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])
@@ -80,14 +79,15 @@ def command(
             continue
         try:
             turns, ids = _fit(driver.engine, opening, [*history, {"role": "user", "content": line}])
-            reply = answer(driver, ids, params, chat=True, show=True)
+            with signals.keyboard_interrupts():
+                reply = answer(driver, ids, params, chat=True, show=True)
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise
-            click.echo()
+            terminal.print_line()
         except QuantkitError as error:
-            if not sys.stdin.isatty():
+            if driver.engine.failure or not sys.stdin.isatty():
                 raise
-            logger.warning("%s", error)
+            terminal.warn(str(error))
         else:
             history = [*turns, {"role": "assistant", "content": reply.text}]

@@ -1,6 +1,5 @@
-"""`quantkit check`."""
+"""`quantkit check`: a gate for CI."""
 
-import logging
 import math
 import os
 import sys
@@ -9,32 +8,27 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
-from quantkit.cli.eval import DATA_HELP, adapter_option, finite, window_options
-from quantkit.cli.options import backend_options, json_option
-from quantkit.cli.terminal import print_json, show_progress
+from quantkit.cli import options, terminal
 from quantkit.errors import QuantkitError
-
-log = logging.getLogger(__name__)
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
-def _fraction(context: click.Context, option: click.Parameter, text: str) -> float:
+def _fraction(text: str) -> float:
     try:
         value = float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
     except ValueError:
         value = math.nan
     # A bare 0.5 could mean half of one per cent, or fifty.
     if not 0 <= value < (math.inf if "%" in text else 0.1):
-        raise click.BadParameter("Write it as a percentage, such as 0.5%, or a fraction below 0.1.")
+        raise ValueError("Write it as a percentage, such as 0.5%, or a fraction below 0.1.")
     return value
 
 
-def _prepare(outputs: list[Path], inputs: list[Path]) -> None:
+def _prepare(outputs: list[Path], inputs: list[Path | str | None]) -> None:
     """Make sure now that each output can be written later, and over nothing that is needed."""
-    taken = {path.resolve() for path in inputs}
+    taken = {Path(path).resolve() for path in inputs if path}
     for path in outputs:
         if path.resolve() in taken:
             raise QuantkitError(f"{path} is given twice, and would be overwritten. Name another.")
@@ -47,81 +41,93 @@ def _prepare(outputs: list[Path], inputs: list[Path]) -> None:
             raise QuantkitError(f"Cannot write {path}: {error}. Name another file.") from None
 
 
-@click.command("check")
-@click.argument("model")
-@click.option("--baseline", "path", type=_FILE, required=True, help="The recorded losses, in JSON.")
-@click.option("--data", metavar="FILE|DATASET", help=f"{DATA_HELP}  [default: the baseline's]")
-@click.option("--update", is_flag=True, help="Record MODEL as the baseline.")
-@click.option(
+def _record(as_json: bool, given: dict[str, Any]) -> None:
+    from quantkit.evaluation.gate import Gate
+
+    _prepare([path := given["path"]], [given["data"]])
+    with terminal.show_progress() as progress:
+        new = Gate(progress=progress, **given).record()
+    tokens = sum(window.tokens for window in new.windows)
+    if as_json:
+        terminal.print_json({"status": "recorded", "perplexity": new.perplexity, "tokens": tokens})
+    else:
+        terminal.print_line(
+            f"Recorded perplexity {new.perplexity:.3f}, on {tokens:,} tokens, in {path}."
+        )
+
+
+def _compare(
+    tolerance: float,
+    junit: Path | None,
+    markdown: Path | None,
+    as_json: bool,
+    given: dict[str, Any],
+) -> None:
+    from quantkit.evaluation import reports
+    from quantkit.evaluation.gate import Gate, Outcome
+
+    forms = (junit, reports.junit), (markdown, reports.markdown)
+    wanted = [(file, form) for file, form in forms if file]
+    _prepare([file for file, _ in wanted], [given["path"], given["data"]])
+    outcome: Outcome | QuantkitError
+    try:
+        with terminal.show_progress() as progress:
+            outcome = Gate(progress=progress, **given).check(tolerance)
+    except QuantkitError as error:
+        outcome = error
+    for file, form in wanted:
+        file.write_text(form(given["model"], outcome), encoding="utf-8", errors="replace")
+    if isinstance(outcome, QuantkitError):
+        if as_json:
+            terminal.print_json({"status": "not comparable", "reason": str(outcome)})
+        raise outcome
+    if as_json:
+        figures = asdict(outcome)
+        del figures["held"], figures["losses"]
+        terminal.print_json({"status": "held" if outcome.held else "worse", **figures})
+    else:
+        terminal.print_line(reports.sentence(outcome))
+    sys.exit(0 if outcome.held else 1)
+
+
+@options.subcommand("check", "Fail if a model is worse than a recorded baseline.")
+@options.model
+@options.option(
+    "--baseline", "path", type=_FILE, required=True, help="The recorded losses, in JSON."
+)
+@options.option("--update", is_flag=True, help="Record MODEL as the baseline.")
+@options.option(
     "--tolerance",
+    type=_fraction,
+    metavar="RISE",
     default="1%",
-    show_default=True,
-    callback=_fraction,
     help="The rise in perplexity to allow, beyond noise: as 1% or 0.01.",
 )
-@click.option("--junit", type=_FILE, help="Write the outcome as JUnit XML.")
-@click.option("--markdown", type=_FILE, help="Write a summary in Markdown.")
-@adapter_option
-@window_options
-@backend_options
-@json_option
+@options.option("--junit", type=_FILE, help="Write the outcome as JUnit XML.")
+@options.option("--markdown", type=_FILE, help="Write a summary in Markdown.")
+@options.data(unset="the baseline's")
+@options.windows
+@options.adapter
+@options.loading
+@options.kv_cache(unset="the baseline's")
+@options.json
 def command(
     update: bool,
     tolerance: float,
     junit: Path | None,
     markdown: Path | None,
     as_json: bool,
-    **options: Any,
+    **given: Any,
 ) -> None:
     """Fail if MODEL is worse than a recorded baseline.
 
     The exit status is 0 if it held, 1 if it is worse, and 2 if it cannot be compared.
-    The data, window and KV cache options default to those in the baseline.
+    Once there is a baseline, the window options default to those in it.
     """
-    from quantkit.evaluation import reports
-    from quantkit.evaluation.gate import Gate, Outcome
-
-    if update and (junit or markdown):
-        log.warning("--update compares nothing, so no report is written.")
-    if click.get_current_context().get_parameter_source("kv_cache") is ParameterSource.DEFAULT:
-        options["kv_cache"] = None
-    settings = {name: options.pop(name) for name in ("column", "seq_len", "stride", "windows")}
-    path, data = options["path"], [Path(options["data"])] if options["data"] else []
-    if update:
-        _prepare([path], data)
-        with show_progress() as progress:
-            new = Gate(settings=settings, progress=progress, **options).record()
-        tokens = sum(window.tokens for window in new.windows)
-        if as_json:
-            print_json({"status": "recorded", "perplexity": new.perplexity, "tokens": tokens})
-        else:
-            click.echo(
-                f"Recorded perplexity {new.perplexity:.3f}, on {tokens:,} tokens, in {path}."
-            )
+    given["settings"] = {key: given.pop(key) for key in ("column", "seq_len", "stride", "windows")}
+    if not update:
+        _compare(tolerance, junit, markdown, as_json, given)
         return
-    wanted = [
-        (file, form)
-        for file, form in ((junit, reports.junit), (markdown, reports.markdown))
-        if file
-    ]
-    _prepare([file for file, _ in wanted], [path, *data])
-    outcome: Outcome | QuantkitError
-    try:
-        with show_progress() as progress:
-            outcome = Gate(settings=settings, progress=progress, **options).check(tolerance)
-    except QuantkitError as error:
-        outcome = error
-    for file, form in wanted:
-        file.write_text(form(options["model"], outcome), encoding="utf-8")
-    if isinstance(outcome, QuantkitError):
-        if as_json:
-            print_json({"status": "not comparable", "reason": str(outcome)})
-        raise outcome
-    if as_json:
-        figures = {
-            key: value for key, value in asdict(outcome).items() if key not in ("held", "losses")
-        }
-        print_json({"status": "held" if outcome.held else "worse", **finite(figures)})
-    else:
-        click.echo(reports.sentence(outcome))
-    sys.exit(0 if outcome.held else 1)
+    if junit or markdown:
+        terminal.warn("--update compares nothing, so no report is written.")
+    _record(as_json, given)

@@ -1,111 +1,70 @@
-"""`quantkit eval`."""
+"""`quantkit eval`: perplexity, and the distance from a base model."""
 
-import math
-from collections.abc import Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
-from rich import box
-from rich.table import Table
 
-from quantkit.cli.options import F, backend_options, json_option
-from quantkit.cli.terminal import format_bytes, print_json, show_progress, stdout
+from quantkit.cli import options, terminal
+from quantkit.phrases import format_bytes
 
 if TYPE_CHECKING:
     from quantkit.evaluation.run import Evaluation
 
-DATA_HELP = "Text, JSON, JSONL, CSV, Parquet, a folder, or a Hub data set: NAME[:CONFIG][:SPLIT]."
-
-
-adapter_option = click.option(
-    "--adapter", metavar="DIR", help="Score MODEL with this LoRA adapter, in PEFT's format."
-)
-
-
-def window_options(command: F) -> F:
-    """What decides the windows. `check` has them too."""
-    for name, least, text in (
-        ("--windows", 1, "Score only this many, evenly spaced.  [default: all]"),
-        ("--stride", 1, "Tokens from one window's start to the next's.  [default: --seq-len]"),
-        ("--seq-len", 2, "Tokens in a window.  [default: 2048, or the model's context if less]"),
-    ):
-        command = click.option(name, type=click.IntRange(min=least), metavar="N", help=text)(
-            command
-        )
-    text = "The column that holds the text or the messages.  [default: found unaided]"
-    return click.option("--column", metavar="NAME", help=text)(command)
-
-
-def finite(result: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN or infinity, so a ruined model's scores become null."""
-    return {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value
-        for key, value in result.items()
-    }
-
 
 def _cell(value: float | None, error: float | None, form: str) -> str:
-    return f"{value:{form}}" + ("" if error is None else f" ± {error:{form}}")
+    return f"{value:{form}}" + ("" if error is None else f" {terminal.plus_minus()} {error:{form}}")
 
 
-def _print_table(results: "list[Evaluation]") -> None:
+def _show(results: "list[Evaluation]") -> None:
     first = results[0]
-    table = Table("Model", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for name in (
-        "Size",
-        "KV",
-        "Perplexity",
-        *(("KL", "KL, 99th pct", "Top-1") if first.base else ()),
-    ):
-        table.add_column(name, justify="right")
+    rows = [["Model", "Size", "Perplexity"]]
     if first.base:
+        rows[0] += ["KL", "KL, 99th pct", "Top-1"]
+        size = format_bytes(first.base_weight_bytes or 0)
         perplexity = _cell(first.base_perplexity, first.base_perplexity_stderr, ".3f")
-        table.add_row(
-            first.base, format_bytes(first.base_weight_bytes or 0), "float", perplexity, "base"
-        )
+        rows.append([f"{first.base} (base)", size, perplexity, "", "", ""])
     for each in results:
-        cells = [_cell(each.perplexity, each.perplexity_stderr, ".3f")]
+        cache = "" if each.kv_cache == "float" else f" ({each.kv_cache} KV)"
+        perplexity = _cell(each.perplexity, each.perplexity_stderr, ".3f")
+        rows.append([each.model + cache, format_bytes(each.weight_bytes), perplexity])
         if each.base:
-            cells += [
+            rows[-1] += [
                 _cell(each.kl, each.kl_stderr, ".5f"),
                 _cell(each.kl_p99, each.kl_p99_stderr, ".4f"),
                 _cell(each.top1, each.top1_stderr, ".1%"),
             ]
-        table.add_row(each.model, format_bytes(each.weight_bytes), each.kv_cache, *cells)
-    # At its natural width: a terminal may wrap a line, but rich would cut the figures short.
-    table.width = stdout.measure(table, options=stdout.options.update_width(1000)).maximum
-    stdout.print(table, crop=False)
-    click.echo(
-        f"\n{first.tokens:,} tokens in {first.windows:,} window{'s' * (first.windows > 1)} "
-        f"of up to {first.seq_len:,}. Kernels: {first.kernels}."
-        + " ± is one standard error."
-        * (first.windows > 1)
+    terminal.print_table(rows)
+    terminal.print_line()
+    several = first.windows > 1
+    terminal.print_line(
+        f"{first.tokens:,} tokens in {first.windows:,} window{'s' * several} "
+        f"of up to {first.seq_len:,}, by {first.kernels}."
     )
+    if several:
+        terminal.print_line(f"{terminal.plus_minus()} is one standard error.")
 
 
-@click.command("eval")
-@click.argument("models", nargs=-1, required=True, metavar="MODEL...")
-@click.option("--data", required=True, metavar="FILE|DATASET", help=DATA_HELP)
-@click.option(
-    "--base", metavar="MODEL", help="The original, for KL divergence and top-1 agreement."
-)
-@click.option("--base-revision", help="Branch, tag or commit of the base on the Hub.")
-@adapter_option
-@window_options
-@backend_options
-@json_option
-def command(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
+@options.subcommand("eval", "Measure perplexity, and the distance from a base model.")
+@click.argument("models", type=options.filled, nargs=-1, required=True, metavar="MODEL...")
+@options.data(required=True)
+@options.base(also="Adds KL divergence and top-1 agreement.")
+@options.windows
+@options.adapter
+@options.loading
+@options.kv_cache(default="auto")
+@options.json
+def command(models: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Measure perplexity, and the distance from a base model.
 
     Each MODEL is scored as it would be served, on the same windows, for one table.
     """
     from quantkit.evaluation.run import evaluate_all
 
-    with show_progress() as progress:
-        results = evaluate_all(models, progress=progress, **options)
+    with terminal.show_progress() as progress:
+        results = evaluate_all(models, progress=progress, **given)
     if as_json:
-        rows = [finite(asdict(result)) for result in results]
-        print_json(rows[0] | {"results": rows})
+        rows = [asdict(result) for result in results]
+        terminal.print_json(rows[0] | {"results": rows})
     else:
-        _print_table(results)
+        _show(results)

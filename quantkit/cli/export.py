@@ -1,41 +1,38 @@
-"""`quantkit export`."""
+"""`quantkit export`: a model for another runtime."""
 
 from dataclasses import asdict
 from typing import Any
 
 import click
 
-from quantkit.cli.options import json_option, revision_option
-from quantkit.cli.terminal import format_bytes, print_json, show_progress
+from quantkit.cli import options, terminal
+from quantkit.phrases import format_bytes
 
 
-@click.command("export", short_help="Write a model for another runtime, keeping its codes.")
-@click.argument("model")
-@click.option(
+@options.subcommand("export", "Write a model for another runtime, keeping its codes.")
+@options.model
+@options.option(
     "--format",
     "kind",
-    required=True,
     type=click.Choice(["onnx", "gguf", "dense", "compressed-tensors"], case_sensitive=False),
-    help="For ONNX Runtime, for llama.cpp, as plain weights, or for vLLM and transformers.",
+    metavar="FORMAT",
+    required=True,
+    help="onnx for ONNX Runtime, gguf for llama.cpp, dense for plain weights, or "
+    "compressed-tensors for vLLM and transformers.",
 )
-@click.option(
-    "-o", "--out", required=True, metavar="OUT", help="A new or empty folder; for gguf, a new file."
-)
-@click.option(
+@options.out(required=True, also="For gguf, a new file.")
+@options.option(
     "--dtype",
     type=click.Choice(["float32", "bfloat16", "float16"]),
-    help="dense: type of the dequantized weights.  [default: float32, which is exact]",
+    metavar="TYPE",
+    help="Of dense weights: float32, bfloat16 or float16.",
+    unset="float32, which is exact",
 )
-@click.option(
-    "--max-model-len",
-    type=click.IntRange(min=2),
-    metavar="N",
-    help="onnx: most tokens in a prompt and its answer.  [default: the model's context]",
-)
-@revision_option
-@click.option("--threads", type=click.IntRange(min=1), metavar="N", help="CPU threads.")
-@json_option
-def command(model: str, kind: str, out: str, as_json: bool, **options: Any) -> None:
+@options.max_model_len(also="For onnx only.")
+@options.revision
+@options.threads
+@options.json
+def command(model: str, kind: str, out: str, as_json: bool, **given: Any) -> None:
     """Write MODEL, float or quantized, in another format without rounding its codes again.
 
     What the format cannot hold is refused, or reported if it is only approximated. If the
@@ -43,14 +40,14 @@ def command(model: str, kind: str, out: str, as_json: bool, **options: Any) -> N
     """
     from quantkit.export.run import export
 
-    with show_progress() as progress:
-        result = export(model, kind, out, progress=progress, **options)
+    with terminal.show_progress() as progress:
+        result = export(model, kind, out, progress=progress, **given)
     if as_json:
-        print_json(asdict(result))
+        terminal.print_json(asdict(result))
         return
-    click.echo(f"{'Wrote':<14}{result.out} ({kind}, {format_bytes(result.output_bytes)})")
+    facts = {"Wrote": f"{result.out} ({kind}, {format_bytes(result.output_bytes)})"}
     if found := result.comparison:
-        click.echo(
-            f"{'Logits':<14}{found.runtime} against quantkit, over {found.tokens} tokens: "
-            f"KL {found.kl:.2g}, the same likeliest token {found.top1:.1%} of the time"
-        )
+        facts["Ran in"] = f"{found.runtime}, for {found.tokens} tokens"
+        facts["KL"] = f"{found.kl:.2g} nats a token from quantkit's own run"
+        facts["Top-1"] = f"the same likeliest token {found.top1:.1%} of the time"
+    terminal.print_facts(facts)

@@ -1,107 +1,168 @@
-"""Options that several commands share. Their names are the keywords of `quantkit.LLM`."""
+"""What commands share, declared once. An option's name is a keyword of the library."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import click
 
-F = TypeVar("F", bound=Callable[..., Any])
+Decorator = Callable[[Any], Any]
 
 
-def _group(*options: Callable[[Any], Any]) -> Callable[[F], F]:
-    def decorate(command: F) -> F:
-        for option in reversed(options):
-            command = option(command)
+class _Command(click.Command):
+    allow_extra_args = True  # so as to refuse them with advice
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if (extra := super().parse_args(ctx, args)) and not ctx.resilient_parsing:
+            ctx.fail(
+                f"{extra[0]!r} is one argument too many. Put quotes around text with spaces, "
+                "and an option's name before its value."
+            )
+        return extra
+
+
+def subcommand(name: str, summary: str) -> Callable[[Callable[..., None]], click.Command]:
+    epilog = "MODEL is a folder, or a name on the Hugging Face Hub."
+    return click.command(name, cls=_Command, short_help=summary, epilog=epilog)
+
+
+def whole(least: int, most: int | None = None) -> Callable[[str], int]:
+    """A type of option. click's own would fill the help with ranges."""
+
+    def number(text: str) -> int:
+        given = int(text) if str(text).removeprefix("-").isdecimal() else None
+        if given is None or given < least or (most is not None and given > most):
+            bounds = f"from {least} to {most}" if most else f"of {least} or more"
+            raise ValueError(f"{text!r} will not do. Give a whole number {bounds}.")
+        return given
+
+    return number
+
+
+def filled(text: str) -> str:
+    """The type of a name. An unset shell variable must not stand for the current folder."""
+    if not text:
+        raise ValueError("it is empty. If it comes from a shell variable, set that.")
+    return text
+
+
+def option(*names: str, help: str, also: str = "", unset: str = "", **settings: Any) -> Decorator:
+    """`also` adds what holds for one command, and `unset` puts the default into words."""
+    text = f"{help} {also}".strip() + (f"  [default: {unset}]" if unset else "")
+    if not settings.get("is_flag"):
+        settings = {"type": filled, "show_default": not unset} | settings
+    return click.option(*names, help=text, **settings)
+
+
+def count(*names: str, least: int = 1, **settings: Any) -> Decorator:
+    return option(*names, type=whole(least), metavar="N", **settings)
+
+
+def _group(*options: Decorator) -> Decorator:
+    def decorate(command: Any) -> Any:
+        for each in reversed(options):
+            command = each(command)
         return command
 
     return decorate
 
 
-json_option = _group(
-    click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+# A command calls these with its own default, or with `required`.
+out = partial(option, "-o", "--out", metavar="OUT", help="A new or empty folder to write.")
+seed = partial(option, "--seed", type=int, metavar="N", help="Fixes every random choice.")
+steps = partial(count, "--steps", help="Training steps.")
+seq_len = partial(count, "--seq-len", least=2, help="Most tokens in a sample or window.")
+max_tokens = partial(count, "--max-tokens", help="Most tokens in an answer.")
+max_model_len = partial(
+    count,
+    "--max-model-len",
+    least=2,
+    help="Most tokens in a prompt and its answer.",
+    unset="the model's context",
+)
+kv_cache = partial(
+    option,
+    "--kv-cache",
+    type=click.Choice(["auto", "float", "fp8", "int8"]),
+    metavar="TYPE",
+    help="Of the KV cache: float, fp8, int8, or auto, which is fp8 if the checkpoint has scales "
+    "for it, else float.",
 )
 
-revision_option = _group(
-    click.option("--revision", help="Branch, tag or commit of a model on the Hub.")
-)
 
-backend_options = _group(
-    revision_option,
-    click.option(
-        "--device",
-        default="auto",
-        show_default=True,
-        help="auto, cpu, cuda or cuda:N. auto takes a GPU if there is one.",
-    ),
-    click.option(
-        "--threads",
-        type=click.IntRange(min=1),
-        metavar="N",
-        help="CPU threads.  [default: the cores that this process may use]",
-    ),
-    click.option(
-        "--kv-cache",
-        type=click.Choice(["auto", "float", "fp8", "int8"]),
-        default="auto",
-        show_default=True,
-        help="Type of the KV cache. auto is fp8 if the checkpoint has scales for it, else float.",
-    ),
-)
+def data(**settings: Any) -> Decorator:
+    forms = "Text, JSON, JSONL, CSV, Parquet, a folder, or a Hub data set: NAME[:CONFIG][:SPLIT]."
+    column = "The column that holds the text or the messages."
+    return _group(
+        option("--data", metavar="FILE|DATASET", help=forms, **settings),
+        option("--column", metavar="NAME", help=column, unset="found unaided"),
+    )
 
-rank_options = _group(
-    click.option(
+
+def base(**settings: Any) -> Decorator:
+    return _group(
+        option("--base", metavar="MODEL", help="The original, unquantized model.", **settings),
+        option("--base-revision", metavar="REV", help="As --revision, for the base."),
+    )
+
+
+model = click.argument("model", type=filled)
+json = option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+revision = option("--revision", metavar="REV", help="Branch, tag or commit of MODEL on the Hub.")
+adapter = option(
+    "--adapter", metavar="DIR", help="A LoRA adapter in PEFT's format, to run beside the weights."
+)
+device = option(
+    "--device",
+    metavar="NAME",
+    default="auto",
+    help="cpu, cuda, cuda:N, or auto, which takes a GPU if there is one.",
+)
+threads = count("--threads", help="CPU threads.", unset="the cores that this process may use")
+temperature = option(
+    "--temperature",
+    type=float,
+    metavar="T",
+    help="0 takes the likeliest token.",
+    unset="the model's; else 0, or 1 with --seed",
+)
+pp = count("--pp", default=1, help="Divide the layers into a pipeline of N stages.")
+
+loading = _group(revision, device, threads)
+
+ranks = _group(
+    count(
         "--tp",
-        type=click.IntRange(min=1),
-        metavar="N",
         default=1,
-        help="Divide each layer among N ranks. Ranks are processes that start here, or torchrun's.",
+        help="Divide each layer among N ranks: processes that start here, or torchrun's.",
     ),
-    click.option(
-        "--pp",
-        type=click.IntRange(min=1),
-        metavar="N",
-        default=1,
-        help="Divide the layers into a pipeline of N stages, each of --tp ranks.",
-    ),
-    click.option("--sp", is_flag=True, help="With --tp, divide norms and residuals too, by token."),
+    pp,
+    option("--sp", is_flag=True, help="With --tp, divide norms and residuals too, by token."),
 )
 
-engine_options = _group(
-    backend_options,
-    click.option(
+windows = _group(
+    seq_len(unset="2048, or the model's context if less"),
+    count("--stride", help="Tokens from one window's start to the next's.", unset="no overlap"),
+    count("--windows", help="Score only this many, evenly spaced.", unset="all"),
+)
+
+engine = _group(
+    loading,
+    kv_cache(default="auto"),
+    option(
         "--kv-memory",
         metavar="SIZE",
-        help="Size of the KV pool, such as 700MB.  "
-        "[default: up to half the free memory; on a GPU, 90%]",
+        help="Size of the KV pool, such as 700MB.",
+        unset="up to half the free memory; on a GPU, 90%",
     ),
-    click.option(
-        "--max-model-len",
-        type=click.IntRange(min=2),
-        metavar="N",
-        help="Most tokens in a prompt and its answer.  [default: the model's context]",
-    ),
-    click.option(
-        "--max-requests",
-        type=click.IntRange(min=1),
-        metavar="N",
-        help="Most requests that run at once. Others wait.  [default: 64]",
-    ),
-    click.option(
+    max_model_len(),
+    count("--max-requests", help="Most requests that run at once. Others wait.", unset="64"),
+    option(
         "--speculate",
         metavar="ngram|PATH",
         help="Guess tokens ahead for speed, with no change to answers: by looking them up in the "
         "prompt, or with a smaller model or heads from train-draft.",
     ),
-    click.option("--adapter", metavar="DIR", help="A LoRA adapter to run beside the weights."),
-    rank_options,
-)
-
-sampling_options = _group(
-    click.option(
-        "--temperature",
-        type=click.FloatRange(min=0),
-        metavar="T",
-        help="0 takes the likeliest token.  [default: the model's; else 0, or 1 with --seed]",
-    ),
-    click.option("--seed", type=int, metavar="N", help="Makes sampling repeatable."),
+    adapter,
+    ranks,
 )

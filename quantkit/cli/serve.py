@@ -3,38 +3,28 @@
 import os
 from typing import Any
 
-import click
-
-from quantkit.cli.options import engine_options
+from quantkit.cli import options
 
 
-@click.command("serve")
-@click.argument("model")
-@click.option("--host", default="127.0.0.1", show_default=True, help="Address to listen on.")
-@click.option(
-    "--port",
-    type=click.IntRange(0, 65535),
-    metavar="N",
-    default=8000,
-    show_default=True,
-    help="0 takes a free one.",
+@options.subcommand("serve", "Serve a model over HTTP, with OpenAI's API.")
+@options.model
+@options.option("--host", metavar="ADDRESS", default="127.0.0.1", help="Where to listen.")
+@options.option(
+    "--port", type=options.whole(0, 65535), metavar="N", default=8000, help="0 takes a free one."
 )
-@click.option(
+@options.option(
     "--api-key",
+    type=str,
     metavar="KEY",
+    help="Require this bearer token on every route but /health.",
     # Not click's envvar, which takes an empty value for none and would leave the server open.
-    help="Require this bearer token on every route but /health.  [default: $QUANTKIT_API_KEY]",
+    unset="$QUANTKIT_API_KEY",
 )
-@click.option("--served-model-name", metavar="NAME", help="What clients call it.  [default: MODEL]")
-@click.option(
-    "--max-queue",
-    type=click.IntRange(min=0),
-    metavar="N",
-    default=512,
-    show_default=True,
-    help="Most requests that wait beyond --max-requests. More get status 429.",
+@options.option("--served-model-name", metavar="NAME", help="What clients call it.", unset="MODEL")
+@options.count(
+    "--max-queue", least=0, default=512, help="Most requests that wait. More get status 429."
 )
-@engine_options
+@options.engine
 def command(
     model: str,
     host: str,
@@ -42,14 +32,17 @@ def command(
     api_key: str | None,
     served_model_name: str | None,
     max_queue: int,
-    **options: Any,
+    **given: Any,
 ) -> None:
-    """Serve MODEL over HTTP, with OpenAI's API."""
+    """Serve MODEL over HTTP, with OpenAI's API.
+
+    On Ctrl-C or SIGTERM it finishes the requests in progress, and exits.
+    """
     from quantkit.runtime.server.serve import serve
     from quantkit.runtime.startup import Setup
 
     serve(
-        Setup(model, **options),
+        Setup(model, **given),
         host=host,
         port=port,
         name=served_model_name or model,

@@ -1,50 +1,140 @@
-"""Results go to stdout. Notes, warnings and progress go to stderr."""
+"""All that a command prints. Results go to stdout; notes, warnings and progress to stderr.
 
+Only this module uses rich, and only for colour and bars. Text is never read as markup or cut.
+"""
+
+import io
 import json
 import logging
+import math
 import os
+import re
+import shutil
+import signal
+import sys
+import textwrap
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import IO, Any
 
-import click
 from rich import progress as bars
+from rich.cells import cell_len
 from rich.console import Console
 
+from quantkit.errors import QuantkitError
 from quantkit.progress import Progress
 
-# Brackets in model output and file names are text, never markup.
-stdout = Console(markup=False, highlight=False, emoji=False)
-stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
 _LOG_SECONDS = 30  # between lines of progress, when stderr is not a terminal
+_LABEL_WIDTH = 15
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_FOR_COPYING = re.compile(r"[/`\n]|^quantkit ")  # marks of a path, a command or a listing
+
+
+class _Stderr(Console):
+    def on_broken_pipe(self) -> None:
+        """Work goes on when nobody reads its notes any more."""
+        _discard(self.file)
+
+
+_stderr = _Stderr(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 class _Notes(logging.Handler):
+    """Shows each note once, though a command may open several back ends that all raise it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        warning = record.levelno >= logging.WARNING
-        text = ("Warning: " if record.levelno == logging.WARNING else "") + self.format(record)
-        stderr.print(text, style="yellow" if warning else "dim", soft_wrap=True)
+        text = self.format(record)
+        if record.levelno >= logging.ERROR:
+            error(text)
+        elif text not in self._shown:
+            self._shown.add(text)
+            (warn if record.levelno == logging.WARNING else note)(text)
 
 
-def set_up_logging() -> None:
-    """Show what the library logs, and quieten the libraries under it."""
+def set_up() -> None:
+    """Show what the library logs, quieten the libraries under it, and let any text be printed."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if not stderr.is_terminal:
+    if not _animated():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logger = logging.getLogger("quantkit")
     logger.handlers = [_Notes()]
     logger.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # UTF-8 lacks only the stray bytes of a file's name, which then go out as they came in.
+        whole = sys.stdout.encoding.lower() == "utf-8"
+        sys.stdout.reconfigure(errors="surrogateescape" if whole else "backslashreplace")
 
 
-def print_json(result: object) -> None:
-    click.echo(json.dumps(result, indent=2, default=str))
+def note(text: str) -> None:
+    _tell(text, "dim")
 
 
-def format_bytes(count: float) -> str:
-    unit, size = next(
-        (pair for pair in (("GB", 1e9), ("MB", 1e6)) if count >= pair[1]), ("kB", 1e3)
-    )
-    return f"{count / size:.{2 if unit == 'GB' else 1}f} {unit}"
+def warn(text: str) -> None:
+    _tell(f"Warning: {text}", "yellow")
+
+
+def error(text: str) -> None:
+    _tell(f"Error: {text}", "red")
+
+
+def interrupted() -> None:
+    if _is_terminal(_stderr.file):
+        _stderr.line()  # past the echoed ^C, or an unfinished answer
+    note("Interrupted.")
+
+
+def write(text: str) -> None:
+    """To stdout, at once and with no line end."""
+    try:
+        print(_harmless(text, sys.stdout), end="", flush=True)
+    except OSError as failure:
+        _discard(sys.stdout)
+        if isinstance(failure, BrokenPipeError):  # the reader has had enough, as `head` does
+            sys.exit(128 + signal.SIGPIPE)
+        raise QuantkitError(
+            f"Cannot write to stdout: {failure.strerror}. Send it somewhere else."
+        ) from None
+
+
+def print_line(text: str = "") -> None:
+    write(_wrapped(text, sys.stdout) + "\n")
+
+
+def print_json(result: Mapping[str, Any]) -> None:
+    write(json.dumps(_finite(result), indent=2, default=str) + "\n")
+
+
+def print_facts(facts: Mapping[str, str | None]) -> None:
+    """A label beside each value that is not None."""
+    for label, value in facts.items():
+        if value is not None:
+            text = _wrapped(value, sys.stdout, _LABEL_WIDTH).replace(
+                "\n", "\n" + " " * _LABEL_WIDTH
+            )
+            write(f"{label:<{_LABEL_WIDTH}}{text}\n")
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """Names, then figures, under the headings of the first row.
+
+    In a terminal that is too narrow, each name goes above its figures.
+    """
+    first, *widths = (max(map(cell_len, column)) for column in zip(*rows, strict=True))
+    room = shutil.get_terminal_size().columns if _is_terminal(sys.stdout) else math.inf
+    fits = first + sum(2 + width for width in widths) <= room
+    for name, *cells in rows:
+        gap = " " * (first - cell_len(name)) if fits else "\n"
+        figures = "".join(cell.rjust(2 + width) for cell, width in zip(cells, widths, strict=True))
+        write(f"{name}{gap}{figures}".rstrip() + "\n")
+
+
+def plus_minus() -> str:
+    return "±" if sys.stdout and sys.stdout.encoding.lower() == "utf-8" else "+/-"
 
 
 @contextmanager
@@ -55,23 +145,71 @@ def show_progress() -> Iterator[Progress]:
         bars.BarColumn(),
         bars.TaskProgressColumn(),
         bars.TimeRemainingColumn(elapsed_when_finished=True),
-        console=stderr,
-        disable=not stderr.is_terminal,
+        console=_stderr,
         speed_estimate_period=3600,
     )
-    tasks: dict[str, bars.TaskID] = {}
-    logged = time.monotonic()
+    tasks: dict[str, bars.Task] = {}
+    animated, logged = _animated(), 0.0
 
     def report(stage: str, done: int, total: int) -> None:
         nonlocal logged
-        new = stage not in tasks
-        if new:
-            tasks[stage] = display.add_task(stage, total=total, completed=done)
-        display.update(tasks[stage], completed=done, total=total)
-        if display.disable and (new or time.monotonic() - logged > _LOG_SECONDS):
-            logged, left = time.monotonic(), display.tasks[tasks[stage]].time_remaining
+        if new := stage not in tasks:
+            display.add_task(stage, total=total, completed=done)
+            tasks[stage] = display.tasks[-1]
+        task = tasks[stage]
+        last = done >= total > task.completed
+        display.update(task.id, completed=done, total=total)
+        if animated and new:
+            display.start()  # no sooner, or it would garble the bars of a download
+        elif not animated and (new or last or time.monotonic() - logged > _LOG_SECONDS):
+            logged, left = time.monotonic(), task.time_remaining
             estimate = f", about {left / 60:.1f} min left" if left else ""
-            stderr.print(f"{stage}: {done} of {total}{estimate}", soft_wrap=True)
+            note(f"{stage}: {done} of {total}{estimate}")
 
-    with display:
+    try:
         yield report
+    finally:
+        if animated and tasks:
+            display.stop()
+
+
+def _tell(text: str, style: str) -> None:
+    _stderr.print(_harmless(_wrapped(text, _stderr.file), _stderr.file), style=style)
+
+
+def _is_terminal(stream: IO[str]) -> bool:
+    return bool(stream) and stream.isatty()  # a stream that the shell closed is None
+
+
+def _animated() -> bool:
+    """Not where FORCE_COLOR makes rich take a log for a terminal."""
+    return _is_terminal(_stderr.file) and _stderr.is_interactive
+
+
+def _harmless(text: str, stream: IO[str]) -> str:
+    """A terminal would obey the control codes in a model's output."""
+    if not _is_terminal(stream):
+        return text
+    return _CONTROL.sub(lambda code: f"\\x{ord(code[0]):02x}", text)
+
+
+def _wrapped(text: str, stream: IO[str], indent: int = 0) -> str:
+    """Prose breaks between words to fit a terminal. What one might copy stays a single line."""
+    if not _is_terminal(stream) or _FOR_COPYING.search(text):
+        return text
+    width = max(shutil.get_terminal_size().columns - indent, 20)
+    return textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False)
+
+
+def _discard(stream: IO[str]) -> None:
+    """Or Python would fail again, when it flushes the stream at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so a ruined model's scores become null."""
+    if isinstance(value, Mapping):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_finite(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -101,6 +101,10 @@ class Workspace:
                 f"The run stopped at a file error: {error}. Mend that and repeat the command; "
                 f"the work so far is kept in {self.folder}."
             ) from None
+        except (KeyboardInterrupt, SystemExit):
+            if self.folder.exists():
+                _log.info(f"The work so far is in {self.folder}. Repeat the command to resume.")
+            raise
 
     def recall(self, name: str) -> Any:
         """What `record` stored, or None."""

@@ -51,12 +51,6 @@ def command(*words):
     return CliRunner().invoke(main, ["quantize", *map(str, words)], catch_exceptions=False)
 
 
-@pytest.fixture(autouse=True)
-def restore_logging(monkeypatch):
-    """The command installs a handler, which would outlive the test."""
-    monkeypatch.setattr("quantkit.cli.set_up_logging", lambda: None)
-
-
 @pytest.fixture
 def config_only(tiny, tmp_path):
     """No weights, so a check that ever moves after loading fails with another message."""
@@ -212,7 +206,7 @@ def test_memory_does_not_grow_with_depth(convert, tmp_path, recipe):
         (["--bits", 3], "should be greater than or equal to 4"),
         (["-r", "fp8", "--bits", 5], "needs a 4-bit scheme"),
         (["-r", "absent.yaml"], "neither a built-in recipe nor a file"),
-        (["--samples", 0], "hold no text"),
+        (["--samples", 0], "whole number of 1 or more"),
         (["--data", "./absent.txt"], "absent.txt"),
         (["--column", "text"], "Give --data too"),
         (["--device", "tpu"], "There is no device 'tpu'"),

@@ -1,0 +1,45 @@
+"""One answer from the engine, for `generate` and `chat`."""
+
+import time
+from dataclasses import dataclass
+
+from quantkit.cli import terminal
+from quantkit.runtime.llm import Driver
+from quantkit.runtime.params import SamplingParams
+from quantkit.runtime.startup import Setup
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None
+    prompt_tokens: int
+    seconds_to_first_token: float
+    tokens_per_second: float  # from the first token to the last; 0 if there is only one
+
+
+def choose_params(
+    setup: Setup, max_tokens: int | None, temperature: float | None, seed: int | None
+) -> SamplingParams:
+    """Greedy, unless the model or the user asks for sampling."""
+    if temperature is None and seed is None and setup.defaults.temperature is None:
+        temperature = 0.0
+    return SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
+
+
+def answer(
+    driver: Driver, prompt: list[int], params: SamplingParams, *, chat: bool, show: bool
+) -> Answer:
+    """With `show`, the text goes to stdout as it comes."""
+    started = time.perf_counter()
+    pieces, times = [], []
+    for piece in driver.run(driver.engine.prepare([(prompt, params)], stream=True, chat=chat)):
+        pieces.append(piece)
+        times.append(time.perf_counter())
+        if show:
+            terminal.write(piece.text + ("\n" if piece.finish_reason else ""))
+    ids = [token for piece in pieces for token in piece.token_ids]
+    rate = (len(ids) - 1) / (times[-1] - times[0]) if len(times) > 1 else 0.0
+    text = "".join(piece.text for piece in pieces)
+    return Answer(text, ids, pieces[-1].finish_reason, len(prompt), times[0] - started, rate)
