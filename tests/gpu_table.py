@@ -7,6 +7,7 @@ from op_table import BLOCKS, CONTEXT, KV_SCALES, VOCABULARY, trace
 
 from quantkit.kernels.eager import ReferenceCache
 from quantkit.kernels.gpu.cache import PagedCache
+from quantkit.kernels.gpu.launch import compile_together
 from quantkit.kernels.gpu.program import Program
 from quantkit.kernels.gpu.step import Step
 from quantkit.kernels.gpu.target import Target
@@ -37,6 +38,8 @@ class Compiled:
 def check_on_gpu(case, target=HERE, dtype=torch.float16):
     """`dtype` is that of the model which the case is taken to be from."""
     compiled = Compiled(case, target, dtype)
+    shapes = {compiled.step.load(chunks, BLOCKS) for chunks in case.steps}
+    compile_together(call for shape in shapes for call in compiled.program.launches(shape))
     cache = ReferenceCache([case.attention] * 2, case.kv_type, KV_SCALES)
     cache.allocate(BLOCKS)
     reference = ReferenceOps(case.weights, cache)

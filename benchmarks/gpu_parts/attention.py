@@ -12,6 +12,7 @@ from gpu_parts.bench import Bench, Source
 from quantkit.kernels.backend import KvType
 from quantkit.kernels.eager import ReferenceCache
 from quantkit.kernels.gpu.cache import PagedCache
+from quantkit.kernels.gpu.launch import compile_together
 from quantkit.kernels.gpu.program import Program
 from quantkit.kernels.gpu.step import Shape, Step
 from quantkit.kernels.graph import Graph, Tracer
@@ -50,6 +51,8 @@ class Layer:
         self.program = Program(
             graph, Source(), target, bench.dtype, self.max_rows, self._step, cache
         )
+        shapes = self._step.usual_shapes()
+        compile_together(call for shape in shapes for call in self.program.launches(shape))
 
     def compute(self, ops: Any, x: Any, batch: Any) -> Any:
         return mix(ops, self._sublayer, x, batch)

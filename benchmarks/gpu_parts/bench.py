@@ -12,8 +12,9 @@ import triton
 from torch import Tensor
 
 from quantkit.formats.weight import FP8, QuantizedWeight, Scheme
+from quantkit.kernels.gpu.launch import Launch
 from quantkit.kernels.gpu.replay import record
-from quantkit.kernels.gpu.target import Launch, Target
+from quantkit.kernels.gpu.target import Target
 from quantkit.models.families import read_spec
 from quantkit.models.spec import Projection
 from quantkit.models.weights import Linear, Weights
@@ -103,10 +104,10 @@ class Bench:
     def in_turn(self, launches: Sequence[Launch], name: str) -> list[Callable[[], None]]:
         """Calls that each make `launches` on their own copy of one argument."""
         original, copies = launches[0].arguments[name], []
-        if not isinstance(original, Tensor):  # a descriptor, so there are rows enough to hide loads
-            return [lambda: _call_all(launches)]
-        for _ in range(self.copies(original.nbytes)):
-            own = {name: original.clone()}
+        tensor = original if isinstance(original, Tensor) else original.base  # of a TMA descriptor
+        for _ in range(self.copies(tensor.nbytes)):
+            copy = tensor.clone()
+            own = {name: copy if tensor is original else replace(original, base=copy)}
             copies.append(
                 [
                     replace(x, arguments={**x.arguments, **own}) if name in x.arguments else x

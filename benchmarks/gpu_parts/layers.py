@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from gpu_parts.bench import INT4, Bench, Source
 from quantkit.formats.weight import Scheme
+from quantkit.kernels.gpu.launch import compile_together
 from quantkit.kernels.gpu.linear import linear as linear_kernel
 from quantkit.kernels.gpu.program import Program
 from quantkit.kernels.gpu.step import Shape
@@ -45,6 +46,7 @@ def _checked(
     tracer = Tracer()
     graph = Graph(run(tracer, tracer.input(width)))
     program = Program(graph, weights, bench.target, bench.dtype, max(counts))
+    compile_together(call for count in counts for call in program.launches(Shape(count)))
     for count in counts:
         for _ in range(2):  # launched, then replayed on other inputs
             x = bench.normal(count, width)

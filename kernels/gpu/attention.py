@@ -8,8 +8,9 @@ from torch import Tensor
 
 from quantkit.kernels.gpu.cache import PagedCache
 from quantkit.kernels.gpu.flash import attend, merge
+from quantkit.kernels.gpu.launch import Launch
 from quantkit.kernels.gpu.step import MOST_SPLITS, SHORT_TILE, Shape, Step
-from quantkit.kernels.gpu.target import Launch, Target
+from quantkit.kernels.gpu.target import Target
 from quantkit.models.spec import Attention
 
 
@@ -52,6 +53,7 @@ class PagedAttention:
             "OUT_STRIDE": out.stride(0),
             "WINDOW": layer.window,
             "NATIVE_FP8": target.fp8,
+            **target.early_start,
         }
         if shape.long_tasks:
             long = {"tasks": step.long_tasks, **dict.fromkeys(self._parts)}
@@ -63,4 +65,5 @@ class PagedAttention:
             yield Launch(attend, (layer.kv_heads, shape.short_tasks), arguments)
             grid = layer.kv_heads, min(shape.short_tasks, step.programs)
             known = arguments | {"MOST_SPLITS": MOST_SPLITS}
-            yield Launch(merge, grid, {name: known[name] for name in merge.arg_names})
+            needed = {name: known[name] for name in merge.arg_names}
+            yield Launch(merge, grid, needed | target.early_start)

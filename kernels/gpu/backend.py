@@ -12,6 +12,7 @@ from torch import Tensor
 from quantkit.errors import QuantkitError
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, KvType, output_rows
 from quantkit.kernels.gpu.cache import PagedCache
+from quantkit.kernels.gpu.launch import compile_together
 from quantkit.kernels.gpu.program import Program
 from quantkit.kernels.gpu.step import Shape, Step, bucket, buckets
 from quantkit.kernels.gpu.target import Target
@@ -43,7 +44,7 @@ class GpuBackend:
     ) -> None:
         spec, weights = model.spec, ServedWeights(model)
         self.name = f"Triton kernels on {target.name}"
-        self.device, self.kv_type = target.device, kv_type
+        self._target, self.device, self.kv_type = target, target.device, kv_type
         attention = spec.attentions[0] if spec.attentions else None
         if self.device.type == "cuda":  # a closed model may still hold the GPU's memory
             gc.collect()
@@ -86,7 +87,10 @@ class GpuBackend:
         """Compile and record the usual steps, on padding alone, so that no request waits."""
         _log.info("Preparing the GPU kernels. The first time for a model, Triton compiles them.")
         self._step.load([], 0)
-        for program, shape in self.usual_steps():
+        steps = self.usual_steps()
+        with self._target.current():
+            compile_together(call for program, shape in steps for call in program.launches(shape))
+        for program, shape in steps:
             program.run(shape)
 
     def forward(self, chunks: Sequence[Chunk], features: Tensor | None = None) -> Tensor:

@@ -15,8 +15,9 @@ from torch import Tensor
 from quantkit.errors import QuantkitError
 from quantkit.kernels.backend import KvType
 from quantkit.kernels.gpu import numeric
+from quantkit.kernels.gpu.launch import Launch, take_turn
 from quantkit.kernels.gpu.step import Step
-from quantkit.kernels.gpu.target import Launch, Target, ceil_div, power_of_two
+from quantkit.kernels.gpu.target import Target, ceil_div, power_of_two
 from quantkit.models.ops import BLOCK_TOKENS
 from quantkit.models.spec import Attention
 
@@ -90,6 +91,7 @@ def rotate_and_cache(
     HEAD_DIM: tl.constexpr,
     CHANNELS: tl.constexpr,
     LANES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """A program takes one KV head of some tokens, and the query heads that share it."""
     first, kv_head = tl.program_id(0) * ROWS, tl.program_id(1)
@@ -99,6 +101,7 @@ def rotate_and_cache(
     position = tl.load(positions + row, row < rows, 0)
     block = tl.load(slots + row, row < rows, 0).to(tl.int64) - 1
     live, head = block >= 0, kv_head * HEAD_DIM
+    take_turn(EARLY)
     keys = _turned(k + row * K_STRIDE + head, live, table, position, HEAD_DIM, LANES, PAIRS)
     values = tl.load(v + row * V_STRIDE + head + channel, live & (channel < HEAD_DIM), 0.0)
 
@@ -126,7 +129,7 @@ class PagedCache:
         kind: KvType,
         scales: Sequence[tuple[float, float]],
     ) -> None:
-        self._device, self._kind = target.device, kind
+        self._target, self._kind = target, kind
         self._scales = scales if kind == "fp8" else [(1.0, 1.0)] * len(attentions)
         self._dtype = torch.float16 if kind == "float" else torch.uint8
         kv_heads, head_dim = (
@@ -147,7 +150,8 @@ class PagedCache:
 
     def allocate(self, blocks: int) -> Tensor:
         self.pool = torch.empty(0, 0)  # the old one goes first
-        self.pool = torch.empty(blocks, self.block_bytes, dtype=torch.uint8, device=self._device)
+        device = self._target.device
+        self.pool = torch.empty(blocks, self.block_bytes, dtype=torch.uint8, device=device)
         return self.pool
 
     def arguments(self, attention: Attention) -> dict[str, Any]:
@@ -201,5 +205,6 @@ class PagedCache:
             "ROWS": tile,
             "GROUP_LANES": members,
             "num_warps": min(max(tile * channels // 256, 1), 8),
+            **self._target.early_start,
         }
         return Launch(rotate_and_cache, (ceil_div(rows, tile), attention.kv_heads), arguments)

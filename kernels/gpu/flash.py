@@ -8,6 +8,7 @@ import triton.language as tl
 
 from quantkit.kernels.gpu import numeric
 from quantkit.kernels.gpu.cache import TOKENS
+from quantkit.kernels.gpu.launch import take_turn
 from quantkit.kernels.gpu.step import TASK_WORDS
 
 _TASK_WORDS = tl.constexpr(TASK_WORDS)
@@ -66,9 +67,11 @@ def attend(
     HEAD_DIM: tl.constexpr,
     CHANNELS: tl.constexpr,
     LANES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """With `partials`, a task may be one split of its tile's keys, and `merge` must follow."""
     count, first, row, start, table, split, splits = _read_task(tasks)
+    take_turn(EARLY)
     if count == 0:
         return
     kv_head, channel = tl.program_id(0), tl.arange(0, LANES)[None, :]
@@ -155,9 +158,11 @@ def merge(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     LANES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Average the splits of each tile by their softmax mass. Its tasks share out its queries."""
     count, first, row, _start, _table, split, splits = _read_task(tasks)
+    take_turn(EARLY)
     if splits <= 1:
         return
     kv_head, channel, each = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, MOST_SPLITS)

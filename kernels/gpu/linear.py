@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from quantkit.kernels.gpu.decoding import decode
+from quantkit.kernels.gpu.launch import take_turn
 from quantkit.kernels.gpu.numeric import activate
 
 
@@ -51,6 +52,7 @@ def linear(
     SPLITS: tl.constexpr,  # programs that share a tile's inputs
     TMA: tl.constexpr,  # `x` and `weights` are tensor descriptors
     PTX: tl.constexpr,  # see decoding.py
+    EARLY: tl.constexpr,
 ) -> None:
     first_row, first_output = tl.program_id(0) * ROWS, tl.program_id(1) * OUTPUTS
     row, output = first_row + tl.arange(0, ROWS), first_output + tl.arange(0, OUTPUTS)
@@ -60,6 +62,7 @@ def linear(
     first_step = tl.program_id(2) * STEPS
     depth = tl.arange(0, DEPTH)[None, :]
 
+    take_turn(EARLY)
     sums = tl.zeros((OUTPUTS, ROWS), SUM)
     for i in range(STEPS):
         step = first_step + i

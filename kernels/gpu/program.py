@@ -28,7 +28,7 @@ def _stride_bytes(node: Node) -> int:
     return ceil_div(node.width * node.attrs.get("rounding", _FLOAT32).dtype.itemsize, _LINE) * _LINE
 
 
-def _row_bytes(node: Node) -> int:
+def row_bytes(node: Node) -> int:
     """With room for a scale. A buffer's scales follow all its rows."""
     return node.width and _stride_bytes(node) + 4
 
@@ -82,7 +82,7 @@ class Program:
         return [launch for node in self.graph.nodes for launch in self._lower(node, shape)]
 
     def _place_results(self, rows: int) -> None:
-        plan = plan_buffers(self.graph, _row_bytes)
+        plan = plan_buffers(self.graph, row_bytes)
         sizes = (rows * size for size in plan.row_bytes)
         buffers = [torch.zeros(size, dtype=torch.uint8, device=self._device) for size in sizes]
         for node, home in plan.homes.items():
@@ -127,11 +127,11 @@ class Program:
             settings = dict(node.attrs)
             x = self._tables[node] if settings.pop("table", None) else inputs.pop("x")
             scales = self._row_scales.get(node)
-            yield launch_rows(x, out, rows, out_scales=scales, **inputs, **settings)
+            yield launch_rows(self._target, x, out, rows, out_scales=scales, **inputs, **settings)
         elif node.op == "concat":  # only for a site whose layers differ in scheme
             columns = out.split([part.shape[1] for part in inputs.values()], 1)
             for part, into in zip(inputs.values(), columns, strict=True):
-                yield launch_rows(part, into, rows)
+                yield launch_rows(self._target, part, into, rows)
         elif node.op == "linear":
             scales, mlp = self._row_scales.get(node.inputs["x"]), node.attrs.get("mlp")
             x, y = inputs["x"], inputs.get("y")

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from quantkit.formats.weight import FP8
 from quantkit.kernels.gpu.fusion import Rounding
+from quantkit.kernels.gpu.launch import Launch, take_turn
 from quantkit.kernels.gpu.numeric import activate, encode_fp8, round_to_fp8, round_to_int8
-from quantkit.kernels.gpu.target import Launch, ceil_div, power_of_two
+from quantkit.kernels.gpu.target import Target, ceil_div, power_of_two
 from quantkit.models.spec import Mlp, Norm
 
 _RUN = 1024  # channels of a program that needs no whole row
@@ -38,11 +39,13 @@ def row_op(
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     GRID: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """A step whose arguments are None is left out."""
     row, lane = tl.program_id(0), tl.arange(0, LANES)
     column = tl.program_id(1) * RUN + lane
     mask = (lane < RUN) & (column < WIDTH)
+    take_turn(EARLY)
     if index is None:
         x += row * X_STRIDE
     else:
@@ -78,6 +81,7 @@ def row_op(
 
 
 def launch_rows(
+    target: Target,
     x: Tensor,
     out: Tensor,
     rows: int,
@@ -119,4 +123,4 @@ def launch_rows(
         "GRID": grid,
         "num_warps": min(max(lanes // 256, 1), 16),
     }
-    return Launch(row_op, (rows, ceil_div(width, run)), arguments)
+    return Launch(row_op, (rows, ceil_div(width, run)), arguments | target.early_start)

@@ -1,6 +1,5 @@
-"""The GPU that kernels are planned for, and one planned call of a kernel."""
+"""The GPU that kernels are planned for."""
 
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -39,19 +38,14 @@ class Target:
         """Whether it has wgmma, TMA and 227 KB of shared memory. Others may have only 99 KB."""
         return self.capability == 90
 
+    @property
+    def early_start(self) -> dict[str, bool]:
+        """A launch's arguments to start it before the last one ends, which Hopper can do."""
+        return dict.fromkeys(("EARLY", "launch_pdl"), self.hopper and self.device.type != "cpu")
+
     def half(self, model: torch.dtype) -> torch.dtype:
         """The 16-bit type of matrix products. Only a float16 model is known to fit in float16."""
         return torch.float16 if self.interpreted or model == torch.float16 else torch.bfloat16
-
-
-@dataclass(frozen=True)
-class Launch:
-    kernel: Any
-    grid: tuple[int, ...]
-    arguments: Mapping[str, Any]  # by name, with Triton's num_warps and num_stages
-
-    def __call__(self) -> None:
-        self.kernel[self.grid](**self.arguments)
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -8,9 +8,10 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from quantkit.kernels.gpu.decoding import decoding_ptx
+from quantkit.kernels.gpu.launch import Launch
 from quantkit.kernels.gpu.linear import linear
 from quantkit.kernels.gpu.packing import RUN, Packed
-from quantkit.kernels.gpu.target import Launch, Target, ceil_div, power_of_two
+from quantkit.kernels.gpu.target import Target, ceil_div, power_of_two
 from quantkit.models.spec import Mlp
 
 _MOST_SPLITS = 8
@@ -112,4 +113,4 @@ class Products:
             "num_warps": tile.warps,
             "num_stages": tile.stages,
         }
-        return Launch(linear, (*grid, splits), arguments)
+        return Launch(linear, (*grid, splits), arguments | target.early_start)

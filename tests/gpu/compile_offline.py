@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from quantkit.formats.weight import FP8, QuantizedWeight, Scheme
 from quantkit.kernels.gpu.backend import GpuBackend
+from quantkit.kernels.gpu.launch import compile_together
 from quantkit.kernels.gpu.step import Shape
 from quantkit.kernels.gpu.target import Target
 from quantkit.models.families import read_spec
@@ -110,11 +111,6 @@ class AbsentGpu:
         return GPUTarget("cuda", self.capability, 32)
 
 
-def compiled(launch):
-    """By the path of a real launch, so with the same specialisation of its arguments."""
-    return launch.kernel.run(grid=launch.grid, warmup=True, **launch.arguments)
-
-
 def variants(launches):
     """Triton's own keys for the kernels that `launches` need. Nothing is compiled."""
     keys = set()
@@ -126,7 +122,7 @@ def variants(launches):
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.jit_cache_hook = skip
         for launch in launches:
-            compiled(launch)
+            launch.compile()
     return keys
 
 
@@ -164,7 +160,7 @@ def describe(kernel):
 
 def compile_for(capability, models, every_layer):
     triton.runtime.driver.set_active(AbsentGpu(capability))
-    target, seen = Target(META, capability, MULTIPROCESSORS[capability], "an absent GPU"), set()
+    target, seen = Target(META, capability, MULTIPROCESSORS[capability], "an absent GPU"), {}
     for name, (config, scheme, kv_type) in models.items():
         backend = GpuBackend(Weightless(config, scheme), kv_type, [(0.1, 0.2)] * 2, target)
         backend.allocate(100_000)
@@ -173,13 +169,12 @@ def compile_for(capability, models, every_layer):
         small = [variants(backend._body.launches(Shape(n, n, n))) for n in (1, 4, 16)]
         steady = small[0] == small[1] == small[2] <= variants(launches)
         print(json.dumps({"sm": capability, "model": name, "steady": steady}))
-        for launch in launches:
-            settings = configuration(launch)
-            key = id(compiled(launch)) if every_layer else str(settings)
-            if key not in seen:
-                seen.add(key)
-                result = {"sm": capability, "model": name} | describe(compiled(launch)) | settings
-                print(json.dumps(result), flush=True)
+        keys = (str(variants([x]) if every_layer else configuration(x)) for x in launches)
+        new = [x for x, key in zip(launches, keys, strict=True) if seen.setdefault(key, x) is x]
+        compile_together(new)
+        for launch in new:
+            result = {"sm": capability, "model": name} | describe(launch.compile())
+            print(json.dumps(result | configuration(launch)), flush=True)
 
 
 if __name__ == "__main__":
