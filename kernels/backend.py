@@ -9,6 +9,7 @@ from torch import Tensor
 from quantkit.models.ops import Chunk
 
 KvType = Literal["float", "fp8", "int8"]
+KvScales = Sequence[tuple[float, float]]  # of an FP8 cache: for the keys and values of each layer
 MAX_STEP_TOKENS = 512  # in one call of `forward`
 MAX_LOGIT_ROWS = 64  # in one call of `logits`, which bounds their memory
 

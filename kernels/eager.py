@@ -1,11 +1,13 @@
 """The reference back end: the forward pass run op by op in torch. Slow, and needs no compiler."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from quantkit.kernels.backend import KvType, output_rows
+from quantkit.kernels.backend import KvScales, KvType, output_rows
 from quantkit.kernels.reference import ReferenceOps, round_to_8_bits
 from quantkit.models.forward import embed, run_body, run_head, run_share
 from quantkit.models.model import Model
@@ -15,11 +17,22 @@ from quantkit.models.spec import Attention, Collective
 _HALF_MAX = torch.finfo(torch.float16).max
 
 
+@contextmanager
+def torch_threads(count: int | None) -> Iterator[None]:
+    """The count belongs to the whole process, so it is put back. None leaves it as it is."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 class ReferenceCache:
     """Rounds keys and values as each cache type does, and keeps the results in float32."""
 
     def __init__(
-        self, attentions: Sequence[Attention], kind: KvType, scales: Sequence[tuple[float, float]]
+        self, attentions: Sequence[Attention], kind: KvType, scales: KvScales
     ) -> None:
         self._kind, self._scales = kind, scales
         heads = (attentions[0].kv_heads, attentions[0].head_dim) if attentions else (1, 1)
@@ -52,11 +65,11 @@ class ReferenceCache:
 
 class EagerBackend:
     def __init__(
-        self, model: Model, kv_type: KvType, kv_scales: Sequence[tuple[float, float]]
+        self, model: Model, kv_type: KvType, kv_scales: KvScales, threads: int
     ) -> None:
-        self.name = "reference (plain torch, slow)"
+        self.name = f"reference (plain torch, slow) on {threads} thread{'s' * (threads > 1)}"
         self.device, self.kv_type = torch.device("cpu"), kv_type
-        self._spec = model.spec
+        self._spec, self._threads = model.spec, threads
         self._cache = ReferenceCache(model.spec.attentions, kv_type, kv_scales)
         self._ops = ReferenceOps(model.load(*model.parts), self._cache)
         self.block_bytes = self._cache.block_bytes
@@ -66,19 +79,13 @@ class EagerBackend:
 
     @torch.no_grad()
     def forward(self, chunks: Sequence[Chunk], features: Tensor | None = None) -> Tensor:
-        batch = pack(chunks, features=features)
-        if self._spec.share is None:
-            return run_body(self._ops, self._spec, batch)[output_rows(chunks)]
-        peers, rows = self._spec.share.peers, len(batch.tokens)
-
-        def collect(op: Collective, x: Tensor) -> Tensor:
-            assert peers, "a collective needs peers"
-            x, count = x.contiguous(), len(peers.own(rows)) if op == "reduce_scatter" else rows
-            out = x if op == "all_reduce" else x.new_empty(count, x.shape[1])
-            getattr(peers, op)(x, out)
-            return out
-
-        return run_share(self._ops, self._spec, batch, collect)[output_rows(chunks)]
+        spec, batch = self._spec, pack(chunks, features=features)
+        with torch_threads(self._threads):
+            if spec.share:
+                hidden = run_share(self._ops, spec, batch, partial(self._collect, len(batch.tokens)))
+            else:
+                hidden = run_body(self._ops, spec, batch)
+            return hidden[output_rows(chunks)]
 
     @torch.no_grad()
     def embed(self, chunks: Sequence[Chunk]) -> Tensor:
@@ -88,4 +95,13 @@ class EagerBackend:
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
-        return run_head(self._ops, self._spec.head, hidden)
+        with torch_threads(self._threads):
+            return run_head(self._ops, self._spec.head, hidden)
+
+    def _collect(self, rows: int, op: Collective, x: Tensor) -> Tensor:
+        peers = self._spec.share and self._spec.share.peers
+        assert peers, "a collective needs peers"
+        x, count = x.contiguous(), len(peers.own(rows)) if op == "reduce_scatter" else rows
+        out = x if op == "all_reduce" else x.new_empty(count, x.shape[1])
+        getattr(peers, op)(x, out)
+        return out

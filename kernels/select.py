@@ -9,7 +9,7 @@ from typing import cast, get_args
 import torch
 
 from quantkit.errors import QuantkitError
-from quantkit.kernels.backend import Backend, KvType
+from quantkit.kernels.backend import Backend, KvScales, KvType
 from quantkit.kernels.cpu import library
 from quantkit.kernels.cpu.backend import CpuBackend
 from quantkit.kernels.cpu.threads import default_threads
@@ -24,12 +24,20 @@ def choose_kv_type(model: Model, wanted: str) -> KvType:
         return "fp8" if model.quantization.kv_scales else "float"
     if wanted not in get_args(KvType):
         raise QuantkitError(f"There is no KV cache type {wanted!r}. Use auto, float, fp8 or int8.")
-    if wanted == "fp8" and not model.quantization.kv_scales:
-        raise QuantkitError(
-            f"An FP8 KV cache needs calibrated scales, and {model.source.name} has none. "
-            "Quantize with --kv fp8, or use --kv-cache int8, which needs no calibration."
-        )
     return cast(KvType, wanted)
+
+
+def _fp8_scales(model: Model) -> KvScales:
+    """FP8 is as fine at every size from 1/64 to 448, so a scale of 1 suits most models."""
+    if model.quantization.kv_scales:
+        return [model.kv_scales(attention) for attention in model.spec.attentions]
+    _log.warning(
+        "%s has no calibrated KV scales, so the FP8 cache takes a scale of 1, and clips keys and "
+        "values at 448. Quantize with --kv fp8 to calibrate it, or use --kv-cache int8, which "
+        "loses less.",
+        model.source.name,
+    )
+    return [(1.0, 1.0)] * len(model.spec.attentions)
 
 
 def choose_device(name: str) -> torch.device:
@@ -105,10 +113,10 @@ def open_backend(
         raise QuantkitError(f"threads is {threads}. Give 1 or more, or leave it out.")
     place, kv_type = serving_device(device), choose_kv_type(model, kv_cache)
     build = choose_build() if place.type == "cpu" else "triton"
-    scales = [model.kv_scales(layer) for layer in model.spec.attentions if kv_type == "fp8"]
+    scales = _fp8_scales(model) if kv_type == "fp8" else []
     if build == "reference":
-        return EagerBackend(model, kv_type, scales)
-    if any(model.permuted(each) for site in model.spec.sites for each in site.projections):
+        return EagerBackend(model, kv_type, scales, threads or default_threads())
+    if any(model.permuted(each) for each in model.spec.site_projections):
         _log.info(
             "This checkpoint's g_idx permutes its groups, so those layers are widened to int8 at "
             "load, in twice the memory."

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -13,6 +14,15 @@ from quantkit.models.ops import Chunk
 
 INT4 = {"bits": 4, "symmetric": False, "group_size": 32}
 TOKENS = random_tokens(48)
+
+
+def without_verdict():
+    """Within it, `quantize` skips the verdict and the card, which take most of a tiny run."""
+    from quantkit.evaluation.verdict import Verdict  # the engine's tests need no recipe's packages
+
+    blank = Verdict(kl=0, kl_stderr=0, top1=0, perplexity=0, base_perplexity=0, tokens=0, text="")
+    stubs = {"judge": mock.Mock(return_value=blank), "write_card": mock.Mock()}
+    return mock.patch.multiple("quantkit.pipeline.run", **stubs)
 
 
 def tensors(folder):
@@ -50,12 +60,33 @@ def logits(folder):
     return transformers_logits(folder, TOKENS)
 
 
+def with_pool(backend):
+    """For `read_logits`, and full of NaN, which a slot that was never written must not spread."""
+    backend.allocate(8).fill_(0xFF)
+    return backend
+
+
+def read_logits(backend, tokens, pieces, features=None):
+    """Of up to 64 tokens, run in `pieces` of so many, on blocks that are out of order."""
+    results, start = [], 0
+    for size in pieces:
+        part = slice(start, start + size)
+        given = [] if features is None else [features[part].to(backend.device)]
+        hidden = backend.forward([Chunk(tokens[part], start, [5, 0, 7, 2], size)], *given)
+        results.append(backend.logits(hidden).to("cpu", copy=True))
+        start += size
+    return torch.cat(results)
+
+
 def served_logits(model, adapter):
     backend = open_backend(open_model(model, adapter=adapter), "cpu", threads=1)
-    backend.allocate(3)
-    return backend.logits(backend.forward([Chunk(TOKENS, 0, [0, 1, 2], len(TOKENS))])).clone()
+    return read_logits(with_pool(backend), TOKENS, [len(TOKENS)])
+
+
+def kl(expected, actual):
+    p, q = expected.log_softmax(-1), actual.log_softmax(-1)
+    return torch.sum(p.exp() * (p - q), -1).mean().item()
 
 
 def divergence(base, folder, tokens=TOKENS):
-    p, q = (transformers_logits(name, tokens).log_softmax(-1) for name in (base, folder))
-    return torch.sum(p.exp() * (p - q), -1).mean().item()
+    return kl(*(transformers_logits(name, tokens) for name in (base, folder)))

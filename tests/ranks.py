@@ -5,11 +5,11 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import torch
+from checkpoints import read_logits, with_pool
 from tiny import random_tokens
 from torch import distributed
 
 from quantkit.kernels.select import open_backend
-from quantkit.models.ops import Chunk
 from quantkit.runtime.parallel.follower import obey
 from quantkit.runtime.parallel.launch import Place
 from quantkit.runtime.parallel.leader import Leader, LeaderWorker
@@ -33,14 +33,14 @@ class ThreadWorld:
 
 
 @contextmanager
-def on_threads(model, layout, kv_cache="auto", blocks=8):
+def on_threads(model, layout):
     """The back end of rank 0, with its pool."""
     store = distributed.HashStore()
 
     def join(rank):
         world = ThreadWorld(store, rank, layout.size)
         group = world.group("orders", range(layout.size))
-        stage = Stage(world, layout, model, torch.device("cpu"), 1, kv_cache)
+        stage = Stage(world, layout, model, torch.device("cpu"), 1, "auto")
         return world, stage, [Line(group, i, 9) for i in ([0] if rank else range(1, layout.size))]
 
     def follow(world, stage, lines):
@@ -52,29 +52,16 @@ def on_threads(model, layout, kv_cache="auto", blocks=8):
         followers = [pool.submit(follow, *each) for each in others]
         leader = Leader(*first, model.spec.vocabulary)
         try:
-            yield LeaderWorker(leader, blocks, 0).backend
+            yield LeaderWorker(leader, 8, 0).backend
         finally:
             leader.order(_NO_ORDER)
             for follower in followers:
                 follower.result()
 
 
-def alone(model, kv_cache="auto"):
-    backend = open_backend(model, "cpu", 1, kv_cache)
-    backend.allocate(8)
-    return backend
+def alone(model):
+    return with_pool(open_backend(model, "cpu", 1))
 
 
-def read_logits(backend, pieces=(41, 1, 2, 16)):
-    """Of TOKENS, run in so many at a time."""
-    results, start = [], 0
-    for size in pieces:
-        hidden = backend.forward([Chunk(TOKENS[start : start + size], start, [5, 0, 3, 2], size)])
-        results.append(backend.logits(hidden).clone())
-        start += size
-    return torch.cat(results)
-
-
-def divergence(expected, actual):
-    p, q = expected.log_softmax(-1), actual.log_softmax(-1)
-    return torch.sum(p.exp() * (p - q), -1).mean().item()
+def logits_of(backend, pieces=(41, 1, 2, 16)):
+    return read_logits(backend, TOKENS, pieces)

@@ -1,11 +1,13 @@
 """A local rank. Its one argument is rank 0's options, in JSON."""
 
 import json
+import logging
 import sys
 
 from quantkit.errors import QuantkitError
 from quantkit.runtime.startup import Setup
 
+logging.disable(logging.WARNING)  # rank 0 gives the same warnings, on the same terminal
 try:
     Setup(**json.loads(sys.argv[1])).follow()
 except QuantkitError as error:

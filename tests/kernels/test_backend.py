@@ -2,24 +2,16 @@ import logging
 
 import pytest
 import torch
+from checkpoints import read_logits, with_kv_scales, with_pool
 from tiny import VARIANTS, random_tokens, transformers_logits
 
 from quantkit import QuantkitError
 from quantkit.kernels.cpu import library
 from quantkit.kernels.cpu.threads import cgroup_cores, default_threads
+from quantkit.kernels.reference import ReferenceOps
 from quantkit.kernels.select import open_backend
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
-
-
-def served_logits(backend, tokens, pieces):
-    backend.allocate(8).fill_(0xFF)
-    results, start = [], 0
-    for size in pieces:
-        hidden = backend.forward([Chunk(tokens[start : start + size], start, [5, 0, 7, 2], size)])
-        results.append(backend.logits(hidden).clone())
-        start += size
-    return torch.cat(results)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -30,7 +22,7 @@ def test_every_back_end_matches_transformers(tiny, variant, monkeypatch):
         monkeypatch.setenv("QUANTKIT_KERNELS", build)
         backend = open_backend(Model(tiny(variant)))
         assert build in backend.name
-        actual = served_logits(backend, tokens, [17, 1, 1, 31])
+        actual = read_logits(with_pool(backend), tokens, [17, 1, 1, 31])
         torch.testing.assert_close(actual, expected, atol=5e-3, rtol=0)  # the cache is 16-bit
 
 
@@ -58,9 +50,29 @@ def test_forcing_an_unknown_build_lists_the_choices(tiny, monkeypatch):
         open_backend(Model(tiny()))
 
 
-def test_an_fp8_cache_is_refused_without_scales(tiny):
-    with pytest.raises(QuantkitError, match="--kv fp8"):
-        open_backend(Model(tiny()), kv_cache="fp8")
+def test_an_fp8_cache_with_no_calibration_takes_a_scale_of_1_and_says_so(tiny, tmp_path, caplog):
+    def logits(folder):
+        backend = open_backend(Model(folder), kv_cache="fp8")
+        return read_logits(with_pool(backend), random_tokens(20), [19, 1])
+
+    expected = logits(with_kv_scales(tiny(), tmp_path / "scaled", 1.0))
+    assert not caplog.text
+    assert torch.equal(logits(tiny()), expected)
+    assert "no calibrated KV scales" in caplog.text
+
+
+def test_the_reference_back_end_runs_on_the_threads_asked_for(tiny, monkeypatch):
+    before, seen, linear = torch.get_num_threads(), set(), ReferenceOps.linear
+
+    def watched(*arguments):
+        seen.add(torch.get_num_threads())
+        return linear(*arguments)
+
+    monkeypatch.setenv("QUANTKIT_KERNELS", "reference")
+    monkeypatch.setattr(ReferenceOps, "linear", watched)
+    read_logits(with_pool(open_backend(Model(tiny()), threads=before + 1)), [5], [1])
+    assert seen == {before + 1}
+    assert torch.get_num_threads() == before
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ from dataclasses import replace
 import psutil
 import pytest
 import torch
-from checkpoints import rewrite, with_kv_scales
+from checkpoints import kl, rewrite, with_kv_scales
 from drafting import counts_of, engine_of, load, save_proposer
-from ranks import alone, divergence, read_logits
+from ranks import alone, logits_of
 from tiny import random_tokens, save_tiny
 
 from quantkit import LLM, QuantkitError, SamplingParams
@@ -80,14 +80,14 @@ def test_a_quantized_model_answers_as_in_one_process(quantized, tmp_path, name, 
         answers, engine = run_crowded(llm), engine_of(llm)
         if proposer == "itself":
             assert counts_of(llm).acceptance_rate > 0.7
-        logits = read_logits(engine.worker.backend)
+        logits = logits_of(engine.worker.backend)
         engine.forget()
         engine.speculator = None
         one_by_one = [a for pair in zip(PROMPTS, PARAMS, strict=True) for a in llm.generate(*pair)]
     assert [replace(each, index=0) for each in answers] == [
         replace(each, index=0) for each in one_by_one
     ]
-    assert divergence(read_logits(alone(Model(folder))), logits) < 0.01
+    assert kl(logits_of(alone(Model(folder))), logits) < 0.01
     if name == "pp":
         assert answers == LLM(folder, threads=1).generate(PROMPTS, PARAMS)
 
@@ -147,12 +147,12 @@ def test_the_gpu_kernels_run_with_the_librarys_collectives(tiny, monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("Triton interprets only where there is no GPU")
     pieces, folder = (6, 1), tiny("llama-mha-tied")
-    expected = read_logits(alone(Model(folder)), pieces)
+    expected = logits_of(alone(Model(folder)), pieces)
     monkeypatch.setenv("QUANTKIT_KERNELS", "triton")
     with LLM(folder, tp=2, pp=2, sp=True, kv_memory="100kB") as llm:
         backend = engine_of(llm).worker.backend
         assert "Triton" in backend.name
-        torch.testing.assert_close(read_logits(backend, pieces), expected, atol=0.02, rtol=0)
+        torch.testing.assert_close(logits_of(backend, pieces), expected, atol=0.02, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_the_gpu_kernels_run_with_the_librarys_collectives(tiny, monkeypatch):
         ({"sp": True}, "Give --tp 2 or more"),
         ({"tp": 0}, "tp"),
         ({"pp": 1.5}, "pp"),
-        ({"tp": 2, "kv_cache": "fp8"}, "needs calibrated scales"),
+        ({"tp": 2, "kv_cache": "fp4"}, "no KV cache type"),
         ({"tp": 2, "speculate": "/no/such/folder"}, "no folder"),
     ],
 )

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 import torch
-from checkpoints import edit_json, rewrite, with_kv_scales
-from quantize.test_adapters import save_adapter
-from ranks import TOKENS, alone, divergence, on_threads, read_logits
+from adapters import save_adapter
+from checkpoints import edit_json, kl, rewrite, with_kv_scales
+from ranks import TOKENS, alone, on_threads, logits_of
 from tiny import FAMILIES, save_tiny, transformers_logits
 
 from quantkit import QuantkitError
@@ -36,9 +36,9 @@ def uneven(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("uneven"), edit=calm, **UNEVEN)
 
 
-def split_logits(model, layout, **options):
-    with on_threads(model, layout, **options) as backend:
-        return read_logits(backend)
+def split_logits(model, layout):
+    with on_threads(model, layout) as backend:
+        return logits_of(backend)
 
 
 def shares(model, layout):
@@ -71,17 +71,17 @@ def test_heads_that_do_not_divide_evenly(uneven, layout, build, monkeypatch):
 )
 def test_quantized_pipelines_match_to_the_bit_and_slices_closely(uneven, quantized, recipe):
     model = Model(quantized(uneven, recipe))
-    expected = read_logits(alone(model))
+    expected = logits_of(alone(model))
     assert torch.equal(split_logits(model, Layout(pp=3)), expected)
     for layout in Layout(tp=2), Layout(tp=4, sp=True):
-        assert divergence(expected, split_logits(model, layout)) < 0.01
+        assert kl(expected, split_logits(model, layout)) < 0.01
 
 
 def test_a_row_does_not_depend_on_its_neighbours_or_on_sp(uneven, quantized):
     model = Model(quantized(uneven))
     with on_threads(model, Layout(tp=3)) as backend:
-        expected = read_logits(backend, [60])
-        assert torch.equal(read_logits(backend, [1, 7, 33, 19]), expected)
+        expected = logits_of(backend, [60])
+        assert torch.equal(logits_of(backend, [1, 7, 33, 19]), expected)
     assert torch.equal(split_logits(model, Layout(tp=3, sp=True)), expected)
 
 
@@ -89,7 +89,7 @@ def test_a_row_does_not_depend_on_its_neighbours_or_on_sp(uneven, quantized):
 def test_an_adapter_is_cut_with_its_layers(tiny, tmp_path, family):
     save_adapter(tiny(family), tmp_path, lora_bias=True)
     model = open_model(tiny(family), adapter=tmp_path)
-    expected = read_logits(alone(model))
+    expected = logits_of(alone(model))
     assert torch.equal(split_logits(model, Layout(pp=2)), expected)
     torch.testing.assert_close(split_logits(model, Layout(2, sp=True)), expected, atol=5e-3, rtol=0)
 
@@ -97,7 +97,7 @@ def test_an_adapter_is_cut_with_its_layers(tiny, tmp_path, family):
 def test_each_stage_uses_the_kv_scales_of_its_own_layers(tiny, tmp_path):
     folder = with_kv_scales(tiny(), tmp_path / "scaled", 0.01)
     rewrite(folder, lambda stored: stored["model.layers.1.self_attn.k_scale"].mul_(0.1))
-    assert torch.equal(split_logits(Model(folder), Layout(pp=2)), read_logits(alone(Model(folder))))
+    assert torch.equal(split_logits(Model(folder), Layout(pp=2)), logits_of(alone(Model(folder))))
 
 
 def with_random_words(folder, method, shuffled):

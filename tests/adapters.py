@@ -1,0 +1,27 @@
+"""Adapters that peft makes and runs."""
+
+import torch
+from checkpoints import TOKENS
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+
+@torch.no_grad()
+def adapted(model, **settings):
+    """A transformers model with a random adapter, which is the same for the same shapes."""
+    config = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = get_peft_model(model, LoraConfig(**config)).eval()
+        for name, weight in model.named_parameters():
+            if "lora_B" in name:
+                weight.normal_(0, 0.1)
+    return model
+
+
+@torch.no_grad()
+def save_adapter(base, folder, **settings):
+    """Returns peft's logits with it."""
+    model = adapted(AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), **settings)
+    model.save_pretrained(folder)
+    return model(input_ids=torch.tensor([TOKENS])).logits[0]
