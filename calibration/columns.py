@@ -3,6 +3,7 @@
 import ast
 import json
 import logging
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -25,7 +26,7 @@ _KNOWN = {*_CHATS, *_QUESTIONS, *_ANSWERS, *_TEXTS}
 _SIDES = ("user", "assistant")
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "bard", "bing", "model"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "bard", "bing", "model", "ai"), "assistant"),
 }
 _ROWS_TO_GUESS_FROM = 100
 
@@ -62,12 +63,19 @@ def _text(cell: object) -> str:
     return cell.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
 
 
+def _said(cell: object) -> str:
+    """An answer may be a number or an object, which is then written as JSON. NaN is a gap."""
+    if isinstance(cell, dict | int) or (isinstance(cell, float) and math.isfinite(cell)):
+        cell = json.dumps(cell, ensure_ascii=False, default=str)
+    return _text(cell)
+
+
 def _turn(value: Row) -> Row:
     """From OpenAI's form (role, content) or ShareGPT's (from, value). Tool calls pass through."""
     turn = {name: cell for name, cell in _by_plain_name(value).items() if cell is not None}
     role = _plain(turn.pop("role", None) or turn.pop("from", "user"))
-    content = turn.pop("content", None) or turn.pop("value", None) or turn.pop("text", None)
-    return {"role": _ROLES.get(role, role), "content": _text(content), **turn}
+    contents = [_said(turn.pop(name, None)) for name in ("content", "value", "text")]
+    return {"role": _ROLES.get(role, role), "content": next(filter(None, contents), ""), **turn}
 
 
 def _document(cell: object) -> str | Conversation:
@@ -87,8 +95,8 @@ def _document(cell: object) -> str | Conversation:
 
 def _exchange(row: Row, question: str, answer: str) -> str | Conversation:
     """Alpaca's form, and the others that have a column for each side."""
-    asked, reply = _document(row[question]), row[answer]
-    reply = str(reply) if isinstance(reply, int | float) else _document(reply)
+    cells = ([cell] if is_chat([cell]) else cell for cell in (row[question], row[answer]))
+    asked, reply = (_document(cell) or _said(cell) for cell in cells)
     if isinstance(asked, str):
         extra = [_text(row.get(name)) for name in ("input", "context") if name != question]
         asked = [{"role": "user", "content": "\n\n".join(filter(str.strip, [asked, *extra]))}]

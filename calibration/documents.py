@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.calibration.columns import Conversation, read_rows
-from quantkit.calibration.tables import READERS, Reader, read_json
+from quantkit.calibration.tables import READERS, Reader, json_rows
 from quantkit.calibration.textfile import COMPRESSED, NoTextError, TextFile
 from quantkit.errors import QuantkitError
 
 _log = logging.getLogger(__name__)
 
 Document = str | Conversation | TextFile  # the first two are rows of a table
-HUB_CHARACTERS = 32_000_000  # where reading a stream stops, since some never end
+_HUB_CHARACTERS = 32_000_000  # where reading a stream stops, since some never end
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?::([^:]*))?(?::([^:]+))?")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev)(?:ing|id|idation)?(?![a-z])")
 _FILE_SUFFIXES = {*READERS, *COMPRESSED, ".txt", ".md"}
@@ -34,7 +34,7 @@ def _read_file(path: Path, column: str | None) -> Iterator[Document]:
         if not opening:
             raise NoTextError(f"{path} is empty or blank. Give a file with text in it.")
         if re.match(r'\[?\s*\{\s*"[^"\n]+"\s*:', opening) and path.suffix.lower() in ("", ".txt"):
-            reader = read_json  # saved by an editor that chose the suffix
+            reader = json_rows  # saved by an editor that chose the suffix
     if reader:
         yield from read_rows(reader(path, column), str(path), column)
     elif column is None:
@@ -125,8 +125,8 @@ def read_documents(
         for document in read_rows(_stream(hub[1], hub[2], hub[3], held_out), str(data), column):
             yield document
             characters += len(str(document))
-            if characters > HUB_CHARACTERS:
-                _log.info(f"Using only the first {HUB_CHARACTERS:,} characters of {data}.")
+            if characters > _HUB_CHARACTERS:
+                _log.info(f"Using only the first {_HUB_CHARACTERS:,} characters of {data}.")
                 break
 
 

@@ -13,9 +13,11 @@ from quantkit.calibration.samples import Passage, cut_passages
 from quantkit.calibration.tokens import common_start, encode_body, plain_chat, window_prefix
 from quantkit.errors import QuantkitError
 from quantkit.models.tokenizer import Tokenizer
+from quantkit.phrases import name_some
 
 _log = logging.getLogger(__name__)
 _PASSAGE_CHARACTERS = 1 << 15
+_ROLES = {"system", "developer", "user", "assistant", "tool"}
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,22 @@ def _reply(tokenizer: Tokenizer, chat: Conversation) -> tuple[list[int], int]:
     return whole[: next(ends, len(whole))], start
 
 
+def _check_turns(chat: Conversation) -> None:
+    """A gap would teach the model to answer nothing, or to give one answer whatever is asked."""
+    for turn in chat:
+        empty = not (turn["content"].strip() or turn.get("tool_calls"))
+        if empty and turn["role"] in ("user", "assistant"):
+            raise QuantkitError(f"A message by the {turn['role']} is empty. Fill it in.")
+    if not any(turn["role"] == "assistant" for turn in chat[1:]):
+        roles = ", ".join(dict.fromkeys(turn["role"] for turn in chat))
+        raise QuantkitError(
+            f"Only the assistant's replies are learnt, and a chat has none. Its roles: {roles}."
+        )
+
+
 def _chat_examples(tokenizer: Tokenizer, chat: Conversation) -> list[Example]:
     """One, unless the template rewrites earlier replies, as those that drop thinking do."""
+    _check_turns(chat)
     examples: list[Example] = []
     for turn in range(1, len(chat)):
         if chat[turn]["role"] != "assistant":
@@ -85,7 +101,8 @@ def read_examples(
     rng = random.Random(f"examples {seed}")
     passages = cut_passages(read_documents(data, column), _PASSAGE_CHARACTERS)
     examples: list[Example] = []
-    faults, shortened, rows = [], 0, 0
+    roles: set[str] = set()
+    faults, shortened, rows, chats = [], 0, 0, 0
     for passage in heapq.nsmallest(most, passages, key=lambda _: rng.random()):
         if len(examples) >= most:
             break
@@ -99,21 +116,29 @@ def read_examples(
             faults.append(str(error))
             continue
         kept = [cut for example in whole if (cut := example.cut(seq_len)).targets]
-        if not whole:
-            faults.append("A chat has no reply by the assistant, which is all that is learnt.")
-        elif not kept:
+        if not kept:
             faults.append(f"A reply starts after the first {seq_len:,} tokens. Raise --seq-len.")
-        else:
-            shortened += any(len(example.tokens) > seq_len for example in whole)
+            continue
         examples += kept
+        roles |= {turn["role"] for turn in passage.content}
+        chats += 1
+        shortened += any(len(example.tokens) > seq_len for example in whole)
     if not examples:
         cause = faults[0] if faults else "Give longer text."
         raise QuantkitError(f"{data} has nothing to learn from. {cause}")
+    kinds = {"the assistant's replies": chats, "plain text": rows - chats - len(faults)}
+    learnt = " and ".join(kind for kind, count in kinds.items() if count)
+    _log.info(f"Learning {learnt} from {data}.")
+    if others := sorted(roles - _ROLES):
+        _log.warning(
+            f"{data} has messages with the role {name_some(list(map(repr, others)))}, which are "
+            "not learnt. If they are replies, give them the role 'assistant'."
+        )
     if faults:
         _log.warning(f"Left out {len(faults):,} of {rows:,} rows of {data}. {faults[0]}")
     if shortened:
         _log.warning(
-            f"{shortened:,} of {rows:,} chats are cut at {seq_len:,} tokens, so they do not teach "
+            f"{shortened:,} of {chats:,} chats are cut at {seq_len:,} tokens, so they do not teach "
             "how a reply ends. Raise --seq-len."
         )
     return examples[:most]

@@ -55,7 +55,7 @@ def _is_grid(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(row, list) for row in value)
 
 
-def _json_rows(value: Any, column: str | None) -> Iterator[Any]:
+def _rows_in(value: Any, column: str | None) -> Iterator[Any]:
     """The rows in a file's value: a list of them, perhaps in a wrapper, or a table by columns."""
     if isinstance(value, list) and (column or not is_chat(value)):
         yield from value
@@ -85,11 +85,11 @@ def _json_rows(value: Any, column: str | None) -> Iterator[Any]:
             yield value
 
 
-def read_json(path: Path, column: str | None) -> Iterator[Any]:
+def json_rows(path: Path, column: str | None) -> Iterator[Any]:
     with open_text(path) as file:
         values = _json_values(path, file)
         first = list(islice(values, 2))
-        yield from _json_rows(first[0], column) if len(first) == 1 else chain(first, values)
+        yield from _rows_in(first[0], column) if len(first) == 1 else chain(first, values)
 
 
 def _cells(row: list[str]) -> int:
@@ -131,7 +131,7 @@ def _layout(lines: list[str], delimiter: str, column: str | None) -> _Layout:
     return _Layout(False, False) if in_prose else _Layout(False, True, delimiter, start)
 
 
-def read_csv(path: Path, column: str | None) -> Iterator[Any]:
+def csv_rows(path: Path, column: str | None) -> Iterator[Any]:
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 30))
     with open_text(path) as file:
         head = list(islice(file, _HEAD_LINES))
@@ -164,7 +164,7 @@ def read_csv(path: Path, column: str | None) -> Iterator[Any]:
             ) from None
 
 
-def read_arrow(path: Path, column: str | None) -> Iterator[Any]:
+def arrow_rows(path: Path, column: str | None) -> Iterator[Any]:
     import pyarrow
     from pyarrow import parquet
 
@@ -184,11 +184,11 @@ def read_arrow(path: Path, column: str | None) -> Iterator[Any]:
 
 Reader = Callable[[Path, str | None], Iterator[Any]]
 READERS: dict[str, Reader] = {
-    ".json": read_json,
-    ".jsonl": read_json,
-    ".ndjson": read_json,
-    ".csv": read_csv,
-    ".tsv": read_csv,
-    ".parquet": read_arrow,
-    ".arrow": read_arrow,
+    ".json": json_rows,
+    ".jsonl": json_rows,
+    ".ndjson": json_rows,
+    ".csv": csv_rows,
+    ".tsv": csv_rows,
+    ".parquet": arrow_rows,
+    ".arrow": arrow_rows,
 }

@@ -138,6 +138,7 @@ CHATS = {
     "unusual name": {"id": 1, "log": CHAT},
     "alpaca": {"instruction": "Why?", "input": "Because", "output": "42"},
     "dolly": {"instruction": "Why?", "context": "Because", "response": 42},
+    "other role": {"messages": [CHAT[0], {"role": "AI", "content": "42"}]},
     "prompt and completion": {"prompt": CHAT[:1], "completion": CHAT[1:]},
 }
 
@@ -150,6 +151,19 @@ def test_every_form_of_chat_gives_the_same_messages(tmp_path, row):
         assert read(save(tmp_path, "a.csv", as_csv([row]))) == [CHAT]
         parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "a.parquet")
         assert read(tmp_path / "a.parquet") == [CHAT]
+
+
+@pytest.mark.parametrize("answer", [0, False, 2.5, {"name": "Zoë", "tags": [1, None]}])
+def test_an_answer_that_is_no_string_is_read_as_its_json(tmp_path, answer):
+    expected = [CHAT[0], {"role": "assistant", "content": json.dumps(answer, ensure_ascii=False)}]
+    rows = [{"prompt": CHAT[0]["content"], "completion": answer}]
+    rows += [{"messages": [CHAT[0], {"role": "assistant", "content": answer}]}]
+    assert read(save(tmp_path, "a.jsonl", as_lines(rows))) == [expected] * 2
+
+
+def test_a_side_may_be_one_message(tmp_path):
+    row = {"prompt": CHAT[0], "completion": CHAT[1]}
+    assert read(save(tmp_path, "a.jsonl", as_lines([row, row]))) == [CHAT, CHAT]
 
 
 def test_a_lone_row_is_not_taken_for_a_wrapper_around_its_tags(tmp_path):
@@ -261,7 +275,7 @@ def test_a_data_set_is_streamed_by_config_and_split(hub, monkeypatch):
         read("owner/set:dev")
     with pytest.raises(QuantkitError, match="owner/other is not a file or folder"):
         read("owner/other")
-    monkeypatch.setattr(documents, "HUB_CHARACTERS", 20)
+    monkeypatch.setattr(documents, "_HUB_CHARACTERS", 20)
     assert len(read("owner/set")) == 2
 
 

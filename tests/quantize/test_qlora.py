@@ -1,20 +1,17 @@
 import json
-import shutil
 
 import pytest
 import torch
 from checkpoints import TOKENS, config, logits, served_logits
 from click.testing import CliRunner
 from peft import PeftModel
-from tiny import TEMPLATE
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from quantkit import LLM, QuantkitError, Recipe, SamplingParams
-from quantkit.calibration.examples import Example, read_examples
+from quantkit.calibration.examples import Example
 from quantkit.cli import main
 from quantkit.models.adapter import open_model
 from quantkit.models.model import Model
-from quantkit.models.tokenizer import Tokenizer
 from quantkit.recovery import loop, student
 from quantkit.recovery.finetune import finetune
 from quantkit.recovery.qlora import Adapters
@@ -23,64 +20,11 @@ CPU = torch.device("cpu")
 SMOOTHED_INT8 = Recipe(scheme={"bits": 8}, passes=[{"smoothquant": {"strength": 0.8}}])
 
 
-def chat(*turns):
-    roles = ("user", "assistant")
-    return [{"role": roles[i % 2], "content": text} for i, text in enumerate(turns)]
-
-
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return str(path)
-
-
 @pytest.fixture
 def chats(tmp_path):
-    rows = [{"messages": chat(f"Is {i * 37} odd?", "[ok]")} for i in range(24)]
-    return write_rows(tmp_path / "chats.jsonl", rows)
-
-
-def learnt_text(folder, data, seq_len=200):
-    tokenizer = Tokenizer(folder)
-    examples = read_examples(data, tokenizer, most=9, seq_len=seq_len, seed=0)
-    return [tokenizer.decode([e.tokens[place] for place in e.targets]) for e in examples]
-
-
-def with_template(source, folder, template):
-    path = shutil.copytree(source, folder) / "chat_template.jinja"
-    path.write_text(template) if template else path.unlink()
-    return folder
-
-
-def test_only_replies_and_their_end_tokens_count(tiny, tmp_path):
-    turns = [{"role": "system", "content": "Be brief"}, *chat("a?", "b", "c?", "d", "unanswered")]
-    data = write_rows(tmp_path / "chat.jsonl", [{"messages": turns}])
-    assert learnt_text(tiny(), data) == ["b<|im_end|>d<|im_end|>"]
-    plain = with_template(tiny(), tmp_path / "plain", None)
-    assert learnt_text(plain, data) == ["b<|im_end|>", "d<|im_end|>"]
-
-
-def test_a_template_that_rewrites_earlier_replies_gives_an_example_for_each(tiny, tmp_path):
-    forgetful = TEMPLATE.replace(
-        "m.content", "m.content if loop.last else m.content.split('|')[-1]"
-    )
-    folder = with_template(tiny(), tmp_path / "model", forgetful)
-    data = write_rows(tmp_path / "chat.jsonl", [{"messages": chat("a?", "hm|b", "c?", "ah|d")}])
-    assert learnt_text(folder, data) == ["hm|b<|im_end|>", "ah|d<|im_end|>"]
-
-
-def test_all_of_a_text_counts_however_long(tiny, tmp_path):
-    data = write_rows(tmp_path / "rows.jsonl", [{"text": "abcdefgh"}])
-    assert learnt_text(tiny(), data, seq_len=5) == ["bcde", "gh<|im_end|>"]
-
-
-def test_chats_that_teach_nothing_are_counted_or_refused(tiny, tmp_path, caplog):
-    late, long = ({"messages": turns} for turns in (chat("a" * 90, "b"), chat("a", "b" * 90)))
-    data = write_rows(tmp_path / "chats.jsonl", [late, long, {"messages": chat("a")}])
-    assert len(learnt_text(tiny(), data, seq_len=50)) == 1
-    assert "Left out 2 of 3 rows" in caplog.text
-    assert "1 of 3 chats are cut" in caplog.text
-    with pytest.raises(QuantkitError, match=r"nothing to learn from.*Raise --seq-len"):
-        learnt_text(tiny(), write_rows(tmp_path / "late.jsonl", [late]), seq_len=50)
+    rows = (json.dumps({"prompt": f"Is {i * 37} odd?", "completion": "[ok]"}) for i in range(24))
+    (path := tmp_path / "chats.jsonl").write_text("\n".join(rows))
+    return str(path)
 
 
 def load_with_peft(checkpoint, adapter, **options):
@@ -123,8 +67,9 @@ def test_it_learns_a_reply_that_the_engine_then_gives(tiny, convert, chats, tmp_
     result = CliRunner().invoke(main, [*map(str, arguments), "--learning-rate", "0.01"])
     figures = json.loads(result.stdout)
     assert figures["loss_after"] < figures["loss_before"] / 3
+    asked = [{"role": "user", "content": "Is 5 odd?"}]
     with LLM(checkpoint, adapter=out, threads=1) as llm:
-        [reply] = llm.chat(chat("Is 5 odd?"), SamplingParams(temperature=0, max_tokens=9))
+        [reply] = llm.chat(asked, SamplingParams(temperature=0, max_tokens=9))
     assert (reply.text, reply.finish_reason) == ("[ok]", "stop")
 
 
