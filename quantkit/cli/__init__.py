@@ -4,12 +4,11 @@ import os
 import signal
 import sys
 from importlib import import_module
-from typing import Any
 
 import click
 
 from quantkit import __version__
-from quantkit.cli import signals
+from quantkit.cli import signals, terminal
 from quantkit.errors import QuantkitError
 
 # Each is a module of this package, with a click command called `command`.
@@ -29,11 +28,6 @@ _COMMANDS = (
 
 
 class _Commands(click.Group):
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        """As the whole program, which may take over the process's signals."""
-        signals.install()
-        return super().__call__(*arguments, **options)
-
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
@@ -46,8 +40,6 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> object:
-        from quantkit.cli import terminal  # only now, so that the signals are ours sooner
-
         terminal.set_up()
         try:
             with signals.prevailing():

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from quantkit.cli import terminal
-from quantkit.runtime.llm import Driver
+from quantkit.runtime.driver import Driver
 from quantkit.runtime.params import SamplingParams
 from quantkit.runtime.startup import Setup
 

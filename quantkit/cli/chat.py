@@ -61,7 +61,7 @@ def command(
 ) -> None:
     """Talk with MODEL. Each line that you type is one message."""
     from quantkit.cli.answers import answer, choose_params
-    from quantkit.runtime.llm import Driver
+    from quantkit.runtime.driver import Driver
     from quantkit.runtime.startup import Setup
 
     setup = Setup(model, **given)

@@ -3,16 +3,21 @@
 import math
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import click
-
 from quantkit.cli import options, terminal
 from quantkit.errors import QuantkitError
 
-_FILE = click.Path(dir_okay=False, path_type=Path)
+
+def _file(text: str) -> Path:
+    path = Path(options.name(text)).expanduser()
+    if os.path.isdir(path):  # noqa: PTH112
+        raise ValueError(f"{text} is a folder. Name a file.")
+    return path
 
 
 def _fraction(text: str) -> float:
@@ -26,19 +31,28 @@ def _fraction(text: str) -> float:
     return value
 
 
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = error.strerror or error
+        raise QuantkitError(f"Cannot write {path}: {reason}. Name another file.") from None
+
+
 def _prepare(outputs: list[Path], inputs: list[Path | str | None]) -> None:
     """Make sure now that each output can be written later, and over nothing that is needed."""
-    taken = {Path(path).resolve() for path in inputs if path}
+    taken = {Path(path).expanduser().resolve() for path in inputs if path}
     for path in outputs:
         if path.resolve() in taken:
-            raise QuantkitError(f"{path} is given twice, and would be overwritten. Name another.")
+            raise QuantkitError(
+                f"{path} has another use here, and would be overwritten. Name another."
+            )
         taken.add(path.resolve())
-        try:
+        with _writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             if not os.access(path if path.exists() else path.parent, os.W_OK):
                 raise PermissionError("Permission denied")
-        except OSError as error:
-            raise QuantkitError(f"Cannot write {path}: {error}. Name another file.") from None
 
 
 def _record(as_json: bool, given: dict[str, Any]) -> None:
@@ -64,11 +78,15 @@ def _compare(
     given: dict[str, Any],
 ) -> None:
     from quantkit.evaluation import reports
+    from quantkit.evaluation.baseline import read_baseline
     from quantkit.evaluation.gate import Gate, Outcome
 
     forms = (junit, reports.junit), (markdown, reports.markdown)
     wanted = [(file, form) for file, form in forms if file]
-    _prepare([file for file, _ in wanted], [given["path"], given["data"]])
+    inputs = [given["path"], given["data"]]
+    with suppress(QuantkitError):  # the gate will find that fault too, and it goes in the reports
+        inputs.append(read_baseline(given["path"]).find_data(given["path"]))
+    _prepare([file for file, _ in wanted], inputs)
     outcome: Outcome | QuantkitError
     try:
         with terminal.show_progress() as progress:
@@ -76,7 +94,8 @@ def _compare(
     except QuantkitError as error:
         outcome = error
     for file, form in wanted:
-        file.write_text(form(given["model"], outcome), encoding="utf-8", errors="replace")
+        with _writing(file):
+            file.write_text(form(given["model"], outcome), encoding="utf-8", errors="replace")
     if isinstance(outcome, QuantkitError):
         if as_json:
             terminal.print_json({"status": "not comparable", "reason": str(outcome)})
@@ -93,7 +112,12 @@ def _compare(
 @options.subcommand("check", "Fail if a model is worse than a recorded baseline.")
 @options.model
 @options.option(
-    "--baseline", "path", type=_FILE, required=True, help="The recorded losses, in JSON."
+    "--baseline",
+    "path",
+    type=_file,
+    metavar="FILE",
+    required=True,
+    help="The recorded losses, in JSON.",
 )
 @options.option("--update", is_flag=True, help="Record MODEL as the baseline.")
 @options.option(
@@ -103,8 +127,8 @@ def _compare(
     default="1%",
     help="The rise in perplexity to allow, beyond noise: as 1% or 0.01.",
 )
-@options.option("--junit", type=_FILE, help="Write the outcome as JUnit XML.")
-@options.option("--markdown", type=_FILE, help="Write a summary in Markdown.")
+@options.option("--junit", type=_file, metavar="FILE", help="Write the outcome as JUnit XML.")
+@options.option("--markdown", type=_file, metavar="FILE", help="Write a summary in Markdown.")
 @options.data(unset="the baseline's")
 @options.windows
 @options.adapter

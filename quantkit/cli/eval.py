@@ -46,7 +46,7 @@ def _show(results: "list[Evaluation]") -> None:
 
 
 @options.subcommand("eval", "Measure perplexity, and the distance from a base model.")
-@click.argument("models", type=options.filled, nargs=-1, required=True, metavar="MODEL...")
+@click.argument("models", type=options.name, nargs=-1, required=True, metavar="MODEL...")
 @options.data(required=True)
 @options.base(also="Adds KL divergence and top-1 agreement.")
 @options.windows

@@ -49,8 +49,8 @@ def command(model: str, as_json: bool, **given: Any) -> None:
     out, change = str(result.out), f"{result.loss_before:.4f} -> {result.loss_after:.4f}"
     facts = {
         "Wrote": f"{out} ({result.method})",
-        "Training": f"{result.steps} steps on {result.examples:,} examples with "
-        f"{result.tokens:,} tokens; kept step {result.best_step}",
+        "Training": f"kept step {result.best_step} of {result.steps}, on {result.examples:,} "
+        f"examples with {result.tokens:,} tokens",
     }
     if result.kl is None:
         facts["Loss"] = f"{change} nats a token, on held-out examples"

@@ -1,5 +1,7 @@
 """What commands share, declared once. An option's name is a keyword of the library."""
 
+import os
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,7 +15,16 @@ class _Command(click.Command):
     allow_extra_args = True  # so as to refuse them with advice
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if (extra := super().parse_args(ctx, args)) and not ctx.resilient_parsing:
+        dashed = any(re.match(r"-[^=]*\s", word) for word in args)
+        try:
+            extra = super().parse_args(ctx, args)
+        except click.NoSuchOption:
+            if dashed:
+                ctx.fail(
+                    "Text that starts with - reads as an option. Put it last, after a bare --."
+                )
+            raise
+        if extra and not ctx.resilient_parsing:
             ctx.fail(
                 f"{extra[0]!r} is one argument too many. Put quotes around text with spaces, "
                 "and an option's name before its value."
@@ -21,12 +32,12 @@ class _Command(click.Command):
         return extra
 
 
-def subcommand(name: str, summary: str) -> Callable[[Callable[..., None]], click.Command]:
+def subcommand(word: str, summary: str) -> Callable[[Callable[..., None]], click.Command]:
     epilog = "MODEL is a folder, or a name on the Hugging Face Hub."
-    return click.command(name, cls=_Command, short_help=summary, epilog=epilog)
+    return click.command(word, cls=_Command, short_help=summary, epilog=epilog)
 
 
-def whole(least: int, most: int | None = None) -> Callable[[str], int]:
+def _whole(least: int, most: int | None) -> Callable[[str], int]:
     """A type of option. click's own would fill the help with ranges."""
 
     def number(text: str) -> int:
@@ -39,10 +50,12 @@ def whole(least: int, most: int | None = None) -> Callable[[str], int]:
     return number
 
 
-def filled(text: str) -> str:
-    """The type of a name. An unset shell variable must not stand for the current folder."""
+def name(text: str) -> str:
+    """The type of most arguments. An empty one would stand for the current folder."""
     if not text:
-        raise ValueError("it is empty. If it comes from a shell variable, set that.")
+        raise ValueError("It is empty. If it comes from a shell variable, set that.")
+    if os.path.expanduser(text).startswith("~"):  # noqa: PTH111
+        raise ValueError(f"{text} is in the home of no user. Start it with ~/ or ./ instead.")
     return text
 
 
@@ -50,12 +63,12 @@ def option(*names: str, help: str, also: str = "", unset: str = "", **settings: 
     """`also` adds what holds for one command, and `unset` puts the default into words."""
     text = f"{help} {also}".strip() + (f"  [default: {unset}]" if unset else "")
     if not settings.get("is_flag"):
-        settings = {"type": filled, "show_default": not unset} | settings
+        settings = {"type": name, "show_default": not unset} | settings
     return click.option(*names, help=text, **settings)
 
 
-def count(*names: str, least: int = 1, **settings: Any) -> Decorator:
-    return option(*names, type=whole(least), metavar="N", **settings)
+def count(*names: str, least: int = 1, most: int | None = None, **settings: Any) -> Decorator:
+    return option(*names, type=_whole(least, most), metavar="N", **settings)
 
 
 def _group(*options: Decorator) -> Decorator:
@@ -106,7 +119,7 @@ def base(**settings: Any) -> Decorator:
     )
 
 
-model = click.argument("model", type=filled)
+model = click.argument("model", type=name)
 json = option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 revision = option("--revision", metavar="REV", help="Branch, tag or commit of MODEL on the Hub.")
 adapter = option(
@@ -118,7 +131,9 @@ device = option(
     default="auto",
     help="cpu, cuda, cuda:N, or auto, which takes a GPU if there is one.",
 )
-threads = count("--threads", help="CPU threads.", unset="the cores that this process may use")
+threads = count(
+    "--threads", most=1024, help="CPU threads.", unset="the cores that this process may use"
+)
 temperature = option(
     "--temperature",
     type=float,

@@ -17,6 +17,7 @@ def _sizes(before: int, after: int) -> str:
 
 
 def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
+    from quantkit.calibration.documents import read_documents
     from quantkit.formats.workspace import Workspace
     from quantkit.pipeline.estimate import estimate
     from quantkit.pipeline.request import make_request
@@ -25,6 +26,8 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
     request = make_request(model, **given)
     try:
         Workspace(request.out).check()
+        if request.data and request.plan.needs_data:
+            next(read_documents(request.data, request.column))
     except QuantkitError as error:
         terminal.warn(str(error))
     plan, spec = request.plan.spend({}), request.model.spec

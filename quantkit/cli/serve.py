@@ -9,9 +9,7 @@ from quantkit.cli import options
 @options.subcommand("serve", "Serve a model over HTTP, with OpenAI's API.")
 @options.model
 @options.option("--host", metavar="ADDRESS", default="127.0.0.1", help="Where to listen.")
-@options.option(
-    "--port", type=options.whole(0, 65535), metavar="N", default=8000, help="0 takes a free one."
-)
+@options.count("--port", least=0, most=65535, default=8000, help="0 takes a free one.")
 @options.option(
     "--api-key",
     type=str,

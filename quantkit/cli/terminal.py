@@ -84,6 +84,7 @@ def error(text: str) -> None:
 
 def interrupted() -> None:
     if _is_terminal(_stderr.file):
+        _stderr.show_cursor()  # the signal may have come while the bars were being put away
         _stderr.line()  # past the echoed ^C, or an unfinished answer
     note("Interrupted.")
 
