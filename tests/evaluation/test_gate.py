@@ -1,4 +1,4 @@
-"""quantkit's own quality gate, through the real commands. The texts in gate/ are model-written."""
+"""quantkit's own quality gate, through the real commands."""
 
 import json
 import shutil
@@ -13,7 +13,8 @@ from tiny import SMOL
 from quantkit.kernels.cpu.library import available
 
 GATE = Path(__file__).parent / "gate"
-TOLERANCE = "3%"  # from the spread over five seeds: see docs/evaluation.md
+TEXTS = Path(__file__).parents[2] / "docs/examples"
+TOLERANCE = "3%"  # from the spread over five seeds: see docs/quality.md
 
 pytestmark = pytest.mark.real
 
@@ -33,7 +34,7 @@ def check(model, *options, baseline=GATE / "baseline.json"):
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     out = tmp_path_factory.mktemp("gate") / "int4"
-    data = ("--data", GATE / "calibration.txt", "--samples", 12, "--seq-len", 128)
+    data = ("--data", TEXTS / "calibration.txt", "--samples", 12, "--seq-len", 128)
     done = quantkit("quantize", SMOL, *data, "-o", out)
     assert done.returncode == 0, done.stderr
     return out
@@ -64,7 +65,7 @@ def test_one_layer_with_doubled_scales_fails(checkpoint, tmp_path):
 
 def test_every_cpu_build_holds_a_baseline_from_the_fastest(checkpoint, tmp_path, monkeypatch):
     baseline = tmp_path / "baseline.json"
-    data = ("--data", GATE / "scored.txt", "--seq-len", 128, "--windows", 4)
+    data = ("--data", TEXTS / "held-out.txt", "--seq-len", 128, "--windows", 4)
     assert check(checkpoint, *data, "--update", baseline=baseline)[0] == 0
     for build in available():
         monkeypatch.setenv("QUANTKIT_KERNELS", build)
