@@ -7,7 +7,6 @@ with their prompts.
 """
 
 import argparse
-import json
 import shutil
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from prompts import add_prompt_options, read_chats
 from safetensors.torch import load_file, save_file
 
 from quantkit import SamplingParams
@@ -108,22 +108,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("speculate", nargs="+", help="values of --speculate, or useless:DRAFT")
-    parser.add_argument(
-        "--prompts", type=Path, required=True, help='JSON lines with a "prompt" and any "kind"'
-    )
-    parser.add_argument("--kind", help="take only the prompts of this kind")
+    add_prompt_options(parser)
     parser.add_argument("--clients", type=int, nargs="+", default=[1])
-    parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--threads", type=int)
     options = parser.parse_args()
 
-    lines = options.prompts.read_text(encoding="utf-8").splitlines()
-    rows = [json.loads(line) for line in lines if line.strip()]
-    texts = [row["prompt"] for row in rows if options.kind in (None, row.get("kind"))]
-    if not texts:
-        raise SystemExit(f"{options.prompts} has no such prompts.")
-    tokenizer = Setup(options.model).tokenizer
-    prompts = [tokenizer.encode_chat([{"role": "user", "content": text}]) for text in texts]
+    chats, tokenizer = read_chats(options.prompts, options.kind), Setup(options.model).tokenizer
+    prompts = [tokenizer.encode_chat(chat) for chat in chats]
     params = SamplingParams(max_tokens=options.max_tokens, temperature=0)
     print("| Proposer | Clients | Plain, tokens/s | With it | Speed-up | Drafts accepted |")
     print("|---|---:|---:|---:|---:|---:|")
