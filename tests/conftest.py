@@ -7,7 +7,8 @@ import torch
 from hypothesis import settings
 
 # Only a run that names tests/gpu sees a GPU: the other tests expect the CPU's exact results.
-if not any("tests/gpu" in word for word in sys.argv[1:]):
+# A worker of pytest-xdist has no arguments, and inherits this.
+if "PYTEST_XDIST_WORKER" not in os.environ and "tests/gpu" not in " ".join(sys.argv[1:]):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Triton reads this when it is imported, which transformers may do.
 if not torch.cuda.is_available():
@@ -28,3 +29,12 @@ def tiny(tmp_path_factory):
         return save_tiny(tmp_path_factory.mktemp(variant), variant)
 
     return make
+
+
+@pytest.fixture
+def forked_ranks(monkeypatch):
+    """`tp` and `pp` fork their ranks, which spares each of them seconds of imports."""
+    from crews import fork_python
+
+    handler = "torch.distributed.elastic.multiprocessing.subprocess_handler.SubprocessHandler"
+    monkeypatch.setattr(handler, fork_python)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, KvType, output_rows
+from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, KvScales, KvType, output_rows
 from quantkit.kernels.gpu.cache import PagedCache
 from quantkit.kernels.gpu.launch import compile_together
 from quantkit.kernels.gpu.program import Program
@@ -39,7 +39,7 @@ class GpuBackend:
         self,
         model: Model,
         kv_type: KvType,
-        kv_scales: Sequence[tuple[float, float]],
+        kv_scales: KvScales,
         target: Target,
     ) -> None:
         spec, weights = model.spec, ServedWeights(model)

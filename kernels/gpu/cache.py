@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.kernels.backend import KvType
+from quantkit.kernels.backend import KvScales, KvType
 from quantkit.kernels.gpu import numeric
 from quantkit.kernels.gpu.launch import Launch, take_turn
 from quantkit.kernels.gpu.step import Step
@@ -127,7 +127,7 @@ class PagedCache:
         target: Target,
         attentions: Sequence[Attention],
         kind: KvType,
-        scales: Sequence[tuple[float, float]],
+        scales: KvScales,
     ) -> None:
         self._target, self._kind = target, kind
         self._scales = scales if kind == "fp8" else [(1.0, 1.0)] * len(attentions)

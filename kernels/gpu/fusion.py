@@ -26,6 +26,13 @@ class Rounding:
     grid: str | None = None  # "int" or "float": 8-bit codes, whatever holds them, and a row's scale
     input_scale: float | None = None  # calibrated, in place of each row's own
 
+    def __str__(self) -> str:
+        stored = str(self.dtype).removeprefix("torch.")
+        if not self.grid:
+            return stored
+        scale = "calibrated" if self.input_scale else "by token"
+        return f"8-bit {self.grid} {scale} in {stored}"
+
 
 def _operand(
     weights: WeightSource, target: Target, dtype: torch.dtype, projections: tuple[Projection, ...]

@@ -8,11 +8,11 @@ from unittest.mock import create_autospec
 
 import pytest
 import torch
+from adapters import save_adapter
+from checkpoints import read_logits, with_pool, without_verdict
 from gpu_table import HERE
 from heads import save_untrained
-from peft import LoraConfig, get_peft_model
 from tiny import random_tokens, save_tiny, transformers_logits
-from transformers import AutoModelForCausalLM
 
 from quantkit import LLM, SamplingParams
 from quantkit.kernels.gpu import program, replay
@@ -28,16 +28,8 @@ TOKENS = random_tokens(16)
 ROOT = Path(__file__).parents[2]
 
 
-def served(backend, features=None, pieces=(15, 1)):
-    backend.allocate(3).fill_(0xFF)
-    results, start = [], 0
-    for size in pieces:
-        part = slice(start, start + size)
-        given = None if features is None else features[part].to(backend.device)
-        hidden = backend.forward([Chunk(TOKENS[part], start, [2], size)], given)
-        results.append(backend.logits(hidden).to("cpu", copy=True))
-        start += size
-    return torch.cat(results)
+def served(backend, features=None):
+    return read_logits(with_pool(backend), TOKENS, (15, 1), features)
 
 
 def on_the_reference(monkeypatch, work):
@@ -47,22 +39,18 @@ def on_the_reference(monkeypatch, work):
 
 
 @pytest.fixture
-def convert(tmp_path, monkeypatch):
+def convert(tmp_path):
     """A float16 checkpoint, with no verdict: that would take minutes in the interpreter."""
     pytest.importorskip("pydantic")  # recipes need it, and the kernels do not
     from quantkit import quantize
-    from quantkit.evaluation.verdict import Verdict
-    from quantkit.pipeline import run
 
-    blank = Verdict(kl=0, kl_stderr=0, top1=0, perplexity=0, base_perplexity=0, tokens=0, text="")
-    monkeypatch.setattr(run, "judge", lambda *args, **options: blank)
-    monkeypatch.setattr(run, "write_card", lambda *args, **options: None)
     (text := tmp_path / "text.txt").write_text(
         "Weights round to their nearest codes, 42 a row. " * 9
     )
     base = save_tiny(tmp_path / "base", dtype=torch.float16)
     settings = {"out": tmp_path / "out", "data": text, "samples": 4, "seq_len": 64}
-    return lambda recipe, **options: quantize(base, recipe, **settings, **options).out
+    with without_verdict():
+        yield lambda recipe, **options: quantize(base, recipe, **settings, **options).out
 
 
 @pytest.mark.parametrize("variant", ["llama-mqa-bias", "qwen3", "gpt2", "phi3", "gemma3"])
@@ -137,14 +125,8 @@ def test_draft_heads_match_the_reference(tiny, tmp_path, monkeypatch, method):
 
 def test_an_adapter_matches_peft(tmp_path):
     base = save_tiny(tmp_path / "base", dtype=torch.float16)
-    torch.manual_seed(0)
-    settings = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
-    tuned = get_peft_model(
-        AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), settings
-    )
-    tuned.save_pretrained(tmp_path / "adapter")
-    expected = tuned(torch.tensor([TOKENS])).logits[0].detach()
-    backend = open_backend(open_model(base, None, None, tmp_path / "adapter"))
+    expected = save_adapter(base, tmp_path / "adapter")[: len(TOKENS)]
+    backend = open_backend(open_model(base, adapter=tmp_path / "adapter"))
     torch.testing.assert_close(served(backend), expected, atol=2e-2, rtol=0)
 
 
