@@ -17,7 +17,7 @@ from client import Case, Client
 
 from quantkit.kernels.cpu import library
 from quantkit.kernels.cpu.threads import default_threads
-from quantkit.kernels.select import choose_build
+from quantkit.kernels.select import choose_build, choose_device
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.server.serve import Server, bind
 from quantkit.runtime.startup import Setup
@@ -101,7 +101,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="the median is printed")
     args = parser.parse_args()
 
-    recorder, kernels = Recorder(), library.load(choose_build())
+    recorder, kernels = Recorder(), library.load(choose_build(choose_device("cpu")))
     kernels.qk_run = recorder.time_kernels(kernels.qk_run)  # type: ignore[attr-defined]
     engine = Setup(args.model, device="cpu").start()
     recorder.mark_steps(engine)

@@ -31,9 +31,7 @@ def torch_threads(count: int | None) -> Iterator[None]:
 class ReferenceCache:
     """Rounds keys and values as each cache type does, and keeps the results in float32."""
 
-    def __init__(
-        self, attentions: Sequence[Attention], kind: KvType, scales: KvScales
-    ) -> None:
+    def __init__(self, attentions: Sequence[Attention], kind: KvType, scales: KvScales) -> None:
         self._kind, self._scales = kind, scales
         heads = (attentions[0].kv_heads, attentions[0].head_dim) if attentions else (1, 1)
         self._block = (len(attentions), 2, BLOCK_TOKENS, *heads)
@@ -64,9 +62,7 @@ class ReferenceCache:
 
 
 class EagerBackend:
-    def __init__(
-        self, model: Model, kv_type: KvType, kv_scales: KvScales, threads: int
-    ) -> None:
+    def __init__(self, model: Model, kv_type: KvType, kv_scales: KvScales, threads: int) -> None:
         self.name = f"reference (plain torch, slow) on {threads} thread{'s' * (threads > 1)}"
         self.device, self.kv_type = torch.device("cpu"), kv_type
         self._spec, self._threads = model.spec, threads
@@ -82,7 +78,9 @@ class EagerBackend:
         spec, batch = self._spec, pack(chunks, features=features)
         with torch_threads(self._threads):
             if spec.share:
-                hidden = run_share(self._ops, spec, batch, partial(self._collect, len(batch.tokens)))
+                hidden = run_share(
+                    self._ops, spec, batch, partial(self._collect, len(batch.tokens))
+                )
             else:
                 hidden = run_body(self._ops, spec, batch)
             return hidden[output_rows(chunks)]

@@ -25,7 +25,7 @@ def _summary(graphs: list[Graph], buffers: list[int]) -> dict[str, Any]:
 
 def describe_graphs(model: Model, device: str) -> dict[str, Any]:
     place, weights = serving_device(device), ServedWeights(model)
-    if place.type == "cpu" and choose_build() != "triton":
+    if choose_build(place) != "triton":
         name, rules, row_bytes = "the CPU", fusion.rules(weights), program.row_bytes
     else:  # only this imports Triton
         from quantkit.kernels.gpu import fusion as gpu_fusion

@@ -55,9 +55,15 @@ def choose_device(name: str) -> torch.device:
     return torch.device(f"cuda:{torch.cuda.current_device()}" if name == "cuda" else name)
 
 
-def choose_build() -> str:
-    """Of the kernels that run on the CPU."""
-    choices, forced = [*library.available(), "reference"], os.environ.get("QUANTKIT_KERNELS")
+def forced_build() -> str | None:
+    return os.environ.get("QUANTKIT_KERNELS") or None
+
+
+def choose_build(device: torch.device) -> str:
+    """A build of the C++ kernels, "reference" or "triton"."""
+    if device.type != "cpu":
+        return "triton"
+    choices, forced = [*library.available(), "reference"], forced_build()
     if forced == "triton":
         if os.environ.get("TRITON_INTERPRET") != "1" or not find_spec("triton"):
             raise QuantkitError(
@@ -89,7 +95,7 @@ def _obstacle(gpu: torch.device) -> str | None:
         return "Triton needs a C compiler to launch GPU kernels, and there is no gcc or clang"
     if os.environ.get("TRITON_INTERPRET") == "1":
         return "TRITON_INTERPRET is set, which keeps Triton's kernels off the GPU"
-    if (forced := os.environ.get("QUANTKIT_KERNELS") or "triton") != "triton":
+    if (forced := forced_build()) not in (None, "triton"):
         return f"QUANTKIT_KERNELS is {forced!r}, which runs only on the CPU"
     return None
 
@@ -112,7 +118,7 @@ def open_backend(
     if threads is not None and threads < 1:
         raise QuantkitError(f"threads is {threads}. Give 1 or more, or leave it out.")
     place, kv_type = serving_device(device), choose_kv_type(model, kv_cache)
-    build = choose_build() if place.type == "cpu" else "triton"
+    build = choose_build(place)
     scales = _fp8_scales(model) if kv_type == "fp8" else []
     if build == "reference":
         return EagerBackend(model, kv_type, scales, threads or default_threads())

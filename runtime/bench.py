@@ -38,7 +38,7 @@ class Load:
 class Report:
     kernels: str
     kv_cache: str
-    clients: int
+    concurrency: int
     requests: int
     prompt_tokens: int
     output_tokens: int
@@ -76,8 +76,7 @@ def measure(engine: Engine, load: Load, progress: Progress = silent) -> Report:
     def step() -> list[Job]:
         ended = engine.step()
         for job in ended:
-            if isinstance(job.news[0], Exception):
-                raise job.news[0]
+            job.take()
         return ended
 
     send(1, 1)  # brings the weights into memory
@@ -98,7 +97,7 @@ def measure(engine: Engine, load: Load, progress: Progress = silent) -> Report:
     return Report(
         kernels=engine.worker.backend.name,
         kv_cache=engine.worker.backend.kv_type,
-        clients=load.clients,
+        concurrency=load.clients,
         requests=load.requests,
         prompt_tokens=prompt_tokens,
         output_tokens=counts.generated_tokens,

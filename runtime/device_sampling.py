@@ -104,7 +104,7 @@ def pick_on_device(logits: Tensor, asks: Sequence[Ask]) -> list[Pick | None]:
         if wanted:
             logprobs, ids = scores[1:][: len(scores) // 2], scores[1:][len(scores) // 2 :]
             top = list(zip(map(int, ids), logprobs, strict=True))[: ask.alternatives or 0]
-            score = TokenLogprob(int(token), scores[0], dict(top))
+            score = TokenLogprob(token_id=int(token), logprob=scores[0], top=dict(top))
         finite = math.isfinite(peak + (score.logprob if score else 0))
         picks.append(Pick(int(token) if ask.known is None else None, score) if finite else None)
     return picks

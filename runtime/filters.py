@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.kernels.cpu import library
-from quantkit.kernels.select import choose_build
+from quantkit.kernels.select import forced_build
 from quantkit.runtime.params import SamplingParams
 
 Row = NDArray[np.float32]
@@ -56,8 +56,9 @@ def likeliest(row: Row, count: int) -> Ids:
 
 @cache
 def _kernels() -> CDLL | None:
-    builds = library.available()
-    return library.load(build) if builds and (build := choose_build()) in builds else None
+    """The host picks tokens beside any back end, a GPU's too."""
+    builds = [build for build in library.available() if forced_build() in (None, build)]
+    return library.load(builds[0]) if builds else None
 
 
 def _weigh(row: Row, peak: float, temperature: float, top_p: float) -> Row:

@@ -5,7 +5,7 @@ from collections import deque
 from typing import Literal
 
 from quantkit.models.tokenizer import Tokenizer
-from quantkit.runtime.params import Completion, SamplingParams, TokenLogprob
+from quantkit.runtime.params import Completion, SamplingParams, TokenLogprob, stop_strings
 from quantkit.runtime.sampling import Pick, Sampler
 from quantkit.runtime.scheduler import Track
 from quantkit.runtime.text import TextStream
@@ -19,6 +19,13 @@ class Job:
         self.choices: list[Choice] = []  # emptied when it ends, which frees them at once
         self.news: deque[Completion | Exception] = deque()
         self.arrived = time.perf_counter()
+
+    def take(self) -> Completion:
+        """The oldest news. If that is a failure, it is raised."""
+        piece = self.news.popleft()
+        if isinstance(piece, Exception):
+            raise piece
+        return piece
 
 
 class Choice(Track):
@@ -43,7 +50,7 @@ class Choice(Track):
         most = context if params.max_tokens is None else len(prompt) + params.max_tokens
         self.limit = min(most, context)  # on the tokens, the prompt's included
         self._ends = {*params.stop_token_ids, *(() if params.ignore_eos else tokenizer.eos_ids)}
-        self._stream = TextStream(tokenizer, params.stops, fresh=chat)
+        self._stream = TextStream(tokenizer, stop_strings(params), fresh=chat)
         # What has not been reported yet.
         self._ids: list[int] = []
         self._text = ""

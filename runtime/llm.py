@@ -1,67 +1,16 @@
 """The engine as a Python object."""
 
-import gc
-import threading
 from collections.abc import Generator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, cast
 
-import torch
-
 from quantkit.errors import QuantkitError
 from quantkit.models.tokenizer import Message
-from quantkit.runtime.engine import Engine, Prompt
-from quantkit.runtime.jobs import Job
+from quantkit.runtime.driver import Driver
+from quantkit.runtime.engine import Prompt
 from quantkit.runtime.params import Completion, SamplingParams
 from quantkit.runtime.startup import Setup
-
-
-class Driver:
-    """Steps an engine in its callers' threads. Whichever of them steps, it does so for all."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine: Engine | None = engine
-        self._lock = threading.Lock()
-
-    @property
-    def engine(self) -> Engine:
-        if self._engine is None:
-            raise QuantkitError("This LLM is closed. Make a new one.")
-        return self._engine
-
-    def close(self) -> None:
-        with self._lock:
-            engine, self._engine = self._engine, None
-            if engine and engine.world:
-                engine.world.leave()
-            if engine and engine.worker.pool.is_cuda:
-                del engine
-                gc.collect()
-                torch.cuda.empty_cache()
-
-    def run(self, job: Job) -> Generator[Completion, None, None]:
-        """Closing the generator early cancels the job."""
-        left = len(job.choices)
-        self.engine.submit(job)
-        try:
-            while left:
-                # With a timeout, since the thread that is stepping may keep winning the lock.
-                if not job.news and self._lock.acquire(timeout=0.005):
-                    try:
-                        if not job.news:
-                            self.engine.step()
-                    finally:
-                        self._lock.release()
-                while job.news:
-                    piece = job.news.popleft()
-                    if isinstance(piece, Exception):
-                        raise piece
-                    left -= piece.finish_reason is not None
-                    yield piece
-        finally:
-            if left and self._engine:
-                self._engine.cancel(job)
 
 
 class LLM:

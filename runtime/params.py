@@ -1,7 +1,7 @@
 """What a request asks for, and what it gets back."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from pathlib import Path
@@ -10,10 +10,10 @@ from typing import Any, Literal
 from quantkit.errors import QuantkitError
 from quantkit.formats.files import read_json
 
-MAX_CHOICES = 128
-MAX_LOGPROBS = 20
-MAX_STOPS = 64
-MAX_STOP_LENGTH = 1024
+_MAX_CHOICES = 128
+_MAX_LOGPROBS = 20
+_MAX_STOPS = 64
+_MAX_STOP_LENGTH = 1024
 
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (Integral, 0, math.inf),
@@ -25,15 +25,15 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "presence_penalty": (Real, -2, 2),
     "frequency_penalty": (Real, -2, 2),
     "seed": (Integral, -(2**63), 2**64 - 1),
-    "n": (Integral, 1, MAX_CHOICES),
-    "logprobs": (Integral, 0, MAX_LOGPROBS),
-    "prompt_logprobs": (Integral, 0, MAX_LOGPROBS),
+    "n": (Integral, 1, _MAX_CHOICES),
+    "logprobs": (Integral, 0, _MAX_LOGPROBS),
+    "prompt_logprobs": (Integral, 0, _MAX_LOGPROBS),
     "priority": (Integral, -(2**63), 2**63 - 1),
 }
 # The settings that a model's generation config may give, by its names for them.
-_FROM_CONFIG = {name: name for name in ("temperature", "top_k", "top_p", "min_p")} | {
-    "repetition_penalty": "repetition_penalty",
+_FROM_CONFIG = {
     "max_tokens": "max_new_tokens",
+    **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")},
 }
 
 
@@ -75,19 +75,25 @@ class SamplingParams:
             value = getattr(self, name)
             if value is not None or getattr(SamplingParams, name) is not None:
                 check_number(name, value, *limits)
+        if not isinstance(self.logit_bias, Mapping):
+            raise QuantkitError("logit_bias must be a dict from token ids to numbers.")
+        if not isinstance(self.stop_token_ids, Iterable):
+            raise QuantkitError("stop_token_ids must be a list of token ids.")
         for bias in self.logit_bias.values():
             check_number("A logit_bias", bias, Real, -100, 100)
-        if len(self.stops) > MAX_STOPS or not all(
-            isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in self.stops
+        stops = stop_strings(self)
+        if len(stops) > _MAX_STOPS or not all(
+            isinstance(stop, str) and len(stop) <= _MAX_STOP_LENGTH for stop in stops
         ):
             raise QuantkitError(
-                f"stop must be up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters."
+                f"stop must be up to {_MAX_STOPS} strings of up to {_MAX_STOP_LENGTH} characters."
             )
 
-    @property
-    def stops(self) -> tuple[str, ...]:
-        listed = [self.stop] if isinstance(self.stop, str) else self.stop or ()
-        return tuple(stop for stop in listed if stop != "")
+
+def stop_strings(params: SamplingParams) -> tuple[str, ...]:
+    stop = params.stop or ()
+    listed = stop if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+    return tuple(each for each in listed if each != "")
 
 
 def read_defaults(folder: Path) -> SamplingParams:
@@ -110,7 +116,7 @@ def with_defaults(params: SamplingParams, defaults: SamplingParams) -> SamplingP
     return replace(params, **{name: getattr(defaults, name) for name in unset})
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class TokenLogprob:
     """Under the model's own distribution: before bias, penalties, temperature and filters."""
 

@@ -55,7 +55,7 @@ def score(row: Row, token: int, alternatives: int) -> TokenLogprob:
         ids = likeliest(row, min(alternatives, len(row)))
         ids = ids[np.argsort(-row[ids], kind="stable")[:alternatives]]
         top = {i: logit - total for i, logit in zip(ids.tolist(), row[ids].tolist(), strict=True)}
-    return TokenLogprob(token, float(row[token]) - total, top)
+    return TokenLogprob(token_id=token, logprob=float(row[token]) - total, top=top)
 
 
 def _within(shortlist: Ids | None, amounts: Amounts) -> Amounts:

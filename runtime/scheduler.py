@@ -10,7 +10,7 @@ computed, so they never reach the prefix cache, and the next step writes over th
 
 import math
 from bisect import insort
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
@@ -19,7 +19,7 @@ from quantkit.models.ops import BLOCK_TOKENS, Chunk, blocks_for
 from quantkit.runtime.blocks import BlockPool, chain_key
 
 PATIENCE = 256  # steps that the oldest sequence may be passed over before it outranks all others
-_RANK = attrgetter("rank")
+_RANK, _COMPUTED = attrgetter("rank"), attrgetter("computed")
 
 
 class Track:
@@ -61,7 +61,7 @@ class StepPlan(Generic[T]):
     tracks: list[T] = field(default_factory=list)  # one for each chunk
 
     def add(self, track: T, start: int, stop: int) -> None:
-        outputs = max(0, stop - max(start, track.wanted))
+        outputs = stop - start if track.wanted <= start else max(0, stop - track.wanted)
         self.chunks.append(Chunk(track.tokens[start:stop], start, track.blocks, outputs))
         self.tracks.append(track)
 
@@ -114,26 +114,8 @@ class Scheduler(Generic[T]):
     def plan(self) -> StepPlan[T]:
         """Never empty while there are sequences."""
         plan: StepPlan[T] = StepPlan()
-        running, waiting = self.running, self.waiting
-        spare = self.budget - len(running)  # each running sequence is sure of one token
-        admitting, empty, i = True, 0, 0
-        while True:
-            if admitting and waiting and (i == len(running) or waiting[0].rank < running[i].rank):
-                # Nobody overtakes one that does not fit, or a long prompt could wait for ever.
-                admitting = spare > 0 and self._admit(waiting[0], i, plan)
-                spare -= admitting
-            if i == len(running):
-                break
-            track = running[i]
-            start = track.computed
-            stop = min(len(track.tokens), start + 1 + spare)
-            if stop > len(track.blocks) * BLOCK_TOKENS and not self._grow(track, stop, plan):
-                break
-            plan.add(track, start, stop)
-            spare -= stop - start - 1
-            empty += -stop % BLOCK_TOKENS
-            i += 1
-        self._count_step(empty)
+        spare = self.budget - len(self.running)  # each running sequence is sure of one token
+        self._count_step(self._fill(plan, spare, _COMPUTED))
         return plan
 
     def reserve(self, track: T, stop: int) -> bool:
@@ -165,6 +147,30 @@ class Scheduler(Generic[T]):
                 i = track.published
                 track.blocks[i] = self.pool.publish(track.blocks[i], track.key(i))
                 track.published += 1
+
+    def _fill(self, plan: StepPlan[T], spare: int, start_of: Callable[[T], int | None]) -> int:
+        """Give each sequence a chunk from its start, or none, admitting others in their turn.
+
+        Returns the slots that the chunks leave empty in their last blocks.
+        """
+        running, waiting = self.running, self.waiting
+        admitting, empty, i = True, 0, 0
+        while True:
+            if admitting and waiting and (i == len(running) or waiting[0].rank < running[i].rank):
+                # Nobody overtakes one that does not fit, or a long prompt could wait for ever.
+                admitting = spare > 0 and self._admit(waiting[0], i, plan)
+                spare -= admitting
+            if i == len(running):
+                return empty
+            track, i = running[i], i + 1
+            if (start := start_of(track)) is None:
+                continue
+            stop = min(len(track.tokens), start + 1 + spare)
+            if stop > len(track.blocks) * BLOCK_TOKENS and not self._grow(track, stop, plan):
+                return empty
+            plan.add(track, start, stop)
+            spare -= stop - start - 1
+            empty += -stop % BLOCK_TOKENS
 
     def _count_step(self, empty_slots: int) -> None:
         self.counts.steps += 1

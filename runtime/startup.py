@@ -17,6 +17,7 @@ from quantkit.models.adapter import open_model
 from quantkit.models.model import Model
 from quantkit.models.ops import BLOCK_TOKENS, blocks_for
 from quantkit.models.tokenizer import Tokenizer
+from quantkit.phrases import format_bytes
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.memory import free_on, parse_size
 from quantkit.runtime.params import SamplingParams, check_number, read_defaults
@@ -26,14 +27,14 @@ from quantkit.runtime.speculation.proposer import Learned
 from quantkit.runtime.speculation.speculator import Speculator
 from quantkit.runtime.worker import Worker
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
-DEFAULT_REQUESTS = 64
-MOST_REQUESTS = MAX_STEP_TOKENS // 2  # so that prompts keep half of a step
+_DEFAULT_REQUESTS = 64
+_MOST_REQUESTS = MAX_STEP_TOKENS // 2  # so that prompts keep half of a step
 # A pool that the user did not size grows by at most this for the sake of cached prefixes.
-IDLE_BYTES = 96_000_000
-SWAP_BYTES = 2_000_000_000  # the swap pool is half the KV pool, and at most this
-GPU_SHARE = 0.9  # of a GPU's free memory, what a pool that the user did not size takes
+_IDLE_BYTES = 96_000_000
+_SWAP_BYTES = 2_000_000_000  # the swap pool is half the KV pool, and at most this
+_GPU_SHARE = 0.9  # of a GPU's free memory, what a pool that the user did not size takes
 
 
 def _audition(engine: Engine) -> None:
@@ -50,7 +51,7 @@ def _audition(engine: Engine) -> None:
     counts = engine.scheduler.counts
     engine.forget()
     if counts.drafted_tokens >= FIRST_TRIAL_STEPS and not counts.accepted_tokens:
-        logger.warning(
+        _log.warning(
             "The proposer guessed no token of a short sample, so it may be of no use to this "
             "model. It will be tried now and then, and used if it pays."
         )
@@ -78,7 +79,7 @@ class Setup:
         for option, low, high in (
             ("threads", 1, math.inf),
             ("max_model_len", 2, math.inf),
-            ("max_requests", 1, MOST_REQUESTS),
+            ("max_requests", 1, _MOST_REQUESTS),
         ):
             if getattr(self, option) is not None:
                 check_number(option, getattr(self, option), Integral, low, high)
@@ -114,8 +115,9 @@ class Setup:
 
     def start(self) -> Engine:
         self.follow()
-        named, tokenizer, _ = self.speculate, self.tokenizer, self.defaults
-        loader = None if named is None else find_proposer(named, self.model, tokenizer)
+        _ = self.tokenizer, self.defaults  # their mistakes show before any weights load
+        named = self.speculate
+        loader = None if named is None else find_proposer(named, self.model, self.tokenizer)
         if self._on_ranks:
             from quantkit.runtime.parallel.start import lead
 
@@ -134,8 +136,8 @@ class Setup:
         make_engine: Callable[..., Engine],
     ) -> Engine:
         """Add the proposer and the KV pool to a loaded model. `free` gives the bytes left."""
-        spec, max_requests = self.model.spec, self.max_requests or DEFAULT_REQUESTS
-        kv_cache = "auto" if self.kv_cache == "fp8" else self.kv_cache  # a draft may have no scales
+        spec, max_requests = self.model.spec, self.max_requests or _DEFAULT_REQUESTS
+        kv_cache = "auto" if self.kv_cache == "fp8" else self.kv_cache  # FP8 if a draft has scales
         beside = partial(
             open_backend, device=str(backend.device), threads=threads, kv_cache=kv_cache
         )
@@ -143,12 +145,12 @@ class Setup:
         learned = proposer if isinstance(proposer, Learned) else None
         block_bytes = backend.block_bytes + (learned.block_bytes if learned else 0)
         on_cpu = backend.device.type == "cpu"
-        idle_blocks = IDLE_BYTES // block_bytes if self.kv_memory is None and on_cpu else None
+        idle_blocks = _IDLE_BYTES // block_bytes if self.kv_memory is None and on_cpu else None
         usable = max_requests * blocks_for(spec.context) * block_bytes
         blocks = self._pool_blocks(backend.device, block_bytes, usable, free())
-        pool = f"{blocks * block_bytes / 1e6:,.0f} MB"
+        pool = format_bytes(blocks * block_bytes)
         try:
-            worker = make_worker(blocks, min(blocks // 2, SWAP_BYTES // block_bytes))
+            worker = make_worker(blocks, min(blocks // 2, _SWAP_BYTES // block_bytes))
             if learned:
                 learned.allocate(worker)
         except RuntimeError as error:  # how torch reports a failed allocation
@@ -160,19 +162,19 @@ class Setup:
         context = min(spec.context, blocks * BLOCK_TOKENS)
         if context < (self.max_model_len or 0):
             bound = "model" if context == spec.context else "KV pool"
-            logger.warning("The %s holds only %d tokens, so that is the context.", bound, context)
-        logger.info(
+            _log.warning("The %s holds only %d tokens, so that is the context.", bound, context)
+        _log.info(
             "Kernels: %s. KV cache: %s, %s for %s tokens. Context: %s tokens.",
             *(backend.name, backend.kv_type, pool, f"{blocks * BLOCK_TOKENS:,}", f"{context:,}"),
         )
         if (rope := spec.attentions[0].rope) and rope.short_context:
-            logger.info(
+            _log.info(
                 "LongRoPE uses its long factors for every request. For the short ones, which suit "
                 "shorter texts better, give --max-model-len %d.",
                 rope.short_context,
             )
         if proposer:
-            logger.info("Speculating with %s.", proposer.name)
+            _log.info("Speculating with %s.", proposer.name)
         engine = make_engine(
             worker,
             self.tokenizer,
@@ -191,12 +193,12 @@ class Setup:
         """`usable` is the most bytes that running requests could ever hold."""
         on_cpu = device.type == "cpu"
         if self.kv_memory is None:
-            size = min(free // 2, usable + IDLE_BYTES) if on_cpu else int(free * GPU_SHARE)
+            size = min(free // 2, usable + _IDLE_BYTES) if on_cpu else int(free * _GPU_SHARE)
         elif (size := parse_size(self.kv_memory)) > free:
-            excess = f"--kv-memory is more than the {free / 1e6:.0f} MB that are free"
+            excess = f"--kv-memory is more than the {format_bytes(free)} that are free"
             if not on_cpu:
                 raise QuantkitError(f"{excess} on {device}. Give less, or leave it out.")
-            logger.warning("%s. If the pool fills, the system may kill this process.", excess)
+            _log.warning("%s. If the pool fills, the system may kill this process.", excess)
         if size < block_bytes:
             raise QuantkitError(
                 f"A KV pool of {size:,} bytes is too small: one block of {BLOCK_TOKENS} tokens "

@@ -1,6 +1,7 @@
 """Carries out the scheduler's plans on a back end."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,11 @@ StepResult = list[list[Pick] | None]
 _ANY = Ask(SamplingParams(), None, None)  # for a row whose pick is not used
 
 
+def indexable(tensor: Tensor) -> Any:
+    """On the CPU, rows are copied by NumPy: torch would wake a team of threads of its own."""
+    return tensor if tensor.is_cuda else tensor.numpy()
+
+
 def _spare(pool: Tensor, slots: int) -> Tensor:
     return torch.empty(slots, *pool.shape[1:], dtype=pool.dtype, pin_memory=pool.is_cuda)
 
@@ -26,7 +32,7 @@ def _copy(to: Tensor, source: Tensor) -> None:
     if to.is_cuda or source.is_cuda:
         to.copy_(source, non_blocking=True)  # the stream keeps it in order with the kernels
     else:
-        to.numpy()[:] = source.numpy()  # torch's copy would wake its threads
+        to.numpy()[:] = source.numpy()  # as in `indexable`
 
 
 def _on_host(logits: Tensor, asks: Sequence[Ask]) -> Callable[[int], Pick | None]:

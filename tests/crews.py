@@ -3,10 +3,13 @@
 import multiprocessing
 import os
 import runpy
+import sys
 import tempfile
 from multiprocessing.connection import wait
 from pathlib import Path
+from types import SimpleNamespace
 
+import pytest
 import torch
 from torch.distributed import distributed_c10d
 
@@ -16,7 +19,7 @@ _CONTEXT.set_forkserver_preload(
         "pytest",
         "quantkit.pipeline.run",
         "quantkit.recovery.finetune",
-        "quantkit.runtime.parallel.world",
+        "quantkit.runtime.parallel.start",
         "torch.distributed.pipelining",
         "transformers.modeling_utils",
         "transformers.models.auto.modeling_auto",
@@ -74,6 +77,27 @@ def on_ranks(folders, function, *args, **options):
         ]
     assert not hung, results
     return results
+
+
+def _run_module(words, environment):
+    os.environ.clear()
+    os.environ.update(environment)
+    del os.environ["QUANTKIT_RANKS_PARENT"]  # its parent is the process that forked it
+    distributed_c10d._object_to_tensor = _no_pickles
+    if environment.get("QUANTKIT_KERNELS") == "triton":
+        import interpreter
+
+        interpreter.hasten(pytest.MonkeyPatch())
+    sys.argv[:] = words[words.index("-m") + 1 :]
+    runpy.run_module(sys.argv[0], run_name="__main__")
+
+
+def fork_python(program, words, environment, *streams, **options):
+    """Stands in for torchrun's SubprocessHandler, with which rank 0 starts the others."""
+    process = _CONTEXT.Process(target=_run_module, args=(words, {**os.environ, **environment}))
+    process.start()
+    as_popen = SimpleNamespace(poll=lambda: process.exitcode, wait=process.join, kill=process.kill)
+    return SimpleNamespace(proc=as_popen)
 
 
 def hosts(folder, count):

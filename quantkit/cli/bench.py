@@ -21,7 +21,8 @@ def _show(report: "Report") -> None:
     drafts = f"{report.acceptance_rate:.1%} of {report.drafted_tokens:,} accepted"
     terminal.print_facts(
         {
-            "Requests": f"{report.requests}, {report.concurrency} at a time, in {report.seconds:.1f} s",
+            "Requests": f"{report.requests}, {report.concurrency} at a time, "
+            f"in {report.seconds:.1f} s",
             "Throughput": f"{report.output_tokens_per_second:,.1f} output tokens a second, "
             f"{report.total_tokens_per_second:,.1f} with the prompts",
             "KV cache": f"{report.kv_utilization:.1%} of allocated slots held a token; "

@@ -31,8 +31,8 @@ def command(
 ) -> None:
     """Continue PROMPT with MODEL, or answer it with --chat."""
     from quantkit.cli.answers import answer, choose_params
-    from quantkit.runtime.engine import check_length
     from quantkit.runtime.driver import Driver
+    from quantkit.runtime.engine import check_length
     from quantkit.runtime.startup import Setup
 
     setup = Setup(model, **given)

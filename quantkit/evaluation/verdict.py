@@ -60,8 +60,7 @@ def last_states(model: Model, rows: Rows, progress: Progress, stage: str) -> Ite
 
 def check_kernels(device: str) -> None:
     """Refuse at the start of long work what would stop its verdict at the end."""
-    if serving_device(device).type == "cpu":
-        choose_build()
+    choose_build(serving_device(device))
 
 
 def _verdict(scores: Scores) -> Verdict:

@@ -15,7 +15,7 @@ from quantkit.models.model import Model
 from quantkit.models.ops import Batch, Chunk, Ops, pack
 from quantkit.models.spec import Attention, ModelSpec, Projection, Sublayer
 from quantkit.runtime.parallel.crew import ALONE, Crew
-from quantkit.runtime.parallel.stages import divide_stages
+from quantkit.runtime.parallel.layout import divide_stages
 
 _BLOCK_WEIGHTS = 1 << 21  # in float32 at a time, on a CPU
 _HELD_BYTES = 2_000_000  # a smaller tensor takes longer to map than to multiply

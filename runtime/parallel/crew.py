@@ -218,7 +218,7 @@ def open_crew(
             "This process already has a default process group, and quantkit makes its own. "
             "Call torch.distributed.destroy_process_group() first."
         )
-    place = Place.given() or Place(0, size, 0, size)
+    place = Place.among(size)
     chosen, logger = place.device(chosen), logging.getLogger("quantkit")
     threads, level = place.threads(threads or default_threads()), logger.level
     if chosen.type == "cuda":

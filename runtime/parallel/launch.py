@@ -35,6 +35,11 @@ class Place:
         parent = int(os.environ[_PARENT]) if _PARENT in os.environ else None
         return Place(rank, size, local_rank, local_size, os.environ.get(_STORE), parent)
 
+    @staticmethod
+    def among(size: int) -> "Place":
+        """The given one, or else that of a rank 0 which will start the others on this host."""
+        return Place.given() or Place(0, size, 0, size)
+
     def threads(self, on_host: int) -> int:
         return max(1, on_host // self.local_size)
 

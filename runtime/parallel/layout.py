@@ -12,7 +12,6 @@ from itertools import pairwise
 from quantkit.errors import QuantkitError
 from quantkit.formats.weight import Scheme
 from quantkit.models.spec import Attention, ModelSpec, Projection, Site, Sublayer
-from quantkit.runtime.parallel.stages import divide_stages
 
 SchemeOf = Callable[[Projection], Scheme | None]
 _LEAST_GROUP = 32  # that the kernels take
@@ -89,6 +88,26 @@ def divide(count: int, parts: int, units: Iterable[int] = ()) -> list[range]:
     largest = [max(b - a for a, b in pairwise(edges)) for edges in options]
     chosen = next(e for e, n in zip(options, largest, strict=True) if n <= _SLACK * min(largest))
     return [range(*pair) for pair in pairwise(chosen)]
+
+
+def divide_stages(spec: ModelSpec, stages: int) -> list[range]:
+    """Each stage's part of `spec.sublayers`: whole layers, and at least one.
+
+    The last stage also runs the head, so it gets fewer. The busiest does as little as it can.
+    """
+    sublayers = spec.sublayers
+    starts = [i for i, sublayer in enumerate(sublayers) if isinstance(sublayer.mix, Attention)]
+    if stages > len(starts):
+        raise QuantkitError(
+            f"--pp is {stages}, and the model has {len(starts)} layers. Give at most that."
+        )
+    layer = spec.site_parameters / len(starts)
+    head = spec.width * spec.vocabulary / layer  # its multiplies, in layers
+    counts = [1] * stages
+    for _ in range(len(starts) - stages):
+        counts[min(range(stages), key=lambda i: counts[i] + head * (i == stages - 1))] += 1
+    edges = [starts[sum(counts[:i])] for i in range(stages)]
+    return [range(*pair) for pair in pairwise([*edges, len(sublayers)])]
 
 
 def divide_tokens(vocabulary: int, tp: int) -> list[range]:

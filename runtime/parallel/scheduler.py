@@ -35,6 +35,7 @@ class PipelineScheduler(Scheduler[T]):
         self._stages, self._prompt_tokens = stages, prompt_tokens
         self._scheduled: dict[T, int] = {}  # where the last chunk in flight stops
         self._in_flight = 0
+        self._decodes = 0  # in the step that is being planned
         self._draining = False
 
     def remove(self, track: T) -> None:
@@ -46,12 +47,15 @@ class PipelineScheduler(Scheduler[T]):
         """Empty if the pipeline is full, or all that could run must wait for a step in it."""
         plan: StepPlan[T] = StepPlan()
         if self._in_flight < self._stages and not (self._draining and self._in_flight):
-            self._draining = True
+            spare = min(self.budget - len(self.running), self._prompt_tokens)
+            self._draining, self._decodes = True, 0
             with suppress(_MustDrainError):
-                self._fill(plan)
+                self._fill(plan, spare, self._next_start)
                 self._draining = False
         if plan.chunks:
             self._in_flight += 1
+            for track, chunk in zip(plan.tracks, plan.chunks, strict=True):
+                self._scheduled[track] = chunk.start + len(chunk.tokens)
             ends = (self._scheduled.get(track, track.computed) for track in self.running)
             self._count_step(sum(-end % BLOCK_TOKENS for end in ends))
         return plan
@@ -63,28 +67,14 @@ class PipelineScheduler(Scheduler[T]):
                 del self._scheduled[track]
         super().update(plan, new_tokens)
 
-    def _fill(self, plan: StepPlan[T]) -> None:
-        running, waiting = self.running, self.waiting
-        spare = min(self.budget - len(running), self._prompt_tokens)
-        admitting, decodes, i = True, 0, 0
-        while True:
-            if admitting and waiting and (i == len(running) or waiting[0].rank < running[i].rank):
-                admitting = spare > 0 and self._admit(waiting[0], i, plan)
-                spare -= admitting
-            if i == len(running):
-                return
-            track, i = running[i], i + 1
-            start = self._scheduled.get(track, track.computed)
-            gap = len(track.tokens) - start
-            if not gap or (gap == 1 and decodes * self._stages >= len(running)):
-                continue
-            stop = start + min(gap, 1 + spare)
-            if stop > len(track.blocks) * BLOCK_TOKENS and not self._grow(track, stop, plan):
-                return
-            plan.add(track, start, stop)
-            self._scheduled[track] = stop
-            spare -= stop - start - 1
-            decodes += gap == 1
+    def _next_start(self, track: T) -> int | None:
+        """None if all its tokens are in flight, or if this step has its share of decoding."""
+        start = self._scheduled.get(track, track.computed)
+        gap = len(track.tokens) - start
+        if not gap or (gap == 1 and self._decodes * self._stages >= len(self.running)):
+            return None
+        self._decodes += gap == 1
+        return start
 
     def _admit(self, track: T, place: int, plan: StepPlan[T]) -> bool:
         if not (track.slots and self._in_flight):

@@ -4,14 +4,13 @@ The ranks of a stage begin by summing their inputs. So each needs only some of t
 for the rest: those of its own tokens from the embedding, or its part of the stage before.
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from quantkit.kernels.select import open_backend
+from quantkit.kernels.select import forced_build, open_backend
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
 from quantkit.runtime.memory import free_on
@@ -20,7 +19,7 @@ from quantkit.runtime.parallel.messages import Line
 from quantkit.runtime.parallel.peers import LibraryPeers, OrderedPeers, own_rows
 from quantkit.runtime.parallel.share import ShareModel
 from quantkit.runtime.parallel.world import World
-from quantkit.runtime.speculation.proposer import indexable
+from quantkit.runtime.worker import indexable
 
 
 def _copy_of(x: Tensor, rows: Sequence[int]) -> Tensor:
@@ -44,7 +43,7 @@ class Stage:
         peers, self._beside = None, []
         if layout.tp > 1:
             group = world.group(f"stage/{slices.stage}", layout.ranks(slices.stage), device)
-            as_on_a_gpu = device.type != "cpu" or os.environ.get("QUANTKIT_KERNELS") == "triton"
+            as_on_a_gpu = device.type != "cpu" or forced_build() == "triton"
             peers = (LibraryPeers if as_on_a_gpu else OrderedPeers)(group, layout.sp)
             others = [0] if self._part else range(1, layout.tp)
             self._beside = [Line(group, part, 1) for part in others]

@@ -5,7 +5,7 @@ import logging
 import os
 import zlib
 from dataclasses import asdict
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -13,6 +13,7 @@ from quantkit import __version__
 from quantkit.errors import QuantkitError
 from quantkit.kernels.cpu.threads import default_threads
 from quantkit.kernels.select import choose_build, choose_kv_type, serving_device
+from quantkit.models.model import Model
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.parallel.engine import LeaderEngine, PipelineEngine
 from quantkit.runtime.parallel.follower import obey, outlast_signals
@@ -28,32 +29,41 @@ from quantkit.runtime.startup import Setup
 _log = logging.getLogger(__name__)
 
 
+def _plain(option: Any) -> str | int:
+    """JSON knows no paths, and none of NumPy's integers."""
+    return str(os.fspath(option)) if isinstance(option, os.PathLike) else int(option)
+
+
+def _sample(model: Model) -> list[object]:
+    """A few rows of its weights and of its adapter, which tell copies from other models."""
+    matrices = [name for name, shape in model.shapes() if len(shape) == 2]
+    rows = [model.tensor(name)[0].float() for name in matrices[-4:]]
+    rows += [model.linear(s.adapter[1]).dense[[0, -1]] for s in model.spec.sites if s.adapter]
+    return [row.tolist() for row in rows]
+
+
 class _Rank:
     """It finds the user's mistakes before any other rank is started or waited for."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup, model = setup, setup.model
         self.layout = layout = Layout(int(setup.tp), int(setup.pp), bool(setup.sp))
-        place = Place.given() or Place(0, layout.size, 0, layout.size)
-        for rank in range(layout.size):
+        place = Place.among(layout.size)
+        for rank in range(layout.size):  # any rank's bad cut is refused by all
             Slices(model.spec, layout, rank, model.scheme)
         self.first_device = serving_device(setup.device)
         self.device = place.device(self.first_device)
         self.threads = place.threads(setup.threads or default_threads())
         self.kv_cache = choose_kv_type(model, setup.kv_cache)
-        matrices = [name for name, shape in model.shapes() if len(shape) == 2]
-        sample = [model.tensor(name)[0].float().tolist() for name in matrices[-4:]]
-        ups = (model.linear(site.adapter[1]) for site in model.spec.sites if site.adapter)
-        sample += [up.weight[[0, -1]].tolist() for up in ups if isinstance(up.weight, torch.Tensor)]
-        build = choose_build() if self.device.type == "cpu" else "triton"
-        self._terms = {
+        build = choose_build(self.device)
+        self._terms = {  # on which all ranks must agree
             "their kernels": build if build in ("reference", "triton") else "C++",  # rows' padding
             "quantkit's version": __version__,
             "--tp, --pp or --sp": layout,
             "--device": self.device.type,
             "--kv-cache": self.kv_cache,
             "--max-model-len": model.spec.context,
-            "the model or its adapter": (model.spec, model.files.size, sample),
+            "the model or its adapter": (model.spec, model.files.size, _sample(model)),
         }
 
     def connect(self, world: World) -> tuple[Stage, list[Line]]:
@@ -73,10 +83,8 @@ class _Rank:
                         f"Ranks {peer} and {world.rank} differ in {name}. Run the same command on "
                         "every host, on copies of the same files."
                     )
-        setup = self.setup
-        return Stage(
-            world, self.layout, setup.model, self.device, self.threads, self.kv_cache
-        ), lines
+        model = self.setup.model
+        return Stage(world, self.layout, model, self.device, self.threads, self.kv_cache), lines
 
     def arguments(self) -> list[str]:
         """For Python, to make a local rank of the same options."""
@@ -87,10 +95,7 @@ class _Rank:
             "speculate": None,
             "kv_memory": None,
         }
-        plain = json.dumps(
-            options, default=lambda x: os.fspath(x) if hasattr(x, "parts") else int(x)
-        )
-        return ["-m", "quantkit.runtime.parallel", plain]
+        return ["-m", "quantkit.runtime.parallel", json.dumps(options, default=_plain)]
 
 
 def _checked(setup: Setup) -> _Rank:

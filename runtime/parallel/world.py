@@ -25,6 +25,7 @@ from typing import Any, NoReturn, Self
 import torch
 
 from quantkit.errors import QuantkitError
+from quantkit.phrases import first_line
 from quantkit.runtime.parallel.launch import LocalRanks, Place
 from quantkit.runtime.parallel.lifeline import FOREVER, Lifeline
 
@@ -49,7 +50,7 @@ def _one_host(place: Place) -> bool:
 
 
 class World:
-    """With a `place` from `Place.given`, it joins. Else it starts `size` ranks, as the first.
+    """It joins the ranks of a launcher, if there is one. Else it starts `size`, as the first.
 
     The others then run `python ARGUMENTS`, which must come to join it.
     """
@@ -81,10 +82,10 @@ class World:
                 self.failure = "Rank 0 is gone."
                 self.exit(1)
             if isinstance(error, RuntimeError):
-                reason = str(error).partition("\n")[0]
                 raise RankError(
-                    f"The ranks could not connect ({reason}). See the logs of the others. Between "
-                    "hosts, set GLOO_SOCKET_IFNAME to the network interface that joins them."
+                    f"The ranks could not connect ({first_line(error)}). See the logs of the "
+                    "others. Between hosts, set GLOO_SOCKET_IFNAME to the network interface that "
+                    "joins them."
                 ) from None
             raise
         peers = [0] if self.rank else range(1, size)
@@ -101,7 +102,7 @@ class World:
             if device and device.type == "cuda":
                 group = distributed.ProcessGroupNCCL(*where, distributed.ProcessGroupNCCL.Options())
                 group.eager_connect_single_device(device)
-            else:
+            else:  # its receives keep this first timeout, and an idle rank waits in one
                 group = distributed.ProcessGroupGloo(*where, FOREVER)
         group._set_default_timeout(FOREVER)  # the lifeline tells a dead rank from a slow one
         self._groups.append(group)

@@ -63,10 +63,7 @@ class Gateway:
                 alarm.clear()
                 pieces = []
                 while job.news:
-                    piece = job.news.popleft()
-                    if isinstance(piece, Exception):
-                        raise piece
-                    pieces.append(piece)
+                    pieces.append(piece := job.take())
                     if piece.finish_reason:
                         left -= 1
                         self._unfinished -= 1

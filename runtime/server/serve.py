@@ -20,7 +20,7 @@ from quantkit.runtime.server.app import make_app
 from quantkit.runtime.server.replies import Gateway
 from quantkit.runtime.startup import Setup
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 _BACKLOG = 2048
 _LINGER_SECONDS = 10  # at shutdown, how long a stalled client may hold up an idle engine
 _PACE_SECONDS = 0.03
@@ -105,7 +105,7 @@ class Server(uvicorn.Server):
                 self._loop.call_soon_threadsafe(notify, jobs)
             if engine.failure and not reported:
                 reported = True
-                logger.error("%s", engine.failure, exc_info=engine.failure.__cause__)
+                _log.error("%s", engine.failure, exc_info=engine.failure.__cause__)
                 if engine.world:  # all ranks must start again, which a supervisor does on an exit
                     loop = self._loop
                     loop.call_soon_threadsafe(loop.call_later, _LOSS_SECONDS, self._stopping.set)
@@ -121,7 +121,7 @@ class Server(uvicorn.Server):
         """uvicorn's own wakes ten times a second, and an idle server should sleep."""
         await self._stopping.wait()
         if not self._engine.failure:
-            logger.info("Finishing the requests in progress. A second signal stops at once.")
+            _log.info("Finishing the requests in progress. A second signal stops at once.")
             if self._engine.world:
                 self._engine.world.announce_draining()
         self._linger = asyncio.create_task(self._drop_stalled_clients())
@@ -154,7 +154,7 @@ def serve(
     with bind(host, port) as listener:
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
-            logger.warning("Anyone who can reach %s can use this model. Set --api-key.", address)
+            _log.warning("Anyone who can reach %s can use this model. Set --api-key.", address)
         server = Server(setup.start(), listener, name, api_key, max_queue)
         signals = (signal.SIGTERM, signal.SIGINT)
 
@@ -166,7 +166,7 @@ def serve(
         for number in signals:
             signal.signal(number, finish)
         shown = f"[{address}]" if ":" in address else address
-        logger.info("Serving %s at http://%s:%d/v1", name, shown, port)
+        _log.info("Serving %s at http://%s:%d/v1", name, shown, port)
         gc.freeze()  # or a full collection would walk all of torch in the middle of a step
         if not server.run_engine():
             raise SystemExit(1)

@@ -16,9 +16,9 @@ from quantkit.models.spec import ModelSpec
 from quantkit.runtime.filters import Ids
 from quantkit.runtime.jobs import Choice
 from quantkit.runtime.scheduler import StepPlan
-from quantkit.runtime.speculation.proposer import Learned, indexable
+from quantkit.runtime.speculation.proposer import Learned
 from quantkit.runtime.speculation.verifier import Guess
-from quantkit.runtime.worker import StepResult, Worker
+from quantkit.runtime.worker import StepResult, Worker, indexable
 
 
 class Draft(Learned):

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -74,8 +73,3 @@ class Learned(Proposer):
             return guesses + self._read(backend, hidden[rest], choices[rest])
         rows = backend.logits(hidden).cpu().numpy() if choices else ()
         return [c.sampler.guess(row, self.shortlist) for c, row in zip(choices, rows, strict=True)]
-
-
-def indexable(tensor: Tensor) -> Any:
-    """On the CPU, rows are copied by NumPy: torch would wake a team of threads of its own."""
-    return tensor if tensor.is_cuda else tensor.numpy()

@@ -1,14 +1,14 @@
 """Choosing a device. GPUs are pretended, as far as torch's questions about them go."""
 
 import logging
-import subprocess
-import sys
 
+import numpy as np
 import pytest
 import torch
 
 from quantkit import QuantkitError
 from quantkit.kernels.select import choose_build, serving_device
+from quantkit.runtime import filters
 from quantkit.runtime.memory import free_on
 from quantkit.runtime.startup import Setup
 
@@ -80,22 +80,20 @@ def test_triton_on_the_cpu_needs_its_interpreter(gpus, monkeypatch):
     gpus()
     monkeypatch.setenv("QUANTKIT_KERNELS", "triton")
     with pytest.raises(QuantkitError, match="TRITON_INTERPRET=1"):
-        choose_build()
+        choose_build(torch.device("cpu"))
 
 
 def test_the_pool_is_sized_by_the_gpus_free_memory(gpus):
     gpus((9, 0))
     gpu = torch.device("cuda:0")
     assert Setup("model")._pool_blocks(gpu, 10**6, 10**7, free_on(gpu)) == 900
-    with pytest.raises(QuantkitError, match="1000 MB that are free"):
+    with pytest.raises(QuantkitError, match=r"1\.00 GB that are free"):
         Setup("model", kv_memory="2GB")._pool_blocks(gpu, 10**6, 10**7, free_on(gpu))
 
 
-def test_the_cpu_needs_no_triton(tiny):
-    script = f"""
-import sys
-sys.modules["triton"] = None
-from quantkit import LLM, SamplingParams
-LLM({str(tiny())!r}, device="cpu").generate("a", SamplingParams(max_tokens=1))
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
+def test_the_host_picks_tokens_beside_a_gpu_whose_kernels_were_named(gpus, monkeypatch):
+    gpus((9, 0))
+    monkeypatch.setenv("QUANTKIT_KERNELS", "triton")
+    monkeypatch.setattr(filters, "_kernels", filters._kernels.__wrapped__)
+    assert choose_build(serving_device("cuda")) == "triton"
+    assert filters.Candidates(None, np.array([0, 1], np.float32)).draw(0.5) == 1

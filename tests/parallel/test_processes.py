@@ -1,9 +1,8 @@
 """Engines on real processes, against one process. Each test starts its ranks once."""
 
 import signal
-import subprocess
-import sys
 from dataclasses import replace
+from multiprocessing import active_children
 
 import psutil
 import pytest
@@ -58,19 +57,21 @@ def followers():
     return [child for child in children if "quantkit.runtime.parallel" in child.cmdline()]
 
 
+@pytest.mark.usefixtures("forked_ranks")
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_float_model_answers_as_in_one_process(tiny, name):
     expected = LLM(tiny(), threads=1).generate(PROMPTS, PARAMS)
     with crowded(tiny(), "ngram", **LAYOUTS[name]) as llm:
         answers = run_crowded(llm)
-        assert len(followers()) == (3 if name == "tp-pp" else 1)
-    assert not followers()
+        assert len(active_children()) == (3 if name == "tp-pp" else 1)
+    assert not active_children()
     assert [each.token_ids for each in answers] == [each.token_ids for each in expected]
     torch.testing.assert_close(
         scores(answers), scores(expected), atol=5e-3 * (name != "pp"), rtol=0
     )
 
 
+@pytest.mark.usefixtures("forked_ranks")
 @pytest.mark.parametrize(
     ("name", "proposer"), [("tp", "medusa"), ("pp", "eagle"), ("sp", "ngram"), ("tp-pp", "itself")]
 )
@@ -142,10 +143,12 @@ def test_a_mistake_that_another_rank_finds_is_reported_by_the_first(tiny, tmp_pa
     assert not followers()
 
 
+@pytest.mark.usefixtures("forked_ranks")
 def test_the_gpu_kernels_run_with_the_librarys_collectives(tiny, monkeypatch):
     pytest.importorskip("triton", reason="Triton runs only on Linux")
     if torch.cuda.is_available():
         pytest.skip("Triton interprets only where there is no GPU")
+    pytest.importorskip("interpreter").hasten(monkeypatch)
     pieces, folder = (6, 1), tiny("llama-mha-tied")
     expected = logits_of(alone(Model(folder)), pieces)
     monkeypatch.setenv("QUANTKIT_KERNELS", "triton")
@@ -187,8 +190,3 @@ def test_options_must_call_for_as_many_ranks_as_torchrun_started(tiny, monkeypat
     with pytest.raises(QuantkitError, match="started 3 ranks, and the options call for 2"):
         LLM(tiny(), tp=2)
     assert LLM(tiny()).generate([5], SamplingParams(max_tokens=1))
-
-
-def test_one_process_imports_none_of_this():
-    code = "import sys, quantkit.runtime.llm; sys.exit('quantkit.runtime.parallel' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -51,16 +51,8 @@ class Service:
         if node is not None:
             self._meeting = self._meeting if node else free_port()
             where = ["--master-addr", "127.0.0.1", "--master-port", self._meeting]
-            words = [
-                "-m",
-                "torch.distributed.run",
-                "--nnodes",
-                2,
-                "--node-rank",
-                node,
-                *where,
-                *words,
-            ]
+            nodes = ["--nnodes", 2, "--node-rank", node]
+            words = ["-m", "torch.distributed.run", *nodes, *where, *words]
         environment = os.environ | {"PYTHONPATH": str(self._folder), "TMPDIR": str(self._folder)}
         with (self._folder / "log").open("a") as log:
             command = [sys.executable, *map(str, words)]

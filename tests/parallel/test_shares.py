@@ -6,7 +6,7 @@ import pytest
 import torch
 from adapters import save_adapter
 from checkpoints import edit_json, kl, rewrite, with_kv_scales
-from ranks import TOKENS, alone, on_threads, logits_of
+from ranks import TOKENS, alone, logits_of, on_threads
 from tiny import FAMILIES, save_tiny, transformers_logits
 
 from quantkit import QuantkitError

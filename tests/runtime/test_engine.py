@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from checkpoints import edit_json, with_kv_scales
+from checkpoints import edit_json, with_kv_scales, without_verdict
 from drafting import engine_of, load
 from tiny import VOCABULARY, random_tokens, save_tiny, transformers_logits
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -37,7 +37,8 @@ def setting(request, tiny, tmp_path_factory):
     if request.param == "mistral-int8":
         return tiny("mistral"), {"kv_cache": "int8"}
     root = tmp_path_factory.mktemp("int4")
-    quantkit.quantize(tiny(), "rtn", out=root / "rtn")
+    with without_verdict():
+        quantkit.quantize(tiny(), "rtn", out=root / "rtn")
     return with_kv_scales(root / "rtn", root / "scaled", 0.02), {}
 
 
@@ -274,8 +275,9 @@ def test_free_memory_respects_the_limit_of_a_parent_cgroup(tmp_path):
     assert memory.free_memory(tmp_path, tmp_path / "membership") == 2400
 
 
-def test_the_engine_runs_without_the_servers_packages(tiny):
-    absent = ["datasets", "pydantic", "fastapi", "uvicorn", "prometheus_client"]
+def test_one_process_on_the_cpu_needs_no_server_triton_or_ranks(tiny):
+    absent = ["datasets", "pydantic", "fastapi", "uvicorn", "prometheus_client", "triton"]
+    absent += ["quantkit.runtime.parallel"]
     script = (
         f"import sys; sys.modules.update(dict.fromkeys({absent})); import quantkit;"
         f"quantkit.LLM({str(tiny())!r}).generate('Hi', quantkit.SamplingParams(max_tokens=2))"

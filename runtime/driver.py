@@ -1,0 +1,57 @@
+"""Running jobs with no server: the callers step the engine themselves."""
+
+import gc
+import threading
+from collections.abc import Generator
+
+import torch
+
+from quantkit.errors import QuantkitError
+from quantkit.runtime.engine import Engine
+from quantkit.runtime.jobs import Job
+from quantkit.runtime.params import Completion
+
+
+class Driver:
+    """Threads may share one. Whichever of them steps, it does so for all."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine: Engine | None = engine
+        self._lock = threading.Lock()
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise QuantkitError("This LLM is closed. Make a new one.")
+        return self._engine
+
+    def close(self) -> None:
+        with self._lock:
+            engine, self._engine = self._engine, None
+            if engine and engine.world:
+                engine.world.leave()
+            if engine and engine.worker.pool.is_cuda:
+                del engine
+                gc.collect()
+                torch.cuda.empty_cache()
+
+    def run(self, job: Job) -> Generator[Completion, None, None]:
+        """Closing the generator early cancels the job."""
+        left = len(job.choices)
+        self.engine.submit(job)
+        try:
+            while left:
+                # With a timeout, since the thread that is stepping may keep winning the lock.
+                if not job.news and self._lock.acquire(timeout=0.005):
+                    try:
+                        if not job.news:
+                            self.engine.step()
+                    finally:
+                        self._lock.release()
+                while job.news:
+                    piece = job.take()
+                    left -= piece.finish_reason is not None
+                    yield piece
+        finally:
+            if left and self._engine:
+                self._engine.cancel(job)
