@@ -40,8 +40,8 @@ def _stored_bytes(plan: Plan, projection: Projection) -> int:
 
 
 def _sublayer_memory(plan: Plan, sublayer: Sublayer, slice_tokens: int) -> float:
-    first, second = sublayer.linear_in, sublayer.linear_out
-    sizes = [site.inputs * site.outputs for site in (first, second)]
+    first, second = sublayer.sites
+    sizes = [first.parameters, second.parameters]
     source = (plan.spec.dtype.itemsize + 4) * sum(sizes)  # as stored, and in float32
     if plan.detail == Detail.NONE:
         return source + 14 * max(sizes)
@@ -62,8 +62,7 @@ def estimate(request: Request, tokens: int = 0) -> Estimate:
     """`tokens` are those of the samples, if they have been drawn."""
     plan, spec = request.plan.spend({}), request.plan.spec
     tokens = tokens or request.samples * request.seq_len
-    linear_weights = spec.site_parameters
-    tables = (spec.parameters - linear_weights) * spec.dtype.itemsize
+    tables = (spec.parameters - spec.site_parameters) * spec.dtype.itemsize
     layers = sum(_stored_bytes(plan, p) for p in spec.site_projections)
     original = request.model.spec
     source, output = original.parameters * spec.dtype.itemsize, tables + layers

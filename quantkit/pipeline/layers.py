@@ -1,6 +1,7 @@
-"""Quantizing a model's sublayers in turn."""
+"""Choosing each site's bits, and quantizing a model's sublayers in turn."""
 
 import logging
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,8 +18,10 @@ from quantkit.pipeline.sublayer import SublayerJob
 _log = logging.getLogger(__name__)
 
 
-def rank_sites(model: Model, plan: Plan, sweep: Sweep, seed: int) -> dict[str, float]:
-    """The KL divergence that plain rounding of each site alone would cause."""
+def spend_bits(model: Model, plan: Plan, sweep: Sweep, seed: int) -> Plan:
+    """Give the spare bits to the sites whose plain rounding, each alone, would cost most KL."""
+    if not plan.needs_ranking:
+        return plan.spend({})
 
     def rounding(projection: Projection, weight: Tensor) -> Tensor:
         scheme = plan.schemes.get(projection.name)
@@ -26,7 +29,8 @@ def rank_sites(model: Model, plan: Plan, sweep: Sweep, seed: int) -> dict[str, f
             return torch.zeros_like(weight)
         return Grid.covering(weight, scheme, torch.float32).error(weight).flatten(1)
 
-    return measure_sensitivity(
+    measure = partial(
+        measure_sensitivity,
         model,
         sweep.rows,
         rounding,
@@ -35,6 +39,7 @@ def rank_sites(model: Model, plan: Plan, sweep: Sweep, seed: int) -> dict[str, f
         device=sweep.device,
         progress=sweep.progress,
     )
+    return plan.spend(sweep.workspace.once("ranking", measure))
 
 
 def quantize_layers(model: Model, plan: Plan, sweep: Sweep) -> Layers:

@@ -12,17 +12,15 @@ from quantkit.calibration.self_written import follow_writing, write_samples
 from quantkit.calibration.shared_walk import follow_walk
 from quantkit.calibration.sweep import Sweep
 from quantkit.evaluation.card import write_card
-from quantkit.evaluation.verdict import judge
-from quantkit.formats.source import shard_names
+from quantkit.evaluation.verdict import check_kernels, judge
 from quantkit.formats.workspace import Workspace
-from quantkit.kernels.select import choose_build, serving_device
 from quantkit.models.lineage import model_identity, source_record
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.phrases import format_bytes
 from quantkit.pipeline.assemble import assemble
 from quantkit.pipeline.estimate import estimate
-from quantkit.pipeline.layers import quantize_layers, rank_sites
+from quantkit.pipeline.layers import quantize_layers, spend_bits
 from quantkit.pipeline.pruning import prune
 from quantkit.pipeline.request import PathLike, Request, make_request
 from quantkit.progress import Progress, silent
@@ -154,8 +152,7 @@ def _run(request: Request, crew: Crew, progress: Progress) -> QuantizeResult:
     workspace = Workspace(request.out)
     workspace.check(base.source.folder, request.data)
     given = _read_data(request)
-    if serving_device(crew.device_option).type == "cpu":
-        choose_build()  # the verdict will need the kernels
+    check_kernels(crew.device_option)
     _check_machine(request, given, workspace)
     source_bytes = base.files.size  # downloads the weights, and checks them against the config
 
@@ -168,17 +165,12 @@ def _run(request: Request, crew: Crew, progress: Progress) -> QuantizeResult:
         if pruned:
             short = Model(pruned.folder, context=request.seq_len)
             plan = replace(plan, spec=short.spec)
-        ranking = {}
-        if plan.needs_ranking:
-            ranking = workspace.once(
-                "ranking", lambda: rank_sites(short, plan, sweep, request.seed)
-            )
-        plan = plan.spend(ranking)
+        plan = spend_bits(short, plan, sweep, request.seed)
         layers = quantize_layers(short, plan, sweep)
         folder, provenance = workspace.stage(), _provenance(request, used)
         provenance |= {"pruned": pruned.record} if pruned else {}
         assemble(folder, short, plan, layers, provenance)
-        output_bytes = sum((folder / name).stat().st_size for name in shard_names(folder))
+        output_bytes = Model(folder).files.size
         verdict = judge(base, folder, progress, threads=crew.threads, device=crew.device_option)
         del provenance["source"]  # the card names it, without a local path
         write_card(

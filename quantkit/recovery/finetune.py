@@ -19,7 +19,7 @@ from quantkit.recovery.job import FinetuneResult, Job
 from quantkit.recovery.qat import run_qat
 from quantkit.recovery.qlora import run_qlora
 from quantkit.runtime.parallel.crew import given_ranks, open_crew
-from quantkit.runtime.parallel.stages import divide_stages
+from quantkit.runtime.parallel.layout import divide_stages
 
 _log = logging.getLogger(__name__)
 _RANK = 16
@@ -28,7 +28,7 @@ _BATCH_SIZES = {"qat": 1, "qlora": 4}
 
 @torch.inference_mode(False)
 def finetune(
-    name: str | Path,
+    model: str | Path,
     *,
     method: str,
     out: str | Path,
@@ -49,10 +49,10 @@ def finetune(
     progress: Progress = silent,
 ) -> FinetuneResult:
     """A stopped run resumes when it is repeated. Under torchrun, every rank makes this call."""
-    place, ranks = given_ranks()
+    own_rank, ranks = given_ranks()
     if ranks not in (1, pp):
         raise QuantkitError(f"torchrun started {ranks} ranks, and --pp is {pp}. Make them equal.")
-    if place:
+    if own_rank:
         return FinetuneResult(**assistant.assist(pp, device, threads))
     check_column(data, column)
     for option, given, needs, met in (
@@ -65,25 +65,25 @@ def finetune(
     if learning_rate is not None and not 0 < learning_rate < math.inf:
         raise QuantkitError(f"--learning-rate is {learning_rate}. Give one above 0, such as 1e-3.")
     workspace = Workspace(out)
-    workspace.check(name, base, data)
-    model = Model(name, revision, seq_len)
-    if seq_len > model.spec.context:
-        _log.info(f"Examples are cut to {model.spec.context} tokens, the model's context.")
-    divide_stages(model.spec, pp)  # it refuses too many
-    tokenizer, batch_size = Tokenizer(model.source.folder), batch_size or _BATCH_SIZES[method]
+    workspace.check(model, base, data)
+    opened = Model(model, revision, seq_len)
+    if seq_len > opened.spec.context:
+        _log.info(f"Examples are cut to {opened.spec.context} tokens, the model's context.")
+    divide_stages(opened.spec, pp)  # it refuses too many
+    tokenizer, batch_size = Tokenizer(opened.source.folder), batch_size or _BATCH_SIZES[method]
     if batch_size < pp:
         _log.info(f"The stages will wait for each other, unless --batch-size is {pp} or more.")
     others = ["-m", assistant.__name__, json.dumps([pp, device, threads])]
     with open_crew(pp, device, threads, others) as crew:
         job = Job(
-            model=model,
+            model=opened,
             tokenizer=tokenizer,
             workspace=workspace,
             data=data,
             column=column,
             steps=steps,
             batch_size=batch_size,
-            seq_len=model.spec.context,
+            seq_len=opened.spec.context,
             learning_rate=learning_rate,
             seed=seed,
             crew=crew,

@@ -22,13 +22,12 @@ from quantkit.calibration.sweep import Sweep
 from quantkit.calibration.walk import walk_bytes
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.card import write_card
-from quantkit.evaluation.verdict import Verdict, judge_all
+from quantkit.evaluation.verdict import Verdict, check_kernels, judge_all
 from quantkit.evaluation.windows import vocabulary_digest
 from quantkit.formats import compressed
 from quantkit.formats.source import write_side_file
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.writer import copy_companions, write_weights
-from quantkit.kernels.select import choose_build, serving_device
 from quantkit.models.lineage import SCALES_FILE, Lineage, model_identity, source_record
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
@@ -36,7 +35,7 @@ from quantkit.recovery.distillation import Pupil, Row, Teacher
 from quantkit.recovery.job import FinetuneResult, Job
 from quantkit.recovery.layerwise import learn_layers, obstacle
 from quantkit.runtime.parallel.crew import Crew
-from quantkit.runtime.parallel.stages import divide_stages
+from quantkit.runtime.parallel.layout import divide_stages
 
 _log = logging.getLogger(__name__)
 _STEPS = 48
@@ -155,8 +154,7 @@ def run_qat(job: Job, base_name: str | None, base_revision: str | None) -> Finet
     _check_storage(given)
     base, crew = _open_base(job, base_name, base_revision), job.crew
     divide_stages(base.spec, crew.size)  # it may have fewer layers
-    if serving_device(crew.device_option).type == "cpu":
-        choose_build()  # the verdict will need the kernels
+    check_kernels(crew.device_option)
     seen = steps * job.batch_size
     for_layers, for_checks = min(seen, _MOST_LAYER_SAMPLES), min(max(steps // 12, 2), 16)
     sizes = {"samples": seen + for_layers + for_checks, "seq_len": job.seq_len, "seed": job.seed}

@@ -43,7 +43,7 @@ class Adapters(Student):
         self.spec = with_adapters(model.spec, {site.name: rank for site in model.spec.sites})
         self.trained: dict[str, Tensor] = {}
         generator = torch.Generator().manual_seed(seed % 2**64)
-        ours = {site.adapter for sub in self.sublayers for site in (sub.linear_in, sub.linear_out)}
+        ours = {site.adapter for sub in self.sublayers for site in sub.sites}
         for down, up in (site.adapter for site in self.spec.sites if site.adapter):
             noise = torch.rand(rank, down.inputs, generator=generator) * 2 - 1
             if (down, up) not in ours:  # drawn all the same, so that stages start as one process
@@ -111,14 +111,13 @@ def run_qlora(job: Job, rank: int) -> FinetuneResult:
     steps = job.steps or min(max(usual, _FEWEST_STEPS), _MOST_STEPS)
     rate = job.learning_rate or _RATE_BY_ROOT_WIDTH / model.spec.width**0.5
     Lineage.read(model.source.folder)  # a missing file must not come to light only at the end
-    student = Adapters(model, rank, job.seed, job.crew.device, job.crew)
+    adapters = Adapters(model, rank, job.seed, job.crew.device, job.crew)
     # The state has each weight four times, and is replaced by a new file.
-    job.workspace.require_space(
-        8 * job.crew.size * sum(tensor.nbytes for tensor in student.trained.values())
-    )
+    stage_bytes = sum(tensor.nbytes for tensor in adapters.trained.values())
+    job.workspace.require_space(8 * job.crew.size * stage_bytes)
     with job.claim(method="qlora", data=hashlib.sha256(repr(drawn).encode()).hexdigest()):
         outcome, learnt = job.train(
-            student,
+            adapters,
             rate,
             examples,
             held_out,
@@ -129,7 +128,7 @@ def run_qlora(job: Job, rank: int) -> FinetuneResult:
         if not outcome.best_step:
             job.warn_of_no_gain()
         record = job.record(data_name(job.data), steps, rate)
-        student.save(job.workspace.stage(), learnt, record | vars(outcome))
+        adapters.save(job.workspace.stage(), learnt, record | vars(outcome))
         job.workspace.publish()
     return FinetuneResult(
         out=job.workspace.out,

@@ -2,10 +2,9 @@ import json
 from itertools import count
 
 import pytest
+from checkpoints import without_verdict
 
 from quantkit import quantize
-from quantkit.evaluation.verdict import Verdict
-from quantkit.pipeline import run
 
 SENTENCE = "the a model rounds each weight to its nearest code and moves on, 42 times (or more)."
 
@@ -21,16 +20,13 @@ def text(tmp_path_factory):
 
 
 @pytest.fixture
-def convert(tmp_path, text, monkeypatch):
-    """`quantize` with a small calibration, giving the folder. It skips the verdict and the card,
-    which take most of a tiny run and have tests of their own."""
-    blank = Verdict(kl=0, kl_stderr=0, top1=0, perplexity=0, base_perplexity=0, tokens=0, text="")
-    monkeypatch.setattr(run, "judge", lambda *args, **options: blank)
-    monkeypatch.setattr(run, "write_card", lambda *args, **options: None)
+def convert(tmp_path, text):
+    """`quantize` with a small calibration and no verdict, giving the folder."""
     folders = (tmp_path / f"out-{i}" for i in count())
 
     def call(model, recipe="int4", **options):
         defaults = {"out": next(folders), "data": text, "samples": 8, "seq_len": 64}
         return quantize(model, recipe, **defaults | options).out
 
-    return call
+    with without_verdict():
+        yield call

@@ -4,31 +4,14 @@ import json
 import shutil
 
 import pytest
-import torch
-from checkpoints import TOKENS, logits, served_logits
-from peft import LoraConfig, get_peft_model
+from adapters import save_adapter
+from checkpoints import logits, served_logits
 from tiny import FAMILIES, save_tiny
-from transformers import AutoModelForCausalLM
 
 from quantkit import QuantkitError, Recipe, evaluate
 from quantkit.models.adapter import open_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
-
-
-@torch.no_grad()
-def save_adapter(base, folder, **settings):
-    """Returns peft's logits with it."""
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-    config = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        model = get_peft_model(model, LoraConfig(**config)).eval()
-        for name, weight in model.named_parameters():
-            if "lora_B" in name:
-                weight.normal_(0, 0.1)
-    model.save_pretrained(folder)
-    return model(input_ids=torch.tensor([TOKENS])).logits[0]
 
 
 def edit_config(folder, **settings):

@@ -10,6 +10,7 @@ import sys
 
 import pytest
 import torch
+from checkpoints import without_verdict
 from crews import hosts, on_ranks
 from safetensors.torch import load_file, save_file
 
@@ -18,17 +19,13 @@ from quantkit.calibration import walk
 from quantkit.calibration.shared_walk import follow_walk, open_walk
 from quantkit.calibration.statistics import Detail, Statistics
 from quantkit.calibration.walk import Walk
-from quantkit.evaluation.verdict import Verdict
 from quantkit.formats.workspace import Workspace
 from quantkit.models.model import Model
-from quantkit.pipeline import run
 from quantkit.runtime.parallel.crew import given_ranks, open_crew
 
 
 def shared(rank, model, recipe="int4", kill=None, **options):
     """As the fixture `convert`. `kill` is a rank, and the sublayer during which it dies."""
-    blank = Verdict(kl=0, kl_stderr=0, top1=0, perplexity=0, base_perplexity=0, tokens=0, text="")
-    run.judge, run.write_card = lambda *a, **k: blank, lambda *a, **k: None
     advance, walked = Walk.advance, []
 
     def watched(self, *args):
@@ -39,7 +36,8 @@ def shared(rank, model, recipe="int4", kill=None, **options):
 
     Walk.advance = watched
     options = {"out": "out", "samples": 8, "seq_len": 64, "threads": 1} | options
-    return quantize(model, recipe, device="cpu", distributed=True, **options), walked
+    with without_verdict():
+        return quantize(model, recipe, device="cpu", distributed=True, **options), walked
 
 
 def gather(rank, folder, rows):

@@ -4,15 +4,15 @@ import os
 import random
 import shutil
 import signal
-import subprocess
-import sys
 import tempfile
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from checkpoints import INT4, config, logits, rewrite
 from click.testing import CliRunner
+from crews import on_ranks
 from tiny import save_tiny
 from torch.profiler import ProfilerActivity, profile
 
@@ -20,6 +20,7 @@ from quantkit import QuantkitError, Recipe, quantize
 from quantkit.calibration import self_written
 from quantkit.cli import main
 from quantkit.formats import writer
+from quantkit.kernels.eager import torch_threads
 from quantkit.models.model import Model
 from quantkit.pipeline import estimate
 
@@ -73,6 +74,23 @@ def test_the_command_writes_its_own_data_a_verdict_and_a_card(tiny, tmp_path, mo
     assert (out / "error-by-sublayer.png").exists()
 
 
+def test_the_model_writes_on_the_device_that_was_asked_for(convert, tiny, monkeypatch):
+    """Where there is a GPU, the engine would otherwise take it."""
+    engine = mock.Mock(wraps=self_written.LLM)
+    monkeypatch.setattr(self_written, "LLM", engine)
+    convert(tiny(), "kv-fp8", data=None, samples=1, device="cpu")
+    assert engine.call_args.kwargs["device"] == "cpu"
+
+
+def test_torch_keeps_to_a_cpu_quota_and_is_then_put_back(convert, tiny, monkeypatch):
+    monkeypatch.setattr("quantkit.kernels.cpu.threads.cgroup_cores", lambda: 1.0)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    counts = set()
+    with torch_threads(3):
+        convert(tiny(), "rtn", progress=lambda *report: counts.add(torch.get_num_threads()))
+        assert (counts, torch.get_num_threads()) == ({1}, 3)
+
+
 def test_the_recorded_recipe_repeats_the_run(convert, tiny):
     first = convert(tiny(), "mixed", bits=5, group_size=32, kv="fp8")
     recipe = Recipe(**json.loads((first / "quantkit.json").read_text())["recipe"])
@@ -107,18 +125,18 @@ def test_a_stopped_run_resumes_to_the_same_bytes(convert, tiny, tmp_path, recipe
     assert not (tmp_path / "out.partial").exists()
 
 
+def killed_at_the_last_sublayer(rank, model):
+    def progress(*report):
+        if report[:2] == ("Quantizing", 3):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    return quantize(model, out="out", samples=8, seq_len=64, threads=1, progress=progress)
+
+
 def test_a_killed_process_resumes_without_writing_its_text_again(
     convert, tiny, tmp_path, monkeypatch
 ):
-    script = f"""
-import os, quantkit
-def progress(*report):
-    if report[:2] == ("Quantizing", 3):
-        os.kill(os.getpid(), {signal.SIGKILL.value})
-quantkit.quantize({str(tiny())!r}, out="out", samples=8, seq_len=64, threads=1, progress=progress)
-"""
-    killed = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=False)
-    assert killed.returncode == -signal.SIGKILL
+    assert on_ranks([tmp_path], killed_at_the_last_sublayer, tiny()) == [None]
     unbroken = convert(tiny(), data=None, threads=1)
     monkeypatch.setattr(self_written, "LLM", None)
     steps, out = steps_of(convert, tiny(), data=None, threads=1, out=tmp_path / "out")

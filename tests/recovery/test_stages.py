@@ -4,19 +4,19 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
+from click.testing import CliRunner
 from crews import hosts, on_ranks
 from safetensors.torch import load_file
 from tiny import random_tokens, save_tiny
 
 from quantkit import QuantkitError
 from quantkit.calibration.examples import Example
+from quantkit.cli import main
 from quantkit.evaluation.verdict import Verdict
 from quantkit.models.model import Model
 from quantkit.recovery import loop, qat
@@ -147,13 +147,12 @@ def test_stages_that_do_not_fit_the_model_or_the_ranks_are_refused(tiny, text, t
         assert "torchrun started 2 ranks, and --pp is 1" in str(error)
 
 
+@pytest.mark.usefixtures("forked_ranks")
 def test_the_command_starts_its_own_stages(tiny, text, tmp_path):
-    command = [sys.executable, "-m", "quantkit", "finetune", tiny(), "--method=qlora", "--pp=2"]
-    command += ["--data", text, "--steps=4", "--seq-len=48", "--device=cpu", "-o", "out", "--json"]
-    done = subprocess.run(
-        command, cwd=tmp_path, capture_output=True, text=True, timeout=600, check=False
-    )
-    assert done.returncode == 0, done.stderr
+    words = ["finetune", tiny(), "--method=qlora", "--pp=2", "--data", text, "--steps=4"]
+    words += ["--seq-len=48", "--device=cpu", "--threads=1", "-o", tmp_path / "out", "--json"]
+    done = CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
+    assert done.exit_code == 0, done.stderr
     result = json.loads(done.stdout)
     assert result["loss_after"] < result["loss_before"]
     assert {name.split(".")[4] for name in stored(tmp_path / "out")} == {"0", "1"}

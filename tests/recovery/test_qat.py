@@ -149,6 +149,19 @@ def test_a_stopped_run_resumes_to_the_same_weights(tiny, convert, heal, tmp_path
     assert same_weights(resumed.out, heal(given, out=tmp_path / "unbroken", **options).out)
 
 
+def test_a_run_that_holds_out_other_rows_does_not_resume(tiny, convert, heal, caplog):
+    """Both runs draw 100 samples."""
+
+    def stop(*report):
+        raise KeyboardInterrupt
+
+    given = convert(tiny(), "rtn")
+    for steps, batch_size in (48, 1), (7, 7):
+        with pytest.raises(KeyboardInterrupt):
+            heal(given, steps=steps, batch_size=batch_size, progress=stop)
+    assert "Starting afresh" in caplog.text
+
+
 def test_the_command_needs_no_data_and_says_what_it_gained(tiny, convert, tmp_path):
     given, out = convert(tiny(), "rtn"), tmp_path / "healed"
     arguments = ["finetune", given, "--method", "qat", "-o", out, "--steps", 12, "--seq-len", 128]

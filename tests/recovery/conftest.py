@@ -1,0 +1,1 @@
+from quantize.conftest import convert, text  # noqa: F401
