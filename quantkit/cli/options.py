@@ -81,7 +81,7 @@ def _group(*options: Decorator) -> Decorator:
 
 
 # A command calls these with its own default, or with `required`.
-out = partial(option, "-o", "--out", metavar="OUT", help="A new or empty folder to write.")
+out = partial(option, "-o", "--out", metavar="OUT", help="A new or empty folder.")
 seed = partial(option, "--seed", type=int, metavar="N", help="Fixes every random choice.")
 steps = partial(count, "--steps", help="Training steps.")
 seq_len = partial(count, "--seq-len", least=2, help="Most tokens in a sample or window.")

@@ -78,8 +78,8 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
     "--recipe",
     metavar="NAME|FILE",
     default="int4",
-    help="int4, int4-sym, gptq, awq, rtn, mixed, smoothquant, smoothquant-static, fp8, kv-fp8, "
-    "prune, or a YAML file.",
+    help="A YAML file, or int4, int4-sym, gptq, awq, rtn, mixed, smoothquant, smoothquant-static, "
+    "fp8, kv-fp8 or prune.",
 )
 @options.out(unset="NAME-RECIPE")
 @options.data(also="To calibrate on.", unset="the model writes its own")

@@ -80,6 +80,6 @@ def _unraisable(failure: "sys.UnraisableHookArgs") -> None:
 def _quit() -> NoReturn:
     """As good as a kill, which outputs and ranks are made to survive."""
     with suppress(OSError):
-        show_cursor = b"\x1b[?25h\n" if os.isatty(2) else b""
-        os.write(2, show_cursor + b"Interrupted.\n")
+        tidy = b"\x1b[?25h\n\x1b[J" if os.isatty(2) else b""  # show the cursor, clear any bars
+        os.write(2, tidy + b"Interrupted.\n")
     os._exit(_status or 1)

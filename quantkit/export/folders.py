@@ -74,6 +74,7 @@ class _Folder(Target):
         import transformers
 
         require_memory("transformers", 4 * self.spec.parameters + self.model.files.size)
+        transformers.utils.logging.disable_progress_bar()  # it would garble ours
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
         tokens = sample_tokens(self.model)
         logits = loaded.eval()(torch.tensor([tokens])).logits[0]

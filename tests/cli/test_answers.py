@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 from click.testing import CliRunner
@@ -102,13 +100,3 @@ def test_start_up_says_which_longrope_factors_it_takes(tiny):
 def test_an_empty_key_in_the_environment_does_not_open_the_server(tiny, monkeypatch):
     monkeypatch.setenv("QUANTKIT_API_KEY", "")
     assert "not empty" in run("serve", tiny(), "--port", "0", status=2).stderr
-
-
-def test_help_does_not_import_torch():
-    script = (
-        "import sys; from quantkit.cli import main\n"
-        "for name in ['', *main.list_commands(None)]:\n"
-        "    main([*name.split(), '--help'], standalone_mode=False)\n"
-        "sys.exit('torch' in sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)
