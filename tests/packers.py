@@ -4,6 +4,7 @@ It runs as a program, because importing auto-round patches transformers. Beside 
 goes `meant.pt`: by module, the [outputs, inputs] weights that auto-round says the codes stand for.
 """
 
+import gc
 import json
 import shutil
 import sys
@@ -74,6 +75,7 @@ def restate(source, out, **settings):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # auto-round collects again and again, and each time would walk all of its imports
     source, root = map(Path, sys.argv[1:])
     for case, (layout, settings) in CASES.items():
         pack(source, root / case, layout, settings)

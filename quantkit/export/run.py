@@ -16,7 +16,6 @@ from quantkit.export.onnx.target import Onnx
 from quantkit.export.target import Target
 from quantkit.formats.files import folder_bytes, sync
 from quantkit.formats.workspace import Workspace
-from quantkit.kernels.cpu.threads import default_threads
 from quantkit.models.model import Model
 from quantkit.progress import Progress, silent
 from quantkit.runtime.session import torch_session
@@ -106,10 +105,9 @@ def export(
     _check_unclaimed(workspace)
     opened = Model(model, revision, max_model_len)
     target = Dense(opened, getattr(torch, dtype)) if dtype else _TARGETS[kind](opened)
-    threads = threads or default_threads()
     with torch_session(threads):
         size = _write(target, workspace, progress)
         for note in target.notes:
             _log.warning(note)
-        comparison = compare(target, workspace.out, threads, progress)
+        comparison = compare(target, workspace.out, torch.get_num_threads(), progress)
     return Exported(workspace.out, kind, size, target.notes, comparison)

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.files import read_json, write_json
+from quantkit.formats.source import ADAPTER_CONFIG
 from quantkit.formats.tensors import TensorFiles
 
-CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(A\.weight|B\.weight|B\.bias)")
@@ -46,12 +46,12 @@ class Lora:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    if not (folder / CONFIG).is_file():
+    if not (folder / ADAPTER_CONFIG).is_file():
         raise QuantkitError(
-            f"There is no {folder / CONFIG}. Give --adapter a folder written by peft's "
-            "`save_pretrained` or by `quantkit finetune --method qlora`."
+            f"There is no {folder / ADAPTER_CONFIG}. Give --adapter a folder written by "
+            "peft's `save_pretrained` or by `quantkit finetune --method qlora`."
         )
-    config = read_json(folder / CONFIG)
+    config = read_json(folder / ADAPTER_CONFIG)
     if (kind := config.get("peft_type")) != "LORA":
         raise QuantkitError(f"{folder} has the peft_type {kind!r}, and only LORA is run. {MERGE}")
     used = [key for key in _REFUSED if config.get(key)]
@@ -141,4 +141,4 @@ def write_adapter(
         # Whole names, since a vision tower has layers whose names end in the same way.
         "target_modules": list(modules),
     }
-    write_json(folder / CONFIG, config)
+    write_json(folder / ADAPTER_CONFIG, config)

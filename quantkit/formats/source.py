@@ -7,6 +7,7 @@ from typing import Any
 
 from huggingface_hub import errors as hub
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.files import check_version, read_json, write_json
@@ -33,6 +34,7 @@ COMPANIONS = (
     "NOTICE*",
     "USE_POLICY*",
 )
+ADAPTER_CONFIG, DRAFT_CONFIG = "adapter_config.json", "draft.json"
 SIDE_FILE = "quantkit.json"  # our own record, beside a checkpoint or an adapter
 _SIDE_VERSION = 1
 # Older quantizers keep their settings in a file of their own, and AutoGPTQ names its weights.
@@ -80,6 +82,24 @@ def _read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
+def _not_a_model(name: str, folder: Path) -> str:
+    if (folder / ADAPTER_CONFIG).exists():
+        return f"{name} is an adapter. Give the model that it is for, with --adapter {name}."
+    if (folder / DRAFT_CONFIG).exists():
+        return f"{name} holds draft heads. Give their model, with --speculate {name}."
+    return (
+        f"{name} has no config.json, so it is not a Hugging Face model. "
+        "Give a folder written by `save_pretrained` or by `quantkit quantize`."
+    )
+
+
+class _NoBar(tqdm):
+    """For the small files, or every command would start with three empty bars."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+
 class Source:
     """A model's folder. From the Hub, small files come at once and weights when they are needed."""
 
@@ -101,15 +121,12 @@ class Source:
                 raise QuantkitError(f"There is no folder {name}. Check the path.")
             # Pickles and Python files are never fetched.
             small = ["config.json", INDEX, "quantkit.*", *_SETTINGS_FILES, *COMPANIONS]
-            self.folder = self._download(revision, small)
+            self.folder = self._download(revision, small, _NoBar)
             self.revision = self.folder.name
         elif revision is not None:
             raise QuantkitError(f"{name} is a folder, which has no revisions. Drop --revision.")
         if not (self.folder / "config.json").is_file():
-            raise QuantkitError(
-                f"{name} has no config.json, so it is not a Hugging Face model. "
-                "Give a folder written by `save_pretrained` or by `quantkit quantize`."
-            )
+            raise QuantkitError(_not_a_model(self.name, self.folder))
         self.config = _read_config(self.folder)
 
     @property
@@ -141,9 +158,11 @@ class Source:
             )
         return paths
 
-    def _download(self, revision: str | None, wanted: list[str]) -> Path:
+    def _download(self, revision: str | None, wanted: list[str], bar: Any = None) -> Path:
         try:
-            folder = snapshot_download(self.name, revision=revision, allow_patterns=wanted)
+            folder = snapshot_download(
+                self.name, revision=revision, allow_patterns=wanted, tqdm_class=bar
+            )
         except hub.GatedRepoError:
             cause = (
                 f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.name}, "

@@ -13,6 +13,7 @@ from typing import Any
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.files import check_version, folder_bytes, sync, write_json
+from quantkit.formats.source import ADAPTER_CONFIG, DRAFT_CONFIG
 from quantkit.phrases import format_bytes
 
 _log = logging.getLogger(__name__)
@@ -20,7 +21,14 @@ _SUFFIX = ".partial"
 _LOCK = "quantkit.lock"  # also marks the folder as ours to empty
 _VERSION = 1
 # Nothing loads a folder without one of these, so they go last.
-_CONFIGS = ("config.json", "adapter_config.json", "draft.json")
+_CONFIGS = ("config.json", ADAPTER_CONFIG, DRAFT_CONFIG)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 class Workspace:
@@ -132,12 +140,22 @@ class Workspace:
         for path in self.staged.rglob("*"):
             sync(path)
         if self.out.is_dir():
-            self._check_room()
-            for path in sorted(self.staged.iterdir(), key=lambda path: path.name in _CONFIGS):
-                shutil.move(path, self.out / path.name)
+            self._move_in()
         else:
             self.staged.rename(self.out)
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _move_in(self) -> None:
+        """File by file. A stop takes them out again, or they would be in the next attempt's way."""
+        self._check_room()
+        names = sorted((path.name for path in self.staged.iterdir()), key=_CONFIGS.__contains__)
+        try:
+            for name in names:
+                shutil.move(self.staged / name, self.out / name)
+        except BaseException:
+            for name in reversed(names):
+                _remove(self.out / name)
+            raise
 
     def _others(self) -> list[Path]:
         return [
@@ -164,10 +182,8 @@ class Workspace:
             _log.warning(f"Starting afresh: the run in {self.folder} differs in its {changed}.")
         (self.folder / "run.json").unlink(missing_ok=True)  # first, in case we are killed here
         for path in self.folder.iterdir():
-            if path.is_dir():
-                shutil.rmtree(path)
-            elif path.name != _LOCK:
-                path.unlink()
+            if path.name != _LOCK:
+                _remove(path)
         self.record("run", identity)
 
     def _nearest_folder(self) -> Path:

@@ -9,8 +9,7 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 
 from quantkit.errors import QuantkitError
-from quantkit.formats import lora
-from quantkit.formats.source import HUB_NAME
+from quantkit.formats.source import ADAPTER_CONFIG, HUB_NAME
 from quantkit.models.lineage import Lineage
 from quantkit.models.model import Model
 
@@ -71,7 +70,7 @@ def trained_on(model: Model, ours: Lineage, theirs: Lineage, name: str) -> Linea
     if HUB_NAME.fullmatch(name):
         raise QuantkitError(
             f"{another} Run it on that one. If they are one model under two names, set "
-            f"base_model_name_or_path to {original} in its {lora.CONFIG}."
+            f"base_model_name_or_path to {original} in its {ADAPTER_CONFIG}."
         )
     _log.warning(
         f"The adapter's base_model_name_or_path is {name!r}, which is not here to compare. "

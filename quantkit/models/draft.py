@@ -18,6 +18,7 @@ from torch import Tensor
 from quantkit.errors import QuantkitError
 from quantkit.formats.compressed import Quantization
 from quantkit.formats.files import check_version, read_json, write_json
+from quantkit.formats.source import DRAFT_CONFIG
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.weight import Scheme
 from quantkit.models.heads import METHODS, HeadShape, head_specs, stored_shapes, with_shortlist
@@ -26,7 +27,7 @@ from quantkit.models.spec import ModelSpec, Projection
 from quantkit.models.weights import Linear, int8_scheme, round_to_int8
 
 FORMAT_VERSION = 1
-CONFIG, WEIGHTS = "draft.json", "draft.safetensors"
+CONFIG, WEIGHTS = DRAFT_CONFIG, "draft.safetensors"
 _TOKENS = "shortlist"
 
 

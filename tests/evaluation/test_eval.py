@@ -24,7 +24,7 @@ from quantkit.progress import silent
 
 
 def evaluate(model, data, **options):
-    return quantkit.evaluate(model, data, threads=1, **{"progress": None} | options)
+    return quantkit.evaluate(model, data, threads=1, **options)
 
 
 def ids_of(path):

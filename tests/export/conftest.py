@@ -5,18 +5,15 @@ import sys
 from functools import cache
 from itertools import count
 from pathlib import Path
-from unittest import mock
 
 import pytest
+from checkpoints import INT4, without_verdict
 from tiny import save_tiny
 
 from quantkit import Recipe, quantize
-from quantkit.evaluation.verdict import Verdict
 from quantkit.export import run as exporter
-from quantkit.pipeline import run
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-INT4 = {"bits": 4, "symmetric": False, "group_size": 32}
 RECIPES = {
     "int4": {"scheme": INT4},
     "int4-64": {"scheme": INT4 | {"group_size": 64}},
@@ -39,7 +36,6 @@ RECIPES = {
 @pytest.fixture(scope="session")
 def quantized(tiny, tmp_path_factory):
     """quantized(variant or folder, recipe) is a shared checkpoint, made without a verdict."""
-    blank = Verdict(kl=0, kl_stderr=0, top1=0, perplexity=0, base_perplexity=0, tokens=0, text="")
     text = tmp_path_factory.mktemp("data") / "text.txt"
     text.write_text(" ".join(f"row {i * i} of {i % 7} codes" for i in range(100)))
 
@@ -48,7 +44,7 @@ def quantized(tiny, tmp_path_factory):
         source = tiny(variant) if isinstance(variant, str) else variant
         recipe = Recipe(**RECIPES[recipe]) if recipe in RECIPES else recipe
         options = {"out": tmp_path_factory.mktemp("quantized"), "samples": 4, "seq_len": 64}
-        with mock.patch.multiple(run, judge=mock.Mock(return_value=blank), write_card=mock.Mock()):
+        with without_verdict():
             return quantize(source, recipe, data=text, **options).out
 
     return make

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from checkpoints import TOKENS, config, logits, rewrite, tensors
+from checkpoints import TOKENS, config, edit_json, logits, rewrite, tensors
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
@@ -44,9 +44,8 @@ def assert_same(found, meant):
 
 
 def restate(folder, **changes):
-    settings = config(folder)
-    settings["quantization_config"] |= changes
-    (folder / "config.json").write_text(json.dumps(settings))
+    stated = config(folder)["quantization_config"] | changes
+    edit_json(folder / "config.json", quantization_config=stated)
 
 
 @pytest.mark.parametrize("case", CONTIGUOUS + PERMUTED)

@@ -89,11 +89,8 @@ def test_the_tokenizer_and_chat_template_go_with_it(tiny, export, copy):
     fields = gguf.GGUFReader(export(folder, "gguf").out).fields
     stated = {key.rpartition(".")[2]: field.contents() for key, field in fields.items()}
     assert stated["chat_template"] == TEMPLATE
-    assert (stated["eos_token_id"], stated["eot_token_id"], stated["add_bos_token"]) == (
-        2,
-        1,
-        False,
-    )
+    assert (stated["eos_token_id"], stated["eot_token_id"]) == (2, 1)
+    assert stated["add_bos_token"] is False
     assert len(stated["tokens"]) == 272
     assert [stated["token_type"][i] for i in (1, 3, 271)] == [3, 1, 5]
 

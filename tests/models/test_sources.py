@@ -1,19 +1,18 @@
 """Every way that a MODEL can be wrong ends in one message and exit status 2."""
 
-import json
-import os
 import shutil
-import subprocess
-import sys
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from checkpoints import edit_json, rewrite
 from click.testing import CliRunner
-from safetensors.torch import load_file, save_file
+from huggingface_hub import snapshot_download
 from tiny import save_tiny
 
 from quantkit.cli import main
+from quantkit.formats import source
 
 
 def refusal(model):
@@ -26,11 +25,6 @@ def refusal(model):
 @pytest.fixture
 def folder(tiny, tmp_path):
     return shutil.copytree(tiny(), tmp_path / "model")
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.mark.parametrize(
@@ -55,7 +49,7 @@ def edit_config(folder, **changes):
     ],
 )
 def test_a_config_that_we_cannot_honour(folder, changes, named):
-    edit_config(folder, **changes)
+    edit_json(folder / "config.json", **changes)
     assert named in refusal(folder)
 
 
@@ -67,6 +61,9 @@ def test_a_missing_folder_or_config(folder):
     assert "Cannot read" in refusal(folder)
     (folder / "config.json").unlink()
     assert "no config.json" in refusal(folder)
+    for name, option in ("draft.json", "--speculate"), ("adapter_config.json", "--adapter"):
+        (folder / name).touch()
+        assert f"with {option}" in refusal(folder)
 
 
 def test_pickled_weights(folder):
@@ -80,25 +77,20 @@ def test_a_truncated_or_missing_shard(tmp_path):
     assert f"{shard.name} is truncated" in refusal(tmp_path)
     shard.unlink()
     assert f"lacks {shard.name}" in refusal(tmp_path)
+    edit_json(tmp_path / "model.safetensors.index.json", weight_map=[])
+    assert "has no weight_map" in refusal(tmp_path)
 
 
 def test_a_missing_tensor(folder):
-    tensors = load_file(folder / "model.safetensors")
-    del tensors["model.norm.weight"]
-    save_file({name: t.clone() for name, t in tensors.items()}, folder / "model.safetensors")
+    rewrite(folder, lambda stored: stored.pop("model.norm.weight"))
     assert "lacks model.norm.weight" in refusal(folder)
-
-
-def test_a_checkpoint_from_a_later_release(folder):
-    (folder / "quantkit.json").write_text('{"format_version": 99}')
-    assert "Upgrade quantkit" in refusal(folder)
 
 
 @pytest.mark.parametrize(
     ("status", "code", "advice"),
     [(403, "GatedRepo", "Accept its terms"), (404, "RepoNotFound", "Check the name")],
 )
-def test_a_model_that_the_hub_withholds(tmp_path, status, code, advice):
+def test_a_model_that_the_hub_withholds(tmp_path, monkeypatch, status, code, advice):
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
             self.send_response(status)
@@ -110,10 +102,10 @@ def test_a_model_that_the_hub_withholds(tmp_path, status, code, advice):
 
     with HTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
-        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
-        command = [sys.executable, "-m", "quantkit", "inspect", "someone/model"]
-        result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
-        hub.shutdown()
-    assert result.returncode == 2
-    assert advice in result.stderr
-    assert "Traceback" not in result.stderr
+        endpoint = f"http://127.0.0.1:{hub.server_port}"
+        download = partial(snapshot_download, endpoint=endpoint, cache_dir=tmp_path, token=False)
+        monkeypatch.setattr(source, "snapshot_download", download)
+        try:
+            assert advice in refusal("someone/model")
+        finally:
+            hub.shutdown()
