@@ -18,6 +18,7 @@ from itertools import pairwise
 from typing import Any
 from urllib.request import Request, urlopen
 
+from arguments import script_parser
 from client import serve_command, started
 from prometheus_client.parser import text_string_to_metric_families
 from prompts import add_prompt_options, read_chats
@@ -136,7 +137,7 @@ def measure(options: argparse.Namespace) -> list[Row]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = script_parser(__doc__)
     parser.add_argument("base", help="the float model")
     parser.add_argument("model", help="its quantized checkpoint")
     parser.add_argument("--data", required=True, help="held-out text, for the KL")

@@ -6,7 +6,6 @@ minute. One client is timed from its first token to its last. Several are timed 
 with their prompts.
 """
 
-import argparse
 import shutil
 import sys
 import tempfile
@@ -15,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from arguments import script_parser
 from prompts import add_prompt_options, read_chats
 from safetensors.torch import load_file, save_file
 
@@ -105,7 +105,7 @@ def scramble(draft: str, folder: Path) -> Path:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = script_parser(__doc__)
     parser.add_argument("model")
     parser.add_argument("speculate", nargs="+", help="values of --speculate, or useless:DRAFT")
     add_prompt_options(parser)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Request:
+class UserTurn:
     text: str
     room: int = 0  # tokens that the model may add to it
 
@@ -109,7 +109,7 @@ _KINDS = (
 )
 
 
-def requests(rng: random.Random) -> Iterator[Request]:
+def requests(rng: random.Random) -> Iterator[UserTurn]:
     """Without end. No whole request comes twice, so any part can be held out."""
     used: set[str] = set()
     while True:
@@ -117,7 +117,7 @@ def requests(rng: random.Random) -> Iterator[Request]:
         form = rng.choice(forms)
         text = form.replace("{}", rng.choice(fillers))
         if form == text or not text.endswith((".", "?")):
-            yield Request(text, room)
+            yield UserTurn(text, room)
         elif text not in used:
             used.add(text)
-            yield Request(text)
+            yield UserTurn(text)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import count, cycle, islice
 
 from quantkit.calibration.openings import Opening, choose_openings
-from quantkit.calibration.requests import Request, requests
+from quantkit.calibration.requests import UserTurn, requests
 from quantkit.calibration.self_written import opening_tokens
 from quantkit.calibration.tokens import common_start, window_prefix
 from quantkit.errors import QuantkitError
@@ -42,7 +42,7 @@ def _own_scripts(tokenizer: Tokenizer, seed: int) -> Iterator[Script]:
     asked = requests(rng)
     plain = cycle(opening for opening in choose_openings(512, rng) if not opening.chat)
 
-    def ask(request: Request) -> Script:
+    def ask(request: UserTurn) -> Script:
         return Script(
             opening_tokens(tokenizer, Opening(request.text, True)), request.room, handover
         )

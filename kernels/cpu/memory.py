@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
+from quantkit.phrases import format_bytes
 
 _HUGE_PAGE = 2 << 20
 _SLAB = 256 << 20
@@ -22,7 +23,7 @@ def reserve(size: int) -> Tensor:
         mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError) as error:
         raise QuantkitError(
-            f"Cannot reserve {size / 1e9:.1f} GB of memory ({error}). "
+            f"Cannot reserve {format_bytes(size)} of memory ({error}). "
             "Lower --kv-memory, or use a smaller model."
         ) from None
     with suppress(AttributeError, OSError):  # only some systems have huge pages

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from quantkit import __version__
+from quantkit.calibration.documents import check_column
 from quantkit.calibration.samples import draw_samples
 from quantkit.calibration.scripts import HELD_OUT, Script, make_scripts
 from quantkit.calibration.transcripts import (
@@ -34,6 +33,7 @@ from quantkit.progress import Progress, silent
 from quantkit.recovery.acceptance import GUESSES, measure_acceptance
 from quantkit.recovery.head_trainer import BATCH, HeadTrainer, frequent_tokens
 from quantkit.recovery.loop import train
+from quantkit.runtime.parallel.crew import ALONE
 from quantkit.runtime.session import torch_session
 
 _log = logging.getLogger(__name__)
@@ -157,8 +157,7 @@ def train_draft(
     progress: Progress = silent,
 ) -> DraftResult:
     """Train heads for the model `name`. A stopped run resumes when it is repeated."""
-    if column is not None and data is None:
-        raise QuantkitError("--column names a column of the data. Give --data too.")
+    check_column(data, column)
     choose_device(device)
     model, workspace = Model(name, revision), Workspace(out)
     workspace.check(model.source.folder, data)
@@ -181,9 +180,9 @@ def train_draft(
         "model": model_identity(model),
         "data": given.digest if given else None,
         "seed": seed,
-        "software": [__version__, _TEXT_VERSION, torch.__version__],
+        "text_version": _TEXT_VERSION,
     }
-    with torch_session(threads), workspace.claim(identity):
+    with torch_session(threads), ALONE.claim(workspace, identity):
         held_out, *written = run.write(shards)
         texts = [text for shard in written for text in shard]
         tokens, tensors = run.train(texts, held_out)
