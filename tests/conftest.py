@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from functools import cache
@@ -18,6 +19,10 @@ from tiny import save_tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each of the many collections between models would walk all of transformers
 
 
 @pytest.fixture(scope="session")

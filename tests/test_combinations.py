@@ -1,0 +1,182 @@
+"""Every pair of features together, through `quantize` and `LLM`, against transformers and peft."""
+
+from dataclasses import replace
+from functools import cache
+from itertools import combinations, product
+from pathlib import Path
+
+import pytest
+import torch
+from adapters import adapted
+from checkpoints import tensors, without_verdict
+from drafting import counts_of, engine_of, load, save_proposer
+from pairwise import covering_rows
+from tiny import FAMILIES, random_tokens, save_tiny
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from quantkit import QuantkitError, SamplingParams, quantize
+from quantkit.models.model import Model
+from quantkit.runtime import startup
+from quantkit.runtime.speculation import speculator
+from quantkit.runtime.speculation.costs import Curve
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+RECIPES = sorted(each.stem for each in (Path(__file__).parents[1] / "recipes").glob("*.yaml"))
+RANKS = {"one": {}, "tp": {"tp": 2}, "pp": {"pp": 2}}
+FACTORS = {  # those with the most values first, which gives the fewest rows
+    "recipe": ["float", *RECIPES],
+    "family": [name for name in FAMILIES if name != "gemma3-multimodal"],
+    "proposer": ["none", "ngram", "draft", "medusa", "eagle"],
+    "kv": ["float", "int8", "fp8", "calibrated"],  # the last is FP8 with `quantize --kv fp8`
+    "ranks": [*RANKS],
+    "adapter": ["none", "original", "checkpoint"],  # the weights that it was trained beside
+    "kernels": ["C++", "reference", "Triton"],
+}
+REFUSED = {
+    frozenset({("recipe", "prune"), ("adapter", "original")}): "before it was pruned",
+}
+COSTLY = {("kernels", "Triton"), ("ranks", "tp"), ("ranks", "pp")}
+ROWS = covering_rows(FACTORS, REFUSED, COSTLY, seed=0)
+
+# Answers keep to three tokens, which end the prompts, so that any proposer is right now and then.
+FEW = [6, 8, 10]
+PROMPTS = [random_tokens(22, 1) + FEW * 2, random_tokens(3, 2) + FEW]
+GREEDY = SamplingParams(
+    max_tokens=8, temperature=0, logit_bias=dict.fromkeys(FEW, 50), logprobs=20, prompt_logprobs=20
+)
+REQUESTS = [GREEDY, replace(GREEDY, temperature=1, seed=0)]
+
+
+def reasons(row):
+    return [reason for pair, reason in REFUSED.items() if pair <= row.items()]
+
+
+def test_every_pair_is_in_a_row_that_runs_or_is_itself_refused():
+    for one, other in combinations(FACTORS, 2):
+        for values in product(FACTORS[one], FACTORS[other]):
+            pair = frozenset(zip((one, other), values, strict=True))
+            rows = [row for row in ROWS if pair <= row.items()]
+            assert any(len(reasons(row)) == (pair in REFUSED) for row in rows), pair
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    """In bfloat16 as published models are, and with an MLP of which `prune` can take a quarter."""
+
+    @cache
+    def make(family):
+        wider = {} if family == "gpt2" else {"intermediate_size": 256}
+        return save_tiny(tmp_path_factory.mktemp(family), family, torch.bfloat16, **wider)
+
+    return make
+
+
+def checkpoint_of(base, row, folder):
+    recipe, kv = row["recipe"], "fp8" if row["kv"] == "calibrated" else None
+    if recipe == "float" and not kv:
+        return base
+    (data := folder / "text.txt").write_text("".join(chr(32 + t % 95) for t in random_tokens(300)))
+    sizes = {"samples": 4, "seq_len": 64, "threads": 1}
+    with without_verdict():
+        recipe = "kv-fp8" if recipe == "float" else recipe
+        return quantize(base, recipe, out=folder / "checkpoint", data=data, kv=kv, **sizes).out
+
+
+def in_transformers(folder):
+    """On decoded weights: transformers then rounds nothing, and takes a quantized GPT-2 too."""
+    config, stored, ours = AutoConfig.from_pretrained(folder), tensors(folder), Model(folder)
+    for layer in ours.spec.site_projections:
+        weight = ours.linear(layer).dense
+        stored[f"{layer.name}.weight"] = weight.T if layer.transposed else weight
+    vars(config).pop("quantization_config", None)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    assert set(model.load_state_dict(stored, strict=False).missing_keys) <= {"lm_head.weight"}
+    return model
+
+
+@torch.no_grad()
+def scores_in(model, answers):
+    """The model's log-probabilities of every token that the answers scored."""
+    scores = []
+    for answer in answers:
+        ids = torch.tensor([answer.prompt_token_ids + answer.token_ids[:-1]])
+        rows = model(input_ids=ids).logits[0].log_softmax(-1)
+        for row, scored in zip(rows, answer.prompt_logprobs + answer.logprobs, strict=True):
+            scores.append(row[[scored.token_id, *scored.top]])
+    return torch.cat(scores)
+
+
+def scores_of(answers):
+    listed = (each for answer in answers for each in answer.prompt_logprobs + answer.logprobs)
+    return torch.tensor([score for each in listed for score in (each.logprob, *each.top.values())])
+
+
+def distance(scores, others):
+    return (scores - others).square().mean().sqrt().item()
+
+
+def allowance(row):
+    """In nats, for what the row rounds as it runs. Leaving an adapter out moves 0.8 or more."""
+    weights = {"float": 0.005, "kv-fp8": 0.005, "fp8": 0.12, "smoothquant-static": 0.2}
+    cache = {"float": 0, "int8": 0.02, "fp8": 0.08, "calibrated": 0.08}
+    return weights.get(row["recipe"], 0.04) + cache[row["kv"]]
+
+
+def prepare_kernels(row, monkeypatch):
+    if row["kernels"] != "C++":
+        monkeypatch.setenv("QUANTKIT_KERNELS", row["kernels"].lower())
+    if row["kernels"] == "Triton":
+        pytest.importorskip("triton", reason="Triton runs only on Linux")
+        if torch.cuda.is_available():
+            pytest.skip("Triton interprets only where there is no GPU")
+        pytest.importorskip("interpreter").hasten(monkeypatch)
+    if COSTLY & row.items():  # start-up's trials of a proposer take many times the steps of a row
+        monkeypatch.setattr(startup, "_audition", lambda engine: None)
+        monkeypatch.setattr(speculator, "time_rows", lambda run: Curve({1: 1.0}))
+
+
+def answers_of(llm, row):
+    """Checked to be those that the engine gives with no proposer."""
+    prompts, requests, slow = PROMPTS, REQUESTS, row["kernels"] == "Triton"
+    if slow:  # the least that has a draft, as the interpreter takes half a second a step
+        prompts, requests = PROMPTS[1:], replace(GREEDY, max_tokens=3)
+    answers, engine = llm.generate(prompts, requests), engine_of(llm)
+    assert row["kernels"] in engine.worker.backend.name
+    assert engine.worker.backend.kv_type == row["kv"].replace("calibrated", "fp8")
+    if row["proposer"] != "none":
+        assert counts_of(llm).drafted_tokens
+        assert counts_of(llm).accepted_tokens or slow
+        engine.forget()
+        engine.speculator = None
+        plain = llm.generate(prompts, requests)
+        assert [each.token_ids for each in answers] == [each.token_ids for each in plain]
+        assert answers == plain or row["kernels"] != "C++"  # only those promise equal bits
+    return answers
+
+
+@pytest.mark.usefixtures("forked_ranks")
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: "-".join(row.values()))
+def test_features_work_together_or_are_refused_at_the_start(row, original, tmp_path, monkeypatch):
+    base = original(row["family"])
+    folder = checkpoint_of(base, row, tmp_path)
+    oracle, adapter = in_transformers(base if row["adapter"] == "original" else folder), None
+    if row["adapter"] != "none":
+        oracle, adapter = adapted(oracle, lora_alpha=16), tmp_path / "adapter"
+        oracle.save_pretrained(adapter)
+    proposer = {"none": None, "draft": base}.get(row["proposer"], row["proposer"])
+    if proposer in ("medusa", "eagle"):
+        proposer = save_proposer(tmp_path / "heads", proposer, base)
+    prepare_kernels(row, monkeypatch)
+    kv_cache = row["kv"].replace("calibrated", "auto")
+    options = {"adapter": adapter, "kv_cache": kv_cache, "kv_memory": "1MB", **RANKS[row["ranks"]]}
+    if refusals := reasons(row):
+        with pytest.raises(QuantkitError, match=refusals[0]):
+            load(folder, proposer, **options)
+        return
+    with load(folder, proposer, (2, 3), **options) as llm:
+        answers = answers_of(llm, row)
+    limit = allowance(row)
+    if row["adapter"] == "original":  # peft ran it beside the weights before they were rounded
+        limit += 1.5 * distance(*(scores_in(in_transformers(x), answers) for x in (base, folder)))
+    assert distance(scores_of(answers), scores_in(oracle, answers)) < limit
