@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, KvType
+from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, KvScales, KvType
 from quantkit.kernels.cpu import fusion, library
 from quantkit.kernels.cpu.cache import PagedCache
 from quantkit.kernels.cpu.memory import loading
@@ -44,7 +44,7 @@ class CpuBackend:
         self,
         model: Model,
         kv_type: KvType,
-        kv_scales: Sequence[tuple[float, float]],
+        kv_scales: KvScales,
         build: str,
         threads: int,
     ) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.kernels.backend import KvType
+from quantkit.kernels.backend import KvScales, KvType
 from quantkit.kernels.cpu import abi
 from quantkit.kernels.cpu.memory import reserve
 from quantkit.kernels.cpu.packing import PANEL
@@ -24,7 +24,7 @@ class PagedCache:
         self,
         attentions: Sequence[Attention],
         kind: KvType,
-        scales: Sequence[tuple[float, float]],
+        scales: KvScales,
         vocabulary: int,
         context: int,
     ) -> None:
