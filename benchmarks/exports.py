@@ -59,8 +59,11 @@ def in_genai(folder: str, threads: int) -> Predict:
 def in_llama_cpp(file: str, text: Path, windows: int, threads: int) -> float:
     options = f"-c {WINDOW} -b {WINDOW} --chunks {windows} -t {threads}".split()
     command = ["llama-perplexity", "-m", file, "-f", text, *options]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    return float(re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1])
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    log = done.stdout + done.stderr
+    if not (found := re.search(r"PPL = ([\d.]+)", log)):
+        raise SystemExit(f"llama-perplexity gave no perplexity. It ended with:\n{log[-500:]}")
+    return float(found[1])
 
 
 def main() -> None:
