@@ -59,6 +59,15 @@ def name(text: str) -> str:
     return text
 
 
+def _output(text: str) -> str:
+    """safetensors would refuse such a path only after the work is done."""
+    try:
+        os.fsencode(name(text)).decode()
+    except UnicodeError:
+        raise ValueError("The name is not valid UTF-8. Give one in plain letters.") from None
+    return text
+
+
 def option(*names: str, help: str, also: str = "", unset: str = "", **settings: Any) -> Decorator:
     """`also` adds what holds for one command, and `unset` puts the default into words."""
     text = f"{help} {also}".strip() + (f"  [default: {unset}]" if unset else "")
@@ -81,7 +90,7 @@ def _group(*options: Decorator) -> Decorator:
 
 
 # A command calls these with its own default, or with `required`.
-out = partial(option, "-o", "--out", metavar="OUT", help="A new or empty folder.")
+out = partial(option, "-o", "--out", type=_output, metavar="OUT", help="A new or empty folder.")
 seed = partial(option, "--seed", type=int, metavar="N", help="Fixes every random choice.")
 steps = partial(count, "--steps", help="Training steps.")
 seq_len = partial(count, "--seq-len", least=2, help="Most tokens in a sample or window.")

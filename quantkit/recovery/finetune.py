@@ -69,6 +69,8 @@ def finetune(
     opened = Model(model, revision, seq_len)
     if seq_len > opened.spec.context:
         _log.info(f"Examples are cut to {opened.spec.context} tokens, the model's context.")
+    if rank and rank > (width := opened.spec.width):
+        raise QuantkitError(f"--rank is {rank}, above the model's width. Give {width} or less.")
     divide_stages(opened.spec, pp)  # it refuses too many
     tokenizer, batch_size = Tokenizer(opened.source.folder), batch_size or _BATCH_SIZES[method]
     if batch_size < pp:

@@ -54,7 +54,7 @@ def test_a_shared_option_opens_with_the_same_help_everywhere():
 def test_help_names_every_built_in_recipe():
     files = (resources.files("quantkit") / "recipes").iterdir()
     recipes = {file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml")}
-    assert recipes <= set(re.split(r"[\s,]+", help_of("quantize")))
+    assert recipes <= set(re.split(r"[\s,.]+", help_of("quantize")))
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -71,6 +71,10 @@ def test_a_slip_gets_its_fix_and_writes_nothing(name, line, home):
         slips["Put quotes around"] = [model, *rest, "more"]
     if name != "inspect":
         slips["whole number from 1 to"] = [model, *rest, "--threads", "0"]
+    if "-o" in rest:
+        slips["plain letters"] = [model, *rest, "-o", "caf\udce9"]
+    if name == "finetune":
+        slips["Give 64 or less"] = [model, *rest, "--rank", "65"]
     for fix, words in slips.items():
         result = CliRunner().invoke(main, [name, *words], catch_exceptions=False)
         assert (result.exit_code, result.stdout) == (2, ""), words
