@@ -18,10 +18,10 @@ _HALF_MAX = torch.finfo(torch.float16).max
 
 
 @contextmanager
-def torch_threads(count: int | None) -> Iterator[None]:
-    """The count belongs to the whole process, so it is put back. None leaves it as it is."""
+def torch_threads(count: int) -> Iterator[None]:
+    """The count belongs to the whole process, so it is put back."""
     before = torch.get_num_threads()
-    torch.set_num_threads(count or before)
+    torch.set_num_threads(count)
     try:
         yield
     finally:

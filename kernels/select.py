@@ -55,6 +55,12 @@ def choose_device(name: str) -> torch.device:
     return torch.device(f"cuda:{torch.cuda.current_device()}" if name == "cuda" else name)
 
 
+def choose_threads(wanted: int | None) -> int:
+    if wanted is not None and wanted < 1:
+        raise QuantkitError(f"threads is {wanted}. Give 1 or more, or leave it out.")
+    return wanted or default_threads()
+
+
 def forced_build() -> str | None:
     return os.environ.get("QUANTKIT_KERNELS") or None
 
@@ -115,13 +121,12 @@ def open_backend(
     model: Model, device: str = "auto", threads: int | None = None, kv_cache: str = "auto"
 ) -> Backend:
     """Load `model` onto the fastest kernels that `device` has."""
-    if threads is not None and threads < 1:
-        raise QuantkitError(f"threads is {threads}. Give 1 or more, or leave it out.")
+    threads = choose_threads(threads)
     place, kv_type = serving_device(device), choose_kv_type(model, kv_cache)
     build = choose_build(place)
     scales = _fp8_scales(model) if kv_type == "fp8" else []
     if build == "reference":
-        return EagerBackend(model, kv_type, scales, threads or default_threads())
+        return EagerBackend(model, kv_type, scales, threads)
     if any(model.permuted(each) for each in model.spec.site_projections):
         _log.info(
             "This checkpoint's g_idx permutes its groups, so those layers are widened to int8 at "
@@ -132,4 +137,4 @@ def open_backend(
         from quantkit.kernels.gpu.target import Target
 
         return GpuBackend(model, kv_type, scales, Target.of(place))
-    return CpuBackend(model, kv_type, scales, build, threads or default_threads())
+    return CpuBackend(model, kv_type, scales, build, threads)

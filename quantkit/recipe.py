@@ -20,13 +20,13 @@ from pydantic import (
 )
 
 from quantkit.errors import QuantkitError
+from quantkit.formats.weight import GROUP_MULTIPLE
 from quantkit.passes import PASSES
 from quantkit.passes.base import Pass, Stage
 from quantkit.passes.scaling import Awq
 from quantkit.passes.settings import Settings, mistake, suggest
 
 RECIPE_VERSION = 1
-GROUP_MULTIPLE = 32  # what the kernels take
 _BUILT_IN = resources.files("quantkit") / "recipes"
 
 

@@ -6,17 +6,15 @@ from contextlib import contextmanager
 import torch
 
 from quantkit.errors import QuantkitError
-from quantkit.kernels.cpu.threads import default_threads
 from quantkit.kernels.eager import torch_threads
+from quantkit.kernels.select import choose_threads
 
 
 @contextmanager
 def torch_session(threads: int | None) -> Iterator[None]:
-    if threads is not None and threads < 1:
-        raise QuantkitError(f"threads is {threads}. Give 1 or more.")
+    most = choose_threads(threads)  # left alone, torch ignores a container's CPU quota
     try:
-        # Left alone, torch ignores a container's CPU quota.
-        with torch_threads(threads or min(torch.get_num_threads(), default_threads())):
+        with torch_threads(threads or min(torch.get_num_threads(), most)):
             yield
     except torch.OutOfMemoryError:
         raise QuantkitError(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
+GROUP_MULTIPLE = 32  # the kernels take groups of any multiple of this many inputs
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,7 @@ from torch import Tensor, distributed
 from quantkit import __version__
 from quantkit.errors import QuantkitError
 from quantkit.formats.workspace import Workspace
-from quantkit.kernels.cpu.threads import default_threads
-from quantkit.kernels.select import choose_device
+from quantkit.kernels.select import choose_device, choose_threads
 from quantkit.models.model import Model
 from quantkit.runtime.parallel.launch import Place
 from quantkit.runtime.session import torch_session
@@ -220,7 +219,7 @@ def open_crew(
         )
     place = Place.among(size)
     chosen, logger = place.device(chosen), logging.getLogger("quantkit")
-    threads, level = place.threads(threads or default_threads()), logger.level
+    threads, level = place.threads(choose_threads(threads)), logger.level
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)  # which is also what "auto" then means
         device = device if device == "auto" else str(chosen)

@@ -10,11 +10,10 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from quantkit.errors import QuantkitError
-from quantkit.formats.weight import Scheme
+from quantkit.formats.weight import GROUP_MULTIPLE, Scheme
 from quantkit.models.spec import Attention, ModelSpec, Projection, Site, Sublayer
 
 SchemeOf = Callable[[Projection], Scheme | None]
-_LEAST_GROUP = 32  # that the kernels take
 _SLACK = 1.05  # a rank may get this much more, for the sake of a coarser cut
 
 
@@ -66,7 +65,7 @@ class Cut:
             return scheme
         start, stop = self.columns.start, self.columns.stop
         run = math.gcd(group, start, stop)
-        if run == group or run % _LEAST_GROUP == 0:
+        if run == group or run % GROUP_MULTIPLE == 0:
             return replace(scheme, group_size=run)
         if start // group == (stop - 1) // group:
             return replace(scheme, group_size=None)
@@ -163,7 +162,7 @@ class Slices:
         mix, inner = sublayer.mix, sublayer.linear_out.inputs
         scheme = self._scheme_of(sublayer.linear_out.projections[0])
         group = scheme and scheme.group_size
-        grains = (group, 64, _LEAST_GROUP) if group else (128, 64, 32, 8)
+        grains = (group, 64, GROUP_MULTIPLE) if group else (128, 64, 32, 8)
         if isinstance(mix, Attention):
             queries, kv = _divide_heads(mix, self._tp, grains if group else ())[self._part]
             columns, size = _times(queries, mix.head_dim), mix.head_dim

@@ -11,8 +11,7 @@ import torch
 
 from quantkit import __version__
 from quantkit.errors import QuantkitError
-from quantkit.kernels.cpu.threads import default_threads
-from quantkit.kernels.select import choose_build, choose_kv_type, serving_device
+from quantkit.kernels.select import choose_build, choose_kv_type, choose_threads, serving_device
 from quantkit.models.model import Model
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.parallel.engine import LeaderEngine, PipelineEngine
@@ -53,7 +52,7 @@ class _Rank:
             Slices(model.spec, layout, rank, model.scheme)
         self.first_device = serving_device(setup.device)
         self.device = place.device(self.first_device)
-        self.threads = place.threads(setup.threads or default_threads())
+        self.threads = place.threads(choose_threads(setup.threads))
         self.kv_cache = choose_kv_type(model, setup.kv_cache)
         build = choose_build(self.device)
         self._terms = {  # on which all ranks must agree
