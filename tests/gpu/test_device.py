@@ -29,11 +29,12 @@ GREEDY = SamplingParams(
 REQUESTS = [GREEDY, GREEDY, GREEDY, replace(GREEDY, temperature=1, top_p=0.9)]
 PROMPTS = [random_tokens(length, length) for length in (70, 17, 1, 33)]
 SHORT = ["--seq-len", 64]
+MODEL = {"dtype": torch.float16, "intermediate_size": 256}  # with whole groups to prune
 
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("base"), dtype=torch.float16)
+    return save_tiny(tmp_path_factory.mktemp("base"), **MODEL)
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +78,7 @@ def check_answers(llm, oracle, tolerance=2e-2):
 
 @pytest.mark.parametrize("kind", ["ngram", "similar", "eagle", "medusa"])
 def test_speculation_with_swapping_changes_no_answer(base, tmp_path, kind):
-    proposer = save_proposer(tmp_path, kind, base, dtype=torch.float16)
+    proposer = save_proposer(tmp_path, kind, base, **MODEL)
     with load(base, proposer, lengths=(4, 1, 0, 16), blocks=14, kv_memory="1MB") as llm:
         check_answers(llm, lambda tokens: transformers_logits(base, tokens))
         counts = counts_of(llm)
