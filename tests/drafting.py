@@ -9,13 +9,14 @@ from tiny import save_tiny
 from quantkit import LLM
 from quantkit.runtime.speculation.costs import Curve
 from quantkit.runtime.speculation.policy import Policy
+from quantkit.runtime.speculation.pricing import Pricing
 
 
 class Scripted(Policy):
     """Drafts the given lengths in turn, whatever they cost."""
 
     def __init__(self, *lengths):
-        super().__init__(Curve({1: 1.0}), None)
+        super().__init__(Pricing(Curve({1: 1.0})), None)
         self._lengths = itertools.cycle(lengths)
 
     def begin(self, batch):
@@ -24,6 +25,13 @@ class Scripted(Policy):
 
     def keep(self, rows, depth, chances, rooms):
         return [min(self._length, room) - depth for room in rooms]
+
+
+def script(engine, *lengths):
+    """The lookup that stands in for heads gets only some steps, or it would hide them."""
+    speculator = engine.speculator
+    speculator.policies = {each: Scripted(0, 0, 0, max(lengths)) for each in speculator.policies}
+    speculator.policies[speculator.proposer] = Scripted(*lengths)
 
 
 def engine_of(llm):
@@ -42,7 +50,7 @@ def load(folder, speculate=None, lengths=(4,), blocks=None, **options):
         options["kv_memory"] = blocks * (engine.worker.backend.block_bytes + beside)
     llm = LLM(folder, speculate=speculate, **{"threads": 1} | options)
     if speculate and lengths:
-        engine_of(llm).speculator.policy = Scripted(*lengths)
+        script(engine_of(llm), *lengths)
     return llm
 
 

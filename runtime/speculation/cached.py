@@ -129,6 +129,8 @@ class Eagle(Draft):
     by block as well, since they cannot be had again without running the model.
     """
 
+    copies = False
+
     def __init__(self, backend: Backend, spec: ModelSpec, shortlist: Ids) -> None:
         super().__init__("an EAGLE head", backend, spec, shortlist)
         self.block_bytes += BLOCK_TOKENS * spec.width * 4

@@ -44,7 +44,9 @@ class _History:
 class Lookup(Proposer):
     name = "prompt lookup"
 
-    def __init__(self) -> None:
+    def __init__(self, shortest: int = 1) -> None:
+        """`shortest` is the least match that it guesses from."""
+        self._shortest = shortest
         self._histories: WeakKeyDictionary[Choice, _History] = WeakKeyDictionary()
 
     def guess(self, choices: Sequence[Choice], depth: int) -> list[Guess | None]:
@@ -54,7 +56,7 @@ class Lookup(Proposer):
         history, tokens = self._histories.setdefault(choice, _History()), choice.tokens
         if not depth:
             history.search(tokens)
-        if not history.matched:
+        if history.matched < self._shortest:
             return None
         # A run that reaches the end of the text repeats.
         token = tokens[history.source + depth % (len(tokens) - history.source)]

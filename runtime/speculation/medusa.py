@@ -16,6 +16,8 @@ from quantkit.runtime.worker import StepResult, Worker, indexable
 
 
 class Medusa(Learned):
+    copies = False
+
     def __init__(self, heads: Sequence[Backend], shortlist: Ids, width: int) -> None:
         self.name, self.shortlist = f"{len(heads)} Medusa heads", shortlist
         self._heads, self._width = heads, width

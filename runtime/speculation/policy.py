@@ -1,14 +1,10 @@
-"""How many tokens to draft, from measured acceptance and measured step times. No tensors.
-
-Time has a price in tokens: the rate that the engine achieves. A guess gets a row in the step if the
-chance that it stands is worth more than the time of that row.
-"""
+"""Whether to ask a proposer and for how many tokens, from its measured acceptance. No tensors."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from quantkit.kernels.backend import MAX_STEP_TOKENS
-from quantkit.runtime.speculation.costs import Curve, DraftCosts
+from quantkit.runtime.speculation.costs import DraftCosts
+from quantkit.runtime.speculation.pricing import Pricing
 
 T = TypeVar("T")
 MAX_DRAFT = 16  # tokens for one sequence in one step
@@ -20,11 +16,6 @@ _TRIAL_STEPS = 4
 FIRST_TRIAL_STEPS = 12  # these need no savings
 _FIRST_TRIAL_LAG = 64
 _REST_STEPS = 8  # between two looks at a proposer that does not pay
-# A row count that was once timed too high would never be tried again, so some steps pay less.
-_BARGAIN_EVERY, _BARGAIN = 16, 0.7
-# Without plain steps to compare with, a loss would go unseen. One comes every so many steps, and
-# sooner after one that took less than this share of the time expected.
-_PLAIN_EVERY, _PLAIN_SOON, _SURPRISE = 64, 4, 0.85
 
 
 class _Rate:
@@ -52,45 +43,37 @@ class Prospect(NamedTuple):
 
 
 class Policy:
-    """In a step: `choose`; then `chance` and `keep` for each round of guesses; then `learn`.
+    """In a step: `begin`; `choose`; `chance` and `keep` for each round of guesses; `judge`.
 
     `draft` is None for a proposer whose guesses cost nothing, which is therefore always asked.
     """
 
-    def __init__(self, verify: Curve, draft: DraftCosts | None) -> None:
-        self._verify, self._draft = verify, draft
+    def __init__(self, pricing: Pricing, draft: DraftCosts | None) -> None:
+        self._pricing, self._draft = pricing, draft
         self._by_depth = [_Rate(_HOPE) for _ in range(MAX_DRAFT + _LOOKAHEAD)]
         self._by_grade: dict[tuple[Hashable, int], _Rate] = {}
-        # The machine's speed and the length of the contexts change all timings together. That
-        # factor is followed apart, so that it does not bend the curves.
-        self._pace, self._last_shape = 1.0, (0, 0)
-        self._yield = self._effort = 1.0  # recent tokens and time, as multiples of plain decoding's
-        self._price = self._spent = 0.0
-        self._steps = self._rest = 0
-        self._next_plain = _PLAIN_EVERY
+        self._batch = self._rest = 0
         self._savings = 0.0  # seconds that trials may take
         # The steps that are left of a trial, and the catching up that it has paid for.
         self._trial, self._trial_lag = FIRST_TRIAL_STEPS if draft else 0, _FIRST_TRIAL_LAG
 
     def begin(self, batch: int) -> bool:
         """Start a step that decodes `batch` sequences. False if it should surely not draft."""
-        self._steps += 1
-        self._price = batch / self._verify.at[batch] * max(self._yield / self._effort, 1)
-        self._spent = 0.0
-        self._savings += _TRIAL_SHARE * self._verify.at[batch]
-        self._rest = self._rest - 1 if self._rest and batch == self._last_shape[0] else 0
-        return not self._rest and self._steps < self._next_plain
+        self._savings += _TRIAL_SHARE * self._pricing.verify.at[batch]
+        self._rest = self._rest - 1 if self._rest and batch == self._batch else 0
+        self._batch = batch
+        return not (self._rest or self._pricing.wants_plain_step)
 
-    def choose(self, batch: int, prospects: Mapping[T, Prospect]) -> list[T]:
-        """Which of them to ask the proposer about."""
+    def choose(self, rows: int, prospects: Mapping[T, Prospect]) -> list[T]:
+        """Which of them to ask the proposer about, in a step that has `rows` so far."""
         if self._draft is None or not prospects:
             return [*prospects]
-        draft, count = self._draft, len(prospects)
+        pricing, draft, count = self._pricing, self._draft, len(prospects)
         first = self._by_depth[0].mean
         chains = [self._forecast(first, 0, each.room, count) for each in prospects.values()]
-        saved = self._best(chains, batch, self._price)[1] / self._price - draft.guessing.at[count]
+        saved = pricing.best(chains, rows)[1] / pricing.price - draft.guessing.at[count]
         # For each token to come, since catching up has to pay for itself within the answer.
-        saved /= count * max(self._yield / self._effort, 1)
+        saved /= count * pricing.speed_up
         if chosen := [
             key
             for key, each in prospects.items()
@@ -99,7 +82,7 @@ class Policy:
             return chosen
         cheapest = min(prospects, key=lambda key: prospects[key].lag)
         lag = prospects[cheapest].lag
-        step = draft.guessing.at[1] + self._verify.at[batch + 1] - self._verify.at[batch]
+        step = draft.guessing.at[1] + pricing.verify.at[rows + 1] - pricing.verify.at[rows]
         if self._savings >= draft.catch_up(lag) + _TRIAL_STEPS * step:
             self._savings, self._trial, self._trial_lag = 0.0, _TRIAL_STEPS, lag
             self._by_depth[0].weight = _PRIOR  # what was learnt back then may no longer hold
@@ -111,9 +94,10 @@ class Policy:
     def drafted(self, sequences: int, lag: int, seconds: float) -> None:
         """The proposer guessed for `sequences`, after catching up on `lag` tokens in all."""
         if self._draft:
-            self._spent += self._draft.guessing.at[sequences]
-            if lag > MAX_DRAFT or self._steps % 8 == 0:  # a head's guess takes little longer
-                self._draft.correct(sequences, lag, seconds / self._pace)
+            pricing = self._pricing
+            pricing.spent += self._draft.guessing.at[sequences]
+            if lag > MAX_DRAFT or pricing.steps % 8 == 0:  # a head's guess takes little longer
+                self._draft.correct(sequences, lag, seconds / pricing.pace)
 
     def chance(self, kind: Hashable, confidence: float) -> float:
         """That a guess stands if those before it do."""
@@ -130,8 +114,7 @@ class Policy:
             self._forecast(chance, depth, room, len(chances))
             for chance, room in zip(chances, rooms, strict=True)
         ]
-        price = self._price * (1 if self._steps % _BARGAIN_EVERY else _BARGAIN)
-        lengths = self._best(chains, rows, price)[0]
+        lengths = self._pricing.best(chains, rows, explore=True)[0]
         if self._trial and chances and not depth:  # it takes a row to see what a row costs
             self._trial -= 1
             return [max(length, 1) for length in lengths]
@@ -140,21 +123,6 @@ class Policy:
     def judge(self, kind: Hashable, confidence: float, depth: int, stood: bool) -> None:
         self._grade(kind, confidence).add(stood)
         self._by_depth[depth].add(stood)
-
-    def learn(self, batch: int, rows: int, tokens: int, seconds: float) -> None:
-        """The model took `seconds` over `rows`, and gave `tokens`."""
-        at = self._verify.at
-        self._yield += (tokens / batch - self._yield) / 16
-        self._effort += ((at[rows] + self._spent) / at[batch] - self._effort) / 16
-        if batch != self._last_shape[0]:
-            self._pace, self._last_shape = seconds / at[rows], (batch, rows)
-        error = seconds / self._pace / at[rows]
-        if rows != self._last_shape[1]:
-            self._verify.correct(rows, seconds / self._pace, beside=self._last_shape[1])
-        if rows == batch:
-            self._next_plain = self._steps + (_PLAIN_SOON if error < _SURPRISE else _PLAIN_EVERY)
-        self._pace *= min(max(error, 0.5), 2) ** 0.3
-        self._last_shape = batch, rows
 
     def _grade(self, kind: Hashable, confidence: float) -> _Rate:
         grade = min(int(confidence * 10), 9)
@@ -165,7 +133,7 @@ class Policy:
     def _forecast(self, chance: float, depth: int, room: int, sequences: int) -> list[float]:
         """The worth in tokens of a guess and of those that could follow it, less their drafting."""
         seconds = self._draft.guessing.at[sequences] / sequences if self._draft else 0.0
-        charge = self._price * seconds
+        charge = self._pricing.price * seconds
         chain = [chance]
         for rate in self._by_depth[depth + 1 : min(room, depth + _LOOKAHEAD)]:
             chance *= rate.hope
@@ -173,17 +141,3 @@ class Policy:
                 break
             chain.append(chance - charge)
         return chain
-
-    def _best(self, chains: list[list[float]], rows: int, price: float) -> tuple[list[int], float]:
-        """How much of each chain to verify beside `rows` others, and the tokens that it gains."""
-        at = self._verify.at
-        ranked = sorted(((w, i) for i, chain in enumerate(chains) for w in chain), reverse=True)
-        total, best, taken = 0.0, 0.0, 0
-        for count, (worth, _) in enumerate(ranked[: MAX_STEP_TOKENS - rows], 1):
-            total += worth
-            if (gain := total - price * (at[rows + count] - at[rows])) > best:
-                best, taken = gain, count
-        lengths = [0] * len(chains)
-        for _, i in ranked[:taken]:
-            lengths[i] += 1
-        return lengths, best

@@ -20,6 +20,7 @@ class Proposer(ABC):
     """Whatever it guesses, answers stay right: a fault here can only cost speed."""
 
     name: str  # for people
+    copies = True  # from the context. Heads hardly can: they are slim, and know only common tokens
 
     @abstractmethod
     def guess(self, choices: Sequence[Choice], depth: int) -> list[Guess | None]:

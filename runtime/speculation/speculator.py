@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from time import perf_counter
+from weakref import WeakKeyDictionary
 
 from quantkit.kernels.backend import MAX_STEP_TOKENS
 from quantkit.models.ops import BLOCK_TOKENS, Chunk
@@ -10,12 +11,15 @@ from quantkit.runtime.params import SamplingParams
 from quantkit.runtime.sampling import Sampler
 from quantkit.runtime.scheduler import Scheduler, StepPlan
 from quantkit.runtime.speculation.costs import DraftCosts, time_rows
+from quantkit.runtime.speculation.lookup import Lookup
 from quantkit.runtime.speculation.policy import MAX_DRAFT, Policy, Prospect
+from quantkit.runtime.speculation.pricing import Pricing
 from quantkit.runtime.speculation.proposer import Learned, Proposer
 from quantkit.runtime.speculation.verifier import Guess
 from quantkit.runtime.worker import StepResult, Worker
 
 _USUAL_ANSWER = 256  # tokens, until some answers have been seen to end
+_COPYING = 3  # tokens that must match before lookup stands in for a proposer that cannot copy
 
 
 def _kind(choice: Choice, guess: Guess) -> Hashable:
@@ -43,7 +47,14 @@ class Speculator:
             guessing = time_rows(lambda rows: learned.rehearse(rows, guessing=True))
             reading = time_rows(lambda rows: learned.rehearse(rows, guessing=False))
             draft = DraftCosts(guessing, reading)
-        self.policy = Policy(time_rows(rehearse), draft)
+        self._pricing = Pricing(time_rows(rehearse))
+        # In the order that they are asked. A sequence's draft comes from the first with a guess.
+        self.policies: dict[Proposer, Policy] = {}
+        if not proposer.copies:
+            self.policies[Lookup(_COPYING)] = Policy(self._pricing, None)
+        self.policies[proposer] = Policy(self._pricing, draft)
+        # Whose guesses a sequence holds. A step that is abandoned never judges them.
+        self._guessers: WeakKeyDictionary[Choice, Policy] = WeakKeyDictionary()
 
     def run(self, plan: StepPlan[Choice], scheduler: Scheduler[Choice]) -> StepResult:
         """As `Worker.run`, after lengthening the plan's chunks with drafts."""
@@ -57,8 +68,12 @@ class Speculator:
         # Beside a prompt, the kernels have no time to spare.
         if any(choice.computed + 1 != len(choice.tokens) for choice in plan.tracks):
             return 0
-        batch = len(plan.chunks)
-        return self._draft(plan, scheduler) if self.policy.begin(batch) else batch
+        rows = batch = len(plan.chunks)
+        self._pricing.begin(batch)
+        for proposer, policy in self.policies.items():
+            if policy.begin(batch):
+                rows = self._draft(proposer, plan, scheduler, rows)
+        return rows
 
     def end(self, plan: StepPlan[Choice], rows: int) -> StepResult:
         """In a pipeline, later steps may have begun since. Its timings are then rougher."""
@@ -73,24 +88,30 @@ class Speculator:
                 self._usual_answer += (choice.generated - self._usual_answer) / 4
         self._last_step = plan.tracks
         if rows:
-            self.policy.learn(len(plan.chunks), rows, self._judge(plan, result), seconds)
+            self._pricing.learn(len(plan.chunks), rows, self._judge(plan, result), seconds)
         return result
 
-    def _draft(self, plan: StepPlan[Choice], scheduler: Scheduler[Choice]) -> int:
-        """Returns the rows of the step.
+    def _prospects(self, proposer: Proposer, plan: StepPlan[Choice]) -> dict[Choice, Prospect]:
+        able = {}
+        for choice in plan.tracks:
+            left = choice.limit - len(choice.tokens)
+            room = min(MAX_DRAFT, left - 1, proposer.room(choice))
+            if room > 0 and not choice.sampler.guesses:
+                # An answer that has run unusually long is expected to run as long again.
+                horizon = min(left, max(int(self._usual_answer), choice.generated))
+                able[choice] = Prospect(room, proposer.lag(choice), horizon)
+        return able
+
+    def _draft(
+        self, proposer: Proposer, plan: StepPlan[Choice], scheduler: Scheduler[Choice], rows: int
+    ) -> int:
+        """Add to a step of `rows`, and return its new count.
 
         A sequence's last guess may get no row. The row before it still tells whether it would
         have stood, which the policy learns from. And since every guess that is made is put to the
         verifier, what is decided from a guess cannot bias its token.
         """
-        proposer, policy, rows = self.proposer, self.policy, len(plan.chunks)
-        able: dict[Choice, Prospect] = {}
-        for choice in plan.tracks:
-            left = choice.limit - len(choice.tokens)
-            if (room := min(MAX_DRAFT, left - 1, proposer.room(choice))) > 0:
-                # An answer that has run unusually long is expected to run as long again.
-                horizon = min(left, max(int(self._usual_answer), choice.generated))
-                able[choice] = Prospect(room, proposer.lag(choice), horizon)
+        policy, able = self.policies[proposer], self._prospects(proposer, plan)
         chances = dict.fromkeys(policy.choose(rows, able), 1.0)  # that all its guesses stand
         lag = min(sum(able[choice].lag for choice in chances), MAX_STEP_TOKENS - len(chances))
         drafts: dict[Choice, list[int]] = {}
@@ -103,6 +124,7 @@ class Speculator:
             for (choice, chance), guess in zip(chances.items(), guesses, strict=True):
                 if guess:
                     choice.sampler.guesses.append(guess)
+                    self._guessers[choice] = policy
                     made[choice] = chance * policy.chance(_kind(choice, guess), guess.confidence)
             lengths = policy.keep(rows, depth, [*made.values()], [able[c].room for c in made])
             chances, depth = {}, depth + 1
@@ -119,13 +141,14 @@ class Speculator:
         return rows
 
     def _judge(self, plan: StepPlan[Choice], result: StepResult) -> int:
-        """Tell the policy how each guess fared, and forget them. Returns the count of tokens."""
+        """Tell the policies how each guess fared, and forget them. Returns the count of tokens."""
         tokens = 0
         for choice, picks in zip(plan.tracks, result, strict=True):
             tokens += len(picks or ())
             if guesses := choice.sampler.guesses:
+                policy = self._guessers.pop(choice)
                 for depth, (guess, pick) in enumerate(zip(guesses, picks or (), strict=False)):
                     stood = guess.token == pick.token
-                    self.policy.judge(_kind(choice, guess), guess.confidence, depth, stood)
+                    policy.judge(_kind(choice, guess), guess.confidence, depth, stood)
                 guesses.clear()
         return tokens

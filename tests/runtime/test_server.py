@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import httpx
 import openai
 import pytest
-from drafting import Scripted
+from drafting import script
 from prometheus_client.parser import text_string_to_metric_families
 from tiny import VOCABULARY, random_tokens, transformers_logits
 
@@ -321,7 +321,7 @@ def test_metrics_count_what_was_served(served):
 
 def test_metrics_and_usage_follow_speculation(tiny):
     with running(tiny(), speculate="ngram") as served:
-        served.engine.speculator.policy = Scripted(4)
+        script(served.engine, 4)
         # From 7, 7 it guesses four more: first rightly, then where the penalty has won.
         options = {"logit_bias": {7: 100, 8: 75}, "frequency_penalty": 2, "temperature": 0}
         reply = served.complete(

@@ -291,6 +291,13 @@ def test_lookup_continues_a_repetition(tiny):
     assert (counts_of(llm).steps, counts_of(llm).acceptance_rate) == (3, 1)
 
 
+@pytest.mark.parametrize("kind", ["eagle", "medusa"])
+def test_lookup_copies_a_token_that_heads_cannot_guess(tiny, tmp_path, kind):
+    llm = load(tiny(), save_proposer(tmp_path, kind, tiny(), shortlist=range(8)))
+    llm.generate([9], replace(GREEDY, logit_bias={9: 100}))
+    assert counts_of(llm).accepted_tokens > 12
+
+
 def test_lookup_goes_on_copying_after_a_replaced_token():
     choice, lookup = Track([1, 2, 3, 4, 5, 6, 7, 9, 8, 1, 2, 3, 4]), Lookup()
     assert lookup.guess([choice], 0)[0].token == 5

@@ -63,7 +63,7 @@ def test_answers_pass_a_chi_square_test(tmp_path, target, expected, monkeypatch,
 
 def test_choosing_rows_by_what_was_guessed_adds_no_bias(tmp_path, target, expected, monkeypatch):
     llm = speculating(tmp_path, target, "unrelated", (2,))
-    policy = engine_of(llm).speculator.policy
+    (policy,) = engine_of(llm).speculator.policies.values()
     policy.chance = lambda kind, confidence: confidence
     policy.keep = lambda rows, depth, chances, rooms: [
         (room - depth) * (chance > 0.2) for chance, room in zip(chances, rooms, strict=True)
