@@ -7,19 +7,18 @@ It runs from a bare checkout, on random weights. It needs 24 GB on the GPU, and 
 The exit status is 1 if a result is wrong. A missed target is only reported.
 """
 
-import argparse
 import os
 import sys
 import warnings
 from pathlib import Path
 
+from arguments import script_parser
+
 PARTS = ("rows", "linear", "attention", "decode")
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = script_parser(__doc__)
     parser.add_argument("--device", default="cuda", help="cuda, cuda:N, or cpu for a dry run")
     parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float16"))
     parser.add_argument("--only", nargs="+", default=PARTS, choices=PARTS)

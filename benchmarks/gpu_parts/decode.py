@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from gpu_parts.bench import INT4, Bench
@@ -116,7 +117,9 @@ def _transformers(bench: Bench, batches: tuple[int, ...]) -> list[float]:
         mask = torch.ones_like(ids)
         model.generate(ids, attention_mask=mask, do_sample=False, pad_token_id=1, **counts)
 
-    return [_step_time(bench, generate, batch) for batch in batches]
+    # Not cuDNN's attention, which would spend minutes on a plan for each length of the cache.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return [_step_time(bench, generate, batch) for batch in batches]
 
 
 def run(bench: Bench) -> None:

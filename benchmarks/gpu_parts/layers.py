@@ -86,7 +86,7 @@ def _site(
         h = project(ops, site, x)
         return ops.activate(h, sublayers[1].mix) if site == sublayers[1].linear_in else h
 
-    # Hopper's FP8 sums keep fewer bits than float32, and an input near a tie may round otherwise.
+    # In 8 bits, an input near a tie may round the other way.
     rounds = bench.dtype == torch.bfloat16 or (scheme and scheme.activations)
     name, width = f"{form} {site.outputs} x {site.inputs}", site.inputs + residual * site.outputs
     return _checked(bench, name, run, weights, width, counts, 2e-2 if rounds else 3e-3)

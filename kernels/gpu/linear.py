@@ -89,6 +89,8 @@ def linear(
                 matrix = decode(words, pairs, FORM, inputs.dtype, PTX)
         if inputs.dtype == tl.float32:
             sums = tl.dot(matrix, tl.trans(inputs), sums, input_precision="tf32x3")
+        elif inputs.dtype == tl.float8e4nv:  # tensor cores sum it in 14 bits, so hand over often
+            sums = tl.dot(matrix, tl.trans(inputs), sums, max_num_imprecise_acc=128)
         else:
             sums = tl.dot(matrix, tl.trans(inputs), sums, out_dtype=SUM)
     result = tl.trans(sums).to(tl.float32)

@@ -148,7 +148,9 @@ def describe(kernel):
     registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     wanted = r"\b(?:wgmma\.mma_async|mma\.sync|cp\.async\.(?:c[ag]|bulk\.tensor))[\w.]*"
     loop = re.search(r"scf\.for.*scf\.yield", kernel.asm["ttgir"], re.S)
+    before, wait, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
     return {
+        "waits": bool(wait) and not re.search(r"st\.global|atom\.|cp\.async|\bret;", before),
         "shared": kernel.metadata.shared,
         "registers": registers,
         "spilled": spilled,

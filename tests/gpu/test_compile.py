@@ -76,5 +76,10 @@ def test_decoded_weights_stay_in_registers(kernels):
     assert [kernel for kernel in decoded if kernel["restaged"]] == []
 
 
+def test_a_kernel_that_starts_early_waits_before_it_copies_stores_or_ends(kernels, sm):
+    for kernel in kernels("row_op", "linear", "rotate_and_cache", "attend", "merge"):
+        assert kernel["waits"] == (kernel["launch_pdl"] == "True") == (sm == 90), kernel
+
+
 def test_a_change_of_batch_compiles_nothing_new(report):
     assert {each["steady"] for each in report if "steady" in each} == {True}

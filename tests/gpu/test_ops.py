@@ -90,6 +90,18 @@ def test_few_rows_split_their_inputs_and_repeat_to_the_bit(form):
     assert torch.equal(compiled(x, chunks), compiled(x, chunks))
 
 
+@pytest.mark.skipif(not HERE.hopper, reason="only Hopper's FP8 sums are handed over to float32")
+def test_a_long_fp8_sum_of_one_sign_does_not_fall_short():
+    weights = Source()
+    (projection,) = add_linears(weights, 4096, False, ("fp8", 8))
+    weights.linears["p0"].weight.codes.view(torch.uint8).bitwise_and_(0x7F)
+
+    def run(ops, x, _):
+        return ops.linear(x, projection)
+
+    check_on_gpu(Case(4096, run, weights, row_steps(65), inputs=torch.rand, tolerance=5e-3))
+
+
 @pytest.mark.parametrize(
     "scheme",
     [
