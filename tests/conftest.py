@@ -25,6 +25,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each of the many collections between models would walk all of transformers
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its objects as leaked
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny(variant) is the folder of a model that tests share, and so must not change."""

@@ -85,6 +85,7 @@ def test_a_row_does_not_depend_on_its_neighbours_or_on_sp(uneven, quantized):
     assert torch.equal(split_logits(model, Layout(tp=3, sp=True)), expected)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_an_adapter_is_cut_with_its_layers(tiny, tmp_path, family):
     save_adapter(tiny(family), tmp_path, lora_bias=True)
