@@ -28,18 +28,16 @@ class Launch:
 
 def compile_together(calls: Iterable[object]) -> None:
     """On every core, where launching would compile one at a time. An error waits for its launch."""
-    pool = ThreadPoolExecutor(default_threads())
 
-    def submit() -> None:
+    def submit(pool: ThreadPoolExecutor) -> None:
         with triton.AsyncCompileMode(pool, ignore_errors=True):
             for call in calls:
                 if isinstance(call, Launch):
                     call.compile()
 
-    try:
-        copy_context().run(submit)  # after Ctrl-C, Triton 3.6 would leave its mode on
-    finally:
-        pool.shutdown(cancel_futures=True)
+    # No compile is cancelled, since Triton 3.7 would cache that as its result.
+    with ThreadPoolExecutor(default_threads()) as pool:
+        copy_context().run(submit, pool)  # after Ctrl-C, Triton 3.6 would leave its mode on
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """A step with drafts: guess in rounds while the policy says that it pays, then verify at once."""
 
 from collections.abc import Hashable
+from itertools import islice
 from time import perf_counter
 from weakref import WeakKeyDictionary
 
@@ -111,7 +112,9 @@ class Speculator:
         have stood, which the policy learns from. And since every guess that is made is put to the
         verifier, what is decided from a guess cannot bias its token.
         """
-        policy, able = self.policies[proposer], self._prospects(proposer, plan)
+        policy = self.policies[proposer]
+        # An earlier proposer may have left fewer rows than there are sequences.
+        able = dict(islice(self._prospects(proposer, plan).items(), MAX_STEP_TOKENS - rows))
         chances = dict.fromkeys(policy.choose(rows, able), 1.0)  # that all its guesses stand
         lag = min(sum(able[choice].lag for choice in chances), MAX_STEP_TOKENS - len(chances))
         drafts: dict[Choice, list[int]] = {}

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 from drafting import counts_of, load
+from heads import save_untrained
 from tiny import random_tokens, save_tiny
 
 from quantkit import SamplingParams
@@ -32,7 +33,7 @@ class Machine:
                 cost = max(1, sum(len(chunk.tokens) for chunk in chunks) / self.free_rows)
                 cost *= 1 + self.jitter * self.rng.expovariate(1)
                 self.now += cost * (self.draft_cost if is_draft else 1)
-                return forward(chunks)
+                return forward(chunks, features)
 
             backend.forward = run
             return backend
@@ -109,6 +110,15 @@ def test_the_slow_first_run_of_a_shape_is_not_taken_for_its_cost(machine):
 def test_a_batch_drafts_where_rows_are_free(machine):
     machine.start(accuracy=0.8, free_rows=64)
     assert machine.speed_up(clients=16) > 1.6
+
+
+def test_heads_are_not_asked_once_lookup_has_filled_the_step(machine, tmp_path):
+    machine.start(save_untrained(tmp_path, machine.folder, "medusa"), free_rows=10_000)
+    repeating = replace(GREEDY, max_tokens=60, logit_bias={7: 100})
+    prompts = [[7] * 6] * 44 + [[seed] for seed in range(20)]
+    requests = [repeating] * 44 + [replace(GREEDY, max_tokens=12, frequency_penalty=2)] * 20
+    assert machine.llm.generate(prompts, requests) == machine.plain.generate(prompts, requests)
+    assert counts_of(machine.llm).accepted_tokens > 2000
 
 
 def test_drafting_stops_and_starts_again_as_acceptance_changes(machine):
