@@ -4,6 +4,8 @@ import re
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+import click
+
 from quantkit.cli import options, terminal
 
 if TYPE_CHECKING:
@@ -13,7 +15,9 @@ if TYPE_CHECKING:
 def _lengths(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", text)
     if not match or not 0 < int(match[1]) <= int(match[2] or match[1]):
-        raise ValueError(f"{text!r} will not do. Give a length such as 64, or a range: 200-600.")
+        raise click.BadParameter(
+            f"{text!r} will not do. Give a length such as 64, or a range: 200-600."
+        )
     return int(match[1]), int(match[2] or match[1])
 
 

@@ -9,6 +9,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import click
+
 from quantkit.cli import options, terminal
 from quantkit.errors import QuantkitError
 
@@ -16,7 +18,7 @@ from quantkit.errors import QuantkitError
 def _file(text: str) -> Path:
     path = Path(options.name(text)).expanduser()
     if os.path.isdir(path):  # noqa: PTH112
-        raise ValueError(f"{text} is a folder. Name a file.")
+        raise click.BadParameter(f"{text} is a folder. Name a file.")
     return path
 
 
@@ -27,7 +29,7 @@ def _fraction(text: str) -> float:
         value = math.nan
     # A bare 0.5 could mean half of one per cent, or fifty.
     if not 0 <= value < (math.inf if "%" in text else 0.1):
-        raise ValueError("Write it as a percentage, such as 0.5%, or a fraction below 0.1.")
+        raise click.BadParameter("Write it as a percentage, such as 0.5%, or a fraction below 0.1.")
     return value
 
 

@@ -44,7 +44,7 @@ def _whole(least: int, most: int | None) -> Callable[[str], int]:
         given = int(text) if str(text).removeprefix("-").isdecimal() else None
         if given is None or given < least or (most is not None and given > most):
             bounds = f"from {least} to {most}" if most else f"of {least} or more"
-            raise ValueError(f"{text!r} will not do. Give a whole number {bounds}.")
+            raise click.BadParameter(f"{text!r} will not do. Give a whole number {bounds}.")
         return given
 
     return number
@@ -53,9 +53,11 @@ def _whole(least: int, most: int | None) -> Callable[[str], int]:
 def name(text: str) -> str:
     """The type of most arguments. An empty one would stand for the current folder."""
     if not text:
-        raise ValueError("It is empty. If it comes from a shell variable, set that.")
+        raise click.BadParameter("It is empty. If it comes from a shell variable, set that.")
     if os.path.expanduser(text).startswith("~"):  # noqa: PTH111
-        raise ValueError(f"{text} is in the home of no user. Start it with ~/ or ./ instead.")
+        raise click.BadParameter(
+            f"{text} is in the home of no user. Start it with ~/ or ./ instead."
+        )
     return text
 
 
@@ -64,7 +66,9 @@ def _output(text: str) -> str:
     try:
         os.fsencode(name(text)).decode()
     except UnicodeError:
-        raise ValueError("The name is not valid UTF-8. Give one in plain letters.") from None
+        raise click.BadParameter(
+            "The name is not valid UTF-8. Give one in plain letters."
+        ) from None
     return text
 
 
