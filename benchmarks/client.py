@@ -42,6 +42,17 @@ CASES = {
 }
 
 
+def stream(url: str, body: dict[str, object], timeout: float) -> tuple[int, float, float]:
+    """The answer's count of tokens, and the seconds to its first event and to its last."""
+    body = body | {"stream": True, "stream_options": {"include_usage": True}}
+    request = Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    start = time.perf_counter()
+    with urlopen(request, timeout=timeout) as reply:
+        events = [(time.perf_counter(), line) for line in reply if line.startswith(b"data: {")]
+    written = json.loads(events[-1][1][6:])["usage"]["completion_tokens"]
+    return written, events[0][0] - start, events[-1][0] - start
+
+
 class Client:
     def __init__(self, port: int, vocabulary: int) -> None:
         self._url, self._vocabulary = f"http://127.0.0.1:{port}/v1", vocabulary
@@ -56,18 +67,11 @@ class Client:
             "max_tokens": case.output,
             **case.sampling,
             "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
         }
-        headers = {"Content-Type": "application/json"}
-        request = Request(f"{self._url}/completions", json.dumps(body).encode(), headers)
-        start = time.perf_counter()
-        with urlopen(request, timeout=900) as reply:
-            events = [(time.perf_counter(), line) for line in reply if line.startswith(b"data: {")]
-        written = json.loads(events[-1][1][6:])["usage"]["completion_tokens"]
+        written, first, last = stream(f"{self._url}/completions", body, timeout=900)
         if written != case.output:
             sys.exit(f"The server wrote {written} tokens, not the {case.output} asked for.")
-        return events[0][0] - start, events[-1][0] - start
+        return first, last
 
     def rate(self, case: Case) -> float:
         if case.clients == 1:

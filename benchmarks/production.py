@@ -6,7 +6,6 @@ greedy, and the rate is the tokens of the answers over the time to the last, pro
 """
 
 import argparse
-import json
 import multiprocessing
 import sys
 import time
@@ -16,10 +15,10 @@ from dataclasses import dataclass
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any
-from urllib.request import Request, urlopen
+from urllib.request import urlopen
 
 from arguments import script_parser
-from client import serve_command, started
+from client import serve_command, started, stream
 from prometheus_client.parser import text_string_to_metric_families
 from prompts import add_prompt_options, read_chats
 
@@ -69,19 +68,8 @@ def transformers_in_turn(base: str, chats: Sequence[Chat], limit: int, threads: 
 
 def ask(url: str, limit: int, chat: Chat) -> int:
     """Stream an answer, and give its count of tokens."""
-    body = {
-        "model": "model",
-        "messages": chat,
-        "max_tokens": limit,
-        "temperature": 0,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    headers = {"Content-Type": "application/json"}
-    request = Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
-    with urlopen(request, timeout=3600) as reply:
-        events = [line for line in reply if line.startswith(b"data: {")]
-    return int(json.loads(events[-1][6:])["usage"]["completion_tokens"])
+    body = {"model": "model", "messages": chat, "max_tokens": limit, "temperature": 0}
+    return stream(f"{url}/v1/chat/completions", body, timeout=3600)[0]
 
 
 def pool_tokens(url: str) -> int:
