@@ -1,4 +1,4 @@
-"""Peers that are libraries, not servers. Each runs in a process of its own while it is timed."""
+"""TpGroup that are libraries, not servers. Each runs in a process of its own while it is timed."""
 
 import json
 import multiprocessing

@@ -20,7 +20,7 @@ from quantkit.kernels.cpu.threads import default_threads
 from quantkit.kernels.select import choose_build, choose_device
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.server.serve import Server, bind
-from quantkit.runtime.startup import Setup
+from quantkit.runtime.startup import EngineConfig
 
 LOADS = {
     "1 request, greedy": Case(1, 4, 65),
@@ -103,7 +103,7 @@ def main() -> None:
 
     recorder, kernels = Recorder(), library.load(choose_build(choose_device("cpu")))
     kernels.qk_run = recorder.time_kernels(kernels.qk_run)  # type: ignore[attr-defined]
-    engine = Setup(args.model, device="cpu").start()
+    engine = EngineConfig(args.model, device="cpu").start()
     recorder.mark_steps(engine)
     with bind("127.0.0.1", 0) as listener:
         server = Server(engine, listener, args.model, None, 0)

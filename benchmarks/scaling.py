@@ -21,14 +21,14 @@ _PROBE = """
 import json, sys, psutil
 from quantkit import LLM, SamplingParams
 import quantkit.runtime.parallel.start
-from quantkit.runtime.startup import Setup
+from quantkit.runtime.startup import EngineConfig
 
 def resident():
     ranks = psutil.Process(), *psutil.Process().children()
     return [(each.memory_info().rss - each.memory_info().shared) for each in ranks]
 
 model, length, layout = sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3])
-Setup(model).model
+EngineConfig(model).model
 bare = resident()
 with LLM(model, device="cpu", threads=1, max_model_len=length + 1, **layout) as llm:
     llm.generate([0], SamplingParams(max_tokens=1))

@@ -20,7 +20,7 @@ from safetensors.torch import load_file, save_file
 
 from quantkit import SamplingParams
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.startup import Setup
+from quantkit.runtime.startup import EngineConfig
 
 TURN_SECONDS = 0.5
 
@@ -93,7 +93,7 @@ def compare(speculating: Engine, batches: list[list[list[int]]], params: Samplin
 
 def scramble(draft: str, folder: Path) -> Path:
     """A copy that costs as much to run and guesses nothing: its tokens have changed embeddings."""
-    model = Setup(draft).model
+    model = EngineConfig(draft).model
     table = model.stored_name(f"{model.spec.embedding.tokens.name}.weight")
     shutil.copytree(model.source.folder, folder)
     for shard in folder.glob("*.safetensors"):
@@ -113,7 +113,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int)
     options = parser.parse_args()
 
-    chats, tokenizer = read_chats(options.prompts, options.kind), Setup(options.model).tokenizer
+    chats, tokenizer = (
+        read_chats(options.prompts, options.kind),
+        EngineConfig(options.model).tokenizer,
+    )
     prompts = [tokenizer.encode_chat(chat) for chat in chats]
     params = SamplingParams(max_tokens=options.max_tokens, temperature=0)
     print("| Proposer | Clients | Plain, tokens/s | With it | Speed-up | Drafts accepted |")
@@ -122,7 +125,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             draft = name.removeprefix("useless:")
             speculate = name if draft == name else scramble(draft, Path(scratch) / "useless")
-            engine = Setup(options.model, threads=options.threads, speculate=speculate).start()
+            engine = EngineConfig(
+                options.model, threads=options.threads, speculate=speculate
+            ).start()
             for clients in options.clients:
                 batches = [
                     [prompts[(first + i) % len(prompts)] for i in range(clients)]

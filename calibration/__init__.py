@@ -1,1 +1,1 @@
-"""Calibration text, and the walk that gathers statistics from it."""
+"""Calibration: running samples through a model, a sublayer at a time, to gather statistics."""

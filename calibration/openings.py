@@ -50,7 +50,7 @@ _REFERENCE = (
     "The church was built in",
     "The ship was launched on",
     "The regiment was formed in",
-    "During the Second World War,",
+    "During the Second WorkerGroup War,",
     "By the late 12th century,",
     "After the death of King",
     "The dynasty ruled",

@@ -9,7 +9,7 @@ from itertools import count, cycle, islice
 from quantkit.calibration.openings import Opening, choose_openings
 from quantkit.calibration.requests import UserTurn, requests
 from quantkit.calibration.self_written import opening_tokens
-from quantkit.calibration.tokens import common_start, window_prefix
+from quantkit.data.tokens import common_start, window_prefix
 from quantkit.errors import QuantkitError
 from quantkit.models.tokenizer import Tokenizer
 

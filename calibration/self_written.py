@@ -7,8 +7,9 @@ from itertools import zip_longest
 from typing import Any
 
 from quantkit.calibration.openings import Opening, choose_openings
-from quantkit.calibration.samples import Samples
-from quantkit.calibration.tokens import common_start
+from quantkit.data.samples import Samples
+from quantkit.data.tokens import common_start
+from quantkit.distributed.group import ProcessGroup
 from quantkit.formats.workspace import Workspace
 from quantkit.models.model import Model
 from quantkit.models.ops import BLOCK_TOKENS
@@ -17,7 +18,6 @@ from quantkit.models.tokenizer import Tokenizer
 from quantkit.progress import Progress, silent
 from quantkit.runtime.llm import LLM
 from quantkit.runtime.memory import free_memory
-from quantkit.runtime.parallel.crew import Crew
 from quantkit.runtime.params import SamplingParams
 
 _STAGE = "Writing calibration text"
@@ -56,10 +56,10 @@ def opening_tokens(tokenizer: Tokenizer, opening: Opening) -> list[int]:
 
 
 def _write_share(
-    crew: Crew, model: Model, progress: Progress, *, samples: int, seq_len: int, seed: int
+    group: ProcessGroup, model: Model, progress: Progress, *, samples: int, seq_len: int, seed: int
 ) -> list[list[int]]:
     """This rank's rows. Each has a seed of its own, so it does not matter who writes it."""
-    if crew.rank >= samples:
+    if group.rank >= samples:
         return []
     spec, tokenizer = model.spec, Tokenizer(model.source.folder)
     seq_len = min(seq_len, spec.context)
@@ -80,7 +80,7 @@ def _write_share(
         )
         for prompt in prompts
     ]
-    prompts, params = prompts[crew.rank :: crew.size], params[crew.rank :: crew.size]
+    prompts, params = prompts[group.rank :: group.size], params[group.rank :: group.size]
     samples, row_bytes = len(prompts), _row_bytes(spec, seq_len)
     # The number of rows at a time changes how long it takes, and never the text.
     fit = max(1, min(pool_bytes(spec, samples, seq_len), free_memory() // 4) // row_bytes)
@@ -90,8 +90,8 @@ def _write_share(
     with LLM(
         model.source.name,
         revision=model.source.revision,
-        device=crew.device_option,
-        threads=crew.threads,
+        device=group.device_option,
+        threads=group.threads,
         kv_cache="int8",
         kv_memory=max(fit * row_bytes, 32_000_000),
         max_model_len=max(seq_len, 2),
@@ -107,7 +107,7 @@ def _write_share(
 
 
 def write_samples(
-    crew: Crew, workspace: Workspace, model: Model, progress: Progress, **sizes: int
+    group: ProcessGroup, workspace: Workspace, model: Model, progress: Progress, **sizes: int
 ) -> Samples:
     """Plain samples of the model's distribution, which run on past its end token.
 
@@ -115,14 +115,14 @@ def write_samples(
     """
 
     def write() -> dict[str, Any]:
-        crew.order(follow_writing, model=model, **sizes)
-        rounds = zip_longest(*crew.exchange(_write_share(crew, model, progress, **sizes)))
+        group.order(follow_writing, model=model, **sizes)
+        rounds = zip_longest(*group.all_gather(_write_share(group, model, progress, **sizes)))
         rows = [row for each in rounds for row in each if row is not None]
         return asdict(Samples(rows, "text that the model wrote itself"))
 
     return Samples(**workspace.once("samples", write))
 
 
-def follow_writing(crew: Crew, workspace: Workspace, model: Model, **sizes: int) -> None:
+def follow_writing(group: ProcessGroup, workspace: Workspace, model: Model, **sizes: int) -> None:
     """Another rank's part of `write_samples`."""
-    crew.exchange(_write_share(crew, model, silent, **sizes))
+    group.all_gather(_write_share(group, model, silent, **sizes))

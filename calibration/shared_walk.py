@@ -17,32 +17,34 @@ from torch import Tensor
 from quantkit.calibration.statistics import Detail, Statistics
 from quantkit.calibration.streaming import Rows
 from quantkit.calibration.walk import KvRanges, Walk
+from quantkit.distributed.group import ProcessGroup
 from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.formats.workspace import Workspace
 from quantkit.models.families import read_spec
 from quantkit.models.model import Model
 from quantkit.models.spec import ModelSpec, Site
 from quantkit.models.weights import Linear, Weights
-from quantkit.runtime.parallel.crew import Crew
 
 
-def _send(crew: Crew, weights: Weights, site: Site | None = None) -> None:
+def _send(group: ProcessGroup, weights: Weights, site: Site | None = None) -> None:
     """The norms and tables, and the linear layers of `site`, or all of them."""
     names = [projection.name for projection in site.projections] if site else weights.linears
-    crew.share(weights.tensors)
-    crew.tell({name: (s := weights.linears[name].scheme) and asdict(s) for name in names})
+    group.broadcast_tensors(weights.tensors)
+    group.broadcast({name: (s := weights.linears[name].scheme) and asdict(s) for name in names})
     for layer in (weights.linears[name] for name in names):
         weight = layer.weight
         parts = {"weight": weight} if isinstance(weight, Tensor) else vars(weight)
         parts = parts | {"bias": layer.bias}
-        crew.share({key: part for key, part in parts.items() if isinstance(part, Tensor)})
+        group.broadcast_tensors(
+            {key: part for key, part in parts.items() if isinstance(part, Tensor)}
+        )
 
 
-def _receive(crew: Crew, others: Weights | None = None) -> Weights:
+def _receive(group: ProcessGroup, others: Weights | None = None) -> Weights:
     """What `_send` sends, with the linear layers of `others` for those that it leaves out."""
-    weights = Weights(crew.share({}), dict(others.linears) if others else {})
-    for name, scheme in crew.tell().items():
-        parts = crew.share({})
+    weights = Weights(group.broadcast_tensors({}), dict(others.linears) if others else {})
+    for name, scheme in group.broadcast().items():
+        parts = group.broadcast_tensors({})
         bias = parts.pop("bias", None)
         weight = QuantizedWeight(**parts, scheme=Scheme(**scheme)) if scheme else parts["weight"]
         weights.linears[name] = Linear(weight, bias)
@@ -53,17 +55,17 @@ class _Share(Walk):
     """A run of the rows, of about as many tokens as any other rank's. Rank 0 has the first."""
 
     def __init__(
-        self, crew: Crew, spec: ModelSpec, rows: Rows, detail: Detail, folder: Path
+        self, group: ProcessGroup, spec: ModelSpec, rows: Rows, detail: Detail, folder: Path
     ) -> None:
         *starts, self._total = accumulate(map(len, rows), initial=0)
         mine = [
-            i for i, start in enumerate(starts) if start * crew.size // self._total == crew.rank
+            i for i, start in enumerate(starts) if start * group.size // self._total == group.rank
         ]
-        super().__init__(spec, [rows[i] for i in mine], detail, folder, crew.device)
-        self.crew, self._before = crew, starts[mine[0]] if mine else 0
+        super().__init__(spec, [rows[i] for i in mine], detail, folder, group.device)
+        self.group, self._before = group, starts[mine[0]] if mine else 0
 
     def resume(self, index: int) -> bool:
-        return all(self.crew.exchange(super().resume(index)))
+        return all(self.group.all_gather(super().resume(index)))
 
     def inputs(self, original: Weights) -> Statistics:
         return self._add_up(super().inputs(original))
@@ -71,14 +73,15 @@ class _Share(Walk):
     def inner(self, original: Weights, changed: Weights) -> tuple[Statistics, KvRanges]:
         statistics, ranges = super().inner(original, changed)
         seen = {"keys": ranges.keys, "values": ranges.values}
-        for part in self.crew.collect({k: x for k, x in seen.items() if x is not None})[1:]:
+        for part in self.group.gather_tensors({k: x for k, x in seen.items() if x is not None})[1:]:
             if part:
                 ranges.note(part["keys"].to(self.device), part["values"].to(self.device))
         return self._add_up(statistics), ranges
 
     def advance(self, original: Weights, changed: Weights, channel_scales: Tensor) -> float:
         error = super().advance(original, changed, channel_scales)
-        self.crew.exchange()  # a sublayer counts as done only once every rank can resume after it
+        # A sublayer counts as done only once every rank can resume after it.
+        self.group.all_gather()
         return error
 
     def _statistics(self, width: int) -> Statistics:
@@ -89,8 +92,10 @@ class _Share(Walk):
 
     def _add_up(self, statistics: Statistics) -> Statistics:
         for tensor in statistics.sums:
-            self.crew.add_up(tensor)
-        for part in self.crew.collect({"peak": statistics.peak, "sample": statistics.sample})[1:]:
+            self.group.reduce(tensor)
+        for part in self.group.gather_tensors(
+            {"peak": statistics.peak, "sample": statistics.sample}
+        )[1:]:
             statistics.extend(part["peak"].to(self.device), part["sample"].to(self.device))
         return statistics
 
@@ -99,47 +104,53 @@ class _Lead(_Share):
     """Rank 0's. `follow_walk` is the other side of each call."""
 
     def resume(self, index: int) -> bool:
-        self.crew.tell(index)
+        self.group.broadcast(index)
         return super().resume(index)
 
     def start(self, embedding: Weights) -> None:
-        self.crew.tell("start")
-        _send(self.crew, embedding)
+        self.group.broadcast("start")
+        _send(self.group, embedding)
         super().start(embedding)
 
     def inputs(self, original: Weights) -> Statistics:
-        self.crew.tell("sublayer")
-        _send(self.crew, original)
+        self.group.broadcast("sublayer")
+        _send(self.group, original)
         return super().inputs(original)
 
     def inner(self, original: Weights, changed: Weights) -> tuple[Statistics, KvRanges]:
-        _send(self.crew, changed, self._sublayer.linear_in)
+        _send(self.group, changed, self._sublayer.linear_in)
         return super().inner(original, changed)
 
     def advance(self, original: Weights, changed: Weights, channel_scales: Tensor) -> float:
-        _send(self.crew, changed, self._sublayer.linear_out)
-        self.crew.share({"scales": channel_scales})
+        _send(self.group, changed, self._sublayer.linear_out)
+        self.group.broadcast_tensors({"scales": channel_scales})
         return super().advance(original, changed, channel_scales)
 
 
 def follow_walk(
-    crew: Crew, workspace: Workspace, config: Any, context: int, rows: Rows, detail: int, name: str
+    group: ProcessGroup,
+    workspace: Workspace,
+    config: Any,
+    context: int,
+    rows: Rows,
+    detail: int,
+    name: str,
 ) -> None:
     """Another rank's part of `open_walk`."""
     folder = workspace.folder / name
     folder.mkdir(exist_ok=True)
-    walk = _Share(crew, read_spec(config, context), rows, Detail(detail), folder)
+    walk = _Share(group, read_spec(config, context), rows, Detail(detail), folder)
 
     def sublayer() -> None:
-        original = _receive(crew)
+        original = _receive(group)
         walk.inputs(original)
-        changed = _receive(crew, original)
+        changed = _receive(group, original)
         walk.inner(original, changed)
-        walk.advance(original, _receive(crew, changed), crew.share({})["scales"])
+        walk.advance(original, _receive(group, changed), group.broadcast_tensors({})["scales"])
 
-    while (step := crew.tell()) is not None:
+    while (step := group.broadcast()) is not None:
         if step == "start":
-            walk.start(_receive(crew))
+            walk.start(_receive(group))
         elif step == "sublayer":
             walk.forget(walk.index - 1)  # only now is it sure that rank 0 has saved that one
             sublayer()
@@ -151,13 +162,13 @@ def follow_walk(
 
 @contextmanager
 def open_walk(
-    crew: Crew, model: Model, rows: Rows, detail: Detail, folder: Path
+    group: ProcessGroup, model: Model, rows: Rows, detail: Detail, folder: Path
 ) -> Iterator[Walk | None]:
     """None if no statistics are wanted."""
-    if not detail or crew.size == 1:
-        yield Walk(model.spec, rows, detail, folder, crew.device) if detail else None
+    if not detail or group.size == 1:
+        yield Walk(model.spec, rows, detail, folder, group.device) if detail else None
         return
     spec = {"config": model.source.config, "context": model.spec.context}
-    crew.order(follow_walk, **spec, rows=rows, detail=detail, name=folder.name)
-    yield _Lead(crew, model.spec, rows, detail, folder)
-    crew.tell(None)
+    group.order(follow_walk, **spec, rows=rows, detail=detail, name=folder.name)
+    yield _Lead(group, model.spec, rows, detail, folder)
+    group.broadcast(None)

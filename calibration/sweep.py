@@ -14,6 +14,7 @@ from quantkit.calibration.shared_walk import open_walk
 from quantkit.calibration.statistics import Detail
 from quantkit.calibration.streaming import Rows
 from quantkit.calibration.walk import Walk
+from quantkit.distributed.group import ProcessGroup
 from quantkit.formats.files import sync
 from quantkit.formats.source import INDEX
 from quantkit.formats.tensors import TensorFiles
@@ -21,7 +22,6 @@ from quantkit.formats.workspace import Workspace
 from quantkit.formats.writer import copy_companions, write_shard
 from quantkit.models.model import Model
 from quantkit.progress import Progress
-from quantkit.runtime.parallel.crew import Crew
 
 _log = logging.getLogger(__name__)
 
@@ -66,12 +66,12 @@ class Layers:
 class Sweep:
     rows: Rows
     workspace: Workspace
-    crew: Crew
+    group: ProcessGroup
     progress: Progress
 
     @property
     def device(self) -> torch.device:
-        return self.crew.device
+        return self.group.device
 
     def run(
         self,
@@ -87,7 +87,7 @@ class Sweep:
         folder.mkdir(exist_ok=True)
         keys = [f"{subfolder}/{name}" for name in names]
         records = self._finished(folder, keys)
-        with open_walk(self.crew, model, self.rows, detail, folder) as walk:
+        with open_walk(self.group, model, self.rows, detail, folder) as walk:
             if walk and len(records) < len(names) and not (records and walk.resume(len(records))):
                 records = []
                 walk.start(model.load(model.spec.embedding, device=self.device))

@@ -28,10 +28,10 @@ class Backend(Protocol):
         Copying a row copies a block. Memory is touched only as blocks are first written.
         """
 
-    def forward(self, chunks: Sequence[Chunk], features: Tensor | None = None) -> Tensor:
+    def forward(self, chunks: Sequence[Chunk], hidden_states: Tensor | None = None) -> Tensor:
         """Cache the chunks' tokens, and return the hidden states that their `outputs` ask for.
 
-        A draft head or a rank's share also takes `features`: float32, a row for each token, on
+        A draft head or a rank's share also takes `hidden_states`: float32, a row for each token, on
         `device`.
         """
 

@@ -7,14 +7,14 @@ from typing import get_args
 from torch import Tensor
 
 from quantkit.kernels.graph import Graph, Node
-from quantkit.models.spec import Collective, Peers
+from quantkit.models.spec import Collective, TpGroup
 
 COLLECTIVES = get_args(Collective)
 
 
-def scattered(graph: Graph) -> dict[Node, Peers]:
+def scattered(graph: Graph) -> dict[Node, TpGroup]:
     """The results of which a rank has only its own rows: from a scatter to the next gather."""
-    found: dict[Node, Peers] = {}
+    found: dict[Node, TpGroup] = {}
     for node in graph.nodes:
         if node.op == "reduce_scatter":
             found[node] = node.attrs["peers"]
@@ -31,7 +31,7 @@ def overwrites(node: Node) -> bool:
 
 def bind(node: Node, x: Tensor, out: Tensor, rows: int) -> Callable[[], None]:
     """The call for a step of `rows`. Rows travel with their padding, so they need no copy."""
-    peers: Peers = node.attrs["peers"]
+    peers: TpGroup = node.attrs["peers"]
     own, stride = len(peers.own(rows)), x.stride(0)
     x = x.as_strided((own if node.op == "all_gather" else rows, stride), (stride, 1))
     out = out.as_strided((own if node.op == "reduce_scatter" else rows, stride), (stride, 1))

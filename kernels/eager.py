@@ -74,10 +74,10 @@ class EagerBackend:
         return self._cache.allocate(blocks)
 
     @torch.no_grad()
-    def forward(self, chunks: Sequence[Chunk], features: Tensor | None = None) -> Tensor:
-        spec, batch = self._spec, pack(chunks, features=features)
+    def forward(self, chunks: Sequence[Chunk], hidden_states: Tensor | None = None) -> Tensor:
+        spec, batch = self._spec, pack(chunks, hidden_states=hidden_states)
         with torch_threads(self._threads):
-            if spec.share:
+            if spec.shard:
                 hidden = run_share(
                     self._ops, spec, batch, partial(self._collect, len(batch.tokens))
                 )
@@ -87,7 +87,7 @@ class EagerBackend:
 
     @torch.no_grad()
     def embed(self, chunks: Sequence[Chunk]) -> Tensor:
-        embedding = self._spec.share and self._spec.share.embedding
+        embedding = self._spec.shard and self._spec.shard.embedding
         assert embedding, "only a share embeds apart from its body"
         return embed(self._ops, embedding, pack(chunks))
 
@@ -97,7 +97,7 @@ class EagerBackend:
             return run_head(self._ops, self._spec.head, hidden)
 
     def _collect(self, rows: int, op: Collective, x: Tensor) -> Tensor:
-        peers = self._spec.share and self._spec.share.peers
+        peers = self._spec.shard and self._spec.shard.peers
         assert peers, "a collective needs peers"
         x, count = x.contiguous(), len(peers.own(rows)) if op == "reduce_scatter" else rows
         out = x if op == "all_reduce" else x.new_empty(count, x.shape[1])

@@ -107,12 +107,12 @@ class Tracer:
 
 
 def trace_body(spec: ModelSpec) -> Graph:
-    """It has an `input` node, the features, only if the model has an intake or is a share."""
+    """It has an `input` node, the hidden_states, only if the model has an intake or is a share."""
     tracer = Tracer()
-    batch = replace(tracer.batch, features=tracer.input(spec.width))
-    if spec.share is None:
+    batch = replace(tracer.batch, hidden_states=tracer.input(spec.width))
+    if spec.shard is None:
         return Graph(run_body(tracer, spec, batch))
-    attrs = {"peers": spec.share.peers}
+    attrs = {"peers": spec.shard.peers}
     return Graph(run_share(tracer, spec, batch, lambda op, x: Node(op, x.width, {"x": x}, attrs)))
 
 

@@ -25,7 +25,7 @@ class ServedWeights:
         self.tensor, self.input_scale = model.tensor, model.input_scale
         layers = model.spec.site_projections
         self._rounded = {each for each in layers if model.permuted(each)}
-        share = model.spec.share
+        share = model.spec.shard
         quantized = share.quantized if share else self._rounded or any(map(model.scheme, layers))
         if quantized and model.scheme(head) is None and not head_needs_floats(model.spec):
             self._rounded.add(head)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from quantkit.runtime.llm import LLM
     from quantkit.runtime.params import Completion, SamplingParams, TokenLogprob
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "LLM",
     "Completion",

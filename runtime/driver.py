@@ -28,8 +28,8 @@ class Driver:
     def close(self) -> None:
         with self._lock:
             engine, self._engine = self._engine, None
-            if engine and engine.world:
-                engine.world.leave()
+            if engine and engine.workers:
+                engine.workers.leave()
             if engine and engine.worker.pool.is_cuda:
                 del engine
                 gc.collect()

@@ -22,7 +22,7 @@ from quantkit.runtime.speculation.speculator import Speculator
 from quantkit.runtime.worker import StepResult, Worker
 
 if TYPE_CHECKING:
-    from quantkit.runtime.parallel.world import World
+    from quantkit.distributed.worker_group import WorkerGroup
 
 Prompt = str | Sequence[int]
 
@@ -59,7 +59,7 @@ def _ignore(seconds: float) -> None:
 
 
 class Engine:
-    world: "World | None" = None  # if the model is on several ranks
+    workers: "WorkerGroup | None" = None  # if the model is on several ranks
 
     def __init__(
         self,

@@ -10,7 +10,7 @@ from quantkit.models.tokenizer import Message
 from quantkit.runtime.driver import Driver
 from quantkit.runtime.engine import Prompt
 from quantkit.runtime.params import Completion, SamplingParams
-from quantkit.runtime.startup import Setup
+from quantkit.runtime.startup import EngineConfig
 
 
 class LLM:
@@ -38,7 +38,7 @@ class LLM:
         pp: int = 1,
         sp: bool = False,
     ) -> None:
-        setup = Setup(
+        config = EngineConfig(
             model,
             revision=revision,
             device=device,
@@ -53,7 +53,7 @@ class LLM:
             pp=pp,
             sp=sp,
         )
-        self._driver = Driver(setup.start())
+        self._driver = Driver(config.start())
 
     def generate(
         self,

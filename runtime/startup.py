@@ -58,7 +58,7 @@ def _audition(engine: Engine) -> None:
 
 
 @dataclass(frozen=True)
-class Setup:
+class EngineConfig:
     """Reads only small files until `start`, so that mistakes show before the weights load."""
 
     name: str | Path
@@ -104,24 +104,24 @@ class Setup:
     def defaults(self) -> SamplingParams:
         return read_defaults(self.model.source.folder)
 
-    def follow(self) -> None:
+    def run_worker(self) -> None:
         """On any rank but the first, work for that one, and end the process when it ends."""
         if self._on_ranks:
-            from quantkit.runtime.parallel.launch import Place
-            from quantkit.runtime.parallel.start import follow
+            from quantkit.distributed.launch import Place
+            from quantkit.runtime.parallel.start import run_worker
 
             if (place := Place.given()) and place.rank:
-                follow(self)
+                run_worker(self)
 
     def start(self) -> Engine:
-        self.follow()
+        self.run_worker()
         _ = self.tokenizer, self.defaults  # their mistakes show before any weights load
         named = self.speculate
         loader = None if named is None else find_proposer(named, self.model, self.tokenizer)
         if self._on_ranks:
-            from quantkit.runtime.parallel.start import lead
+            from quantkit.runtime.parallel.start import start_driver
 
-            return lead(self, loader)
+            return start_driver(self, loader)
         backend = open_backend(self.model, self.device, self.threads, self.kv_cache)
         free, make_worker = partial(free_on, backend.device), partial(Worker, backend)
         return self.assemble(backend, loader, self.threads, free, make_worker, Engine)

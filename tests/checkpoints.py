@@ -16,12 +16,16 @@ INT4 = {"bits": 4, "symmetric": False, "group_size": 32}
 TOKENS = random_tokens(48)
 
 
-def without_verdict():
-    """Within it, `quantize` skips the verdict and the card, which take most of a tiny run."""
-    from quantkit.evaluation.verdict import Verdict  # the engine's tests need no recipe's packages
+def without_report():
+    """Within it, `quantize` skips the quality report and the card, which are most of a tiny run."""
+    from quantkit.evaluation.quality import (
+        QualityReport,  # the engine's tests need no recipe's packages
+    )
 
-    blank = Verdict(kl=0, kl_stderr=0, top1=0, perplexity=0, base_perplexity=0, tokens=0, text="")
-    stubs = {"judge": mock.Mock(return_value=blank), "write_card": mock.Mock()}
+    blank = QualityReport(
+        kl=0, kl_stderr=0, top1=0, perplexity=0, base_perplexity=0, tokens=0, text=""
+    )
+    stubs = {"evaluate_checkpoint": mock.Mock(return_value=blank), "write_card": mock.Mock()}
     return mock.patch.multiple("quantkit.pipeline.run", **stubs)
 
 

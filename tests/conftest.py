@@ -43,7 +43,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def forked_ranks(monkeypatch):
     """`tp` and `pp` fork their ranks, which spares each of them seconds of imports."""
-    from crews import fork_python
+    from forked_ranks import fork_python
 
     handler = "torch.distributed.elastic.multiprocessing.subprocess_handler.SubprocessHandler"
     monkeypatch.setattr(handler, fork_python)

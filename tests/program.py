@@ -10,7 +10,7 @@ import sys
 from contextlib import suppress
 from types import SimpleNamespace
 
-import crews  # noqa: F401 (it tells the fork server what to import)
+import forked_ranks  # noqa: F401 (it tells the fork server what to import)
 
 
 def _signal_before(place, numbers):

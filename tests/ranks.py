@@ -9,18 +9,18 @@ from checkpoints import read_logits, with_pool
 from tiny import random_tokens
 from torch import distributed
 
+from quantkit.distributed.launch import Place
+from quantkit.distributed.messages import Line
 from quantkit.kernels.select import open_backend
-from quantkit.runtime.parallel.follower import obey
-from quantkit.runtime.parallel.launch import Place
-from quantkit.runtime.parallel.leader import Leader, LeaderWorker
-from quantkit.runtime.parallel.messages import Line
+from quantkit.runtime.parallel.executor import DriverWorker, Executor
 from quantkit.runtime.parallel.stage import Stage
+from quantkit.runtime.parallel.worker_loop import obey
 
 TOKENS = [*random_tokens(58), 0, 271]
 _NO_ORDER = 0
 
 
-class ThreadWorld:
+class ThreadWorkers:
     def __init__(self, store, rank, size):
         self._store, self.rank, self.place = store, rank, Place(rank, size, rank, size)
 
@@ -38,23 +38,23 @@ def on_threads(model, layout):
     store = distributed.HashStore()
 
     def join(rank):
-        world = ThreadWorld(store, rank, layout.size)
-        group = world.group("orders", range(layout.size))
-        stage = Stage(world, layout, model, torch.device("cpu"), 1, "auto")
-        return world, stage, [Line(group, i, 9) for i in ([0] if rank else range(1, layout.size))]
+        workers = ThreadWorkers(store, rank, layout.size)
+        group = workers.group("orders", range(layout.size))
+        stage = Stage(workers, layout, model, torch.device("cpu"), 1, "auto")
+        return workers, stage, [Line(group, i, 9) for i in ([0] if rank else range(1, layout.size))]
 
-    def follow(world, stage, lines):
+    def follow(workers, stage, lines):
         with suppress(ValueError):  # at _NO_ORDER
             obey(stage, *lines)
 
     with ThreadPoolExecutor(layout.size) as pool:
         first, *others = pool.map(join, range(layout.size))
         followers = [pool.submit(follow, *each) for each in others]
-        leader = Leader(*first, model.spec.vocabulary)
+        executor = Executor(*first, model.spec.vocabulary)
         try:
-            yield LeaderWorker(leader, 8, 0).backend
+            yield DriverWorker(executor, 8, 0).backend
         finally:
-            leader.order(_NO_ORDER)
+            executor.order(_NO_ORDER)
             for follower in followers:
                 follower.result()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from adapters import adapted
-from checkpoints import tensors, without_verdict
+from checkpoints import tensors, without_report
 from drafting import counts_of, engine_of, load, save_proposer
 from pairwise import covering_rows
 from tiny import FAMILIES, random_tokens, save_tiny
@@ -78,7 +78,7 @@ def checkpoint_of(base, row, folder):
         return base
     (data := folder / "text.txt").write_text("".join(chr(32 + t % 95) for t in random_tokens(300)))
     sizes = {"samples": 4, "seq_len": 64, "threads": 1}
-    with without_verdict():
+    with without_report():
         recipe = "kv-fp8" if recipe == "float" else recipe
         return quantize(base, recipe, out=folder / "checkpoint", data=data, kv=kv, **sizes).out
 

@@ -60,7 +60,7 @@ class CpuBackend:
         self.device, self.kv_type = torch.device("cpu"), kv_type
         self._cache = PagedCache(spec.attentions, kv_type, kv_scales, spec.vocabulary, spec.context)
         self.block_bytes = self._cache.block_bytes
-        share, tied = spec.share, None
+        share, tied = spec.shard, None
         if not share or share.head:  # it goes first: rounding it takes the most passing memory
             head = optimise_for_cpu(trace_head(spec), weights)
             self._head = Program(head, weights, kernels, MAX_LOGIT_ROWS)
@@ -80,16 +80,16 @@ class CpuBackend:
         self._states = self._body.output.numpy()
         self._wanted = np.empty((MAX_STEP_TOKENS, spec.width), np.float32)
         self._hidden = _Views(torch.from_numpy(self._wanted))
-        self._features = self._body.inputs[0].numpy() if self._body.inputs else None
+        self._hidden_states = self._body.inputs[0].numpy() if self._body.inputs else None
 
     def allocate(self, blocks: int) -> Tensor:
         return self._cache.allocate(blocks)
 
-    def forward(self, chunks: Sequence[Chunk], features: Tensor | None = None) -> Tensor:
+    def forward(self, chunks: Sequence[Chunk], hidden_states: Tensor | None = None) -> Tensor:
         rows = sum(len(chunk.tokens) for chunk in chunks)
-        if self._features is not None:
-            assert features is not None, "a draft head or a share needs features"
-            self._features[:rows] = features.numpy()
+        if self._hidden_states is not None:
+            assert hidden_states is not None, "a draft head or a share needs hidden_states"
+            self._hidden_states[:rows] = hidden_states.numpy()
         self._run(self._body, rows, chunks)
         end = wanted = 0
         for chunk in chunks:

@@ -53,7 +53,7 @@ class GpuBackend:
             self._cache = PagedCache(target, spec.attentions, kv_type, kv_scales)
             self._step = Step(target, attention, MAX_STEP_TOKENS, spec.vocabulary, spec.context)
             common = weights, target, spec.dtype
-            share, self._head = spec.share, None
+            share, self._head = spec.shard, None
             if not share or share.head:
                 self._head = Program(trace_head(spec), *common, MAX_LOGIT_ROWS)
             tables = partial(_shared_table, model, self.device)
@@ -93,11 +93,11 @@ class GpuBackend:
         for program, shape in steps:
             program.run(shape)
 
-    def forward(self, chunks: Sequence[Chunk], features: Tensor | None = None) -> Tensor:
+    def forward(self, chunks: Sequence[Chunk], hidden_states: Tensor | None = None) -> Tensor:
         shape = self._step.load(chunks, len(self._cache.pool))
         for buffer in self._body.inputs:
-            assert features is not None, "a draft head or a share needs features"
-            buffer[: len(features)].copy_(features)
+            assert hidden_states is not None, "a draft head or a share needs hidden_states"
+            buffer[: len(hidden_states)].copy_(hidden_states)
         self._body.run(shape)
         rows = output_rows(chunks)
         if not rows or rows[-1] == len(rows) - 1:  # the first rows, as when all are decoding

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from quantkit.cli import terminal
 from quantkit.runtime.driver import Driver
 from quantkit.runtime.params import SamplingParams
-from quantkit.runtime.startup import Setup
+from quantkit.runtime.startup import EngineConfig
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,10 @@ class Answer:
 
 
 def choose_params(
-    setup: Setup, max_tokens: int | None, temperature: float | None, seed: int | None
+    config: EngineConfig, max_tokens: int | None, temperature: float | None, seed: int | None
 ) -> SamplingParams:
     """Greedy, unless the model or the user asks for sampling."""
-    if temperature is None and seed is None and setup.defaults.temperature is None:
+    if temperature is None and seed is None and config.defaults.temperature is None:
         temperature = 0.0
     return SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
 

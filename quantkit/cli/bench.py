@@ -71,13 +71,13 @@ def command(
 ) -> None:
     """Measure the latency and throughput of MODEL on random prompts."""
     from quantkit.runtime.bench import Load, measure
-    from quantkit.runtime.startup import Setup
+    from quantkit.runtime.startup import EngineConfig
 
-    setup = Setup(model, **given)
+    config = EngineConfig(model, **given)
     requests = requests or max(4, 2 * concurrency)
     load = Load(min(concurrency, requests), requests, input_len, output_len, seed)
-    load.check(setup.model.spec.context)
-    engine = setup.start()
+    load.check(config.model.spec.context)
+    engine = config.start()
     with terminal.show_progress() as progress:
         report = measure(engine, load, progress)
     if as_json:

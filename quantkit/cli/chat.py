@@ -62,14 +62,14 @@ def command(
     """Talk with MODEL. Each line that you type is one message."""
     from quantkit.cli.answers import answer, choose_params
     from quantkit.runtime.driver import Driver
-    from quantkit.runtime.startup import Setup
+    from quantkit.runtime.startup import EngineConfig
 
-    setup = Setup(model, **given)
-    params = choose_params(setup, max_tokens, temperature, seed)
+    config = EngineConfig(model, **given)
+    params = choose_params(config, max_tokens, temperature, seed)
     opening = [] if system is None else [{"role": "system", "content": system}]
     # Fails now, not after loading, if there is no template or it takes no system message.
-    setup.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])
-    driver = Driver(setup.start())
+    config.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])
+    driver = Driver(config.start())
     history: Messages = []
     for line in filter(None, map(str.strip, _lines())):
         if line == "/exit":

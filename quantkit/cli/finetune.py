@@ -36,8 +36,8 @@ def command(model: str, as_json: bool, **given: Any) -> None:
 
     A run that was stopped resumes when the same command is repeated.
     """
-    from quantkit.recovery.finetune import finetune
-    from quantkit.runtime.parallel.crew import given_ranks
+    from quantkit.distributed.group import given_ranks
+    from quantkit.training.finetune import finetune
 
     with terminal.show_progress() as progress:
         result = finetune(model, progress=progress, **given)

@@ -33,16 +33,16 @@ def command(
     from quantkit.cli.answers import answer, choose_params
     from quantkit.runtime.driver import Driver
     from quantkit.runtime.engine import check_length
-    from quantkit.runtime.startup import Setup
+    from quantkit.runtime.startup import EngineConfig
 
-    setup = Setup(model, **given)
-    params = choose_params(setup, max_tokens, temperature, seed)
+    config = EngineConfig(model, **given)
+    params = choose_params(config, max_tokens, temperature, seed)
     if chat:
-        ids = setup.tokenizer.encode_chat([{"role": "user", "content": prompt}])
+        ids = config.tokenizer.encode_chat([{"role": "user", "content": prompt}])
     else:
-        ids = setup.tokenizer.encode(prompt)
-    check_length(len(ids), params, setup.model.spec.context)  # before the weights load
-    engine = setup.start()
+        ids = config.tokenizer.encode(prompt)
+    check_length(len(ids), params, config.model.spec.context)  # before the weights load
+    engine = config.start()
     result = answer(Driver(engine), ids, params, chat=chat, show=not as_json)
     counts = engine.scheduler.counts
     if as_json:

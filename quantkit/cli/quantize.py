@@ -17,7 +17,7 @@ def _sizes(before: int, after: int) -> str:
 
 
 def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
-    from quantkit.calibration.documents import read_documents
+    from quantkit.data.documents import read_documents
     from quantkit.formats.workspace import Workspace
     from quantkit.pipeline.estimate import estimate
     from quantkit.pipeline.request import make_request
@@ -111,7 +111,7 @@ def command(model: str, dry_run: bool, as_json: bool, **given: Any) -> None:
     share the calibration samples.
     """
     from quantkit import quantize
-    from quantkit.runtime.parallel.crew import given_ranks
+    from quantkit.distributed.group import given_ranks
 
     rank, _ = given_ranks()
     if dry_run:

@@ -37,10 +37,10 @@ def command(
     On Ctrl-C or SIGTERM it finishes the requests in progress, and exits.
     """
     from quantkit.runtime.server.serve import serve
-    from quantkit.runtime.startup import Setup
+    from quantkit.runtime.startup import EngineConfig
 
     serve(
-        Setup(model, **given),
+        EngineConfig(model, **given),
         host=host,
         port=port,
         name=served_model_name or model,

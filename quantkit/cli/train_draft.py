@@ -31,7 +31,7 @@ def command(model: str, as_json: bool, **given: Any) -> None:
 
     A run that was stopped resumes when the same command is repeated.
     """
-    from quantkit.recovery.train_draft import train_draft
+    from quantkit.training.draft.run import train_draft
 
     with terminal.show_progress() as progress:
         result = train_draft(model, progress=progress, **given)

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from quantkit.evaluation.verdict import Verdict
+from quantkit.evaluation.quality import QualityReport
 from quantkit.formats.source import Source
 
 CHART = "error-by-sublayer.png"
@@ -30,12 +30,12 @@ quantkit chat FOLDER     # or: quantkit serve FOLDER
 | | Original | This checkpoint |
 |---|---:|---:|
 | Size of the weights | {before:,.1f} MB | {after:,.1f} MB ({share:.0%}) |
-| KL divergence from the original, nats a token | | {verdict.kl:.4f}{error} |
-| Same likeliest token as the original | | {verdict.top1:.1%} |
-| Perplexity | {verdict.base_perplexity:.2f} | {verdict.perplexity:.2f} |
+| KL divergence from the original, nats a token | | {report.kl:.4f}{error} |
+| Same likeliest token as the original | | {report.top1:.1%} |
+| Perplexity | {report.base_perplexity:.2f} | {report.perplexity:.2f} |
 
-Measured on the saved files, through quantkit's kernels, on {verdict.tokens:,} tokens of
-{verdict.text}. The sample is small, and ± is one standard error.
+Measured on the saved files, through quantkit's kernels, on {report.tokens:,} tokens of
+{report.text}. The sample is small, and ± is one standard error.
 To measure on your own text, run `quantkit eval FOLDER --base {base} --data FILE`.
 {chart}
 ## How to repeat it
@@ -84,7 +84,7 @@ def write_card(
     folder: Path,
     *,
     source: Source,
-    verdict: Verdict,
+    report: QualityReport,
     sizes: tuple[int, int],
     errors: Mapping[str, float],
     provenance: Mapping[str, Any],
@@ -118,8 +118,8 @@ def write_card(
         before=sizes[0] / 1e6,
         after=sizes[1] / 1e6,
         share=sizes[1] / sizes[0],
-        verdict=verdict,
-        error="" if verdict.kl_stderr is None else f" ± {verdict.kl_stderr:.4f}",
+        report=report,
+        error="" if report.kl_stderr is None else f" ± {report.kl_stderr:.4f}",
         chart=_CHART_SECTION if errors else "",
         # By way of JSON, which turns tuples and paths into what plain YAML can hold.
         provenance=yaml.safe_dump(

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.calibration.documents import data_name, read_documents
+from quantkit.data.documents import data_name, read_documents
 from quantkit.errors import QuantkitError
 from quantkit.evaluation import statistics
 from quantkit.evaluation.baseline import (

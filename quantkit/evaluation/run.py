@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from quantkit.calibration.documents import read_documents
+from quantkit.data.documents import read_documents
 from quantkit.errors import QuantkitError
 from quantkit.evaluation import statistics
 from quantkit.evaluation.scorer import Scorer, Scores

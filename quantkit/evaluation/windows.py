@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import IO
 
-from quantkit.calibration.documents import Document
-from quantkit.calibration.tokens import encode_body, encode_pieces, window_prefix
+from quantkit.data.documents import Document
+from quantkit.data.tokens import encode_body, encode_pieces, window_prefix
 from quantkit.errors import QuantkitError
 from quantkit.models.tokenizer import Tokenizer
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.evaluation.verdict import held_out_windows, last_states
+from quantkit.evaluation.quality import held_out_windows, last_states
 from quantkit.export.target import NotRun, Target, Trial
 from quantkit.kernels.reference import ReferenceOps
 from quantkit.models.forward import run_head

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from quantkit.distributed.session import torch_session
 from quantkit.errors import QuantkitError
 from quantkit.export.compare import Comparison, compare
 from quantkit.export.folders import CompressedTensors, Dense
@@ -18,7 +19,6 @@ from quantkit.formats.files import folder_bytes, sync
 from quantkit.formats.workspace import Workspace
 from quantkit.models.model import Model
 from quantkit.progress import Progress, silent
-from quantkit.runtime.session import torch_session
 
 _log = logging.getLogger(__name__)
 _IDENTITY = {"command": "export"}

@@ -35,25 +35,25 @@ COMPANIONS = (
     "USE_POLICY*",
 )
 ADAPTER_CONFIG, DRAFT_CONFIG = "adapter_config.json", "draft.json"
-SIDE_FILE = "quantkit.json"  # our own record, beside a checkpoint or an adapter
-_SIDE_VERSION = 1
+METADATA_FILE = "quantkit.json"  # our own record, beside a checkpoint or an adapter
+_METADATA_VERSION = 1
 # Older quantizers keep their settings in a file of their own, and AutoGPTQ names its weights.
 _SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _AUTO_GPTQ_WEIGHTS = "gptq_model-*.safetensors"
 
 
-def read_side_file(folder: Path) -> dict[str, Any]:
+def read_metadata(folder: Path) -> dict[str, Any]:
     """Empty for a folder that quantkit did not write."""
-    path = folder / SIDE_FILE
+    path = folder / METADATA_FILE
     if not path.exists():
         return {}
-    side = read_json(path)
-    check_version(path, side, _SIDE_VERSION)
-    return side
+    metadata = read_json(path)
+    check_version(path, metadata, _METADATA_VERSION)
+    return metadata
 
 
-def write_side_file(folder: Path, side: Mapping[str, Any]) -> None:
-    write_json(folder / SIDE_FILE, {"format_version": _SIDE_VERSION, **side})
+def write_metadata(folder: Path, metadata: Mapping[str, Any]) -> None:
+    write_json(folder / METADATA_FILE, {"format_version": _METADATA_VERSION, **metadata})
 
 
 def shard_names(folder: Path) -> list[str]:

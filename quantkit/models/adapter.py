@@ -16,8 +16,8 @@ from quantkit.formats.coding import HEAD
 from quantkit.formats.lora import Lora
 from quantkit.formats.weight import Scheme
 from quantkit.models.adapter_base import trained_on
-from quantkit.models.lineage import Lineage
 from quantkit.models.model import Model
+from quantkit.models.provenance import Provenance
 from quantkit.models.spec import ModelSpec, Projection, Site
 from quantkit.models.weights import Linear
 
@@ -134,16 +134,16 @@ class AdaptedModel(Model):
 
     def _read(self, folder: Path) -> dict[str, Lora]:
         """By module, moved from the channel scales that it was trained under to this model's."""
-        record, config = Lineage.read(folder), lora.read_config(folder)
+        record, config = Provenance.read(folder), lora.read_config(folder)
         modules = _by_projection(self, folder, lora.read_modules(folder, config))
-        ours = Lineage.read(self.source.folder)
+        ours = Provenance.read(self.source.folder)
         theirs = trained_on(self, ours, record, str(config.get("base_model_name_or_path") or ""))
-        if theirs.side.get("pruned") != ours.side.get("pruned"):
+        if theirs.metadata.get("pruned") != ours.metadata.get("pruned"):
             raise QuantkitError(
                 f"{self.source.name} is not pruned as the model was that the adapter {folder} was "
                 "trained on. Run it on that model, or train an adapter on this one."
             )
-        if self.quantization.has_codes and not (ours.side or theirs.side):
+        if self.quantization.has_codes and not (ours.metadata or theirs.metadata):
             _log.warning(
                 f"quantkit did not make {self.source.name}. If its quantizer scaled channels, as "
                 "AWQ and SmoothQuant do, an adapter trained on the original will not work well."

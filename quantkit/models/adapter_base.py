@@ -10,8 +10,8 @@ from huggingface_hub import try_to_load_from_cache
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.source import ADAPTER_CONFIG, HUB_NAME
-from quantkit.models.lineage import Lineage
 from quantkit.models.model import Model
+from quantkit.models.provenance import Provenance
 
 _log = logging.getLogger(__name__)
 _SAMPLE = 32
@@ -48,16 +48,16 @@ def _at_hand(name: str) -> Model | None:
         return None
 
 
-def trained_on(model: Model, ours: Lineage, theirs: Lineage, name: str) -> Lineage:
-    """The lineage of the weights that an adapter learnt beside, if they are of this model.
+def trained_on(model: Model, ours: Provenance, theirs: Provenance, name: str) -> Provenance:
+    """The provenance of the weights that an adapter learnt beside, if they are of this model.
 
     `theirs` is the adapter's own record, and `name` is the base that its config names.
     """
     original = ours.source[0] if ours.source else model.source.name
     another = f"The adapter {theirs.folder} was trained on {name}, another model than {original}."
-    sample: Any = theirs.side.get("embedding_sample")
+    sample: Any = theirs.metadata.get("embedding_sample")
     if sample is None and name and (base := _at_hand(name)):
-        theirs, sample = Lineage.read(base.source.folder), embedding_sample(base)
+        theirs, sample = Provenance.read(base.source.folder), embedding_sample(base)
     if sample is not None:
         pair = torch.tensor(sample), torch.tensor(embedding_sample(model))
         if not torch.allclose(*pair, rtol=2**-7, atol=1e-7):  # one may have been cast to bf16

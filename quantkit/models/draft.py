@@ -1,8 +1,8 @@
-"""Draft heads, and shortlisted draft models, as ordinary models that any back end opens.
+"""Draft heads, and with_draft_vocabulary draft models, as ordinary models that any back end opens.
 
-A head reads a token with the *features* that chose it: the hidden state one position earlier, as
-`Backend.forward` returns it. EAGLE has one head, which attends to earlier rows, and whose own
-hidden state stands in for the features of its next step. Medusa has a head for each place ahead.
+A head reads a token with the target's hidden state one position earlier, as `Backend.forward`
+returns it. EAGLE has one head, which attends to earlier rows, and whose own hidden state stands in
+for the target's in its next step. Medusa has a head for each place ahead.
 """
 
 import hashlib
@@ -53,7 +53,11 @@ class DraftModel(Model):
 
     @property
     def parts(self) -> tuple[Part, ...]:
-        return (*super().parts, self.spec.intake) if self.spec.intake else super().parts
+        return (
+            (*super().parts, self.spec.input_projection)
+            if self.spec.input_projection
+            else super().parts
+        )
 
     @property
     def files(self) -> TensorFiles:
@@ -81,7 +85,7 @@ class DraftModel(Model):
         return Linear(round_to_int8(weight.to(device)), bias)
 
 
-def shortlisted(model: Model, tokens: Tensor) -> DraftModel:
+def with_draft_vocabulary(model: Model, tokens: Tensor) -> DraftModel:
     """`model` with logits for `tokens` alone."""
     head = with_shortlist(model.spec.head, len(tokens))
     return DraftModel(model, replace(model.spec, head=head), tokens, {})

@@ -73,10 +73,10 @@ def run_sublayers(ops: Ops[T], sublayers: Iterable[Sublayer], x: T, batch: Batch
 def run_body(ops: Ops[T], spec: ModelSpec, batch: Batch[T]) -> T:
     """Tokens to the hidden states that the head reads."""
     x, sublayers = embed(ops, spec.embedding, batch), spec.sublayers
-    if spec.intake:
-        assert batch.features is not None, "a draft head needs features"
-        pair = ops.concat([x, batch.features])
-        x = run_head(ops, spec.intake, pair)
+    if spec.input_projection:
+        assert batch.hidden_states is not None, "a draft head needs hidden_states"
+        pair = ops.concat([x, batch.hidden_states])
+        x = run_head(ops, spec.input_projection, pair)
         if spec.attentions:
             x, sublayers = ops.add(x, _branch(ops, sublayers[0], pair, batch)), sublayers[1:]
     return run_sublayers(ops, sublayers, x, batch)
@@ -86,9 +86,9 @@ def run_share(
     ops: Ops[T], spec: ModelSpec, batch: Batch[T], collect: Callable[[Collective, T], T]
 ) -> T:
     """One rank's part of `run_body`, after the embedding. All its peers get the same result."""
-    assert spec.share, "only a share has peers"
-    assert batch.features is not None, "a share starts from features"
-    peers = spec.share.peers
+    assert spec.shard, "only a share has peers"
+    assert batch.hidden_states is not None, "a share starts from hidden_states"
+    peers = spec.shard.peers
 
     def reduce(x: T) -> T:
         return collect("reduce_scatter" if peers.sequence else "all_reduce", x) if peers else x
@@ -96,7 +96,7 @@ def run_share(
     def gather(x: T) -> T:
         return collect("all_gather", x) if peers and peers.sequence else x
 
-    x = reduce(batch.features)
+    x = reduce(batch.hidden_states)
     for sublayer in spec.sublayers:
         x = ops.add(x, _branch(ops, sublayer, x, batch, gather, reduce))
     return gather(x)

@@ -59,23 +59,23 @@ def _head_spec(target: ModelSpec, shape: HeadShape, at: str, shortlist: int) -> 
     def site(name: str, inputs: int, outputs: int) -> Site:
         return Site(f"{at}.{name}", (Projection(f"{at}.{name}", inputs, outputs, bias=True),))
 
-    # Its norm takes the embedding and the features each on their own, as two runs of channels.
-    intake = Head(norm("intake.norm"), *site("intake", 2 * width, width).projections)
+    # Its norm takes the embedding and the hidden_states each on their own, as two runs of channels.
+    input_projection = Head(norm("intake.norm"), *site("intake", 2 * width, width).projections)
     up, down = site("mlp.in", width, 2 * shape.inner), site("mlp.out", shape.inner, width)
     sublayers = [Sublayer(f"{at}.mlp", norm("mlp.norm"), up, Mlp("silu", gated=True), down)]
     if shape.method == "eagle":
         heads, dims, name = shape.attention_heads, shape.head_dim, f"{at}.attention"
         turns = (_ROPE_BASE ** (-i / shape.rotary_dim) for i in range(0, shape.rotary_dim, 2))
         rope = Rope(tuple(turns), 1.0, target.context)
-        q_norm, k_norm = (Norm(f"{name}.{x}_norm", dims, intake.norm.eps) for x in "qk")
+        q_norm, k_norm = (Norm(f"{name}.{x}_norm", dims, input_projection.norm.eps) for x in "qk")
         mix = Attention(name, 0, heads, heads, dims, dims**-0.5, rope, shape.window, q_norm, k_norm)
         qkv = site("attention.in", 2 * width, 3 * heads * dims)
         out = site("attention.out", heads * dims, width)
-        sublayers.insert(0, Sublayer(name, intake.norm, qkv, mix, out))
+        sublayers.insert(0, Sublayer(name, input_projection.norm, qkv, mix, out))
     return replace(
         target,
         embedding=Embedding(target.embedding.tokens, scale=target.embedding.scale),
-        intake=intake,
+        input_projection=input_projection,
         sublayers=tuple(sublayers),
         head=with_shortlist(replace(target.head, norm=norm("norm")), shortlist),
     )
@@ -88,9 +88,9 @@ def head_specs(target: ModelSpec, shape: HeadShape, shortlist: int) -> list[Mode
 
 def stored_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     """The tensors that are a head's own."""
-    assert spec.intake, "only a head has an intake"
+    assert spec.input_projection, "only a head has an intake"
     shapes: dict[str, tuple[int, ...]] = {}
-    parts: list[Head | Sublayer] = [spec.intake, *spec.sublayers, spec.head]
+    parts: list[Head | Sublayer] = [spec.input_projection, *spec.sublayers, spec.head]
     for part in parts:
         shapes |= {name: (norm.width,) for norm in part.norms for name in norm_tensors(norm)}
         for layer in part.projections if part is not spec.head else ():

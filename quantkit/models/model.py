@@ -13,7 +13,7 @@ from torch import Tensor
 from quantkit.errors import QuantkitError
 from quantkit.formats import compressed, qweight
 from quantkit.formats.coding import HEAD, Coding, Format, Shape, StoredLayer
-from quantkit.formats.source import Source, read_side_file
+from quantkit.formats.source import Source, read_metadata
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.weight import Scheme
 from quantkit.models.families import read_spec
@@ -42,7 +42,7 @@ class Model:
         self, name: str | Path, revision: str | None = None, context: int | None = None
     ) -> None:
         self.source = Source(name, revision)
-        read_side_file(self.source.folder)  # which refuses a later release's checkpoint
+        read_metadata(self.source.folder)  # which refuses a later release's checkpoint
         try:
             self.spec = read_spec(self.source.config, context)
             self.quantization = _read_format(self.source.config.get("quantization_config"))

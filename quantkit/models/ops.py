@@ -34,11 +34,11 @@ class Batch(Generic[T]):
     tokens: T
     positions: T
     chunks: Sequence[Chunk] = ()
-    features: T | None = None  # [tokens, width], for a model with an intake
+    hidden_states: T | None = None  # [tokens, width], for a model with an intake
 
 
 def pack(
-    chunks: Sequence[Chunk], device: torch.device | str = "cpu", features: Tensor | None = None
+    chunks: Sequence[Chunk], device: torch.device | str = "cpu", hidden_states: Tensor | None = None
 ) -> Batch[Tensor]:
     tokens = [token for chunk in chunks for token in chunk.tokens]
     positions = [chunk.start + i for chunk in chunks for i in range(len(chunk.tokens))]
@@ -46,7 +46,7 @@ def pack(
         torch.tensor(tokens, device=device),
         torch.tensor(positions, device=device),
         chunks,
-        features,
+        hidden_states,
     )
 
 

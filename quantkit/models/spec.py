@@ -159,7 +159,7 @@ class Head:
         return (self.projection,)
 
 
-class Peers(Protocol):
+class TpGroup(Protocol):
     """The ranks that divide each layer of a stage. All make the same calls, on contiguous rows."""
 
     size: int
@@ -179,16 +179,16 @@ class Peers(Protocol):
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """Marks a spec whose sublayers and head are one rank's slices of a model's.
 
-    Its body starts from features, which it first sums over its `peers`.
+    Its body starts from hidden_states, which it first sums over its `peers`.
     """
 
     embedding: Embedding | None  # with this rank's rows of the token table, if it has any
     head: bool
     quantized: bool  # any layer of the whole model
-    peers: Peers | None
+    peers: TpGroup | None
 
 
 @dataclass(frozen=True)
@@ -201,10 +201,10 @@ class ModelSpec:
     head: Head
     # Prefixes of module names, each with one that checkpoints may have in its place.
     aliases: tuple[tuple[str, str], ...] = ()
-    # A draft head starts from this reading of [embedding | features]. Attention, which can only be
+    # A draft head starts from this reading of [embedding | hidden state]. Attention, which is
     # its first sublayer, reads that pair too, in place of the hidden state.
-    intake: Head | None = None
-    share: Share | None = None
+    input_projection: Head | None = None
+    shard: Shard | None = None
 
     @property
     def width(self) -> int:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from quantkit.formats.weight import QuantizedWeight
-from quantkit.models.lineage import feeding_rows
 from quantkit.models.model import norm_tensors
+from quantkit.models.provenance import feeding_rows
 from quantkit.models.spec import Attention, Norm, Sublayer
 from quantkit.models.weights import Linear, Weights
 

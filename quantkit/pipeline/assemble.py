@@ -11,11 +11,11 @@ from safetensors.torch import save
 from quantkit.calibration.sweep import Layers
 from quantkit.formats import compressed
 from quantkit.formats.coding import HEAD
-from quantkit.formats.source import write_side_file
+from quantkit.formats.source import write_metadata
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.writer import copy_companions, write_weights
-from quantkit.models.lineage import SCALES_FILE, Lineage
 from quantkit.models.model import Model
+from quantkit.models.provenance import SCALES_FILE, Provenance
 from quantkit.phrases import name_some
 from quantkit.pipeline.plan import Plan
 
@@ -44,7 +44,7 @@ def assemble(
     files = TensorFiles([*model.source.shards(), *layers.weight_files])
     write_weights(folder, files, sorted(kept | {*rewritten}))
     # The source may be a float model that an earlier run scaled or pruned.
-    earlier, folded = Lineage.read(model.source.folder), TensorFiles(layers.scale_files)
+    earlier, folded = Provenance.read(model.source.folder), TensorFiles(layers.scale_files)
     scales = dict(earlier.channel_scales)
     scales |= {name: folded.read(name) * scales.get(name, 1) for name in folded.entries}
     if scales:
@@ -58,10 +58,10 @@ def assemble(
         config["quantization_config"] = compressed.write_config(
             plan.schemes, ignore, plan.kv_scales
         )
-    side = {
-        **({"pruned": earlier.side["pruned"]} if "pruned" in earlier.side else {}),
+    metadata = {
+        **({"pruned": earlier.metadata["pruned"]} if "pruned" in earlier.metadata else {}),
         **provenance,
         "channel_scales": SCALES_FILE if scales else None,
     }
-    write_side_file(folder, side)
+    write_metadata(folder, metadata)
     copy_companions(model.source.folder, folder, {"config.json": config})

@@ -70,7 +70,7 @@ def estimate(request: Request, tokens: int = 0) -> Estimate:
     slice_tokens = min(tokens, max(SLICE_TOKENS, request.seq_len))
     head = spec.vocabulary * spec.width
     stages = [_sublayer_memory(plan, sublayer, slice_tokens) for sublayer in spec.sublayers]
-    stages.append(layers + (spec.dtype.itemsize + 4) * head)  # the verdict
+    stages.append(layers + (spec.dtype.itemsize + 4) * head)  # the quality report
     if plan.cut:
         pruning = Plan(original, (plan.cut.step,), schemes={})
         mlp = original.sublayers[-1]

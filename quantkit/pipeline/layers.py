@@ -52,6 +52,6 @@ def quantize_layers(model: Model, plan: Plan, sweep: Sweep) -> Layers:
         worst = max(static, key=static.__getitem__)
         _log.warning(
             f"Static activation scales lose most at {worst}, whose inputs change by "
-            f"{static[worst]:.0%}. If the verdict is poor, use dynamic ones, as `smoothquant` does."
+            f"{static[worst]:.0%}. If the KL is high, use dynamic ones, as `smoothquant` does."
         )
     return layers

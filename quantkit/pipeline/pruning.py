@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 class Pruned:
     folder: Path  # a float model
     errors: dict[str, float]  # by the original's sublayers
-    record: dict[str, Any]  # for the side file
+    record: dict[str, Any]  # for the metadata file
 
 
 class _PruneJob(SublayerJob):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from quantkit.calibration.documents import check_column, data_name
+from quantkit.data.documents import check_column, data_name
 from quantkit.errors import QuantkitError
 from quantkit.kernels.select import choose_device
 from quantkit.models.model import Model

@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from quantkit import __version__
-from quantkit.calibration.samples import Samples, draw_samples, report_samples
 from quantkit.calibration.self_written import follow_writing, write_samples
 from quantkit.calibration.shared_walk import follow_walk
 from quantkit.calibration.sweep import Sweep
+from quantkit.data.samples import Samples, draw_samples, report_samples
+from quantkit.distributed.group import ProcessGroup, given_ranks, open_group
 from quantkit.evaluation.card import write_card
-from quantkit.evaluation.verdict import check_kernels, judge
+from quantkit.evaluation.quality import check_kernels, evaluate_checkpoint
 from quantkit.formats.workspace import Workspace
-from quantkit.models.lineage import model_identity, source_record
 from quantkit.models.model import Model
+from quantkit.models.provenance import model_identity, source_record
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.phrases import format_bytes
 from quantkit.pipeline.assemble import assemble
@@ -26,7 +27,6 @@ from quantkit.pipeline.request import PathLike, Request, make_request
 from quantkit.progress import Progress, silent
 from quantkit.recipe import Recipe
 from quantkit.runtime.memory import free_memory
-from quantkit.runtime.parallel.crew import Crew, given_ranks, open_crew
 
 _log = logging.getLogger(__name__)
 
@@ -48,7 +48,9 @@ class QuantizeResult:
 
 def _read_data(request: Request) -> Samples | None:
     """None leaves it to the model to write the samples."""
-    tokenizer = Tokenizer(request.model.source.folder)  # the verdict will need it in any case
+    tokenizer = Tokenizer(
+        request.model.source.folder
+    )  # the quality report will need it in any case
     if not request.plan.needs_data:
         return Samples([], "none")
     if request.data is None:
@@ -120,8 +122,8 @@ def quantize(
     """
     rank, size = given_ranks() if distributed else (0, 1)
     if rank:
-        with open_crew(size, device, threads) as crew:
-            return QuantizeResult(**crew.obey([follow_walk, follow_writing]))
+        with open_group(size, device, threads) as group:
+            return QuantizeResult(**group.obey([follow_walk, follow_writing]))
     request = make_request(
         model,
         recipe,
@@ -137,30 +139,30 @@ def quantize(
         revision=revision,
         device=device,
     )
-    with open_crew(size, device, threads) as crew:
-        result = _run(request, crew, progress or silent)
-        crew.dismiss(asdict(result))
+    with open_group(size, device, threads) as group:
+        result = _run(request, group, progress or silent)
+        group.dismiss(asdict(result))
     return result
 
 
-def _run(request: Request, crew: Crew, progress: Progress) -> QuantizeResult:
+def _run(request: Request, group: ProcessGroup, progress: Progress) -> QuantizeResult:
     base, plan = request.model, request.plan
-    if crew.size > 1 and plan.needs_data:
-        _log.info(f"{crew.size} ranks share the samples.")
-    elif crew.size > 1:
+    if group.size > 1 and plan.needs_data:
+        _log.info(f"{group.size} ranks share the samples.")
+    elif group.size > 1:
         _log.info(f"The recipe {request.recipe.name} has no samples to share: rank 0 works alone.")
     workspace = Workspace(request.out)
     workspace.check(base.source.folder, request.data)
     given = _read_data(request)
-    check_kernels(crew.device_option)
+    check_kernels(group.device_option)
     _check_machine(request, given, workspace)
     source_bytes = base.files.size  # downloads the weights, and checks them against the config
 
-    with crew.claim(workspace, _identity(request, given)):
-        used = given or write_samples(crew, workspace, base, progress, **request.sizes)
+    with group.claim(workspace, _identity(request, given)):
+        used = given or write_samples(group, workspace, base, progress, **request.sizes)
         # LongRoPE takes the factors that it would for sequences of this length.
         short = Model(base.source.name, base.source.revision, request.seq_len)
-        sweep = Sweep(used.rows, workspace, crew, progress)
+        sweep = Sweep(used.rows, workspace, group, progress)
         pruned = prune(short, plan.cut, sweep) if plan.cut else None
         if pruned:
             short = Model(pruned.folder, context=request.seq_len)
@@ -171,12 +173,14 @@ def _run(request: Request, crew: Crew, progress: Progress) -> QuantizeResult:
         provenance |= {"pruned": pruned.record} if pruned else {}
         assemble(folder, short, plan, layers, provenance)
         output_bytes = Model(folder).files.size
-        verdict = judge(base, folder, progress, threads=crew.threads, device=crew.device_option)
+        report = evaluate_checkpoint(
+            base, folder, progress, threads=group.threads, device=group.device_option
+        )
         del provenance["source"]  # the card names it, without a local path
         write_card(
             folder,
             source=base.source,
-            verdict=verdict,
+            report=report,
             sizes=(source_bytes, output_bytes),
             errors=pruned.errors if pruned and not plan.schemes else layers.errors,
             treatment=plan.treatment,
@@ -191,6 +195,6 @@ def _run(request: Request, crew: Crew, progress: Progress) -> QuantizeResult:
         mean_bits=plan.mean_bits,
         calibration_samples=len(used.rows),
         calibration_tokens=used.tokens,
-        kl=verdict.kl,
-        top1=verdict.top1,
+        kl=report.kl,
+        top1=report.top1,
     )

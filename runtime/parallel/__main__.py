@@ -5,10 +5,10 @@ import logging
 import sys
 
 from quantkit.errors import QuantkitError
-from quantkit.runtime.startup import Setup
+from quantkit.runtime.startup import EngineConfig
 
 logging.disable(logging.WARNING)  # rank 0 gives the same warnings, on the same terminal
 try:
-    Setup(**json.loads(sys.argv[1])).follow()
+    EngineConfig(**json.loads(sys.argv[1])).run_worker()
 except QuantkitError as error:
     sys.exit(f"Error: {error}")

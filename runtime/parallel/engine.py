@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from quantkit.distributed.worker_group import RankError, WorkerGroup
 from quantkit.runtime.engine import Engine, EngineStoppedError
 from quantkit.runtime.jobs import Choice, Job
-from quantkit.runtime.parallel.leader import LeaderWorker
+from quantkit.runtime.parallel.executor import DriverWorker
 from quantkit.runtime.parallel.scheduler import PipelineScheduler
-from quantkit.runtime.parallel.world import RankError, World
 from quantkit.runtime.scheduler import Scheduler, StepPlan
 
 # Stages overlap best when steps are short and alike, and the CPU's kernels gain nothing past this.
@@ -40,21 +40,21 @@ def _interrupts_deferred() -> Iterator[None]:
         raise KeyboardInterrupt
 
 
-class LeaderEngine(Engine):
-    worker: LeaderWorker
-    world: World
+class DistributedEngine(Engine):
+    worker: DriverWorker
+    workers: WorkerGroup
 
-    def __init__(self, worker: LeaderWorker, *arguments: Any, **options: Any) -> None:
+    def __init__(self, worker: DriverWorker, *arguments: Any, **options: Any) -> None:
         super().__init__(worker, *arguments, **options)
-        self.world = worker.backend.world
-        self.world.on_end = self._called.set
+        self.workers = worker.backend.workers
+        self.workers.on_end = self._called.set
         self.wake()  # in case a rank has ended already
-        weakref.finalize(self, self.world.leave)
+        weakref.finalize(self, self.workers.leave)
 
     def step(self) -> list[Job]:
         with _interrupts_deferred():
-            unnoticed = self.world.failure and not self.failure
-            changed = self._fail(RankError(self.world.failure)) if unnoticed else []
+            unnoticed = self.workers.failure and not self.failure
+            changed = self._fail(RankError(self.workers.failure)) if unnoticed else []
             try:
                 return changed + super().step()
             except BaseException:  # from a signal handler of the caller's own
@@ -62,19 +62,19 @@ class LeaderEngine(Engine):
                 raise
 
     def _fail(self, error: Exception) -> list[Job]:
-        if isinstance(cause := self.world.explain(error), RankError):
+        if isinstance(cause := self.workers.explain(error), RankError):
             self.failure = RankLostError(str(cause))
             return self._abandon(self.failure)
-        self.world.failure = f"Rank 0 has stopped: {error!r}"
+        self.workers.failure = f"Rank 0 has stopped: {error!r}"
         return super()._fail(error)
 
 
-class PipelineEngine(LeaderEngine):
+class PipelineEngine(DistributedEngine):
     def _new_scheduler(self) -> Scheduler[Choice]:
         self._flights: deque[tuple[StepPlan[Choice], int]] = deque()  # with `Speculator.begin`'s
-        plain, leader = super()._new_scheduler(), self.worker.backend
-        prompts = _CPU_PROMPT_TOKENS if leader.device.type == "cpu" else plain.budget
-        limits = plain.budget, plain.max_running, leader.layout.pp, prompts
+        plain, executor = super()._new_scheduler(), self.worker.backend
+        prompts = _CPU_PROMPT_TOKENS if executor.device.type == "cpu" else plain.budget
+        limits = plain.budget, plain.max_running, executor.layout.pp, prompts
         return PipelineScheduler(plain.pool, plain.swap, *limits)
 
     def _read_inbox(self, changed: list[Job]) -> None:

@@ -10,15 +10,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from quantkit.distributed.messages import Line
+from quantkit.distributed.tp_group import LibraryTpGroup, OrderedTpGroup, own_rows
+from quantkit.distributed.worker_group import WorkerGroup
 from quantkit.kernels.select import forced_build, open_backend
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
 from quantkit.runtime.memory import free_on
 from quantkit.runtime.parallel.layout import Layout, Slices
-from quantkit.runtime.parallel.messages import Line
-from quantkit.runtime.parallel.peers import LibraryPeers, OrderedPeers, own_rows
-from quantkit.runtime.parallel.share import ShareModel
-from quantkit.runtime.parallel.world import World
+from quantkit.runtime.parallel.shard import ShardModel
 from quantkit.runtime.worker import indexable
 
 
@@ -29,7 +29,7 @@ def _copy_of(x: Tensor, rows: Sequence[int]) -> Tensor:
 class Stage:
     def __init__(
         self,
-        world: World,
+        workers: WorkerGroup,
         layout: Layout,
         model: Model,
         device: torch.device,
@@ -37,26 +37,26 @@ class Stage:
         kv_cache: str,
     ) -> None:
         self.layout, self._device, self._width = layout, device, model.spec.width
-        self._slices = slices = Slices(model.spec, layout, world.rank, model.scheme)
-        self._part, self.is_last = world.rank % layout.tp, slices.has_head
-        self._sharing = world.place.local_size if device.type == "cpu" else 1
+        self._slices = slices = Slices(model.spec, layout, workers.rank, model.scheme)
+        self._part, self.is_last = workers.rank % layout.tp, slices.has_head
+        self._sharing = workers.place.local_size if device.type == "cpu" else 1
         peers, self._beside = None, []
         if layout.tp > 1:
-            group = world.group(f"stage/{slices.stage}", layout.ranks(slices.stage), device)
+            group = workers.group(f"stage/{slices.stage}", layout.ranks(slices.stage), device)
             as_on_a_gpu = device.type != "cpu" or forced_build() == "triton"
-            peers = (LibraryPeers if as_on_a_gpu else OrderedPeers)(group, layout.sp)
+            peers = (LibraryTpGroup if as_on_a_gpu else OrderedTpGroup)(group, layout.sp)
             others = [0] if self._part else range(1, layout.tp)
             self._beside = [Line(group, part, 1) for part in others]
         # Each hop has a group of its own, as NCCL would queue a receive behind a waiting send.
         for source in range(layout.pp - 1 + (layout.embedding_stage(model.spec) > 0)):
             ends = [layout.ranks(stage)[self._part] for stage in (source, source + 1)]
-            if world.rank in ends:
-                hop = world.group(f"hop/{ends[0]}", ends, device)
-                if world.rank == ends[0]:
+            if workers.rank in ends:
+                hop = workers.group(f"hop/{ends[0]}", ends, device)
+                if workers.rank == ends[0]:
                     self._onward = Line(hop, 1, layout.pp)
                 else:
                     self._inward = Line(hop, 0, 0)
-        share = ShareModel(model, slices, peers)
+        share = ShardModel(model, slices, peers)
         self.backend = open_backend(share, str(device), threads, kv_cache)
 
     def free_bytes(self) -> int:

@@ -10,20 +10,20 @@ from typing import Any, NoReturn
 import torch
 
 from quantkit import __version__
+from quantkit.distributed.launch import Place
+from quantkit.distributed.messages import Line
+from quantkit.distributed.worker_group import RankError, WorkerGroup
 from quantkit.errors import QuantkitError
 from quantkit.kernels.select import choose_build, choose_kv_type, choose_threads, serving_device
 from quantkit.models.model import Model
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.parallel.engine import LeaderEngine, PipelineEngine
-from quantkit.runtime.parallel.follower import obey, outlast_signals
-from quantkit.runtime.parallel.launch import Place
+from quantkit.runtime.parallel.engine import DistributedEngine, PipelineEngine
+from quantkit.runtime.parallel.executor import DriverWorker, Executor
 from quantkit.runtime.parallel.layout import Layout, Slices
-from quantkit.runtime.parallel.leader import Leader, LeaderWorker
-from quantkit.runtime.parallel.messages import Line
 from quantkit.runtime.parallel.stage import Stage
-from quantkit.runtime.parallel.world import RankError, World
+from quantkit.runtime.parallel.worker_loop import obey, outlast_signals
 from quantkit.runtime.speculation.loading import Loader
-from quantkit.runtime.startup import Setup
+from quantkit.runtime.startup import EngineConfig
 
 _log = logging.getLogger(__name__)
 
@@ -44,16 +44,16 @@ def _sample(model: Model) -> list[object]:
 class _Rank:
     """It finds the user's mistakes before any other rank is started or waited for."""
 
-    def __init__(self, setup: Setup) -> None:
-        self.setup, model = setup, setup.model
-        self.layout = layout = Layout(int(setup.tp), int(setup.pp), bool(setup.sp))
+    def __init__(self, config: EngineConfig) -> None:
+        self.config, model = config, config.model
+        self.layout = layout = Layout(int(config.tp), int(config.pp), bool(config.sp))
         place = Place.among(layout.size)
         for rank in range(layout.size):  # any rank's bad cut is refused by all
             Slices(model.spec, layout, rank, model.scheme)
-        self.first_device = serving_device(setup.device)
+        self.first_device = serving_device(config.device)
         self.device = place.device(self.first_device)
-        self.threads = place.threads(choose_threads(setup.threads))
-        self.kv_cache = choose_kv_type(model, setup.kv_cache)
+        self.threads = place.threads(choose_threads(config.threads))
+        self.kv_cache = choose_kv_type(model, config.kv_cache)
         build = choose_build(self.device)
         self._terms = {  # on which all ranks must agree
             "their kernels": build if build in ("reference", "triton") else "C++",  # rows' padding
@@ -65,12 +65,12 @@ class _Rank:
             "the model or its adapter": (model.spec, model.files.size, _sample(model)),
         }
 
-    def connect(self, world: World) -> tuple[Stage, list[Line]]:
+    def connect(self, workers: WorkerGroup) -> tuple[Stage, list[Line]]:
         """Returns its lines to all other ranks for rank 0, and to rank 0 for those."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        group = world.group("orders", range(world.size))
-        peers = [0] if world.rank else range(1, world.size)
+        group = workers.group("orders", range(workers.size))
+        peers = [0] if workers.rank else range(1, workers.size)
         lines = [Line(group, peer, 2 * self.layout.pp + 2) for peer in peers]
         ours = [zlib.crc32(repr(term).encode()) for term in self._terms.values()]
         for line in lines:
@@ -79,17 +79,17 @@ class _Rank:
             for name, own, other in zip(self._terms, ours, line.receive_words(), strict=True):
                 if own != other:
                     raise QuantkitError(
-                        f"Ranks {peer} and {world.rank} differ in {name}. Run the same command on "
-                        "every host, on copies of the same files."
+                        f"Ranks {peer} and {workers.rank} differ in {name}. Run the same command "
+                        "on every host, on copies of the same files."
                     )
-        model = self.setup.model
-        return Stage(world, self.layout, model, self.device, self.threads, self.kv_cache), lines
+        model = self.config.model
+        return Stage(workers, self.layout, model, self.device, self.threads, self.kv_cache), lines
 
     def arguments(self) -> list[str]:
         """For Python, to make a local rank of the same options."""
-        setup = self.setup
-        options = asdict(setup) | {
-            "revision": setup.model.source.revision,
+        config = self.config
+        options = asdict(config) | {
+            "revision": config.model.source.revision,
             "device": str(self.first_device),
             "speculate": None,
             "kv_memory": None,
@@ -97,44 +97,44 @@ class _Rank:
         return ["-m", "quantkit.runtime.parallel", json.dumps(options, default=_plain)]
 
 
-def _checked(setup: Setup) -> _Rank:
+def _checked(config: EngineConfig) -> _Rank:
     """Under torchrun, a rank that finds a mistake still joins, to end those that wait for it."""
     try:
-        return _Rank(setup)
+        return _Rank(config)
     except QuantkitError as error:
         if place := Place.given():
             _log.error("%s", error)  # at once, as the others may never come
-            World(place.size).leave(error)
+            WorkerGroup(place.size).leave(error)
         raise
 
 
-def lead(setup: Setup, loader: Loader | None) -> Engine:
-    rank = _checked(setup)
-    world = World(rank.layout.size, rank.arguments())
+def start_driver(config: EngineConfig, loader: Loader | None) -> Engine:
+    rank = _checked(config)
+    workers = WorkerGroup(rank.layout.size, rank.arguments())
     try:
-        leader = Leader(world, *rank.connect(world), setup.model.spec.vocabulary)
-        return setup.assemble(
-            leader,
+        executor = Executor(workers, *rank.connect(workers), config.model.spec.vocabulary)
+        return config.assemble(
+            executor,
             loader,
             rank.threads,
-            free=lambda: leader.measure()[1],
-            make_worker=lambda blocks, slots: LeaderWorker(leader, blocks, slots),
-            make_engine=PipelineEngine if setup.pp > 1 else LeaderEngine,
+            free=lambda: executor.measure()[1],
+            make_worker=lambda blocks, slots: DriverWorker(executor, blocks, slots),
+            make_engine=PipelineEngine if config.pp > 1 else DistributedEngine,
         )
     except BaseException as error:
-        cause = RankError(world.failure) if world.failure else world.explain(error)
-        world.leave(cause)
+        cause = RankError(workers.failure) if workers.failure else workers.explain(error)
+        workers.leave(cause)
         if cause is error:
             raise
         raise cause from None
 
 
-def follow(setup: Setup) -> NoReturn:
-    rank = _checked(setup)
+def run_worker(config: EngineConfig) -> NoReturn:
+    rank = _checked(config)
     torch.set_num_threads(rank.threads)
-    world = World(rank.layout.size)
-    world.on_end = lambda: world.exit(0)
-    outlast_signals(world)
-    with world:
-        stage, (line,) = rank.connect(world)
+    workers = WorkerGroup(rank.layout.size)
+    workers.on_end = lambda: workers.exit(0)
+    outlast_signals(workers)
+    with workers:
+        stage, (line,) = rank.connect(workers)
         obey(stage, line)

@@ -48,7 +48,7 @@ class Gateway:
             message = f"The queue is full: it holds {self._max_queue} requests. Try again shortly."
             raise ApiError(429, message, code="rate_limit_exceeded")
 
-    async def follow(self, job: Job) -> AsyncGenerator[list[Completion], None]:
+    async def run_worker(self, job: Job) -> AsyncGenerator[list[Completion], None]:
         """Run `job`, and yield what is new whenever there is any. Closing this cancels it."""
         left = len(job.choices)
         self.check_alive()
@@ -83,7 +83,7 @@ class Reply(Response):
         self._gateway, self._job, self._shape, self._usage = gateway, job, shape, usage
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        news = self._gateway.follow(self._job)
+        news = self._gateway.run_worker(self._job)
         answering = asyncio.create_task(self._answer(news, scope, receive, send))
         hung_up = asyncio.ensure_future(receive())  # the body is read, so only that can come
         try:

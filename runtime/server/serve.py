@@ -18,7 +18,7 @@ from quantkit.runtime.engine import Engine
 from quantkit.runtime.jobs import Job
 from quantkit.runtime.server.app import make_app
 from quantkit.runtime.server.replies import Gateway
-from quantkit.runtime.startup import Setup
+from quantkit.runtime.startup import EngineConfig
 
 _log = logging.getLogger(__name__)
 _BACKLOG = 2048
@@ -106,7 +106,7 @@ class Server(uvicorn.Server):
             if engine.failure and not reported:
                 reported = True
                 _log.error("%s", engine.failure, exc_info=engine.failure.__cause__)
-                if engine.world:  # all ranks must start again, which a supervisor does on an exit
+                if engine.workers:  # all ranks must start again, which a supervisor does on an exit
                     loop = self._loop
                     loop.call_soon_threadsafe(loop.call_later, _LOSS_SECONDS, self._stopping.set)
         http.join()
@@ -122,8 +122,8 @@ class Server(uvicorn.Server):
         await self._stopping.wait()
         if not self._engine.failure:
             _log.info("Finishing the requests in progress. A second signal stops at once.")
-            if self._engine.world:
-                self._engine.world.announce_draining()
+            if self._engine.workers:
+                self._engine.workers.announce_draining()
         self._linger = asyncio.create_task(self._drop_stalled_clients())
 
     async def _drop_stalled_clients(self) -> None:
@@ -145,17 +145,17 @@ class Server(uvicorn.Server):
 
 
 def serve(
-    setup: Setup, *, host: str, port: int, name: str, api_key: str | None, max_queue: int
+    config: EngineConfig, *, host: str, port: int, name: str, api_key: str | None, max_queue: int
 ) -> None:
     """Serve until SIGTERM or Ctrl-C. Call it from the main thread."""
     if api_key is not None and not (api_key and api_key == api_key.strip() and api_key.isascii()):
         raise QuantkitError("The API key must be ASCII, not empty, with no space at either end.")
-    setup.follow()
+    config.run_worker()
     with bind(host, port) as listener:
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             _log.warning("Anyone who can reach %s can use this model. Set --api-key.", address)
-        server = Server(setup.start(), listener, name, api_key, max_queue)
+        server = Server(config.start(), listener, name, api_key, max_queue)
         signals = (signal.SIGTERM, signal.SIGINT)
 
         def finish(*_: object) -> None:

@@ -50,7 +50,7 @@ class Draft(Learned):
         return [made.get(choice) for choice in choices]
 
     def rehearse(self, rows: int, guessing: bool) -> None:
-        width = self._spec.width if self._spec.intake else None
+        width = self._spec.width if self._spec.input_projection else None
         self._rehearse(self._backend, width, rows, guessing)
 
     def prepare(self, plan: StepPlan[Choice]) -> None:

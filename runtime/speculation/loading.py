@@ -8,7 +8,7 @@ import torch
 
 from quantkit.errors import QuantkitError
 from quantkit.kernels.backend import Backend
-from quantkit.models.draft import holds_heads, open_heads, shortlisted
+from quantkit.models.draft import holds_heads, open_heads, with_draft_vocabulary
 from quantkit.models.heads import METHODS
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
@@ -49,7 +49,7 @@ def find_proposer(name: str | Path, model: Model, tokenizer: Tokenizer) -> Loade
             f"--speculate takes ngram, a draft model, or a folder of draft heads. {error}"
         ) from None
     _check_tokens(whole, model, tokenizer)
-    draft = shortlisted(whole, torch.tensor(_shortlist(whole, model, tokenizer)))
+    draft = with_draft_vocabulary(whole, torch.tensor(_shortlist(whole, model, tokenizer)))
     whole.files  # noqa: B018 (reading it downloads and checks them)
     described = f"the draft model {name}"
     return lambda load: Draft(described, load(draft), draft.spec, draft.tokens.numpy())

@@ -13,10 +13,10 @@ from tiny import byte_tokenizer, save_tiny, transformers_logits
 
 import quantkit
 from quantkit import QuantkitError
-from quantkit.calibration.documents import read_documents
+from quantkit.data.documents import read_documents
 from quantkit.evaluation import scorer, statistics
 from quantkit.evaluation.card import CHART, write_card
-from quantkit.evaluation.verdict import held_out_windows, judge
+from quantkit.evaluation.quality import evaluate_checkpoint, held_out_windows
 from quantkit.evaluation.windows import cut_windows
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
@@ -179,26 +179,26 @@ def test_mistakes_show_before_any_weights_are_read(tiny, text, tmp_path):
             evaluate(bare, data, **options, progress=pytest.fail)
 
 
-def test_the_verdict_matches_transformers_and_goes_on_the_card(tiny, noisy, tmp_path):
+def test_the_quality_report_matches_transformers_and_goes_on_the_card(tiny, noisy, tmp_path):
     rows = [window.tokens for window in held_out_windows(Tokenizer(noisy), 512)]
     p, q = (torch.cat([log_probs(model, row) for row in rows]) for model in (tiny(), noisy))
-    verdict = judge(Model(tiny()), noisy, silent, threads=1)
-    assert verdict.tokens == len(p)
-    assert verdict.kl == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=0.01)
+    report = evaluate_checkpoint(Model(tiny()), noisy, silent, threads=1)
+    assert report.tokens == len(p)
+    assert report.kl == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=0.01)
     same = (p.argmax(-1) == q.argmax(-1)).float()
-    assert verdict.top1 == pytest.approx(same.mean().item(), abs=0.005)
+    assert report.top1 == pytest.approx(same.mean().item(), abs=0.005)
 
     errors = {"layers.0.attention": 0.1, "layers.0.mlp": 0.2}
     write_card(
         tmp_path,
         source=Model(tiny()).source,
-        verdict=verdict,
+        report=report,
         sizes=(4_000_000, 1_000_000),
         errors=errors,
         provenance={"seed": 7, "recipe": {"passes": ("a", "b")}},
     )
     card = (tmp_path / "README.md").read_text()
     assert "base_model" not in yaml.safe_load(card.split("---")[1])  # the Hub rejects a path there
-    assert all(part in card for part in (f"{verdict.kl:.4f}", "1.0 MB (25%)", f"({CHART})"))
+    assert all(part in card for part in (f"{report.kl:.4f}", "1.0 MB (25%)", f"({CHART})"))
     assert yaml.safe_load(card.split("```yaml")[1].strip("`\n"))["recipe"] == {"passes": ["a", "b"]}
     assert imread(tmp_path / CHART).std() > 0

@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 
 import pytest
-from checkpoints import INT4, without_verdict
+from checkpoints import INT4, without_report
 from tiny import save_tiny
 
 from quantkit import Recipe, quantize
@@ -35,7 +35,7 @@ RECIPES = {
 
 @pytest.fixture(scope="session")
 def quantized(tiny, tmp_path_factory):
-    """quantized(variant or folder, recipe) is a shared checkpoint, made without a verdict."""
+    """quantized(variant or folder, recipe) is a shared checkpoint, with no quality report."""
     text = tmp_path_factory.mktemp("data") / "text.txt"
     text.write_text(" ".join(f"row {i * i} of {i % 7} codes" for i in range(100)))
 
@@ -44,7 +44,7 @@ def quantized(tiny, tmp_path_factory):
         source = tiny(variant) if isinstance(variant, str) else variant
         recipe = Recipe(**RECIPES[recipe]) if recipe in RECIPES else recipe
         options = {"out": tmp_path_factory.mktemp("quantized"), "samples": 4, "seq_len": 64}
-        with without_verdict():
+        with without_report():
             return quantize(source, recipe, data=text, **options).out
 
     return make

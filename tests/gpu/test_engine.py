@@ -9,7 +9,7 @@ from unittest.mock import create_autospec
 import pytest
 import torch
 from adapters import save_adapter
-from checkpoints import read_logits, with_pool, without_verdict
+from checkpoints import read_logits, with_pool, without_report
 from gpu_table import HERE
 from heads import save_untrained
 from tiny import random_tokens, save_tiny, transformers_logits
@@ -40,7 +40,7 @@ def on_the_reference(monkeypatch, work):
 
 @pytest.fixture
 def convert(tmp_path):
-    """A float16 checkpoint, with no verdict: that would take minutes in the interpreter."""
+    """A float16 checkpoint, with no quality report: that would take minutes in the interpreter."""
     pytest.importorskip("pydantic")  # recipes need it, and the kernels do not
     from quantkit import quantize
 
@@ -49,7 +49,7 @@ def convert(tmp_path):
     )
     base = save_tiny(tmp_path / "base", dtype=torch.float16)
     settings = {"out": tmp_path / "out", "data": text, "samples": 4, "seq_len": 64}
-    with without_verdict():
+    with without_report():
         yield lambda recipe, **options: quantize(base, recipe, **settings, **options).out
 
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from quantkit import QuantkitError, quantize
 from quantkit.kernels.cpu import library
 from quantkit.kernels.select import open_backend
-from quantkit.models.draft import holds_heads, open_heads, shortlisted
+from quantkit.models.draft import holds_heads, open_heads, with_draft_vocabulary
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
 
@@ -85,7 +85,7 @@ def test_every_back_end_runs_the_heads_of_every_family(tiny, tmp_path, family, m
 def test_a_shortlisted_model_gives_the_logits_of_its_tokens(tiny, variant):
     tokens = torch.tensor([2, 5, 6, 100, 271])
     expected = transformers_logits(tiny(variant), TOKENS)[:, tokens]
-    assert_near(served(shortlisted(Model(tiny(variant)), tokens)), expected)
+    assert_near(served(with_draft_vocabulary(Model(tiny(variant)), tokens)), expected)
 
 
 def test_heads_fit_every_checkpoint_of_their_model(tiny, tmp_path):

@@ -43,8 +43,8 @@ def test_it_tells_what_a_rank_really_holds(quantized, tmp_path, layout):
     sizes = {"hidden_size": 128, "vocab_size": 512}  # which the kernels need not pad
     folder = quantized(save_tiny(tmp_path, "llama-mha-tied", **sizes))
     first = inspect(folder, "--tp", layout.tp, "--pp", layout.pp)["ranks"][0]
-    with on_threads(Model(folder), layout) as leader:
-        backend = leader._stage.backend
+    with on_threads(Model(folder), layout) as executor:
+        backend = executor._stage.backend
     packed = [*backend._body.packed, *backend._head.packed]
     held = sum(each.weights.nbytes for each in packed)
     assert first["weight_bytes"] == held

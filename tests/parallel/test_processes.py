@@ -112,16 +112,16 @@ def test_a_pipeline_overlaps_its_steps_and_outlives_interruptions(tiny, monkeypa
         for process in psutil.Process(), *followers():
             opened = {*process.net_connections()} - {*earlier}
             assert {each.laddr.ip for each in opened} == {"127.0.0.1"}
-        leader, in_flight = engine_of(llm).worker.backend, []
-        forward = leader.forward
+        executor, in_flight = engine_of(llm).worker.backend, []
+        forward = executor.forward
 
         def watched(chunks):
-            in_flight.append(leader._started)
+            in_flight.append(executor._started)
             if len(in_flight) == 9:
                 signal.raise_signal(signal.SIGINT)
             return forward(chunks)
 
-        monkeypatch.setattr(leader, "forward", watched)
+        monkeypatch.setattr(executor, "forward", watched)
         with pytest.raises(KeyboardInterrupt):
             llm.generate(PROMPTS, GREEDY)
         assert llm.generate(PROMPTS, GREEDY) == expected
@@ -172,7 +172,7 @@ def test_the_gpu_kernels_run_with_the_librarys_collectives(tiny, monkeypatch):
     ],
 )
 def test_mistakes_show_before_any_rank_starts(tiny, monkeypatch, options, message):
-    monkeypatch.setattr("quantkit.runtime.parallel.world.LocalRanks", None)
+    monkeypatch.setattr("quantkit.distributed.worker_group.LocalRanks", None)
     with pytest.raises(QuantkitError, match=message):
         LLM(tiny(), **options)
 

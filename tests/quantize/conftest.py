@@ -2,7 +2,7 @@ import json
 from itertools import count
 
 import pytest
-from checkpoints import without_verdict
+from checkpoints import without_report
 
 from quantkit import quantize
 
@@ -21,12 +21,12 @@ def text(tmp_path_factory):
 
 @pytest.fixture
 def convert(tmp_path, text):
-    """`quantize` with a small calibration and no verdict, giving the folder."""
+    """`quantize` with a small calibration and no quality report, giving the folder."""
     folders = (tmp_path / f"out-{i}" for i in count())
 
     def call(model, recipe="int4", **options):
         defaults = {"out": next(folders), "data": text, "samples": 8, "seq_len": 64}
         return quantize(model, recipe, **defaults | options).out
 
-    with without_verdict():
+    with without_report():
         yield call

@@ -190,7 +190,7 @@ def test_an_override_gives_whole_sites_their_own_scheme(convert, tiny, caplog):
     torch.testing.assert_close(logits(out), reference_logits(out), atol=1e-4, rtol=1e-4)
 
 
-def test_the_side_file_names_the_source_and_the_folded_scales(convert, tiny):
+def test_the_metadata_file_names_the_source_and_the_folded_scales(convert, tiny):
     out = convert(tiny(), Recipe(passes=[{"smoothquant": {"strength": 0.7}}]))
     side = json.loads((out / "quantkit.json").read_text())
     assert (side["format_version"], side["source"]["name"]) == (1, str(tiny()))

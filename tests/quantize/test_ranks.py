@@ -10,8 +10,8 @@ import sys
 
 import pytest
 import torch
-from checkpoints import without_verdict
-from crews import hosts, on_ranks
+from checkpoints import without_report
+from forked_ranks import hosts, on_ranks
 from safetensors.torch import load_file, save_file
 
 from quantkit import QuantkitError, Recipe, quantize
@@ -19,9 +19,9 @@ from quantkit.calibration import walk
 from quantkit.calibration.shared_walk import follow_walk, open_walk
 from quantkit.calibration.statistics import Detail, Statistics
 from quantkit.calibration.walk import Walk
+from quantkit.distributed.group import given_ranks, open_group
 from quantkit.formats.workspace import Workspace
 from quantkit.models.model import Model
-from quantkit.runtime.parallel.crew import given_ranks, open_crew
 
 
 def shared(rank, model, recipe="int4", kill=None, **options):
@@ -36,20 +36,20 @@ def shared(rank, model, recipe="int4", kill=None, **options):
 
     Walk.advance = watched
     options = {"out": "out", "samples": 8, "seq_len": 64, "threads": 1} | options
-    with without_verdict():
+    with without_report():
         return quantize(model, recipe, device="cpu", distributed=True, **options), walked
 
 
 def gather(rank, folder, rows):
     """The statistics of the first two sublayers, whose weights stay as they are."""
     model, seen = Model(folder), []
-    with open_crew(given_ranks()[1], "cpu", 1) as crew:
+    with open_group(given_ranks()[1], "cpu", 1) as group:
         if rank:
-            return crew.obey([follow_walk])
-        workspace = Workspace(folder.cwd() / f"walk-{crew.size}")
+            return group.obey([follow_walk])
+        workspace = Workspace(folder.cwd() / f"walk-{group.size}")
         with (
-            crew.claim(workspace, {}),
-            open_walk(crew, model, rows, Detail.FLOAT_OUTPUTS, workspace.folder) as own,
+            group.claim(workspace, {}),
+            open_walk(group, model, rows, Detail.FLOAT_OUTPUTS, workspace.folder) as own,
         ):
             own.start(model.load(model.spec.embedding))
             for sublayer in model.spec.sublayers[:2]:
@@ -59,7 +59,7 @@ def gather(rank, folder, rows):
                 for s in first, second:
                     seen += [s.hessian(), s.cross, s.magnitude, s.peak, s.sample]
                 seen += [x for x in (ranges.keys, ranges.values) if x is not None]
-        crew.dismiss(None)
+        group.dismiss(None)
     return seen
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from checkpoints import INT4, config, logits, rewrite
 from click.testing import CliRunner
-from crews import on_ranks
+from forked_ranks import on_ranks
 from tiny import save_tiny
 from torch.profiler import ProfilerActivity, profile
 
@@ -59,7 +59,7 @@ def config_only(tiny, tmp_path):
     return shutil.copytree(tiny(), tmp_path / "config-only", ignore=ignore)
 
 
-def test_the_command_writes_its_own_data_a_verdict_and_a_card(tiny, tmp_path, monkeypatch):
+def test_the_command_writes_its_own_data_a_quality_report_and_a_card(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = json.loads(command(tiny(), "--samples", 4, "--seq-len", 48, "--json").stdout)
     out = tmp_path / f"{tiny().name}-int4"
@@ -325,7 +325,7 @@ def test_files_that_appear_in_the_output_cost_no_work(convert, tiny, tmp_path, e
     }
 
 
-def test_kernels_that_the_verdict_lacks_fail_at_the_start(convert, config_only, monkeypatch):
+def test_kernels_that_the_quality_report_lacks_fail_at_the_start(convert, config_only, monkeypatch):
     monkeypatch.setenv("QUANTKIT_KERNELS", "abacus")
     with pytest.raises(QuantkitError, match="QUANTKIT_KERNELS is 'abacus'"):
         convert(config_only)

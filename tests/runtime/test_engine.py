@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from checkpoints import edit_json, with_kv_scales, without_verdict
+from checkpoints import edit_json, with_kv_scales, without_report
 from drafting import engine_of, load
 from tiny import VOCABULARY, random_tokens, save_tiny, transformers_logits
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -37,7 +37,7 @@ def setting(request, tiny, tmp_path_factory):
     if request.param == "mistral-int8":
         return tiny("mistral"), {"kv_cache": "int8"}
     root = tmp_path_factory.mktemp("int4")
-    with without_verdict():
+    with without_report():
         quantkit.quantize(tiny(), "rtn", out=root / "rtn")
     return with_kv_scales(root / "rtn", root / "scaled", 0.02), {}
 

@@ -22,7 +22,7 @@ from quantkit import QuantkitError
 from quantkit.runtime.sampling import Sampler
 from quantkit.runtime.server.app import MAX_BODY_BYTES
 from quantkit.runtime.server.serve import Server, bind, serve
-from quantkit.runtime.startup import Setup
+from quantkit.runtime.startup import EngineConfig
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # says the client of completions
 ASK = [{"role": "user", "content": "Hello"}]
@@ -87,7 +87,7 @@ class Running:
 
 @contextmanager
 def running(folder, key=None, queue=64, **options):
-    engine = Setup(folder, threads=1, **options).start()
+    engine = EngineConfig(folder, threads=1, **options).start()
     with bind("127.0.0.1", 0) as listener:
         server = Server(engine, listener, "tiny", key, queue)
         served = Running(engine, listener.getsockname()[1])
@@ -394,7 +394,12 @@ def test_a_dead_engine_fails_its_requests_and_health(tiny):
 def test_a_port_in_use_is_reported_before_the_model_is_opened(served):
     with pytest.raises(QuantkitError, match="another --port"):
         serve(
-            Setup("/none"), host="127.0.0.1", port=served.port, name="", api_key=None, max_queue=1
+            EngineConfig("/none"),
+            host="127.0.0.1",
+            port=served.port,
+            name="",
+            api_key=None,
+            max_queue=1,
         )
 
 

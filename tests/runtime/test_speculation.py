@@ -19,7 +19,7 @@ from transformers import PreTrainedTokenizerFast
 import quantkit
 from quantkit import QuantkitError, SamplingParams
 from quantkit.kernels.select import open_backend
-from quantkit.models.draft import open_heads, shortlisted
+from quantkit.models.draft import open_heads, with_draft_vocabulary
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
 from quantkit.runtime import worker
@@ -215,7 +215,7 @@ def from_scratch(kind, folder, target):
         return backend.forward([Chunk(tokens, 0, blocks, len(tokens))], features).clone()
 
     if kind == "similar":
-        draft = opened(shortlisted(Model(folder), torch.arange(VOCABULARY)))
+        draft = opened(with_draft_vocabulary(Model(folder), torch.arange(VOCABULARY)))
         return lambda known, guesses: draft.logits(run(draft, known + guesses)[-1:])
     body, heads = opened(model), [*map(opened, open_heads(folder, model).models)]
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantkit.evaluation.verdict import held_out_windows
+from quantkit.evaluation.quality import held_out_windows
 from quantkit.export.target import NotRun, Trial
 from quantkit.models.tokenizer import Tokenizer
 

@@ -1,0 +1,1 @@
+"""Reading the data that users bring, and drawing samples from it."""

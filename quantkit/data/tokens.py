@@ -1,0 +1,76 @@
+"""Documents to token ids, with one BOS at the start of every window if the model takes one."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import takewhile
+
+from quantkit.data.columns import Conversation
+from quantkit.errors import QuantkitError
+from quantkit.models.tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
+
+_REACH = 256  # characters, beyond which text has no say in where a token ends
+
+
+def window_prefix(tokenizer: Tokenizer) -> list[int]:
+    """The BOS that the tokenizer puts before plain text, or nothing."""
+    first = tokenizer.encode("a")[:1]
+    return first if first == [tokenizer.bos_id] else []
+
+
+def common_start(one: Sequence[int], other: Sequence[int]) -> list[int]:
+    return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
+
+
+@cache
+def _warn_once(message: str) -> None:
+    _log.warning(message)
+
+
+def plain_chat(chat: Conversation) -> str:
+    """For a model with no chat template."""
+    return "\n\n".join(f"{turn['role'].capitalize()}: {turn['content']}" for turn in chat)
+
+
+def _encode_chat(tokenizer: Tokenizer, chat: Conversation) -> list[int]:
+    """Data sets hold the odd chat that a template refuses, which should not end a run."""
+    try:
+        return tokenizer.encode_chat(chat, add_generation_prompt=False, fixed_date=True)
+    except QuantkitError as error:
+        cause = error if tokenizer.has_chat_template else "The model has no chat template."
+        _warn_once(f"{cause} Such conversations are read as 'User: ...' and 'Assistant: ...' text.")
+    return tokenizer.encode(plain_chat(chat), special=False)
+
+
+def encode_body(tokenizer: Tokenizer, document: str | Conversation, prefix: list[int]) -> list[int]:
+    """Without `prefix`, whether a chat template added it or the text spelt it out."""
+    if isinstance(document, str):
+        ids = tokenizer.encode(document, special=False)
+    else:
+        ids = _encode_chat(tokenizer, document)
+    return ids[len(prefix) :] if ids[: len(prefix)] == prefix else ids
+
+
+def encode_pieces(
+    tokenizer: Tokenizer, pieces: Iterable[str], prefix: list[int]
+) -> Iterator[list[int]]:
+    """`encode_body` of the joined pieces, a part at a time.
+
+    A tokenizer needs hundreds of bytes for each character. So the text is cut where no token
+    straddles the cut, and each part is encoded after the end of the one before.
+    """
+    pending, known = "", 0  # `known` tokens at the start of `pending` have been given already
+    held = ""
+    for piece in pieces:
+        held += piece
+        if len(held) < 16 * _REACH:
+            continue
+        tail = pending[-_REACH:]
+        alone = encode_body(tokenizer, tail, prefix)
+        if tail and encode_body(tokenizer, tail + held[:_REACH], prefix)[: len(alone)] == alone:
+            yield encode_body(tokenizer, pending, prefix)[known:]
+            pending, known = tail, len(alone)
+        pending, held = pending + held, ""
+    yield encode_body(tokenizer, pending + held, prefix)[known:]

@@ -1,0 +1,249 @@
+"""Joining the ranks that torchrun started, or starting them here. When one fails, all end.
+
+Rank 0 speaks to the user. Ranks on one host meet at a private file and listen only on loopback.
+Nothing here or in its users calls torch's `*_object` collectives, which unpickle what they get.
+"""
+
+import ipaddress
+import logging
+import math
+import os
+import shutil
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from itertools import count
+from pathlib import Path
+from types import TracebackType
+from typing import Any, NoReturn, Self
+
+import torch
+
+from quantkit.distributed.heartbeat import FOREVER, Heartbeat
+from quantkit.distributed.launch import LocalRanks, Place
+from quantkit.errors import QuantkitError
+from quantkit.phrases import first_line
+
+distributed: Any = torch.distributed  # whose classes are not exported to type checkers
+_log = logging.getLogger(__name__)
+_ARRIVAL = timedelta(minutes=30)  # other hosts may be downloading the model
+_QUIET_SECONDS = 10
+_UNUSED_TAG = 1
+_worlds = count()  # that this process has joined, since torchrun's store outlives them
+
+
+class RankError(QuantkitError):
+    """Another rank has failed, or is gone."""
+
+
+def _one_host(place: Place) -> bool:
+    address = os.environ.get("MASTER_ADDR", "")
+    with suppress(ValueError):
+        if ipaddress.ip_address(address).is_loopback:
+            return True
+    return place.local_size == place.size or address == "localhost"
+
+
+class WorkerGroup:
+    """It joins the ranks of a launcher, if there is one. Else it starts `size`, as the first.
+
+    The others then run `python ARGUMENTS`, which must come to join it.
+    """
+
+    def __init__(self, size: int, arguments: Sequence[str] = ()) -> None:
+        self.failure: str | None = None
+        self.on_end: Callable[[], None] = lambda: None  # called when another rank leaves or fails
+        self._failed, self._left = threading.Event(), False
+        self._groups: list[Any] = []
+        self._local: LocalRanks | None = None
+        self._heartbeat: Heartbeat | None = None
+        given = Place.given()
+        if given and given.size != size:
+            raise QuantkitError(
+                f"torchrun started {given.size} ranks, and the options call for {size}. Make "
+                "--nnodes times --nproc-per-node equal to --tp times --pp."
+            )
+        store = None if given else f"{tempfile.mkdtemp(prefix='quantkit-ranks-')}/store"
+        self.place = place = given or Place(0, size, 0, size, store)
+        self.rank, self.size = place.rank, size
+        try:
+            if not given:
+                self._local = LocalRanks(place, arguments)
+            self._open_store()
+            line = self.group("heartbeat", range(size))
+        except BaseException as error:
+            self._clear_up(patience=0)
+            if self._orphaned():
+                self.failure = "Rank 0 is gone."
+                self.exit(1)
+            if isinstance(error, RuntimeError):
+                raise RankError(
+                    f"The ranks could not connect ({first_line(error)}). See the logs of the "
+                    "others. Between hosts, set GLOO_SOCKET_IFNAME to the network interface that "
+                    "joins them."
+                ) from None
+            raise
+        peers = [0] if self.rank else range(1, size)
+        self._heartbeat = Heartbeat(line, peers, place.local_size < size, self._ended)
+
+    def group(self, name: str, ranks: Sequence[int], device: torch.device | None = None) -> Any:
+        """A gloo group, or for a GPU an NCCL one, that torch's global state knows nothing of.
+
+        Only its members call this, and they are numbered in the order of `ranks`.
+        """
+        self._await(name, ranks)
+        where = distributed.PrefixStore(name, self._store), ranks.index(self.rank), len(ranks)
+        with self._interfaces():
+            if device and device.type == "cuda":
+                group = distributed.ProcessGroupNCCL(*where, distributed.ProcessGroupNCCL.Options())
+                group.eager_connect_single_device(device)
+            else:  # its receives keep this first timeout, and an idle rank waits in one
+                group = distributed.ProcessGroupGloo(*where, FOREVER)
+        group._set_default_timeout(FOREVER)  # the heartbeat tells a dead rank from a slow one
+        self._groups.append(group)
+        return group
+
+    @contextmanager
+    def default_group(self, device: torch.device) -> Iterator[None]:
+        """Make all ranks torch's default group, for the functions of `torch.distributed`."""
+        self._await("default", range(self.size))
+        on_gpu = device.type == "cuda"
+        with self._interfaces():
+            distributed.init_process_group(
+                "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+                store=distributed.PrefixStore("default", self._store),
+                rank=self.rank,
+                world_size=self.size,
+                timeout=FOREVER,
+                device_id=device if on_gpu else None,
+            )
+        whole = distributed.group.WORLD
+        self._groups += [whole._get_backend(each) for each in {device, torch.device("cpu")}]
+        yield
+        distributed.destroy_process_group()
+
+    def explain(self, error: BaseException) -> BaseException:
+        """A broken connection is the mark of another rank's failure, whose cause is on its way."""
+        if isinstance(error, RuntimeError) and self._failed.wait(2):
+            return RankError(self.failure)
+        return error
+
+    def announce_draining(self) -> None:
+        """Rank 0 has been told to stop, and needs the others until its work is done."""
+        if self._heartbeat:
+            self._heartbeat.announce_draining()
+
+    def is_draining(self, within: float) -> bool:
+        return self._heartbeat is not None and self._heartbeat.draining.wait(within)
+
+    def leave(self, error: BaseException | None = None) -> None:
+        """An `error` ends every rank. Rank 0 waits for those that it started."""
+        if self._left or not self._heartbeat:
+            return
+        self._left = True
+        cause = self.failure or ""
+        if error and not cause:
+            reason = str(error) if isinstance(error, QuantkitError) else repr(error)
+            cause = f"Rank {self.rank} has stopped: {reason}"
+        self._heartbeat.end(cause)
+        self._heartbeat.join()
+        self._clear_up(patience=5)
+
+    def exit(self, status: int) -> NoReturn:
+        """From any thread, as the main one may be waiting for a rank that is gone."""
+        if self.place.store and self.failure:
+            shutil.rmtree(Path(self.place.store).parent, ignore_errors=True)
+        for stream in sys.stdout, sys.stderr:
+            with suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(status)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
+        cause = error and self.explain(error)
+        self.leave(cause)
+        if self.rank and isinstance(cause, QuantkitError) and self.place.store:
+            self.exit(1)  # rank 0 shares this terminal, and reports it
+        if cause and cause is not error:
+            raise cause from None
+
+    def _open_store(self) -> None:
+        place = self.place
+        if place.store:
+            store, prefix = distributed.FileStore(place.store, -1), "quantkit"
+        else:
+            store = next(distributed.rendezvous("env://", timeout=_ARRIVAL))[0]
+            prefix = f"quantkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_worlds)}"
+        self._store = distributed.PrefixStore(prefix, store)
+
+    def _orphaned(self) -> bool:
+        """Whether the rank 0 that started this process is gone, perhaps during its imports."""
+        return self.place.parent not in (None, os.getppid())
+
+    def _await(self, name: str, ranks: Sequence[int]) -> None:
+        """It polls, since a wait inside torch would see neither Ctrl-C nor a rank's death."""
+        self._store.set(f"here/{name}/{self.rank}", "")
+        deadline = time.monotonic() + _ARRIVAL.total_seconds()
+        note_at = math.inf if self.place.store else time.monotonic() + _QUIET_SECONDS
+        while not self._store.check([f"here/{name}/{rank}" for rank in ranks]):
+            if self.failure:
+                raise RankError(self.failure)
+            if self._local and not self._heartbeat and (rank := self._local.ended()):
+                raise RankError(f"Rank {rank} ended as it started. Its output is above, if any.")
+            if time.monotonic() > deadline or self._orphaned():
+                raise RankError("Not all ranks arrived. Run the same command on every host.")
+            if time.monotonic() > note_at:
+                note_at = math.inf
+                _log.info("Rank %d is waiting for the other ranks.", self.rank)
+            time.sleep(0.02)
+
+    @contextmanager
+    def _interfaces(self) -> Iterator[None]:
+        """Left alone, gloo and NCCL listen on the host's outward address."""
+        names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if _one_host(self.place) else ()
+        before = {name: os.environ.get(name) for name in names}
+        loopback = "lo0" if "lo0" in dict(socket.if_nameindex()).values() else "lo"
+        for name, chosen in before.items():  # under torchrun, the user knows better
+            os.environ[name] = chosen if chosen and not self.place.store else loopback
+        try:
+            yield
+        finally:
+            for name, chosen in before.items():
+                del os.environ[name]
+                os.environ.update({} if chosen is None else {name: chosen})
+
+    def _ended(self, cause: str) -> None:
+        if self._left or self.failure:
+            return
+        if cause:
+            self.failure = cause
+            if self.rank:
+                if not self.place.store:
+                    _log.error(cause)
+                self.exit(1)
+            self._failed.set()
+            if self._heartbeat:
+                self._heartbeat.end(cause)
+            self._interrupt_waits()
+        self.on_end()
+
+    def _interrupt_waits(self) -> None:
+        for group in self._groups:
+            with suppress(RuntimeError):
+                if group.name() == "nccl":
+                    group.abort()
+                else:  # gloo has no abort, but a timeout closes all of a group's connections
+                    group.recv_anysource([torch.zeros(1)], _UNUSED_TAG).wait(timedelta(seconds=0.1))
+
+    def _clear_up(self, patience: float) -> None:
+        if self._local:
+            self._local.reap(patience)
+        if self.place.store and not self.rank:
+            shutil.rmtree(Path(self.place.store).parent, ignore_errors=True)

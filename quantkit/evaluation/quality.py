@@ -1,0 +1,112 @@
+"""What a new checkpoint lost, on a short text that it was not calibrated on."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from itertools import chain, repeat
+from pathlib import Path
+
+import torch
+import yaml
+from torch import Tensor
+
+from quantkit.calibration.streaming import Rows, hidden_states
+from quantkit.data.tokens import encode_body, window_prefix
+from quantkit.errors import QuantkitError
+from quantkit.evaluation import statistics
+from quantkit.evaluation.scorer import Scorer, Scores
+from quantkit.evaluation.windows import Window
+from quantkit.kernels.select import choose_build, serving_device
+from quantkit.models.model import Model
+from quantkit.models.ops import Chunk, pack
+from quantkit.models.tokenizer import Tokenizer
+from quantkit.progress import Progress
+
+_log = logging.getLogger(__name__)
+_PASSAGE_TOKENS = 384  # at most, which bounds the cost whatever the tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class QualityReport:
+    """A checkpoint against its original. KL is in nats a token, and `top1` is a fraction."""
+
+    kl: float
+    kl_stderr: float | None
+    top1: float
+    perplexity: float
+    base_perplexity: float
+    tokens: int
+    text: str  # what was scored, for people
+
+
+def held_out_windows(tokenizer: Tokenizer, context: int) -> list[Window]:
+    passages = yaml.safe_load((files(__package__) / "held_out.yaml").read_text(encoding="utf-8"))
+    prefix, length = window_prefix(tokenizer), min(context, _PASSAGE_TOKENS)
+    rows = ((prefix + encode_body(tokenizer, passage, prefix))[:length] for passage in passages)
+    return [Window(row, len(row) - 1) for row in rows]
+
+
+@torch.no_grad()
+def last_states(model: Model, rows: Rows, progress: Progress, stage: str) -> Iterator[Tensor]:
+    """By the reference ops, a sublayer at a time: a float model may not fit in memory."""
+    batches, depth = [pack([Chunk(row)]) for row in rows], len(model.spec.sublayers)
+    for done, states in enumerate(hidden_states(model, batches, torch.device("cpu"))):
+        progress(stage, done, depth)
+        if done == depth:
+            yield from states
+
+
+def check_kernels(device: str) -> None:
+    """Refuse at the start of long work what would stop its quality report at the end."""
+    choose_build(serving_device(device))
+
+
+def _report(scores: Scores) -> QualityReport:
+    kl, kl_stderr = scores.kl
+    return QualityReport(
+        kl=kl,
+        kl_stderr=kl_stderr,
+        top1=statistics.mean(scores.agreements, scores.tokens)[0],
+        perplexity=statistics.perplexity(scores.losses, scores.tokens)[0],
+        base_perplexity=statistics.perplexity(scores.base_losses, scores.tokens)[0],
+        tokens=sum(scores.tokens),
+        text="held-out prose, code and chat that come with quantkit",
+    )
+
+
+def evaluate_checkpoints(
+    base: Model, folders: Sequence[str | Path], progress: Progress, threads: int | None, device: str
+) -> list[QualityReport]:
+    """Score checkpoints as they will be served. The first is a new one, and the base runs once."""
+    kept = f"The unscored checkpoint is in {folders[0]}."
+    _log.info(f"Saved to {folders[0]}, where it stays until it is scored.")
+    stages = chain(["Scoring the checkpoint"], repeat("Scoring the one before it"))
+    try:
+        models = [Model(folder, context=base.spec.context) for folder in folders]
+        windows = held_out_windows(Tokenizer(models[0].source.folder), models[0].spec.context)
+        scorer = Scorer(windows, progress, device, threads)
+        inputs = [window.tokens[:-1] for window in windows]
+        hidden = last_states(base, inputs, progress, "Running the original")
+        with scorer.reference(base, hidden) as reference:
+            reports = [_report(scorer.score(m, "auto", reference, next(stages))) for m in models]
+    except (QuantkitError, MemoryError) as error:
+        raise QuantkitError(f"Scoring failed. {str(error) or 'Free some memory.'} {kept}") from None
+    if not math.isfinite(reports[0].kl):
+        raise QuantkitError(
+            "The original or the checkpoint predicts NaN or infinity. "
+            f"Check that {base.source.name} runs before it is quantized. {kept}"
+        )
+    return reports
+
+
+def evaluate_checkpoint(
+    base: Model,
+    folder: str | Path,
+    progress: Progress,
+    *,
+    threads: int | None = None,
+    device: str = "auto",
+) -> QualityReport:
+    return evaluate_checkpoints(base, [folder], progress, threads, device)[0]

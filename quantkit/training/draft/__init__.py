@@ -1,0 +1,1 @@
+"""Training Medusa and EAGLE heads."""

@@ -1,0 +1,223 @@
+"""Teaching one draft head to guess what its target did, from the target's transcripts."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from quantkit.calibration.transcripts import Transcript
+from quantkit.kernels.reference import ReferenceOps
+from quantkit.models.draft import head_rows
+from quantkit.models.forward import embed, mix, normalize, project, run_body
+from quantkit.models.heads import stored_shapes
+from quantkit.models.model import Model, norm_tensors
+from quantkit.models.ops import Batch, Chunk, pack
+from quantkit.models.spec import Attention, ModelSpec
+from quantkit.models.weights import Linear, Weights
+from quantkit.training.draft.initialisation import Moments, ridge
+from quantkit.training.draft.shampoo import Shampoo
+from quantkit.training.loop import Training
+
+BATCH = 12  # transcripts in a step
+_RATE, _VECTOR_RATE, _DECAY = 0.03, 0.02, 0.05
+_INTAKE_RATE = 0.005  # it starts near its best, so larger steps would mostly add noise
+_FEATURE_LOSS = 400.0  # its weight beside the cross-entropy, which says far less for each token
+_SHARPEN = 0.7  # the temperature of the targets: a draft is mostly judged on its first choice
+_UNLIKELY = 0.02  # targets below this share are dropped
+_COMMON, _SAMPLED = 512, 512  # tokens in every softmax, and others that stand for the rest
+_FITTED_ROWS = 256  # transcripts in the least-squares start
+_SHARPNESS = 20.0  # attention starts by scoring this times a cosine
+_BOLDNESS = 2.5  # least squares hedges, and a first choice gains by trusting what was fetched
+
+
+def frequent_tokens(transcripts: Sequence[Transcript], vocabulary: int, count: int) -> Tensor:
+    """Most first, by the number of texts in which the model found them likely.
+
+    Tokenizers number their tokens roughly by frequency, which settles it for the rare ones.
+    """
+    mass = 1 / (1 + torch.arange(vocabulary) / count)
+    for each in transcripts:
+        ids, shares = each.likeliest[1:].flatten().long(), each.logits[1:].softmax(1).flatten()
+        mass += torch.zeros(vocabulary).scatter_reduce(0, ids, shares, "amax")
+    return mass.argsort(descending=True, stable=True)[:count]
+
+
+@dataclass(frozen=True)
+class _Lesson:
+    """What a head reads, and for each of its rows what the target made of a later token."""
+
+    batch: Batch[Tensor]
+    features: Tensor
+    likeliest: Tensor
+    logits: Tensor
+
+
+class HeadTrainer:
+    """The head guesses `ahead` places beyond the next token. `tokens` is from `frequent_tokens`.
+
+    Hidden states have channels of very different sizes. So each tensor is trained as a parameter
+    times a fixed scale that evens them out, and one learning rate suits every model.
+    """
+
+    def __init__(
+        self, target: Model, spec: ModelSpec, ahead: int, tokens: Tensor, device: torch.device
+    ) -> None:
+        self._spec, self._ahead, self._device = spec, ahead, device
+        self._table = target.load(spec.embedding, device=device).tensors
+        norm = target.spec.head.norm
+        gain, *shift = (
+            target.tensor(name).to(device, torch.float32) for name in norm_tensors(norm)
+        )
+        self._last_norm = gain + norm.offset, *shift
+        rows = head_rows(target, tokens).to(device, torch.float32)
+        self._rows = rows - rows.mean(0)  # the same softmax from smaller logits, for bf16's sake
+        self._rank = torch.full([spec.vocabulary], len(tokens), device=device)
+        self._rank[tokens] = torch.arange(len(tokens), device=device)
+        self._parameters: dict[str, Tensor] = {}
+        self._fixed: dict[str, Tensor] = {}
+        self._scales: dict[str, Tensor] = {}
+        self._centres: dict[str, Tensor] = {}  # by layer, the mean of its inputs
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The head's own, as they are stored."""
+        own = {name: x * self._scales.get(name, 1) for name, x in self._parameters.items()}
+        for name, centre in self._centres.items():
+            own[f"{name}.bias"] = own[f"{name}.bias"] - (own[f"{name}.weight"] * centre).sum(1)
+        return own | self._fixed
+
+    def prepare(
+        self, examples: Sequence[Transcript], held_out: Sequence[Transcript], steps: int, seed: int
+    ) -> Training[Transcript]:
+        self._start(examples[:_FITTED_ROWS], seed)
+        matrices = [
+            {"params": [tensor], "lr": _INTAKE_RATE if "intake" in name else _RATE}
+            for name, tensor in self._parameters.items()
+            if tensor.dim() == 2
+        ]
+        vectors = [tensor for tensor in self._parameters.values() if tensor.dim() == 1]
+        adam = torch.optim.AdamW(vectors, _VECTOR_RATE, betas=(0.9, 0.95), weight_decay=0)
+        return Training(
+            parameters=self._parameters,
+            optimizers=[Shampoo(matrices, _RATE, _DECAY), adam],
+            loss=self._loss,
+            examples=examples,
+            held_out=held_out,
+            steps=steps,
+            batch=BATCH,
+            micro_batch=BATCH,
+            checks=4,
+            seed=seed,
+        )
+
+    def _lesson(self, transcripts: Sequence[Transcript]) -> _Lesson:
+        counts = [max(0, len(each.tokens) - 1 - self._ahead) for each in transcripts]
+
+        def gather(field: str, start: int) -> Tensor:
+            columns = (getattr(each, field)[start:] for each in transcripts)
+            parts = [column[:count] for column, count in zip(columns, counts, strict=True)]
+            return torch.cat(parts).to(self._device)
+
+        chunks = [Chunk(part.tolist()) for part in gather("tokens", 1).split(counts) if len(part)]
+        batch, later = pack(chunks, self._device, gather("features", 0).float()), 1 + self._ahead
+        features = gather("features", later).float()
+        return _Lesson(batch, features, gather("likeliest", later), gather("logits", later))
+
+    def _unit(self, x: Tensor) -> Tensor:
+        """The target's last norm without its gain: all that matters of a hidden state."""
+        norm = self._spec.head.norm
+        apply = functional.layer_norm if norm.centered else functional.rms_norm
+        return apply(x.float(), [norm.width], eps=norm.eps)
+
+    def _ops(self) -> ReferenceOps:
+        own = self.tensors()
+        layers = [name.removesuffix(".weight") for name, x in own.items() if x.dim() == 2]
+        linears = {name: Linear(own[f"{name}.weight"], own[f"{name}.bias"]) for name in layers}
+        return ReferenceOps(Weights(self._table | own, linears), device=self._device)
+
+    def _loss(self, transcripts: Sequence[Transcript]) -> tuple[Tensor, float]:
+        lesson, spec, ops = self._lesson(transcripts), self._spec, self._ops()
+        x = run_body(ops, spec, lesson.batch).float()
+        guessed, actual = (self._unit(each) / self._spread for each in (x, lesson.features))
+        miss = functional.smooth_l1_loss(guessed, actual, reduction="sum") / spec.width
+        surprise = self._cross_entropy(normalize(ops, spec.head.norm, x), lesson)
+        return surprise + _FEATURE_LOSS * miss, len(x)
+
+    def _cross_entropy(self, x: Tensor, lesson: _Lesson) -> Tensor:
+        """Over the whole shortlist, this would cost as much as the head. So it takes the common
+        tokens, those that this lesson wants, and a sample of the rest, weighted to stand for all.
+        """
+        ranks, count = self._rank[lesson.likeliest], len(self._rows)
+        shares = (lesson.logits / _SHARPEN).softmax(1)
+        shares = shares * ((shares > _UNLIKELY) & (ranks < count))
+        ranks = ranks * (shares > 0)
+        sure = torch.arange(count, device=x.device) < _COMMON
+        sure[ranks] = True
+        rest = (~sure).nonzero()[:, 0].tolist()
+        drawn = random.Random(int(ranks.sum())).sample(rest, min(_SAMPLED, len(rest)))
+        weights = sure.float()
+        weights[drawn] = len(rest) / max(1, len(drawn))
+        taken = weights > 0
+        logits = functional.linear(x, self._rows[taken]).float() + weights[taken].log()
+        columns = (taken.cumsum(0) - 1)[ranks]
+        return -(logits.log_softmax(1).gather(1, columns) * shares).sum()
+
+    @torch.no_grad()
+    def _start(self, transcripts: Sequence[Transcript], seed: int) -> None:
+        """The intake starts as the best linear guess, and the MLP as adding nothing."""
+        spec, start, scales = self._spec, self._parameters, self._scales
+        assert spec.input_projection, "only a head is trained here"
+        for name, shape in stored_shapes(spec).items():
+            start[name] = torch.full(
+                shape, float(name.endswith("norm.weight")), device=self._device
+            )
+        # This one stays as it is, which spares the gradient of the widest layers' inputs.
+        self._fixed = {name: start.pop(name) for name in norm_tensors(spec.input_projection.norm)}
+        parts = (transcripts[i : i + BATCH] for i in range(0, len(transcripts), BATCH))
+        moments = Moments(map(self._pairs, map(self._lesson, parts)), spec.width, self._device)
+        in_mean, mean = torch.split(moments.mean, 2 * spec.width)
+        in_spread, self._spread = torch.split(moments.spread, 2 * spec.width)
+
+        intake, mlp = spec.input_projection.projection.name, spec.sublayers[-1]
+        start[f"{intake}.weight"], start[f"{intake}.bias"] = (
+            moments.best_guess(),
+            mean / self._spread,
+        )
+        for name in (intake, *(sublayer.linear_out.name for sublayer in spec.sublayers)):
+            scales[f"{name}.weight"], scales[f"{name}.bias"] = self._spread[:, None], self._spread
+        for name in (intake, *(sublayer.linear_in.name for sublayer in spec.sublayers[:-1])):
+            scales[f"{name}.weight"] = scales.get(f"{name}.weight", 1) / in_spread
+            self._centres[name] = in_mean
+        scales[f"{mlp.norm.name}.weight"] = 1 / self._spread.hypot(mean)
+        up = start[f"{mlp.linear_in.name}.weight"]
+        noise = torch.randn(up.shape, generator=torch.Generator().manual_seed(seed % 2**63))
+        up.copy_(noise * spec.width**-0.5)
+        gain, *shift = self._last_norm
+        scales[f"{spec.head.norm.name}.weight"] = gain
+        if shift:
+            start[f"{spec.head.norm.name}.bias"] = shift[0]
+        for attention in spec.attentions:
+            self._start_attention(attention, moments, self._lesson(transcripts[: 5 * BATCH]))
+        start |= {name: x.contiguous().clone().requires_grad_() for name, x in start.items()}
+
+    def _start_attention(self, attention: Attention, moments: Moments, lesson: _Lesson) -> None:
+        """What the lookup fetches is fitted to what the intake misses."""
+        sublayer, start = self._spec.sublayers[0], self._parameters
+        start[f"{sublayer.linear_in.name}.weight"] = moments.lookup(attention)
+        start[f"{attention.name}.q_norm.weight"] *= _SHARPNESS * attention.head_dim**-0.5
+        ops, rows, inputs = self._ops(), self._pairs(lesson), 2 * self._spec.width
+        qkv = project(ops, sublayer.linear_in, rows[:, :inputs])
+        fetched = mix(ops, sublayer, qkv, lesson.batch)
+        rows = (rows - moments.mean) / moments.spread
+        missed = rows[:, inputs:] - rows[:, :inputs] @ moments.best_guess().T
+        fit = ridge(fetched.T @ fetched / len(rows), fetched.T @ missed / len(rows), len(rows))
+        start[f"{sublayer.linear_out.name}.weight"] = _BOLDNESS * fit
+
+    def _pairs(self, lesson: _Lesson) -> Tensor:
+        """Rows of [embedding | features | later state], each normalised."""
+        assert lesson.batch.hidden_states is not None
+        ops = ReferenceOps(Weights(self._table), device=self._device)
+        parts = embed(ops, self._spec.embedding, lesson.batch), lesson.batch.hidden_states
+        return torch.cat([self._unit(x) for x in (*parts, lesson.features)], 1)

@@ -1,0 +1,218 @@
+"""Quantization-aware training: a checkpoint learns from the float model that it was made from.
+
+The two stages are those of EfficientQAT (Chen et al., 2024): all of a layer's weights learn alone,
+and then only the scales learn end to end. So no float copy of all the weights is ever trained.
+"""
+
+import logging
+import random
+import shutil
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save
+from torch import Tensor
+
+from quantkit.calibration.self_written import write_samples
+from quantkit.calibration.statistics import Detail
+from quantkit.calibration.sweep import Sweep
+from quantkit.calibration.walk import walk_bytes
+from quantkit.data.samples import Samples, draw_samples
+from quantkit.distributed.group import ProcessGroup
+from quantkit.errors import QuantkitError
+from quantkit.evaluation.card import write_card
+from quantkit.evaluation.quality import QualityReport, check_kernels, evaluate_checkpoints
+from quantkit.evaluation.windows import vocabulary_digest
+from quantkit.formats import compressed
+from quantkit.formats.source import write_metadata
+from quantkit.formats.tensors import TensorFiles
+from quantkit.formats.writer import copy_companions, write_weights
+from quantkit.models.model import Model
+from quantkit.models.provenance import SCALES_FILE, Provenance, model_identity, source_record
+from quantkit.models.tokenizer import Tokenizer
+from quantkit.runtime.parallel.layout import divide_stages
+from quantkit.training.distillation import Row, Student, Teacher
+from quantkit.training.job import FinetuneResult, Job
+from quantkit.training.layerwise import learn_layers, obstacle
+
+_log = logging.getLogger(__name__)
+_STEPS = 48
+_MOST_LAYER_SAMPLES = 128
+_RATE, _AT_KL = 0.002, 0.1  # a smaller error takes smaller steps
+
+
+def _check_storage(model: Model) -> None:
+    """Trained tensors replace the stored ones, so they must have the same layout."""
+    name = model.source.name
+    codings = {p: c for p in model.spec.site_projections if (c := model.coding(p))}
+    if not codings:
+        raise QuantkitError(
+            f"{name} has no quantized weights to train. Run `quantkit quantize` on it first."
+        )
+    for projection, coding in codings.items():
+        layout = compressed.layout(coding.scheme, projection.outputs, projection.inputs)
+        if coding.groups is not None or dict(coding.shapes) != layout:
+            raise QuantkitError(
+                f"{name} does not store its weights as quantkit does. Convert it first, with "
+                "`quantkit export --format compressed-tensors`."
+            )
+
+
+def _open_base(job: Job, name: str | None, revision: str | None) -> Model:
+    model, recorded = job.model.source.name, Provenance.read(job.model.source.folder).source
+    fix = "Give the float model that it was made from, with --base."
+    if name is not None:
+        base = Model(name, revision, job.seq_len)
+    elif recorded is None:
+        raise QuantkitError(f"{model} does not record its source. {fix}")
+    else:
+        try:
+            base = Model(*recorded, job.seq_len)
+        except QuantkitError as error:
+            raise QuantkitError(f"Cannot open the source of {model}: {error} {fix}") from None
+        _log.info(f"Learning from {base.source.name}.")
+    if vocabulary_digest(Tokenizer(base.source.folder)) != vocabulary_digest(job.tokenizer):
+        raise QuantkitError(f"{base.source.name} has another tokenizer than {model}. {fix}")
+    if base.quantization.has_codes:
+        raise QuantkitError(f"{base.source.name} is itself quantized. {fix}")
+    if base.spec.context < job.seq_len:
+        raise QuantkitError(
+            f"{base.source.name} reads at most {base.spec.context} tokens. Lower --seq-len."
+        )
+    return base
+
+
+def _write(model: Model, learnt: dict[str, Tensor], given: Model, job: Job) -> Path:
+    """Stage `model` with some tensors replaced, and the other files of `given`."""
+    folder, patch = job.workspace.stage(), job.workspace.folder / "learnt.weights"
+    patch.write_bytes(save(learnt))
+    files = TensorFiles([*model.source.shards(), patch])  # where both have a name, the later wins
+    write_weights(folder, files, sorted(files.entries))
+    if (given.source.folder / SCALES_FILE).exists():
+        shutil.copyfile(given.source.folder / SCALES_FILE, folder / SCALES_FILE)
+    copy_companions(given.source.folder, folder, {"config.json": given.source.config})
+    return folder
+
+
+def _describe(job: Job, base: Model, report: QualityReport, record: dict[str, Any]) -> None:
+    folder = job.workspace.staged
+    metadata: dict[str, Any] = {"source": source_record(base)}
+    metadata |= Provenance.read(job.model.source.folder).metadata
+    metadata["training"] = [*metadata.get("training", ()), record]
+    write_metadata(folder, metadata)
+    write_card(
+        folder,
+        source=base.source,
+        report=report,
+        sizes=(base.files.size, Model(folder).files.size),
+        errors={},
+        provenance={k: v for k, v in metadata.items() if k not in ("format_version", "source")},
+        treatment="pruned, " * ("pruned" in metadata) + "quantized and trained",
+    )
+
+
+def _first_stage(
+    job: Job, base: Model, teacher: Teacher, rows: Sequence[Row], held_out: Sequence[Row]
+) -> tuple[Model, float, float]:
+    """The model to go on with, and the held-out KL before and now."""
+    group, workspace = job.group, job.workspace
+
+    def measure(name: str, model: Model) -> float:
+        student = Student(model, teacher, group.device, group)
+        return float(workspace.once(name, lambda: job.measure(student, held_out)))
+
+    job.progress("Measuring the checkpoint", 0, 1)
+    before = measure("before", job.model)
+    job.progress("Measuring the checkpoint", 1, 1)
+    if reason := obstacle(job.model, base):
+        _log.info(f"Only the checkpoint's scales and norms will learn, as {reason}.")
+        return job.model, before, before
+    alone = ProcessGroup(
+        device=group.device
+    )  # sums in another order would make --pp change the codes
+    model = learn_layers(job.model, base, Sweep(rows, workspace, alone, job.progress))
+    if (now := measure("after-layers", model)) < before:
+        _log.info(f"Layer by layer, the held-out KL went from {before:.4f} to {now:.4f}.")
+        return model, before, now
+    _log.info(f"The new codes have a held-out KL of {now:.4f}, so the old stay, at {before:.4f}.")
+    return job.model, before, before
+
+
+def _draw(job: Job, data: str, count: int) -> tuple[Samples, int]:
+    """The samples, and how many of them make one example: short rows go several at a time."""
+    draw = partial(
+        draw_samples, data, job.tokenizer, seq_len=job.seq_len, seed=job.seed, column=job.column
+    )
+    samples = draw(samples=count)
+    job.hold_out([tuple(row) for row in samples.rows], 1)  # too little data must show at once
+    together = job.seq_len * len(samples.rows) // samples.tokens
+    return draw(samples=count * together) if together > 1 else samples, together
+
+
+def run_qat(job: Job, base_name: str | None, base_revision: str | None) -> FinetuneResult:
+    given, workspace, steps = job.model, job.workspace, job.steps or _STEPS
+    _check_storage(given)
+    base, group = _open_base(job, base_name, base_revision), job.group
+    divide_stages(base.spec, group.size)  # it may have fewer layers
+    check_kernels(group.device_option)
+    seen = steps * job.batch_size
+    for_layers, for_checks = min(seen, _MOST_LAYER_SAMPLES), min(max(steps // 12, 2), 16)
+    sizes = {"samples": seen + for_layers + for_checks, "seq_len": job.seq_len, "seed": job.seed}
+    samples, together = (None, 1) if job.data is None else _draw(job, job.data, sizes["samples"])
+    if samples:
+        for model in (given, base):
+            model.check_ids(samples.highest_id)
+    streams = walk_bytes(base.spec, for_layers * job.seq_len, Detail.FLOAT_OUTPUTS)
+    workspace.require_space(streams + 3 * given.files.size)
+
+    data, split = samples.digest if samples else None, [seen, for_checks, job.seq_len]
+    with job.claim(method="qat", base=model_identity(base), data=data, sizes=split):
+        if group.size > 1 and not obstacle(given, base):
+            job.check_shared_folder()
+        samples = samples or write_samples(group, workspace, base, job.progress, **sizes)
+        rows = [tuple(row) for row in samples.rows]
+        random.Random(f"qat {job.seed}").shuffle(rows)
+        rows, held_out = job.hold_out(rows, for_checks * together)
+        teacher = Teacher(base, held_out, group.device, group)
+        # With enough data, the second stage sees text that the first has not fitted.
+        first, second = rows[-for_layers * together :], rows[: seen * together]
+        model, before, now = _first_stage(job, base, teacher, first, held_out)
+        student = Student(model, teacher, group.device, group)
+        rate = job.learning_rate or _RATE * min(max(now, 0.0) / _AT_KL, 2.0) ** 0.5
+        settings = {"steps": steps, "batch": job.batch_size * together, "micro_batch": together}
+        outcome, learnt = job.train(student, rate, second, held_out, **settings)
+        folder = _write(model, learnt, given, job)
+        del student, teacher, learnt
+
+        after, best_step = outcome.best_loss, outcome.best_step
+        report, old = evaluate_checkpoints(
+            base, [folder, given.source.folder], job.progress, group.threads, group.device_option
+        )
+        if report.kl > old.kl:
+            _log.warning(
+                f"On this data the KL went from {before:.4f} to {after:.4f}, but on general text "
+                f"it rose from {old.kl:.4f} to {report.kl:.4f}. So the weights are written as "
+                "they came. Give more varied --data, or none."
+            )
+            _write(given, {}, given, job)
+            report, after, best_step = old, before, 0
+        elif model is given and not best_step:
+            job.warn_of_no_gain()
+        record = job.record(samples.origin, steps, rate)
+        _describe(job, base, report, record | {"kl_before": before, "kl_after": after})
+        workspace.publish()
+    return FinetuneResult(
+        out=workspace.out,
+        method="qat",
+        steps=steps,
+        best_step=best_step,
+        examples=len(rows),
+        tokens=sum(map(len, rows)),
+        loss_before=before,
+        loss_after=after,
+        kl_before=old.kl,
+        kl=report.kl,
+        top1=report.top1,
+    )

@@ -1,0 +1,138 @@
+"""One rank's share of a model, as a model that any back end opens. Nothing is quantized anew."""
+
+import math
+from dataclasses import replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from quantkit.formats.coding import Shape, StoredLayer
+from quantkit.formats.tensors import TensorFiles
+from quantkit.formats.weight import QuantizedWeight, Scheme
+from quantkit.models.model import Model, Part
+from quantkit.models.spec import Projection, Shard, TpGroup
+from quantkit.models.weights import Linear
+from quantkit.runtime.parallel.layout import Slices
+
+_WORD = 8  # the most codes that any format packs together
+
+
+def _around(span: range, step: int) -> range:
+    return range(span.start // step * step, -(-span.stop // step) * step)
+
+
+def _read_window(
+    model: Model, layer: Projection, rows: range, columns: range
+) -> QuantizedWeight | None:
+    """Unpack only these whole words and groups. None if the layer's do not lie in even rows."""
+    coding = model.coding(layer)
+    assert coding, "a float layer has no words"
+    if coding.groups is not None or rows.stop > layer.outputs or columns.stop > layer.inputs:
+        return None
+    if layer.outputs % _WORD or layer.inputs % _WORD:
+        return None
+    axes = [(rows, layer.outputs), (columns, layer.inputs)]
+    if "qweight" in coding.shapes:
+        axes.reverse()
+
+    @cache
+    def read(key: str) -> Tensor:
+        tensor = model.tensor(f"{layer.name}.{key}")
+        for axis, (span, whole) in enumerate(axes if tensor.dim() == 2 else ()):
+            if (stored := tensor.shape[axis]) > 1:
+                tensor = tensor.narrow(
+                    axis, span.start * stored // whole, len(span) * stored // whole
+                )
+        return tensor.clone(memory_format=torch.contiguous_format)
+
+    def shape(key: str) -> Shape | None:
+        return tuple(read(key).shape) if len(coding.shapes.get(key, ())) == 2 else None
+
+    window = model.quantization.coding(
+        StoredLayer(layer.name, len(rows), len(columns), shape, read)
+    )
+    weight = window and window.decode(read)
+    return weight if weight and weight.scales.isfinite().all() else None
+
+
+class ShardModel(Model):
+    def __init__(self, whole: Model, slices: Slices, peers: TpGroup | None) -> None:
+        self.source, self.quantization = whole.source, whole.quantization
+        self._whole, self._slices = whole, slices
+        layers = whole.spec.site_projections
+        share = Shard(slices.embedding, slices.has_head, any(map(whole.coding, layers)), peers)
+        self.spec = replace(whole.spec, sublayers=slices.sublayers, head=slices.head, shard=share)
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        slices = self._slices
+        parts = slices.embedding, *slices.sublayers, slices.head if slices.has_head else None
+        return tuple(part for part in parts if part)
+
+    @property
+    def files(self) -> TensorFiles:
+        return self._whole.files
+
+    def stored_name(self, name: str) -> str:
+        return self._whole.stored_name(name)
+
+    def tensor(self, name: str) -> Tensor:
+        tensor, tokens = self._whole.tensor(name), self._slices.tokens
+        is_table = name == self.spec.embedding.tokens.tensor_name
+        return tensor[tokens.start : tokens.stop] if is_table else tensor
+
+    def permuted(self, projection: Projection) -> bool:
+        return self._whole.permuted(self._slices.cuts[projection.name].whole)
+
+    def scheme(self, projection: Projection) -> Scheme | None:
+        cut = self._slices.cuts[projection.name]
+        return cut.regrouped(self._whole.scheme(cut.whole))
+
+    def linear(self, projection: Projection, device: torch.device | str = "cpu") -> Linear:
+        cut, scheme = self._slices.cuts[projection.name], self.scheme(projection)
+        if projection == cut.whole:
+            return self._whole.linear(projection, device)
+        if scheme:
+            bias = self._whole.tensor(f"{projection.name}.bias").float() if cut.bias else None
+            weights = [
+                self._codes(cut.whole, rows, cut.columns, scheme, device) for rows in cut.rows
+            ]
+            parts = [Linear(weight) for weight in weights]
+        else:  # mapped from its file, so only the slice is read
+            layer = self._whole.linear(cut.whole)
+            assert isinstance(layer.weight, Tensor)
+            bias, kept = layer.bias, layer.weight[:, cut.columns.start : cut.columns.stop]
+            parts = [Linear(kept[rows.start : rows.stop].to(device)) for rows in cut.rows]
+        if bias is None or not cut.bias:
+            return Linear.stack(parts)
+        bias = torch.cat([bias[rows.start : rows.stop] for rows in cut.rows]).to(device)
+        return Linear(Linear.stack(parts).weight, bias)
+
+    def _codes(
+        self,
+        layer: Projection,
+        rows: range,
+        columns: range,
+        scheme: Scheme,
+        device: torch.device | str,
+    ) -> QuantizedWeight:
+        stored = self._whole.scheme(layer)
+        group = stored.group_size if stored else None
+        window = _around(rows, _WORD), _around(columns, math.lcm(group or 1, _WORD))
+        weight = _read_window(self._whole, layer, *window)
+        top, left = window[0].start, window[1].start
+        if weight is None:
+            whole = self._whole.linear(layer).weight  # which also reports a damaged scale
+            assert isinstance(whole, QuantizedWeight)
+            weight, top, left = whole, 0, 0
+        weight = weight.rows(rows.start - top, rows.stop - top)
+        start, stop = columns.start - left, columns.stop - left
+        groups = torch.arange(start, stop, scheme.group_size or len(columns)) // (group or stop)
+        return QuantizedWeight(
+            weight.codes[:, start:stop].contiguous().to(device),
+            weight.scales[:, groups].to(device),
+            weight.zeros[:, groups].to(device),
+            scheme,
+            None if weight.input_scale is None else weight.input_scale.to(device),
+        )
