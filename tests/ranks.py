@@ -9,15 +9,15 @@ from checkpoints import read_logits, with_pool
 from tiny import random_tokens
 from torch import distributed
 
+from quantkit.distributed.channel import ControlChannel, connect_to_driver
 from quantkit.distributed.launch import Place
-from quantkit.distributed.messages import Line
 from quantkit.kernels.select import open_backend
 from quantkit.runtime.parallel.executor import DriverWorker, Executor
 from quantkit.runtime.parallel.stage import Stage
-from quantkit.runtime.parallel.worker_loop import obey
+from quantkit.runtime.parallel.worker_loop import worker_loop
 
 TOKENS = [*random_tokens(58), 0, 271]
-_NO_ORDER = 0
+_NO_COMMAND = "stop"
 
 
 class ThreadWorkers:
@@ -39,24 +39,24 @@ def on_threads(model, layout):
 
     def join(rank):
         workers = ThreadWorkers(store, rank, layout.size)
-        group = workers.group("orders", range(layout.size))
+        group = workers.group("control", range(layout.size))
         stage = Stage(workers, layout, model, torch.device("cpu"), 1, "auto")
-        return workers, stage, [Line(group, i, 9) for i in ([0] if rank else range(1, layout.size))]
+        return workers, stage, ControlChannel(rank, layout.size, connect_to_driver(group, 9))
 
-    def follow(workers, stage, lines):
-        with suppress(ValueError):  # at _NO_ORDER
-            obey(stage, *lines)
+    def work(workers, stage, channel):
+        with suppress(ValueError):  # at _NO_COMMAND
+            worker_loop(stage, channel)
 
     with ThreadPoolExecutor(layout.size) as pool:
         first, *others = pool.map(join, range(layout.size))
-        followers = [pool.submit(follow, *each) for each in others]
+        loops = [pool.submit(work, *each) for each in others]
         executor = Executor(*first, model.spec.vocabulary)
         try:
             yield DriverWorker(executor, 8, 0).backend
         finally:
-            executor.order(_NO_ORDER)
-            for follower in followers:
-                follower.result()
+            executor.send(_NO_COMMAND)
+            for loop in loops:
+                loop.result()
 
 
 def alone(model):

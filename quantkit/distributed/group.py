@@ -5,73 +5,27 @@ different conclusions. They exchange JSON and bare tensors.
 """
 
 import gc
-import hashlib
-import json
 import logging
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import astuple, dataclass
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 from quantkit import __version__
+from quantkit.distributed.channel import ControlChannel
 from quantkit.distributed.launch import Place
 from quantkit.distributed.session import torch_session
 from quantkit.errors import QuantkitError
 from quantkit.formats.workspace import Workspace
 from quantkit.kernels.select import choose_device, choose_threads
-from quantkit.models.model import Model
 
 Task = Callable[..., object]
 """What another rank does for an order, given the group, its own workspace and the arguments."""
-_MODEL, _PATH = "quantkit.model", "quantkit.path"  # keys that mark these types in JSON
-_TAIL_BYTES = 1 << 16
 _CPU = torch.device("cpu")
-
-
-def _fingerprint(model: Model) -> str:
-    """The same for copies on different hosts, and quick at any size."""
-    digest = hashlib.sha256(json.dumps(model.source.config, sort_keys=True).encode())
-    for path in model.source.shards():
-        with path.open("rb") as file:
-            digest.update(b"%d" % file.seek(max(0, path.stat().st_size - _TAIL_BYTES)))
-            digest.update(file.read())
-    return digest.hexdigest()
-
-
-def _to_plain(value: Any) -> object:
-    if isinstance(value, Model):
-        source = value.source
-        return {_MODEL: [source.name, source.revision, value.spec.context, _fingerprint(value)]}
-    return {_PATH: str(value)} if isinstance(value, Path) else astuple(value)
-
-
-def _from_plain(value: dict[str, Any]) -> object:
-    if _PATH in value:
-        return Path(value[_PATH])
-    if _MODEL not in value:
-        return value
-    *where, fingerprint = value[_MODEL]
-    model = Model(*where)
-    if _fingerprint(model) != fingerprint:
-        raise QuantkitError(
-            f"{model.source.name} is not the model that rank 0 has under that name. "
-            "Copy the same files to every host."
-        )
-    return model
-
-
-def _encode(data: object) -> Tensor:
-    text = json.dumps(data, default=_to_plain)
-    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
-
-
-def _decode(raw: Tensor) -> Any:
-    return json.loads(raw.numpy().tobytes(), object_hook=_from_plain)
 
 
 def _layout(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -84,39 +38,16 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class ProcessGroup:
-    """Every rank must make the same calls in the same order. Alone, they cost nothing."""
+class ProcessGroup(ControlChannel):
+    """The control channel, with collectives for tensors and this rank's device and threads."""
 
-    rank: int = 0
-    size: int = 1
     device: torch.device = _CPU
     device_option: str = "cpu"  # for the kernels, which "auto" lets fall back to the CPU
     threads: int | None = None
-    line: Any = None  # the gloo group that carries JSON
 
     @property
     def is_last(self) -> bool:
         return self.rank == self.size - 1
-
-    def broadcast(self, data: object = None) -> Any:
-        """Rank 0's `data`, on every rank. A `Model` in it is opened and checked by the others."""
-        if self.size == 1:
-            return data
-        raw = _encode(data)
-        length = torch.tensor([len(raw)])
-        self.line.broadcast(length, 0).wait()
-        raw = raw.new_empty(int(length)) if self.rank else raw
-        self.line.broadcast(raw, 0).wait()
-        return _decode(raw) if self.rank else data
-
-    def all_gather(self, data: object = None) -> list[Any]:
-        """Each rank's `data`, on every rank. None returns before all have called."""
-        if self.size == 1:
-            return [data]
-        raw = _encode(data)
-        lengths = torch.cat(self._from_all(torch.tensor([len(raw)]))).tolist()
-        padded = self._from_all(torch.nn.functional.pad(raw, (0, max(lengths) - len(raw))))
-        return [_decode(each[:length]) for each, length in zip(padded, lengths, strict=True)]
 
     def broadcast_tensors(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Rank 0's tensors, on every rank."""
@@ -128,16 +59,16 @@ class ProcessGroup:
 
     def gather_tensors(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
         """On rank 0, each rank's tensors, those of the others in host memory. Elsewhere, none."""
-        layouts = self.all_gather(_layout(tensors))
-        if self.rank:
+        layouts = self.gather(_layout(tensors))
+        if not self.is_driver:
             for tensor in tensors.values():
-                distributed.send(_bytes(tensor).cpu(), 0)
+                self.connections[0].send_tensor(_bytes(tensor).cpu())
             return []
-        parts = [dict(tensors), *(self._room(layout, "cpu") for layout in layouts[1:])]
-        for rank in range(1, self.size):
-            for tensor in parts[rank].values():
-                distributed.recv(_bytes(tensor), rank)
-        return parts
+        parts = [self._room(layout, "cpu") for layout in layouts[1:]]
+        for connection, part in zip(self.connections, parts, strict=True):
+            for tensor in part.values():
+                connection.receive_tensor(_bytes(tensor))
+        return [dict(tensors), *parts]
 
     def reduce(self, tensor: Tensor) -> None:
         """Rank 0's becomes the sum of all. The others' are spoilt."""
@@ -178,11 +109,6 @@ class ProcessGroup:
             folder.rmdir()
         self.all_gather()
         return order["result"]
-
-    def _from_all(self, tensor: Tensor) -> list[Tensor]:
-        parts = [torch.empty_like(tensor) for _ in range(self.size)]
-        self.line.allgather([parts], [tensor]).wait()
-        return parts
 
     def _room(self, layout: dict[str, Any], device: str | None = None) -> dict[str, Tensor]:
         return {
@@ -226,17 +152,9 @@ def open_group(
     try:
         logger.setLevel(logging.ERROR if place.rank else level)
         with WorkerGroup(size, arguments) as workers:
-            group = ProcessGroup(
-                place.rank, size, chosen, device, threads, workers.group("group", range(size))
-            )
-            kinds = group.all_gather(f"quantkit {__version__} on {chosen.type}")
-            if len(set(kinds)) > 1 and not group.rank:
-                raise QuantkitError(
-                    f"The ranks run {' and '.join(dict.fromkeys(kinds))}. "
-                    "Install one version on every host, and give --device."
-                )
+            connections = workers.connect({"--device": chosen.type}).connections
             with workers.default_group(chosen), torch_session(threads):
-                yield group
+                yield ProcessGroup(place.rank, size, connections, chosen, device, threads)
     finally:
         logger.setLevel(level)
         if distributed.is_initialized():

@@ -1,57 +1,54 @@
 """How ranks learn that one of them has ended, whatever their main threads are waiting for.
 
-Rank 0 has a line to each of the others, on which a thread sleeps at either end. A process that
+The driver has a connection to each worker, on which a thread sleeps at either end. A process that
 dies closes its sockets, which wakes that thread. A host that vanishes does not, so between hosts
-the lines also carry a pulse.
+the connections also carry a heartbeat.
 """
 
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from enum import IntEnum
-from typing import Any
+from enum import StrEnum, auto
 
-import torch
+from quantkit.distributed.channel import Connection
 
 FOREVER = timedelta(days=3650)
-_PULSE_SECONDS = 3
+_BEAT_SECONDS = 3
 _SILENCE = timedelta(seconds=15)
-_NOTE_BYTES = 1024
 
 
-class _Note(IntEnum):
-    PULSE = 1
-    DRAINING = 2
-    END = 3  # with the cause, if it is a failure
+class _Status(StrEnum):
+    ALIVE = auto()
+    DRAINING = auto()
+    ENDED = auto()  # with the cause, if it is a failure
 
 
 class Heartbeat:
     """`on_end` is called from another thread with the cause of a failure, or with ""."""
 
     def __init__(
-        self, group: Any, peers: Sequence[int], pulse: bool, on_end: Callable[[str], None]
+        self, connections: Sequence[Connection], between_hosts: bool, on_end: Callable[[str], None]
     ) -> None:
-        self.draining = threading.Event()
-        self._group, self._on_end = group, on_end
-        self._open, self._lock = set(peers), threading.RLock()  # those not yet told of the end
+        self.draining, self._on_end = threading.Event(), on_end
+        self._open, self._lock = list(connections), threading.RLock()  # not yet told of the end
         self._closed = threading.Event()
-        patience = _SILENCE if pulse else FOREVER
+        timeout = _SILENCE if between_hosts else FOREVER
         self._threads = [
-            threading.Thread(target=self._listen, args=(peer, patience), daemon=True)
-            for peer in peers
+            threading.Thread(target=self._listen, args=(connection, timeout), daemon=True)
+            for connection in connections
         ]
-        if pulse:
+        if between_hosts:
             self._threads.append(threading.Thread(target=self._beat, daemon=True))
         for thread in self._threads:
             thread.start()
 
     def announce_draining(self) -> None:
-        self._tell(_Note.DRAINING)
+        self._send(_Status.DRAINING)
 
     def end(self, cause: str) -> None:
         self._closed.set()
-        self._tell(_Note.END, cause)
+        self._send(_Status.ENDED, cause)
 
     def join(self) -> None:
         """A thread that woke inside torch while Python shuts down would abort the process."""
@@ -59,29 +56,26 @@ class Heartbeat:
             if thread is not threading.current_thread():
                 thread.join(_SILENCE.total_seconds())
 
-    def _tell(self, kind: _Note, text: str = "", only: int | None = None) -> None:
-        note = (bytes([kind]) + text.encode(errors="replace"))[:_NOTE_BYTES]
-        tensor = torch.frombuffer(bytearray(note.ljust(_NOTE_BYTES)), dtype=torch.uint8)
+    def _send(self, status: _Status, cause: str = "", only: Connection | None = None) -> None:
         with self._lock:
-            for peer in [each for each in self._open if only in (None, each)]:
-                if kind == _Note.END:
-                    self._open.remove(peer)
-                with suppress(RuntimeError):  # its listener hears of that
-                    self._group.send([tensor], peer, 0).wait(_SILENCE)
+            for connection in [each for each in self._open if only in (None, each)]:
+                if status == _Status.ENDED:
+                    self._open.remove(connection)
+                with suppress(RuntimeError):  # the thread that listens on it will fail too
+                    connection.send([status, cause], _SILENCE)
 
     def _beat(self) -> None:
-        while not self._closed.wait(_PULSE_SECONDS):
-            self._tell(_Note.PULSE)
+        while not self._closed.wait(_BEAT_SECONDS):
+            self._send(_Status.ALIVE)
 
-    def _listen(self, peer: int, patience: timedelta) -> None:
-        note = torch.zeros(_NOTE_BYTES, dtype=torch.uint8)
+    def _listen(self, connection: Connection, timeout: timedelta) -> None:
+        status, rank = _Status.ALIVE, connection.other
         try:
-            while note[0] != _Note.END:
-                self._group.recv([note], peer, 0).wait(patience)
-                if note[0] == _Note.DRAINING:
+            while status != _Status.ENDED:
+                status, cause = connection.receive(timeout)
+                if status == _Status.DRAINING:
                     self.draining.set()
-            cause = note[1:].numpy().tobytes().decode(errors="replace").strip()
         except RuntimeError:
-            cause = f"Rank {peer} was killed or cut off. See the log of its host, and start again."
-        self._tell(_Note.END, only=peer)  # which lets the thread at the far end go
+            cause = f"Rank {rank} was killed or cut off. See the log of its host, and start again."
+        self._send(_Status.ENDED, only=connection)  # which lets the thread at the far end go
         self._on_end(cause)

@@ -1,4 +1,4 @@
-"""Where this process stands among the ranks, and starting the others with torchrun's launcher."""
+"""This process's rank, and starting the workers of one host with torchrun's launcher."""
 
 import os
 import subprocess
@@ -59,17 +59,17 @@ class LocalRanks:
     """Ranks 1 and up, each running `python ARGUMENTS`, out of reach of the terminal's Ctrl-C."""
 
     def __init__(self, place: Place, arguments: Sequence[str]) -> None:
-        # The layer above this one takes over the process's signals, and polls log files.
+        # torchrun's higher-level launchers would take over this process's signals.
         from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 
         # With -P and this path, they import the very code that this process has.
         path = os.pathsep.join(entry or "." for entry in sys.path)
-        shared = {_STORE: str(place.store), _PARENT: str(os.getpid()), "PYTHONPATH": path}
+        common = {_STORE: str(place.store), _PARENT: str(os.getpid()), "PYTHONPATH": path}
         command = sys.executable, ("-P", *arguments)
         self._processes: list[subprocess.Popen[bytes]] = []
         for rank in range(1, place.size):
             counts = dict(zip(_COUNTS, map(str, (rank, place.size) * 2), strict=True))
-            environment = counts | shared
+            environment = counts | common
             handler = SubprocessHandler(*command, environment, None, None, rank, numa_options=None)
             self._processes.append(handler.proc)
 
@@ -78,9 +78,9 @@ class LocalRanks:
         statuses = enumerate((process.poll() for process in self._processes), 1)
         return next((rank for rank, status in statuses if status is not None), None)
 
-    def reap(self, patience: float) -> None:
+    def reap(self, timeout: float) -> None:
         for process in self._processes:
             with suppress(subprocess.TimeoutExpired):
-                process.wait(patience)
+                process.wait(timeout)
             process.kill()
             process.wait()

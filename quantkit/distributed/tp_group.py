@@ -15,7 +15,11 @@ def own_rows(rows: int, part: int, parts: int) -> range:
 
 
 class LibraryTpGroup:
-    """NCCL's own collectives, which a CUDA graph can hold."""
+    """NCCL's own collectives, which a CUDA graph can hold.
+
+    Two of torch's private methods are needed. A group that is not registered globally has public
+    ones only for lists of tensors, which NCCL would copy into one buffer on every call.
+    """
 
     def __init__(self, group: Any, sequence: bool) -> None:
         self._group, self._part = group, group.rank()

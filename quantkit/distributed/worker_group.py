@@ -1,7 +1,7 @@
 """Joining the ranks that torchrun started, or starting them here. When one fails, all end.
 
-Rank 0 speaks to the user. Ranks on one host meet at a private file and listen only on loopback.
-Nothing here or in its users calls torch's `*_object` collectives, which unpickle what they get.
+Rank 0 is the driver, which reports to the user, and the others are workers. Ranks on one host meet
+at a private file and listen only on loopback.
 """
 
 import ipaddress
@@ -14,7 +14,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from itertools import count
@@ -24,6 +24,8 @@ from typing import Any, NoReturn, Self
 
 import torch
 
+from quantkit import __version__
+from quantkit.distributed.channel import ControlChannel, connect_to_driver
 from quantkit.distributed.heartbeat import FOREVER, Heartbeat
 from quantkit.distributed.launch import LocalRanks, Place
 from quantkit.errors import QuantkitError
@@ -34,7 +36,7 @@ _log = logging.getLogger(__name__)
 _ARRIVAL = timedelta(minutes=30)  # other hosts may be downloading the model
 _QUIET_SECONDS = 10
 _UNUSED_TAG = 1
-_worlds = count()  # that this process has joined, since torchrun's store outlives them
+_joined = count()  # worker groups of this process: torchrun's store outlives them, and their keys
 
 
 class RankError(QuantkitError):
@@ -50,9 +52,9 @@ def _one_host(place: Place) -> bool:
 
 
 class WorkerGroup:
-    """It joins the ranks of a launcher, if there is one. Else it starts `size`, as the first.
+    """Joins the ranks of a launcher, if there is one. Else this process is the driver of `size`.
 
-    The others then run `python ARGUMENTS`, which must come to join it.
+    It then starts the workers as `python ARGUMENTS`, each of which must make a `WorkerGroup` too.
     """
 
     def __init__(self, size: int, arguments: Sequence[str] = ()) -> None:
@@ -75,9 +77,9 @@ class WorkerGroup:
             if not given:
                 self._local = LocalRanks(place, arguments)
             self._open_store()
-            line = self.group("heartbeat", range(size))
+            connections = connect_to_driver(self.group("heartbeat", range(size)))
         except BaseException as error:
-            self._clear_up(patience=0)
+            self._clear_up(timeout=0)
             if self._orphaned():
                 self.failure = "Rank 0 is gone."
                 self.exit(1)
@@ -88,8 +90,14 @@ class WorkerGroup:
                     "joins them."
                 ) from None
             raise
-        peers = [0] if self.rank else range(1, size)
-        self._heartbeat = Heartbeat(line, peers, place.local_size < size, self._ended)
+        self._heartbeat = Heartbeat(connections, place.local_size < size, self._ended)
+
+    def connect(self, terms: Mapping[str, object], depth: int = 0) -> ControlChannel:
+        """The control channel, once all ranks are found to agree on the version and the `terms`."""
+        group = self.group("control", range(self.size))
+        channel = ControlChannel(self.rank, self.size, connect_to_driver(group, depth))
+        channel.handshake({"quantkit's version": __version__, **terms})
+        return channel
 
     def group(self, name: str, ranks: Sequence[int], device: torch.device | None = None) -> Any:
         """A gloo group, or for a GPU an NCCL one, that torch's global state knows nothing of.
@@ -104,7 +112,7 @@ class WorkerGroup:
                 group.eager_connect_single_device(device)
             else:  # its receives keep this first timeout, and an idle rank waits in one
                 group = distributed.ProcessGroupGloo(*where, FOREVER)
-        group._set_default_timeout(FOREVER)  # the heartbeat tells a dead rank from a slow one
+        group.set_timeout(FOREVER)  # the heartbeat tells a dead rank from a slow one
         self._groups.append(group)
         return group
 
@@ -122,13 +130,12 @@ class WorkerGroup:
                 timeout=FOREVER,
                 device_id=device if on_gpu else None,
             )
-        whole = distributed.group.WORLD
-        self._groups += [whole._get_backend(each) for each in {device, torch.device("cpu")}]
+        self._groups.append(distributed.group.WORLD)
         yield
         distributed.destroy_process_group()
 
     def explain(self, error: BaseException) -> BaseException:
-        """A broken connection is the mark of another rank's failure, whose cause is on its way."""
+        """A connection breaks when another rank fails, and the heartbeat then brings the cause."""
         if isinstance(error, RuntimeError) and self._failed.wait(2):
             return RankError(self.failure)
         return error
@@ -152,7 +159,7 @@ class WorkerGroup:
             cause = f"Rank {self.rank} has stopped: {reason}"
         self._heartbeat.end(cause)
         self._heartbeat.join()
-        self._clear_up(patience=5)
+        self._clear_up(timeout=5)
 
     def exit(self, status: int) -> NoReturn:
         """From any thread, as the main one may be waiting for a rank that is gone."""
@@ -180,7 +187,7 @@ class WorkerGroup:
             store, prefix = distributed.FileStore(place.store, -1), "quantkit"
         else:
             store = next(distributed.rendezvous("env://", timeout=_ARRIVAL))[0]
-            prefix = f"quantkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_worlds)}"
+            prefix = f"quantkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_joined)}"
         self._store = distributed.PrefixStore(prefix, store)
 
     def _orphaned(self) -> bool:
@@ -235,15 +242,15 @@ class WorkerGroup:
         self.on_end()
 
     def _interrupt_waits(self) -> None:
+        """A group has NCCL, gloo or both, and each ignores or refuses the call for the other."""
         for group in self._groups:
             with suppress(RuntimeError):
-                if group.name() == "nccl":
-                    group.abort()
-                else:  # gloo has no abort, but a timeout closes all of a group's connections
-                    group.recv_anysource([torch.zeros(1)], _UNUSED_TAG).wait(timedelta(seconds=0.1))
+                group.abort()
+            with suppress(RuntimeError):  # gloo has no abort, but a timeout closes its connections
+                group.recv_anysource([torch.zeros(1)], _UNUSED_TAG).wait(timedelta(seconds=0.1))
 
-    def _clear_up(self, patience: float) -> None:
+    def _clear_up(self, timeout: float) -> None:
         if self._local:
-            self._local.reap(patience)
+            self._local.reap(timeout)
         if self.place.store and not self.rank:
             shutil.rmtree(Path(self.place.store).parent, ignore_errors=True)

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -43,6 +43,10 @@ class FinetuneResult:
     kl_before: float | None = None
     kl: float | None = None
     top1: float | None = None
+
+
+def _plain(examples: Sequence[Any]) -> list[Any]:
+    return [each if isinstance(each, tuple) else astuple(each) for each in examples]
 
 
 def _loss(group: ProcessGroup, learner: Learner[E]) -> Loss[E] | Pipeline[E]:
@@ -113,7 +117,7 @@ class Job:
         return self.group.claim(self.workspace, shared | identity)
 
     def measure(self, learner: Learner[E], held_out: Sequence[E]) -> float:
-        self.group.order(measure, making=learner.making, held_out=held_out)
+        self.group.order(measure, making=learner.making, held_out=_plain(held_out))
         return measure(self.group, self.workspace, learner, held_out)
 
     def train(
@@ -131,7 +135,8 @@ class Job:
         settings: dict[str, Any] = {"rate": rate, "examples": examples, "held_out": held_out}
         settings |= {"steps": steps, "batch": batch, "micro_batch": micro_batch, "seed": self.seed}
         settings["checks"] = min(_MOST_CHECKS, math.ceil(steps / _STEPS_BETWEEN_CHECKS))
-        self.group.order(fit, making=learner.making, **settings)
+        plain = {"examples": _plain(examples), "held_out": _plain(held_out)}
+        self.group.order(fit, making=learner.making, **settings | plain)
         outcome, learnt = fit(
             self.group, self.workspace, learner, progress=self.progress, **settings
         )

@@ -1,4 +1,4 @@
-"""A local rank. Its one argument is rank 0's options, in JSON."""
+"""A worker that the driver has started. Its one argument is the driver's options, in JSON."""
 
 import json
 import logging
@@ -7,7 +7,7 @@ import sys
 from quantkit.errors import QuantkitError
 from quantkit.runtime.startup import EngineConfig
 
-logging.disable(logging.WARNING)  # rank 0 gives the same warnings, on the same terminal
+logging.disable(logging.WARNING)  # the driver gives the same warnings, on the same terminal
 try:
     EngineConfig(**json.loads(sys.argv[1])).run_worker()
 except QuantkitError as error:

@@ -1,4 +1,4 @@
-"""A rank's part of each step: its share on a back end, and the rows that it takes and passes on.
+"""A rank's part of each step: its shard on a back end, and the rows that it takes and passes on.
 
 The ranks of a stage begin by summing their inputs. So each needs only some of the rows, and zeros
 for the rest: those of its own tokens from the embedding, or its part of the stage before.
@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from quantkit.distributed.messages import Line
+from quantkit.distributed.channel import Connection, connect_to_driver
 from quantkit.distributed.tp_group import LibraryTpGroup, OrderedTpGroup, own_rows
 from quantkit.distributed.worker_group import WorkerGroup
 from quantkit.kernels.select import forced_build, open_backend
@@ -39,33 +39,33 @@ class Stage:
         self.layout, self._device, self._width = layout, device, model.spec.width
         self._slices = slices = Slices(model.spec, layout, workers.rank, model.scheme)
         self._part, self.is_last = workers.rank % layout.tp, slices.has_head
-        self._sharing = workers.place.local_size if device.type == "cpu" else 1
-        peers, self._beside = None, []
+        self._ranks_on_device = workers.place.local_size if device.type == "cpu" else 1
+        tp_group, self._tp_connections = None, []
         if layout.tp > 1:
             group = workers.group(f"stage/{slices.stage}", layout.ranks(slices.stage), device)
             as_on_a_gpu = device.type != "cpu" or forced_build() == "triton"
-            peers = (LibraryTpGroup if as_on_a_gpu else OrderedTpGroup)(group, layout.sp)
-            others = [0] if self._part else range(1, layout.tp)
-            self._beside = [Line(group, part, 1) for part in others]
+            tp_group = (LibraryTpGroup if as_on_a_gpu else OrderedTpGroup)(group, layout.sp)
+            self._tp_connections = connect_to_driver(group, 1)  # for the last stage's logits
         # Each hop has a group of its own, as NCCL would queue a receive behind a waiting send.
         for source in range(layout.pp - 1 + (layout.embedding_stage(model.spec) > 0)):
             ends = [layout.ranks(stage)[self._part] for stage in (source, source + 1)]
             if workers.rank in ends:
                 hop = workers.group(f"hop/{ends[0]}", ends, device)
                 if workers.rank == ends[0]:
-                    self._onward = Line(hop, 1, layout.pp)
+                    self._next = Connection(hop, 1, layout.pp)
                 else:
-                    self._inward = Line(hop, 0, 0)
-        share = ShardModel(model, slices, peers)
-        self.backend = open_backend(share, str(device), threads, kv_cache)
+                    self._previous = Connection(hop, 0)
+        shard = ShardModel(model, slices, tp_group)
+        self.backend = open_backend(shard, str(device), threads, kv_cache)
 
-    def free_bytes(self) -> int:
-        return free_on(self._device) // self._sharing
+    def memory(self) -> tuple[int, int]:
+        """The bytes of one block of the KV pool, and this rank's part of those that are free."""
+        return self.backend.block_bytes, free_on(self._device) // self._ranks_on_device
 
     def start(self, chunks: Sequence[Chunk]) -> None:
         """A last stage that has the embedding sends the first its input."""
         if self._slices.embedding and self._slices.stage:
-            self._onward.send(_copy_of(self._embed(chunks), self._own_tokens(chunks)))
+            self._next.send_tensor(_copy_of(self._embed(chunks), self._own_tokens(chunks)))
 
     def run(self, chunks: Sequence[Chunk]) -> Tensor:
         """Before the last stage, the chunks must want all their hidden states."""
@@ -76,30 +76,31 @@ class Stage:
             x = self._embed(chunks)
             indexable(x)[list({*range(count)}.difference(rows))] = 0
         else:
-            x = self._inward.receive(self._rows(len(rows)))
+            x = self._previous.receive_tensor(self._rows(len(rows)))
             if len(rows) < count:
                 given, x = x, self._rows(count)
                 indexable(x)[:] = 0
                 indexable(x)[list(rows)] = indexable(given)
         hidden = self.backend.forward(chunks, x)
         if not self.is_last:
-            self._onward.send(_copy_of(hidden, part))
+            self._next.send_tensor(_copy_of(hidden, part))
         return hidden
 
     def gather_logits(self, hidden: Tensor, slices: Sequence[range], into: Tensor) -> None:
-        """On rank 0, while the others of its stage `give_logits` for their `slices` of tokens."""
+        """On the driver, while the rest of its TP group `send_logits` for their `slices`."""
         hidden = _copy_of(hidden, range(len(hidden)))
-        for line in self._beside:
-            line.send(hidden)
+        for connection in self._tp_connections:
+            connection.send_tensor(hidden)
         parts = [self.backend.logits(hidden)]
-        for line, tokens in zip(self._beside, slices[1:], strict=True):
-            parts.append(line.receive(hidden.new_empty(len(hidden), len(tokens))))
+        for connection, tokens in zip(self._tp_connections, slices[1:], strict=True):
+            parts.append(connection.receive_tensor(hidden.new_empty(len(hidden), len(tokens))))
         for part, tokens in zip(parts, slices, strict=True):
             indexable(into)[:, tokens.start : tokens.stop] = indexable(part)
 
-    def give_logits(self, count: int) -> None:
-        line = self._beside[0]
-        line.send(_copy_of(self.backend.logits(line.receive(self._rows(count))), range(count)))
+    def send_logits(self, count: int) -> None:
+        (driver,) = self._tp_connections
+        hidden = driver.receive_tensor(self._rows(count))
+        driver.send_tensor(_copy_of(self.backend.logits(hidden), range(count)))
 
     def _rows(self, count: int) -> Tensor:
         return torch.empty(count, self._width, dtype=torch.float32, device=self._device)

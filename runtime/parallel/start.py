@@ -1,4 +1,4 @@
-"""From the user's options to a rank at work, whether torchrun or rank 0 started it."""
+"""From the user's options to a driver or a worker, whether torchrun or the driver started it."""
 
 import json
 import logging
@@ -9,9 +9,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from quantkit import __version__
+from quantkit.distributed.channel import ControlChannel
 from quantkit.distributed.launch import Place
-from quantkit.distributed.messages import Line
 from quantkit.distributed.worker_group import RankError, WorkerGroup
 from quantkit.errors import QuantkitError
 from quantkit.kernels.select import choose_build, choose_kv_type, choose_threads, serving_device
@@ -21,7 +20,7 @@ from quantkit.runtime.parallel.engine import DistributedEngine, PipelineEngine
 from quantkit.runtime.parallel.executor import DriverWorker, Executor
 from quantkit.runtime.parallel.layout import Layout, Slices
 from quantkit.runtime.parallel.stage import Stage
-from quantkit.runtime.parallel.worker_loop import obey, outlast_signals
+from quantkit.runtime.parallel.worker_loop import defer_signals_to_driver, worker_loop
 from quantkit.runtime.speculation.loading import Loader
 from quantkit.runtime.startup import EngineConfig
 
@@ -57,36 +56,26 @@ class _Rank:
         build = choose_build(self.device)
         self._terms = {  # on which all ranks must agree
             "their kernels": build if build in ("reference", "triton") else "C++",  # rows' padding
-            "quantkit's version": __version__,
             "--tp, --pp or --sp": layout,
             "--device": self.device.type,
             "--kv-cache": self.kv_cache,
             "--max-model-len": model.spec.context,
-            "the model or its adapter": (model.spec, model.files.size, _sample(model)),
+            "the model or its adapter": zlib.crc32(
+                repr((model.spec, model.files.size, _sample(model))).encode()
+            ),
         }
 
-    def connect(self, workers: WorkerGroup) -> tuple[Stage, list[Line]]:
-        """Returns its lines to all other ranks for rank 0, and to rank 0 for those."""
+    def connect(self, workers: WorkerGroup) -> tuple[Stage, ControlChannel]:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        group = workers.group("orders", range(workers.size))
-        peers = [0] if workers.rank else range(1, workers.size)
-        lines = [Line(group, peer, 2 * self.layout.pp + 2) for peer in peers]
-        ours = [zlib.crc32(repr(term).encode()) for term in self._terms.values()]
-        for line in lines:
-            line.send_words(ours)
-        for peer, line in zip(peers, lines, strict=True):
-            for name, own, other in zip(self._terms, ours, line.receive_words(), strict=True):
-                if own != other:
-                    raise QuantkitError(
-                        f"Ranks {peer} and {workers.rank} differ in {name}. Run the same command "
-                        "on every host, on copies of the same files."
-                    )
+        # A pipeline's first stage must get its next command while the last is still busy.
+        channel = workers.connect(self._terms, depth=2 * self.layout.pp + 2)
         model = self.config.model
-        return Stage(workers, self.layout, model, self.device, self.threads, self.kv_cache), lines
+        stage = Stage(workers, self.layout, model, self.device, self.threads, self.kv_cache)
+        return stage, channel
 
     def arguments(self) -> list[str]:
-        """For Python, to make a local rank of the same options."""
+        """Python's arguments for a worker on this host, with the same options."""
         config = self.config
         options = asdict(config) | {
             "revision": config.model.source.revision,
@@ -134,7 +123,6 @@ def run_worker(config: EngineConfig) -> NoReturn:
     torch.set_num_threads(rank.threads)
     workers = WorkerGroup(rank.layout.size)
     workers.on_end = lambda: workers.exit(0)
-    outlast_signals(workers)
+    defer_signals_to_driver(workers)
     with workers:
-        stage, (line,) = rank.connect(workers)
-        obey(stage, line)
+        worker_loop(*rank.connect(workers))

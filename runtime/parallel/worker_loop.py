@@ -1,12 +1,13 @@
-"""Ranks 1 and up, which do as rank 0 says until it ends."""
+"""The worker loop of ranks 1 and up, which run the driver's commands until it ends."""
 
 import os
 import signal
 import threading
 from collections import deque
+from enum import StrEnum, auto
 from typing import NoReturn
 
-from quantkit.distributed.messages import Line, Order, read_chunks
+from quantkit.distributed.channel import ControlChannel
 from quantkit.distributed.worker_group import WorkerGroup
 from quantkit.models.ops import Chunk
 from quantkit.runtime.parallel.stage import Stage
@@ -16,10 +17,21 @@ from quantkit.runtime.worker import Worker
 _SIGNALLED_TOGETHER = 2  # seconds
 
 
-def outlast_signals(workers: WorkerGroup) -> None:
-    """torchrun and service managers signal every rank, and rank 0 then has requests to finish.
+class Command(StrEnum):
+    """A message on the control channel is a list of a command and its arguments."""
 
-    A rank that is signalled alone ends. Python's handlers would not run while it waits in torch.
+    MEASURE = auto()  # each worker answers with the bytes of a block, and those that are free
+    ALLOCATE = auto()  # blocks, swap slots
+    SWAP = auto()  # the swaps
+    START = auto()  # (tokens, start, blocks) of each chunk. A pipeline's last stage only queues it
+    FINISH = auto()  # that stage runs the oldest step in its queue
+    LOGITS = auto()  # the count of the hidden states that follow
+
+
+def defer_signals_to_driver(workers: WorkerGroup) -> None:
+    """torchrun and service managers signal every rank, and the driver has requests to finish.
+
+    A worker that is signalled alone ends. Python's handlers would not run while it waits in torch.
     """
     if threading.current_thread() is not threading.main_thread():
         return
@@ -39,26 +51,29 @@ def outlast_signals(workers: WorkerGroup) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def obey(stage: Stage, line: Line) -> NoReturn:
+def worker_loop(stage: Stage, channel: ControlChannel) -> NoReturn:
     started: deque[list[Chunk]] = deque()
     while True:
-        order, *words = line.receive_words()
-        match Order(order):
-            case Order.MEASURE:
-                line.send_words([stage.backend.block_bytes, stage.free_bytes()])
-            case Order.ALLOCATE:
-                worker = Worker(stage.backend, *words)
-            case Order.SWAP:
-                triples = zip(words[::3], words[1::3], words[2::3], strict=True)
-                worker.move([Swap(bool(out), block, slot) for out, block, slot in triples])
-            case Order.START:
-                chunks = read_chunks(words, wanted=not stage.is_last)
+        command, *arguments = channel.broadcast()
+        match Command(command):
+            case Command.MEASURE:
+                channel.gather(stage.memory())
+            case Command.ALLOCATE:
+                worker = Worker(stage.backend, *arguments)
+            case Command.SWAP:
+                worker.move([Swap(*swap) for swap in arguments])
+            case Command.START:
+                # The next stage needs every hidden state, and the driver has its own of the last.
+                chunks = [
+                    Chunk(tokens, start, blocks, 0 if stage.is_last else len(tokens))
+                    for tokens, start, blocks in arguments
+                ]
                 stage.start(chunks)
                 if stage.is_last and stage.layout.pp > 1:
                     started.append(chunks)
                 else:
                     stage.run(chunks)
-            case Order.FINISH:
+            case Command.FINISH:
                 stage.run(started.popleft())
-            case Order.LOGITS:
-                stage.give_logits(*words)
+            case Command.LOGITS:
+                stage.send_logits(*arguments)

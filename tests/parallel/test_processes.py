@@ -52,7 +52,7 @@ def scores(answers):
     return torch.tensor([each.logprob for each in listed])
 
 
-def followers():
+def worker_processes():
     children = psutil.Process().children()
     return [child for child in children if "quantkit.runtime.parallel" in child.cmdline()]
 
@@ -109,7 +109,7 @@ def test_a_pipeline_overlaps_its_steps_and_outlives_interruptions(tiny, monkeypa
     earlier = psutil.Process().net_connections()
     with LLM(folder, threads=1, pp=2) as llm:
         assert handlers == [*map(signal.getsignal, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))]
-        for process in psutil.Process(), *followers():
+        for process in psutil.Process(), *worker_processes():
             opened = {*process.net_connections()} - {*earlier}
             assert {each.laddr.ip for each in opened} == {"127.0.0.1"}
         executor, in_flight = engine_of(llm).worker.backend, []
@@ -129,7 +129,7 @@ def test_a_pipeline_overlaps_its_steps_and_outlives_interruptions(tiny, monkeypa
 
         stream = llm.stream(PROMPTS[1], GREEDY)
         next(stream)
-        followers()[0].kill()
+        worker_processes()[0].kill()
         for call in lambda: list(stream), lambda: llm.generate(PROMPTS[1], GREEDY):
             with pytest.raises(QuantkitError, match="Rank 1 was killed"):
                 call()
@@ -140,7 +140,7 @@ def test_a_mistake_that_another_rank_finds_is_reported_by_the_first(tiny, tmp_pa
     rewrite(folder, lambda stored: stored["model.layers.0.self_attn.k_scale"].zero_())
     with pytest.raises(QuantkitError, match=r"Rank 1 .* model.layers.0.self_attn.k_scale .* is 0"):
         LLM(folder, pp=2)
-    assert not followers()
+    assert not worker_processes()
 
 
 @pytest.mark.usefixtures("forked_ranks")

@@ -1,15 +1,17 @@
 """Ranks that are joined, with no model."""
 
 import time
+from pathlib import Path
 
+import numpy as np
 from forked_ranks import hosts, on_ranks
 from torch import distributed
 
-from quantkit.distributed.messages import Line
+from quantkit import QuantkitError
 from quantkit.distributed.worker_group import WorkerGroup
 
 
-def wait_a_day_for_an_order(rank):
+def wait_a_day_for_a_command(rank):
     """To gloo, a day passes in a second."""
     gloo = distributed.ProcessGroupGloo
 
@@ -18,12 +20,42 @@ def wait_a_day_for_an_order(rank):
 
     distributed.ProcessGroupGloo = hurried
     with WorkerGroup(2) as workers:
-        line = Line(workers.group("orders", range(2)), 1 - rank, 0)
+        channel = workers.connect({})
         if rank:
-            return line.receive_words()
+            return channel.broadcast()
         time.sleep(1)
-        return line.send_words([7])
+        channel.broadcast([7])
+    return None
 
 
 def test_an_idle_rank_outlives_gloos_usual_timeout(tmp_path):
-    assert on_ranks(hosts(tmp_path, 2), wait_a_day_for_an_order) == [None, [7]]
+    assert on_ranks(hosts(tmp_path, 2), wait_a_day_for_a_command) == [None, [7]]
+
+
+# JSON adds two quotes, so the text of the third just fills the first frame.
+MESSAGES = ["", "x" * 4085, "x" * 4086, "x" * 4087, "é\udcff" * 50_000, [Path("a"), np.int64(3)]]
+
+
+def exchange(rank):
+    with WorkerGroup(3) as workers:
+        channel = workers.connect({})
+        heard = [channel.broadcast(None if rank else message) for message in MESSAGES]
+        return heard, channel.all_gather("y" * 3000 * rank)
+
+
+def test_messages_of_any_length_reach_every_rank(tmp_path):
+    gathered = ["", "y" * 3000, "y" * 6000]
+    assert on_ranks(hosts(tmp_path, 3), exchange) == [(MESSAGES, gathered)] * 3
+
+
+def disagree(rank):
+    with WorkerGroup(3) as workers:
+        workers.connect({"--device": "cuda" if rank == 2 else "cpu"})
+        return "connected"
+
+
+def test_the_handshake_names_the_rank_that_differs_and_ends_all(tmp_path):
+    error, *workers = on_ranks(hosts(tmp_path, 3), disagree)
+    assert isinstance(error, QuantkitError)
+    assert "Ranks 0 and 2 differ in --device: cpu and cuda" in str(error)
+    assert workers == [None, None]
