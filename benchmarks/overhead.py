@@ -58,10 +58,10 @@ class Recorder:
         step = engine.step
 
         def marked() -> Any:
-            jobs = step()
+            requests = step()
             clocks = time.perf_counter(), self._kernels, time.clock_gettime(self.http_clock)
             self.marks.append(Mark(*clocks, len(engine.scheduler.running)))
-            return jobs
+            return requests
 
         engine.step = marked  # type: ignore[method-assign]
 

@@ -34,7 +34,7 @@ with LLM(model, device="cpu", threads=1, max_model_len=length + 1, **layout) as 
     llm.generate([0], SamplingParams(max_tokens=1))
     loaded = resident()
     llm.generate([1 + i % 200 for i in range(length)], SamplingParams(max_tokens=1))
-    backend = llm._driver.engine.worker.backend
+    backend = llm._sync.engine.worker.backend
     body = (backend._stage.backend if layout else backend)._body
     print(json.dumps([bare, loaded, resident(), [body.buffer_bytes]]))
 """

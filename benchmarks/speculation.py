@@ -36,8 +36,8 @@ class Run:
     answers: list[list[int]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._job = self.engine.prepare([(prompt, self.params) for prompt in self.prompts])
-        self.engine.submit(self._job)
+        self._request = self.engine.prepare([(prompt, self.params) for prompt in self.prompts])
+        self.engine.submit(self._request)
         self._before = self.engine.scheduler.counts.generated_tokens
         while len(self.prompts) == 1 and not self.tokens:
             self.engine.step()
@@ -47,12 +47,12 @@ class Run:
         return self.engine.scheduler.counts.generated_tokens - self._before
 
     def take_turn(self) -> None:
-        started, news = time.perf_counter(), self._job.news
-        while len(news) < len(self.prompts) and time.perf_counter() - started < TURN_SECONDS:
+        started, outputs = time.perf_counter(), self._request.outputs
+        while len(outputs) < len(self.prompts) and time.perf_counter() - started < TURN_SECONDS:
             self.engine.step()
         self.seconds += time.perf_counter() - started
-        if len(news) == len(self.prompts):
-            self.answers = [each.token_ids for each in sorted(news, key=lambda each: each.index)]
+        if len(outputs) == len(self.prompts):
+            self.answers = [each.token_ids for each in sorted(outputs, key=lambda each: each.index)]
 
 
 def compare(speculating: Engine, batches: list[list[list[int]]], params: SamplingParams) -> str:

@@ -9,8 +9,8 @@ import numpy as np
 from quantkit.errors import QuantkitError
 from quantkit.progress import Progress, silent
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.jobs import Job
 from quantkit.runtime.params import SamplingParams
+from quantkit.runtime.request import Request
 
 Lengths = tuple[int, int]  # the least and the most; each request draws its own
 Percentiles = dict[str, float]
@@ -73,10 +73,10 @@ def measure(engine: Engine, load: Load, progress: Progress = silent) -> Report:
         params = SamplingParams(max_tokens=output, temperature=0, ignore_eos=True)
         engine.submit(engine.prepare([(ids, params)]))
 
-    def step() -> list[Job]:
+    def step() -> list[Request]:
         ended = engine.step()
-        for job in ended:
-            job.take()
+        for request in ended:
+            request.take()
         return ended
 
     send(1, 1)  # brings the weights into memory
@@ -91,7 +91,7 @@ def measure(engine: Engine, load: Load, progress: Progress = silent) -> Report:
     while len(whole) < load.requests:
         while unsent and load.requests - len(unsent) - len(whole) < load.clients:
             send(*unsent.pop())
-        whole += [time.perf_counter() - job.arrived for job in step()]
+        whole += [time.perf_counter() - request.arrived for request in step()]
         progress("Generating", counts.generated_tokens, output_tokens)
     seconds = time.perf_counter() - started
     return Report(

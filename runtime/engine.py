@@ -6,17 +6,17 @@ team of kernel threads. `prepare`, `submit`, `cancel` and `wake` may be called f
 
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections import abc, deque
+from collections.abc import Callable, Iterable
 from numbers import Integral
 from typing import TYPE_CHECKING
 
 from quantkit.errors import QuantkitError
 from quantkit.kernels.backend import MAX_STEP_TOKENS
 from quantkit.models.tokenizer import Tokenizer
-from quantkit.runtime.blocks import BlockPool
-from quantkit.runtime.jobs import Choice, Job
+from quantkit.runtime.cache.block_pool import BlockPool
 from quantkit.runtime.params import SamplingParams, with_defaults
+from quantkit.runtime.request import Request, Sequence
 from quantkit.runtime.scheduler import Scheduler, StepPlan
 from quantkit.runtime.speculation.speculator import Speculator
 from quantkit.runtime.worker import StepResult, Worker
@@ -24,7 +24,7 @@ from quantkit.runtime.worker import StepResult, Worker
 if TYPE_CHECKING:
     from quantkit.distributed.worker_group import WorkerGroup
 
-Prompt = str | Sequence[int]
+Prompt = str | abc.Sequence[int]
 
 
 class EngineStoppedError(RuntimeError):
@@ -81,21 +81,23 @@ class Engine:
         self.on_first_token: Callable[[float], None] = _ignore
         self.on_next_token: Callable[[float], None] = _ignore
         self._idle_blocks = idle_blocks
-        self._inbox: deque[tuple[Job, bool]] = deque()  # with True to start it, False to cancel it
+        self._inbox: deque[tuple[Request, bool]] = (
+            deque()
+        )  # with True to start it, False to cancel it
         self._called = threading.Event()
-        self._open: dict[Job, int] = {}  # with the count of its choices that have not ended
+        self._open: dict[Request, int] = {}  # with the count of its choices that have not ended
         self.scheduler = self._new_scheduler()
 
     def prepare(
         self,
-        requests: Iterable[tuple[Prompt, SamplingParams]],
+        prompts: Iterable[tuple[Prompt, SamplingParams]],
         *,
         stream: bool = False,
         chat: bool = False,
-    ) -> Job:
+    ) -> Request:
         """Tokenize and check. Whatever passes will run to its end, and harm no other request."""
-        job = Job(stream)
-        for prompt, params in requests:
+        request = Request(stream)
+        for prompt, params in prompts:
             ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
             check_length(len(ids), params, self.context)
             ids = self.check_ids(ids, "The prompt")
@@ -103,9 +105,11 @@ class Engine:
             self.check_ids(params.stop_token_ids, "stop_token_ids")
             params = with_defaults(params, self.defaults)
             for number in range(params.n):
-                choice = Choice(job, ids, params, number, self.tokenizer, self.context, chat)
-                job.choices.append(choice)
-        return job
+                sequence = Sequence(
+                    request, ids, params, number, self.tokenizer, self.context, chat
+                )
+                request.sequences.append(sequence)
+        return request
 
     def check_ids(self, ids: Iterable[int], where: str) -> list[int]:
         for token in ids:
@@ -117,13 +121,13 @@ class Engine:
                 )
         return [int(token) for token in ids]
 
-    def submit(self, job: Job) -> None:
-        self._inbox.append((job, True))
+    def submit(self, request: Request) -> None:
+        self._inbox.append((request, True))
         self.wake()
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, request: Request) -> None:
         """Its blocks are free before the next step. Harmless if it has ended."""
-        self._inbox.append((job, False))
+        self._inbox.append((request, False))
         self.wake()
 
     def wake(self) -> None:
@@ -135,12 +139,12 @@ class Engine:
             self._called.wait()
             self._called.clear()
 
-    def step(self) -> list[Job]:
+    def step(self) -> list[Request]:
         """Run one step, if there is work, and return the jobs that have news.
 
         A fault that no one request explains fails them all, and all that come later.
         """
-        changed: list[Job] = []
+        changed: list[Request] = []
         try:
             self._read_inbox(changed)
             if self._open:
@@ -156,79 +160,81 @@ class Engine:
         """Empty the prefix cache and the counts of an idle engine."""
         self.scheduler = self._new_scheduler()
 
-    def _read_inbox(self, changed: list[Job]) -> None:
+    def _read_inbox(self, changed: list[Request]) -> None:
         while self._inbox:
-            job, start = self._inbox.popleft()
+            request, start = self._inbox.popleft()
             if not start:
-                self._close(job)
+                self._close(request)
             elif self.failure:
-                job.news.append(self.failure)
-                changed.append(job)
-            elif job.choices:
-                self._open[job] = len(job.choices)
-                for choice in job.choices:
-                    self.scheduler.add(choice)
+                request.outputs.append(self.failure)
+                changed.append(request)
+            elif request.sequences:
+                self._open[request] = len(request.sequences)
+                for sequence in request.sequences:
+                    self.scheduler.add(sequence)
 
-    def _run(self, changed: list[Job]) -> None:
+    def _run(self, changed: list[Request]) -> None:
         plan = self.scheduler.plan()
         if self.speculator:
             result = self.speculator.run(plan, self.scheduler)
         else:
-            result = self.worker.run(plan.swaps, plan.chunks, [c.sampler for c in plan.tracks])
+            result = self.worker.run(plan.swaps, plan.chunks, [c.sampler for c in plan.sequences])
         self._settle(plan, result, changed)
 
-    def _settle(self, plan: StepPlan[Choice], result: StepResult, changed: list[Job]) -> None:
-        broken = {c.job for c, picks in zip(plan.tracks, result, strict=True) if picks is None}
+    def _settle(self, plan: StepPlan[Sequence], result: StepResult, changed: list[Request]) -> None:
+        broken = {
+            c.request for c, sampled in zip(plan.sequences, result, strict=True) if sampled is None
+        }
         new_tokens = [
-            choice.advance(picks) if picks and choice.job not in broken else []
-            for choice, picks in zip(plan.tracks, result, strict=True)
+            sequence.advance(sampled) if sampled and sequence.request not in broken else []
+            for sequence, sampled in zip(plan.sequences, result, strict=True)
         ]
         self.scheduler.update(plan, new_tokens)
-        for job in broken:
-            job.news.append(BrokenModelError())
-            changed.append(job)
-            self._close(job)
+        for request in broken:
+            request.outputs.append(BrokenModelError())
+            changed.append(request)
+            self._close(request)
         now = time.perf_counter()
-        for choice, new in zip(plan.tracks, new_tokens, strict=True):
-            job = choice.job
-            if job in broken:
+        for sequence, new in zip(plan.sequences, new_tokens, strict=True):
+            request = sequence.request
+            if request in broken:
                 continue
             if new:
-                if choice.last_token_at is None:
-                    self.on_first_token(now - job.arrived)
+                if sequence.last_token_at is None:
+                    self.on_first_token(now - request.arrived)
                 else:
                     for _ in new:
-                        self.on_next_token((now - choice.last_token_at) / len(new))
-                choice.last_token_at = now
-            if choice.finish_reason or (new and job.stream):
-                changed.append(job)
-            if choice.finish_reason:
-                self.scheduler.remove(choice)
-                self._open[job] -= 1
-                if not self._open[job]:
-                    self._close(job)
+                        self.on_next_token((now - sequence.last_token_at) / len(new))
+                sequence.last_token_at = now
+            if sequence.finish_reason or (new and request.stream):
+                changed.append(request)
+            if sequence.finish_reason:
+                self.scheduler.remove(sequence)
+                self._open[request] -= 1
+                if not self._open[request]:
+                    self._close(request)
 
-    def _close(self, job: Job) -> None:
-        if self._open.pop(job, 0):
-            for choice in job.choices:
-                if not choice.finish_reason:
-                    self.scheduler.remove(choice)
-        job.choices = []
+    def _close(self, request: Request) -> None:
+        if self._open.pop(request, 0):
+            for sequence in request.sequences:
+                if not sequence.finish_reason:
+                    self.scheduler.remove(sequence)
+        request.sequences = []
 
-    def _fail(self, error: Exception) -> list[Job]:
+    def _fail(self, error: Exception) -> list[Request]:
         self.failure = EngineStoppedError(f"The engine has stopped: {error!r}")
         self.failure.__cause__ = error
         return self._abandon(self.failure)
 
-    def _abandon(self, error: Exception) -> list[Job]:
-        jobs, self._open = list(self._open), {}
-        for job in jobs:
-            job.news.append(error)
+    def _abandon(self, error: Exception) -> list[Request]:
+        requests, self._open = list(self._open), {}
+        for request in requests:
+            request.outputs.append(error)
         counts = self.scheduler.counts
         self.scheduler = self._new_scheduler()
         self.scheduler.counts = counts
-        return jobs
+        return requests
 
-    def _new_scheduler(self) -> Scheduler[Choice]:
+    def _new_scheduler(self) -> Scheduler[Sequence]:
         pool = BlockPool(len(self.worker.pool), self._idle_blocks)
         return Scheduler(pool, BlockPool(len(self.worker.swap)), MAX_STEP_TOKENS, self.max_requests)

@@ -7,10 +7,10 @@ from typing import Any, Self, cast
 
 from quantkit.errors import QuantkitError
 from quantkit.models.tokenizer import Message
-from quantkit.runtime.driver import Driver
 from quantkit.runtime.engine import Prompt
 from quantkit.runtime.params import Completion, SamplingParams
 from quantkit.runtime.startup import EngineConfig
+from quantkit.runtime.sync_engine import SyncEngine
 
 
 class LLM:
@@ -53,7 +53,7 @@ class LLM:
             pp=pp,
             sp=sp,
         )
-        self._driver = Driver(config.start())
+        self._sync = SyncEngine(config.start())
 
     def generate(
         self,
@@ -95,12 +95,12 @@ class LLM:
         chat = len(prompt) > 0 and isinstance(prompt[0], Mapping)
         if chat:
             prompt = self._encode(cast(Sequence[Message], prompt), chat_template_kwargs)
-        request = (cast(Prompt, prompt), params or SamplingParams())
-        return self._driver.run(self._driver.engine.prepare([request], stream=True, chat=chat))
+        given = (cast(Prompt, prompt), params or SamplingParams())
+        return self._sync.generate(self._sync.engine.prepare([given], stream=True, chat=chat))
 
     def close(self) -> None:
         """Free the weights and the KV pool, and end any other ranks."""
-        self._driver.close()
+        self._sync.close()
 
     def __enter__(self) -> Self:
         return self
@@ -109,7 +109,7 @@ class LLM:
         self.close()
 
     def _encode(self, chat: Sequence[Message], variables: Mapping[str, Any] | None) -> list[int]:
-        return self._driver.engine.tokenizer.encode_chat(chat, **(variables or {}))
+        return self._sync.engine.tokenizer.encode_chat(chat, **(variables or {}))
 
     def _answer(
         self,
@@ -126,5 +126,5 @@ class LLM:
                 f"There are {len(prompts)} prompts and {len(params)} SamplingParams. "
                 "Give one for all, or one for each."
             )
-        job = self._driver.engine.prepare(zip(prompts, params, strict=True), chat=chat)
-        return sorted(self._driver.run(job), key=lambda answer: answer.index)
+        request = self._sync.engine.prepare(zip(prompts, params, strict=True), chat=chat)
+        return sorted(self._sync.generate(request), key=lambda answer: answer.index)

@@ -16,13 +16,13 @@ from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
 from quantkit.models.ops import BLOCK_TOKENS, Chunk, blocks_for
-from quantkit.runtime.blocks import BlockPool, chain_key
+from quantkit.runtime.cache.block_pool import BlockPool, block_hash
 
 PATIENCE = 256  # steps that the oldest sequence may be passed over before it outranks all others
 _RANK, _COMPUTED = attrgetter("rank"), attrgetter("computed")
 
 
-class Track:
+class SequenceState:
     """The scheduler's record of one sequence. Its tokens must never outgrow the pool."""
 
     def __init__(self, prompt: Sequence[int], priority: int = 0, score: bool = False) -> None:
@@ -41,11 +41,11 @@ class Track:
         keys = self._keys
         while len(keys) <= block:
             tokens = self.tokens[len(keys) * BLOCK_TOKENS : (len(keys) + 1) * BLOCK_TOKENS]
-            keys.append(chain_key(keys[-1] if keys else b"", tokens))
+            keys.append(block_hash(keys[-1] if keys else b"", tokens))
         return keys[block]
 
 
-T = TypeVar("T", bound=Track)
+T = TypeVar("T", bound=SequenceState)
 
 
 class Swap(NamedTuple):
@@ -58,12 +58,12 @@ class Swap(NamedTuple):
 class StepPlan(Generic[T]):
     swaps: list[Swap] = field(default_factory=list)  # made in order, before the chunks run
     chunks: list[Chunk] = field(default_factory=list)
-    tracks: list[T] = field(default_factory=list)  # one for each chunk
+    sequences: list[T] = field(default_factory=list)  # one for each chunk
 
-    def add(self, track: T, start: int, stop: int) -> None:
-        outputs = stop - start if track.wanted <= start else max(0, stop - track.wanted)
-        self.chunks.append(Chunk(track.tokens[start:stop], start, track.blocks, outputs))
-        self.tracks.append(track)
+    def add(self, sequence: T, start: int, stop: int) -> None:
+        outputs = stop - start if sequence.wanted <= start else max(0, stop - sequence.wanted)
+        self.chunks.append(Chunk(sequence.tokens[start:stop], start, sequence.blocks, outputs))
+        self.sequences.append(sequence)
 
 
 @dataclass(slots=True)
@@ -94,22 +94,22 @@ class Scheduler(Generic[T]):
         self.pool, self.swap, self.budget, self.max_running = pool, swap, budget, max_running
         self.running: list[T] = []  # both in order of rank
         self.waiting: list[T] = []
-        self.tracks: dict[T, None] = {}  # in order of arrival
+        self.sequences: dict[T, None] = {}  # in order of arrival
         self.counts = Counts()
         self._arrivals = 0
 
-    def add(self, track: T) -> None:
+    def add(self, sequence: T) -> None:
         self._arrivals += 1
-        track.rank = (track.rank[0], self._arrivals)
-        self.tracks[track] = None
-        insort(self.waiting, track, key=_RANK)
+        sequence.rank = (sequence.rank[0], self._arrivals)
+        self.sequences[sequence] = None
+        insort(self.waiting, sequence, key=_RANK)
 
-    def remove(self, track: T) -> None:
+    def remove(self, sequence: T) -> None:
         """For one that has ended or was cancelled, wherever it is."""
-        del self.tracks[track]
-        (self.running if track in self.running else self.waiting).remove(track)
-        self.pool.release(track.blocks)
-        self.swap.release(track.slots)
+        del self.sequences[sequence]
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self.pool.release(sequence.blocks)
+        self.swap.release(sequence.slots)
 
     def plan(self) -> StepPlan[T]:
         """Never empty while there are sequences."""
@@ -118,35 +118,35 @@ class Scheduler(Generic[T]):
         self._count_step(self._fill(plan, spare, _COMPUTED))
         return plan
 
-    def reserve(self, track: T, stop: int) -> bool:
+    def reserve(self, sequence: T, stop: int) -> bool:
         """Find room for drafted tokens up to `stop`, until `update`. A guess preempts nobody."""
-        while len(track.blocks) * BLOCK_TOKENS < stop:
+        while len(sequence.blocks) * BLOCK_TOKENS < stop:
             if not self.pool.free:
                 return False
-            track.blocks.append(self.pool.take())
+            sequence.blocks.append(self.pool.take())
         return True
 
     def update(self, plan: StepPlan[T], new_tokens: Sequence[Sequence[int]]) -> None:
         """A chunk that reached its sequence's end gives the drafts that stood, and one more."""
         counts = self.counts
-        for track, chunk, new in zip(plan.tracks, plan.chunks, new_tokens, strict=True):
+        for sequence, chunk, new in zip(plan.sequences, plan.chunks, new_tokens, strict=True):
             stop = chunk.start + len(chunk.tokens)
-            if stop > len(track.tokens):
+            if stop > len(sequence.tokens):
                 accepted = max(len(new) - 1, 0)
-                counts.drafted_tokens += stop - len(track.tokens)
+                counts.drafted_tokens += stop - len(sequence.tokens)
                 counts.accepted_tokens += accepted
-                stop = len(track.tokens) + accepted
-                self.pool.release(track.blocks[blocks_for(stop) :])
-                del track.blocks[blocks_for(stop) :]
-            track.tokens += new
+                stop = len(sequence.tokens) + accepted
+                self.pool.release(sequence.blocks[blocks_for(stop) :])
+                del sequence.blocks[blocks_for(stop) :]
+            sequence.tokens += new
             counts.generated_tokens += len(new)
-            track.computed = stop
-            if stop > track.wanted:
-                track.wanted = stop
-            while track.published < stop // BLOCK_TOKENS:
-                i = track.published
-                track.blocks[i] = self.pool.publish(track.blocks[i], track.key(i))
-                track.published += 1
+            sequence.computed = stop
+            if stop > sequence.wanted:
+                sequence.wanted = stop
+            while sequence.published < stop // BLOCK_TOKENS:
+                i = sequence.published
+                sequence.blocks[i] = self.pool.publish(sequence.blocks[i], sequence.key(i))
+                sequence.published += 1
 
     def _fill(self, plan: StepPlan[T], spare: int, start_of: Callable[[T], int | None]) -> int:
         """Give each sequence a chunk from its start, or none, admitting others in their turn.
@@ -162,13 +162,13 @@ class Scheduler(Generic[T]):
                 spare -= admitting
             if i == len(running):
                 return empty
-            track, i = running[i], i + 1
-            if (start := start_of(track)) is None:
+            sequence, i = running[i], i + 1
+            if (start := start_of(sequence)) is None:
                 continue
-            stop = min(len(track.tokens), start + 1 + spare)
-            if stop > len(track.blocks) * BLOCK_TOKENS and not self._grow(track, stop, plan):
+            stop = min(len(sequence.tokens), start + 1 + spare)
+            if stop > len(sequence.blocks) * BLOCK_TOKENS and not self._grow(sequence, stop, plan):
                 return empty
-            plan.add(track, start, stop)
+            plan.add(sequence, start, stop)
             spare -= stop - start - 1
             empty += -stop % BLOCK_TOKENS
 
@@ -179,19 +179,21 @@ class Scheduler(Generic[T]):
         if self.waiting:
             self._rescue_oldest()
 
-    def _admit(self, track: T, place: int, plan: StepPlan[T]) -> bool:
+    def _admit(self, sequence: T, place: int, plan: StepPlan[T]) -> bool:
         """Start or resume the first in the queue, at the cost of less urgent ones if need be."""
         pool, running = self.pool, self.running
         if place == self.max_running:
             return False
-        reusable = track.wanted // BLOCK_TOKENS  # logits are not cached, so their tokens must run
-        found = pool.find(map(track.key, range(reusable)))
-        if len(found) < reusable and self._under_way(track, len(found), running[:place]):
+        reusable = (
+            sequence.wanted // BLOCK_TOKENS
+        )  # logits are not cached, so their tokens must run
+        found = pool.find(map(sequence.key, range(reusable)))
+        if len(found) < reusable and self._under_way(sequence, len(found), running[:place]):
             return False
 
         def shortfall() -> int:
-            shared = sum(pool.holders(block) > 0 for block in found)
-            return blocks_for(len(track.tokens)) - shared - pool.free
+            shared = sum(pool.references(block) > 0 for block in found)
+            return blocks_for(len(sequence.tokens)) - shared - pool.free
 
         if shortfall() > sum(len(other.blocks) for other in running[place:]):
             return False
@@ -201,57 +203,59 @@ class Scheduler(Generic[T]):
             self._preempt(plan)
         running.insert(place, self.waiting.pop(0))
         for block in found:
-            pool.share(block)
-        track.blocks, track.published = found, len(found)
-        track.computed = max(track.computed, len(found) * BLOCK_TOKENS)
-        for slot in track.slots[len(found) :]:
-            track.blocks.append(pool.take())
-            plan.swaps.append(Swap(False, track.blocks[-1], slot))
-        self.swap.release(track.slots)
-        track.slots = []
-        if not track.started:
-            track.started = True
-            self.counts.prompt_tokens += len(track.tokens)
-            self.counts.cached_tokens += track.computed
+            pool.add_reference(block)
+        sequence.blocks, sequence.published = found, len(found)
+        sequence.computed = max(sequence.computed, len(found) * BLOCK_TOKENS)
+        for slot in sequence.slots[len(found) :]:
+            sequence.blocks.append(pool.take())
+            plan.swaps.append(Swap(False, sequence.blocks[-1], slot))
+        self.swap.release(sequence.slots)
+        sequence.slots = []
+        if not sequence.started:
+            sequence.started = True
+            self.counts.prompt_tokens += len(sequence.tokens)
+            self.counts.cached_tokens += sequence.computed
         return True
 
-    def _under_way(self, track: T, block: int, ahead: Sequence[T]) -> bool:
+    def _under_way(self, sequence: T, block: int, ahead: Sequence[T]) -> bool:
         """Whether another is computing this very block, so that it is better to wait and share.
 
         This is how the choices of one request come to share their prompt.
         """
         end = (block + 1) * BLOCK_TOKENS
         return any(
-            other.computed < end <= len(other.tokens) and other.key(block) == track.key(block)
+            other.computed < end <= len(other.tokens) and other.key(block) == sequence.key(block)
             for other in ahead
         )
 
-    def _grow(self, track: T, stop: int, plan: StepPlan[T]) -> bool:
+    def _grow(self, sequence: T, stop: int, plan: StepPlan[T]) -> bool:
         """Give it blocks for `stop` tokens. False if it was itself the one to be preempted."""
-        missing = blocks_for(stop) - len(track.blocks)
+        missing = blocks_for(stop) - len(sequence.blocks)
         while self.pool.free < missing:
-            if self._preempt(plan) is track:
+            if self._preempt(plan) is sequence:
                 return False
-        track.blocks += [self.pool.take() for _ in range(missing)]
+        sequence.blocks += [self.pool.take() for _ in range(missing)]
         return True
 
     def _preempt(self, plan: StepPlan[T]) -> T:
-        track = self.running.pop()
-        if len(track.blocks) <= self.swap.free:
-            track.slots = [self.swap.take() for _ in track.blocks]
-            plan.swaps += [Swap(True, *at) for at in zip(track.blocks, track.slots, strict=True)]
+        sequence = self.running.pop()
+        if len(sequence.blocks) <= self.swap.free:
+            sequence.slots = [self.swap.take() for _ in sequence.blocks]
+            plan.swaps += [
+                Swap(True, *at) for at in zip(sequence.blocks, sequence.slots, strict=True)
+            ]
             self.counts.swapped += 1
         else:
-            track.computed = 0
+            sequence.computed = 0
             self.counts.dropped += 1
-        self.pool.release(track.blocks)
-        track.blocks = []
-        insort(self.waiting, track, key=_RANK)
-        return track
+        self.pool.release(sequence.blocks)
+        sequence.blocks = []
+        insort(self.waiting, sequence, key=_RANK)
+        return sequence
 
     def _rescue_oldest(self) -> None:
         """Everyone becomes the oldest in time, so nobody starves. Only one jumps the queue."""
-        oldest = next(iter(self.tracks))
+        oldest = next(iter(self.sequences))
         if not oldest.blocks:
             oldest.passed_over += 1
             if oldest.passed_over == PATIENCE:

@@ -23,7 +23,7 @@ from quantkit.runtime.memory import free_on, parse_size
 from quantkit.runtime.params import SamplingParams, check_number, read_defaults
 from quantkit.runtime.speculation.loading import Loader, find_proposer
 from quantkit.runtime.speculation.policy import FIRST_TRIAL_STEPS
-from quantkit.runtime.speculation.proposer import Learned
+from quantkit.runtime.speculation.proposer import LearnedProposer
 from quantkit.runtime.speculation.speculator import Speculator
 from quantkit.runtime.worker import Worker
 
@@ -37,14 +37,14 @@ _SWAP_BYTES = 2_000_000_000  # the swap pool is half the KV pool, and at most th
 _GPU_SHARE = 0.9  # of a GPU's free memory, what a pool that the user did not size takes
 
 
-def _audition(engine: Engine) -> None:
+def _warm_up(engine: Engine) -> None:
     """Try the proposer on a few tokens, so that no request pays to find out that it is useless."""
     ids = engine.tokenizer.encode("Here is a short guide to")[: engine.context - 1]
     prompt = [token % engine.vocabulary for token in ids]
     # The first token and the last take no guess.
     params = SamplingParams(max_tokens=FIRST_TRIAL_STEPS + 2, temperature=0, ignore_eos=True)
-    engine.submit(job := engine.prepare([(prompt, params)]))
-    while not job.news:
+    engine.submit(request := engine.prepare([(prompt, params)]))
+    while not request.outputs:
         engine.step()
     if engine.failure:
         raise engine.failure
@@ -142,7 +142,7 @@ class EngineConfig:
             open_backend, device=str(backend.device), threads=threads, kv_cache=kv_cache
         )
         proposer = loader(beside) if loader else None
-        learned = proposer if isinstance(proposer, Learned) else None
+        learned = proposer if isinstance(proposer, LearnedProposer) else None
         block_bytes = backend.block_bytes + (learned.block_bytes if learned else 0)
         on_cpu = backend.device.type == "cpu"
         idle_blocks = _IDLE_BYTES // block_bytes if self.kv_memory is None and on_cpu else None
@@ -186,7 +186,7 @@ class EngineConfig:
             speculator=Speculator(worker, proposer, context) if proposer else None,
         )
         if learned:
-            _audition(engine)
+            _warm_up(engine)
         return engine
 
     def _pool_blocks(self, device: torch.device, block_bytes: int, usable: int, free: int) -> int:

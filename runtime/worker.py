@@ -8,15 +8,21 @@ from torch import Tensor
 
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, Backend
 from quantkit.models.ops import Chunk
-from quantkit.runtime.device_sampling import pick_on_device
 from quantkit.runtime.params import SamplingParams
-from quantkit.runtime.sampling import Ask, NotFiniteError, Pick, Sampler, pick
+from quantkit.runtime.sampling.device import sample_on_device
+from quantkit.runtime.sampling.sampler import (
+    NotFiniteError,
+    SampledToken,
+    Sampler,
+    SamplingInput,
+    sample,
+)
 from quantkit.runtime.scheduler import Swap
 
 # For each chunk, a pick for each of its outputs, up to the first that differs from its guess; or
 # None if its logits were not finite.
-StepResult = list[list[Pick] | None]
-_ANY = Ask(SamplingParams(), None, None)  # for a row whose pick is not used
+StepResult = list[list[SampledToken] | None]
+_ANY = SamplingInput(SamplingParams(), None, None)  # for a row whose pick is not used
 
 
 def indexable(tensor: Tensor) -> Any:
@@ -35,27 +41,31 @@ def _copy(to: Tensor, source: Tensor) -> None:
         to.numpy()[:] = source.numpy()  # as in `indexable`
 
 
-def _on_host(logits: Tensor, asks: Sequence[Ask]) -> Callable[[int], Pick | None]:
+def _on_host(
+    logits: Tensor, batch: Sequence[SamplingInput]
+) -> Callable[[int], SampledToken | None]:
     """Picks on demand, since the rows after a rejected guess need none."""
     rows = logits.cpu().numpy()
 
-    def pick_row(row: int) -> Pick | None:
+    def sample_row(row: int) -> SampledToken | None:
         try:
-            return pick(rows[row], asks[row])
+            return sample(rows[row], batch[row])
         except NotFiniteError:
             return None
 
-    return pick_row
+    return sample_row
 
 
-def _on_device(logits: Tensor, asks: Sequence[Ask]) -> Callable[[int], Pick | None]:
+def _on_device(
+    logits: Tensor, batch: Sequence[SamplingInput]
+) -> Callable[[int], SampledToken | None]:
     """Only the rows that may need a residual come to the host, where the verifier is."""
-    picks = pick_on_device(logits, asks)
-    drawn = [row for row, ask in enumerate(asks) if ask.guess and ask.guess.source]
+    sampled = sample_on_device(logits, batch)
+    drawn = [row for row, inputs in enumerate(batch) if inputs.guess and inputs.guess.source]
     if not drawn:
-        return picks.__getitem__
-    verified = _on_host(logits[drawn], [asks[row] for row in drawn])
-    return lambda row: verified(drawn.index(row)) if row in drawn else picks[row]
+        return sampled.__getitem__
+    verified = _on_host(logits[drawn], [batch[row] for row in drawn])
+    return lambda row: verified(drawn.index(row)) if row in drawn else sampled[row]
 
 
 class Worker:
@@ -63,7 +73,7 @@ class Worker:
         self.backend = backend
         self.pool = backend.allocate(blocks)
         self.swap = _spare(self.pool, swap_slots)
-        self._picker = _on_host if backend.device.type == "cpu" else _on_device
+        self._row_sampler = _on_host if backend.device.type == "cpu" else _on_device
         self._swapped = [(self.pool, self.swap)]
 
     def swap_too(self, pool: Tensor) -> None:
@@ -74,7 +84,7 @@ class Worker:
         self, swaps: Sequence[Swap], chunks: Sequence[Chunk], samplers: Sequence[Sampler]
     ) -> StepResult:
         self.move(swaps)
-        return self.pick(self.backend.forward(chunks), chunks, samplers)
+        return self.sample(self.backend.forward(chunks), chunks, samplers)
 
     def move(self, swaps: Sequence[Swap]) -> None:
         for out, block, slot in swaps:
@@ -84,7 +94,7 @@ class Worker:
                 else:
                     _copy(pool[block], swap[slot])
 
-    def pick(
+    def sample(
         self, hidden: Tensor, chunks: Sequence[Chunk], samplers: Sequence[Sampler]
     ) -> StepResult:
         """`hidden` has a row for each output of the chunks."""
@@ -98,18 +108,18 @@ class Worker:
         for first in range(0, len(rows), MAX_LOGIT_ROWS):
             part = slice(first, first + MAX_LOGIT_ROWS)
             logits = self.backend.logits(hidden if len(rows) <= MAX_LOGIT_ROWS else hidden[part])
-            asks = [samplers[i].ask(position) for i, position in rows[part]]
-            pick_row = self._picker(logits, [ask or _ANY for ask in asks])
+            batch = [samplers[i].input_at(position) for i, position in rows[part]]
+            sample_row = self._row_sampler(logits, [inputs or _ANY for inputs in batch])
             for row, (i, _) in enumerate(rows[part]):
-                if i == ended or (picks := result[i]) is None:
+                if i == ended or (sampled := result[i]) is None:
                     continue
-                if (ask := asks[row]) is None:
-                    picks.append(Pick(None, None))
-                elif picked := pick_row(row):
-                    picks.append(picked)
-                    if ask.guess and ask.guess.token != picked.token:
+                if (inputs := batch[row]) is None:
+                    sampled.append(SampledToken(None, None))
+                elif picked := sample_row(row):
+                    sampled.append(picked)
+                    if inputs.guess and inputs.guess.token != picked.token:
                         ended = i
-                elif picks and picks[-1].token is not None:
+                elif sampled and sampled[-1].token is not None:
                     ended = i  # the answer may stop before this row. If not, it fails next step.
                 else:
                     result[i] = None

@@ -35,7 +35,7 @@ def script(engine, *lengths):
 
 
 def engine_of(llm):
-    return llm._driver.engine
+    return llm._sync.engine
 
 
 def counts_of(llm):
@@ -54,7 +54,7 @@ def load(folder, speculate=None, lengths=(4,), blocks=None, **options):
     return llm
 
 
-def save_proposer(folder, kind, target, shortlist=None, **settings):
+def save_proposer(folder, kind, target, draft_vocabulary=None, **settings):
     """The value of `speculate`, for a `target` that save_tiny wrote with these `settings`."""
 
     def blur(model):
@@ -70,4 +70,4 @@ def save_proposer(folder, kind, target, shortlist=None, **settings):
             return save_tiny(folder, edit=blur, **settings)
         case "unrelated":
             return save_tiny(folder, "gpt2", **settings)
-    return save_untrained(folder, target, kind, shortlist)
+    return save_untrained(folder, target, kind, draft_vocabulary)

@@ -132,7 +132,7 @@ def prepare_kernels(row, monkeypatch):
             pytest.skip("Triton interprets only where there is no GPU")
         pytest.importorskip("interpreter").hasten(monkeypatch)
     if COSTLY & row.items():  # start-up's trials of a proposer take many times the steps of a row
-        monkeypatch.setattr(startup, "_audition", lambda engine: None)
+        monkeypatch.setattr(startup, "_warm_up", lambda engine: None)
         monkeypatch.setattr(speculator, "time_rows", lambda run: Curve({1: 1.0}))
 
 

@@ -4,9 +4,9 @@ import time
 from dataclasses import dataclass
 
 from quantkit.cli import terminal
-from quantkit.runtime.driver import Driver
 from quantkit.runtime.params import SamplingParams
 from quantkit.runtime.startup import EngineConfig
+from quantkit.runtime.sync_engine import SyncEngine
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,12 @@ def choose_params(
 
 
 def answer(
-    driver: Driver, prompt: list[int], params: SamplingParams, *, chat: bool, show: bool
+    sync: SyncEngine, prompt: list[int], params: SamplingParams, *, chat: bool, show: bool
 ) -> Answer:
     """With `show`, the text goes to stdout as it comes."""
     started = time.perf_counter()
     pieces, times = [], []
-    for piece in driver.run(driver.engine.prepare([(prompt, params)], stream=True, chat=chat)):
+    for piece in sync.generate(sync.engine.prepare([(prompt, params)], stream=True, chat=chat)):
         pieces.append(piece)
         times.append(time.perf_counter())
         if show:

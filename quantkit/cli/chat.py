@@ -61,15 +61,15 @@ def command(
 ) -> None:
     """Talk with MODEL. Each line that you type is one message."""
     from quantkit.cli.answers import answer, choose_params
-    from quantkit.runtime.driver import Driver
     from quantkit.runtime.startup import EngineConfig
+    from quantkit.runtime.sync_engine import SyncEngine
 
     config = EngineConfig(model, **given)
     params = choose_params(config, max_tokens, temperature, seed)
     opening = [] if system is None else [{"role": "system", "content": system}]
     # Fails now, not after loading, if there is no template or it takes no system message.
     config.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])
-    driver = Driver(config.start())
+    sync = SyncEngine(config.start())
     history: Messages = []
     for line in filter(None, map(str.strip, _lines())):
         if line == "/exit":
@@ -78,15 +78,15 @@ def command(
             history = []
             continue
         try:
-            turns, ids = _fit(driver.engine, opening, [*history, {"role": "user", "content": line}])
+            turns, ids = _fit(sync.engine, opening, [*history, {"role": "user", "content": line}])
             with signals.keyboard_interrupts():
-                reply = answer(driver, ids, params, chat=True, show=True)
+                reply = answer(sync, ids, params, chat=True, show=True)
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise
             terminal.print_line()
         except QuantkitError as error:
-            if driver.engine.failure or not sys.stdin.isatty():
+            if sync.engine.failure or not sys.stdin.isatty():
                 raise
             terminal.warn(str(error))
         else:

@@ -31,9 +31,9 @@ def command(
 ) -> None:
     """Continue PROMPT with MODEL, or answer it with --chat."""
     from quantkit.cli.answers import answer, choose_params
-    from quantkit.runtime.driver import Driver
     from quantkit.runtime.engine import check_length
     from quantkit.runtime.startup import EngineConfig
+    from quantkit.runtime.sync_engine import SyncEngine
 
     config = EngineConfig(model, **given)
     params = choose_params(config, max_tokens, temperature, seed)
@@ -43,7 +43,7 @@ def command(
         ids = config.tokenizer.encode(prompt)
     check_length(len(ids), params, config.model.spec.context)  # before the weights load
     engine = config.start()
-    result = answer(Driver(engine), ids, params, chat=chat, show=not as_json)
+    result = answer(SyncEngine(engine), ids, params, chat=chat, show=not as_json)
     counts = engine.scheduler.counts
     if as_json:
         drafting = ("drafted_tokens", "accepted_tokens", "acceptance_rate")

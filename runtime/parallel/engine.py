@@ -10,9 +10,9 @@ from typing import Any
 
 from quantkit.distributed.worker_group import RankError, WorkerGroup
 from quantkit.runtime.engine import Engine, EngineStoppedError
-from quantkit.runtime.jobs import Choice, Job
 from quantkit.runtime.parallel.executor import DriverWorker
 from quantkit.runtime.parallel.scheduler import PipelineScheduler
+from quantkit.runtime.request import Request, Sequence
 from quantkit.runtime.scheduler import Scheduler, StepPlan
 
 # Stages overlap best when steps are short and alike, and the CPU's kernels gain nothing past this.
@@ -51,7 +51,7 @@ class DistributedEngine(Engine):
         self.wake()  # in case a rank has ended already
         weakref.finalize(self, self.workers.leave)
 
-    def step(self) -> list[Job]:
+    def step(self) -> list[Request]:
         with _interrupts_deferred():
             unnoticed = self.workers.failure and not self.failure
             changed = self._fail(RankError(self.workers.failure)) if unnoticed else []
@@ -61,7 +61,7 @@ class DistributedEngine(Engine):
                 self.failure = RankLostError("A step was cut short. Load the model again.")
                 raise
 
-    def _fail(self, error: Exception) -> list[Job]:
+    def _fail(self, error: Exception) -> list[Request]:
         if isinstance(cause := self.workers.explain(error), RankError):
             self.failure = RankLostError(str(cause))
             return self._abandon(self.failure)
@@ -70,19 +70,19 @@ class DistributedEngine(Engine):
 
 
 class PipelineEngine(DistributedEngine):
-    def _new_scheduler(self) -> Scheduler[Choice]:
-        self._flights: deque[tuple[StepPlan[Choice], int]] = deque()  # with `Speculator.begin`'s
+    def _new_scheduler(self) -> Scheduler[Sequence]:
+        self._flights: deque[tuple[StepPlan[Sequence], int]] = deque()  # with `Speculator.begin`'s
         plain, executor = super()._new_scheduler(), self.worker.backend
         prompts = _CPU_PROMPT_TOKENS if executor.device.type == "cpu" else plain.budget
         limits = plain.budget, plain.max_running, executor.layout.pp, prompts
         return PipelineScheduler(plain.pool, plain.swap, *limits)
 
-    def _read_inbox(self, changed: list[Job]) -> None:
+    def _read_inbox(self, changed: list[Request]) -> None:
         super()._read_inbox(changed)
         while self._flights and not self._open:  # all were cancelled
             self._land(changed)
 
-    def _run(self, changed: list[Job]) -> None:
+    def _run(self, changed: list[Request]) -> None:
         while (plan := self.scheduler.plan()).chunks:
             if self.speculator:
                 rows = self.speculator.begin(plan, self.scheduler)
@@ -93,12 +93,16 @@ class PipelineEngine(DistributedEngine):
             self._flights.append((plan, rows))
         self._land(changed)
 
-    def _land(self, changed: list[Job]) -> None:
+    def _land(self, changed: list[Request]) -> None:
         plan, rows = self._flights.popleft()
         if self.speculator:
             result = self.speculator.end(plan, rows)
         else:
-            result = self.worker.run([], plan.chunks, [choice.sampler for choice in plan.tracks])
-        live = [i for i, choice in enumerate(plan.tracks) if choice in self.scheduler.tracks]
-        plan = StepPlan([], [plan.chunks[i] for i in live], [plan.tracks[i] for i in live])
+            result = self.worker.run(
+                [], plan.chunks, [sequence.sampler for sequence in plan.sequences]
+            )
+        live = [
+            i for i, sequence in enumerate(plan.sequences) if sequence in self.scheduler.sequences
+        ]
+        plan = StepPlan([], [plan.chunks[i] for i in live], [plan.sequences[i] for i in live])
         self._settle(plan, [result[i] for i in live], changed)

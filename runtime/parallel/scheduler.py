@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from quantkit.models.ops import BLOCK_TOKENS, blocks_for
-from quantkit.runtime.blocks import BlockPool
+from quantkit.runtime.cache.block_pool import BlockPool
 from quantkit.runtime.scheduler import Scheduler, StepPlan, T
 
 
@@ -38,10 +38,10 @@ class PipelineScheduler(Scheduler[T]):
         self._decodes = 0  # in the step that is being planned
         self._draining = False
 
-    def remove(self, track: T) -> None:
+    def remove(self, sequence: T) -> None:
         """Leave its chunks that are in flight out of `update`."""
-        super().remove(track)
-        self._scheduled.pop(track, None)
+        super().remove(sequence)
+        self._scheduled.pop(sequence, None)
 
     def plan(self) -> StepPlan[T]:
         """Empty if the pipeline is full, or all that could run must wait for a step in it."""
@@ -54,32 +54,32 @@ class PipelineScheduler(Scheduler[T]):
                 self._draining = False
         if plan.chunks:
             self._in_flight += 1
-            for track, chunk in zip(plan.tracks, plan.chunks, strict=True):
-                self._scheduled[track] = chunk.start + len(chunk.tokens)
-            ends = (self._scheduled.get(track, track.computed) for track in self.running)
+            for sequence, chunk in zip(plan.sequences, plan.chunks, strict=True):
+                self._scheduled[sequence] = chunk.start + len(chunk.tokens)
+            ends = (self._scheduled.get(sequence, sequence.computed) for sequence in self.running)
             self._count_step(sum(-end % BLOCK_TOKENS for end in ends))
         return plan
 
     def update(self, plan: StepPlan[T], new_tokens: Sequence[Sequence[int]]) -> None:
         self._in_flight -= 1
-        for track, chunk in zip(plan.tracks, plan.chunks, strict=True):
-            if self._scheduled[track] <= chunk.start + len(chunk.tokens):
-                del self._scheduled[track]
+        for sequence, chunk in zip(plan.sequences, plan.chunks, strict=True):
+            if self._scheduled[sequence] <= chunk.start + len(chunk.tokens):
+                del self._scheduled[sequence]
         super().update(plan, new_tokens)
 
-    def _next_start(self, track: T) -> int | None:
+    def _next_start(self, sequence: T) -> int | None:
         """None if all its tokens are in flight, or if this step has its share of decoding."""
-        start = self._scheduled.get(track, track.computed)
-        gap = len(track.tokens) - start
+        start = self._scheduled.get(sequence, sequence.computed)
+        gap = len(sequence.tokens) - start
         if not gap or (gap == 1 and self._decodes * self._stages >= len(self.running)):
             return None
         self._decodes += gap == 1
         return start
 
-    def _admit(self, track: T, place: int, plan: StepPlan[T]) -> bool:
-        if not (track.slots and self._in_flight):
-            return super()._admit(track, place, plan)
-        fits = blocks_for(len(track.tokens)) <= self.pool.free and place < self.max_running
+    def _admit(self, sequence: T, place: int, plan: StepPlan[T]) -> bool:
+        if not (sequence.slots and self._in_flight):
+            return super()._admit(sequence, place, plan)
+        fits = blocks_for(len(sequence.tokens)) <= self.pool.free and place < self.max_running
         if fits or place < len(self.running):
             raise _MustDrainError
         return False

@@ -16,7 +16,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from quantkit.errors import QuantkitError
 from quantkit.runtime.engine import EngineStoppedError
+from quantkit.runtime.server.async_engine import AsyncEngine, GenerationResponse
 from quantkit.runtime.server.errors import ApiError, explain
+from quantkit.runtime.server.formatters import ChatFormatter, CompletionFormatter, Formatter, dumps
 from quantkit.runtime.server.metrics import watch
 from quantkit.runtime.server.protocol import (
     Body,
@@ -25,8 +27,6 @@ from quantkit.runtime.server.protocol import (
     DetokenizeBody,
     TokenizeBody,
 )
-from quantkit.runtime.server.replies import Gateway, Reply
-from quantkit.runtime.server.shapes import ChatShape, Shape, TextShape, dumps
 
 MAX_BODY_BYTES = 4_000_000
 _QUICK_BYTES = 20_000  # a larger body is tokenized in another thread, so that streams keep flowing
@@ -47,11 +47,11 @@ class _RequireKey:
             await ApiError(401, message, code="invalid_api_key").response()(scope, receive, send)
 
 
-async def _read(request: Request) -> bytes:
+async def _read(http_request: Request) -> bytes:
     size, parts = 0, []
-    if int(request.headers.get("content-length", 0)) <= MAX_BODY_BYTES:
+    if int(http_request.headers.get("content-length", 0)) <= MAX_BODY_BYTES:
         try:
-            async for part in request.stream():
+            async for part in http_request.stream():
                 parts.append(part)
                 if (size := size + len(part)) > MAX_BODY_BYTES:
                     break
@@ -66,13 +66,13 @@ def _json(content: object) -> Response:
     return Response(dumps(content), media_type="application/json")
 
 
-async def _fail(request: Request, error: Exception) -> Response:
+async def _fail(http_request: Request, error: Exception) -> Response:
     return explain(error).response()
 
 
 class _Routes:
-    def __init__(self, gateway: Gateway, name: str) -> None:
-        self._gateway, self._engine, self._name = gateway, gateway.engine, name
+    def __init__(self, async_engine: AsyncEngine, name: str) -> None:
+        self._async_engine, self._engine, self._name = async_engine, async_engine.engine, name
         self._registry = watch(self._engine)
         self._aside = ThreadPoolExecutor(1)  # one, which bounds the memory of tokenizing
         self._card = {
@@ -83,25 +83,25 @@ class _Routes:
             "max_model_len": self._engine.context,
         }
 
-    async def completions(self, request: Request) -> Response:
-        return await self._handle(request, CompletionBody, self._generate)
+    async def completions(self, http_request: Request) -> Response:
+        return await self._handle(http_request, CompletionBody, self._generate)
 
-    async def chat(self, request: Request) -> Response:
-        return await self._handle(request, ChatBody, self._generate)
+    async def chat(self, http_request: Request) -> Response:
+        return await self._handle(http_request, ChatBody, self._generate)
 
-    async def tokenize(self, request: Request) -> Response:
+    async def tokenize(self, http_request: Request) -> Response:
         def answer(body: TokenizeBody) -> Response:
             ids = body.encode(self._engine.tokenizer)
             return _json({"tokens": ids, "count": len(ids), "max_model_len": self._engine.context})
 
-        return await self._handle(request, TokenizeBody, answer)
+        return await self._handle(http_request, TokenizeBody, answer)
 
-    async def detokenize(self, request: Request) -> Response:
+    async def detokenize(self, http_request: Request) -> Response:
         def answer(body: DetokenizeBody) -> Response:
             ids = self._engine.check_ids(body.tokens, "tokens")
             return _json({"prompt": self._engine.tokenizer.decode(ids)})
 
-        return await self._handle(request, DetokenizeBody, answer)
+        return await self._handle(http_request, DetokenizeBody, answer)
 
     async def models(self) -> Response:
         return _json({"object": "list", "data": [self._card]})
@@ -111,16 +111,16 @@ class _Routes:
         return _json(self._card)
 
     async def health(self) -> Response:
-        self._gateway.check_alive()
+        self._async_engine.check_alive()
         return _json({"status": "ok"})
 
     async def metrics(self) -> Response:
         return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _handle(
-        self, request: Request, kind: type[B], answer: Callable[[B], Response]
+        self, http_request: Request, kind: type[B], answer: Callable[[B], Response]
     ) -> Response:
-        raw = await _read(request)
+        raw = await _read(http_request)
 
         def work() -> Response:
             body = kind.parse(raw)
@@ -133,17 +133,17 @@ class _Routes:
 
     def _generate(self, body: CompletionBody | ChatBody) -> Response:
         tokenizer, stream = self._engine.tokenizer, bool(body.stream)
-        requests = body.requests(tokenizer)
-        shape: Shape
+        prompts = body.engine_inputs(tokenizer)
+        formatter: Formatter
         if isinstance(body, ChatBody):
             fresh = not body.continue_final_message
-            shape = ChatShape(tokenizer, self._name, body.n or 1, stream)
+            formatter = ChatFormatter(tokenizer, self._name, body.n or 1, stream)
         else:
             fresh, echo = False, body.prompts if body.echo else ()
-            shape = TextShape(tokenizer, self._name, body.n or 1, stream, echo)
-        job = self._engine.prepare(requests, stream=stream, chat=fresh)
+            formatter = CompletionFormatter(tokenizer, self._name, body.n or 1, stream, echo)
+        request = self._engine.prepare(prompts, stream=stream, chat=fresh)
         usage = bool(body.stream_options and body.stream_options.include_usage)
-        return Reply(self._gateway, job, shape, usage)
+        return GenerationResponse(self._async_engine, request, formatter, usage)
 
     def _check_name(self, name: str) -> None:
         if name != self._name:
@@ -156,8 +156,8 @@ class _Routes:
             )
 
 
-def make_app(gateway: Gateway, name: str, api_key: str | None) -> ASGIApp:
-    app, routes = FastAPI(openapi_url=None), _Routes(gateway, name)
+def make_app(async_engine: AsyncEngine, name: str, api_key: str | None) -> ASGIApp:
+    app, routes = FastAPI(openapi_url=None), _Routes(async_engine, name)
     app.post("/v1/completions")(routes.completions)
     app.post("/v1/chat/completions")(routes.chat)
     app.post("/tokenize")(routes.tokenize)

@@ -124,7 +124,7 @@ class CompletionBody(Generation):
         single = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
         return [prompt] if single else list(prompt)
 
-    def requests(self, tokenizer: Tokenizer) -> list[tuple[Prompt, SamplingParams]]:
+    def engine_inputs(self, tokenizer: Tokenizer) -> list[tuple[Prompt, SamplingParams]]:
         params = self.params(self.logprobs, self.logprobs if self.echo else None)
         if (answers := len(self.prompts) * params.n) > MAX_ANSWERS:
             raise ApiError(
@@ -166,7 +166,7 @@ class ChatBody(Generation, _Conversation):
     top_logprobs: int | None = None
     add_special_tokens: bool | None = None
 
-    def requests(self, tokenizer: Tokenizer) -> list[tuple[Prompt, SamplingParams]]:
+    def engine_inputs(self, tokenizer: Tokenizer) -> list[tuple[Prompt, SamplingParams]]:
         for name in ("echo", "add_special_tokens"):
             if getattr(self, name):
                 raise _refuse(f"{name} in a chat")

@@ -15,9 +15,9 @@ import uvicorn
 
 from quantkit.errors import QuantkitError
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.jobs import Job
+from quantkit.runtime.request import Request
 from quantkit.runtime.server.app import make_app
-from quantkit.runtime.server.replies import Gateway
+from quantkit.runtime.server.async_engine import AsyncEngine
 from quantkit.runtime.startup import EngineConfig
 
 _log = logging.getLogger(__name__)
@@ -56,17 +56,22 @@ class Pacer:
     """
 
     def __init__(self) -> None:
-        self._held: set[Job] = set()
-        self._sent: set[Job] = set()
+        self._held: set[Request] = set()
+        self._sent: set[Request] = set()
         self._due = 0.0
 
-    def release(self, jobs: list[Job], now: float) -> list[Job]:
+    def release(self, requests: list[Request], now: float) -> list[Request]:
         """Takes the jobs that have news, and gives those whose clients should hear it now."""
-        self._held.update(jobs)
-        if now < self._due and all(job.choices and job in self._sent for job in jobs):
+        self._held.update(requests)
+        if now < self._due and all(
+            request.sequences and request in self._sent for request in requests
+        ):
             return []
         released, self._held = list(self._held), set()
-        self._sent, self._due = {job for job in released if job.choices}, now + _PACE_SECONDS
+        self._sent, self._due = (
+            {request for request in released if request.sequences},
+            now + _PACE_SECONDS,
+        )
         return released
 
 
@@ -75,12 +80,12 @@ class Server(uvicorn.Server):
         self, engine: Engine, listener: socket.socket, name: str, api_key: str | None, queue: int
     ) -> None:
         self._engine, self._listener = engine, listener
-        self._gateway = Gateway(engine, queue)
+        self._async_engine = AsyncEngine(engine, queue)
         self._loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
         self._ended = False
         config = uvicorn.Config(
-            make_app(self._gateway, name, api_key),
+            make_app(self._async_engine, name, api_key),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -94,15 +99,15 @@ class Server(uvicorn.Server):
 
     def run_engine(self) -> bool:
         """Returns after `stop`, once the accepted requests have ended. False if a fault came."""
-        engine, notify = self._engine, self._gateway.notify
+        engine, notify = self._engine, self._async_engine.notify
         http = threading.Thread(target=self._run_http, name="http", daemon=True)
         http.start()
         pacer, reported = Pacer(), False
         while not self._ended:
             engine.wait()
             changed = engine.step()
-            if jobs := changed if engine.failure else pacer.release(changed, time.monotonic()):
-                self._loop.call_soon_threadsafe(notify, jobs)
+            if requests := changed if engine.failure else pacer.release(changed, time.monotonic()):
+                self._loop.call_soon_threadsafe(notify, requests)
             if engine.failure and not reported:
                 reported = True
                 _log.error("%s", engine.failure, exc_info=engine.failure.__cause__)
@@ -130,7 +135,7 @@ class Server(uvicorn.Server):
         idle = 0
         while idle < _LINGER_SECONDS:
             await asyncio.sleep(1)
-            idle = 0 if self._engine.scheduler.tracks else idle + 1
+            idle = 0 if self._engine.scheduler.sequences else idle + 1
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 

@@ -4,7 +4,8 @@ The model's block table indexes their cache too, so a shared prefix is drafted o
 is filled only when a guess is wanted, so prompts, and steps that do not draft, pay nothing for it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections import abc
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -13,116 +14,122 @@ from torch import Tensor
 from quantkit.kernels.backend import MAX_STEP_TOKENS, Backend, output_rows
 from quantkit.models.ops import BLOCK_TOKENS, Chunk, blocks_for
 from quantkit.models.spec import ModelSpec
-from quantkit.runtime.filters import Ids
-from quantkit.runtime.jobs import Choice
+from quantkit.runtime.request import Sequence
+from quantkit.runtime.sampling.filters import Ids
+from quantkit.runtime.sampling.rejection import DraftToken
 from quantkit.runtime.scheduler import StepPlan
-from quantkit.runtime.speculation.proposer import Learned
-from quantkit.runtime.speculation.verifier import Guess
+from quantkit.runtime.speculation.proposer import LearnedProposer
 from quantkit.runtime.worker import StepResult, Worker, indexable
 
 
-class Draft(Learned):
+class DraftModel(LearnedProposer):
     """A smaller model with the same tokenizer."""
 
-    def __init__(self, name: str, backend: Backend, spec: ModelSpec, shortlist: Ids) -> None:
-        self.name, self.shortlist, self.block_bytes = name, shortlist, backend.block_bytes
+    def __init__(self, name: str, backend: Backend, spec: ModelSpec, draft_vocabulary: Ids) -> None:
+        self.name, self.draft_vocabulary, self.block_bytes = (
+            name,
+            draft_vocabulary,
+            backend.block_bytes,
+        )
         self._backend, self._spec = backend, spec
         # For each block, how many of its first slots hold what its present tokens call for. It is
         # kept by block, so sharing, swapping and preemption need no other record.
         self._filled = bytearray()
-        self._written: dict[Choice, int] = {}  # in its step; right as far as the guesses stand
+        self._written: dict[Sequence, int] = {}  # in its step; right as far as the guesses stand
 
     def allocate(self, worker: Worker) -> None:
         self._backend.allocate(len(worker.pool))
         self._filled = bytearray(len(worker.pool))
 
-    def room(self, choice: Choice) -> int:
-        return self._spec.context + 1 - len(choice.tokens)
+    def room(self, sequence: Sequence) -> int:
+        return self._spec.context + 1 - len(sequence.tokens)
 
-    def lag(self, choice: Choice) -> int:
-        return choice.computed - self._first_missing(choice)
+    def lag(self, sequence: Sequence) -> int:
+        return sequence.computed - self._first_missing(sequence)
 
-    def guess(self, choices: Sequence[Choice], depth: int) -> list[Guess | None]:
-        chunks = self._go_on(choices, depth) if depth else self._catch_up(choices)
-        ready = [choice for choice, chunk in chunks.items() if chunk.outputs]
+    def propose(self, sequences: list[Sequence], depth: int) -> list[DraftToken | None]:
+        chunks = self._go_on(sequences, depth) if depth else self._catch_up(sequences)
+        ready = [sequence for sequence, chunk in chunks.items() if chunk.outputs]
         guesses = self._read(self._backend, self._run(chunks, depth), ready)
         made = dict(zip(ready, guesses, strict=True))
-        return [made.get(choice) for choice in choices]
+        return [made.get(sequence) for sequence in sequences]
 
-    def rehearse(self, rows: int, guessing: bool) -> None:
+    def profile(self, rows: int, guessing: bool) -> None:
         width = self._spec.width if self._spec.input_projection else None
-        self._rehearse(self._backend, width, rows, guessing)
+        self._profile(self._backend, width, rows, guessing)
 
-    def prepare(self, plan: StepPlan[Choice]) -> None:
+    def prepare(self, plan: StepPlan[Sequence]) -> None:
         for swap in plan.swaps:  # it is cheap to fill again, so it is not swapped
             if not swap.out:
                 self._filled[swap.block] = 0
 
-    def settle(self, plan: StepPlan[Choice], hidden: Tensor, result: StepResult) -> None:
-        for choice, chunk, picks in zip(plan.tracks, plan.chunks, result, strict=True):
+    def settle(self, plan: StepPlan[Sequence], hidden: Tensor, result: StepResult) -> None:
+        for sequence, chunk, sampled in zip(plan.sequences, plan.chunks, result, strict=True):
             for i in range(blocks_for(chunk.start), blocks_for(chunk.start + len(chunk.tokens))):
                 self._filled[chunk.blocks[i]] = 0  # the model has begun this block anew
-            if (written := self._written.pop(choice, 0)) and picks:
-                stop = min(written, chunk.start + len(picks))
+            if (written := self._written.pop(sequence, 0)) and sampled:
+                stop = min(written, chunk.start + len(sampled))
                 self._mark(chunk.blocks, chunk.start, stop)
 
-    def _first_block(self, choice: Choice) -> int:
+    def _first_block(self, sequence: Sequence) -> int:
         """The first that a guess depends on."""
         return 0
 
-    def _first_missing(self, choice: Choice) -> int:
-        filled, blocks = self._filled, choice.blocks
-        for i in range(self._first_block(choice), len(blocks)):
+    def _first_missing(self, sequence: Sequence) -> int:
+        filled, blocks = self._filled, sequence.blocks
+        for i in range(self._first_block(sequence), len(blocks)):
             if filled[blocks[i]] < BLOCK_TOKENS:
-                return min(i * BLOCK_TOKENS + filled[blocks[i]], choice.computed)
-        return choice.computed
+                return min(i * BLOCK_TOKENS + filled[blocks[i]], sequence.computed)
+        return sequence.computed
 
-    def _mark(self, blocks: Sequence[int], start: int, stop: int) -> None:
+    def _mark(self, blocks: abc.Sequence[int], start: int, stop: int) -> None:
         for i in range(start // BLOCK_TOKENS, blocks_for(stop)):
             count = min(stop - i * BLOCK_TOKENS, BLOCK_TOKENS)
             self._filled[blocks[i]] = max(self._filled[blocks[i]], count)
 
-    def _catch_up(self, choices: Sequence[Choice]) -> dict[Choice, Chunk]:
+    def _catch_up(self, sequences: list[Sequence]) -> dict[Sequence, Chunk]:
         """A long prompt takes several steps, so that it holds up no stream for long."""
         chunks, budget = {}, MAX_STEP_TOKENS
-        for choice in choices:
-            start = self._first_missing(choice)
-            stop = min(len(choice.tokens), start + budget)
+        for sequence in sequences:
+            start = self._first_missing(sequence)
+            stop = min(len(sequence.tokens), start + budget)
             if stop > start:
-                outputs = int(stop == len(choice.tokens))
-                chunks[choice] = Chunk(choice.tokens[start:stop], start, choice.blocks, outputs)
-                self._mark(choice.blocks, start, min(stop, choice.computed))
+                outputs = int(stop == len(sequence.tokens))
+                chunks[sequence] = Chunk(
+                    sequence.tokens[start:stop], start, sequence.blocks, outputs
+                )
+                self._mark(sequence.blocks, start, min(stop, sequence.computed))
                 budget -= stop - start
                 if outputs:
-                    self._written[choice] = stop
+                    self._written[sequence] = stop
         return chunks
 
-    def _go_on(self, choices: Sequence[Choice], depth: int) -> dict[Choice, Chunk]:
+    def _go_on(self, sequences: list[Sequence], depth: int) -> dict[Sequence, Chunk]:
         return {
-            choice: Chunk(
-                [choice.sampler.guesses[-1].token], choice.computed + depth, choice.blocks
+            sequence: Chunk(
+                [sequence.sampler.guesses[-1].token], sequence.computed + depth, sequence.blocks
             )
-            for choice in choices
+            for sequence in sequences
         }
 
-    def _run(self, chunks: dict[Choice, Chunk], depth: int) -> Tensor:
+    def _run(self, chunks: dict[Sequence, Chunk], depth: int) -> Tensor:
         known, runs = self._spec.vocabulary, []
-        for choice, chunk in chunks.items():
+        for sequence, chunk in chunks.items():
             if depth:
-                self._written[choice] += 1
+                self._written[sequence] += 1
             if max(chunk.tokens) >= known:  # the model's table is padded further than this one
                 chunk = replace(chunk, tokens=[token * (token < known) for token in chunk.tokens])
             runs.append(chunk)
         return self._backend.forward(runs)
 
 
-def _slots(blocks: Sequence[int], positions: Iterable[int]) -> list[int]:
+def _slots(blocks: abc.Sequence[int], positions: Iterable[int]) -> list[int]:
     """Rows of the features. Before position 0 comes the last of all, which is zero."""
     size = BLOCK_TOKENS
     return [blocks[p // size] * size + p % size if p >= 0 else -1 for p in positions]
 
 
-class Eagle(Draft):
+class Eagle(DraftModel):
     """Its entry for a token is made from that token and the model's features one position before.
 
     So it depends on no later token, and holds for all who share its block. The features are kept
@@ -131,13 +138,13 @@ class Eagle(Draft):
 
     copies = False
 
-    def __init__(self, backend: Backend, spec: ModelSpec, shortlist: Ids) -> None:
-        super().__init__("an EAGLE head", backend, spec, shortlist)
+    def __init__(self, backend: Backend, spec: ModelSpec, draft_vocabulary: Ids) -> None:
+        super().__init__("an EAGLE head", backend, spec, draft_vocabulary)
         self.block_bytes += BLOCK_TOKENS * spec.width * 4
         self._window = spec.attentions[0].window or spec.context
         # Its own last hidden states, which stand in for features that the model has not made yet.
         self._hidden = torch.empty(0)
-        self._rows: dict[Choice, int] = {}
+        self._rows: dict[Sequence, int] = {}
 
     def allocate(self, worker: Worker) -> None:
         super().allocate(worker)
@@ -147,7 +154,7 @@ class Eagle(Draft):
         worker.swap_too(features[:-1].view(len(worker.pool), -1))
         self._features = indexable(features)
 
-    def forward(self, worker: Worker, plan: StepPlan[Choice]) -> Tensor:
+    def forward(self, worker: Worker, plan: StepPlan[Sequence]) -> Tensor:
         whole, slots = [], []
         for chunk in plan.chunks:
             count = len(chunk.tokens)
@@ -157,13 +164,13 @@ class Eagle(Draft):
         self._features[slots] = rows = indexable(hidden)
         return hidden if whole == plan.chunks else torch.as_tensor(rows[output_rows(plan.chunks)])
 
-    def _first_block(self, choice: Choice) -> int:
+    def _first_block(self, sequence: Sequence) -> int:
         # With one layer, an entry does not depend on those before it, so older ones can be missing.
-        return max(len(choice.tokens) - self._window, 0) // BLOCK_TOKENS
+        return max(len(sequence.tokens) - self._window, 0) // BLOCK_TOKENS
 
-    def _run(self, chunks: dict[Choice, Chunk], depth: int) -> Tensor:
+    def _run(self, chunks: dict[Sequence, Chunk], depth: int) -> Tensor:
         if depth:
-            features = indexable(self._hidden)[[self._rows[choice] for choice in chunks]]
+            features = indexable(self._hidden)[[self._rows[sequence] for sequence in chunks]]
         else:
             slots = []
             for chunk in chunks.values():
@@ -171,6 +178,6 @@ class Eagle(Draft):
                 slots += _slots(chunk.blocks, range(before, before + len(chunk.tokens)))
             features = self._features[slots]
         self._hidden = self._backend.forward([*chunks.values()], torch.as_tensor(features))
-        ready = (choice for choice, chunk in chunks.items() if chunk.outputs)
-        self._rows = {choice: row for row, choice in enumerate(ready)}
+        ready = (sequence for sequence, chunk in chunks.items() if chunk.outputs)
+        self._rows = {sequence: row for row, sequence in enumerate(ready)}
         return self._hidden

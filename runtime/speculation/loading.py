@@ -12,7 +12,7 @@ from quantkit.models.draft import holds_heads, open_heads, with_draft_vocabulary
 from quantkit.models.heads import METHODS
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
-from quantkit.runtime.speculation.cached import Draft, Eagle
+from quantkit.runtime.speculation.cached import DraftModel, Eagle
 from quantkit.runtime.speculation.lookup import Lookup
 from quantkit.runtime.speculation.medusa import Medusa
 from quantkit.runtime.speculation.proposer import Proposer
@@ -20,7 +20,7 @@ from quantkit.runtime.speculation.proposer import Proposer
 # Given a way to put a model on the kernels, it loads the weights.
 Loader = Callable[[Callable[[Model], Backend]], Proposer]
 _HEAD_SHARE = 1 / 8  # a draft model's head, in weights, for each weight of its sublayers
-_SHORTEST_LIST = 8192
+_MIN_DRAFT_VOCABULARY = 8192
 # White space as vocabularies spell it, around at most one character of an alphabet or punctuation.
 _BASIC = re.compile(r"[\s▁ĠĊĉ]*[\x00-\u20ff]?")
 
@@ -49,10 +49,10 @@ def find_proposer(name: str | Path, model: Model, tokenizer: Tokenizer) -> Loade
             f"--speculate takes ngram, a draft model, or a folder of draft heads. {error}"
         ) from None
     _check_tokens(whole, model, tokenizer)
-    draft = with_draft_vocabulary(whole, torch.tensor(_shortlist(whole, model, tokenizer)))
+    draft = with_draft_vocabulary(whole, torch.tensor(_draft_vocabulary(whole, model, tokenizer)))
     whole.files  # noqa: B018 (reading it downloads and checks them)
     described = f"the draft model {name}"
-    return lambda load: Draft(described, load(draft), draft.spec, draft.tokens.numpy())
+    return lambda load: DraftModel(described, load(draft), draft.spec, draft.tokens.numpy())
 
 
 def _check_tokens(draft: Model, model: Model, tokenizer: Tokenizer) -> None:
@@ -67,14 +67,14 @@ def _check_tokens(draft: Model, model: Model, tokenizer: Tokenizer) -> None:
         )
 
 
-def _shortlist(draft: Model, model: Model, tokenizer: Tokenizer) -> list[int]:
+def _draft_vocabulary(draft: Model, model: Model, tokenizer: Tokenizer) -> list[int]:
     """Tokenizers number their pieces roughly from the commonest.
 
     But special ones can be anywhere, and SentencePiece puts single characters last.
     """
     spec = draft.spec
     body = spec.site_parameters
-    count = max(int(body * _HEAD_SHARE) // spec.width, _SHORTEST_LIST)
+    count = max(int(body * _HEAD_SHARE) // spec.width, _MIN_DRAFT_VOCABULARY)
     basic = (i for i, name in tokenizer.names().items() if _BASIC.fullmatch(name))
     shared = min(spec.vocabulary, model.spec.vocabulary)
     return sorted(i for i in {*range(count), *basic, *tokenizer.eos_ids} if 0 <= i < shared)

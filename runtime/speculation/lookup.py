@@ -1,11 +1,10 @@
 """Prompt lookup: where the last tokens occurred before, guess what followed them then."""
 
-from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from quantkit.runtime.jobs import Choice
+from quantkit.runtime.request import Sequence
+from quantkit.runtime.sampling.rejection import DraftToken
 from quantkit.runtime.speculation.proposer import Proposer
-from quantkit.runtime.speculation.verifier import Guess
 
 _LONGEST = 24  # a longer match promises no more
 
@@ -47,13 +46,13 @@ class Lookup(Proposer):
     def __init__(self, shortest: int = 1) -> None:
         """`shortest` is the least match that it guesses from."""
         self._shortest = shortest
-        self._histories: WeakKeyDictionary[Choice, _History] = WeakKeyDictionary()
+        self._histories: WeakKeyDictionary[Sequence, _History] = WeakKeyDictionary()
 
-    def guess(self, choices: Sequence[Choice], depth: int) -> list[Guess | None]:
-        return [self._next(choice, depth) for choice in choices]
+    def propose(self, sequences: list[Sequence], depth: int) -> list[DraftToken | None]:
+        return [self._next(sequence, depth) for sequence in sequences]
 
-    def _next(self, choice: Choice, depth: int) -> Guess | None:
-        history, tokens = self._histories.setdefault(choice, _History()), choice.tokens
+    def _next(self, sequence: Sequence, depth: int) -> DraftToken | None:
+        history, tokens = self._histories.setdefault(sequence, _History()), sequence.tokens
         if not depth:
             history.search(tokens)
         if history.matched < self._shortest:
@@ -61,4 +60,4 @@ class Lookup(Proposer):
         # A run that reaches the end of the text repeats.
         token = tokens[history.source + depth % (len(tokens) - history.source)]
         matched = history.matched + depth
-        return Guess(token, matched / (matched + 2))
+        return DraftToken(token, matched / (matched + 2))

@@ -24,9 +24,9 @@ class _Rate:
     def __init__(self, mean: float) -> None:
         self.mean, self.weight = mean, _PRIOR
 
-    def add(self, stood: bool) -> None:
+    def add(self, accepted: bool) -> None:
         self.weight = min(self.weight + 1, _MEMORY)
-        self.mean += (stood - self.mean) / self.weight
+        self.mean += (accepted - self.mean) / self.weight
 
     @property
     def hope(self) -> float:
@@ -120,9 +120,9 @@ class Policy:
             return [max(length, 1) for length in lengths]
         return lengths
 
-    def judge(self, kind: Hashable, confidence: float, depth: int, stood: bool) -> None:
-        self._grade(kind, confidence).add(stood)
-        self._by_depth[depth].add(stood)
+    def judge(self, kind: Hashable, confidence: float, depth: int, accepted: bool) -> None:
+        self._grade(kind, confidence).add(accepted)
+        self._by_depth[depth].add(accepted)
 
     def _grade(self, kind: Hashable, confidence: float) -> _Rate:
         grade = min(int(confidence * 10), 9)

@@ -1,18 +1,17 @@
 """What the speculator asks of every kind of proposer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, Backend
 from quantkit.models.ops import Chunk
-from quantkit.runtime.filters import Ids
-from quantkit.runtime.jobs import Choice
+from quantkit.runtime.request import Sequence
+from quantkit.runtime.sampling.filters import Ids
+from quantkit.runtime.sampling.rejection import DraftToken
 from quantkit.runtime.scheduler import StepPlan
 from quantkit.runtime.speculation.policy import MAX_DRAFT
-from quantkit.runtime.speculation.verifier import Guess
 from quantkit.runtime.worker import StepResult, Worker
 
 
@@ -23,54 +22,57 @@ class Proposer(ABC):
     copies = True  # from the context. Heads hardly can: they are slim, and know only common tokens
 
     @abstractmethod
-    def guess(self, choices: Sequence[Choice], depth: int) -> list[Guess | None]:
+    def propose(self, sequences: list[Sequence], depth: int) -> list[DraftToken | None]:
         """What follows the `depth` guesses of each. They are among those of the last depth."""
 
-    def room(self, choice: Choice) -> int:
+    def room(self, sequence: Sequence) -> int:
         """The most guesses that it could make now."""
         return MAX_DRAFT
 
-    def lag(self, choice: Choice) -> int:
+    def lag(self, sequence: Sequence) -> int:
         """Tokens to catch up on before a guess, beside the newest."""
         return 0
 
-    def forward(self, worker: Worker, plan: StepPlan[Choice]) -> Tensor:
+    def forward(self, worker: Worker, plan: StepPlan[Sequence]) -> Tensor:
         """Run the model, whose hidden states a proposer may need more of than the plan does."""
         return worker.backend.forward(plan.chunks)
 
 
-class Learned(Proposer):
+class LearnedProposer(Proposer):
     """A proposer with weights, whose logits are for the ascending `shortlist` of tokens."""
 
-    shortlist: Ids
+    draft_vocabulary: Ids
     block_bytes = 0  # what it keeps beside each block of the KV pool
 
     @abstractmethod
     def allocate(self, worker: Worker) -> None: ...
 
     @abstractmethod
-    def rehearse(self, rows: int, guessing: bool) -> None:
+    def profile(self, rows: int, guessing: bool) -> None:
         """To be timed: the work of guessing for so many sequences, or of so many tokens' lag."""
 
-    def prepare(self, plan: StepPlan[Choice]) -> None:
+    def prepare(self, plan: StepPlan[Sequence]) -> None:
         """Called before the guesses of every step, even if there are none."""
 
     @abstractmethod
-    def settle(self, plan: StepPlan[Choice], hidden: Tensor, result: StepResult) -> None:
+    def settle(self, plan: StepPlan[Sequence], hidden: Tensor, result: StepResult) -> None:
         """Called after every step, before the scheduler hears of it."""
 
-    def _rehearse(self, backend: Backend, width: int | None, rows: int, guessing: bool) -> None:
+    def _profile(self, backend: Backend, width: int | None, rows: int, guessing: bool) -> None:
         """`width` is that of the features, if it takes any."""
         features = torch.ones(rows, width, device=backend.device) if width else None
         hidden = backend.forward([Chunk([0], 0, [0])] * rows, features)
         backend.logits(hidden[: MAX_LOGIT_ROWS if guessing else 1]).cpu()
 
     def _read(
-        self, backend: Backend, hidden: Tensor, choices: Sequence[Choice]
-    ) -> list[Guess | None]:
-        if len(choices) > MAX_LOGIT_ROWS:
+        self, backend: Backend, hidden: Tensor, sequences: list[Sequence]
+    ) -> list[DraftToken | None]:
+        if len(sequences) > MAX_LOGIT_ROWS:
             first, rest = slice(MAX_LOGIT_ROWS), slice(MAX_LOGIT_ROWS, None)
-            guesses = self._read(backend, hidden[first], choices[first])
-            return guesses + self._read(backend, hidden[rest], choices[rest])
-        rows = backend.logits(hidden).cpu().numpy() if choices else ()
-        return [c.sampler.guess(row, self.shortlist) for c, row in zip(choices, rows, strict=True)]
+            guesses = self._read(backend, hidden[first], sequences[first])
+            return guesses + self._read(backend, hidden[rest], sequences[rest])
+        rows = backend.logits(hidden).cpu().numpy() if sequences else ()
+        return [
+            c.sampler.sample_draft(row, self.draft_vocabulary)
+            for c, row in zip(sequences, rows, strict=True)
+        ]

@@ -98,7 +98,7 @@ def test_tokens_survive_swapping(tiny, monkeypatch):
     expected = on_the_reference(monkeypatch, lambda: LLM(tiny()).generate(prompts, params))
     llm = LLM(tiny(), kv_memory=3 * GpuBackend(Model(tiny()), "float", [], HERE).block_bytes)
     assert [x.token_ids for x in llm.generate(prompts, params)] == [x.token_ids for x in expected]
-    assert llm._driver.engine.scheduler.counts.swapped
+    assert llm._sync.engine.scheduler.counts.swapped
 
 
 def test_a_rejected_draft_leaves_no_trace_in_a_mixed_batch(tiny):

@@ -6,8 +6,8 @@ import torch
 from gpu_table import HERE
 
 from quantkit import SamplingParams
-from quantkit.runtime.device_sampling import pick_on_device
-from quantkit.runtime.sampling import Sampler, pick
+from quantkit.runtime.sampling.device import sample_on_device
+from quantkit.runtime.sampling.sampler import Sampler, sample
 
 SIZE = 700
 CHOICES = {
@@ -24,12 +24,12 @@ CHOICES = {
 }
 
 
-def random_ask(chance):
+def random_input(chance):
     settings = {name: chance.choice(values) for name, values in CHOICES.items()}
     tokens = chance.choices(range(20), k=5)
     sampler = Sampler(SamplingParams(seed=chance.randrange(99), **settings), tokens)
     tokens += chance.choices(range(20), k=6)
-    return sampler.ask(chance.choice([2, 10, 10, 10, 10]))
+    return sampler.input_at(chance.choice([2, 10, 10, 10, 10]))
 
 
 @pytest.mark.parametrize("rows", [1, 3, 64])
@@ -38,10 +38,13 @@ def test_the_device_picks_as_the_host_does(rows):
     for _ in range(320 // rows):
         logits = torch.randn(rows, SIZE, generator=torch.manual_seed(chance.randrange(9999))) * 3
         logits[:, :20] += 4  # so that the penalised tokens matter
-        asks, given = [random_ask(chance) for _ in range(rows)], logits.to(HERE.device, copy=True)
-        for row, ask, actual in zip(logits, asks, pick_on_device(given, asks), strict=True):
-            expected = pick(row.numpy(), ask)
-            assert actual.token == expected.token, ask
+        batch, given = (
+            [random_input(chance) for _ in range(rows)],
+            logits.to(HERE.device, copy=True),
+        )
+        for row, inputs, actual in zip(logits, batch, sample_on_device(given, batch), strict=True):
+            expected = sample(row.numpy(), inputs)
+            assert actual.token == expected.token, inputs
             assert (actual.score is None) == (expected.score is None)
             if expected.score:
                 assert actual.score.token_id == expected.score.token_id
@@ -56,15 +59,17 @@ def test_the_device_picks_as_the_host_does(rows):
 def test_a_row_that_is_not_finite_spoils_no_other(fault, temperature):
     logits = torch.randn(2, SIZE, generator=torch.manual_seed(0))
     logits[0, 5] = fault
-    ask = Sampler(SamplingParams(temperature=temperature, top_p=0.5, logprobs=2), [1]).ask(0)
-    broken, sound = pick_on_device(logits.to(HERE.device), [ask, ask])
+    inputs = Sampler(SamplingParams(temperature=temperature, top_p=0.5, logprobs=2), [1]).input_at(
+        0
+    )
+    broken, sound = sample_on_device(logits.to(HERE.device), [inputs, inputs])
     assert broken is None
-    assert sound.token == pick(logits[1].numpy(), ask).token
+    assert sound.token == sample(logits[1].numpy(), inputs).token
 
 
 @pytest.mark.parametrize(("noise", "token"), [(0.0, 7), (np.nextafter(1, 0), 600)])
 def test_the_ends_of_the_noise_fall_on_tokens_that_were_kept(noise, token):
     logits = torch.zeros(1, SIZE, device=HERE.device)
     logits[0, [7, 600]] = 1
-    ask = Sampler(SamplingParams(top_k=2), [1]).ask(0)._replace(noise=noise)
-    assert pick_on_device(logits, [ask])[0].token == token
+    inputs = Sampler(SamplingParams(top_k=2), [1]).input_at(0)._replace(noise=noise)
+    assert sample_on_device(logits, [inputs])[0].token == token

@@ -8,8 +8,8 @@ import torch
 
 from quantkit import QuantkitError
 from quantkit.kernels.select import choose_build, serving_device
-from quantkit.runtime import filters
 from quantkit.runtime.memory import free_on
+from quantkit.runtime.sampling import filters
 from quantkit.runtime.startup import EngineConfig
 
 

@@ -5,7 +5,7 @@ from transformers import TopPLogitsWarper
 
 from quantkit import SamplingParams
 from quantkit.kernels.cpu import library
-from quantkit.runtime import filters
+from quantkit.runtime.sampling import filters
 
 
 @pytest.fixture(params=[*library.available(), "numpy"], autouse=True)

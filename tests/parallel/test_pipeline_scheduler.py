@@ -33,23 +33,23 @@ class Pipeline(Rig):
             self.flights.append(plan)
         self.in_flight = [[len(chunk.tokens) for chunk in each.chunks] for each in self.flights]
         plan, live, new = self.flights.popleft(), StepPlan(), []
-        for request, chunk in zip(plan.tracks, plan.chunks, strict=True):
-            tokens = self.run(request, chunk)
-            if request in self.scheduler.tracks:
-                live.tracks.append(request)
+        for sequence, chunk in zip(plan.sequences, plan.chunks, strict=True):
+            tokens = self.run(sequence, chunk)
+            if sequence in self.scheduler.sequences:
+                live.sequences.append(sequence)
                 live.chunks.append(chunk)
                 new.append(tokens)
         self.scheduler.update(live, new)
-        for request in live.tracks:
-            if len(request.tokens) == request.limit:
-                assert not request.positions_due
-                self.scheduler.remove(request)
-                self.finished.append(request)
+        for sequence in live.sequences:
+            if len(sequence.tokens) == sequence.limit:
+                assert not sequence.positions_due
+                self.scheduler.remove(sequence)
+                self.finished.append(sequence)
 
-    def run(self, request, chunk):
+    def run(self, sequence, chunk):
         """A block that it has given up may be another's by now, who will write it later."""
-        with mock.patch.object(self.pool, "holders", return_value=1):
-            return super().run(request, chunk)
+        with mock.patch.object(self.pool, "references", return_value=1):
+            return super().run(sequence, chunk)
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -66,7 +66,7 @@ def test_every_request_reads_its_own_tokens_and_ends(seed):
         for _ in range(rng.randint(1, 2)):
             accepted.add(rig.add(prompt, new, rng.randint(-1, 1), rng.random() < 0.2))
         for _ in range(rng.randint(0, 12)):
-            if rig.scheduler.tracks:
+            if rig.scheduler.sequences:
                 rig.step()
         if rig.scheduler.running and rng.random() < 0.3:
             accepted.remove(cancelled := rng.choice(rig.scheduler.running))

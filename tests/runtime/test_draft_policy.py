@@ -11,7 +11,7 @@ from tiny import random_tokens, save_tiny
 
 from quantkit import SamplingParams
 from quantkit.runtime import startup
-from quantkit.runtime.sampling import Sampler
+from quantkit.runtime.sampling.sampler import Sampler
 from quantkit.runtime.speculation import costs, speculator
 
 GREEDY = SamplingParams(max_tokens=128, temperature=0, ignore_eos=True)
@@ -23,7 +23,7 @@ class Machine:
     def __init__(self, folder, monkeypatch):
         self.folder, self.now, self.rng = folder, 0.0, random.Random(0)
         self.free_rows, self.draft_cost, self.accuracy, self.jitter = 3, 0.1, 1.0, 0.0
-        open_backend, guess = startup.open_backend, Sampler.guess
+        open_backend, guess = startup.open_backend, Sampler.sample_draft
 
         def clocked(model, *where, **options):
             backend = open_backend(model, *where, **options)
@@ -43,7 +43,7 @@ class Machine:
             return right if self.rng.random() < self.accuracy else right._replace(token=0)
 
         monkeypatch.setattr(startup, "open_backend", clocked)
-        monkeypatch.setattr(Sampler, "guess", fallible)
+        monkeypatch.setattr(Sampler, "sample_draft", fallible)
         for module in (costs, speculator):
             monkeypatch.setattr(module, "perf_counter", lambda: self.now)
 

@@ -56,14 +56,14 @@ def test_greedy_answers_match_transformers(tiny, variant):
 
 def test_logits_are_bit_identical_however_a_request_is_run(setting, monkeypatch):
     folder, options = setting
-    rows, pick = {}, worker.pick
+    rows, sample = {}, worker.sample
 
-    def record(row, ask):
+    def record(row, inputs):
         # The noise names the position, and the counts the sequence.
-        rows.setdefault((ask.noise, ask.seen[0].tobytes()), set()).add(row.tobytes())
-        return pick(row, ask)
+        rows.setdefault((inputs.noise, inputs.seen[0].tobytes()), set()).add(row.tobytes())
+        return sample(row, inputs)
 
-    monkeypatch.setattr(worker, "pick", record)
+    monkeypatch.setattr(worker, "sample", record)
     alone = [load(folder, **options).generate(prompt, SEEDED)[0] for prompt in PROMPTS]
     expected = [replace(answer, index=i) for i, answer in enumerate(alone)]
 
@@ -196,12 +196,12 @@ def test_nan_logits_fail_only_their_own_request(tmp_path):
     engine = engine_of(load(save_tiny(tmp_path, edit=poison)))
     params = replace(GREEDY, n=2, logit_bias={VOCABULARY - 1: -100})
     bad, good = (engine.prepare([(ids, params)]) for ids in ([VOCABULARY - 1], [5]))
-    for job in (bad, good):
-        engine.submit(job)
+    for request in (bad, good):
+        engine.submit(request)
     for _ in range(20):
         engine.step()
-    assert "NaN" in str(*bad.news)
-    assert [answer.token_ids for answer in good.news] == [
+    assert "NaN" in str(*bad.outputs)
+    assert [answer.token_ids for answer in good.outputs] == [
         answer.token_ids for answer in load(tmp_path).generate([5], params)
     ]
     assert engine.scheduler.pool.held == 0

@@ -6,8 +6,8 @@ import torch
 from transformers.generation import logits_process as hf
 
 from quantkit import QuantkitError, SamplingParams
-from quantkit.runtime import sampling
-from quantkit.runtime.sampling import NotFiniteError, Sampler
+from quantkit.runtime.sampling import sampler as sampling
+from quantkit.runtime.sampling.sampler import NotFiniteError, Sampler
 
 FILTERS = [
     {"temperature": 0.7},
@@ -31,8 +31,10 @@ def logits(size, seed=0):
     return 3 * np.random.default_rng(seed).standard_normal(size, np.float32)
 
 
-def pick(row, tokens=(0,), **options):
-    return sampling.pick(row, Sampler(SamplingParams(**options), list(tokens)).ask(len(tokens) - 1))
+def sample(row, tokens=(0,), **options):
+    return sampling.sample(
+        row, Sampler(SamplingParams(**options), list(tokens)).input_at(len(tokens) - 1)
+    )
 
 
 @pytest.mark.parametrize("size", [100, 1000])
@@ -48,7 +50,7 @@ def test_tokens_are_drawn_with_the_probabilities_of_transformers(monkeypatch, op
     noise = iter((np.arange(draws) + 0.5) / draws)
     monkeypatch.setattr(sampling, "uniform", lambda *key: next(noise))
     sampler = Sampler(SamplingParams(**options), [0])
-    tokens = [sampling.pick(row, sampler.ask(0)).token for _ in range(draws)]
+    tokens = [sampling.sample(row, sampler.input_at(0)).token for _ in range(draws)]
     counts = np.bincount(tokens, minlength=size)
     assert np.abs(counts - draws * expected).max() < 1.01
     assert not counts[expected == 0].any()
@@ -59,7 +61,7 @@ def test_extreme_noise_never_draws_a_token_of_no_weight(monkeypatch, noise):
     row = np.full(1000, -1e4, np.float32)
     row[[300, 700]] = 0
     monkeypatch.setattr(sampling, "uniform", lambda *key: noise)
-    assert pick(row).token == (700 if noise else 300)
+    assert sample(row).token == (700 if noise else 300)
 
 
 @pytest.mark.parametrize("part", range(3))
@@ -76,7 +78,7 @@ def test_noise_is_uniform_along_seed_choice_and_position(part):
 )
 def test_extreme_settings_give_the_likeliest_token(options):
     row = logits(1000)
-    assert {pick(row, seed=seed, **options).token for seed in range(20)} == {row.argmax()}
+    assert {sample(row, seed=seed, **options).token for seed in range(20)} == {row.argmax()}
 
 
 def test_penalties_and_bias_follow_their_formulas():
@@ -89,7 +91,7 @@ def test_penalties_and_bias_follow_their_formulas():
         scores[0, 5] += 1.5
         scores = hf.RepetitionPenaltyLogitsProcessor(1.3)(torch.tensor([tokens]), scores)[0]
         counts = torch.tensor(tokens[4:], dtype=torch.long).bincount(minlength=12)
-        tokens.append(sampling.pick(row, sampler.ask(len(tokens) - 1)).token)
+        tokens.append(sampling.sample(row, sampler.input_at(len(tokens) - 1)).token)
         assert tokens[-1] == (scores - 0.3 * counts - 0.4 * (counts > 0)).argmax()
 
 
@@ -97,7 +99,7 @@ def test_penalties_and_bias_follow_their_formulas():
 def test_logprobs_are_the_models_own(size):
     row = logits(size)
     expected = torch.from_numpy(row).log_softmax(-1)
-    token, score = pick(row, temperature=0.3, logit_bias={3: 100}, logprobs=20)
+    token, score = sample(row, temperature=0.3, logit_bias={3: 100}, logprobs=20)
     assert token == score.token_id == 3
     assert score.logprob == pytest.approx(expected[3].item(), abs=1e-5)
     values, ids = expected.topk(min(20, size))
@@ -110,7 +112,7 @@ def test_logits_that_are_not_finite_are_noticed(bad):
     row = logits(100)
     row[50] = bad
     with pytest.raises(NotFiniteError):
-        pick(row)
+        sample(row)
 
 
 @pytest.mark.parametrize(

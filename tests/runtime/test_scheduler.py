@@ -40,14 +40,14 @@ class SchedulerMachine(RuleBasedStateMachine):
             new = min(new, context - len(prompt))
             self.accepted.add(self.rig.add(prompt, new, priority, score))
 
-    @precondition(lambda self: self.rig.scheduler.tracks)
+    @precondition(lambda self: self.rig.scheduler.sequences)
     @rule(which=st.integers(0, 100), swapped_first=st.booleans())
     def cancel(self, which, swapped_first):
-        tracks = list(self.rig.scheduler.tracks)
+        sequences = list(self.rig.scheduler.sequences)
         if swapped_first:  # chance alone seldom picks one
-            tracks = [track for track in tracks if track.slots] or tracks
-        self.rig.scheduler.remove(tracks[which % len(tracks)])
-        self.accepted.remove(tracks[which % len(tracks)])
+            sequences = [sequence for sequence in sequences if sequence.slots] or sequences
+        self.rig.scheduler.remove(sequences[which % len(sequences)])
+        self.accepted.remove(sequences[which % len(sequences)])
 
     @rule(drafts=st.lists(st.lists(st.integers(0, 1), max_size=20), min_size=1, max_size=3))
     def speculate(self, drafts):
@@ -56,7 +56,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     @rule(count=st.integers(1, 20))
     def steps(self, count):
         for _ in range(count):
-            if self.rig.scheduler.tracks:
+            if self.rig.scheduler.sequences:
                 self.rig.step()
                 self.every_block_is_accounted_for()
 
@@ -66,11 +66,11 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert len(scheduler.running) <= scheduler.max_running
         assert all(len(t.blocks) == blocks_for(t.computed) for t in scheduler.running)
         for pool, listed in (
-            (self.rig.pool, [block for track in scheduler.running for block in track.blocks]),
-            (self.rig.swap, [slot for track in scheduler.waiting for slot in track.slots]),
+            (self.rig.pool, [block for sequence in scheduler.running for block in sequence.blocks]),
+            (self.rig.swap, [slot for sequence in scheduler.waiting for slot in sequence.slots]),
         ):
             assert pool.held == len(set(listed))
-            assert all(pool.holders(block) == listed.count(block) for block in listed)
+            assert all(pool.references(block) == listed.count(block) for block in listed)
 
     def teardown(self):
         if hasattr(self, "rig"):

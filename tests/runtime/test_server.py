@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tiny import VOCABULARY, random_tokens, transformers_logits
 
 from quantkit import QuantkitError
-from quantkit.runtime.sampling import Sampler
+from quantkit.runtime.sampling.sampler import Sampler
 from quantkit.runtime.server.app import MAX_BODY_BYTES
 from quantkit.runtime.server.serve import Server, bind, serve
 from quantkit.runtime.startup import EngineConfig
@@ -111,16 +111,16 @@ def served(tiny):
 @pytest.fixture
 def say(served, monkeypatch):
     """say(text) makes the model answer the prompt "Hi" with that text, a byte at a time."""
-    ask = Sampler.ask
+    inputs = Sampler.input_at
 
     def script(text):
         ids = served.engine.tokenizer.encode(text + "<|im_end|>")
 
         def forced(sampler, position):
-            asked = ask(sampler, position)
+            asked = inputs(sampler, position)
             return asked and asked._replace(bias=([ids[position - 1]], 1000))
 
-        monkeypatch.setattr(Sampler, "ask", forced)
+        monkeypatch.setattr(Sampler, "input_at", forced)
 
     return script
 
@@ -351,7 +351,7 @@ def test_hanging_up_stops_the_work_and_frees_the_blocks(tiny, stream):
                 active.close()
                 queued.close()
                 until(lambda: len(inbox) == 3)
-            until(lambda: not (inbox or scheduler.tracks or scheduler.pool.held))
+            until(lambda: not (inbox or scheduler.sequences or scheduler.pool.held))
             assert scheduler.counts.steps == start + steps_run + 1
 
 

@@ -23,8 +23,8 @@ from quantkit.models.draft import open_heads, with_draft_vocabulary
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
 from quantkit.runtime import worker
-from quantkit.runtime.sampling import Sampler
-from quantkit.runtime.scheduler import Track
+from quantkit.runtime.sampling.sampler import Sampler
+from quantkit.runtime.scheduler import SequenceState
 from quantkit.runtime.speculation.lookup import Lookup, longest_match
 
 KINDS = ["ngram", "itself", "similar", "unrelated", "eagle", "medusa"]
@@ -59,7 +59,7 @@ def expected(plain):
     return plain.generate(PROMPTS, REQUESTS)
 
 
-def assert_drafts_stood_and_fell(llm):
+def assert_drafts_accepted_and_rejected(llm):
     counts, scheduler = counts_of(llm), engine_of(llm).scheduler
     assert 0 < counts.accepted_tokens < counts.drafted_tokens
     assert scheduler.pool.held == scheduler.swap.held == 0
@@ -71,7 +71,7 @@ def test_greedy_and_seeded_answers_are_those_of_plain_decoding(tiny, proposer, e
     for _ in range(2):  # the second time, from blocks that were filled beside rejected drafts
         assert llm.generate(PROMPTS, REQUESTS) == expected
     assert counts_of(llm).cached_tokens
-    assert_drafts_stood_and_fell(llm)
+    assert_drafts_accepted_and_rejected(llm)
     assert load(tiny(), proposer(kind), lengths=None).generate(PROMPTS, REQUESTS) == expected
 
 
@@ -81,7 +81,7 @@ def test_preemption_changes_no_answer(tiny, proposer, expected, kind):
     assert llm.generate(PROMPTS, REQUESTS) == expected
     assert counts_of(llm).swapped
     assert counts_of(llm).dropped
-    assert_drafts_stood_and_fell(llm)
+    assert_drafts_accepted_and_rejected(llm)
 
 
 @pytest.mark.parametrize("kind", ["ngram", "similar", "eagle", "medusa"])
@@ -90,7 +90,7 @@ def test_8_bit_caches_change_no_answer(tiny, proposer, int4, kind, kv_cache):
     llm = load(int4, proposer(kind), kv_cache=kv_cache)
     answers = load(int4, kv_cache=kv_cache).generate(PROMPTS, REQUESTS)
     assert llm.generate(PROMPTS, REQUESTS) == answers
-    assert_drafts_stood_and_fell(llm)
+    assert_drafts_accepted_and_rejected(llm)
 
 
 @pytest.fixture(scope="module")
@@ -110,14 +110,16 @@ def test_other_families_draft_for_themselves(tiny, variant):
 def test_a_rejection_at_a_block_edge_leaves_no_trace(tiny, plain, monkeypatch, wrong):
     prompt = random_tokens(12)
     (answer,) = plain.generate(prompt, NARROW)
-    truth, guess = prompt + answer.token_ids, Sampler.guess
+    truth, guess = prompt + answer.token_ids, Sampler.sample_draft
 
-    def rigged(sampler, row, shortlist):
+    def rigged(sampler, row, draft_vocabulary):
         position = len(sampler._tokens) + len(sampler.guesses)
-        return guess(sampler, row, shortlist)._replace(token=truth[position] + (position == wrong))
+        return guess(sampler, row, draft_vocabulary)._replace(
+            token=truth[position] + (position == wrong)
+        )
 
     llm = load(tiny(), tiny(), lengths=(8,))
-    monkeypatch.setattr(Sampler, "guess", rigged)
+    monkeypatch.setattr(Sampler, "sample_draft", rigged)
     assert llm.generate(prompt, NARROW) == [answer]
     assert counts_of(llm).drafted_tokens - counts_of(llm).accepted_tokens == 13 + 8 - wrong
     monkeypatch.undo()
@@ -162,7 +164,7 @@ def test_drafts_stop_at_the_end_of_the_context(tiny, proposer, kind, options):
 def test_a_draft_with_a_shorter_context_drafts_as_far_as_it_reaches(tiny, tmp_path, expected):
     llm = load(tiny(), save_tiny(tmp_path, "gpt2", n_positions=24))
     assert llm.generate(PROMPTS, REQUESTS) == expected
-    assert_drafts_stood_and_fell(llm)
+    assert_drafts_accepted_and_rejected(llm)
 
 
 def test_nan_in_a_draft_or_after_a_rejected_token_fails_no_request(tiny, tmp_path, monkeypatch):
@@ -172,10 +174,10 @@ def test_nan_in_a_draft_or_after_a_rejected_token_fails_no_request(tiny, tmp_pat
     poisoned = save_tiny(tmp_path, edit=poison)
     llm = load(tiny(), poisoned)
     assert llm.generate(PROMPTS, NARROW) == load(tiny()).generate(PROMPTS, NARROW)
-    llm, guess = load(poisoned, tiny()), Sampler.guess
+    llm, guess = load(poisoned, tiny()), Sampler.sample_draft
     always, never = (replace(GREEDY, logit_bias={20: bias}) for bias in (100, -100))
     params = [replace(always, stop_token_ids=[20]), never]
-    monkeypatch.setattr(Sampler, "guess", lambda *args: guess(*args)._replace(token=20))
+    monkeypatch.setattr(Sampler, "sample_draft", lambda *args: guess(*args)._replace(token=20))
     assert llm.generate([[5], [6]], params) == load(poisoned).generate([[5], [6]], params)
     with pytest.raises(QuantkitError, match="NaN"):
         llm.generate([5], always)
@@ -186,12 +188,12 @@ def test_the_reference_back_end_speculates_too(tiny, proposer, monkeypatch, kind
     monkeypatch.setenv("QUANTKIT_KERNELS", "reference")
     llm, params = load(tiny(), proposer(kind), blocks=8), replace(NARROW, logprobs=None)
     assert llm.generate(PROMPTS[0], params) == load(tiny(), blocks=8).generate(PROMPTS[0], params)
-    assert_drafts_stood_and_fell(llm)
+    assert_drafts_accepted_and_rejected(llm)
 
 
 def test_picking_on_a_device_gives_the_same_tokens(tiny, proposer, expected):
     llm = load(tiny(), proposer("similar"))
-    engine_of(llm).worker._picker = worker._on_device
+    engine_of(llm).worker._row_sampler = worker._on_device
     answers = llm.generate(PROMPTS, REQUESTS)
     assert [each.token_ids for each in answers] == [each.token_ids for each in expected]
 
@@ -238,13 +240,13 @@ def test_a_proposer_sees_its_whole_context_however_a_request_is_run(
     tiny, proposer, monkeypatch, kind, blocks
 ):
     llm = load(tiny(), proposer(kind), lengths=(3, 2, 3, *[0] * 5), blocks=blocks)
-    seen, guess = [], Sampler.guess
+    seen, guess = [], Sampler.sample_draft
 
-    def record(sampler, row, shortlist):
+    def record(sampler, row, draft_vocabulary):
         seen.append((sampler._tokens[:], [each.token for each in sampler.guesses], row.copy()))
-        return guess(sampler, row, shortlist)
+        return guess(sampler, row, draft_vocabulary)
 
-    monkeypatch.setattr(Sampler, "guess", record)
+    monkeypatch.setattr(Sampler, "sample_draft", record)
     for _ in range(2):
         llm.generate([*PROMPTS, PROMPTS[0]], [*REQUESTS, GREEDY])
     counts = counts_of(llm)
@@ -293,16 +295,16 @@ def test_lookup_continues_a_repetition(tiny):
 
 @pytest.mark.parametrize("kind", ["eagle", "medusa"])
 def test_lookup_copies_a_token_that_heads_cannot_guess(tiny, tmp_path, kind):
-    llm = load(tiny(), save_proposer(tmp_path, kind, tiny(), shortlist=range(8)))
+    llm = load(tiny(), save_proposer(tmp_path, kind, tiny(), draft_vocabulary=range(8)))
     llm.generate([9], replace(GREEDY, logit_bias={9: 100}))
     assert counts_of(llm).accepted_tokens > 12
 
 
 def test_lookup_goes_on_copying_after_a_replaced_token():
-    choice, lookup = Track([1, 2, 3, 4, 5, 6, 7, 9, 8, 1, 2, 3, 4]), Lookup()
-    assert lookup.guess([choice], 0)[0].token == 5
+    choice, lookup = SequenceState([1, 2, 3, 4, 5, 6, 7, 9, 8, 1, 2, 3, 4]), Lookup()
+    assert lookup.propose([choice], 0)[0].token == 5
     choice.tokens.append(9)
-    assert [lookup.guess([choice], depth)[0].token for depth in range(2)] == [6, 7]
+    assert [lookup.propose([choice], depth)[0].token for depth in range(2)] == [6, 7]
 
 
 @pytest.mark.parametrize("swapped", [False, True])
@@ -328,8 +330,8 @@ def test_a_draft_scores_the_first_tokens_and_the_basic_ones_wherever_they_are(tm
     folder = save_tiny(tmp_path, vocab_size=len(names))
     core = Tokenizer(models.WordLevel({name: i for i, name in enumerate(names)}, "word0"))
     PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>").save_pretrained(folder)
-    shortlist = engine_of(load(folder, folder)).speculator.proposer.shortlist
-    assert [names[i] for i in shortlist] == names[:8192] + last[:-2]
+    draft_vocabulary = engine_of(load(folder, folder)).speculator.proposer.draft_vocabulary
+    assert [names[i] for i in draft_vocabulary] == names[:8192] + last[:-2]
 
 
 def test_a_draft_with_another_token_map_is_refused_before_weights_are_read(tiny, tmp_path):

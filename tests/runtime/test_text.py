@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from quantkit import QuantkitError
 from quantkit.formats.source import Source
 from quantkit.models.tokenizer import Tokenizer
-from quantkit.runtime.text import TextStream
+from quantkit.runtime.detokenizer import Detokenizer
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|> {{ m.content | trim }}<|end|>\n"
@@ -145,14 +145,14 @@ def test_a_tokenizers_own_code_never_runs(tmp_path):
 def test_a_stream_gives_whole_characters_and_the_whole_text(pair, text):
     ours, theirs = pair
     ids = ours.encode(text)
-    stream = TextStream(ours, fresh=True)
+    stream = Detokenizer(ours, fresh=True)
     pieces = [*map(stream.push, ids), stream.flush()]
     assert "".join(pieces) == theirs.decode(ids, skip_special_tokens=True)
 
 
 def test_a_continuation_keeps_its_first_space(sentencepiece):
     (the,) = sentencepiece.encode("the", special=False)
-    assert TextStream(sentencepiece).push(the) == " the"
+    assert Detokenizer(sentencepiece).push(the) == " the"
 
 
 @given(
@@ -161,7 +161,7 @@ def test_a_continuation_keeps_its_first_space(sentencepiece):
 )
 def test_a_stream_ends_before_the_first_stop_string(sentencepiece, text, stops):
     ids = sentencepiece.encode(text, special=False)
-    stream, shown = TextStream(sentencepiece, stops, fresh=True), ""
+    stream, shown = Detokenizer(sentencepiece, stops, fresh=True), ""
     for count, token in enumerate(ids, 1):
         shown += stream.push(token)
         so_far = sentencepiece.decode(ids[:count])

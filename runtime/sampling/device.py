@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from quantkit.runtime.params import TokenLogprob
-from quantkit.runtime.sampling import Amounts, Ask, Pick
+from quantkit.runtime.sampling.sampler import Amounts, SampledToken, SamplingInput
 
 # Weights are summed as multiples of 2**-40. A GPU's sum of floats depends on its timing.
 _UNITS = 2.0**40
@@ -33,17 +33,17 @@ def _entries(amounts: Sequence[Amounts | None], like: Tensor) -> tuple[Tensor, T
     return rows, ids, values
 
 
-def _adjust(logits: Tensor, asks: Sequence[Ask]) -> Tensor:
+def _adjust(logits: Tensor, batch: Sequence[SamplingInput]) -> Tensor:
     """A copy with the biases and the penalties."""
     logits = logits.clone()
-    if any(ask.bias for ask in asks):
-        rows, ids, bias = _entries([ask.bias for ask in asks], logits)
+    if any(inputs.bias for inputs in batch):
+        rows, ids, bias = _entries([inputs.bias for inputs in batch], logits)
         logits[rows, ids] += bias
-    if any(ask.seen for ask in asks):
-        rows, ids, counts = _entries([ask.seen for ask in asks], logits)
+    if any(inputs.seen for inputs in batch):
+        rows, ids, counts = _entries([inputs.seen for inputs in batch], logits)
         settings = [
             (params.repetition_penalty or 1.0, params.frequency_penalty, params.presence_penalty)
-            for params in (ask.params for ask in asks)
+            for params in (inputs.params for inputs in batch)
         ]
         repetition, frequency, presence = (x[rows, 0].float() for x in _columns(settings, logits))
         seen = logits[rows, ids]
@@ -52,13 +52,15 @@ def _adjust(logits: Tensor, asks: Sequence[Ask]) -> Tensor:
     return logits
 
 
-def _draw(below_peak: Tensor, asks: Sequence[Ask]) -> Tensor:
+def _draw(below_peak: Tensor, batch: Sequence[SamplingInput]) -> Tensor:
     """Temperature, top-k, top-p and min-p, then the token in which the noise falls."""
     size, settings = below_peak.shape[1], []
-    for ask in asks:
-        k, p = ask.params.top_k or 0, 1.0 if ask.params.top_p is None else ask.params.top_p
-        cuts = (k if 0 < k < size else size, p) if ask.temperature else (size, 1.0)
-        settings.append((*cuts, ask.params.min_p or 0.0, 1 / (ask.temperature or 1), ask.noise))
+    for inputs in batch:
+        k, p = inputs.params.top_k or 0, 1.0 if inputs.params.top_p is None else inputs.params.top_p
+        cuts = (k if 0 < k < size else size, p) if inputs.temperature else (size, 1.0)
+        settings.append(
+            (*cuts, inputs.params.min_p or 0.0, 1 / (inputs.temperature or 1), inputs.noise)
+        )
     top_k, top_p, min_p, coldness, noise = _columns(settings, below_peak)
 
     def weigh(x: Tensor) -> Tensor:
@@ -78,33 +80,39 @@ def _draw(below_peak: Tensor, asks: Sequence[Ask]) -> Tensor:
     return torch.searchsorted(ends, target, right=True).clamp(max=size - 1)
 
 
-def _scores(logits: Tensor, tokens: Tensor, asks: Sequence[Ask]) -> tuple[Tensor, ...]:
+def _scores(logits: Tensor, tokens: Tensor, batch: Sequence[SamplingInput]) -> tuple[Tensor, ...]:
     """The log-probability of each row's token, then the likeliest tokens' and their ids."""
     total = logits.logsumexp(1, keepdim=True)
-    top = logits.topk(min(max(ask.alternatives or 0 for ask in asks), logits.shape[1]))
+    top = logits.topk(min(max(inputs.alternatives or 0 for inputs in batch), logits.shape[1]))
     return logits.gather(1, tokens) - total, top.values - total, top.indices
 
 
-def pick_on_device(logits: Tensor, asks: Sequence[Ask]) -> list[Pick | None]:
+def sample_on_device(logits: Tensor, batch: Sequence[SamplingInput]) -> list[SampledToken | None]:
     """A pick for each row, or None where the row is not finite. `logits` are left as they are."""
-    adjusted = _adjust(logits, asks) if any(ask.bias or ask.seen for ask in asks) else logits
+    adjusted = (
+        _adjust(logits, batch) if any(inputs.bias or inputs.seen for inputs in batch) else logits
+    )
     peaks, tokens = adjusted.max(1, keepdim=True)  # NaN counts as the highest
-    scored = [ask.known is not None or ask.alternatives is not None for ask in asks]
-    if any(ask.temperature or ask.known is not None for ask in asks):
-        settings = [(ask.temperature, -1 if ask.known is None else ask.known) for ask in asks]
+    scored = [inputs.known is not None or inputs.alternatives is not None for inputs in batch]
+    if any(inputs.temperature or inputs.known is not None for inputs in batch):
+        settings = [
+            (inputs.temperature, -1 if inputs.known is None else inputs.known) for inputs in batch
+        ]
         temperature, known = _columns(settings, logits)
-        if any(ask.temperature for ask in asks):
-            tokens = torch.where(temperature > 0, _draw(adjusted - peaks, asks), tokens)
+        if any(inputs.temperature for inputs in batch):
+            tokens = torch.where(temperature > 0, _draw(adjusted - peaks, batch), tokens)
         tokens = torch.where(known < 0, tokens, known.long())
-    results = [tokens, peaks, *(_scores(logits, tokens, asks) if any(scored) else ())]
+    results = [tokens, peaks, *(_scores(logits, tokens, batch) if any(scored) else ())]
     rows = torch.cat([each.double() for each in results], 1).tolist()
-    picks: list[Pick | None] = []
-    for ask, wanted, (token, peak, *scores) in zip(asks, scored, rows, strict=True):
+    sampled: list[SampledToken | None] = []
+    for inputs, wanted, (token, peak, *scores) in zip(batch, scored, rows, strict=True):
         score = None
         if wanted:
             logprobs, ids = scores[1:][: len(scores) // 2], scores[1:][len(scores) // 2 :]
-            top = list(zip(map(int, ids), logprobs, strict=True))[: ask.alternatives or 0]
+            top = list(zip(map(int, ids), logprobs, strict=True))[: inputs.alternatives or 0]
             score = TokenLogprob(token_id=int(token), logprob=scores[0], top=dict(top))
         finite = math.isfinite(peak + (score.logprob if score else 0))
-        picks.append(Pick(int(token) if ask.known is None else None, score) if finite else None)
-    return picks
+        sampled.append(
+            SampledToken(int(token) if inputs.known is None else None, score) if finite else None
+        )
+    return sampled

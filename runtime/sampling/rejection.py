@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.runtime.filters import Candidates, Ids
+from quantkit.runtime.sampling.filters import Candidates, Ids
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     """It stands if the model's token at its position turns out to be the same.
 
     With no `source`, the model picks as if there were no guess. That keeps greedy and seeded

@@ -5,35 +5,35 @@ from collections import deque
 from typing import Literal
 
 from quantkit.models.tokenizer import Tokenizer
+from quantkit.runtime.detokenizer import Detokenizer
 from quantkit.runtime.params import Completion, SamplingParams, TokenLogprob, stop_strings
-from quantkit.runtime.sampling import Pick, Sampler
-from quantkit.runtime.scheduler import Track
-from quantkit.runtime.text import TextStream
+from quantkit.runtime.sampling.sampler import SampledToken, Sampler
+from quantkit.runtime.scheduler import SequenceState
 
 
-class Job:
+class Request:
     """The engine appends to `news`, and the caller, in any thread, takes from its other end."""
 
     def __init__(self, stream: bool) -> None:
         self.stream = stream  # report each token, not only whole answers
-        self.choices: list[Choice] = []  # emptied when it ends, which frees them at once
-        self.news: deque[Completion | Exception] = deque()
+        self.sequences: list[Sequence] = []  # emptied when it ends, which frees them at once
+        self.outputs: deque[Completion | Exception] = deque()
         self.arrived = time.perf_counter()
 
     def take(self) -> Completion:
         """The oldest news. If that is a failure, it is raised."""
-        piece = self.news.popleft()
+        piece = self.outputs.popleft()
         if isinstance(piece, Exception):
             raise piece
         return piece
 
 
-class Choice(Track):
+class Sequence(SequenceState):
     """One answer to one prompt. `number` counts the answers to that prompt."""
 
     def __init__(
         self,
-        job: Job,
+        request: Request,
         prompt: list[int],
         params: SamplingParams,
         number: int,
@@ -42,7 +42,7 @@ class Choice(Track):
         chat: bool,
     ) -> None:
         super().__init__(prompt, params.priority, score=params.prompt_logprobs is not None)
-        self.job, self.index = job, len(job.choices)
+        self.request, self.index = request, len(request.sequences)
         self.sampler = Sampler(params, self.tokens, number)
         self.last_token_at: float | None = None
         self.finish_reason: Literal["stop", "length"] | None = None
@@ -50,7 +50,7 @@ class Choice(Track):
         most = context if params.max_tokens is None else len(prompt) + params.max_tokens
         self.limit = min(most, context)  # on the tokens, the prompt's included
         self._ends = {*params.stop_token_ids, *(() if params.ignore_eos else tokenizer.eos_ids)}
-        self._stream = TextStream(tokenizer, stop_strings(params), fresh=chat)
+        self._stream = Detokenizer(tokenizer, stop_strings(params), fresh=chat)
         # What has not been reported yet.
         self._ids: list[int] = []
         self._text = ""
@@ -63,10 +63,10 @@ class Choice(Track):
     def generated(self) -> int:
         return len(self.tokens) - len(self._prompt)
 
-    def advance(self, picks: list[Pick]) -> list[int]:
+    def advance(self, sampled: list[SampledToken]) -> list[int]:
         """Take in a step's picks. Returns the tokens to add, which end where the answer does."""
         new: list[int] = []
-        for token, score in picks:
+        for token, score in sampled:
             if token is not None:
                 new.append(token)
                 self._accept(token, score, last=len(self.tokens) + len(new) == self.limit)
@@ -74,7 +74,7 @@ class Choice(Track):
                 self.finish_reason = "length"
             elif self._prompt_scores is not None:
                 self._prompt_scores.append(score)
-            if self.finish_reason or (self.job.stream and new):
+            if self.finish_reason or (self.request.stream and new):
                 self._report()
             if self.finish_reason:
                 break
@@ -92,7 +92,7 @@ class Choice(Track):
             self.finish_reason = "stop" if ended or self._stream.stopped else "length"
 
     def _report(self) -> None:
-        self.job.news.append(
+        self.request.outputs.append(
             Completion(
                 index=self.index,
                 text=self._text,

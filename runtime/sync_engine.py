@@ -8,11 +8,11 @@ import torch
 
 from quantkit.errors import QuantkitError
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.jobs import Job
 from quantkit.runtime.params import Completion
+from quantkit.runtime.request import Request
 
 
-class Driver:
+class SyncEngine:
     """Threads may share one. Whichever of them steps, it does so for all."""
 
     def __init__(self, engine: Engine) -> None:
@@ -35,23 +35,23 @@ class Driver:
                 gc.collect()
                 torch.cuda.empty_cache()
 
-    def run(self, job: Job) -> Generator[Completion, None, None]:
+    def generate(self, request: Request) -> Generator[Completion, None, None]:
         """Closing the generator early cancels the job."""
-        left = len(job.choices)
-        self.engine.submit(job)
+        left = len(request.sequences)
+        self.engine.submit(request)
         try:
             while left:
                 # With a timeout, since the thread that is stepping may keep winning the lock.
-                if not job.news and self._lock.acquire(timeout=0.005):
+                if not request.outputs and self._lock.acquire(timeout=0.005):
                     try:
-                        if not job.news:
+                        if not request.outputs:
                             self.engine.step()
                     finally:
                         self._lock.release()
-                while job.news:
-                    piece = job.take()
+                while request.outputs:
+                    piece = request.take()
                     left -= piece.finish_reason is not None
                     yield piece
         finally:
             if left and self._engine:
-                self._engine.cancel(job)
+                self._engine.cancel(request)

@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.runtime.filters import Candidates, Ids, Row, candidates, likeliest
 from quantkit.runtime.params import SamplingParams, TokenLogprob
-from quantkit.runtime.speculation.verifier import Guess, locate, probability, verify
+from quantkit.runtime.sampling.filters import Candidates, Ids, Row, candidates, likeliest
+from quantkit.runtime.sampling.rejection import DraftToken, locate, probability, verify
 
 _COLDEST = 1e-5  # a lower temperature is greedy
 Amounts = tuple[Ids, Row]  # distinct tokens, and a number for each
 
 
-class Ask(NamedTuple):
+class SamplingInput(NamedTuple):
     """All that decides what becomes of one row of logits, so that any device can do it."""
 
     params: SamplingParams
@@ -27,10 +27,10 @@ class Ask(NamedTuple):
     noise: float = 0.0
     seen: Amounts | None = None  # for the penalties: how often the answer has each token so far
     bias: Amounts | None = None
-    guess: Guess | None = None  # what a proposer expects here
+    guess: DraftToken | None = None  # what a proposer expects here
 
 
-class Pick(NamedTuple):
+class SampledToken(NamedTuple):
     token: int | None  # a new token, or None where the next was known or none is wanted
     score: TokenLogprob | None
 
@@ -58,21 +58,21 @@ def score(row: Row, token: int, alternatives: int) -> TokenLogprob:
     return TokenLogprob(token_id=token, logprob=float(row[token]) - total, top=top)
 
 
-def _within(shortlist: Ids | None, amounts: Amounts) -> Amounts:
-    if shortlist is None:
+def _within(draft_vocabulary: Ids | None, amounts: Amounts) -> Amounts:
+    if draft_vocabulary is None:
         return amounts
-    places, found = locate(shortlist, amounts[0])
+    places, found = locate(draft_vocabulary, amounts[0])
     return places, amounts[1][found]
 
 
-def _adjust(row: Row, ask: Ask, shortlist: Ids | None = None) -> Row:
+def _adjust(row: Row, inputs: SamplingInput, draft_vocabulary: Ids | None = None) -> Row:
     """A copy with the bias and the penalties."""
-    row, params = row.copy(), ask.params
-    if ask.bias:
-        places, bias = _within(shortlist, ask.bias)
+    row, params = row.copy(), inputs.params
+    if inputs.bias:
+        places, bias = _within(draft_vocabulary, inputs.bias)
         row[places] += bias
-    if ask.seen:
-        places, counts = _within(shortlist, ask.seen)
+    if inputs.seen:
+        places, counts = _within(draft_vocabulary, inputs.seen)
         logits, repetition = row[places], params.repetition_penalty or 1.0
         logits = np.where(logits > 0, logits / repetition, logits * repetition)
         row[places] = (
@@ -81,22 +81,24 @@ def _adjust(row: Row, ask: Ask, shortlist: Ids | None = None) -> Row:
     return row
 
 
-def pick(row: Row, ask: Ask) -> Pick:
+def sample(row: Row, inputs: SamplingInput) -> SampledToken:
     """`row` is left as it is."""
-    if ask.known is not None:
-        return Pick(None, score(row, ask.known, ask.alternatives or 0))
-    adjusted = _adjust(row, ask) if ask.bias or ask.seen else row
+    if inputs.known is not None:
+        return SampledToken(None, score(row, inputs.known, inputs.alternatives or 0))
+    adjusted = _adjust(row, inputs) if inputs.bias or inputs.seen else row
     token = int(adjusted.argmax())  # NaN counts as the highest
     peak = float(adjusted[token])
     if not math.isfinite(peak):
         raise NotFiniteError
-    if ask.temperature:
-        choices = candidates(adjusted, peak, ask.temperature, ask.params)
-        if ask.guess and ask.guess.source:
-            token = verify(ask.guess.token, choices, ask.guess.source, ask.noise)
+    if inputs.temperature:
+        choices = candidates(adjusted, peak, inputs.temperature, inputs.params)
+        if inputs.guess and inputs.guess.source:
+            token = verify(inputs.guess.token, choices, inputs.guess.source, inputs.noise)
         else:
-            token = choices.draw(ask.noise)
-    return Pick(token, None if ask.alternatives is None else score(row, token, ask.alternatives))
+            token = choices.draw(inputs.noise)
+    return SampledToken(
+        token, None if inputs.alternatives is None else score(row, token, inputs.alternatives)
+    )
 
 
 class _Tally:
@@ -107,7 +109,7 @@ class _Tally:
         self._places: dict[int, int] = {}
         self._ids, self._counts = array("q"), array("f")  # counts leave the prompt out
 
-    def count(self, tokens: list[int], guesses: Sequence[Guess]) -> Amounts:
+    def count(self, tokens: list[int], guesses: Sequence[DraftToken]) -> Amounts:
         """As if the `guesses` followed the `tokens`. They leave no trace."""
         for position in range(self._seen, len(tokens)):
             place = self._places.setdefault(tokens[position], len(self._ids))
@@ -133,7 +135,7 @@ class Sampler:
         self._seed = secrets.randbits(64) if params.seed is None else params.seed
         temperature = 1.0 if params.temperature is None else params.temperature
         self.temperature = temperature if temperature >= _COLDEST else 0.0
-        self.guesses: list[Guess] = []  # at what follows `tokens`, for the length of one step
+        self.guesses: list[DraftToken] = []  # at what follows `tokens`, for the length of one step
         self._spare_draws = 0
         bias = params.logit_bias
         self._bias = (np.array([*bias]), np.array([*bias.values()], np.float32)) if bias else None
@@ -141,15 +143,15 @@ class Sampler:
         penalised = penalised or params.repetition_penalty not in (None, 1)
         self._tally = _Tally(len(tokens)) if penalised else None
 
-    def ask(self, position: int) -> Ask | None:
+    def input_at(self, position: int) -> SamplingInput | None:
         """For the logits that follow the token at `position`. None if nothing is wanted of them."""
         params, tokens, guesses = self._params, self._tokens, self.guesses
         depth = position + 1 - len(tokens)
         if depth < 0:
-            return Ask(params, tokens[position + 1], params.prompt_logprobs or 0)
+            return SamplingInput(params, tokens[position + 1], params.prompt_logprobs or 0)
         if params.max_tokens == 0:
             return None
-        return Ask(
+        return SamplingInput(
             params,
             None,
             params.logprobs,
@@ -160,25 +162,29 @@ class Sampler:
             guesses[depth] if depth < len(guesses) else None,
         )
 
-    def guess(self, row: Row, shortlist: Ids) -> Guess:
+    def sample_draft(self, row: Row, draft_vocabulary: Ids) -> DraftToken:
         """What follows the guesses so far, from a proposer's logits for the ascending `shortlist`.
 
         It is picked as the model's token will be, so that the two agree as often as they can.
         """
-        ask = self.ask(len(self._tokens) - 1 + len(self.guesses))
-        assert ask, "a request for no tokens has no room for guesses"
-        row = _adjust(row, ask, shortlist) if ask.bias or ask.seen else row
+        inputs = self.input_at(len(self._tokens) - 1 + len(self.guesses))
+        assert inputs, "a request for no tokens has no room for guesses"
+        row = _adjust(row, inputs, draft_vocabulary) if inputs.bias or inputs.seen else row
         best = row.argmax()
         peak = float(row[best])
         if not math.isfinite(peak):
-            return Guess(int(shortlist[0]), 0.0)  # its misses will turn the proposer off
-        if not ask.temperature:
-            return Guess(int(shortlist[best]), 1 / float(np.exp(row - peak).sum()))
-        places, weights = candidates(row, peak, ask.temperature, ask.params)
-        source = Candidates(shortlist if places is None else shortlist[places], weights)
+            return DraftToken(
+                int(draft_vocabulary[0]), 0.0
+            )  # its misses will turn the proposer off
+        if not inputs.temperature:
+            return DraftToken(int(draft_vocabulary[best]), 1 / float(np.exp(row - peak).sum()))
+        places, weights = candidates(row, peak, inputs.temperature, inputs.params)
+        source = Candidates(
+            draft_vocabulary if places is None else draft_vocabulary[places], weights
+        )
         if self._params.seed is not None:
-            token = source.draw(ask.noise)
-            return Guess(token, probability(source, token))
+            token = source.draw(inputs.noise)
+            return DraftToken(token, probability(source, token))
         self._spare_draws += 1  # the verifier needs noise that the draw has not seen
         token = source.draw(uniform(self._seed, self._choice, -self._spare_draws))
-        return Guess(token, probability(source, token), source)
+        return DraftToken(token, probability(source, token), source)

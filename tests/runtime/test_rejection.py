@@ -11,9 +11,10 @@ from tiny import save_tiny
 from transformers import AutoModelForCausalLM, TopPLogitsWarper
 
 from quantkit import SamplingParams
-from quantkit.runtime import sampling, worker
-from quantkit.runtime.filters import Candidates
-from quantkit.runtime.speculation import verifier
+from quantkit.runtime import worker
+from quantkit.runtime.sampling import rejection
+from quantkit.runtime.sampling import sampler as sampling
+from quantkit.runtime.sampling.filters import Candidates
 
 PROMPT, TOP_P, ANSWERS = [3, 4, 3, 5, 6, 7, 0, 1, 2, 3, 4], 0.85, 3072
 
@@ -50,7 +51,7 @@ def p_value(llm, expected, monkeypatch):
 
 
 def speculating(tmp_path, target, kind, lengths):
-    proposer = save_proposer(tmp_path, kind, target, shortlist=range(1, 7), vocab_size=8)
+    proposer = save_proposer(tmp_path, kind, target, draft_vocabulary=range(1, 7), vocab_size=8)
     return load(target, proposer, lengths, max_requests=100)
 
 
@@ -68,14 +69,14 @@ def test_choosing_rows_by_what_was_guessed_adds_no_bias(tmp_path, target, expect
     policy.keep = lambda rows, depth, chances, rooms: [
         (room - depth) * (chance > 0.2) for chance, room in zip(chances, rooms, strict=True)
     ]
-    engine_of(llm).worker._picker = worker._on_device
+    engine_of(llm).worker._row_sampler = worker._on_device
     assert p_value(llm, expected, monkeypatch) > 0.001
     assert ANSWERS / 5 < counts_of(llm).drafted_tokens < 2 * ANSWERS
 
 
 @pytest.mark.parametrize("kind", ["unrelated", "eagle", "medusa"])
 def test_the_test_fails_without_the_residual(tmp_path, target, expected, monkeypatch, kind):
-    monkeypatch.setattr(verifier, "residual", lambda p, q: p)
+    monkeypatch.setattr(rejection, "residual", lambda p, q: p)
     assert p_value(speculating(tmp_path, target, kind, (2,)), expected, monkeypatch) < 0.001
 
 
@@ -92,6 +93,6 @@ def test_a_guess_is_kept_as_often_as_it_can_be_and_the_rest_makes_up_p(p_ids, q_
     joint, draws = np.zeros((6, 6)), 500
     for token in np.flatnonzero(dense_q):
         for noise in (np.arange(draws) + 0.5) / draws:
-            joint[token, verifier.verify(token, p, q, noise)] += dense_q[token] / draws
+            joint[token, rejection.verify(token, p, q, noise)] += dense_q[token] / draws
     assert joint.sum(0) == pytest.approx(dense_p, abs=2 / draws)
     assert joint.diagonal() == pytest.approx(np.minimum(dense_p, dense_q), abs=1 / draws)

@@ -8,10 +8,10 @@ from starlette.types import Receive, Scope, Send
 
 from quantkit.errors import QuantkitError
 from quantkit.runtime.engine import Engine, EngineStoppedError
-from quantkit.runtime.jobs import Job
 from quantkit.runtime.params import Completion
+from quantkit.runtime.request import Request
 from quantkit.runtime.server.errors import ApiError, explain
-from quantkit.runtime.server.shapes import Shape
+from quantkit.runtime.server.formatters import Formatter
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -20,19 +20,19 @@ _EVENT_HEADERS = [
 ]
 
 
-class Gateway:
+class AsyncEngine:
     """Belongs to the event loop's thread."""
 
     def __init__(self, engine: Engine, max_queue: int) -> None:
         self.engine = engine
         self._unfinished = 0  # choices, running or waiting
         self._max_queue = max_queue
-        self._alarms: dict[Job, asyncio.Event] = {}
+        self._alarms: dict[Request, asyncio.Event] = {}
 
-    def notify(self, jobs: Sequence[Job]) -> None:
+    def notify(self, requests: Sequence[Request]) -> None:
         """Once for each step, however many requests it served."""
-        for job in jobs:
-            if alarm := self._alarms.get(job):
+        for request in requests:
+            if alarm := self._alarms.get(request):
                 alarm.set()
 
     def check_alive(self) -> None:
@@ -48,43 +48,50 @@ class Gateway:
             message = f"The queue is full: it holds {self._max_queue} requests. Try again shortly."
             raise ApiError(429, message, code="rate_limit_exceeded")
 
-    async def run_worker(self, job: Job) -> AsyncGenerator[list[Completion], None]:
+    async def generate(self, request: Request) -> AsyncGenerator[list[Completion], None]:
         """Run `job`, and yield what is new whenever there is any. Closing this cancels it."""
-        left = len(job.choices)
+        left = len(request.sequences)
         self.check_alive()
         self._check_room(left)
-        alarm = self._alarms[job] = asyncio.Event()
+        alarm = self._alarms[request] = asyncio.Event()
         self._unfinished += left
-        self.engine.submit(job)
+        self.engine.submit(request)
         try:
             yield []
             while left:
                 await alarm.wait()
                 alarm.clear()
                 pieces = []
-                while job.news:
-                    pieces.append(piece := job.take())
+                while request.outputs:
+                    pieces.append(piece := request.take())
                     if piece.finish_reason:
                         left -= 1
                         self._unfinished -= 1
                 yield pieces
         finally:
-            del self._alarms[job]
+            del self._alarms[request]
             if left:
                 self._unfinished -= left
-                self.engine.cancel(job)
+                self.engine.cancel(request)
 
 
-class Reply(Response):
+class GenerationResponse(Response):
     """Runs a job for as long as its client is there, streamed or not."""
 
-    def __init__(self, gateway: Gateway, job: Job, shape: Shape, usage: bool) -> None:
+    def __init__(
+        self, async_engine: AsyncEngine, request: Request, formatter: Formatter, usage: bool
+    ) -> None:
         super().__init__()
-        self._gateway, self._job, self._shape, self._usage = gateway, job, shape, usage
+        self._async_engine, self._request, self._formatter, self._usage = (
+            async_engine,
+            request,
+            formatter,
+            usage,
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        news = self._gateway.run_worker(self._job)
-        answering = asyncio.create_task(self._answer(news, scope, receive, send))
+        outputs = self._async_engine.generate(self._request)
+        answering = asyncio.create_task(self._answer(outputs, scope, receive, send))
         hung_up = asyncio.ensure_future(receive())  # the body is read, so only that can come
         try:
             await asyncio.wait((answering, hung_up), return_when=asyncio.FIRST_COMPLETED)
@@ -92,27 +99,27 @@ class Reply(Response):
             answering.cancel()
             hung_up.cancel()
             await asyncio.wait((answering,))
-            await news.aclose()
+            await outputs.aclose()
         if not answering.cancelled():
             answering.result()
 
     async def _answer(
-        self, news: AsyncIterator[list[Completion]], scope: Scope, receive: Receive, send: Send
+        self, outputs: AsyncIterator[list[Completion]], scope: Scope, receive: Receive, send: Send
     ) -> None:
-        shape = self._shape
-        await anext(news)  # a refusal is raised here, while it can still have its own status
-        if not self._job.stream:
-            choices = [shape.choice(piece) async for pieces in news for piece in pieces]
-            await Response(shape.whole(choices), media_type="application/json")(
+        formatter = self._formatter
+        await anext(outputs)  # a refusal is raised here, while it can still have its own status
+        if not self._request.stream:
+            choices = [formatter.choice(piece) async for pieces in outputs for piece in pieces]
+            await Response(formatter.whole(choices), media_type="application/json")(
                 scope, receive, send
             )
             return
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         try:
-            async for pieces in news:
-                body = "".join(map(shape.event, pieces)).encode()
+            async for pieces in outputs:
+                body = "".join(map(formatter.event, pieces)).encode()
                 await send({"type": "http.response.body", "body": body, "more_body": True})
-            last = f"data: {shape.whole([])}\n\n" if self._usage else ""
+            last = f"data: {formatter.whole([])}\n\n" if self._usage else ""
         except (QuantkitError, EngineStoppedError) as error:
             last = f"data: {explain(error).body}\n\n"
         await send({"type": "http.response.body", "body": f"{last}data: [DONE]\n\n".encode()})

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from quantkit.models.tokenizer import Tokenizer
+from quantkit.runtime.detokenizer import Utf8Decoder
 from quantkit.runtime.engine import Prompt
 from quantkit.runtime.params import Completion, TokenLogprob
-from quantkit.runtime.text import Utf8Decoder
 
 Json = dict[str, Any]
 dumps = json.JSONEncoder(separators=(",", ":")).encode  # ASCII, so no client finds a line break
@@ -25,7 +25,7 @@ def _token_name(piece: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-class Shape(ABC):
+class Formatter(ABC):
     """Formats the answers to one request, and counts their tokens."""
 
     id_prefix: str
@@ -70,7 +70,7 @@ class Shape(ABC):
     def _content(self, piece: Completion, first: bool) -> Json: ...
 
 
-class ChatShape(Shape):
+class ChatFormatter(Formatter):
     id_prefix = "chatcmpl"
     objects = ("chat.completion", "chat.completion.chunk")
 
@@ -90,7 +90,7 @@ class ChatShape(Shape):
         return {"token": _token_name(piece), "logprob": logprob, "bytes": list(piece)}
 
 
-class TextShape(Shape):
+class CompletionFormatter(Formatter):
     id_prefix = "cmpl"
     objects = ("text_completion", "text_completion")
 

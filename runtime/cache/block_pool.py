@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def chain_key(parent: bytes, tokens: Sequence[int]) -> bytes:
+def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full block by its tokens and, through its parent's key, all that came before."""
     return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=32).digest()
 
@@ -23,7 +23,7 @@ class BlockPool:
         self.size = size
         self.touched = 0  # blocks from this one on have never been taken
         self._idle_limit = size if idle_limit is None else max(idle_limit, 1)
-        self._holders: dict[int, int] = {}
+        self._references: dict[int, int] = {}
         self._empty: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._blocks: dict[bytes, int] = {}
@@ -31,7 +31,7 @@ class BlockPool:
 
     @property
     def held(self) -> int:
-        return len(self._holders)
+        return len(self._references)
 
     @property
     def idle(self) -> int:
@@ -39,10 +39,10 @@ class BlockPool:
 
     @property
     def free(self) -> int:
-        return self.size - len(self._holders)
+        return self.size - len(self._references)
 
-    def holders(self, block: int) -> int:
-        return self._holders.get(block, 0)
+    def references(self, block: int) -> int:
+        return self._references.get(block, 0)
 
     def take(self) -> int:
         """A block to write. One must be free."""
@@ -54,18 +54,18 @@ class BlockPool:
         else:
             block, _ = self._idle.popitem(last=False)
             del self._blocks[self._keys.pop(block)]
-        self._holders[block] = 1
+        self._references[block] = 1
         return block
 
-    def share(self, block: int) -> None:
+    def add_reference(self, block: int) -> None:
         self._idle.pop(block, None)
-        self._holders[block] = self.holders(block) + 1
+        self._references[block] = self.references(block) + 1
 
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # so that a prefix outlives what follows it
-            self._holders[block] -= 1
-            if not self._holders[block]:
-                del self._holders[block]
+            self._references[block] -= 1
+            if not self._references[block]:
+                del self._references[block]
                 if block in self._keys:
                     self._idle[block] = None
                 else:
@@ -86,6 +86,6 @@ class BlockPool:
         if first == block:
             self._keys[block] = key
         else:
-            self.share(first)
+            self.add_reference(first)
             self.release([block])
         return first

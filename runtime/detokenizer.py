@@ -8,7 +8,7 @@ from quantkit.models.tokenizer import Tokenizer
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-class TextStream:
+class Detokenizer:
     """Holds back half a character, and whatever may turn out to begin a stop string.
 
     A `fresh` text, such as a chat reply, does not continue its prompt's last word or line.

@@ -1,0 +1,1 @@
+"""From logits to tokens, on the host or on a GPU."""
