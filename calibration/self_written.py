@@ -55,7 +55,7 @@ def opening_tokens(tokenizer: Tokenizer, opening: Opening) -> list[int]:
     return common_start(one, other)
 
 
-def _write_share(
+def _write_shard(
     group: ProcessGroup, model: Model, progress: Progress, *, samples: int, seq_len: int, seed: int
 ) -> list[list[int]]:
     """This rank's rows. Each has a seed of its own, so it does not matter who writes it."""
@@ -107,22 +107,22 @@ def _write_share(
 
 
 def write_samples(
-    group: ProcessGroup, workspace: Workspace, model: Model, progress: Progress, **sizes: int
+    group: ProcessGroup,
+    workspace: Workspace,
+    model: Model,
+    progress: Progress = silent,
+    **sizes: int,
 ) -> Samples:
     """Plain samples of the model's distribution, which run on past its end token.
 
-    `sizes` are samples, seq_len and seed. A run that resumes finds the text in its workspace.
+    `sizes` are samples, seq_len and seed. Every rank writes some of the samples, and gets all.
+    A run that resumes finds the text in its workspace.
     """
 
     def write() -> dict[str, Any]:
-        group.order(follow_writing, model=model, **sizes)
-        rounds = zip_longest(*group.all_gather(_write_share(group, model, progress, **sizes)))
+        group.check_copies(model)
+        rounds = zip_longest(*group.gather(_write_shard(group, model, progress, **sizes)))
         rows = [row for each in rounds for row in each if row is not None]
         return asdict(Samples(rows, "text that the model wrote itself"))
 
-    return Samples(**workspace.once("samples", write))
-
-
-def follow_writing(group: ProcessGroup, workspace: Workspace, model: Model, **sizes: int) -> None:
-    """Another rank's part of `write_samples`."""
-    group.all_gather(_write_share(group, model, silent, **sizes))
+    return Samples(**group.once(workspace, "samples", write))

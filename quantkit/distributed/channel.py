@@ -4,7 +4,6 @@ Commands, heartbeats and the handshake all use this one wire format. Nothing is 
 nothing here or in its users calls torch's `*_object` collectives.
 """
 
-import hashlib
 import json
 import operator
 from collections import deque
@@ -25,39 +24,18 @@ from quantkit.models.model import Model
 _FRAME_BYTES, _LENGTH_BYTES = 4096, 8
 _GROUP_TIMEOUT = timedelta(0)  # torch then waits for as long as the process group allows
 _MODEL, _PATH = "quantkit.model", "quantkit.path"  # keys that mark these types in JSON
-_TAIL_BYTES = 1 << 16
-
-
-def _fingerprint(model: Model) -> str:
-    """The same for copies on different hosts, and quick at any size."""
-    digest = hashlib.sha256(json.dumps(model.source.config, sort_keys=True).encode())
-    for path in model.source.shards():
-        with path.open("rb") as file:
-            digest.update(b"%d" % file.seek(max(0, path.stat().st_size - _TAIL_BYTES)))
-            digest.update(file.read())
-    return digest.hexdigest()
 
 
 def _to_json(value: Any) -> object:
     if isinstance(value, Model):
-        source = value.source
-        return {_MODEL: [source.name, source.revision, value.spec.context, _fingerprint(value)]}
+        return {_MODEL: [value.source.name, value.source.revision, value.spec.context]}
     return {_PATH: str(value)} if isinstance(value, Path) else operator.index(value)  # NumPy's
 
 
 def _from_json(value: dict[str, Any]) -> object:
     if _PATH in value:
         return Path(value[_PATH])
-    if _MODEL not in value:
-        return value
-    *where, expected = value[_MODEL]
-    model = Model(*where)
-    if _fingerprint(model) != expected:
-        raise QuantkitError(
-            f"{model.source.name} is not the model that rank 0 has under that name. "
-            "Copy the same files to every host."
-        )
-    return model
+    return Model(*value[_MODEL]) if _MODEL in value else value
 
 
 def _frames(message: object) -> tuple[Tensor, Tensor]:
@@ -111,7 +89,7 @@ class ControlChannel:
     """Every rank must make the same calls in the same order. With one rank, they cost nothing.
 
     A message is JSON data, so tuples arrive as lists. It may also hold paths and models. A `Model`
-    travels by name: the receiver opens its own copy, and refuses one whose files differ.
+    travels by name: the receiver opens its own copy, of which it reads only the config so far.
     """
 
     rank: int = 0

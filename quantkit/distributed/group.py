@@ -1,10 +1,12 @@
-"""Long work on several ranks. Rank 0 runs the command and gives orders, which the others carry out.
+"""The process group of calibration and training, which run the same program on every rank (SPMD).
 
-So only rank 0 reads the data, decides, writes the output and speaks, and the ranks cannot come to
-different conclusions. They exchange JSON and bare tensors.
+Reading the data, deciding, and writing the output go through `on_driver`, so only rank 0 needs the
+files, and the ranks cannot come to different conclusions.
 """
 
 import gc
+import hashlib
+import json
 import logging
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,18 +24,36 @@ from quantkit.distributed.session import torch_session
 from quantkit.errors import QuantkitError
 from quantkit.formats.workspace import Workspace
 from quantkit.kernels.select import choose_device, choose_threads
+from quantkit.models.model import Model
 
 Task = Callable[..., object]
 """What another rank does for an order, given the group, its own workspace and the arguments."""
 _CPU = torch.device("cpu")
 
 
+def _fingerprint(model: Model) -> str:
+    """The same for copies on different hosts, and quick at any size."""
+    digest = hashlib.sha256(json.dumps(model.source.config, sort_keys=True).encode())
+    for path in model.source.shards():
+        with path.open("rb") as file:
+            digest.update(b"%d" % file.seek(max(0, path.stat().st_size - (1 << 16))))
+            digest.update(file.read())
+    return digest.hexdigest()
+
+
 def _layout(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     return {name: [str(x.dtype).removeprefix("torch."), x.shape] for name, x in tensors.items()}
 
 
+def _allocate(layout: dict[str, Any], device: torch.device) -> dict[str, Tensor]:
+    return {
+        name: torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+        for name, (dtype, shape) in layout.items()
+    }
+
+
 def _bytes(tensor: Tensor) -> Tensor:
-    """Not every dtype can be sent."""
+    """A view of its bytes, since not every dtype can be sent."""
     return tensor.detach().contiguous().view(-1).view(torch.uint8)
 
 
@@ -49,29 +69,47 @@ class ProcessGroup(ControlChannel):
     def is_last(self) -> bool:
         return self.rank == self.size - 1
 
+    def on_driver(self, function: Callable[..., object], *arguments: object) -> Any:
+        """Call `function` on the driver alone, and give every rank its result as a message."""
+        return self.broadcast(function(*arguments) if self.is_driver else None)
+
+    def once(self, workspace: Workspace, name: str, compute: Callable[[], object]) -> Any:
+        """`Workspace.once` for work that takes every rank. The driver keeps the record."""
+        if self.on_driver(lambda: workspace.recall(name) is None):
+            self.on_driver(workspace.record, name, compute())
+        return self.on_driver(workspace.recall, name)
+
+    def check_copies(self, model: Model) -> None:
+        """Refuse a worker's copy of the model if it differs. This downloads the weights."""
+        if self.size > 1 and (own := _fingerprint(model)) != self.broadcast(own):
+            raise QuantkitError(
+                f"{model.source.name} is not the model that rank 0 has under that name. "
+                "Copy the same files to every host."
+            )
+
     def broadcast_tensors(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Rank 0's tensors, on every rank."""
+        """The driver's tensors, on every rank's device."""
         layout = self.broadcast(_layout(tensors))
-        shared = self._room(layout) if self.rank else dict(tensors)
-        for tensor in shared.values():
+        result = dict(tensors) if self.is_driver else _allocate(layout, self.device)
+        for tensor in result.values():
             distributed.broadcast(_bytes(tensor).to(self.device), 0)
-        return shared
+        return result
 
     def gather_tensors(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-        """On rank 0, each rank's tensors, those of the others in host memory. Elsewhere, none."""
+        """Each rank's tensors on the driver, the workers' in host memory. Workers get none."""
         layouts = self.gather(_layout(tensors))
         if not self.is_driver:
             for tensor in tensors.values():
                 self.connections[0].send_tensor(_bytes(tensor).cpu())
             return []
-        parts = [self._room(layout, "cpu") for layout in layouts[1:]]
+        parts = [_allocate(layout, _CPU) for layout in layouts[1:]]
         for connection, part in zip(self.connections, parts, strict=True):
             for tensor in part.values():
                 connection.receive_tensor(_bytes(tensor))
         return [dict(tensors), *parts]
 
     def reduce(self, tensor: Tensor) -> None:
-        """Rank 0's becomes the sum of all. The others' are spoilt."""
+        """The driver's tensor becomes the sum of all. The workers' are left undefined."""
         distributed.reduce(tensor, 0)
 
     def order(self, task: Task, **arguments: object) -> None:
@@ -79,42 +117,40 @@ class ProcessGroup(ControlChannel):
         self.broadcast({"task": task.__name__, "arguments": arguments})
 
     @contextmanager
-    def claim(self, workspace: Workspace, identity: dict[str, Any]) -> Iterator[None]:
-        """`workspace.claim`, with a folder in it for each other rank, on that rank's host.
+    def claim(self, workspace: Workspace, identity: dict[str, Any]) -> Iterator[Workspace]:
+        """`Workspace.claim` with the driver's arguments. It gives this rank's own workspace.
 
+        A worker's is a folder in the driver's, on the worker's host, and is removed on success.
         The software, the kind of device and the number of ranks join the `identity`.
         """
-        identity = identity | {"software": [__version__, torch.__version__, self.device.type]}
-        identity |= {"ranks": self.size} if self.size > 1 else {}
-        with workspace.claim(identity):
-            self.broadcast([workspace.folder, identity])
-            self.all_gather()
-            yield
-
-    def dismiss(self, result: object) -> None:
-        self.broadcast({"result": result})
-        self.all_gather()  # they have cleared up
+        if self.is_driver:
+            identity = identity | {"software": [__version__, torch.__version__, self.device.type]}
+            identity |= {"ranks": self.size} if self.size > 1 else {}
+            with workspace.claim(identity):  # before the workers do, as it may empty the folder
+                self.broadcast([workspace.folder, identity])
+                self.barrier()
+                yield workspace
+            self.broadcast()  # the output is published, so nothing need be resumed
+        else:
+            folder, identity = self.broadcast()
+            own = Workspace(folder / f"rank-{self.rank}")
+            with own.claim(identity):
+                self.barrier()
+                yield own
+            self.broadcast()
+            shutil.rmtree(own.folder, ignore_errors=True)
+            with suppress(OSError):  # another worker of this host may be the last to leave it
+                folder.rmdir()
+        self.barrier()
 
     def obey(self, tasks: Sequence[Task]) -> Any:
-        """All that the other ranks do. It returns what rank 0 dismisses them with."""
-        known, (folder, identity) = {task.__name__: task for task in tasks}, self.broadcast()
-        workspace = Workspace(folder / f"rank-{self.rank}")
-        with workspace.claim(identity):
-            self.all_gather()
-            while "task" in (order := self.broadcast()):
+        """All that the workers of calibration do. It returns what the driver then broadcasts."""
+        known = {task.__name__: task for task in tasks}
+        with self.claim(Workspace("."), {}) as workspace:
+            while order := self.broadcast():
                 known[order["task"]](self, workspace, **order["arguments"])
                 gc.collect()  # one task's weights must be gone before the next reads its own
-        shutil.rmtree(workspace.folder, ignore_errors=True)
-        with suppress(OSError):  # another rank of this host may be the last to leave it
-            folder.rmdir()
-        self.all_gather()
-        return order["result"]
-
-    def _room(self, layout: dict[str, Any], device: str | None = None) -> dict[str, Tensor]:
-        return {
-            name: torch.empty(shape, dtype=getattr(torch, dtype), device=device or self.device)
-            for name, (dtype, shape) in layout.items()
-        }
+        return self.broadcast()
 
 
 SINGLE_PROCESS = ProcessGroup()
@@ -130,7 +166,7 @@ def given_ranks() -> tuple[int, int]:
 def open_group(
     size: int, device: str, threads: int | None, arguments: Sequence[str] = ()
 ) -> Iterator[ProcessGroup]:
-    """A `torch_session` on the ranks of a launcher, or on others started as `python ARGUMENTS`."""
+    """A `torch_session` on the ranks of a launcher, or with workers run as `python ARGUMENTS`."""
     chosen = choose_device(device)
     if size == 1:
         with torch_session(threads):

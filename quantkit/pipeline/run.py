@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from quantkit import __version__
-from quantkit.calibration.self_written import follow_writing, write_samples
+from quantkit.calibration.self_written import write_samples
 from quantkit.calibration.shared_walk import follow_walk
 from quantkit.calibration.sweep import Sweep
 from quantkit.data.samples import Samples, draw_samples, report_samples
@@ -123,7 +123,7 @@ def quantize(
     rank, size = given_ranks() if distributed else (0, 1)
     if rank:
         with open_group(size, device, threads) as group:
-            return QuantizeResult(**group.obey([follow_walk, follow_writing]))
+            return QuantizeResult(**group.obey([follow_walk, write_samples]))
     request = make_request(
         model,
         recipe,
@@ -141,7 +141,7 @@ def quantize(
     )
     with open_group(size, device, threads) as group:
         result = _run(request, group, progress or silent)
-        group.dismiss(asdict(result))
+        group.broadcast(asdict(result))
     return result
 
 
@@ -159,6 +159,8 @@ def _run(request: Request, group: ProcessGroup, progress: Progress) -> QuantizeR
     source_bytes = base.files.size  # downloads the weights, and checks them against the config
 
     with group.claim(workspace, _identity(request, given)):
+        if not given:
+            group.order(write_samples, model=base, **request.sizes)
         used = given or write_samples(group, workspace, base, progress, **request.sizes)
         # LongRoPE takes the factors that it would for sequences of this length.
         short = Model(base.source.name, base.source.revision, request.seq_len)
@@ -187,6 +189,7 @@ def _run(request: Request, group: ProcessGroup, progress: Progress) -> QuantizeR
             provenance={"command": request.command, **provenance},
         )
         workspace.publish()
+        group.broadcast()
     return QuantizeResult(
         out=request.out,
         recipe=request.recipe.name,

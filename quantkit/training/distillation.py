@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,17 +19,17 @@ Row = tuple[int, ...]
 
 
 class Teacher:
-    """It always works in float32. What it makes of `often` is computed once."""
+    """It always works in float32, and keeps the hidden states of the `cached` rows."""
 
     def __init__(
         self,
         base: Model,
-        often: Sequence[Row],
+        cached: Sequence[Row],
         device: torch.device,
         group: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
         self.base, self._ops = base, TrainingOps(base, device, group)
-        self._kept: dict[Row, Tensor | None] = dict.fromkeys(often)
+        self._kept: dict[Row, Tensor | None] = dict.fromkeys(cached)
 
     @torch.no_grad()
     def hidden(self, row: Row, x: Tensor | None = None) -> Tensor:
@@ -62,7 +61,6 @@ class Student(TrainingOps):
     ) -> None:
         super().__init__(model, device, group)
         self._teacher = teacher
-        self.making: dict[str, Any] = {"model": model, "base": teacher.base}
         norms = [norm for sub in self.sublayers for norm in sub.norms]
         norms += [model.spec.head.norm] if group.is_last else []
         self._offsets = {f"{norm.name}.weight": norm.offset for norm in norms}
@@ -88,10 +86,10 @@ class Student(TrainingOps):
             return weight
         return replace(weight, scales=scaled(weight.scales, powers))
 
-    def carried_shape(self, rows: Sequence[Row]) -> tuple[int, int]:
+    def activation_shape(self, rows: Sequence[Row]) -> tuple[int, int]:
         return sum(map(len, rows)), self.spec.width + self._teacher.base.spec.width
 
-    def carry(self, rows: Sequence[Row], x: Tensor | None) -> Tensor:
+    def forward_stage(self, rows: Sequence[Row], x: Tensor | None) -> Tensor:
         return torch.cat(self._both(rows, x), 1)
 
     def _both(self, rows: Sequence[Row], x: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -110,8 +108,8 @@ class Student(TrainingOps):
 
         def divergence(logits: Tensor, part: slice) -> Tensor:
             p, q = self._teacher.logits(targets[part]), logits
-            shared = min(p.shape[1], q.shape[1])  # tables are padded to different sizes
-            p, q = (each[:, :shared].log_softmax(-1) for each in (p, q))
+            common = min(p.shape[1], q.shape[1])  # tables are padded to different sizes
+            p, q = (each[:, :common].log_softmax(-1) for each in (p, q))
             return functional.kl_div(q, p, reduction="sum", log_target=True)
 
         return self.head_loss(hidden, divergence), len(targets)

@@ -1,10 +1,10 @@
-"""`quantkit finetune`: what both methods check before they start."""
+"""`quantkit finetune`: what both methods check before they start, and what every rank then runs."""
 
 import json
 import logging
 import math
-from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,16 +13,13 @@ from quantkit.distributed.group import given_ranks, open_group
 from quantkit.errors import QuantkitError
 from quantkit.formats.workspace import Workspace
 from quantkit.models.model import Model
-from quantkit.models.tokenizer import Tokenizer
 from quantkit.progress import Progress, silent
 from quantkit.runtime.parallel.layout import divide_stages
-from quantkit.training import assistant
 from quantkit.training.job import FinetuneResult, Job
 from quantkit.training.qat import run_qat
 from quantkit.training.qlora import run_qlora
 
 _log = logging.getLogger(__name__)
-_RANK = 16
 _BATCH_SIZES = {"qat": 1, "qlora": 4}
 
 
@@ -53,7 +50,7 @@ def finetune(
     if ranks not in (1, pp):
         raise QuantkitError(f"torchrun started {ranks} ranks, and --pp is {pp}. Make them equal.")
     if own_rank:
-        return FinetuneResult(**assistant.assist(pp, device, threads))
+        return run_rank(None, pp, device, threads)
     check_column(data, column)
     for option, given, needs, met in (
         ("--base-revision", base_revision, "--base", base is not None),
@@ -72,28 +69,37 @@ def finetune(
     if rank and rank > (width := opened.spec.width):
         raise QuantkitError(f"--rank is {rank}, above the model's width. Give {width} or less.")
     divide_stages(opened.spec, pp)  # it refuses too many
-    tokenizer, batch_size = Tokenizer(opened.source.folder), batch_size or _BATCH_SIZES[method]
+    batch_size = batch_size or _BATCH_SIZES[method]
     if batch_size < pp:
         _log.info(f"The stages will wait for each other, unless --batch-size is {pp} or more.")
-    others = ["-m", assistant.__name__, json.dumps([pp, device, threads])]
-    with open_group(pp, device, threads, others) as group:
-        job = Job(
-            model=opened,
-            tokenizer=tokenizer,
-            workspace=workspace,
-            data=data,
-            column=column,
-            steps=steps,
-            batch_size=batch_size,
-            seq_len=opened.spec.context,
-            learning_rate=learning_rate,
-            seed=seed,
-            group=group,
-            progress=progress,
-        )
-        if method == "qat":
-            result = run_qat(job, base, base_revision)
-        else:
-            result = run_qlora(job, rank or _RANK)
-        group.dismiss(asdict(result))
-    return result
+    options = {
+        "method": method,
+        "model": opened,
+        "out": workspace.out,
+        "data": data,
+        "column": column,
+        "steps": steps,
+        "batch_size": batch_size,
+        "seq_len": opened.spec.context,
+        "learning_rate": learning_rate,
+        "lora_rank": rank,
+        "base": base,
+        "base_revision": base_revision,
+        "seed": seed,
+    }
+    return run_rank(options, pp, device, threads, progress)
+
+
+def run_rank(
+    options: dict[str, Any] | None,
+    pp: int,
+    device: str,
+    threads: int | None,
+    progress: Progress = silent,
+) -> FinetuneResult:
+    """Only the driver has the checked `options`, and the workers get them from it."""
+    worker = ["-m", "quantkit.training", json.dumps([pp, device, threads])]
+    with open_group(pp, device, threads, worker) as group:
+        agreed = group.broadcast(options)
+        job = Job(workspace=Workspace(agreed.pop("out")), group=group, progress=progress, **agreed)
+        return run_qat(job) if job.method == "qat" else run_qlora(job)

@@ -1,10 +1,11 @@
-"""What both methods of `finetune` are given, and what they give back."""
+"""What both methods of `finetune` are given on every rank, and what they give back."""
 
 import logging
 import math
-from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import astuple, dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,8 +18,8 @@ from quantkit.formats.workspace import Workspace
 from quantkit.models.model import Model
 from quantkit.models.provenance import model_identity
 from quantkit.models.tokenizer import Tokenizer
-from quantkit.progress import Progress, silent
-from quantkit.training.loop import Loss, Training, mean_loss, train
+from quantkit.progress import Progress
+from quantkit.training.loop import Loss, Training, train
 from quantkit.training.stages import Learner, Pipeline
 from quantkit.training.state import Outcome
 
@@ -45,49 +46,12 @@ class FinetuneResult:
     top1: float | None = None
 
 
-def _plain(examples: Sequence[Any]) -> list[Any]:
-    return [each if isinstance(each, tuple) else astuple(each) for each in examples]
-
-
-def _loss(group: ProcessGroup, learner: Learner[E]) -> Loss[E] | Pipeline[E]:
-    return Pipeline(learner, group) if group.size > 1 else learner.loss
-
-
-def measure(
-    group: ProcessGroup, workspace: Workspace, learner: Learner[E], held_out: Sequence[E]
-) -> float:
-    """Each rank's part of `Job.measure`."""
-    return mean_loss(_loss(group, learner), held_out, 1)
-
-
-def fit(
-    group: ProcessGroup,
-    workspace: Workspace,
-    learner: Learner[E],
-    rate: float,
-    progress: Progress = silent,
-    **settings: Any,
-) -> tuple[Outcome, dict[str, Tensor]]:
-    """Each rank's part of `Job.train`."""
-    optimizer = torch.optim.Adam(learner.trained.values(), rate, (0.9, 0.99), 1e-12, fused=True)
-    loss = _loss(group, learner)
-    training = Training(parameters=learner.trained, optimizers=[optimizer], loss=loss, **settings)
-    outcome = train(training, state_file=workspace.folder / "training.state", progress=progress)
-    stages = group.gather_tensors(learner.learnt())
-    return outcome, {name: tensor for stage in stages for name, tensor in stage.items()}
-
-
-def find_workspace(group: ProcessGroup, workspace: Workspace) -> None:
-    """Another rank's part of `Job.check_shared_folder`."""
-    group.all_gather((workspace.folder.parent / "run.json").exists())
-
-
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """Options that are None take the method's default."""
 
+    method: str
     model: Model
-    tokenizer: Tokenizer
     workspace: Workspace
     data: str | None
     column: str | None
@@ -95,9 +59,16 @@ class Job:
     batch_size: int
     seq_len: int
     learning_rate: float | None
+    lora_rank: int | None
+    base: str | None
+    base_revision: str | None
     seed: int
     group: ProcessGroup
     progress: Progress
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.model.source.folder)
 
     def hold_out(self, examples: Sequence[H], count: int) -> tuple[list[H], list[H]]:
         """Those to train on, and `count` different ones that are not among them."""
@@ -111,14 +82,19 @@ class Job:
         taken = set(held)
         return [example for example in examples if example not in taken], held
 
-    def claim(self, **identity: object) -> AbstractContextManager[None]:
-        """`identity` holds all that decides the result and that the loop cannot see."""
-        shared = {"model": model_identity(self.model), "seed": self.seed}
-        return self.group.claim(self.workspace, shared | identity)
+    @contextmanager
+    def claim(self, **identity: object) -> Iterator["Job"]:
+        """The job in this rank's own workspace.
 
-    def measure(self, learner: Learner[E], held_out: Sequence[E]) -> float:
-        self.group.order(measure, making=learner.making, held_out=_plain(held_out))
-        return measure(self.group, self.workspace, learner, held_out)
+        `identity` holds all that decides the result and that the loop cannot see.
+        """
+        self.group.check_copies(self.model)
+        common = {"model": model_identity(self.model), "seed": self.seed}
+        with self.group.claim(self.workspace, common | identity) as workspace:
+            yield replace(self, workspace=workspace)
+
+    def loss(self, learner: Learner[E]) -> Loss[E] | Pipeline[E]:
+        return Pipeline(learner, self.group) if self.group.size > 1 else learner.loss
 
     def train(
         self,
@@ -131,21 +107,29 @@ class Job:
         batch: int,
         micro_batch: int,
     ) -> tuple[Outcome, dict[str, Tensor]]:
-        """How it went, and what all the stages have learnt."""
-        settings: dict[str, Any] = {"rate": rate, "examples": examples, "held_out": held_out}
-        settings |= {"steps": steps, "batch": batch, "micro_batch": micro_batch, "seed": self.seed}
-        settings["checks"] = min(_MOST_CHECKS, math.ceil(steps / _STEPS_BETWEEN_CHECKS))
-        plain = {"examples": _plain(examples), "held_out": _plain(held_out)}
-        self.group.order(fit, making=learner.making, **settings | plain)
-        outcome, learnt = fit(
-            self.group, self.workspace, learner, progress=self.progress, **settings
+        """How it went, and on the driver what all the stages have learnt."""
+        optimizer = torch.optim.Adam(learner.trained.values(), rate, (0.9, 0.99), 1e-12, fused=True)
+        training = Training(
+            parameters=learner.trained,
+            optimizers=[optimizer],
+            loss=self.loss(learner),
+            examples=examples,
+            held_out=held_out,
+            steps=steps,
+            batch=batch,
+            micro_batch=micro_batch,
+            checks=min(_MOST_CHECKS, math.ceil(steps / _STEPS_BETWEEN_CHECKS)),
+            seed=self.seed,
         )
+        state_file = self.workspace.folder / "training.state"
+        outcome = train(training, state_file=state_file, progress=self.progress)
         if not outcome.best_loss < torch.inf:
             raise QuantkitError(
                 f"{self.model.source.name} predicts NaN or infinity on this data. Check that it "
                 "runs, with `quantkit eval`."
             )
-        return outcome, learnt
+        stages = self.group.gather_tensors(learner.learnt())
+        return outcome, {name: tensor for stage in stages for name, tensor in stage.items()}
 
     def record(self, data: str, steps: int, rate: float) -> dict[str, Any]:
         """The options that the run ended up with, for the metadata file."""
@@ -154,8 +138,8 @@ class Job:
 
     def check_shared_folder(self) -> None:
         """For work that leaves a model in the workspace, of which every rank reads a stage."""
-        self.group.order(find_workspace)
-        if not all(found := self.group.all_gather(True)):
+        seen = self.group.is_driver or (self.workspace.folder.parent / "run.json").exists()
+        if not all(found := self.group.gather(seen)):
             raise QuantkitError(
                 f"Rank {found.index(False)} cannot see {self.workspace.folder}, where the layers "
                 "that it trains will be. Give -o a folder on a file system that all hosts share."

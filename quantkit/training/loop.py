@@ -153,9 +153,9 @@ def train(
     saved, warm_up, skipped = time.monotonic(), math.ceil(_WARM_UP * steps), 0
     checks = {math.ceil(steps * (i + 1) / training.checks) for i in range(training.checks)}
     while state.step < steps:
-        share = min((state.step + 1) / warm_up, (steps - state.step) / (steps - warm_up + 1))
+        fraction = min((state.step + 1) / warm_up, (steps - state.step) / (steps - warm_up + 1))
         for each, peak in zip(_groups(training), peaks, strict=True):
-            each["lr"] = peak * share
+            each["lr"] = peak * fraction
         with torch.enable_grad():
             skipped += not _take_step(training, state.step)
         state.step += 1

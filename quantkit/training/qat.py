@@ -4,10 +4,12 @@ The two stages are those of EfficientQAT (Chen et al., 2024): all of a layer's w
 and then only the scales learn end to end. So no float copy of all the weights is ever trained.
 """
 
+import gc
 import logging
 import random
 import shutil
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,6 +38,7 @@ from quantkit.runtime.parallel.layout import divide_stages
 from quantkit.training.distillation import Row, Student, Teacher
 from quantkit.training.job import FinetuneResult, Job
 from quantkit.training.layerwise import learn_layers, obstacle
+from quantkit.training.loop import mean_loss
 
 _log = logging.getLogger(__name__)
 _STEPS = 48
@@ -60,11 +63,11 @@ def _check_storage(model: Model) -> None:
             )
 
 
-def _open_base(job: Job, name: str | None, revision: str | None) -> Model:
+def _open_base(job: Job) -> Model:
     model, recorded = job.model.source.name, Provenance.read(job.model.source.folder).source
     fix = "Give the float model that it was made from, with --base."
-    if name is not None:
-        base = Model(name, revision, job.seq_len)
+    if job.base is not None:
+        base = Model(job.base, job.base_revision, job.seq_len)
     elif recorded is None:
         raise QuantkitError(f"{model} does not record its source. {fix}")
     else:
@@ -120,19 +123,19 @@ def _first_stage(
     group, workspace = job.group, job.workspace
 
     def measure(name: str, model: Model) -> float:
-        student = Student(model, teacher, group.device, group)
-        return float(workspace.once(name, lambda: job.measure(student, held_out)))
+        loss = job.loss(Student(model, teacher, group.device, group))
+        return float(group.once(workspace, name, lambda: mean_loss(loss, held_out, 1)))
 
     job.progress("Measuring the checkpoint", 0, 1)
     before = measure("before", job.model)
     job.progress("Measuring the checkpoint", 1, 1)
-    if reason := obstacle(job.model, base):
+    if reason := group.on_driver(obstacle, job.model, base):
         _log.info(f"Only the checkpoint's scales and norms will learn, as {reason}.")
         return job.model, before, before
-    alone = ProcessGroup(
-        device=group.device
-    )  # sums in another order would make --pp change the codes
-    model = learn_layers(job.model, base, Sweep(rows, workspace, alone, job.progress))
+    # The driver works alone, since sums in another order would make --pp change the codes.
+    alone = Sweep(rows, workspace, ProcessGroup(device=group.device), job.progress)
+    model = group.on_driver(learn_layers, job.model, base, alone)
+    group.check_copies(model)
     if (now := measure("after-layers", model)) < before:
         _log.info(f"Layer by layer, the held-out KL went from {before:.4f} to {now:.4f}.")
         return model, before, now
@@ -151,27 +154,66 @@ def _draw(job: Job, data: str, count: int) -> tuple[Samples, int]:
     return draw(samples=count * together) if together > 1 else samples, together
 
 
-def run_qat(job: Job, base_name: str | None, base_revision: str | None) -> FinetuneResult:
-    given, workspace, steps = job.model, job.workspace, job.steps or _STEPS
-    _check_storage(given)
-    base, group = _open_base(job, base_name, base_revision), job.group
-    divide_stages(base.spec, group.size)  # it may have fewer layers
-    check_kernels(group.device_option)
+def _prepare(
+    job: Job, sample_count: int, layer_samples: int
+) -> tuple[Model, dict[str, Any] | None, int]:
+    """The driver's checks. It gives the base, and what `_draw` does if there is data."""
+    _check_storage(job.model)
+    base = _open_base(job)
+    divide_stages(base.spec, job.group.size)  # it may have fewer layers
+    check_kernels(job.group.device_option)
+    samples, together = (None, 1) if job.data is None else _draw(job, job.data, sample_count)
+    if samples:
+        for model in (job.model, base):
+            model.check_ids(samples.highest_id)
+    streams = walk_bytes(base.spec, layer_samples * job.seq_len, Detail.FLOAT_OUTPUTS)
+    job.workspace.require_space(streams + 3 * job.model.files.size)
+    return base, asdict(samples) if samples else None, together
+
+
+def _publish(
+    job: Job,
+    base: Model,
+    model: Model,
+    learnt: dict[str, Tensor],
+    result: FinetuneResult,
+    record: dict[str, Any],
+) -> dict[str, Any]:
+    """Write `model` with what it has learnt, unless that harms general text. Gives the result."""
+    given, group, before, after = job.model, job.group, result.loss_before, result.loss_after
+    folder = _write(model, learnt, given, job)
+    report, old = evaluate_checkpoints(
+        base, [folder, given.source.folder], job.progress, group.threads, group.device_option
+    )
+    if report.kl > old.kl:
+        _log.warning(
+            f"On this data the KL went from {before:.4f} to {after:.4f}, but on general text "
+            f"it rose from {old.kl:.4f} to {report.kl:.4f}. So the weights are written as "
+            "they came. Give more varied --data, or none."
+        )
+        _write(given, {}, given, job)
+        report, result = old, replace(result, loss_after=before, best_step=0)
+    elif model is given and not result.best_step:
+        job.warn_of_no_gain()
+    _describe(job, base, report, record | {"kl_before": before, "kl_after": result.loss_after})
+    job.workspace.publish()
+    return asdict(replace(result, kl_before=old.kl, kl=report.kl, top1=report.top1))
+
+
+def run_qat(job: Job) -> FinetuneResult:
+    group, steps = job.group, job.steps or _STEPS
     seen = steps * job.batch_size
     for_layers, for_checks = min(seen, _MOST_LAYER_SAMPLES), min(max(steps // 12, 2), 16)
     sizes = {"samples": seen + for_layers + for_checks, "seq_len": job.seq_len, "seed": job.seed}
-    samples, together = (None, 1) if job.data is None else _draw(job, job.data, sizes["samples"])
-    if samples:
-        for model in (given, base):
-            model.check_ids(samples.highest_id)
-    streams = walk_bytes(base.spec, for_layers * job.seq_len, Detail.FLOAT_OUTPUTS)
-    workspace.require_space(streams + 3 * given.files.size)
+    base, drawn, together = group.on_driver(_prepare, job, sizes["samples"], for_layers)
+    samples = Samples(**drawn) if drawn else None
+    group.check_copies(base)
 
     data, split = samples.digest if samples else None, [seen, for_checks, job.seq_len]
-    with job.claim(method="qat", base=model_identity(base), data=data, sizes=split):
-        if group.size > 1 and not obstacle(given, base):
+    with job.claim(method="qat", base=model_identity(base), data=data, sizes=split) as job:
+        if group.size > 1 and not group.on_driver(obstacle, job.model, base):
             job.check_shared_folder()
-        samples = samples or write_samples(group, workspace, base, job.progress, **sizes)
+        samples = samples or write_samples(group, job.workspace, base, job.progress, **sizes)
         rows = [tuple(row) for row in samples.rows]
         random.Random(f"qat {job.seed}").shuffle(rows)
         rows, held_out = job.hold_out(rows, for_checks * together)
@@ -183,36 +225,17 @@ def run_qat(job: Job, base_name: str | None, base_revision: str | None) -> Finet
         rate = job.learning_rate or _RATE * min(max(now, 0.0) / _AT_KL, 2.0) ** 0.5
         settings = {"steps": steps, "batch": job.batch_size * together, "micro_batch": together}
         outcome, learnt = job.train(student, rate, second, held_out, **settings)
-        folder = _write(model, learnt, given, job)
-        del student, teacher, learnt
-
-        after, best_step = outcome.best_loss, outcome.best_step
-        report, old = evaluate_checkpoints(
-            base, [folder, given.source.folder], job.progress, group.threads, group.device_option
+        del student, teacher
+        gc.collect()  # their weights must be gone before the quality report loads its own
+        result = FinetuneResult(
+            out=job.workspace.out,
+            method="qat",
+            steps=steps,
+            best_step=outcome.best_step,
+            examples=len(rows),
+            tokens=sum(map(len, rows)),
+            loss_before=before,
+            loss_after=outcome.best_loss,
         )
-        if report.kl > old.kl:
-            _log.warning(
-                f"On this data the KL went from {before:.4f} to {after:.4f}, but on general text "
-                f"it rose from {old.kl:.4f} to {report.kl:.4f}. So the weights are written as "
-                "they came. Give more varied --data, or none."
-            )
-            _write(given, {}, given, job)
-            report, after, best_step = old, before, 0
-        elif model is given and not best_step:
-            job.warn_of_no_gain()
         record = job.record(samples.origin, steps, rate)
-        _describe(job, base, report, record | {"kl_before": before, "kl_after": after})
-        workspace.publish()
-    return FinetuneResult(
-        out=workspace.out,
-        method="qat",
-        steps=steps,
-        best_step=best_step,
-        examples=len(rows),
-        tokens=sum(map(len, rows)),
-        loss_before=before,
-        loss_after=after,
-        kl_before=old.kl,
-        kl=report.kl,
-        top1=report.top1,
-    )
+        return FinetuneResult(**group.on_driver(_publish, job, base, model, learnt, result, record))

@@ -26,9 +26,10 @@ from quantkit.models.spec import Projection
 from quantkit.training.job import FinetuneResult, Job
 from quantkit.training.ops import TrainingOps
 
+_LORA_RANK = 16
 _PASSES = 2  # over the data, within these bounds on the steps
 _FEWEST_STEPS, _MOST_STEPS = 40, 1000
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 32
+_HELD_OUT_FRACTION, _MOST_HELD_OUT = 0.05, 32
 _RATE_BY_ROOT_WIDTH = 0.02  # 8e-4 at a width of 576, and 3e-4 at 4096
 
 
@@ -44,7 +45,6 @@ class Adapters(TrainingOps):
         group: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
         super().__init__(model, device, group)
-        self.making: dict[str, Any] = {"model": model, "rank": rank, "seed": seed}
         self.spec = with_adapters(model.spec, {site.name: rank for site in model.spec.sites})
         self.trained: dict[str, Tensor] = {}
         generator = torch.Generator().manual_seed(seed % 2**64)
@@ -61,10 +61,10 @@ class Adapters(TrainingOps):
             return functional.linear(x, self.trained[projection.name])
         return super().linear(x, projection)
 
-    def carried_shape(self, examples: Sequence[Example]) -> tuple[int, int]:
+    def activation_shape(self, examples: Sequence[Example]) -> tuple[int, int]:
         return sum(len(example.tokens) - 1 for example in examples), self.spec.width
 
-    def carry(self, examples: Sequence[Example], x: Tensor | None) -> Tensor:
+    def forward_stage(self, examples: Sequence[Example], x: Tensor | None) -> Tensor:
         return self.hidden([example.tokens[:-1] for example in examples], x)
 
     def loss(self, examples: Sequence[Example], x: Tensor | None = None) -> tuple[Tensor, float]:
@@ -104,25 +104,32 @@ class Adapters(TrainingOps):
         write_metadata(folder, metadata)
 
 
-def run_qlora(job: Job, rank: int) -> FinetuneResult:
+def _read(job: Job) -> list[tuple[Sequence[int], Sequence[int]]]:
+    """The tokens and the targets of each example."""
     if job.data is None:
         raise QuantkitError("qlora learns from examples. Give --data.")
-    model, most = job.model, (job.steps or _MOST_STEPS) * job.batch_size + _MOST_HELD_OUT
+    most = (job.steps or _MOST_STEPS) * job.batch_size + _MOST_HELD_OUT
     drawn = read_examples(
         job.data, job.tokenizer, most=most, seq_len=job.seq_len, seed=job.seed, column=job.column
     )
-    model.check_ids(max(max(example.tokens) for example in drawn))
-    share = math.ceil(_HELD_OUT_SHARE * len(drawn))
-    examples, held_out = job.hold_out(drawn, min(share, _MOST_HELD_OUT))
+    job.model.check_ids(max(max(example.tokens) for example in drawn))
+    Provenance.read(job.model.source.folder)  # a missing file must not show only at the end
+    return [(example.tokens, example.targets) for example in drawn]
+
+
+def run_qlora(job: Job) -> FinetuneResult:
+    model, group, out = job.model, job.group, job.workspace.out
+    drawn = [Example(*map(tuple, pair)) for pair in group.on_driver(_read, job)]
+    count = min(math.ceil(_HELD_OUT_FRACTION * len(drawn)), _MOST_HELD_OUT)
+    examples, held_out = job.hold_out(drawn, count)
     usual = math.ceil(_PASSES * len(examples) / job.batch_size)
     steps = job.steps or min(max(usual, _FEWEST_STEPS), _MOST_STEPS)
     rate = job.learning_rate or _RATE_BY_ROOT_WIDTH / model.spec.width**0.5
-    Provenance.read(model.source.folder)  # a missing file must not come to light only at the end
-    adapters = Adapters(model, rank, job.seed, job.group.device, job.group)
+    adapters = Adapters(model, job.lora_rank or _LORA_RANK, job.seed, group.device, group)
     # The state has each weight four times, and is replaced by a new file.
     stage_bytes = sum(tensor.nbytes for tensor in adapters.trained.values())
-    job.workspace.require_space(8 * job.group.size * stage_bytes)
-    with job.claim(method="qlora", data=hashlib.sha256(repr(drawn).encode()).hexdigest()):
+    group.on_driver(job.workspace.require_space, 8 * group.size * stage_bytes)
+    with job.claim(method="qlora", data=hashlib.sha256(repr(drawn).encode()).hexdigest()) as job:
         outcome, learnt = job.train(
             adapters,
             rate,
@@ -132,13 +139,14 @@ def run_qlora(job: Job, rank: int) -> FinetuneResult:
             batch=job.batch_size,
             micro_batch=max(1, job.seq_len // max(len(example.tokens) for example in drawn)),
         )
-        if not outcome.best_step:
-            job.warn_of_no_gain()
-        record = job.record(data_name(job.data), steps, rate)
-        adapters.save(job.workspace.stage(), learnt, record | vars(outcome))
-        job.workspace.publish()
+        if group.is_driver:
+            if not outcome.best_step:
+                job.warn_of_no_gain()
+            record = job.record(data_name(str(job.data)), steps, rate)
+            adapters.save(job.workspace.stage(), learnt, record | vars(outcome))
+            job.workspace.publish()
     return FinetuneResult(
-        out=job.workspace.out,
+        out=out,
         method="qlora",
         steps=steps,
         best_step=outcome.best_step,

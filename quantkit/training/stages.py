@@ -24,20 +24,16 @@ class Learner(Protocol[E_contra]):
     @property
     def trained(self) -> Mapping[str, Tensor]: ...
 
-    @property
-    def making(self) -> dict[str, Any]:
-        """What another rank makes its own stage from."""
-
-    def carried_shape(self, examples: Sequence[E_contra], /) -> tuple[int, int]:
+    def activation_shape(self, examples: Sequence[E_contra], /) -> tuple[int, int]:
         """Of `x`: tokens, and the width of each."""
 
-    def carry(self, examples: Sequence[E_contra], x: Tensor | None, /) -> Tensor:
-        """The work of any stage but the last."""
+    def forward_stage(self, examples: Sequence[E_contra], x: Tensor | None, /) -> Tensor:
+        """The activations that any stage but the last sends on."""
 
     def loss(
         self, examples: Sequence[E_contra], x: Tensor | None = None, /
     ) -> tuple[Tensor, float]:
-        """The work of the last: the summed loss, and how many tokens it covers."""
+        """On the last stage: the summed loss, and how many tokens it covers."""
 
     def learnt(self) -> dict[str, Tensor]: ...
 
@@ -54,7 +50,7 @@ class _Stage(torch.nn.Module, Generic[E]):
         super().__init__()
         self.learner, self.group = pipeline.learner, pipeline.group
         self.batches, self.autocast = batches, autocast
-        self.shape = max(self.learner.carried_shape(batch) for batch in batches if batch)
+        self.shape = max(self.learner.activation_shape(batch) for batch in batches if batch)
         self.losses: list[tuple[Tensor, float]] = []
 
     def forward(self, x: Tensor, *, number: Tensor) -> Tensor:
@@ -66,11 +62,11 @@ class _Stage(torch.nn.Module, Generic[E]):
                 else torch.zeros(self.shape, device=group.device, requires_grad=True)
             )
             return (x.sum()[None] if group.is_last else x) * 0
-        tokens, _ = self.learner.carried_shape(examples)
+        tokens, _ = self.learner.activation_shape(examples)
         arrived = x[:tokens] if group.rank else None
         with self.autocast():
             if not group.is_last:
-                y = self.learner.carry(examples, arrived)
+                y = self.learner.forward_stage(examples, arrived)
                 return functional.pad(y.float(), (0, 0, 0, self.shape[0] - tokens))
             loss, count = self.learner.loss(examples, arrived)
         self.losses.append((loss.detach(), count))
@@ -96,10 +92,10 @@ class Pipeline(Generic[E]):
         return sum(count for _, count in self._run(batches, autocast))
 
     def _run(self, batches: Sequence[Sequence[E]], autocast: Autocast) -> list[tuple[float, float]]:
-        from torch.distributed import pipelining  # it takes a second
+        from torch.distributed import pipelining  # its import takes a second
 
         group, training = self.group, torch.is_grad_enabled()
-        batches = [*batches, *[()] * (group.size - len(batches))]  # it needs one for each stage
+        batches = [*batches, *[()] * (group.size - len(batches))]  # 1F1B needs one a stage
         module, numbers = _Stage(self, batches, autocast), torch.arange(len(batches))
         between = torch.empty(module.shape, device="meta", requires_grad=training)
         # Unless it is given both shapes, a stage learns them from pickles.

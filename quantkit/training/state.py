@@ -31,7 +31,7 @@ class Outcome:
     best_step: int  # 0 if training gained nothing
 
 
-def _draft(path: Path) -> Path:
+def _pending(path: Path) -> Path:
     return path.with_name(path.name + ".draft")
 
 
@@ -45,7 +45,7 @@ class State:
         settings: Mapping[str, Any],
         group: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
-        self.step, self._crew = 0, group
+        self.step, self._group = 0, group
         self._parameters, self._optimizers = parameters, optimizers
         digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
         self._stamp = {"format_version": str(_VERSION), "settings": digest}
@@ -65,26 +65,26 @@ class State:
         return self._outcome
 
     def save(self, path: Path) -> None:
-        """Whole or not at all."""
+        """Atomic write, in two phases so that all ranks have a step in common."""
         tensors = {f"now/{name}": tensor for name, tensor in self._parameters.items()}
         tensors |= {f"best/{name}": tensor for name, tensor in self._best.items()}
         for i, optimizer in enumerate(self._optimizers):
             for index, kept in optimizer.state_dict()["state"].items():
                 tensors |= {f"{i}/{index}/{key}": tensor for key, tensor in kept.items()}
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        standing = {"step": str(self.step), "outcome": json.dumps(vars(self._outcome))}
-        draft = _draft(path)
+        position = {"step": str(self.step), "outcome": json.dumps(vars(self._outcome))}
+        pending = _pending(path)
         try:
-            save_file(tensors, draft, self._stamp | standing)
+            save_file(tensors, pending, self._stamp | position)
         except SafetensorError as error:  # such as a full disk
-            raise OSError(f"{draft}: {error}") from None
-        sync(draft)
-        self._crew.all_gather()  # no rank gives up its old file before every rank has a new one
-        draft.replace(path)
+            raise OSError(f"{pending}: {error}") from None
+        sync(pending)
+        self._group.barrier()  # no rank gives up its old file before every rank has a new one
+        pending.replace(path)
 
     def load(self, path: Path) -> bool:
         """False, with nothing changed, unless the file is whole and from a run like this one."""
-        if (self._crew.size > 1 and not self._agree(path)) or not path.exists():
+        if (self._group.size > 1 and not self._agree(path)) or not path.exists():
             return False
         parts: dict[str, dict[str, Tensor]] = {}
         try:
@@ -112,10 +112,10 @@ class State:
 
     def _agree(self, path: Path) -> bool:
         """Whether all ranks have the same step, once a save that was cut short is finished."""
-        steps, drafted = self._crew.all_gather(self._step_in(path)), self._step_in(_draft(path))
-        if drafted is not None and drafted in steps:
-            _draft(path).replace(path)
-        if len(set(self._crew.all_gather(self._step_in(path)))) == 1:
+        steps, pending = self._group.all_gather(self._step_in(path)), self._step_in(_pending(path))
+        if pending is not None and pending in steps:
+            _pending(path).replace(path)
+        if len(set(self._group.all_gather(self._step_in(path)))) == 1:
             return True
         _log.warning(f"Training afresh: a rank's {path.name} is missing or damaged.")
         return False

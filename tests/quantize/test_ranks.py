@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -49,8 +50,10 @@ def gather(rank, folder, rows):
         workspace = Workspace(folder.cwd() / f"walk-{group.size}")
         with (
             group.claim(workspace, {}),
+            ExitStack() as stack,
             open_walk(group, model, rows, Detail.FLOAT_OUTPUTS, workspace.folder) as own,
         ):
+            stack.callback(group.broadcast)
             own.start(model.load(model.spec.embedding))
             for sublayer in model.spec.sublayers[:2]:
                 weights = model.load(sublayer)
@@ -59,7 +62,7 @@ def gather(rank, folder, rows):
                 for s in first, second:
                     seen += [s.hessian(), s.cross, s.magnitude, s.peak, s.sample]
                 seen += [x for x in (ranges.keys, ranges.values) if x is not None]
-        group.dismiss(None)
+        group.broadcast()
     return seen
 
 
