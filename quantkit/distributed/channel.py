@@ -1,7 +1,7 @@
-"""The control channel: JSON messages between the driver, which is rank 0, and each worker.
+"""The control channel: messages between the driver, which is rank 0, and each worker.
 
-Commands, heartbeats and the handshake all use this one wire format. Nothing is ever pickled, so
-nothing here or in its users calls torch's `*_object` collectives.
+Commands, heartbeats and results all have one wire format: JSON, and then the bytes of any tensors
+in it. Nothing is pickled, so neither this nor its users may call torch's `*_object` collectives.
 """
 
 import json
@@ -10,11 +10,12 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from quantkit.errors import QuantkitError
 from quantkit.models.model import Model
@@ -23,26 +24,52 @@ from quantkit.models.model import Model
 # length and usually all of its text, and only a longer one takes a second send.
 _FRAME_BYTES, _LENGTH_BYTES = 4096, 8
 _GROUP_TIMEOUT = timedelta(0)  # torch then waits for as long as the process group allows
-_MODEL, _PATH = "quantkit.model", "quantkit.path"  # keys that mark these types in JSON
+_TYPE = "quantkit.type"  # the key that marks a value which JSON has no type for
+_CPU = torch.device("cpu")
 
 
-def _to_json(value: Any) -> object:
-    if isinstance(value, Model):
-        return {_MODEL: [value.source.name, value.source.revision, value.spec.context]}
-    return {_PATH: str(value)} if isinstance(value, Path) else operator.index(value)  # NumPy's
+def _bytes(tensor: Tensor) -> Tensor:
+    """A view of its bytes, since not every dtype can be sent."""
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)
 
 
-def _from_json(value: dict[str, Any]) -> object:
-    if _PATH in value:
-        return Path(value[_PATH])
-    return Model(*value[_MODEL]) if _MODEL in value else value
+def _encode(message: object) -> tuple[Sequence[Tensor], list[Tensor]]:
+    """The frames of its text, and the bytes of its tensors."""
+    tensors = []
 
+    def tag(value: Any) -> object:
+        match value:
+            case Tensor():
+                tensors.append(_bytes(value))
+                return {_TYPE: ["tensor", str(value.dtype).removeprefix("torch."), value.shape]}
+            case Model(source=source, spec=spec):
+                return {_TYPE: ["model", source.name, source.revision, spec.context]}
+            case Path():
+                return {_TYPE: ["path", str(value)]}
+        return operator.index(value)  # NumPy's integers
 
-def _frames(message: object) -> tuple[Tensor, Tensor]:
-    text = json.dumps(message, separators=(",", ":"), default=_to_json).encode()
+    text = json.dumps(message, separators=(",", ":"), default=tag).encode()
     raw = bytearray(len(text).to_bytes(_LENGTH_BYTES) + text).ljust(_FRAME_BYTES)
-    whole = torch.frombuffer(raw, dtype=torch.uint8)
-    return whole[:_FRAME_BYTES], whole[_FRAME_BYTES:]
+    return torch.frombuffer(raw, dtype=torch.uint8).tensor_split([_FRAME_BYTES]), tensors
+
+
+def _decode(text: bytes, device: torch.device) -> tuple[Any, list[Tensor]]:
+    """The message, and the bytes of its tensors, which are still to be received."""
+    tensors = []
+
+    def untag(value: dict[str, Any]) -> object:
+        match value.get(_TYPE):
+            case ["tensor", dtype, shape]:
+                tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+                tensors.append(_bytes(tensor))
+                return tensor
+            case ["model", name, revision, context]:
+                return Model(name, revision, context)
+            case ["path", path]:
+                return Path(path)
+        return value
+
+    return json.loads(text, object_hook=untag), tensors
 
 
 class Connection:
@@ -65,17 +92,23 @@ class Connection:
         return into
 
     def send(self, message: object, timeout: timedelta = _GROUP_TIMEOUT) -> None:
-        for frame in _frames(message):
-            self.send_tensor(frame, timeout)
+        for part in chain(*_encode(message)):
+            self.send_tensor(part.cpu(), timeout)
 
     def receive(self, timeout: timedelta = _GROUP_TIMEOUT) -> Any:
+        message, tensors = _decode(self.receive_text(timeout), _CPU)
+        for tensor in tensors:
+            self.receive_tensor(tensor, timeout)
+        return message
+
+    def receive_text(self, timeout: timedelta = _GROUP_TIMEOUT) -> bytes:
         def read(count: int) -> bytes:
             frame = torch.empty(max(count, 0), dtype=torch.uint8)
             return self.receive_tensor(frame, timeout).numpy().tobytes()
 
         first = read(_FRAME_BYTES)
         length, text = int.from_bytes(first[:_LENGTH_BYTES]), first[_LENGTH_BYTES:]
-        return json.loads(text[:length] + read(length - len(text)), object_hook=_from_json)
+        return text[:length] + read(length - len(text))
 
 
 def connect_to_driver(group: Any, depth: int = 0) -> list[Connection]:
@@ -88,31 +121,37 @@ def connect_to_driver(group: Any, depth: int = 0) -> list[Connection]:
 class ControlChannel:
     """Every rank must make the same calls in the same order. With one rank, they cost nothing.
 
-    A message is JSON data, so tuples arrive as lists. It may also hold paths and models. A `Model`
-    travels by name: the receiver opens its own copy, of which it reads only the config so far.
+    A message is JSON data, so tuples arrive as lists. It may also hold tensors, paths and models.
+    A `Model` travels by name, and the receiver opens its own copy.
     """
 
     rank: int = 0
     size: int = 1
     connections: Sequence[Connection] = ()  # as from `connect_to_driver`
+    device: torch.device = _CPU
 
     @property
     def is_driver(self) -> bool:
         return self.rank == 0
 
     def broadcast(self, message: object = None, ranks: int | None = None) -> Any:
-        """The driver's `message`, on every rank. The driver may send it to only the first few."""
+        """The driver's `message` on every rank, or on only the first `ranks`.
+
+        Its tensors go to each rank's device through torch's default group, so by NCCL on GPUs.
+        """
+        tensors: list[Tensor] = []
         if not self.is_driver:
-            return self.connections[0].receive()
-        if connections := self.connections[: (ranks or self.size) - 1]:
-            frames = _frames(message)
-            for connection in connections:
-                for frame in frames:
-                    connection.send_tensor(frame)
+            message, tensors = _decode(self.connections[0].receive_text(), self.device)
+        elif connections := self.connections[: (ranks or self.size) - 1]:
+            frames, tensors = _encode(message)
+            for connection, frame in product(connections, frames):
+                connection.send_tensor(frame)
+        for tensor in tensors:
+            distributed.broadcast(tensor.to(self.device), 0)
         return message
 
     def gather(self, message: object) -> list[Any]:
-        """Each rank's `message` on the driver, and an empty list on the workers."""
+        """On the driver, each rank's `message`, the workers' tensors on the CPU. Elsewhere, []."""
         if self.is_driver:
             return [message, *(connection.receive() for connection in self.connections)]
         self.connections[0].send(message)

@@ -9,7 +9,7 @@ import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +28,6 @@ from quantkit.models.model import Model
 
 Task = Callable[..., object]
 """What another rank does for an order, given the group, its own workspace and the arguments."""
-_CPU = torch.device("cpu")
 
 
 def _fingerprint(model: Model) -> str:
@@ -41,27 +40,10 @@ def _fingerprint(model: Model) -> str:
     return digest.hexdigest()
 
 
-def _layout(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    return {name: [str(x.dtype).removeprefix("torch."), x.shape] for name, x in tensors.items()}
-
-
-def _allocate(layout: dict[str, Any], device: torch.device) -> dict[str, Tensor]:
-    return {
-        name: torch.empty(shape, dtype=getattr(torch, dtype), device=device)
-        for name, (dtype, shape) in layout.items()
-    }
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    """A view of its bytes, since not every dtype can be sent."""
-    return tensor.detach().contiguous().view(-1).view(torch.uint8)
-
-
 @dataclass(frozen=True)
 class ProcessGroup(ControlChannel):
-    """The control channel, with collectives for tensors and this rank's device and threads."""
+    """The control channel, with the steps that such programs have in common."""
 
-    device: torch.device = _CPU
     device_option: str = "cpu"  # for the kernels, which "auto" lets fall back to the CPU
     threads: int | None = None
 
@@ -87,26 +69,7 @@ class ProcessGroup(ControlChannel):
                 "Copy the same files to every host."
             )
 
-    def broadcast_tensors(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The driver's tensors, on every rank's device."""
-        layout = self.broadcast(_layout(tensors))
-        result = dict(tensors) if self.is_driver else _allocate(layout, self.device)
-        for tensor in result.values():
-            distributed.broadcast(_bytes(tensor).to(self.device), 0)
-        return result
-
-    def gather_tensors(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-        """Each rank's tensors on the driver, the workers' in host memory. Workers get none."""
-        layouts = self.gather(_layout(tensors))
-        if not self.is_driver:
-            for tensor in tensors.values():
-                self.connections[0].send_tensor(_bytes(tensor).cpu())
-            return []
-        parts = [_allocate(layout, _CPU) for layout in layouts[1:]]
-        for connection, part in zip(self.connections, parts, strict=True):
-            for tensor in part.values():
-                connection.receive_tensor(_bytes(tensor))
-        return [dict(tensors), *parts]
+    broadcast_tensors, gather_tensors = ControlChannel.broadcast, ControlChannel.gather
 
     def reduce(self, tensor: Tensor) -> None:
         """The driver's tensor becomes the sum of all. The workers' are left undefined."""

@@ -128,7 +128,7 @@ class Job:
                 f"{self.model.source.name} predicts NaN or infinity on this data. Check that it "
                 "runs, with `quantkit eval`."
             )
-        stages = self.group.gather_tensors(learner.learnt())
+        stages = self.group.gather(learner.learnt())
         return outcome, {name: tensor for stage in stages for name, tensor in stage.items()}
 
     def record(self, data: str, steps: int, rate: float) -> dict[str, Any]:

@@ -4,10 +4,12 @@ import time
 from pathlib import Path
 
 import numpy as np
+import torch
 from forked_ranks import hosts, on_ranks
 from torch import distributed
 
 from quantkit import QuantkitError
+from quantkit.distributed.group import open_group
 from quantkit.distributed.worker_group import WorkerGroup
 
 
@@ -46,6 +48,22 @@ def exchange(rank):
 def test_messages_of_any_length_reach_every_rank(tmp_path):
     gathered = ["", "y" * 3000, "y" * 6000]
     assert on_ranks(hosts(tmp_path, 3), exchange) == [(MESSAGES, gathered)] * 3
+
+
+def tensors_of(rank):
+    matrix = torch.arange(6.0).view(2, 3) + rank
+    return {"strided": matrix.T, "nested": [matrix.bfloat16(), matrix[:0]], "scalar": matrix.sum()}
+
+
+def exchange_tensors(rank):
+    with open_group(2, "cpu", 1) as group:
+        return group.on_driver(tensors_of, rank), group.gather(tensors_of(rank))
+
+
+def test_tensors_travel_inside_messages(tmp_path):
+    expected = [(tensors_of(0), [tensors_of(0), tensors_of(1)]), (tensors_of(0), [])]
+    found = on_ranks(hosts(tmp_path, 2), exchange_tensors)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def disagree(rank):
