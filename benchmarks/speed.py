@@ -27,8 +27,8 @@ from rich.table import Table
 from quantkit.kernels.cpu.packing import kernel_group
 from quantkit.kernels.cpu.threads import default_threads
 from quantkit.kernels.served import ServedWeights
+from quantkit.models.layers import Projection
 from quantkit.models.model import Model
-from quantkit.models.spec import Projection
 
 Start = Callable[[str, int], AbstractContextManager[Timer]]  # a runtime, for so many clients
 Rates = dict[str, dict[str, float]]  # tokens a second, by runtime and case

@@ -1,16 +1,12 @@
 """How much each layer changes the hidden states, which says how much it would be missed."""
 
-from itertools import islice, pairwise
+from itertools import pairwise
+from pathlib import Path
 
 import torch
 
-from quantkit.calibration.streaming import (
-    SLICE_TOKENS,
-    Rows,
-    hidden_states,
-    slice_rows,
-    spread_rows,
-)
+from quantkit.calibration.activations import BATCH_TOKENS, Rows, batch_rows, spread_rows
+from quantkit.calibration.runner import run_unchanged
 from quantkit.models.model import Model
 from quantkit.progress import Progress
 
@@ -19,18 +15,25 @@ _TOKENS = 4096
 
 @torch.no_grad()
 def measure_influence(
-    model: Model, rows: Rows, device: torch.device, progress: Progress
+    model: Model, rows: Rows, folder: Path, device: torch.device, progress: Progress
 ) -> list[float]:
     """By layer, the mean over tokens of |what it adds|^2 / |its input|^2.
 
     Squared, so that the layer which makes the first token huge, for attention to rest on, ranks
     high even if it does little for the others.
     """
-    batches = slice_rows(spread_rows(rows, _TOKENS), SLICE_TOKENS, device)
-    between_layers = islice(hidden_states(model, batches, device), 0, None, 2)
-    influence = []
-    for x, after in pairwise(torch.cat(states) for states in between_layers):
-        shares = (after - x).square().sum(1) / x.square().sum(1).clamp(min=1e-20)
-        influence.append(shares.mean().item())
-        progress("Ranking layers", len(influence), len(model.spec.attentions))
+    batches, spec = batch_rows(spread_rows(rows, _TOKENS), BATCH_TOKENS, device), model.spec
+    layers = [-1, *(sublayer.layer for sublayer in spec.sublayers), spec.depth]
+    influence: list[float] = []
+    x = None
+    for cache, (done, due) in zip(
+        run_unchanged(model, batches, folder, device), pairwise(layers), strict=True
+    ):
+        if done != due:
+            before, x = x, torch.cat(list(cache))
+            if before is not None:
+                ratios = (x - before).square().sum(1) / before.square().sum(1).clamp(min=1e-20)
+                influence.append(ratios.mean().item())
+                progress("Ranking layers", len(influence), spec.depth)
+        cache.clear()
     return influence

@@ -12,18 +12,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quantkit.calibration.spool import Spool
-from quantkit.calibration.streaming import Rows, hidden_states, slice_rows, spread_rows
+from quantkit.calibration.activations import ActivationCache, Rows, batch_rows, spread_rows
+from quantkit.calibration.runner import run_unchanged
 from quantkit.errors import QuantkitError
 from quantkit.kernels.reference import ReferenceOps
-from quantkit.models import forward
+from quantkit.models.layers import Projection
 from quantkit.models.model import Model
-from quantkit.models.spec import Head, Projection, Sublayer
+from quantkit.models.spec import Head, Sublayer
 from quantkit.models.weights import Weights
 from quantkit.progress import Progress
 
 SENSITIVITY_TOKENS = 4096
-_SLICE_TOKENS = 512
+_BATCH_TOKENS = 512
 _LOGIT_ROWS = 128
 _STAGE = "Ranking sites"
 
@@ -42,7 +42,7 @@ class _Taps(ReferenceOps):
 
 
 def _head_gradient(ops: ReferenceOps, head: Head, x: Tensor, generator: torch.Generator) -> Tensor:
-    logits = forward.run_head(ops, head, x.requires_grad_())
+    logits = head.forward(ops, x.requires_grad_())
     if not logits.detach().sum().isfinite():
         raise QuantkitError(
             "The model predicts NaN or infinity on the calibration data. "
@@ -66,42 +66,37 @@ def measure_sensitivity(
 ) -> dict[str, float]:
     """By site name, the KL divergence from adding `change(projection, weight)` to its weights."""
     spec, depth = model.spec, len(model.spec.sublayers)
-    batches = slice_rows(spread_rows(rows, SENSITIVITY_TOKENS), _SLICE_TOKENS, device)
-    lengths = [len(batch.tokens) for batch in batches]
-    spools = [
-        Spool(folder / f"ranking-{i}.activations", spec.width, lengths, device)
-        for i in range(depth)
-    ]
+    batches = batch_rows(spread_rows(rows, SENSITIVITY_TOKENS), _BATCH_TOKENS, device)
+    tokens = sum(len(batch.tokens) for batch in batches)
     divergence = dict.fromkeys((site.name for site in spec.sites), 0.0)
 
-    def backward(sublayer: Sublayer, spool: Spool, gradients: list[Tensor]) -> None:
+    def backward(sublayer: Sublayer, inputs: ActivationCache, gradients: list[Tensor]) -> None:
         sites, weights = sublayer.sites, model.load(sublayer, device=device)
         projections = (part for site in sites for part in site.projections)
         changes = {p.name: change(p, weights.linears[p.name].dense) for p in projections}
         ops = _Taps(weights, changes, device)
-        for batch, x, gradient in zip(batches, spool, gradients, strict=True):
-            forward.run_sublayers(ops, [sublayer], x.requires_grad_(), batch).backward(gradient)
+        for batch, x, gradient in zip(batches, inputs, gradients, strict=True):
+            sublayer.forward(ops, x.requires_grad_(), batch).backward(gradient)
             for site in sites:
                 taps = [ops.taps[part.name].grad for part in site.projections]
                 products = torch.stack([tap for tap in taps if tap is not None]).sum(0)
-                divergence[site.name] += products.square().sum().item() / (2 * sum(lengths))
+                divergence[site.name] += products.square().sum().item() / (2 * tokens)
             assert x.grad is not None
             gradient.copy_(x.grad)
 
-    boundaries = hidden_states(model, batches, device)
-    for done, spool in enumerate(spools):
-        progress(_STAGE, done, 4 * depth)  # going back costs three times as much
-        spool.clear()
-        for x in next(boundaries):
-            spool.append(x)
-    [states] = boundaries  # what the head reads. From here on they hold gradients
+    caches: list[ActivationCache] = []
+    for cache in run_unchanged(model, batches, folder, device):
+        progress(_STAGE, len(caches), 4 * depth)  # going back costs three times as much
+        caches.append(cache)
+    states = list(caches[-1])  # what the head reads. From here on they hold gradients
+    caches.pop().clear()
     ops = ReferenceOps(model.load(spec.head, device=device), device=device)
     generator = torch.Generator().manual_seed(seed % 2**64)
     for x in (part for state in states for part in state.split(_LOGIT_ROWS)):
         x.copy_(_head_gradient(ops, spec.head, x.clone(), generator))
     del ops
-    for done, (sublayer, spool) in enumerate(zip(spec.sublayers[::-1], spools[::-1], strict=True)):
-        backward(sublayer, spool, states)
-        spool.clear()
+    for done, sublayer in enumerate(reversed(spec.sublayers)):
+        backward(sublayer, caches[-1], states)
+        caches.pop().clear()
         progress(_STAGE, depth + 3 * (done + 1), 4 * depth)
     return divergence

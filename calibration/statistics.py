@@ -5,6 +5,8 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
+from quantkit.models.layers import Attention
+
 SAMPLE_TOKENS = 1024
 _STRIP = 192  # rows of the Hessian in one product
 
@@ -18,17 +20,31 @@ class Detail(IntEnum):
     FLOAT_OUTPUTS = 3  # the float model runs beside the quantized one
 
 
+def relative_error(actual: Tensor, exact: Tensor) -> float:
+    """The mean over tokens, so that a huge one counts no more than the others."""
+    return float(((actual - exact).norm(dim=1) / exact.norm(dim=1).clamp(min=1e-20)).mean())
+
+
 class Statistics:
     def __init__(
-        self, width: int, total: int, detail: Detail, device: torch.device, before: int = 0
+        self,
+        width: int,
+        targets: int,
+        total: int,
+        detail: Detail,
+        device: torch.device,
+        before: int = 0,
     ) -> None:
-        """`total` is the number of tokens, of which the first `before` are counted elsewhere."""
+        """Of `total` tokens, the first `before` are counted elsewhere. `targets` is their width."""
         self.tokens = before
         self.peak = torch.zeros(width, device=device)  # max |x| of each channel
         self.magnitude = torch.zeros(width, device=device)  # the sum of |x|
         wide = width if detail >= Detail.HESSIAN else 0
         self._lower = torch.zeros(wide, wide, device=device)
-        self.cross: Tensor | None = None  # the sum of target' x
+        paired = detail >= Detail.FLOAT_OUTPUTS
+        self.cross = torch.zeros(targets * paired, width, device=device)  # the sum of target' x
+        # The peaks of what entered a KV cache on the way here, by the name of its scale.
+        self.kv_peaks: dict[str, Tensor] = {}
         self._sampled = [torch.zeros(0, width, device=device)]
         # Odd, so that it does not keep landing on the same positions of equally long rows.
         self._stride = total // SAMPLE_TOKENS | 1
@@ -46,19 +62,26 @@ class Statistics:
             stop = start + _STRIP
             self._lower[start:stop, :stop].addmm_(x[:, start:stop].T, x[:, :stop])
         if target is not None:
-            if self.cross is None:
-                self.cross = x.new_zeros(target.shape[1], x.shape[1])
             self.cross.addmm_((target if emphasis is None else target * emphasis).T, x)
 
-    def extend(self, peak: Tensor, sample: Tensor) -> None:
+    def add_kv(self, attention: Attention, keys: Tensor, values: Tensor) -> None:
+        for side, x in ("k", keys), ("v", values):
+            self._raise_peak(f"{attention.name}.{side}_scale", x.abs().amax(0))
+
+    def extend(self, peak: Tensor, sample: Tensor, **kv_peaks: Tensor) -> None:
         """Take in later tokens that were counted elsewhere, apart from their `sums`."""
         torch.maximum(self.peak, peak, out=self.peak)
         self._sampled.append(sample)
+        for name, each in kv_peaks.items():
+            self._raise_peak(name, each)
+
+    def _raise_peak(self, name: str, peak: Tensor) -> None:
+        self.kv_peaks[name] = peak.maximum(self.kv_peaks.get(name, peak))
 
     @property
     def sums(self) -> list[Tensor]:
         """Not copies."""
-        return [x for x in (self.magnitude, self._lower, self.cross) if x is not None and len(x)]
+        return [x for x in (self.magnitude, self._lower, self.cross) if len(x)]
 
     @property
     def sample(self) -> Tensor:

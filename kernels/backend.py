@@ -31,12 +31,12 @@ class Backend(Protocol):
     def forward(self, chunks: Sequence[Chunk], hidden_states: Tensor | None = None) -> Tensor:
         """Cache the chunks' tokens, and return the hidden states that their `outputs` ask for.
 
-        A draft head or a rank's share also takes `hidden_states`: float32, a row for each token, on
+        A draft head or a shard also takes `hidden_states`: float32, a row for each token, on
         `device`.
         """
 
     def embed(self, chunks: Sequence[Chunk]) -> Tensor:
-        """A row for each token. Only for a share with an embedding, whose rows the tokens count."""
+        """A row for each token. Only for a spec's `separate_embedding`, whose rows tokens count."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 [rows, outputs of the head]. It needs no pool."""

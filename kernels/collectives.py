@@ -7,7 +7,7 @@ from typing import get_args
 from torch import Tensor
 
 from quantkit.kernels.graph import Graph, Node
-from quantkit.models.spec import Collective, TpGroup
+from quantkit.models.ops import Collective, TpGroup
 
 COLLECTIVES = get_args(Collective)
 
@@ -17,7 +17,7 @@ def scattered(graph: Graph) -> dict[Node, TpGroup]:
     found: dict[Node, TpGroup] = {}
     for node in graph.nodes:
         if node.op == "reduce_scatter":
-            found[node] = node.attrs["peers"]
+            found[node] = node.attrs["tp_group"]
         elif node.op != "all_gather" and (x := node.inputs.get("x")) in found:
             found[node] = found[x]
     return found
@@ -31,8 +31,8 @@ def overwrites(node: Node) -> bool:
 
 def bind(node: Node, x: Tensor, out: Tensor, rows: int) -> Callable[[], None]:
     """The call for a step of `rows`. Rows travel with their padding, so they need no copy."""
-    peers: TpGroup = node.attrs["peers"]
-    own, stride = len(peers.own(rows)), x.stride(0)
+    group: TpGroup = node.attrs["tp_group"]
+    own, stride = len(group.own(rows)), x.stride(0)
     x = x.as_strided((own if node.op == "all_gather" else rows, stride), (stride, 1))
     out = out.as_strided((own if node.op == "reduce_scatter" else rows, stride), (stride, 1))
-    return partial(getattr(peers, node.op), x, out)
+    return partial(getattr(group, node.op), x, out)

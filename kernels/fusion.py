@@ -27,7 +27,7 @@ def finish_in_linear(node: Node, shared: Container[Node]) -> Node | None:
         return None
     if node.op == "add":
         return replace(linear, inputs={**linear.inputs, "y": node.inputs["x"]})
-    if "mlp" in linear.attrs:
+    if "activation" in linear.attrs:
         return None
     return replace(linear, width=node.width, attrs={**linear.attrs, **node.attrs})
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
-from quantkit.models.forward import embed, run_body, run_head, run_share
-from quantkit.models.ops import Batch
-from quantkit.models.spec import Attention, Embedding, Mlp, ModelSpec, Norm, Projection, Rope, Table
+from quantkit.models.layers import Activation, Attention, Norm, Projection, Rope, Table
+from quantkit.models.ops import Batch, Collective, TpGroup
+from quantkit.models.spec import Embedding, ModelSpec
+
+NO_KERNEL = ("tokens", "positions", "input", "constant", "slice")  # they name memory that is there
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,8 +48,8 @@ class Graph:
 def _describe(value: Any) -> str:
     if isinstance(value, tuple):
         return "+".join(map(_describe, value))
-    if isinstance(value, Mlp):
-        return f"gated {value.activation}" if value.gated else value.activation
+    if isinstance(value, Activation):
+        return f"gated {value.function}" if value.gated else value.function
     if isinstance(value, Rope):
         return f"{value.length} positions"
     if hasattr(value, "shape"):
@@ -91,8 +93,9 @@ class Tracer:
         starts = accumulate(widths, initial=0)
         return [Node("slice", n, {"x": x}, {"start": next(starts)}) for n in widths]
 
-    def activate(self, x: Node, mlp: Mlp) -> Node:
-        return Node("activate", x.width // 2 if mlp.gated else x.width, {"x": x}, {"mlp": mlp})
+    def activate(self, x: Node, activation: Activation) -> Node:
+        width = x.width // 2 if activation.gated else x.width
+        return Node("activate", width, {"x": x}, {"activation": activation})
 
     def add(self, x: Node, y: Node) -> Node:
         return Node("add", x.width, {"x": x, "y": y})
@@ -105,22 +108,23 @@ class Tracer:
         cache = Node("cache", 0, {"x": k, "y": v}, {"attention": attention})
         return Node("attend", q.width, {"x": q, "cache": cache}, {"attention": attention})
 
+    def collective(self, op: Collective, x: Node, group: TpGroup, batch: Batch[Node]) -> Node:
+        return Node(op, x.width, {"x": x}, {"tp_group": group})
+
 
 def trace_body(spec: ModelSpec) -> Graph:
-    """It has an `input` node, the hidden_states, only if the model has an intake or is a share."""
+    """It has an `input` node only if the spec takes hidden states."""
     tracer = Tracer()
-    batch = replace(tracer.batch, hidden_states=tracer.input(spec.width))
-    if spec.shard is None:
-        return Graph(run_body(tracer, spec, batch))
-    attrs = {"peers": spec.shard.peers}
-    return Graph(run_share(tracer, spec, batch, lambda op, x: Node(op, x.width, {"x": x}, attrs)))
+    return Graph(
+        spec.forward(tracer, replace(tracer.batch, hidden_states=tracer.input(spec.width)))
+    )
 
 
 def trace_embedding(embedding: Embedding) -> Graph:
     tracer = Tracer()
-    return Graph(embed(tracer, embedding, tracer.batch))
+    return Graph(embedding.forward(tracer, tracer.batch))
 
 
 def trace_head(spec: ModelSpec) -> Graph:
     tracer = Tracer()
-    return Graph(run_head(tracer, spec.head, tracer.input(spec.width)))
+    return Graph(spec.head.forward(tracer, tracer.input(spec.width)))

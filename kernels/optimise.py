@@ -76,7 +76,7 @@ def plan_buffers(graph: Graph, row_bytes: Callable[[Node], int]) -> BufferPlan:
         return owner(node.inputs["x"]) if node.op == "slice" else node
 
     last_reader = {owner(source): node for node in graph.nodes for source in node.inputs.values()}
-    short = {node: -(-MAX_STEP_TOKENS // peers.size) for node, peers in scattered(graph).items()}
+    short = {node: -(-MAX_STEP_TOKENS // group.size) for node, group in scattered(graph).items()}
     homes: dict[Node, int] = {}
     sizes: list[int] = []
     free: list[int] = []

@@ -10,11 +10,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from quantkit.formats.weight import FP8, FP8_MAX, QuantizedWeight
-from quantkit.models.ops import Batch, Chunk
-from quantkit.models.spec import Activation, Attention, Mlp, Norm, Projection, Rope, Table
+from quantkit.models.layers import (
+    Activation,
+    ActivationFunction,
+    Attention,
+    Norm,
+    Projection,
+    Rope,
+    Table,
+)
+from quantkit.models.ops import Batch, Chunk, Collective, TpGroup
 from quantkit.models.weights import Weights
 
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+_ACTIVATIONS: dict[ActivationFunction, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -106,11 +114,11 @@ class ReferenceOps:
     def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         return torch.split(x, list(widths), -1)
 
-    def activate(self, x: Tensor, mlp: Mlp) -> Tensor:
-        if not mlp.gated:
-            return _ACTIVATIONS[mlp.activation](x)
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        if not activation.gated:
+            return _ACTIVATIONS[activation.function](x)
         gate, up = x.chunk(2, -1)
-        return _ACTIVATIONS[mlp.activation](gate) * up
+        return _ACTIVATIONS[activation.function](gate) * up
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
@@ -138,3 +146,10 @@ class ReferenceOps:
                 keys, values = self.cache.extend(attention, chunk, k[i], v[i])
                 results.append(_attend(q[i, None], keys[None], values[None], attention))
         return torch.cat(results) if len(results) > 1 else results[0]
+
+    def collective(self, op: Collective, x: Tensor, group: TpGroup, batch: Batch[Tensor]) -> Tensor:
+        x, rows = x.contiguous(), len(batch.tokens)
+        count = len(group.own(rows)) if op == "reduce_scatter" else rows
+        out = x if op == "all_reduce" else x.new_empty(count, x.shape[1])
+        getattr(group, op)(x, out)
+        return out

@@ -1,10 +1,9 @@
 """A model's weights as the compiled back ends serve them."""
 
-from torch import Tensor
-
 from quantkit.formats.weight import Scheme
+from quantkit.models.layers import Projection
 from quantkit.models.model import Model
-from quantkit.models.spec import ModelSpec, Projection
+from quantkit.models.spec import ModelSpec
 from quantkit.models.weights import Linear, int8_scheme, round_to_int8
 
 
@@ -23,11 +22,9 @@ class ServedWeights:
     def __init__(self, model: Model) -> None:
         self._model, head = model, model.spec.head.projection
         self.tensor, self.input_scale = model.tensor, model.input_scale
-        layers = model.spec.site_projections
-        self._rounded = {each for each in layers if model.permuted(each)}
-        share = model.spec.shard
-        quantized = share.quantized if share else self._rounded or any(map(model.scheme, layers))
-        if quantized and model.scheme(head) is None and not head_needs_floats(model.spec):
+        schemes = {each: model.scheme(each) for each in (*model.spec.site_projections, head)}
+        self._rounded = {each for each, scheme in schemes.items() if scheme and scheme.permuted}
+        if model.is_quantized and schemes[head] is None and not head_needs_floats(model.spec):
             self._rounded.add(head)
 
     def scheme(self, projection: Projection) -> Scheme | None:
@@ -37,6 +34,6 @@ class ServedWeights:
 
     def linear(self, projection: Projection) -> Linear:
         layer = self._model.linear(projection)
-        if projection not in self._rounded or not isinstance(layer.weight, Tensor):
+        if projection not in self._rounded:
             return layer
-        return Linear(round_to_int8(layer.weight), layer.bias)
+        return Linear(round_to_int8(layer.matrix), layer.bias)

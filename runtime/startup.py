@@ -167,11 +167,11 @@ class EngineConfig:
             "Kernels: %s. KV cache: %s, %s for %s tokens. Context: %s tokens.",
             *(backend.name, backend.kv_type, pool, f"{blocks * BLOCK_TOKENS:,}", f"{context:,}"),
         )
-        if (rope := spec.attentions[0].rope) and rope.short_context:
+        if spec.short_context:
             _log.info(
                 "LongRoPE uses its long factors for every request. For the short ones, which suit "
                 "shorter texts better, give --max-model-len %d.",
-                rope.short_context,
+                spec.short_context,
             )
         if proposer:
             _log.info("Speculating with %s.", proposer.name)

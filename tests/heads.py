@@ -3,7 +3,7 @@
 import torch
 
 from quantkit.models.draft import save_heads
-from quantkit.models.heads import HeadShape, head_specs, stored_shapes
+from quantkit.models.draft_spec import HeadShape, head_specs
 from quantkit.models.model import Model
 
 SHAPES = {
@@ -20,7 +20,7 @@ def save_untrained(folder, model, method, tokens=None):
     tokens = torch.tensor(sorted(range(2, 259, 2) if tokens is None else tokens))
     generator, tensors = torch.Generator().manual_seed(0), {}
     for spec in head_specs(target.spec, shape, len(tokens)):
-        for name, size in stored_shapes(spec).items():
+        for name, size in spec.stored_shapes().items():
             noise = torch.randn(size, generator=generator)
             gain = name.endswith("norm.weight")
             tensors[name] = gain + noise * (0.2 if len(size) == 1 else size[1] ** -0.5)

@@ -20,9 +20,8 @@ from quantkit.kernels.eager import ReferenceCache
 from quantkit.kernels.graph import Graph, Tracer
 from quantkit.kernels.optimise import optimise
 from quantkit.kernels.reference import ReferenceOps, round_to_8_bits
-from quantkit.models.forward import normalize
-from quantkit.models.ops import Chunk, pack
-from quantkit.models.spec import Attention, Mlp, Norm, Projection, Rope, Table
+from quantkit.models.layers import Activation, Attention, Norm, Projection, Rope, Table
+from quantkit.models.ops import Chunk, normalize, pack
 from quantkit.models.weights import Linear, Weights
 
 VOCABULARY, CONTEXT, BLOCKS = 150, 700, 64
@@ -198,7 +197,7 @@ def linear_activation_and_residual(form, gated, inner):
     def run(ops, x, _):
         x, residual = ops.split(x, [64, inner])
         h = ops.concat([ops.linear(x, projection) for projection in projections])
-        return ops.add(residual, ops.activate(h, Mlp("silu", gated)))
+        return ops.add(residual, ops.activate(h, Activation("silu", gated)))
 
     return Case(64 + inner, run, weights, inputs=grid_inputs)
 
@@ -237,7 +236,7 @@ def norm(shape, kind):
 def activate(activation, gated, size):
     return Case(
         74,
-        lambda ops, x, _: ops.activate(x, Mlp(activation, gated)),
+        lambda ops, x, _: ops.activate(x, Activation(activation, gated)),
         inputs=lambda *shape: torch.randn(shape) * size,
     )
 

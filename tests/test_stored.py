@@ -149,7 +149,7 @@ def test_version_1_opens_and_a_later_one_is_refused_and_kept(tmp_path, name):
 
 def test_codes_and_channel_scales_mean_what_they_did():
     model = open_model("model", adapter="adapter")
-    site = model.spec.sublayers[1].linear_out
+    site = model.spec.sublayers[1].block.down
     weight, down, up = (model.linear(each).dense for each in (*site.projections, *site.adapter))
     assert torch.equal(weight, ((ROW + 4) * 0.25).expand(64, -1))
     torch.testing.assert_close(up @ down, SCALES.expand(64, -1), rtol=2e-3, atol=0)

@@ -17,7 +17,6 @@ from quantkit.kernels.gpu.program import Program
 from quantkit.kernels.gpu.step import Shape, Step
 from quantkit.kernels.graph import Graph, Tracer
 from quantkit.kernels.reference import ReferenceOps
-from quantkit.models.forward import mix
 from quantkit.models.ops import BLOCK_TOKENS, Chunk, pack
 
 _SCALES = [(0.02, 0.03)]
@@ -38,7 +37,7 @@ class Layer:
         """`skip` bytes of the pool lie unused before those blocks."""
         spec, target, first = bench.spec, bench.target, bench.spec.sublayers[0]
         self.attention = replace(spec.attentions[0], window=window)
-        self._sublayer, self._bench = replace(first, mix=self.attention), bench
+        self._block, self._bench = replace(first.block, attention=self.attention), bench
         self.max_rows = 128 if bench.dry else 2048
         cache = PagedCache(target, [self.attention], kind, _SCALES)
         counts = [-(-length // BLOCK_TOKENS) for length in lengths]
@@ -47,7 +46,7 @@ class Layer:
         self._blocks = len(cache.allocate(self._skipped + sum(counts)).fill_(0xFF))  # all NaN
         self._step = Step(target, self.attention, self.max_rows, spec.vocabulary, spec.context)
         tracer = Tracer()
-        graph = Graph(self.compute(tracer, tracer.input(first.linear_in.outputs), tracer.batch))
+        graph = Graph(self.compute(tracer, tracer.input(first.block.qkv.outputs), tracer.batch))
         self.program = Program(
             graph, Source(), target, bench.dtype, self.max_rows, self._step, cache
         )
@@ -55,7 +54,7 @@ class Layer:
         compile_together(call for shape in shapes for call in self.program.launches(shape))
 
     def compute(self, ops: Any, x: Any, batch: Any) -> Any:
-        return mix(ops, self._sublayer, x, batch)
+        return self._block.attend(ops, x, batch)
 
     def run(self, chunks: list[Chunk]) -> tuple[Tensor, Shape]:
         """On random inputs, which it returns."""

@@ -15,8 +15,8 @@ from quantkit.formats.weight import FP8, QuantizedWeight, Scheme
 from quantkit.kernels.gpu.launch import Launch
 from quantkit.kernels.gpu.replay import record
 from quantkit.kernels.gpu.target import Target
-from quantkit.models.families import read_spec
-from quantkit.models.spec import Projection
+from quantkit.models.families import read_family
+from quantkit.models.layers import Projection
 from quantkit.models.weights import Linear, Weights
 
 INT4 = Scheme(4, symmetric=False, group_size=128)
@@ -66,7 +66,7 @@ class Bench:
         self.target, self.device, self.dtype = target, target.device, target.half(dtype)
         self.dry = target.interpreted
         self.config = (TINY if self.dry else LLAMA_3_8B) | {"dtype": str(self.dtype)[6:]}
-        self.spec = read_spec(self.config, None)
+        self.spec = read_family(self.config, None).spec()
         self._checks, self._wrong = 0, 0
         self._goals: list[str] = []
         versions = (f"{each.__name__} {each.__version__}" for each in (torch, triton, transformers))

@@ -19,7 +19,6 @@ from quantkit.formats import compressed
 from quantkit.formats.files import write_json
 from quantkit.formats.source import INDEX
 from quantkit.kernels.reference import ReferenceOps
-from quantkit.models.forward import embed, run_head, run_sublayers
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk, pack
 
@@ -60,10 +59,10 @@ def _reference_logprobs(bench: Bench, folder: Path, tokens: list[int]) -> Tensor
     def ops(part: Any) -> ReferenceOps:
         return ReferenceOps(model.load(part, device=bench.device), device=bench.device)
 
-    x = embed(ops(model.spec.embedding), model.spec.embedding, batch)
+    x = model.spec.embedding.forward(ops(model.spec.embedding), batch)
     for sublayer in model.spec.sublayers:
-        x = run_sublayers(ops(sublayer), [sublayer], x, batch)
-    return run_head(ops(model.spec.head), model.spec.head, x).log_softmax(-1).cpu()
+        x = sublayer.forward(ops(sublayer), x, batch)
+    return model.spec.head.forward(ops(model.spec.head), x).log_softmax(-1).cpu()
 
 
 def _prompts(bench: Bench, batch: int) -> Tensor:

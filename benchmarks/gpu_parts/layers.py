@@ -16,8 +16,8 @@ from quantkit.kernels.gpu.program import Program
 from quantkit.kernels.gpu.step import Shape
 from quantkit.kernels.graph import Graph, Tracer
 from quantkit.kernels.reference import ReferenceOps
-from quantkit.models.forward import normalize, project
-from quantkit.models.spec import Mlp, Norm, Site
+from quantkit.models.layers import Activation, Norm, Site
+from quantkit.models.ops import normalize, project
 from quantkit.models.weights import Linear
 
 TIMED = {
@@ -63,8 +63,8 @@ def rows(bench: Bench) -> None:
     cases = {
         "RMSNorm": lambda ops, x: normalize(ops, Norm("norm", width, 1e-5), x),
         "LayerNorm": lambda ops, x: normalize(ops, Norm("norm", width, 1e-5, centered=True), x),
-        "gated SiLU": lambda ops, x: ops.activate(x, Mlp("silu", True)),
-        "GELU, tanh": lambda ops, x: ops.activate(x, Mlp("gelu_tanh", False)),
+        "gated SiLU": lambda ops, x: ops.activate(x, Activation("silu", True)),
+        "GELU, tanh": lambda ops, x: ops.activate(x, Activation("gelu_tanh", False)),
         "scale and add": lambda ops, x: ops.add(x, ops.affine(x, 1.5, 0.25)),
     }
     for name, run in cases.items():
@@ -75,16 +75,16 @@ def _site(
     bench: Bench, form: str, scheme: Scheme | None, site: Site, counts: Sequence[int]
 ) -> Iterator[tuple[int, Program]]:
     """With what the model fuses into it: the gated activation, or the residual."""
-    weights, sublayers = Source(), bench.spec.sublayers
+    weights, (attention, mlp) = Source(), (each.block for each in bench.spec.sublayers[:2])
     weights.linears = {each.name: Linear(bench.weight(each, scheme)) for each in site.projections}
-    residual = site in (sublayers[0].linear_out, sublayers[1].linear_out)
+    residual = site in (attention.out, mlp.down)
 
     def run(ops: Any, x: Any) -> Any:
         if residual:
             x, y = ops.split(x, [site.inputs, site.outputs])
             return ops.add(y, project(ops, site, x))
         h = project(ops, site, x)
-        return ops.activate(h, sublayers[1].mix) if site == sublayers[1].linear_in else h
+        return ops.activate(h, mlp.activation) if site == mlp.gate_up else h
 
     # In 8 bits, an input near a tie may round the other way.
     rounds = bench.dtype == torch.bfloat16 or (scheme and scheme.activations)

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 // Raise it with any change here, or to the layout of weights or the cache.
-constexpr int kLayoutVersion = 2;
+constexpr int kLayoutVersion = 3;
 
 enum class Kind : int32_t { lookup, affine, add, activate, norm, quantize, linear, cache, attend };
 enum class Type : int32_t { f32, f16, bf16, fp8, int8, int4 };
@@ -38,7 +38,8 @@ struct Op {
   int32_t group;  // inputs in an int8 group; 0 rounds to FP8 and leaves floats
   float input_scale;
 
-  int32_t layer, window;
+  int64_t cache_offset, head_bytes;  // where the layer starts in a block, and each KV head's size
+  int32_t heads, kv_heads, head_dim, window;
   const float *rotary;
   int32_t rotary_width;
   float k_scale, v_scale;
@@ -46,8 +47,8 @@ struct Op {
 
 struct Cache {
   char *pool;
-  int64_t block_bytes, head_bytes;
+  int64_t block_bytes;
   Type type;
-  int32_t blocks, heads, kv_heads, head_dim;
+  int32_t blocks;
   int32_t vocabulary, context;  // the bounds that a step is checked against
 };

@@ -3,7 +3,7 @@
 from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
 from enum import IntEnum
 
-LAYOUT_VERSION = 2
+LAYOUT_VERSION = 3
 Kind = IntEnum("Kind", "lookup affine add activate norm quantize linear cache attend", start=0)
 Type = IntEnum("Type", "f32 f16 bf16 fp8 int8 int4", start=0)
 Activation = IntEnum("Activation", "none silu gelu gelu_tanh relu", start=0)
@@ -29,7 +29,8 @@ class Op(Structure):
         *_fields(c_float, "eps"),
         *_fields(c_int32, "activation gated scaling group"),
         *_fields(c_float, "input_scale"),
-        *_fields(c_int32, "layer window"),
+        *_fields(c_int64, "cache_offset head_bytes"),
+        *_fields(c_int32, "heads kv_heads head_dim window"),
         *_fields(c_void_p, "rotary"),
         *_fields(c_int32, "rotary_width"),
         *_fields(c_float, "k_scale v_scale"),
@@ -39,6 +40,6 @@ class Op(Structure):
 class Cache(Structure):
     _fields_ = (
         *_fields(c_void_p, "pool"),
-        *_fields(c_int64, "block_bytes head_bytes"),
-        *_fields(c_int32, "type blocks heads kv_heads head_dim vocabulary context"),
+        *_fields(c_int64, "block_bytes"),
+        *_fields(c_int32, "type blocks vocabulary context"),
     )

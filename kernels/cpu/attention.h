@@ -33,14 +33,14 @@ template <class T, int ROWS> class Tile {
  public:
   // Tasks go through the step's tiles for one KV head, then for the next.
   Tile(const Op &op, const Cache &cache, const Step &step, int task) : op_(op), cache_(cache) {
-    const int sharing = cache.heads / cache.kv_heads, dims = cache.head_dim;
-    const int tiles = int(step.tiles.size()), first = step.tiles[task % tiles].first;
+    const int per_kv = op.heads / op.kv_heads, dims = op.head_dim;
+    const int tiles = int(step.tiles(op).size()), first = step.tiles(op)[task % tiles].first;
     own_ = sequence(step, task);
-    following_ = sequence(step, std::min(task + 1, tiles * cache.kv_heads - 1));
+    following_ = sequence(step, std::min(task + 1, tiles * op.kv_heads - 1));
     const float scale = op.scale * (std::is_same_v<T, Fp8> ? op.k_scale * kFp8Gain : 1);
     for (int r = 0; r < ROWS; r++) {
-      const int row = (first + r) / sharing;
-      const int column = (own_.head * sharing + (first + r) % sharing) * dims;
+      const int row = (first + r) / per_kv;
+      const int column = (own_.head * per_kv + (first + r) % per_kv) * dims;
       const int position = step.rows[row].position;
       begin_[r] = op.window ? std::max(0, position + 1 - op.window) : 0;
       end_[r] = position + 1;
@@ -59,7 +59,7 @@ template <class T, int ROWS> class Tile {
     last_ = std::min(end_[ROWS - 1] - base_, kSegment);
     score();
     for (int r = 0; r < ROWS; r++) softmax(r, partials[r]);
-    const int panels = ceil_div(cache_.head_dim, kPanel);
+    const int panels = ceil_div(op_.head_dim, kPanel);
     int panel = 0;
     for (; panel + PANELS <= panels; panel += PANELS) mix<PANELS>(panel, partials);
     for (; panel < panels; panel++) mix<1>(panel, partials);
@@ -69,7 +69,7 @@ template <class T, int ROWS> class Tile {
     for (int r = 0; r < ROWS; r++) {
       const float *values = partials[r].values;
       const float scale = (std::is_same_v<T, Fp8> ? op_.v_scale * kFp8Gain : 1) / partials[r].total;
-      fill(out_[r], cache_.head_dim, [&](int d, int) { return load<vf>(values + d) * scale; });
+      fill(out_[r], op_.head_dim, [&](int d, int) { return load<vf>(values + d) * scale; });
     }
   }
 
@@ -83,21 +83,21 @@ template <class T, int ROWS> class Tile {
   };
 
   Sequence sequence(const Step &step, int task) const {
-    const int tiles = int(step.tiles.size()), sharing = cache_.heads / cache_.kv_heads;
-    const Queries queries = step.tiles[task % tiles];
-    const Row &row = step.rows[(queries.first + queries.count - 1) / sharing];
+    const int tiles = int(step.tiles(op_).size()), per_kv = op_.heads / op_.kv_heads;
+    const Queries queries = step.tiles(op_)[task % tiles];
+    const Row &row = step.rows[(queries.first + queries.count - 1) / per_kv];
     return {row.blocks, task / tiles, row.position};
   }
 
   // Past a sequence's end this is its last slot, which is masked later.
   INLINE Slot<T> slot(const Sequence &in, int position) const {
-    return {cache_, op_.layer, in.head, in.blocks[unsigned(std::min(position, in.last)) / kBlock]};
+    return {op_, cache_, in.head, in.blocks[unsigned(std::min(position, in.last)) / kBlock]};
   }
   INLINE Slot<T> slot(int token) const { return slot(own_, base_ + token); }
 
   // Reading keys fetches the values that `mix` needs, which fetches the keys that come next.
   void score() {
-    for (int token = first_ / kStrip * kStrip; token < last_; token += PANELS * kBlock) {
+    for (int token = first_ / kBlockN * kBlockN; token < last_; token += PANELS * kBlock) {
       Panels<PANELS> panels;
       panels.step = kLine;
       for (int p = 0; p < PANELS; p++) {
@@ -106,7 +106,7 @@ template <class T, int ROWS> class Tile {
         panels.next[p] = reinterpret_cast<const char *>(block.values());
       }
       Sums<ROWS, PANELS> sums;
-      sums.template add<T>(queries_[0], kMaxHeadDim, panels, 0, cache_.head_dim);
+      sums.template add<T>(queries_[0], kMaxHeadDim, panels, 0, op_.head_dim);
       sums.write(scores_[0] + token, kSegment);
     }
   }
@@ -170,18 +170,18 @@ template <class T, int ROWS> class Tile {
 };
 
 // With too few tiles to keep every thread busy, their segments are shared out too.
-inline size_t spread_partials(const Cache &cache, const Step &step, int threads) {
-  const size_t tasks = step.tiles.size() * cache.kv_heads;
+inline size_t spread_partials(const Op &op, const Step &step, int threads) {
+  const size_t tasks = step.tiles(op).size() * op.kv_heads;
   const bool spread = threads > 1 && step.segments > 1 && tasks < size_t(8 * threads);
   return spread ? tasks * step.segments * kRows : 0;
 }
 
-// `spread` has room for `spread_partials`, or is null if that is 0.
+// `spread` has room for `spread_partials`.
 inline void attend(const Op &op, const Cache &cache, const Step &step, Partial *spread,
-                   Member &member) {
-  const int tiles = int(step.tiles.size()), tasks = tiles * cache.kv_heads;
+                   Worker &worker) {
+  const int tiles = int(step.tiles(op).size()), tasks = tiles * op.kv_heads;
   auto with_tile = [&](int task, auto f) {
-    const Queries queries = step.tiles[task % tiles];
+    const Queries queries = step.tiles(op)[task % tiles];
     with_cache_type(cache.type, [&](auto type) {
       with_rows(queries.count, [&](auto rows) {
         Tile<decltype(type), decltype(rows)::value> tile(op, cache, step, task);
@@ -189,22 +189,23 @@ inline void attend(const Op &op, const Cache &cache, const Step &step, Partial *
       });
     });
   };
+  if (!spread_partials(op, step, worker.threads())) spread = nullptr;
   if (spread)
-    member.share(tasks * step.segments, [&](int piece) {
+    worker.parallel_for(tasks * step.segments, [&](int piece) {
       with_tile(piece / step.segments, [&](auto &tile, int) {
         const int segment = piece % step.segments;
         if (segment >= tile.first_segment() && segment < tile.segments())
           tile.attend(segment, spread + int64_t(piece) * kRows);
       });
     });
-  member.share(tasks, [&](int task) {
+  worker.parallel_for(tasks, [&](int task) {
     with_tile(task, [&](auto &tile, int rows) {
       Partial whole[kRows], own[kRows];
       for (int r = 0; r < rows; r++) whole[r].total = 0;
       for (int segment = tile.first_segment(); segment < tile.segments(); segment++) {
         Partial *next = spread ? spread + (int64_t(task) * step.segments + segment) * kRows : own;
         if (!spread) tile.attend(segment, own);
-        for (int r = 0; r < rows; r++) whole[r].merge(next[r], cache.head_dim);
+        for (int r = 0; r < rows; r++) whole[r].merge(next[r], op.head_dim);
       }
       tile.finish(whole);
     });

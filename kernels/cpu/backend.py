@@ -13,7 +13,7 @@ from quantkit.kernels.cpu import fusion, library
 from quantkit.kernels.cpu.cache import PagedCache
 from quantkit.kernels.cpu.memory import loading
 from quantkit.kernels.cpu.program import Program
-from quantkit.kernels.cpu.threads import shared_team
+from quantkit.kernels.cpu.threads import shared_thread_count
 from quantkit.kernels.graph import Graph, trace_body, trace_embedding, trace_head
 from quantkit.kernels.optimise import optimise
 from quantkit.kernels.served import ServedWeights
@@ -56,12 +56,12 @@ class CpuBackend:
                 "Install quantkit again with a compiler that has it, such as GCC."
             )
         self.name = f"C++ {build} kernels on {most} thread{'s' * (most > 1)}"
-        self._team = shared_team(most)
+        self._threads = shared_thread_count(most)
         self.device, self.kv_type = torch.device("cpu"), kv_type
         self._cache = PagedCache(spec.attentions, kv_type, kv_scales, spec.vocabulary, spec.context)
         self.block_bytes = self._cache.block_bytes
-        share, tied = spec.shard, None
-        if not share or share.head:  # it goes first: rounding it takes the most passing memory
+        tied = None
+        if spec.head in spec.parts:  # it goes first: rounding it takes the most passing memory
             head = optimise_for_cpu(trace_head(spec), weights)
             self._head = Program(head, weights, kernels, MAX_LOGIT_ROWS)
             self._head_input, self._logits = self._head.inputs[0].numpy(), _Views(self._head.output)
@@ -72,11 +72,11 @@ class CpuBackend:
             return Program(graph, weights, kernels, MAX_STEP_TOKENS, self._cache, tied)
 
         self._body = build_step(trace_body(spec))
-        if share and share.embedding:
-            self._embedding = build_step(trace_embedding(share.embedding))
-        # Rows are copied by NumPy: torch would use a team of its own size, and OpenMP starts and
-        # ends threads whenever the size changes. And views are kept, since a step leaves the
-        # caches cold, and a call into torch then takes longer than some kernels.
+        if spec.separate_embedding:
+            self._embedding = build_step(trace_embedding(spec.separate_embedding))
+        # NumPy copies the rows: torch would use its own count of threads, and OpenMP starts and
+        # ends threads whenever the count changes. Views are kept, since a step leaves the caches
+        # cold, and a call into torch then takes longer than some kernels.
         self._states = self._body.output.numpy()
         self._wanted = np.empty((MAX_STEP_TOKENS, spec.width), np.float32)
         self._hidden = _Views(torch.from_numpy(self._wanted))
@@ -88,7 +88,7 @@ class CpuBackend:
     def forward(self, chunks: Sequence[Chunk], hidden_states: Tensor | None = None) -> Tensor:
         rows = sum(len(chunk.tokens) for chunk in chunks)
         if self._hidden_states is not None:
-            assert hidden_states is not None, "a draft head or a share needs hidden_states"
+            assert hidden_states is not None, "a draft head or a shard needs hidden states"
             self._hidden_states[:rows] = hidden_states.numpy()
         self._run(self._body, rows, chunks)
         end = wanted = 0
@@ -112,5 +112,5 @@ class CpuBackend:
 
     def _run(self, program: Program, rows: int, chunks: Sequence[Chunk] = ()) -> None:
         start = time.perf_counter()
-        program.run(rows, self._team.size, chunks)
-        self._team.record(time.perf_counter() - start - program.waited)
+        program.run(rows, self._threads.size, chunks)
+        self._threads.record(time.perf_counter() - start - program.waited)

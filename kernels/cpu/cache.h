@@ -4,7 +4,7 @@
 // values as a panel for each 16 dims, [16 tokens][16 dims]; then, in int8, each token's two scales.
 #pragma once
 #include "step.h"
-#include "team.h"
+#include "thread_pool.h"
 #include "tile.h"
 
 constexpr int kMaxHeadDim = 256;
@@ -14,10 +14,9 @@ template <class T> struct Slot {
   char *start;
   int dims;  // head_dim, padded to whole panels
 
-  Slot(const Cache &cache, int layer, int head, int block)
-      : start(cache.pool + block * cache.block_bytes +
-              (layer * cache.kv_heads + head) * cache.head_bytes),
-        dims(round_up(cache.head_dim, kPanel)) {}
+  Slot(const Op &op, const Cache &cache, int head, int block)
+      : start(cache.pool + block * cache.block_bytes + op.cache_offset + head * op.head_bytes),
+        dims(round_up(op.head_dim, kPanel)) {}
 
   T *keys() const { return reinterpret_cast<T *>(start); }
   T *values() const { return keys() + dims * kBlock; }
@@ -59,8 +58,8 @@ template <class T> INLINE float put(const float *x, int dims, float scale, T *to
 }
 
 template <class T> void cache_head(const Op &op, const Cache &cache, int row, Row at, int head) {
-  const int dims = cache.head_dim, token = at.position % kBlock;
-  const Slot<T> slot(cache, op.layer, head, at.blocks[at.position / kBlock]);
+  const int dims = op.head_dim, token = at.position % kBlock;
+  const Slot<T> slot(op, cache, head, at.blocks[at.position / kBlock]);
   float key[kMaxHeadDim];
   rotate(op, op.x[row] + head * dims, dims, at.position, key);
   float k_scale = put(key, dims, op.k_scale, slot.keys() + token, kBlock);
@@ -71,10 +70,10 @@ template <class T> void cache_head(const Op &op, const Cache &cache, int row, Ro
   }
 }
 
-inline void write_cache(const Op &op, const Cache &cache, const Step &step, Member &member) {
+inline void write_cache(const Op &op, const Cache &cache, const Step &step, Worker &worker) {
   constexpr int kRun = 64;  // neighbouring tokens share cache lines, so one thread takes them
   const int rows = int(step.rows.size()), runs = ceil_div(rows, kRun);
-  member.share(cache.kv_heads * runs, [&](int task) {
+  worker.parallel_for(op.kv_heads * runs, [&](int task) {
     const int first = task % runs * kRun;
     with_cache_type(cache.type, [&](auto type) {
       for (int row = first; row < std::min(rows, first + kRun); row++)

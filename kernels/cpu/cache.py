@@ -9,14 +9,12 @@ from quantkit.kernels.backend import KvScales, KvType
 from quantkit.kernels.cpu import abi
 from quantkit.kernels.cpu.memory import reserve
 from quantkit.kernels.cpu.packing import PANEL
+from quantkit.models.layers import Attention
 from quantkit.models.ops import BLOCK_TOKENS
-from quantkit.models.spec import Attention
 
 _MAX_HEAD_DIM = 256
 _TYPES = {"float": abi.Type.f16, "fp8": abi.Type.fp8, "int8": abi.Type.int8}
 _PAGE = 4096
-# A Medusa head caches nothing, but the kernels check its tokens against a layout too.
-_NO_ATTENTION = Attention("", 0, heads=1, kv_heads=1, head_dim=1, scale=1.0)
 
 
 class PagedCache:
@@ -28,28 +26,23 @@ class PagedCache:
         vocabulary: int,
         context: int,
     ) -> None:
-        first = attentions[0] if attentions else _NO_ATTENTION
-        if first.head_dim > _MAX_HEAD_DIM:
-            raise QuantkitError(
-                f"The CPU kernels take heads of up to {_MAX_HEAD_DIM} channels, and this model's "
-                f"have {first.head_dim}. Set QUANTKIT_KERNELS=reference to run it slowly."
-            )
-        dims = -(-first.head_dim // PANEL) * PANEL
-        token_bytes = {"float": 2 * dims, "fp8": dims, "int8": dims + 4}[kind]
-        head_bytes = 2 * BLOCK_TOKENS * token_bytes
-        self.block_bytes = len(attentions) * first.kv_heads * head_bytes
+        self.block_bytes = 0
+        self.places: list[dict[str, int]] = []  # of each layer in a block, as fields of its ops
+        for attention in attentions:
+            if attention.head_dim > _MAX_HEAD_DIM:
+                raise QuantkitError(
+                    f"The CPU kernels take heads of up to {_MAX_HEAD_DIM} channels, and this model "
+                    f"has {attention.head_dim}. Set QUANTKIT_KERNELS=reference to run it slowly."
+                )
+            dims = -(-attention.head_dim // PANEL) * PANEL
+            head_bytes = 2 * BLOCK_TOKENS * {"float": 2 * dims, "fp8": dims, "int8": dims + 4}[kind]
+            self.places.append({"cache_offset": self.block_bytes, "head_bytes": head_bytes})
+            self.block_bytes += attention.kv_heads * head_bytes
         if attentions and self.block_bytes % (8 * _PAGE) == 0:
             self.block_bytes += _PAGE  # or a head's blocks would share a few cache sets
         self.scales = scales or [(1.0, 1.0)] * len(attentions)
         self.layout = abi.Cache(
-            block_bytes=self.block_bytes,
-            head_bytes=head_bytes,
-            type=_TYPES[kind],
-            heads=first.heads,
-            kv_heads=first.kv_heads,
-            head_dim=first.head_dim,
-            vocabulary=vocabulary,
-            context=context,
+            block_bytes=self.block_bytes, type=_TYPES[kind], vocabulary=vocabulary, context=context
         )
 
     def allocate(self, blocks: int) -> Tensor:

@@ -14,7 +14,7 @@ template <int BITS, int G, bool UNPACKED = false> struct Codes {
 
   template <int ROWS, int PANELS>
   static void multiply(const Op &op, int row, const Panels<PANELS> &panels, float *out) {
-    for (int r = 0; r < ROWS; r++) std::fill_n(out + r * kStrip, PANELS * kPanel, 0.0f);
+    for (int r = 0; r < ROWS; r++) std::fill_n(out + r * kBlockN, PANELS * kPanel, 0.0f);
     add<ROWS>(groups_of<G>(op.x, op.inputs, row), ceil_div(op.inputs, G), panels, out);
   }
 
@@ -68,7 +68,7 @@ template <int BITS, int G, bool UNPACKED = false> struct Codes {
           vf dot = kWideSums ? vf(dots[r][v]) : to_float(dots[r][v]);
           if (!UNPACKED) dot = fma(minus_zero, splat(x[r].sum), dot);
           dot = kWideSums ? fma(dot, scale, origin) : dot * scale;
-          float *total = out + r * kStrip + v * kLanes;
+          float *total = out + r * kBlockN + v * kLanes;
           store(total, fma(dot, splat(x[r].scale), load<vf>(total)));
         }
       }

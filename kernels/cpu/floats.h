@@ -12,7 +12,7 @@ template <class T> struct Floats {
   static void multiply(const Op &op, int row, const Panels<PANELS> &panels, float *out) {
     Sums<ROWS, PANELS> sums;
     sums.template add<T>(op.x[row], op.x.stride, panels, 0, op.inputs);
-    sums.write(out, kStrip);
+    sums.write(out, kBlockN);
   }
 
   static void read_output(const char *panel, int lane, int inputs, float *out) {
@@ -39,7 +39,7 @@ struct Fp8s {
     const int whole = op.inputs / 4, rest = op.inputs % 4;
     for (int line = 0; line < whole; line++) add(sums, op.x[row], op.x.stride, panels, line, 4);
     if (rest) add(sums, op.x[row], op.x.stride, panels, whole, rest);
-    sums.write(out, kStrip);
+    sums.write(out, kBlockN);
   }
 
  private:

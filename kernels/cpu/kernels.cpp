@@ -27,11 +27,11 @@ void run_row(const Op &op, const Step &step, int row) {
 }
 
 void run_op(const Op &op, int rows, const Cache *cache, const Step &step, Partial *spread,
-            Member &member) {
-  if (op.kind == Kind::linear) return linear(op, rows, member);
-  if (op.kind == Kind::cache) return write_cache(op, *cache, step, member);
-  if (op.kind == Kind::attend) return attend(op, *cache, step, spread, member);
-  member.share(ceil_div(rows, kRows), [&](int tile) {
+            Worker &worker) {
+  if (op.kind == Kind::linear) return linear(op, rows, worker);
+  if (op.kind == Kind::cache) return write_cache(op, *cache, step, worker);
+  if (op.kind == Kind::attend) return attend(op, *cache, step, spread, worker);
+  worker.parallel_for(ceil_div(rows, kRows), [&](int tile) {
     for (int row = tile * kRows; row < std::min(rows, (tile + 1) * kRows); row++)
       run_row(op, step, row);
   });
@@ -48,25 +48,26 @@ EXPORT int qk_run(const Op *ops, int count, int rows, const Cache *cache, const 
   static thread_local std::vector<Partial> partials;
   const Step &step = kept_step;
   threads = std::clamp(threads, 1, kMaxThreads);
-  Partial *spread = nullptr;
   if (cache) {
     if (!kept_step.read(*cache, words, chunks) || step.rows.size() != size_t(rows)) return 1;
-    if (size_t needed = spread_partials(*cache, step, threads)) {
-      if (partials.size() < needed) partials.resize(needed);
-      spread = partials.data();
+    for (const Op *op = ops; op < ops + count; op++) {
+      if (op->kind != Kind::attend) continue;
+      kept_step.tile(*op);
+      partials.resize(std::max(partials.size(), spread_partials(*op, step, threads)));
     }
   }
+  Partial *spread = partials.data();
   if (!rows) return 0;
-  Team team(threads);
+  ThreadPool pool(threads);
 #ifdef _OPENMP  // torch uses the same runtime, so the process has one pool of threads, not two
 #pragma omp parallel num_threads(threads)
   {
-    Member member(team, omp_get_thread_num());
+    Worker worker(pool, omp_get_thread_num());
 #else
   {
-    Member member(team, 0);
+    Worker worker(pool, 0);
 #endif
-    for (int i = 0; i < count; i++) run_op(ops[i], rows, cache, step, spread, member);
+    for (int i = 0; i < count; i++) run_op(ops[i], rows, cache, step, spread, worker);
   }
   return 0;
 }
@@ -84,8 +85,8 @@ EXPORT void qk_weigh(const float *logits, int count, float peak, float sharpness
   weigh(logits, count, peak, sharpness, top_p, weights);
 }
 
-EXPORT int qk_draw(const float *weights, int count, double share) {
-  return draw(weights, count, share);
+EXPORT int qk_draw(const float *weights, int count, double fraction) {
+  return draw(weights, count, fraction);
 }
 
 EXPORT int32_t qk_read(const char *data, int64_t bytes, int streams) {

@@ -1,6 +1,6 @@
 """Repacking weights, once, into the layouts that codes.h and floats.h read in every build.
 
-Outputs go in strips of four panels of 16. Panel p of every strip lies in the p-th quarter of the
+Outputs go in N blocks of four panels of 16. Panel p of every block lies in the p-th quarter of the
 matrix, so that a thread reads four long streams, which keeps more cache misses in flight than one.
 """
 
@@ -19,7 +19,7 @@ from quantkit.kernels.cpu.abi import Type
 from quantkit.kernels.cpu.memory import Arena
 from quantkit.models.weights import Linear
 
-PANEL, STRIP = 16, 64
+PANEL, BLOCK_N = 16, 64
 FLOAT_TYPES = {torch.float32: Type.f32, torch.float16: Type.f16, torch.bfloat16: Type.bf16}
 _FP8_GAIN = 256  # see simd.h
 
@@ -45,18 +45,18 @@ def kernel_group(scheme: Scheme, inputs: int) -> int:
     return group or 32
 
 
-def _in_strips(x: Tensor, gated: bool) -> Tensor:
-    """[outputs, ...] as [strips, 64, ...], padded. A gated strip is 32 gates and their ups."""
+def _in_n_blocks(x: Tensor, gated: bool) -> Tensor:
+    """[outputs, ...] as [blocks, 64, ...], padded. A gated block is 32 gates and their ups."""
     halves = torch.unflatten(x, 0, (2 if gated else 1, -1))
-    width = STRIP // len(halves)
+    width = BLOCK_N // len(halves)
     if missing := -halves.shape[1] % width:
         halves = torch.cat([halves, halves.new_zeros(len(halves), missing, *x.shape[1:])], 1)
     return torch.unflatten(halves, 1, (-1, width)).transpose(0, 1).flatten(1, 2)
 
 
 def _in_panels(x: Tensor, gated: bool) -> Tensor:
-    """[outputs, ...] as [4, strips, ..., 16]."""
-    return torch.unflatten(_in_strips(x, gated), 1, (-1, PANEL)).transpose(0, 1).movedim(2, -1)
+    """[outputs, ...] as [4, N blocks, ..., 16]."""
+    return torch.unflatten(_in_n_blocks(x, gated), 1, (-1, PANEL)).transpose(0, 1).movedim(2, -1)
 
 
 def _in_words(codes: Tensor, multiple: int) -> Tensor:
@@ -99,7 +99,7 @@ def pack(layers: Sequence[Linear], gated: bool, arena: Arena) -> Packed:
     """One matrix with the outputs of all `layers`, which share a scheme."""
 
     def by_output(values: Tensor) -> Tensor:
-        return _in_strips(values.float().flatten(), gated).clone().flatten()
+        return _in_n_blocks(values.float().flatten(), gated).clone().flatten()
 
     def in_panels(matrix: Tensor) -> Tensor:
         panels = _in_panels(matrix, gated)

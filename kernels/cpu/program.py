@@ -1,6 +1,6 @@
 """An optimised graph, lowered to an array of ops that one C call runs.
 
-Collectives cut it into a call for each stretch between them.
+Collectives, and nodes that have no kernel, cut it into a call for each stretch between them.
 """
 
 import ctypes
@@ -12,18 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantkit.kernels.collectives import COLLECTIVES, bind
+from quantkit.kernels.collectives import COLLECTIVES, bind, scattered
 from quantkit.kernels.cpu import abi
 from quantkit.kernels.cpu.cache import PagedCache
 from quantkit.kernels.cpu.memory import Arena
-from quantkit.kernels.cpu.packing import FLOAT_TYPES, STRIP, Packed, pack
-from quantkit.kernels.graph import Graph, Node
+from quantkit.kernels.cpu.packing import BLOCK_N, FLOAT_TYPES, Packed, pack
+from quantkit.kernels.evaluate import run_in_torch, without_kernels
+from quantkit.kernels.graph import NO_KERNEL, Graph, Node
 from quantkit.kernels.optimise import plan_buffers
+from quantkit.models.layers import Table
 from quantkit.models.ops import Chunk
-from quantkit.models.spec import Table
 from quantkit.models.weights import WeightSource
 
-_NO_KERNEL = ("tokens", "positions", "input", "constant", "slice", *COLLECTIVES)
+KERNELS = (*abi.Kind.__members__, "concat")
 _OUT_OF_RANGE = "a chunk has a token, a position or a block that is out of range"
 _TILE_ROWS = 8  # the most that any build keeps together
 
@@ -31,8 +32,8 @@ _TILE_ROWS = 8  # the most that any build keeps together
 def row_bytes(node: Node) -> int:
     if (rounding := node.attrs.get("rounding")) and (group := int(rounding.group)):
         return -(-node.width // group) * (group + 16)  # rows.h's Group
-    # Linear kernels write whole strips. One more line keeps rows out of each other's cache sets.
-    return node.width and -(-node.width // STRIP) * STRIP * 4 + 64
+    # Linear kernels write whole N blocks. One more line keeps rows out of each other's cache sets.
+    return node.width and -(-node.width // BLOCK_N) * BLOCK_N * 4 + 64
 
 
 class Program:
@@ -59,14 +60,17 @@ class Program:
             shape = (plan.short.get(node, max_rows), min(node.width, stride))
             self._views[node] = buffers[home].as_strided(shape, (stride, 1))
         self.buffer_bytes = sum(buffer.nbytes for buffer in buffers)
-        self.waited = 0.0  # seconds of the last run that went on collectives
+        self.waited = 0.0  # seconds of the last run that went on other things than kernels
         self._cuts: list[tuple[ctypes.Array[abi.Op], Node]] = []  # each follows its ops
         ops: list[abi.Op] = []
+        self._scattered = scattered(graph)
+        in_torch = without_kernels(graph, (*KERNELS, *NO_KERNEL, *COLLECTIVES), "C++")
         for node in graph.nodes:
-            ops += self._lower(node)
-            if node.op in COLLECTIVES:
+            if node.op in COLLECTIVES or node in in_torch:
                 self._cuts.append(((abi.Op * len(ops))(*ops), node))
                 ops = []
+            elif node.op in KERNELS:
+                ops += self._lower(node)
         self._ops = (abi.Op * len(ops))(*ops)
         self._run = library.qk_run
         self._layout = ctypes.addressof(cache.layout) if cache else None
@@ -92,18 +96,21 @@ class Program:
         self.waited = 0.0
         for ops, node in self._cuts:
             count, layout = rows, self._layout
-            if node.op == "all_gather":  # what comes before it works on this rank's rows alone
-                count, layout = len(node.attrs["peers"].own(rows)), None
+            if group := self._scattered.get(node.inputs["x"]):  # it has only this rank's rows
+                count, layout = len(group.own(rows)), None
             if self._run(ops, len(ops), count, layout, address, chunks, threads):
                 raise ValueError(_OUT_OF_RANGE)
             start = time.perf_counter()
-            bind(node, self._view(node.inputs["x"]), self._view(node), rows)()
+            if node.op in COLLECTIVES:
+                bind(node, self._view(node.inputs["x"]), self._view(node), rows)()
+            else:
+                run_in_torch(node, self._view, count)
             self.waited += time.perf_counter() - start
 
     def _view(self, node: Node) -> Tensor:
         if node.op == "slice":
             return self._view(node.inputs["x"]).narrow(1, node.attrs["start"], node.width)
-        return self._views[node]
+        return node.attrs["value"] if node.op == "constant" else self._views[node]
 
     def _keep(self, tensor: Tensor | None) -> int | None:
         if tensor is None:
@@ -121,7 +128,7 @@ class Program:
             for part, out in zip(node.inputs.values(), columns, strict=True):
                 copy = {"x": _rows(self._view(part)), "out": _rows(out), "scale": 1.0}
                 yield abi.Op(kind=abi.Kind.affine, outputs=part.width, **copy)
-        elif node.op not in _NO_KERNEL:
+        else:
             fields = self._settings(node)
             for role in {"x", "y"} & node.inputs.keys():
                 fields[role] = _rows(self._view(node.inputs[role]))
@@ -129,8 +136,11 @@ class Program:
                 fields["out"] = _rows(self._view(node))
             if rounding := node.attrs.get("rounding"):
                 fields |= vars(rounding)
-            if mlp := node.attrs.get("mlp"):
-                fields |= {"activation": abi.Activation[mlp.activation], "gated": mlp.gated}
+            if activation := node.attrs.get("activation"):
+                fields |= {
+                    "activation": abi.Activation[activation.function],
+                    "gated": activation.gated,
+                }
             yield abi.Op(kind=abi.Kind[node.op], outputs=node.width, **fields)
 
     def _table(self, table: Table) -> dict[str, Any]:
@@ -165,7 +175,7 @@ class Program:
                 }
             case "linear":
                 layers = [self._weights.linear(each) for each in node.attrs["projections"]]
-                gated = "mlp" in node.attrs and node.attrs["mlp"].gated
+                gated = "activation" in node.attrs and node.attrs["activation"].gated
                 packed = pack(layers, gated, self._arena)
                 self.packed.append(packed)
                 return {
@@ -181,7 +191,10 @@ class Program:
                 attention = node.attrs["attention"]
                 k_scale, v_scale = self._cache.scales[attention.layer]
                 return {
-                    "layer": attention.layer,
+                    **self._cache.places[attention.layer],
+                    "heads": attention.heads,
+                    "kv_heads": attention.kv_heads,
+                    "head_dim": attention.head_dim,
                     "window": attention.window or 0,
                     "scale": attention.scale,
                     "rotary": self._constant(node, "table"),

@@ -52,15 +52,15 @@ inline void weigh(const float *logits, int count, float peak, float sharpness, f
   });
 }
 
-// The weight in which `share` of the total falls. Rounding never makes it one that is 0.
-inline int draw(const float *weights, int count, double share) {
+// The weight in which `fraction` of the total falls. Rounding never makes it one that is 0.
+inline int draw(const float *weights, int count, double fraction) {
   constexpr int kRun = 256;  // summed together, as one long running sum is slow
   auto run_mass = [&](int first) {
     return mass_from(weights + first, std::min(kRun, count - first), 0);
   };
   double left = 0;
   for (int first = 0; first < count; first += kRun) left += run_mass(first);
-  left *= share;
+  left *= fraction;
   auto locate = [&](int first, int last, int step, auto mass) {
     int found = first;
     double rest = 0;

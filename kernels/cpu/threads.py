@@ -38,7 +38,7 @@ def default_threads() -> int:
     return max(1, round(limit))
 
 
-class Team:
+class ThreadCount:
     """Leaves out threads that other processes keep from their cores, and tries them again later.
 
     A step waits for each task, so a thread with half a core is worse than no thread.
@@ -69,6 +69,6 @@ class Team:
 
 
 @cache
-def shared_team(most: int) -> Team:
+def shared_thread_count(most: int) -> ThreadCount:
     """A model and its draft run on the same threads."""
-    return Team(most)
+    return ThreadCount(most)

@@ -7,11 +7,11 @@
 #include "rows.h"
 
 constexpr int kPanel = 16, kPanelVectors = kPanel / kLanes;
-constexpr int kStrip = 4 * kPanel;  // the columns that a tile covers, in one pass or several
+constexpr int kBlockN = 4 * kPanel;  // the columns that a tile covers, in one pass or several
 
 // How many panels fit in the registers beside this many rows.
 constexpr int panels_for(int rows, int sums) {
-  int panels = kStrip / kPanel;
+  int panels = kBlockN / kPanel;
   while (panels > 1 && panels * kPanelVectors * rows > sums) panels /= 2;
   return panels;
 }

@@ -11,7 +11,7 @@ from quantkit.kernels.gpu.flash import attend, merge
 from quantkit.kernels.gpu.launch import Launch
 from quantkit.kernels.gpu.step import MOST_SPLITS, SHORT_TILE, Shape, Step
 from quantkit.kernels.gpu.target import Target
-from quantkit.models.spec import Attention
+from quantkit.models.layers import Attention
 
 
 def _tile(target: Target, queries: int, layer: dict[str, Any]) -> dict[str, int]:

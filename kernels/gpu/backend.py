@@ -45,7 +45,7 @@ class GpuBackend:
         spec, weights = model.spec, ServedWeights(model)
         self.name = f"Triton kernels on {target.name}"
         self._target, self.device, self.kv_type = target, target.device, kv_type
-        attention = spec.attentions[0] if spec.attentions else None
+        attention = spec.uniform_attention("The GPU back end") if spec.attentions else None
         if self.device.type == "cuda":  # a closed model may still hold the GPU's memory
             gc.collect()
             torch.cuda.empty_cache()
@@ -53,14 +53,14 @@ class GpuBackend:
             self._cache = PagedCache(target, spec.attentions, kv_type, kv_scales)
             self._step = Step(target, attention, MAX_STEP_TOKENS, spec.vocabulary, spec.context)
             common = weights, target, spec.dtype
-            share, self._head = spec.shard, None
-            if not share or share.head:
+            self._head = None
+            if spec.head in spec.parts:
                 self._head = Program(trace_head(spec), *common, MAX_LOGIT_ROWS)
             tables = partial(_shared_table, model, self.device)
             of_a_step = *common, MAX_STEP_TOKENS, self._step, self._cache, tables
             self._body, self._embedding = Program(trace_body(spec), *of_a_step), None
-            if share and share.embedding:
-                self._embedding = Program(trace_embedding(share.embedding), *of_a_step)
+            if spec.separate_embedding:
+                self._embedding = Program(trace_embedding(spec.separate_embedding), *of_a_step)
         except torch.OutOfMemoryError:
             raise QuantkitError(
                 f"{model.source.name} does not fit in the free memory of {target.name}. "
@@ -96,7 +96,7 @@ class GpuBackend:
     def forward(self, chunks: Sequence[Chunk], hidden_states: Tensor | None = None) -> Tensor:
         shape = self._step.load(chunks, len(self._cache.pool))
         for buffer in self._body.inputs:
-            assert hidden_states is not None, "a draft head or a share needs hidden_states"
+            assert hidden_states is not None, "a draft head or a shard needs hidden states"
             buffer[: len(hidden_states)].copy_(hidden_states)
         self._body.run(shape)
         rows = output_rows(chunks)
@@ -105,7 +105,7 @@ class GpuBackend:
         return self._body.output[torch.tensor(rows).to(self.device, non_blocking=True)]
 
     def embed(self, chunks: Sequence[Chunk]) -> Tensor:
-        assert self._embedding, "only a share embeds apart from its body"
+        assert self._embedding, "only a shard embeds apart from its body"
         self._embedding.run(Shape(self._step.load(chunks, len(self._cache.pool)).rows))
         return self._embedding.output[: sum(len(chunk.tokens) for chunk in chunks)]
 

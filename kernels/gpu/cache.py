@@ -18,8 +18,8 @@ from quantkit.kernels.gpu import numeric
 from quantkit.kernels.gpu.launch import Launch, take_turn
 from quantkit.kernels.gpu.step import Step
 from quantkit.kernels.gpu.target import Target, ceil_div, power_of_two
+from quantkit.models.layers import Attention
 from quantkit.models.ops import BLOCK_TOKENS
-from quantkit.models.spec import Attention
 
 TOKENS = tl.constexpr(BLOCK_TOKENS)
 _MAX_HEAD_DIM = 256
@@ -132,9 +132,8 @@ class PagedCache:
         self._target, self._kind = target, kind
         self._scales = scales if kind == "fp8" else [(1.0, 1.0)] * len(attentions)
         self._dtype = torch.float16 if kind == "float" else torch.uint8
-        kv_heads, head_dim = (
-            (attentions[0].kv_heads, attentions[0].head_dim) if attentions else (0, 0)
-        )
+        # The back end has checked that every layer's heads have one shape.
+        kv_heads, head_dim = max(((x.kv_heads, x.head_dim) for x in attentions), default=(0, 0))
         if head_dim > _MAX_HEAD_DIM:
             raise QuantkitError(
                 f"The GPU kernels take heads of up to {_MAX_HEAD_DIM} channels, and this model's "

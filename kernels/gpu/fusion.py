@@ -12,7 +12,7 @@ from quantkit.kernels.gpu.packing import runs_in_8_bits
 from quantkit.kernels.gpu.target import Target
 from quantkit.kernels.graph import Node
 from quantkit.kernels.optimise import Rule
-from quantkit.models.spec import Projection
+from quantkit.models.layers import Projection
 from quantkit.models.weights import WeightSource
 
 ROW_OPS = ("lookup", "affine", "norm", "activate", "add", "quantize")  # all are the row kernel

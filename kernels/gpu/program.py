@@ -1,12 +1,14 @@
 """An optimised graph, with its weights and buffers on the device, lowered to kernel launches."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantkit.kernels.collectives import COLLECTIVES, bind, scattered
+from quantkit.kernels.evaluate import run_in_torch, without_kernels
 from quantkit.kernels.gpu.attention import PagedAttention
 from quantkit.kernels.gpu.cache import PagedCache
 from quantkit.kernels.gpu.fusion import ROW_OPS, Rounding, rules
@@ -16,10 +18,11 @@ from quantkit.kernels.gpu.rows import launch_rows
 from quantkit.kernels.gpu.step import Shape, Step, bucket
 from quantkit.kernels.gpu.target import Target, ceil_div
 from quantkit.kernels.gpu.tiling import Products
-from quantkit.kernels.graph import Graph, Node
+from quantkit.kernels.graph import NO_KERNEL, Graph, Node
 from quantkit.kernels.optimise import optimise, plan_buffers
 from quantkit.models.weights import Linear, WeightSource
 
+_LOWERED = (*NO_KERNEL, *COLLECTIVES, *ROW_OPS, "concat", "linear", "cache", "attend")
 _LINE = 128  # bytes. Rows start on one, as TMA and vector loads need
 _FLOAT32 = Rounding(torch.float32)
 
@@ -57,6 +60,7 @@ class Program:
         self._tables: dict[Node, Tensor] = {}
         self._replays: dict[Shape, Callable[[], None]] = {}
         self._scattered = scattered(graph)
+        self._in_torch = without_kernels(graph, _LOWERED, "Triton")
         self._place_results(bucket(max_rows))
         for node in graph.nodes:
             self._load(node, weights, read_table or weights.tensor)
@@ -107,7 +111,7 @@ class Program:
                 self._tables[node] = table.to(self._device).contiguous()
             case "linear":
                 layer = Linear.stack([weights.linear(each) for each in node.attrs["projections"]])
-                gated = "mlp" in node.attrs and node.attrs["mlp"].gated
+                gated = "activation" in node.attrs and node.attrs["activation"].gated
                 operand = self._views[node.inputs["x"]].dtype
                 self._packed[node] = pack(layer, gated, operand, self._device)
             case "attend" if not self._attention:
@@ -123,6 +127,8 @@ class Program:
             rows = len(self._scattered[node].own(rows))
         if node.op in COLLECTIVES:
             yield bind(node, inputs["x"], out, shape.rows)
+        elif node in self._in_torch:
+            yield partial(run_in_torch, node, self._views.__getitem__, rows)
         elif node.op in ROW_OPS and rows:
             settings = dict(node.attrs)
             x = self._tables[node] if settings.pop("table", None) else inputs.pop("x")
@@ -133,9 +139,12 @@ class Program:
             for part, into in zip(inputs.values(), columns, strict=True):
                 yield launch_rows(self._target, part, into, rows)
         elif node.op == "linear":
-            scales, mlp = self._row_scales.get(node.inputs["x"]), node.attrs.get("mlp")
+            scales, activation = (
+                self._row_scales.get(node.inputs["x"]),
+                node.attrs.get("activation"),
+            )
             x, y = inputs["x"], inputs.get("y")
-            yield self._products.launch(self._packed[node], x, scales, mlp, y, out, rows)
+            yield self._products.launch(self._packed[node], x, scales, activation, y, out, rows)
         elif node.op == "cache" and self._cache and self._step:
             yield self._cache.launch(node.attrs["attention"], self._step, out, rows, **inputs)
         elif node.op == "attend" and self._attention:

@@ -12,7 +12,7 @@ from quantkit.kernels.gpu.fusion import Rounding
 from quantkit.kernels.gpu.launch import Launch, take_turn
 from quantkit.kernels.gpu.numeric import activate, encode_fp8, round_to_fp8, round_to_int8
 from quantkit.kernels.gpu.target import Target, ceil_div, power_of_two
-from quantkit.models.spec import Mlp, Norm
+from quantkit.models.layers import Activation, Norm
 
 _RUN = 1024  # channels of a program that needs no whole row
 
@@ -87,7 +87,7 @@ def launch_rows(
     rows: int,
     *,
     index: Tensor | None = None,
-    mlp: Mlp | None = None,
+    activation: Activation | None = None,
     norm: Norm | None = None,
     gain: Tensor | None = None,
     bias: Tensor | None = None,
@@ -118,8 +118,8 @@ def launch_rows(
         "WIDTH": width,
         "RUN": run,
         "LANES": lanes,
-        "ACTIVATION": mlp and mlp.activation,
-        "GATED": bool(mlp and mlp.gated),
+        "ACTIVATION": activation and activation.function,
+        "GATED": bool(activation and activation.gated),
         "GRID": grid,
         "num_warps": min(max(lanes // 256, 1), 16),
     }

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from quantkit.kernels.gpu.target import Target, ceil_div, power_of_two
+from quantkit.models.layers import Attention
 from quantkit.models.ops import BLOCK_TOKENS, Chunk
-from quantkit.models.spec import Attention
 
 # An attention tile's queries are consecutive (token, head) pairs of one chunk and one KV head.
 SHORT_TILE = 16

@@ -13,7 +13,7 @@ from quantkit.kernels.gpu.launch import Launch
 from quantkit.kernels.gpu.linear import linear
 from quantkit.kernels.gpu.packing import RUN, Packed
 from quantkit.kernels.gpu.target import Target, ceil_div, power_of_two
-from quantkit.models.spec import Mlp
+from quantkit.models.layers import Activation
 
 _MOST_SPLITS = 8
 _LEAST_STEPS = 4  # of a split, or its pipeline never fills
@@ -66,7 +66,7 @@ class Products:
         weights: Packed,
         x: Tensor,
         x_scales: Tensor | None,
-        mlp: Mlp | None,
+        activation: Activation | None,
         y: Tensor | None,
         out: Tensor,
         rows: int,
@@ -103,8 +103,8 @@ class Products:
             "INPUTS": inputs,
             "PADDED": weights.outputs,
             "WIDTH": out.shape[1],
-            "ACTIVATION": mlp and mlp.activation,
-            "GATED": bool(mlp and mlp.gated),
+            "ACTIVATION": activation and activation.function,
+            "GATED": bool(activation and activation.gated),
             "SUM": tl.int32 if x.dtype == torch.int8 else tl.float32,
             "ROWS": tile.rows,
             "OUTPUTS": tile.outputs,

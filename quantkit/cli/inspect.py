@@ -14,17 +14,18 @@ if TYPE_CHECKING:
 def _describe(model: "Model", config_only: bool) -> dict[str, Any]:
     from quantkit.kernels.cpu.library import available
 
-    spec, attention = model.spec, model.spec.attentions[0]
+    spec = model.spec
+    attention = max(spec.attentions, key=lambda each: each.kv_width)
     dtype = str(spec.dtype).removeprefix("torch.")
     layers = spec.site_projections
     on_disk = None if config_only else model.files.size
     stated = model.quantization.scheme
-    schemes = (stated(layer.name) if config_only else model.describe(layer) for layer in layers)
+    schemes = (stated(layer.name) if config_only else model.scheme(layer) for layer in layers)
     return {
         "model": model.source.name,
         "family": spec.family,
         "parameters": spec.parameters,
-        "layers": len(spec.attentions),
+        "layers": spec.depth,
         "width": spec.width,
         "heads": attention.heads,
         "kv_heads": attention.kv_heads,
@@ -116,7 +117,7 @@ def command(
     sp: bool,
     as_json: bool,
 ) -> None:
-    """Show the shape, quantization and size of MODEL, and with --tp or --pp each rank's share."""
+    """Show the shape, quantization and size of MODEL, and with --tp or --pp each rank's shard."""
     from quantkit.kernels.report import describe_graphs
     from quantkit.models.model import Model
     from quantkit.runtime.parallel.estimate import estimate_rank

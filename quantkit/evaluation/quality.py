@@ -2,6 +2,7 @@
 
 import logging
 import math
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
@@ -12,7 +13,8 @@ import torch
 import yaml
 from torch import Tensor
 
-from quantkit.calibration.streaming import Rows, hidden_states
+from quantkit.calibration.activations import Rows, batch_rows
+from quantkit.calibration.runner import run_unchanged
 from quantkit.data.tokens import encode_body, window_prefix
 from quantkit.errors import QuantkitError
 from quantkit.evaluation import statistics
@@ -20,7 +22,6 @@ from quantkit.evaluation.scorer import Scorer, Scores
 from quantkit.evaluation.windows import Window
 from quantkit.kernels.select import choose_build, serving_device
 from quantkit.models.model import Model
-from quantkit.models.ops import Chunk, pack
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.progress import Progress
 
@@ -51,11 +52,15 @@ def held_out_windows(tokenizer: Tokenizer, context: int) -> list[Window]:
 @torch.no_grad()
 def last_states(model: Model, rows: Rows, progress: Progress, stage: str) -> Iterator[Tensor]:
     """By the reference ops, a sublayer at a time: a float model may not fit in memory."""
-    batches, depth = [pack([Chunk(row)]) for row in rows], len(model.spec.sublayers)
-    for done, states in enumerate(hidden_states(model, batches, torch.device("cpu"))):
-        progress(stage, done, depth)
-        if done == depth:
-            yield from states
+    cpu, depth = torch.device("cpu"), len(model.spec.sublayers)
+    with tempfile.TemporaryDirectory() as folder:
+        for done, cache in enumerate(
+            run_unchanged(model, batch_rows(rows, 1, cpu), Path(folder), cpu)
+        ):
+            progress(stage, done, depth)
+            if done == depth:
+                yield from cache
+            cache.clear()
 
 
 def check_kernels(device: str) -> None:

@@ -4,7 +4,6 @@ The base runs first and leaves its final hidden states on disk. Only its head is
 turn them into logits beside each model under test, so two models are never in memory together.
 """
 
-import copy
 import gc
 import shutil
 import tempfile
@@ -22,7 +21,7 @@ from quantkit.evaluation import statistics
 from quantkit.evaluation.windows import Window
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, Backend
 from quantkit.kernels.select import open_backend
-from quantkit.models.model import Model
+from quantkit.models.model import DerivedModel, Model
 from quantkit.models.ops import Chunk, blocks_for
 from quantkit.phrases import format_bytes
 from quantkit.progress import Progress
@@ -135,11 +134,8 @@ class Scorer:
 
 
 def _head_of(model: Model) -> Model:
-    """The least that a back end can load: the head, and one attention to size its cache by."""
-    head = copy.copy(model)
-    head.files = model.files  # checked against the whole spec
-    head.spec = replace(model.spec, sublayers=model.spec.sublayers[:1])
-    return head
+    """The head, with one sublayer so that a back end checks its options against the model."""
+    return DerivedModel(model, replace(model.spec, sublayers=model.spec.sublayers[:1]))
 
 
 def _slices(backend: Backend, window: Window, blocks: list[int]) -> Iterator[tuple[Tensor, Tensor]]:

@@ -11,7 +11,6 @@ from quantkit.errors import QuantkitError
 from quantkit.evaluation.quality import held_out_windows, last_states
 from quantkit.export.target import NotRun, Target, Trial
 from quantkit.kernels.reference import ReferenceOps
-from quantkit.models.forward import run_head
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.progress import Progress
@@ -47,7 +46,7 @@ def _our_logits(model: Model, trial: Trial, progress: Progress) -> Tensor:
     model = Model(model.source.name, model.source.revision, trial.context)
     (hidden,) = last_states(model, [trial.tokens], progress, "Comparing")
     head = model.spec.head
-    return run_head(ReferenceOps(model.load(head)), head, hidden[-len(trial.logits) :])
+    return head.forward(ReferenceOps(model.load(head)), hidden[-len(trial.logits) :])
 
 
 def compare(target: Target, path: Path, threads: int, progress: Progress) -> Comparison | None:

@@ -1,6 +1,5 @@
 """The exports that are Hugging Face folders: dense weights, and compressed-tensors."""
 
-import shutil
 import tempfile
 from abc import abstractmethod
 from importlib.util import find_spec
@@ -15,12 +14,12 @@ from quantkit.errors import QuantkitError
 from quantkit.export.compare import sample_tokens
 from quantkit.export.target import WRITING, NotRun, Target, Trial, require_memory
 from quantkit.formats import compressed
+from quantkit.formats.checkpoint import CODES
 from quantkit.formats.coding import HEAD
-from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.weight import QuantizedWeight
-from quantkit.formats.writer import copy_companions, write_weights
-from quantkit.models.model import CODES, Model
-from quantkit.models.spec import Projection
+from quantkit.formats.writer import copy_provenance, write_checkpoint
+from quantkit.models.layers import Projection
+from quantkit.models.model import Model
 from quantkit.progress import Progress
 
 
@@ -54,19 +53,16 @@ class _Folder(Target):
             pieces = [Path(scratch, str(index)) for index in range(len(self.schemes))]
             for done, (piece, projection) in enumerate(zip(pieces, self.schemes, strict=True)):
                 progress(WRITING, done, len(pieces) + 1)
-                weight = model.coded(projection).weight
+                weight = model.linear(projection).weight
                 assert isinstance(weight, QuantizedWeight)
                 tensors = {
                     model.stored_name(f"{projection.name}.{key}"): tensor.contiguous()
                     for key, tensor in self._encode(projection, weight).items()
                 }
                 piece.write_bytes(save(tensors))
-            names = sorted([*self.copied, *TensorFiles(pieces).entries])
-            write_weights(path, TensorFiles([*source.shards(), *pieces]), names)
-        # Channel scales stay folded in, so an adapter still needs the record of them.
-        for side in source.folder.glob("quantkit.*"):
-            shutil.copyfile(side, path / side.name)
-        copy_companions(source.folder, path, {"config.json": self.config})
+            dropped = model.files.entries.keys() - self.copied
+            write_checkpoint(path, source, pieces, dropped, self.config)
+        copy_provenance(source.folder, path)
         progress(WRITING, len(pieces) + 1, len(pieces) + 1)
 
     @torch.no_grad()

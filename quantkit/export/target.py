@@ -10,8 +10,8 @@ from torch import Tensor
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.coding import HEAD
+from quantkit.models.layers import Projection
 from quantkit.models.model import Model
-from quantkit.models.spec import Projection
 from quantkit.phrases import format_bytes, name_some
 from quantkit.progress import Progress
 from quantkit.runtime.memory import free_memory
@@ -46,7 +46,7 @@ class Target(ABC):
     def __init__(self, model: Model) -> None:
         self.model, self.spec = model, model.spec
         self.projections = (*self.spec.site_projections, self.spec.head.projection)
-        self.schemes = {p: coding.scheme for p in self.projections if (coding := model.coding(p))}
+        self.schemes = {p: scheme for p in self.projections if (scheme := model.scheme(p))}
         read = {model.stored_name(name) for name, _ in model.shapes()}
         read.add(model.stored_name(f"{HEAD}.weight"))  # some writers store a tied one too
         self.foreign = model.foreign_modules(n for n in model.files.entries if n not in read)
@@ -83,7 +83,7 @@ class Target(ABC):
             )
 
     def refuse_permuted(self, name: str) -> None:
-        if permuted := [p.name for p in self.projections if self.model.permuted(p)]:
+        if permuted := [p.name for p, scheme in self.schemes.items() if scheme.permuted]:
             raise QuantkitError(
                 f"The g_idx of {name_some(permuted, 1)} permutes the groups (desc_act), and {name} "
                 "holds only groups of neighbours. Use --format onnx or dense, or run "

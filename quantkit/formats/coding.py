@@ -80,7 +80,7 @@ class Coding:
                 "config.json says. Copy or download the model again."
             )
         run = math.gcd(size, inputs) if size < inputs else None
-        scheme = replace(self.scheme, group_size=run)
+        scheme = replace(self.scheme, group_size=run, permuted=permuted)
         groups = plain[:: run or inputs]
         return replace(coding, scheme=scheme, groups=groups, order=order if permuted else None)
 

@@ -22,6 +22,7 @@ class Scheme:
     group_size: int | None = None  # inputs that share a scale; None is the whole row
     # Inputs go to 8 bits of the same kind, with a scale for each token or one calibrated scale.
     activations: Literal["dynamic", "static"] | None = None
+    permuted: bool = False  # a g_idx scatters each group's inputs, as the weight's `order` says
 
     @property
     def code_range(self) -> tuple[float, float]:
@@ -34,6 +35,7 @@ class Scheme:
         words += [] if self.symmetric else ["asymmetric"]
         words += [f"group {self.group_size}" if self.group_size else "per row"]
         words += [f"{self.activations} activations"] if self.activations else []
+        words += ["permuted by g_idx"] if self.permuted else []
         return ", ".join(words)
 
 
@@ -46,7 +48,7 @@ class QuantizedWeight:
     zeros: Tensor  # [N, G], signed int8; all 0 when the scheme is symmetric
     scheme: Scheme
     input_scale: Tensor | None = None  # [1], for static activations
-    # [K]: the input that each column of codes reads. Only `Model.coded` gives weights with one.
+    # [K]: the input that each column of codes reads. Only a permuted scheme has one.
     order: Tensor | None = None
 
     def dequantize(self) -> Tensor:

@@ -1,16 +1,16 @@
-"""Writing a checkpoint folder without holding its tensors in memory."""
+"""The one writer of checkpoints. It copies tensors between files, and never holds them all."""
 
 import json
 import math
 import shutil
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
 import torch
 
 from quantkit.formats.files import write_json
-from quantkit.formats.source import COMPANIONS, INDEX, WEIGHTS
+from quantkit.formats.source import COMPANIONS, INDEX, WEIGHTS, Source
 from quantkit.formats.tensors import Entry, TensorFiles
 
 SHARD_BYTES = 5 * 10**9
@@ -25,7 +25,7 @@ def _bytes(entry: Entry) -> int:
     return math.prod(entry.shape) * _item_bytes(entry)
 
 
-def write_shard(path: Path, files: TensorFiles, names: Sequence[str]) -> None:
+def _write_shard(path: Path, files: TensorFiles, names: Sequence[str]) -> None:
     """The safetensors library writes only from a dict of all the tensors."""
     names = sorted(names, key=lambda name: -_item_bytes(files.entries[name]))  # keeps each aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -56,15 +56,44 @@ def write_weights(
         shards[-1].append(name)
         room -= size
     if len(shards) == 1:
-        write_shard(folder / WEIGHTS, files, names)
+        _write_shard(folder / WEIGHTS, files, names)
         return
     homes: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         home = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        write_shard(folder / home, files, shard)
+        _write_shard(folder / home, files, shard)
         homes |= dict.fromkeys(shard, home)
     total = sum(_bytes(files.entries[name]) for name in names)
     write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
+
+
+def write_checkpoint(
+    folder: Path,
+    source: Source,
+    patches: Sequence[Path],
+    dropped: Container[str] = (),
+    config: Mapping[str, object] | None = None,
+) -> None:
+    """Write `source` without its `dropped` tensors, and with those of the `patches`, which win.
+
+    Patches that lie in `folder` already become shards as they are, which spares a copy.
+    """
+    files, patched = TensorFiles([*source.shards(), *patches]), TensorFiles(patches).entries
+    kept = [name for name in files.entries if name not in dropped and name not in patched]
+    replaced: dict[str, object] = {}
+    if patches and all(patch.parent == folder for patch in patches):
+        _write_shard(rest := folder / "rest.weights", files, kept)
+        homes = {name: entry.file.name for name, entry in patched.items()}
+        replaced[INDEX] = {"weight_map": dict.fromkeys(kept, rest.name) | homes}
+    else:
+        write_weights(folder, files, sorted([*kept, *patched]))
+    copy_companions(source.folder, folder, replaced | {"config.json": config or source.config})
+
+
+def copy_provenance(source: Path, folder: Path) -> None:
+    """Channel scales stay folded into the weights, so an adapter still needs the record of them."""
+    for path in source.glob("quantkit.*"):
+        shutil.copyfile(path, folder / path.name)
 
 
 def copy_companions(source: Path, folder: Path, replaced: Mapping[str, object]) -> None:

@@ -16,13 +16,14 @@ from quantkit.formats.coding import HEAD
 from quantkit.formats.lora import Lora
 from quantkit.formats.weight import Scheme
 from quantkit.models.adapter_base import trained_on
+from quantkit.models.layers import Projection, Site
 from quantkit.models.model import Model
 from quantkit.models.provenance import Provenance
-from quantkit.models.spec import ModelSpec, Projection, Site
+from quantkit.models.spec import ModelSpec
 from quantkit.models.weights import Linear
 
 _log = logging.getLogger(__name__)
-_NOT_TEXT = re.compile(r"(.*\.)?(vision_tower|multi_modal_projector)\.")
+_NOT_TEXT = re.compile(r"(.*\.)?(vision_tower|visual|multi_modal_projector)\.")
 
 
 def with_adapters(spec: ModelSpec, ranks: Mapping[str, int], bias: bool = False) -> ModelSpec:
@@ -35,19 +36,14 @@ def with_adapters(spec: ModelSpec, ranks: Mapping[str, int], bias: bool = False)
         up = Projection(f"{site.name}.adapter_up", rank, site.outputs, bias)
         return replace(site, adapter=(down, up))
 
-    sublayers = (
-        replace(sub, linear_in=adapted(sub.linear_in), linear_out=adapted(sub.linear_out))
-        for sub in spec.sublayers
-    )
+    sublayers = (replace(sub, block=sub.block.map_sites(adapted)) for sub in spec.sublayers)
     return replace(spec, sublayers=tuple(sublayers))
 
 
 def _by_projection(model: Model, folder: Path, stored: Mapping[str, Lora]) -> dict[str, Lora]:
     """Under the names of the spec, checked against its shapes."""
-    spec, modules = model.spec, {}
-    known = {p.name: p for p in spec.site_projections}
-    for usual, alias in spec.aliases:
-        known |= {alias + n.removeprefix(usual): p for n, p in known.items() if n.startswith(usual)}
+    known, modules = {p.name: p for p in model.spec.site_projections}, {}
+    known |= {model.checkpoint.alias(name): each for name, each in known.items()}
     fix = "It is for another model, or for this one before it was pruned. Run it on that one."
     for name, module in stored.items():
         if _NOT_TEXT.match(name):

@@ -10,20 +10,13 @@ from huggingface_hub import try_to_load_from_cache
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.source import ADAPTER_CONFIG, HUB_NAME
+from quantkit.models.identity import ancestor
 from quantkit.models.model import Model
 from quantkit.models.provenance import Provenance
 
 _log = logging.getLogger(__name__)
-_SAMPLE = 32
 _CACHED = re.compile(r"models--.+?--([^/]+)/snapshots/")
 _QUANTIZED_COPY = re.compile(r"(-(unsloth|bnb|[48]bit|gptq|awq|int[48]|fp8|bf16|fp16|hf))+$")
-
-
-def embedding_sample(model: Model) -> list[float]:
-    """It tells models apart, and neither quantizing nor training changes it."""
-    table = model.tensor(model.spec.embedding.tokens.tensor_name)
-    rows = torch.arange(_SAMPLE) * len(table) // _SAMPLE
-    return table[rows, torch.arange(_SAMPLE) % table.shape[1]].float().tolist()
 
 
 def _short_name(name: str) -> str:
@@ -57,9 +50,9 @@ def trained_on(model: Model, ours: Provenance, theirs: Provenance, name: str) ->
     another = f"The adapter {theirs.folder} was trained on {name}, another model than {original}."
     sample: Any = theirs.metadata.get("embedding_sample")
     if sample is None and name and (base := _at_hand(name)):
-        theirs, sample = Provenance.read(base.source.folder), embedding_sample(base)
+        theirs, sample = Provenance.read(base.source.folder), ancestor(base)["embedding_sample"]
     if sample is not None:
-        pair = torch.tensor(sample), torch.tensor(embedding_sample(model))
+        pair = torch.tensor(sample), torch.tensor(ancestor(model)["embedding_sample"])
         if not torch.allclose(*pair, rtol=2**-7, atol=1e-7):  # one may have been cast to bf16
             raise QuantkitError(f"{another} Run it on that model, or on a checkpoint of it.")
         return theirs

@@ -1,11 +1,10 @@
-"""Draft heads, and with_draft_vocabulary draft models, as ordinary models that any back end opens.
+"""Draft heads, and draft models cut to a draft vocabulary, as models that any back end opens.
 
 A head reads a token with the target's hidden state one position earlier, as `Backend.forward`
 returns it. EAGLE has one head, which attends to earlier rows, and whose own hidden state stands in
 for the target's in its next step. Medusa has a head for each place ahead.
 """
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -21,80 +20,67 @@ from quantkit.formats.files import check_version, read_json, write_json
 from quantkit.formats.source import DRAFT_CONFIG
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.weight import Scheme
-from quantkit.models.heads import METHODS, HeadShape, head_specs, stored_shapes, with_shortlist
-from quantkit.models.model import Model, Part
-from quantkit.models.spec import ModelSpec, Projection
+from quantkit.models.draft_spec import METHODS, HeadShape, draft_vocabulary_site, head_specs
+from quantkit.models.identity import ancestor
+from quantkit.models.layers import Projection
+from quantkit.models.model import DerivedModel, Model
+from quantkit.models.spec import ModelSpec
 from quantkit.models.weights import Linear, int8_scheme, round_to_int8
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS = DRAFT_CONFIG, "draft.safetensors"
-_TOKENS = "shortlist"
+_TOKENS = "shortlist"  # the stored name of the draft vocabulary
 
 
 def head_rows(model: Model, tokens: Tensor) -> Tensor:
     """The rows of a model's output layer that score `tokens`."""
-    layer = model.linear(model.spec.head.projection)
-    return (layer.weight if isinstance(layer.weight, Tensor) else layer.dense)[tokens]
+    return model.linear(model.spec.head.projection).matrix[tokens]
 
 
-class DraftModel(Model):
+class DraftModel(DerivedModel):
     """Logit i is that of `tokens[i]`. What is not among its `own` tensors is read from `base`.
 
-    Its own linear layers and the shortlist are rounded to int8, whatever `base` is: an error in a
-    draft costs only a guess.
+    Its own linear layers and its output layer are rounded to int8, whatever `base` is: an error
+    costs only a rejected draft token.
     """
 
     def __init__(
         self, base: Model, spec: ModelSpec, tokens: Tensor, own: Mapping[str, Tensor]
     ) -> None:
-        self.source, self.spec, self.tokens = base.source, spec, tokens
-        self.quantization = Quantization() if own else base.quantization
-        self._base, self._own = base, own
-
-    @property
-    def parts(self) -> tuple[Part, ...]:
-        return (
-            (*super().parts, self.spec.input_projection)
-            if self.spec.input_projection
-            else super().parts
-        )
-
-    @property
-    def files(self) -> TensorFiles:
-        return self._base.files
+        super().__init__(base, spec)
+        self.tokens, self._own = tokens, own
+        if own:
+            self.quantization = Quantization()
 
     def tensor(self, name: str) -> Tensor:
-        return self._own[name] if name in self._own else self._base.tensor(name)
-
-    def stored_name(self, name: str) -> str:
-        return self._base.stored_name(name)
+        return self._own[name] if name in self._own else self.base.tensor(name)
 
     def scheme(self, projection: Projection) -> Scheme | None:
         if self._own or projection == self.spec.head.projection:
             return int8_scheme(projection.inputs)
-        return self._base.scheme(projection)
+        return self.base.scheme(projection)
 
     def linear(self, projection: Projection, device: torch.device | str = "cpu") -> Linear:
         if projection == self.spec.head.projection:
-            weight = head_rows(self._base, self.tokens)
+            weight = head_rows(self.base, self.tokens)
         elif self._own:
             weight = self._own[f"{projection.name}.weight"]
         else:
-            return self._base.linear(projection, device)
+            return self.base.linear(projection, device)
         bias = self._own[f"{projection.name}.bias"].to(device).float() if projection.bias else None
         return Linear(round_to_int8(weight.to(device)), bias)
 
 
 def with_draft_vocabulary(model: Model, tokens: Tensor) -> DraftModel:
     """`model` with logits for `tokens` alone."""
-    head = with_shortlist(model.spec.head, len(tokens))
+    head = replace(model.spec.head, site=draft_vocabulary_site(model.spec.width, len(tokens)))
     return DraftModel(model, replace(model.spec, head=head), tokens, {})
 
 
 @dataclass(frozen=True)
 class DraftHeads:
     method: str
-    tokens: Tensor  # the shortlist, in ascending order
+    tokens: Tensor  # the draft vocabulary, in ascending order
     models: tuple[DraftModel, ...]
 
 
@@ -106,13 +92,10 @@ def holds_heads(folder: str | Path) -> bool:
 
 
 def _identity(model: Model) -> dict[str, Any]:
-    """The same for a model and its quantized checkpoints, which all keep its embedding table."""
-    spec = model.spec
-    table = model.tensor(spec.embedding.tokens.tensor_name)
-    signs = table[:: max(1, len(table) // 128)].signbit()  # they survive a change of dtype
-    digest = hashlib.sha256(signs.numpy().tobytes()).hexdigest()
+    """The same for a model and its quantized checkpoints."""
+    spec, signs = model.spec, ancestor(model)["embedding_signs"]
     sizes = {"width": spec.width, "vocabulary": spec.vocabulary}
-    return {"family": spec.family, **sizes, "embedding_signs": digest}
+    return {"family": spec.family, **sizes, "embedding_signs": signs}
 
 
 def save_heads(
@@ -155,9 +138,9 @@ def open_heads(folder: str | Path, target: Model) -> DraftHeads:
     tokens = tensors.pop(_TOKENS, torch.empty(0)).long().flatten()
     known = len(tokens) and tokens[0] >= 0 and tokens[-1] < target.spec.vocabulary
     if not (known and (tokens.diff() > 0).all()):
-        raise _damaged(folder, "their shortlist is not a sorted set of the model's tokens")
+        raise _damaged(folder, "their draft vocabulary is not a sorted set of the model's tokens")
     specs = head_specs(target.spec, shape, len(tokens))
-    for name, size in (item for spec in specs for item in stored_shapes(spec).items()):
+    for name, size in (item for spec in specs for item in spec.stored_shapes().items()):
         if name not in tensors or tensors[name].shape != size:
             raise _damaged(folder, f"{WEIGHTS} has no {name} of the shape {list(size)}")
         if not tensors[name].float().isfinite().all():

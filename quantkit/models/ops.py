@@ -1,15 +1,16 @@
-"""The operations that the forward pass is written in, and the batch that it runs on."""
+"""The operations that every forward pass is written in, and the batch that it runs on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from quantkit.models.spec import Attention, Mlp, Norm, Projection, Rope, Table
+from quantkit.models.layers import Activation, Attention, Norm, Projection, Rope, Site, Table
 
 T = TypeVar("T")
+Collective = Literal["all_reduce", "reduce_scatter", "all_gather"]
 BLOCK_TOKENS = 16
 
 
@@ -34,7 +35,7 @@ class Batch(Generic[T]):
     tokens: T
     positions: T
     chunks: Sequence[Chunk] = ()
-    hidden_states: T | None = None  # [tokens, width], for a model with an intake
+    hidden_states: T | None = None  # [tokens, width], for a draft head or a shard
 
 
 def pack(
@@ -48,6 +49,25 @@ def pack(
         chunks,
         hidden_states,
     )
+
+
+class TpGroup(Protocol):
+    """The ranks that divide each layer of a stage. All make the same calls, on contiguous rows."""
+
+    size: int
+    sequence: bool  # sequence parallelism: norms and residuals are divided too, by token
+
+    def own(self, rows: int) -> range:
+        """This rank's part of so many: no more than `rows / size`, rounded up."""
+
+    def all_reduce(self, x: Tensor, out: Tensor) -> None:
+        """Sum over the ranks. `out` is the same memory as `x`."""
+
+    def reduce_scatter(self, x: Tensor, out: Tensor) -> None:
+        """Sum over the ranks, each getting its own rows. It may overwrite `x`."""
+
+    def all_gather(self, x: Tensor, out: Tensor) -> None:
+        """From each rank's own rows to all of them."""
 
 
 class Ops(Protocol[T]):
@@ -71,7 +91,7 @@ class Ops(Protocol[T]):
 
     def split(self, x: T, widths: Sequence[int]) -> Sequence[T]: ...
 
-    def activate(self, x: T, mlp: Mlp) -> T: ...
+    def activate(self, x: T, activation: Activation) -> T: ...
 
     def add(self, x: T, y: T) -> T: ...
 
@@ -79,3 +99,24 @@ class Ops(Protocol[T]):
 
     def attend(self, q: T, k: T, v: T, attention: Attention, batch: Batch[T]) -> T:
         """Causal attention within each sequence. Where there is a cache, k and v go into it."""
+
+    def collective(self, op: Collective, x: T, group: TpGroup, batch: Batch[T]) -> T: ...
+
+
+def normalize(ops: Ops[T], norm: Norm | None, x: T) -> T:
+    if norm is None:
+        return x
+    gain = ops.parameter(f"{norm.name}.weight")
+    if norm.offset:
+        gain = ops.affine(gain, 1.0, norm.offset)
+    bias = ops.parameter(f"{norm.name}.bias") if norm.centered else None
+    return ops.norm(x, gain, bias, norm)
+
+
+def project(ops: Ops[T], site: Site, x: T) -> T:
+    parts = [ops.linear(x, projection) for projection in site.projections]
+    y = ops.concat(parts) if len(parts) > 1 else parts[0]
+    if site.adapter:
+        down, up = site.adapter
+        y = ops.add(y, ops.linear(ops.linear(x, down), up))
+    return y

@@ -11,33 +11,12 @@ from torch import Tensor
 from quantkit.errors import QuantkitError
 from quantkit.formats.source import read_metadata
 from quantkit.formats.tensors import TensorFiles
-from quantkit.models.model import Model
-from quantkit.models.spec import Attention, Projection, Sublayer
+from quantkit.models.blocks.base import OutputRows
+from quantkit.models.layers import Projection
+from quantkit.models.spec import Sublayer
 
 # A safetensors file, named so that loaders which take every *.safetensors pass it by.
 SCALES_FILE = "quantkit.scales"
-
-
-def source_record(model: Model) -> dict[str, Any]:
-    """How a metadata file names a model, so that it can be found from any folder."""
-    source = model.source
-    name = source.name if source.revision else str(source.folder.resolve())
-    return {"name": name, "revision": source.revision}
-
-
-def model_identity(model: Model) -> list[object]:
-    """It changes when the model does, and takes no reading of weights."""
-    source = model.source
-    files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in source.shards()]
-    return [source.config, source.revision or files]
-
-
-def feeding_rows(sublayer: Sublayer, channels: Tensor) -> Tensor:
-    """From a value for each input of `linear_out` to one for each row of v or up."""
-    mix = sublayer.mix
-    if isinstance(mix, Attention):  # the query heads of one KV head all read the same rows of v
-        return channels.view(mix.kv_heads, -1, mix.head_dim)[:, 0].flatten()
-    return channels
 
 
 @dataclass(frozen=True)
@@ -81,8 +60,8 @@ class Provenance:
 
         layers = (projection for site in sublayer.sites for projection in site.projections)
         factors = {p.name: (torch.ones(p.outputs, 1), columns(p)) for p in layers}
-        # What multiplies the columns of `linear_out` divides the rows that feed it, which are last.
-        rows, _ = factors[sublayer.linear_in.projections[-1].name]
-        divisors = feeding_rows(sublayer, columns(sublayer.linear_out.projections[-1]))
-        rows[-len(divisors) :, 0] /= divisors
+        for site in sublayer.sites:  # what multiplies its columns divides the rows that feed it
+            if isinstance(target := sublayer.fold_target(site), OutputRows):
+                rows, _ = factors[target.projection.name]
+                rows[-target.count :, 0] /= target.by_row(columns(site.projections[-1]))
         return factors

@@ -5,27 +5,25 @@ from typing import Any
 import torch
 
 from quantkit.errors import QuantkitError
-from quantkit.models.spec import Rope
+from quantkit.models.layers import Rope
 
 # "dynamic" is left out: its frequencies change as a sequence grows, which voids cached keys.
 _KINDS = ("default", "linear", "llama3", "yarn", "longrope")
 
 
-def _settings(config: Any, layer_type: str | None) -> dict[str, Any]:
-    return dict(config.rope_parameters[layer_type] if layer_type else config.rope_parameters)
-
-
 def longest_context(config: Any) -> int:
     """YaRN stretches the context, and configs do not always restate the result."""
-    settings, stated = _settings(config, None), int(config.max_position_embeddings)
+    settings = getattr(config, "rope_parameters", None) or {}
+    stated = int(config.max_position_embeddings)
     if settings.get("rope_type") == "yarn" and settings.get("factor"):
         return max(stated, int(settings["factor"] * settings["original_max_position_embeddings"]))
     return stated
 
 
-def read_rope(config: Any, head_dim: int, context: int, layer_type: str | None = None) -> Rope:
+def read_rope(config: Any, head_dim: int, context: int, layer_type: str) -> Rope:
     """LongRoPE takes its long or its short factors once, by `context`."""
-    settings = _settings(config, layer_type)
+    key = layer_type if layer_type in config.rope_parameters else None  # in Gemma 3, they differ
+    settings = config.rope_parameters[key] if key else config.rope_parameters
     kind = settings.get("rope_type", "default")
     if kind not in _KINDS:
         raise QuantkitError(
@@ -40,7 +38,7 @@ def read_rope(config: Any, head_dim: int, context: int, layer_type: str | None =
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
         compute = ROPE_INIT_FUNCTIONS[kind]
-        frequencies, magnitude = compute(config, seq_len=context, layer_type=layer_type)
+        frequencies, magnitude = compute(config, seq_len=context, layer_type=key)
     short = settings["original_max_position_embeddings"] if kind == "longrope" else context
     stretched = short if short < context else None
     return Rope(tuple(frequencies.tolist()), float(magnitude), context, stretched)

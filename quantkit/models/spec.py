@@ -1,137 +1,18 @@
 """A model described without its weights: an embedding, a list of sublayers and a head.
 
-Every sublayer computes `x + post_norm(linear_out(mix(linear_in(norm(x)))))`.
-Names are those of the modules in transformers.
+Each part has its forward pass, written against `Ops`. It names weights without holding them, and
+knows no back end, weight format or family.
 """
 
-from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
-from torch import Tensor
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
-Collective = Literal["all_reduce", "reduce_scatter", "all_gather"]
-
-
-@dataclass(frozen=True)
-class Projection:
-    """One linear layer."""
-
-    name: str
-    inputs: int
-    outputs: int
-    bias: bool = False
-    transposed: bool = False  # its float weight is stored as [inputs, outputs]
-
-
-@dataclass(frozen=True)
-class Site:
-    """The linear layers that read one input. Their outputs lie side by side, in order."""
-
-    name: str  # such as layers.3.qkv
-    projections: tuple[Projection, ...]
-    adapter: tuple[Projection, Projection] | None = None  # down to a low rank and up; it is added
-
-    @property
-    def inputs(self) -> int:
-        return self.projections[0].inputs
-
-    @property
-    def outputs(self) -> int:
-        return sum(projection.outputs for projection in self.projections)
-
-    @property
-    def parameters(self) -> int:
-        return self.inputs * self.outputs
-
-
-@dataclass(frozen=True)
-class Norm:
-    """Normalises each run of `width` channels: the whole row, or one head of q or k."""
-
-    name: str
-    width: int
-    eps: float
-    centered: bool = False  # LayerNorm, with a bias, in place of RMSNorm
-    offset: float = 0.0  # the gain is the stored weight plus this
-
-
-@dataclass(frozen=True)
-class Rope:
-    """Turns channels i and i + len(frequencies) of each head. Any beyond them pass through."""
-
-    frequencies: tuple[float, ...] = field(repr=False)
-    magnitude: float
-    length: int  # positions that it covers
-    short_context: int | None = None  # LongRoPE on its long factors: the most for its short ones
-
-
-@dataclass(frozen=True)
-class Attention:
-    """Reads [q | k | v]. Query head h uses KV head h // (heads // kv_heads)."""
-
-    name: str
-    layer: int  # its place in the KV cache
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    rope: Rope | None = None
-    window: int | None = None  # tokens that a query sees, counting itself
-    q_norm: Norm | None = None
-    k_norm: Norm | None = None
-
-    @property
-    def widths(self) -> tuple[int, int, int]:
-        kv = self.kv_heads * self.head_dim
-        return self.heads * self.head_dim, kv, kv
-
-    @property
-    def kv_width(self) -> int:
-        """The channels that a token adds to the cache, keys and values together."""
-        return 2 * self.kv_heads * self.head_dim
-
-
-@dataclass(frozen=True)
-class Mlp:
-    activation: Activation
-    gated: bool  # reads [gate | up], and gives activation(gate) * up
-
-
-@dataclass(frozen=True)
-class Sublayer:
-    name: str  # such as layers.3.attention
-    norm: Norm
-    linear_in: Site
-    mix: Attention | Mlp
-    linear_out: Site
-    post_norm: Norm | None = None
-
-    @property
-    def norms(self) -> tuple[Norm, ...]:
-        inner = (self.mix.q_norm, self.mix.k_norm) if isinstance(self.mix, Attention) else ()
-        return tuple(norm for norm in (self.norm, *inner, self.post_norm) if norm)
-
-    @property
-    def sites(self) -> tuple[Site, Site]:
-        return self.linear_in, self.linear_out
-
-    @property
-    def projections(self) -> tuple[Projection, ...]:
-        """With those of its adapters."""
-        return tuple(p for site in self.sites for p in site.projections + (site.adapter or ()))
-
-
-@dataclass(frozen=True)
-class Table:
-    name: str
-    rows: int
-    width: int
-
-    @property
-    def tensor_name(self) -> str:
-        return f"{self.name}.weight"
+from quantkit.errors import QuantkitError
+from quantkit.models.blocks.base import Block, OutputRows
+from quantkit.models.layers import Attention, Norm, Projection, Site, Table
+from quantkit.models.ops import Batch, Ops, T, normalize, project
 
 
 @dataclass(frozen=True)
@@ -144,11 +25,58 @@ class Embedding:
     def tables(self) -> tuple[Table, ...]:
         return (self.tokens, self.positions) if self.positions else (self.tokens,)
 
+    def forward(self, ops: Ops[T], batch: Batch[T]) -> T:
+        x = ops.lookup(self.tokens, batch.tokens)
+        if self.scale != 1:
+            x = ops.affine(x, self.scale, 0.0)
+        if self.positions:
+            x = ops.add(x, ops.lookup(self.positions, batch.positions))
+        return x
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """One residual step of a decoder layer: `x + post_norm(block(norm(x)))`."""
+
+    name: str  # such as layers.3.attention
+    layer: int
+    norm: Norm | None
+    block: Block
+    post_norm: Norm | None = None
+
+    @property
+    def norms(self) -> tuple[Norm, ...]:
+        return tuple(norm for norm in (self.norm, *self.block.norms, self.post_norm) if norm)
+
+    @property
+    def sites(self) -> tuple[Site, ...]:
+        return self.block.sites
+
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        """With those of its adapters."""
+        return tuple(p for site in self.sites for p in site.projections + (site.adapter or ()))
+
+    def fold_target(self, site: Site) -> Norm | OutputRows | None:
+        """What can divide a site's inputs by channel scales, at no cost when the model runs."""
+        return self.norm if site == self.sites[0] else self.block.fold_target(site)
+
+    def forward(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
+        return ops.add(x, self.branch(ops, x, batch))
+
+    def branch(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
+        """What it adds to the residual stream."""
+        y = self.run_block(ops, normalize(ops, self.norm, x), batch)
+        return normalize(ops, self.post_norm, y)
+
+    def run_block(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
+        return self.block.forward(ops, x, batch)
+
 
 @dataclass(frozen=True)
 class Head:
     norm: Norm
-    projection: Projection  # named as the token table when the two are tied
+    site: Site  # one projection, which has the token table's name when the two are tied
 
     @property
     def norms(self) -> tuple[Norm, ...]:
@@ -156,55 +84,54 @@ class Head:
 
     @property
     def projections(self) -> tuple[Projection, ...]:
-        return (self.projection,)
+        return self.site.projections
+
+    @property
+    def projection(self) -> Projection:
+        return self.site.projections[0]
+
+    def forward(self, ops: Ops[T], x: T) -> T:
+        return project(ops, self.site, normalize(ops, self.norm, x))
 
 
-class TpGroup(Protocol):
-    """The ranks that divide each layer of a stage. All make the same calls, on contiguous rows."""
-
-    size: int
-    sequence: bool  # norms and residuals are divided too, by token
-
-    def own(self, rows: int) -> range:
-        """This rank's part of so many: no more than `rows / size`, rounded up."""
-
-    def all_reduce(self, x: Tensor, out: Tensor) -> None:
-        """Sum over the ranks. `out` is the same memory as `x`."""
-
-    def reduce_scatter(self, x: Tensor, out: Tensor) -> None:
-        """Sum over the ranks, each getting its own rows. It may spoil `x`."""
-
-    def all_gather(self, x: Tensor, out: Tensor) -> None:
-        """From each rank's own rows to all of them."""
-
-
-@dataclass(frozen=True)
-class Shard:
-    """Marks a spec whose sublayers and head are one rank's slices of a model's.
-
-    Its body starts from hidden_states, which it first sums over its `peers`.
-    """
-
-    embedding: Embedding | None  # with this rank's rows of the token table, if it has any
-    head: bool
-    quantized: bool  # any layer of the whole model
-    peers: TpGroup | None
+Part = Embedding | Sublayer | Head
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    takes_hidden_states: ClassVar[bool] = False  # in its batch, beside the tokens
+
     family: str
     dtype: torch.dtype  # as the config states it
     context: int
     embedding: Embedding
     sublayers: tuple[Sublayer, ...]
     head: Head
-    # Prefixes of module names, each with one that checkpoints may have in its place.
-    aliases: tuple[tuple[str, str], ...] = ()
-    # A draft head starts from this reading of [embedding | hidden state]. Attention, which is
-    # its first sublayer, reads that pair too, in place of the hidden state.
-    input_projection: Head | None = None
-    shard: Shard | None = None
+
+    def forward(self, ops: Ops[T], batch: Batch[T]) -> T:
+        """From tokens to the hidden states that the head reads."""
+        x = self.first_states(ops, batch)
+        for sublayer in self.sublayers:
+            x = sublayer.forward(ops, x, batch)
+        return x
+
+    def first_states(self, ops: Ops[T], batch: Batch[T]) -> T:
+        """What the first sublayer reads."""
+        return self.embedding.forward(ops, batch)
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """Those whose weights it needs."""
+        return self.embedding, *self.sublayers, self.head
+
+    @property
+    def separate_embedding(self) -> Embedding | None:
+        """One that `forward` does not run, and that a back end compiles on its own."""
+        return None
+
+    @property
+    def depth(self) -> int:
+        return len({sublayer.layer for sublayer in self.sublayers})
 
     @property
     def width(self) -> int:
@@ -220,11 +147,12 @@ class ModelSpec:
 
     @property
     def sites(self) -> tuple[Site, ...]:
+        """Of the sublayers."""
         return tuple(site for sub in self.sublayers for site in sub.sites)
 
     @property
     def site_projections(self) -> tuple[Projection, ...]:
-        """The linear layers that can be quantized: not the head, nor those of adapters."""
+        """The linear layers that recipes quantize: not the head, nor those of adapters."""
         return tuple(projection for site in self.sites for projection in site.projections)
 
     @property
@@ -232,12 +160,27 @@ class ModelSpec:
         return sum(site.parameters for site in self.sites)
 
     @property
-    def attentions(self) -> tuple[Attention, ...]:
-        return tuple(sub.mix for sub in self.sublayers if isinstance(sub.mix, Attention))
-
-    @property
     def parameters(self) -> int:
         """The count of weights in tables and linear layers."""
         tables = sum(table.rows * table.width for table in self.embedding.tables)
-        head = 0 if self.tied else self.vocabulary * self.width
-        return tables + head + self.site_parameters
+        return tables + (0 if self.tied else self.head.site.parameters) + self.site_parameters
+
+    @property
+    def attentions(self) -> tuple[Attention, ...]:
+        """In the order of their places in the KV cache."""
+        sublayers = (part for part in self.parts if isinstance(part, Sublayer))
+        return tuple(each for sublayer in sublayers for each in sublayer.block.attentions)
+
+    @property
+    def short_context(self) -> int | None:
+        """If LongRoPE is on its long factors, the longest context that has its short ones."""
+        return next((each.rope.short_context for each in self.attentions if each.rope), None)
+
+    def uniform_attention(self, needed_by: str) -> Attention:
+        """One that stands for all, where something has room for only one shape of heads."""
+        if len({(each.heads, each.kv_heads, each.head_dim) for each in self.attentions}) != 1:
+            raise QuantkitError(
+                f"{needed_by} needs attention heads of one shape in every layer, which this model "
+                "does not have. Run it with quantkit on the CPU."
+            )
+        return self.attentions[0]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quantkit.formats.weight import QuantizedWeight, Scheme
-from quantkit.models.spec import Projection
+from quantkit.models.layers import Projection
 
 _ROUNDED_ROWS = 256  # at a time, so that their float32 copy stays in cache
 
@@ -22,6 +22,11 @@ class Linear:
     @property
     def scheme(self) -> Scheme | None:
         return self.weight.scheme if isinstance(self.weight, QuantizedWeight) else None
+
+    @property
+    def matrix(self) -> Tensor:
+        """The weight in floats: as it is stored if it can be, which takes no copy."""
+        return self.weight if isinstance(self.weight, Tensor) else self.dense
 
     @cached_property
     def dense(self) -> Tensor:
@@ -67,6 +72,8 @@ class Weights:
 
     tensors: dict[str, Tensor] = field(default_factory=dict)  # norms and tables, by tensor name
     linears: dict[str, Linear] = field(default_factory=dict)  # by module name
+    # By module name, what has multiplied its columns and divided its inputs since it was loaded.
+    channel_scales: dict[str, Tensor] = field(default_factory=dict)
 
 
 class WeightSource(Protocol):

@@ -23,8 +23,7 @@ class Compensate(Pass):
     def apply(self, problem: Problem) -> None:
         """Move towards the least-squares weight, whose ridge pulls it to the original."""
         weight, factor, cross = problem.weight, problem.factor, problem.statistics.cross
-        assert cross is not None
-        if problem.reads_norm:  # there the targets are the float inputs, which are narrower
+        if not problem.is_last:  # there the targets are the float inputs, which are narrower
             cross = weight @ cross
         restore = factor.order.argsort()
         for rows, pull in zip(weight.split(1024), cross.split(1024), strict=True):

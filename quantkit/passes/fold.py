@@ -1,7 +1,7 @@
 """Where a site's channel scales go, so that the float model's function does not change.
 
-A site whose columns are multiplied by scales needs its inputs divided by them. For `linear_in`
-that is done by the norm, and for `linear_out` by the rows of v or up.
+A site whose columns are multiplied by scales needs its inputs divided by them. Its sublayer
+says what can do that: the norm before it, or the rows of an earlier layer, such as v or up.
 """
 
 from dataclasses import replace
@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from quantkit.formats.weight import QuantizedWeight
-from quantkit.models.model import norm_tensors
-from quantkit.models.provenance import feeding_rows
-from quantkit.models.spec import Attention, Norm, Sublayer
+from quantkit.models.blocks.base import OutputRows
+from quantkit.models.layers import Norm
 from quantkit.models.weights import Linear, Weights
 
 
@@ -35,7 +34,7 @@ def _exact(before: Tensor, after: Tensor) -> Tensor:
 
 class NormFold:
     def __init__(self, norm: Norm, weights: Weights, dtype: torch.dtype) -> None:
-        self.names, self.offset = norm_tensors(norm), norm.offset
+        self.names, self.offset = norm.tensor_names, norm.offset
         self.tensors, self.dtype = weights.tensors, dtype
 
     def tie(self, values: Tensor) -> Tensor:
@@ -54,23 +53,9 @@ class NormFold:
 
 
 class RowFold:
-    """v and up are the last rows of `linear_in`, whether or not it is one fused tensor."""
-
-    def __init__(self, sublayer: Sublayer, weights: Weights, dtype: torch.dtype) -> None:
-        mix, inputs = sublayer.mix, sublayer.linear_out.inputs
-        # The query heads of one KV head all read the same rows of v.
-        self.shape = (mix.kv_heads, -1, mix.head_dim) if isinstance(mix, Attention) else (1, 1, -1)
-        self.rows = mix.widths[2] if isinstance(mix, Attention) else inputs
-        self.name = sublayer.linear_in.projections[-1].name
-        self.sublayer, self.linears, self.dtype = sublayer, weights.linears, dtype
-
-    @staticmethod
-    def possible(sublayer: Sublayer) -> bool:
-        """A scale cannot pass through an ungated activation."""
-        return isinstance(sublayer.mix, Attention) or sublayer.mix.gated
-
-    def by_row(self, scales: Tensor) -> Tensor:
-        return feeding_rows(self.sublayer, scales)
+    def __init__(self, target: OutputRows, weights: Weights, dtype: torch.dtype) -> None:
+        self.name, self.shape, self.rows = target.projection.name, target.shape, target.count
+        self.by_row, self.linears, self.dtype = target.by_row, weights.linears, dtype
 
     def tie(self, values: Tensor) -> Tensor:
         heads = values.view(self.shape)
@@ -103,3 +88,11 @@ class RowFold:
             weight = divided(weight.contiguous())
         bias = None if linear.bias is None else divided(linear.bias).float()
         self.linears[self.name] = Linear(weight, bias)
+
+
+def make_fold(
+    target: Norm | OutputRows | None, weights: Weights, dtype: torch.dtype
+) -> Fold | None:
+    if isinstance(target, Norm):
+        return NormFold(target, weights, dtype)
+    return RowFold(target, weights, dtype) if target else None

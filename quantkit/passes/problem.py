@@ -41,7 +41,7 @@ class Problem:
     dtype: torch.dtype
     observed: Statistics | None
     fold: Fold | None
-    reads_norm: bool
+    is_last: bool  # of its sublayer's sites
     damping: float
     act_order: bool
     grid: Grid | None = None

@@ -8,12 +8,13 @@ from typing import Any
 
 from safetensors.torch import save
 
-from quantkit.calibration.sweep import Layers
+from quantkit.calibration.sequential import SequentialPipeline
 from quantkit.formats import compressed
 from quantkit.formats.coding import HEAD
 from quantkit.formats.source import write_metadata
 from quantkit.formats.tensors import TensorFiles
-from quantkit.formats.writer import copy_companions, write_weights
+from quantkit.formats.writer import write_checkpoint
+from quantkit.models.identity import ancestor
 from quantkit.models.model import Model
 from quantkit.models.provenance import SCALES_FILE, Provenance
 from quantkit.phrases import name_some
@@ -24,7 +25,11 @@ _DERIVED = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")  # buff
 
 
 def assemble(
-    folder: Path, model: Model, plan: Plan, layers: Layers, provenance: Mapping[str, Any]
+    folder: Path,
+    model: Model,
+    plan: Plan,
+    layers: SequentialPipeline,
+    provenance: Mapping[str, Any],
 ) -> None:
     stored = model.files.entries
     known = {model.stored_name(name) for name, _ in model.shapes()}
@@ -37,14 +42,8 @@ def assemble(
     if foreign:
         _log.info(f"Copied {name_some(foreign)} unquantized: the language model has no such part.")
 
-    rewritten = TensorFiles(layers.weight_files).entries
-    replaced = {model.stored_name(f"{module}.weight") for module in plan.schemes}
-    kept = {*stored} - replaced - {*dropped}
-    # Where both have a name, the later file wins.
-    files = TensorFiles([*model.source.shards(), *layers.weight_files])
-    write_weights(folder, files, sorted(kept | {*rewritten}))
     # The source may be a float model that an earlier run scaled or pruned.
-    earlier, folded = Provenance.read(model.source.folder), TensorFiles(layers.scale_files)
+    earlier, folded = Provenance.read(model.source.folder), TensorFiles(layers.files("scales"))
     scales = dict(earlier.channel_scales)
     scales |= {name: folded.read(name) * scales.get(name, 1) for name in folded.entries}
     if scales:
@@ -62,6 +61,8 @@ def assemble(
         **({"pruned": earlier.metadata["pruned"]} if "pruned" in earlier.metadata else {}),
         **provenance,
         "channel_scales": SCALES_FILE if scales else None,
+        "ancestor": ancestor(model),
     }
     write_metadata(folder, metadata)
-    copy_companions(model.source.folder, folder, {"config.json": config})
+    replaced = {model.stored_name(f"{module}.weight") for module in plan.schemes}
+    write_checkpoint(folder, model.source, layers.files("weights"), {*replaced, *dropped}, config)

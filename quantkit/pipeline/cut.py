@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantkit.errors import QuantkitError
-from quantkit.models.families import read_spec
+from quantkit.models.blocks.mlp import Mlp
+from quantkit.models.families import read_family
 from quantkit.models.spec import ModelSpec
 from quantkit.passes.prune import Prune
 
 
 def mlp_width(spec: ModelSpec) -> int:
-    return spec.sublayers[-1].linear_out.inputs
+    return max(sub.block.down.inputs for sub in spec.sublayers if isinstance(sub.block, Mlp))
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Cut:
     @staticmethod
     def fit(step: Prune, spec: ModelSpec, group: int) -> "Cut":
         """Channels leave in multiples of `group`."""
-        width, depth = mlp_width(spec), len(spec.attentions)
+        width, depth = mlp_width(spec), spec.depth
         channels = group * round(width * (1 - step.channels) / group) if step.channels else width
         if step.channels and not 0 < channels < width:
             raise QuantkitError(
@@ -43,27 +44,26 @@ class Cut:
         return Cut(step, spec, channels)
 
     def config(self, source: Mapping[str, Any], dropped: Collection[int]) -> dict[str, Any]:
-        whole = copy.deepcopy(dict(source))
-        text, gpt2 = whole.get("text_config") or whole, self.original.family == "gpt2"
-        attentions = self.original.attentions
-        kept = [attention for attention in attentions if attention.layer not in dropped]
+        whole, family = copy.deepcopy(dict(source)), read_family(source)
+        text, config = whole.get("text_config") or whole, family.config
+        kept = [layer for layer in range(self.original.depth) if layer not in dropped]
         if self.step.channels:
-            text["n_inner" if gpt2 else "intermediate_size"] = self.channels
+            text[family.mlp_width_setting] = self.channels
         if dropped:
-            text["n_layer" if gpt2 and "n_layer" in text else "num_hidden_layers"] = len(kept)
-            if text.get("layer_types"):
-                text["layer_types"] = [text["layer_types"][each.layer] for each in kept]
-            elif len({attention.window for attention in attentions}) > 1:  # they follow a pattern
-                kinds = ("sliding" if attention.window else "full" for attention in kept)
-                text["layer_types"] = [f"{kind}_attention" for kind in kinds]
+            own_name = config.attribute_map.get("num_hidden_layers")
+            text[own_name if own_name in text else "num_hidden_layers"] = len(kept)
+            for setting in family.layer_settings:  # a default pattern would start afresh
+                values = text.get(setting) or getattr(config, setting, None) or ()
+                if text.get(setting) or len(set(values)) > 1:
+                    text[setting] = [values[layer] for layer in kept]
         return whole
 
     def spec(self, source: Mapping[str, Any]) -> ModelSpec:
         """Its names and sizes hold whichever layers calibration chooses."""
-        return read_spec(self.config(source, range(self.step.layers)))
+        return read_family(self.config(source, range(self.step.layers))).spec()
 
     def __str__(self) -> str:
-        width, depth = mlp_width(self.original), len(self.original.attentions)
+        width, depth = mlp_width(self.original), self.original.depth
         parts = [f"{self.channels:,} of {width:,} MLP channels"] if self.step.channels else []
         parts += [f"{depth - self.step.layers} of {depth} layers"] if self.step.layers else []
         return f"keeps {' and '.join(parts)}"

@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass
 
+from quantkit.calibration.activations import BATCH_TOKENS
+from quantkit.calibration.runner import cache_bytes
 from quantkit.calibration.self_written import pool_bytes
 from quantkit.calibration.sensitivity import SENSITIVITY_TOKENS
 from quantkit.calibration.statistics import SAMPLE_TOKENS, Detail
-from quantkit.calibration.streaming import SLICE_TOKENS
-from quantkit.calibration.walk import walk_bytes
 from quantkit.formats import compressed
-from quantkit.models.spec import Projection, Sublayer
+from quantkit.models.layers import Projection
+from quantkit.models.spec import Sublayer
 from quantkit.pipeline.plan import Plan
 from quantkit.pipeline.request import Request
 
@@ -40,21 +41,21 @@ def _stored_bytes(plan: Plan, projection: Projection) -> int:
 
 
 def _sublayer_memory(plan: Plan, sublayer: Sublayer, slice_tokens: int) -> float:
-    first, second = sublayer.sites
+    first, second = sublayer.sites[0], sublayer.sites[-1]
     sizes = [first.parameters, second.parameters]
     source = (plan.spec.dtype.itemsize + 4) * sum(sizes)  # as stored, and in float32
     if plan.detail == Detail.NONE:
         return source + 14 * max(sizes)
-    coded = 5 * sizes[0]  # linear_in's codes, and their values in float32
+    coded = 5 * sizes[0]  # the first site's codes, and their values in float32
     wide, narrow = (
         4 * site.inputs**2 * (plan.detail >= Detail.HESSIAN) for site in (second, first)
     )
     cross = 4 * sizes[1] * (plan.detail >= Detail.FLOAT_OUTPUTS)
     held = source + coded + wide + cross + 4 * SAMPLE_TOKENS * second.inputs
     return max(
-        source + 2 * narrow + 14 * sizes[0],  # solving linear_in: a factor, and working copies
-        held + 4 * slice_tokens * (2 * first.outputs + 3 * second.inputs),  # the walk
-        held + wide + 14 * sizes[1],  # solving linear_out
+        source + 2 * narrow + 14 * sizes[0],  # solving the first: a factor, and working copies
+        held + 4 * slice_tokens * (2 * first.outputs + 3 * second.inputs),  # observing the last
+        held + wide + 14 * sizes[1],  # solving it
     )
 
 
@@ -67,20 +68,20 @@ def estimate(request: Request, tokens: int = 0) -> Estimate:
     original = request.model.spec
     source, output = original.parameters * spec.dtype.itemsize, tables + layers
 
-    slice_tokens = min(tokens, max(SLICE_TOKENS, request.seq_len))
+    slice_tokens = min(tokens, max(BATCH_TOKENS, request.seq_len))
     head = spec.vocabulary * spec.width
     stages = [_sublayer_memory(plan, sublayer, slice_tokens) for sublayer in spec.sublayers]
     stages.append(layers + (spec.dtype.itemsize + 4) * head)  # the quality report
     if plan.cut:
         pruning = Plan(original, (plan.cut.step,), schemes={})
         mlp = original.sublayers[-1]
-        inverse = 4 * mlp.linear_out.inputs**2
+        inverse = 4 * mlp.sites[-1].inputs ** 2
         stages.append(_sublayer_memory(pruning, mlp, slice_tokens) + inverse)
     if request.data is None and request.plan.needs_data:
         stages.append(source + head + pool_bytes(original, request.samples, request.seq_len))
 
-    walk = walk_bytes(original, tokens, plan.cut.step.detail if plan.cut else plan.detail)
-    ranking = 4 * min(tokens, SENSITIVITY_TOKENS) * spec.width * len(spec.sublayers)
-    disk = max(layers + max(walk, output), ranking if request.plan.needs_ranking else 0)
+    cached = cache_bytes(original, tokens, plan.cut.step.detail if plan.cut else plan.detail)
+    ranking = 4 * min(tokens, SENSITIVITY_TOKENS) * spec.width * (len(spec.sublayers) + 1)
+    disk = max(layers + max(cached, output), ranking if request.plan.needs_ranking else 0)
     disk += spec.parameters * spec.dtype.itemsize if plan.cut else 0  # the pruned float model
     return Estimate(source, output, int(max(stages)), disk)

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from quantkit.calibration.sensitivity import measure_sensitivity
-from quantkit.calibration.sweep import Layers, SublayerOutput, Sweep
-from quantkit.calibration.walk import Walk
+from quantkit.calibration.sequential import Calibration, SequentialPipeline
+from quantkit.models.layers import Projection
 from quantkit.models.model import Model
-from quantkit.models.spec import Projection
 from quantkit.passes.grid import Grid
 from quantkit.pipeline.plan import Plan
 from quantkit.pipeline.sublayer import SublayerJob
@@ -18,7 +17,7 @@ from quantkit.pipeline.sublayer import SublayerJob
 _log = logging.getLogger(__name__)
 
 
-def spend_bits(model: Model, plan: Plan, sweep: Sweep, seed: int) -> Plan:
+def spend_bits(model: Model, plan: Plan, calibration: Calibration, seed: int) -> Plan:
     """Give the spare bits to the sites whose plain rounding, each alone, would cost most KL."""
     if not plan.needs_ranking:
         return plan.spend({})
@@ -32,21 +31,22 @@ def spend_bits(model: Model, plan: Plan, sweep: Sweep, seed: int) -> Plan:
     measure = partial(
         measure_sensitivity,
         model,
-        sweep.rows,
+        calibration.rows,
         rounding,
         seed=seed,
-        folder=sweep.workspace.folder,
-        device=sweep.device,
-        progress=sweep.progress,
+        folder=calibration.workspace.folder,
+        device=calibration.device,
+        progress=calibration.progress,
     )
-    return plan.spend(sweep.workspace.once("ranking", measure))
+    return plan.spend(calibration.workspace.once("ranking", measure))
 
 
-def quantize_layers(model: Model, plan: Plan, sweep: Sweep) -> Layers:
-    def job(index: int, walk: Walk | None) -> SublayerOutput:
-        return SublayerJob(model, plan, model.spec.sublayers[index], sweep.device).run(walk)
-
-    layers = sweep.run("Quantizing", model, plan.detail, job)
+def quantize_layers(model: Model, plan: Plan, calibration: Calibration) -> SequentialPipeline:
+    layers = SequentialPipeline(calibration, model, plan.detail, "Quantizing")
+    for sublayer in layers:
+        layers.save(
+            sublayer, SublayerJob(model, plan, sublayer, calibration.device).run(layers.runner)
+        )
     static = {site: e for record in layers.records.values() for site, e in record["static"].items()}
     if static:
         worst = max(static, key=static.__getitem__)

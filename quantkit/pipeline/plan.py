@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from quantkit.calibration.statistics import Detail
 from quantkit.errors import QuantkitError
 from quantkit.formats.weight import Scheme
+from quantkit.models.layers import Site
 from quantkit.models.model import Model
-from quantkit.models.spec import ModelSpec, Site
+from quantkit.models.spec import ModelSpec
 from quantkit.passes.base import Pass, Stage
-from quantkit.passes.fold import RowFold
 from quantkit.passes.prune import Prune
 from quantkit.passes.rounding import Rtn
 from quantkit.phrases import name_some
@@ -32,7 +32,7 @@ class Plan:
 
     @property
     def detail(self) -> Detail:
-        """What the walk must gather."""
+        """What calibration must gather."""
         ranges = self.kv_scales or any(s.activations == "static" for s in self.schemes.values())
         least = Detail.RANGES if ranges else Detail.NONE
         return max(least, *(step.detail for step in self.passes))
@@ -107,10 +107,10 @@ def make_plan(model: Model, recipe: RecipeSettings) -> Plan:
                 "Raise --bits, or remove an override."
             )
         plan = replace(plan, spare_bits=spare)
-    unscaled = [sub.linear_out.name for sub in spec.sublayers if not RowFold.possible(sub)]
+    unscaled = [s.name for sub in spec.sublayers for s in sub.sites if not sub.fold_target(s)]
     if Stage.SCALE in stages and unscaled:
-        _log.info(f"{name_some(unscaled)} get no channel scales: none can pass the activation.")
-    if spec.family == "gpt2" and plan.schemes:
+        _log.info(f"{name_some(unscaled)} get no channel scales: nothing before them can take one.")
+    if any(p.transposed and p.name in plan.schemes for p in spec.site_projections):
         _log.warning(
             "Stock transformers cannot load a quantized GPT-2: it silently gives packed layers "
             "random weights. Run this checkpoint with quantkit, or write plain weights for other "

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from quantkit.calibration.influence import measure_influence
+from quantkit.calibration.sequential import Calibration, SequentialPipeline
 from quantkit.calibration.statistics import Statistics
-from quantkit.calibration.sweep import SublayerOutput, Sweep
-from quantkit.calibration.walk import Walk
+from quantkit.formats.writer import write_checkpoint
+from quantkit.models.blocks.mlp import Mlp
+from quantkit.models.layers import Site
 from quantkit.models.model import Model
-from quantkit.models.spec import Mlp, Site, Sublayer
+from quantkit.models.spec import Sublayer
 from quantkit.models.weights import Linear
 from quantkit.passes.fold import Fold
 from quantkit.passes.prune import drop_columns
@@ -35,14 +37,19 @@ class Pruned:
 
 
 class _PruneJob(SublayerJob):
-    """In the walk, what is removed is zeros. It is cut out only as the weights are stored."""
+    """For the runner, what is removed is zeros. It is cut out only as the weights are stored."""
 
     def __init__(
-        self, model: Model, cut: Cut, dropped: Sequence[int], index: int, device: torch.device
+        self,
+        model: Model,
+        cut: Cut,
+        dropped: Sequence[int],
+        sublayer: Sublayer,
+        device: torch.device,
     ) -> None:
         plan = Plan(model.spec, (cut.step,), schemes={})
-        super().__init__(model, plan, model.spec.sublayers[index], device)
-        self.cut, self.layer = cut, index // 2
+        super().__init__(model, plan, sublayer, device)
+        self.cut, self.layer = cut, sublayer.layer
         self.removed = self.layer in dropped
         self.place = self.layer - sum(layer < self.layer for layer in dropped)
         self.channels: Tensor | None = None  # that stay
@@ -51,12 +58,11 @@ class _PruneJob(SublayerJob):
         problem = self._problem(site, site.projections, statistics, None)
         linears = self.changed.linears
         if self.removed:
-            if site is self.sublayer.linear_out:
+            if problem.is_last:
                 linears[site.projections[0].name] = Linear(problem.weight.zero_())
             return problem.scales
         self.cut.step.apply(problem)
-        is_down = isinstance(self.sublayer.mix, Mlp) and site is self.sublayer.linear_out
-        if is_down and self.cut.step.channels:
+        if isinstance(self.sublayer.block, Mlp) and problem.is_last and self.cut.step.channels:
             self.channels = drop_columns(problem, site.inputs - self.cut.channels)
         parts = problem.weight.to(self.dtype).split([p.outputs for p in site.projections])
         for projection, weight in zip(site.projections, parts, strict=True):
@@ -66,8 +72,8 @@ class _PruneJob(SublayerJob):
     def _store_weights(self) -> None:
         if self.removed:
             return
-        if self.channels is not None:
-            _narrow(self.sublayer, self.changed.linears, self.channels)
+        if self.channels is not None and isinstance(self.sublayer.block, Mlp):
+            _narrow(self.sublayer.block, self.changed.linears, self.channels)
             self.output.notes["channels"] = self.channels.tolist()
         super()._store_weights()
         self.output.tensors = {
@@ -76,34 +82,38 @@ class _PruneJob(SublayerJob):
         }
 
 
-def _narrow(mlp: Sublayer, linears: dict[str, Linear], channels: Tensor) -> None:
+def _narrow(mlp: Mlp, linears: dict[str, Linear], channels: Tensor) -> None:
     def rows(tensor: Tensor) -> Tensor:
         """gate and up may be the two halves of one tensor."""
-        return torch.unflatten(tensor, 0, (-1, mlp.linear_out.inputs))[:, channels].flatten(0, 1)
+        return torch.unflatten(tensor, 0, (-1, mlp.down.inputs))[:, channels].flatten(0, 1)
 
-    for name in (projection.name for projection in mlp.linear_in.projections):
+    for name in (projection.name for projection in mlp.gate_up.projections):
         bias = linears[name].bias
         linears[name] = Linear(rows(linears[name].dense), None if bias is None else rows(bias))
-    name = mlp.linear_out.projections[0].name
+    name = mlp.down.projections[0].name
     linears[name] = Linear(linears[name].dense[:, channels], linears[name].bias)
 
 
-def prune(model: Model, cut: Cut, sweep: Sweep) -> Pruned:
+def prune(model: Model, cut: Cut, calibration: Calibration) -> Pruned:
     dropped: list[int] = []
     if cut.step.layers:
-        measure = partial(measure_influence, model, sweep.rows, sweep.device, sweep.progress)
-        influence = sweep.workspace.once("layers", measure)
+        where = calibration.workspace.folder, calibration.device, calibration.progress
+        measure = partial(measure_influence, model, calibration.rows, *where)
+        influence = calibration.workspace.once("layers", measure)
         dropped = sorted(torch.tensor(influence).argsort(stable=True)[: cut.step.layers].tolist())
         _log.info(f"Removing the layers that change least: {', '.join(map(str, dropped))}.")
 
-    def job(index: int, walk: Walk | None) -> SublayerOutput:
-        return _PruneJob(model, cut, dropped, index, sweep.device).run(walk)
-
-    layers = sweep.run("Pruning", model, cut.step.detail, job, "pruned")
+    layers = SequentialPipeline(calibration, model, cut.step.detail, "Pruning", "pruned")
+    for sublayer in layers:
+        layers.save(
+            sublayer,
+            _PruneJob(model, cut, dropped, sublayer, calibration.device).run(layers.runner),
+        )
     modules = {norm.name for sub in model.spec.sublayers for norm in sub.norms}
     modules |= {part.name for sub in model.spec.sublayers for part in sub.projections}
     inside = {model.stored_name(n) for n, _ in model.shapes() if n.rpartition(".")[0] in modules}
-    layers.complete(model, inside, cut.config(model.source.config, dropped))
+    config = cut.config(model.source.config, dropped)
+    write_checkpoint(layers.folder, model.source, layers.files("weights"), inside, config)
     # An adapter fits only the choice of channels that it was trained on.
     choice = str([record.get("channels") for record in layers.records.values()])
     record: dict[str, Any] = {"mlp_channels": cut.channels, "removed_layers": dropped}

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from quantkit import __version__
+from quantkit.calibration.distributed import follow_runner
 from quantkit.calibration.self_written import write_samples
-from quantkit.calibration.shared_walk import follow_walk
-from quantkit.calibration.sweep import Sweep
+from quantkit.calibration.sequential import Calibration
 from quantkit.data.samples import Samples, draw_samples, report_samples
 from quantkit.distributed.group import ProcessGroup, given_ranks, open_group
 from quantkit.evaluation.card import write_card
 from quantkit.evaluation.quality import check_kernels, evaluate_checkpoint
 from quantkit.formats.workspace import Workspace
+from quantkit.models.identity import file_stamps, source_record
 from quantkit.models.model import Model
-from quantkit.models.provenance import model_identity, source_record
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.phrases import format_bytes
 from quantkit.pipeline.assemble import assemble
@@ -64,7 +64,7 @@ def _read_data(request: Request) -> Samples | None:
 def _identity(request: Request, samples: Samples | None) -> dict[str, Any]:
     """All that decides the output. A stopped run is resumed only if none of it has changed."""
     return {
-        "model": model_identity(request.model),
+        "model": file_stamps(request.model),
         "recipe": request.recipe.as_yaml(),
         "data": samples.digest if samples else [request.samples, request.seq_len],
         "seed": request.seed,
@@ -123,7 +123,7 @@ def quantize(
     rank, size = given_ranks() if distributed else (0, 1)
     if rank:
         with open_group(size, device, threads) as group:
-            return QuantizeResult(**group.obey([follow_walk, write_samples]))
+            return QuantizeResult(**group.obey([follow_runner, write_samples]))
     request = make_request(
         model,
         recipe,
@@ -164,13 +164,13 @@ def _run(request: Request, group: ProcessGroup, progress: Progress) -> QuantizeR
         used = given or write_samples(group, workspace, base, progress, **request.sizes)
         # LongRoPE takes the factors that it would for sequences of this length.
         short = Model(base.source.name, base.source.revision, request.seq_len)
-        sweep = Sweep(used.rows, workspace, group, progress)
-        pruned = prune(short, plan.cut, sweep) if plan.cut else None
+        calibration = Calibration(used.rows, workspace, group, progress)
+        pruned = prune(short, plan.cut, calibration) if plan.cut else None
         if pruned:
             short = Model(pruned.folder, context=request.seq_len)
             plan = replace(plan, spec=short.spec)
-        plan = spend_bits(short, plan, sweep, request.seed)
-        layers = quantize_layers(short, plan, sweep)
+        plan = spend_bits(short, plan, calibration, request.seed)
+        layers = quantize_layers(short, plan, calibration)
         folder, provenance = workspace.stage(), _provenance(request, used)
         provenance |= {"pruned": pruned.record} if pruned else {}
         assemble(folder, short, plan, layers, provenance)

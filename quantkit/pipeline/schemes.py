@@ -10,7 +10,8 @@ from fnmatch import fnmatchcase
 from quantkit.errors import QuantkitError
 from quantkit.formats.coding import HEAD
 from quantkit.formats.weight import Scheme
-from quantkit.models.spec import ModelSpec, Site
+from quantkit.models.layers import Site
+from quantkit.models.spec import ModelSpec
 from quantkit.phrases import name_some
 from quantkit.recipe import RecipeSettings, SchemeSettings
 

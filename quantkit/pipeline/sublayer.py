@@ -7,18 +7,20 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from quantkit.calibration.statistics import Statistics
-from quantkit.calibration.sweep import SublayerOutput
-from quantkit.calibration.walk import Walk, relative_error
+from quantkit.calibration.runner import Runner
+from quantkit.calibration.sequential import SublayerOutput
+from quantkit.calibration.statistics import Statistics, relative_error
 from quantkit.errors import QuantkitError
 from quantkit.formats import compressed
 from quantkit.formats.weight import FP8_MAX, QuantizedWeight
 from quantkit.kernels.reference import round_to_8_bits
+from quantkit.models.blocks.base import OutputRows
+from quantkit.models.layers import Projection, Site
 from quantkit.models.model import Model
-from quantkit.models.spec import Attention, Projection, Site, Sublayer
+from quantkit.models.spec import Sublayer
 from quantkit.models.weights import Linear, Weights
 from quantkit.passes.base import Stage
-from quantkit.passes.fold import Fold, NormFold, RowFold
+from quantkit.passes.fold import Fold, make_fold
 from quantkit.passes.grid import storable
 from quantkit.passes.problem import Problem
 from quantkit.passes.rounding import Gptq
@@ -39,32 +41,31 @@ class SublayerJob:
             self.dtype = model.tensor(f"{sublayer.projections[0].name}.weight").dtype
         self._squared_error = self._squared_size = 0.0
 
-    def run(self, walk: Walk | None) -> SublayerOutput:
-        sublayer, original, changed = self.sublayer, self.original, self.changed
-        for name, tensor in self._float_tensors(original).items():
+    def run(self, runner: Runner | None) -> SublayerOutput:
+        for name, tensor in self._float_tensors(self.original).items():
             if not all(extreme.isfinite() for extreme in tensor.aminmax()):
                 raise QuantkitError(
                     f"{name} in {self.model.source.name} holds NaN or infinity. "
                     "Copy or download the model again."
                 )
-        norm = NormFold(sublayer.norm, changed, self.dtype)
-        self._solve(sublayer.linear_in, walk.inputs(original) if walk else None, norm)
-        rows = RowFold(sublayer, changed, self.dtype)
-        statistics, cached = walk.inner(original, changed) if walk else (None, None)
-        fold = rows if RowFold.possible(sublayer) else None
-        scales = self._solve(sublayer.linear_out, statistics, fold)
-        del statistics
-        if self.plan.kv_scales and isinstance(sublayer.mix, Attention):
-            if cached is None or cached.keys is None or cached.values is None:
-                raise QuantkitError(f"No token reached {sublayer.name}. Give calibration data.")
-            for key, peak in (("k", cached.keys), ("v", cached.values / rows.by_row(scales))):
-                self._store(f"{sublayer.mix.name}.{key}_scale", self._scale(peak, FP8_MAX))
-        if walk:
-            self.output.error = walk.advance(original, changed, scales)
+        for site in self.sublayer.sites:
+            self._run_site(site, runner)
+        if runner:
+            self.output.error = runner.advance(self.changed, self.original)
         else:
             self.output.error = (self._squared_error / (self._squared_size or 1)) ** 0.5
         self._store_weights()
         return self.output
+
+    def _run_site(self, site: Site, runner: Runner | None) -> None:
+        statistics = runner.observe(site, self.original, self.changed) if runner else None
+        target = self.sublayer.fold_target(site)
+        scales = self._solve(site, statistics, make_fold(target, self.changed, self.dtype))
+        if statistics and self.plan.kv_scales:
+            if isinstance(target, OutputRows) and target.cached_in:  # the values are now divided
+                statistics.kv_peaks[f"{target.cached_in.name}.v_scale"] /= target.by_row(scales)
+            for name, peaks in statistics.kv_peaks.items():
+                self._store(name, self._scale(peaks, FP8_MAX))
 
     def _problem(
         self,
@@ -83,7 +84,7 @@ class SublayerJob:
             self.dtype,
             statistics,
             fold,
-            reads_norm=site is self.sublayer.linear_in,
+            is_last=site == self.sublayer.sites[-1],
             damping=solver.damping,
             act_order=solver.act_order,
         )
@@ -101,6 +102,7 @@ class SublayerJob:
         if fold and (scales != 1).any():
             fold.apply(scales)
             for name in (p.name for p in site.projections):
+                self.changed.channel_scales[name] = scales
                 self.output.channel_scales[name] = scales.cpu().clone()
                 if name not in self.plan.schemes:
                     weight = (linears[name].dense * scales).to(self.dtype)

@@ -10,8 +10,8 @@ from torch.nn import functional
 from quantkit.distributed.group import SINGLE_PROCESS, ProcessGroup
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.kernels.reference import straight_through
+from quantkit.models.layers import Projection
 from quantkit.models.model import Model
-from quantkit.models.spec import Projection
 from quantkit.training.ops import TrainingOps
 from quantkit.training.rounding import scaled
 

@@ -15,8 +15,8 @@ from torch import Tensor
 from quantkit.distributed.group import ProcessGroup
 from quantkit.errors import QuantkitError
 from quantkit.formats.workspace import Workspace
+from quantkit.models.identity import file_stamps
 from quantkit.models.model import Model
-from quantkit.models.provenance import model_identity
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.progress import Progress
 from quantkit.training.loop import Loss, Training, train
@@ -89,7 +89,7 @@ class Job:
         `identity` holds all that decides the result and that the loop cannot see.
         """
         self.group.check_copies(self.model)
-        common = {"model": model_identity(self.model), "seed": self.seed}
+        common = {"model": file_stamps(self.model), "seed": self.seed}
         with self.group.claim(self.workspace, common | identity) as workspace:
             yield replace(self, workspace=workspace)
 

@@ -1,20 +1,18 @@
 """The first stage of `qat`: each sublayer in turn learns to give the float model's outputs."""
 
 from collections.abc import Sequence
-from functools import partial
 
-import torch
 from torch import Tensor
 
+from quantkit.calibration.runner import Runner
+from quantkit.calibration.sequential import Calibration, SequentialPipeline, SublayerOutput
 from quantkit.calibration.statistics import Detail, Statistics
-from quantkit.calibration.sweep import SublayerOutput, Sweep
-from quantkit.calibration.walk import Walk
 from quantkit.formats import compressed
-from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.weight import QuantizedWeight
+from quantkit.formats.writer import write_checkpoint
+from quantkit.models.layers import Site
 from quantkit.models.model import Model
 from quantkit.models.provenance import Provenance
-from quantkit.models.spec import Site
 from quantkit.models.weights import Linear, Weights
 from quantkit.training.rounding import learn_rounding
 
@@ -33,10 +31,11 @@ def obstacle(model: Model, base: Model) -> str | None:
     if provenance.metadata.get("pruned") != since.metadata.get("pruned"):
         return "it is not pruned as the base is"
     for sub in model.spec.sublayers:
-        _, columns = provenance.factors(sub, since)[sub.linear_in.projections[0].name]
+        if not (norm := sub.norm):
+            continue
+        _, columns = provenance.factors(sub, since)[sub.projections[0].name]
         ours, theirs = (
-            each.tensor(f"{sub.norm.name}.weight").float() + sub.norm.offset
-            for each in (model, base)
+            x.tensor(f"{norm.name}.weight").float() + norm.offset for x in (model, base)
         )
         if (ours * columns).dist(theirs) > 0.01 * theirs.norm():
             return "its norms are no longer the base's"
@@ -44,25 +43,23 @@ def obstacle(model: Model, base: Model) -> str | None:
 
 
 def _learn_sublayer(
-    model: Model, base: Model, provenances: Sequence[Provenance], index: int, walk: Walk | None
+    model: Model, base: Model, provenances: Sequence[Provenance], runner: Runner
 ) -> SublayerOutput:
-    """The walk goes on in the base's channels, and each layer learns in the checkpoint's."""
-    assert walk is not None
-    sublayer, device, output = base.spec.sublayers[index], walk.device, SublayerOutput()
+    """The runner goes on in the base's channels, and each layer learns in the checkpoint's."""
+    sublayer, device, output = runner.sublayer, runner.device, SublayerOutput()
     original = base.load(sublayer, device=device)
     factors = provenances[0].factors(sublayer, since=provenances[1])
     changed = Weights(original.tensors, dict(original.linears))
 
     def learn(site: Site, statistics: Statistics) -> None:
         hessian, cross = statistics.hessian(), statistics.cross
-        assert cross is not None
         size = hessian.diagonal().mean().clamp(min=1e-30)
         for projection in site.projections:
             layer, exact = model.linear(projection, device), original.linears[projection.name].dense
             rows, columns = (factor.to(device) for factor in factors[projection.name])
             if isinstance(layer.weight, QuantizedWeight) and layer.weight.scheme.bits == 4:
-                # After a norm the targets are the float inputs, and otherwise the outputs.
-                wanted = exact @ cross if site is sublayer.linear_in else cross
+                # The last site's targets are outputs, and the others' are the float inputs.
+                wanted = cross if site == sublayer.sites[-1] else exact @ cross
                 miss = (wanted - exact @ hessian) * (_STRENGTH / size) * rows / columns
                 damped = hessian / size
                 damped.diagonal().add_(_DAMPING)
@@ -75,16 +72,19 @@ def _learn_sublayer(
             bias = original.linears[projection.name].bias
             changed.linears[projection.name] = Linear(layer.dense / rows / columns, bias)
 
-    learn(sublayer.linear_in, walk.inputs(original))
-    learn(sublayer.linear_out, walk.inner(original, changed)[0])
-    output.error = walk.advance(original, changed, torch.ones((), device=device))
+    for site in sublayer.sites:
+        learn(site, runner.observe(site, original, changed))
+    output.error = runner.advance(changed, original)
     return output
 
 
-def learn_layers(model: Model, base: Model, sweep: Sweep) -> Model:
+def learn_layers(model: Model, base: Model, calibration: Calibration) -> Model:
     """A checkpoint in the workspace. One sublayer's weights are in memory at a time."""
     provenances = [Provenance.read(each.source.folder) for each in (model, base)]
-    job = partial(_learn_sublayer, model, base, provenances)
-    layers = sweep.run("Training layer by layer", base, Detail.FLOAT_OUTPUTS, job, "layers")
-    layers.complete(model, TensorFiles(layers.weight_files).entries, model.source.config)
+    stage = "Training layer by layer"
+    layers = SequentialPipeline(calibration, base, Detail.FLOAT_OUTPUTS, stage, "layers")
+    assert layers.runner
+    for sublayer in layers:
+        layers.save(sublayer, _learn_sublayer(model, base, provenances, layers.runner))
+    write_checkpoint(layers.folder, model.source, layers.files("weights"))
     return Model(layers.folder, context=model.spec.context)

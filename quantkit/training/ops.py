@@ -1,6 +1,6 @@
 """The reference ops on a checkpoint whose weights stay as they are stored, with gradients."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -11,10 +11,10 @@ from torch.utils.checkpoint import checkpoint
 from quantkit.distributed.group import SINGLE_PROCESS, ProcessGroup
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.kernels.reference import ReferenceOps, round_to_8_bits, straight_through
-from quantkit.models import forward
+from quantkit.models.layers import Attention, Projection
 from quantkit.models.model import Model
-from quantkit.models.ops import Batch, Chunk, Ops, pack
-from quantkit.models.spec import Attention, ModelSpec, Projection, Sublayer
+from quantkit.models.ops import Batch, Chunk, normalize, pack
+from quantkit.models.spec import ModelSpec, Sublayer
 from quantkit.runtime.parallel.layout import divide_stages
 
 _BLOCK_WEIGHTS = 1 << 21  # in float32 at a time, on a CPU
@@ -64,16 +64,6 @@ class _PackedProduct(torch.autograd.Function):
                 by_weight = (part.T @ x).float().mul_(block)
                 by_power.append(by_weight.view(len(block), powers.shape[1], -1).sum(-1))
         return by_input, torch.cat(by_power) if by_power else None, None
-
-
-def run_checkpointed(
-    ops: Ops[Tensor], sublayers: Iterable[Sublayer], x: Tensor, batch: Batch[Tensor]
-) -> Tensor:
-    """`forward.run_sublayers`, keeping only each one's input. The backward pass runs it again."""
-    for sublayer in sublayers:
-        run = partial(forward.run_sublayers, ops, [sublayer], batch=batch)
-        x = checkpoint(run, x, use_reentrant=False, preserve_rng_state=False)
-    return x
 
 
 class TrainingOps(ReferenceOps):
@@ -132,11 +122,17 @@ class TrainingOps(ReferenceOps):
         A stage takes `x` from the one before it, and gives what the next takes.
         """
         spec, batch = self.spec, pack([Chunk(row) for row in rows], self.device)
-        x = forward.embed(self, spec.embedding, batch) if x is None else x
+        x = spec.embedding.forward(self, batch) if x is None else x
         kept = self.model.files.size + len(x) * _kept_bytes(spec)
         again = torch.is_grad_enabled() and kept > _KEPT_BYTES
-        x = (run_checkpointed if again else forward.run_sublayers)(self, self.sublayers, x, batch)
-        return forward.normalize(self, spec.head.norm, x) if self.group.is_last else x
+        for sublayer in self.sublayers:
+            run = partial(sublayer.forward, self, batch=batch)
+            x = (
+                checkpoint(run, x, use_reentrant=False, preserve_rng_state=False)
+                if again
+                else run(x)
+            )
+        return normalize(self, spec.head.norm, x) if self.group.is_last else x
 
     def head_loss(self, hidden: Tensor, criterion: Criterion) -> Tensor:
         """Each slice of logits gives its gradient at once, so that only one is ever in memory."""

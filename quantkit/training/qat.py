@@ -7,7 +7,6 @@ and then only the scales learn end to end. So no float copy of all the weights i
 import gc
 import logging
 import random
-import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -17,10 +16,10 @@ from typing import Any
 from safetensors.torch import save
 from torch import Tensor
 
+from quantkit.calibration.runner import cache_bytes
 from quantkit.calibration.self_written import write_samples
+from quantkit.calibration.sequential import Calibration
 from quantkit.calibration.statistics import Detail
-from quantkit.calibration.sweep import Sweep
-from quantkit.calibration.walk import walk_bytes
 from quantkit.data.samples import Samples, draw_samples
 from quantkit.distributed.group import ProcessGroup
 from quantkit.errors import QuantkitError
@@ -29,10 +28,10 @@ from quantkit.evaluation.quality import QualityReport, check_kernels, evaluate_c
 from quantkit.evaluation.windows import vocabulary_digest
 from quantkit.formats import compressed
 from quantkit.formats.source import write_metadata
-from quantkit.formats.tensors import TensorFiles
-from quantkit.formats.writer import copy_companions, write_weights
+from quantkit.formats.writer import copy_provenance, write_checkpoint
+from quantkit.models.identity import file_stamps, source_record
 from quantkit.models.model import Model
-from quantkit.models.provenance import SCALES_FILE, Provenance, model_identity, source_record
+from quantkit.models.provenance import Provenance
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.parallel.layout import divide_stages
 from quantkit.training.distillation import Row, Student, Teacher
@@ -91,11 +90,8 @@ def _write(model: Model, learnt: dict[str, Tensor], given: Model, job: Job) -> P
     """Stage `model` with some tensors replaced, and the other files of `given`."""
     folder, patch = job.workspace.stage(), job.workspace.folder / "learnt.weights"
     patch.write_bytes(save(learnt))
-    files = TensorFiles([*model.source.shards(), patch])  # where both have a name, the later wins
-    write_weights(folder, files, sorted(files.entries))
-    if (given.source.folder / SCALES_FILE).exists():
-        shutil.copyfile(given.source.folder / SCALES_FILE, folder / SCALES_FILE)
-    copy_companions(given.source.folder, folder, {"config.json": given.source.config})
+    write_checkpoint(folder, model.source, [patch])
+    copy_provenance(given.source.folder, folder)
     return folder
 
 
@@ -111,7 +107,9 @@ def _describe(job: Job, base: Model, report: QualityReport, record: dict[str, An
         report=report,
         sizes=(base.files.size, Model(folder).files.size),
         errors={},
-        provenance={k: v for k, v in metadata.items() if k not in ("format_version", "source")},
+        provenance={
+            k: v for k, v in metadata.items() if k not in ("format_version", "source", "ancestor")
+        },
         treatment="pruned, " * ("pruned" in metadata) + "quantized and trained",
     )
 
@@ -133,7 +131,7 @@ def _first_stage(
         _log.info(f"Only the checkpoint's scales and norms will learn, as {reason}.")
         return job.model, before, before
     # The driver works alone, since sums in another order would make --pp change the codes.
-    alone = Sweep(rows, workspace, ProcessGroup(device=group.device), job.progress)
+    alone = Calibration(rows, workspace, ProcessGroup(device=group.device), job.progress)
     model = group.on_driver(learn_layers, job.model, base, alone)
     group.check_copies(model)
     if (now := measure("after-layers", model)) < before:
@@ -166,7 +164,7 @@ def _prepare(
     if samples:
         for model in (job.model, base):
             model.check_ids(samples.highest_id)
-    streams = walk_bytes(base.spec, layer_samples * job.seq_len, Detail.FLOAT_OUTPUTS)
+    streams = cache_bytes(base.spec, layer_samples * job.seq_len, Detail.FLOAT_OUTPUTS)
     job.workspace.require_space(streams + 3 * job.model.files.size)
     return base, asdict(samples) if samples else None, together
 
@@ -210,7 +208,7 @@ def run_qat(job: Job) -> FinetuneResult:
     group.check_copies(base)
 
     data, split = samples.digest if samples else None, [seen, for_checks, job.seq_len]
-    with job.claim(method="qat", base=model_identity(base), data=data, sizes=split) as job:
+    with job.claim(method="qat", base=file_stamps(base), data=data, sizes=split) as job:
         if group.size > 1 and not group.on_driver(obstacle, job.model, base):
             job.check_shared_folder()
         samples = samples or write_samples(group, job.workspace, base, job.progress, **sizes)

@@ -19,10 +19,10 @@ from quantkit.errors import QuantkitError
 from quantkit.formats.lora import Lora, write_adapter
 from quantkit.formats.source import write_metadata
 from quantkit.models.adapter import with_adapters
-from quantkit.models.adapter_base import embedding_sample
+from quantkit.models.identity import ancestor, source_record
+from quantkit.models.layers import Projection
 from quantkit.models.model import Model
-from quantkit.models.provenance import SCALES_FILE, Provenance, source_record
-from quantkit.models.spec import Projection
+from quantkit.models.provenance import SCALES_FILE, Provenance
 from quantkit.training.job import FinetuneResult, Job
 from quantkit.training.ops import TrainingOps
 
@@ -100,7 +100,10 @@ class Adapters(TrainingOps):
         metadata = {
             key: provenance.metadata.get(key) for key in ("source", "channel_scales", "pruned")
         }
-        metadata |= {"embedding_sample": embedding_sample(self.model), "training": record}
+        metadata |= {
+            "embedding_sample": ancestor(self.model)["embedding_sample"],
+            "training": record,
+        }
         write_metadata(folder, metadata)
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from quantkit.formats.weight import Scheme
 from quantkit.kernels.served import head_needs_floats
+from quantkit.models.layers import Projection
 from quantkit.models.model import Model
-from quantkit.models.spec import Attention, Projection
 from quantkit.models.weights import int8_scheme
 from quantkit.runtime.parallel.layout import Layout, Slices
 
@@ -43,7 +43,7 @@ def estimate_rank(model: Model, layout: Layout, rank: int) -> RankCost:
 
     slices = Slices(spec, layout, rank, scheme_of)
     weights = sum(
-        _bytes(layer, slices.cuts[layer.name].regrouped(scheme_of(layer)), float_bytes)
+        _bytes(layer, slices.by_module[layer.name].regrouped(scheme_of(layer)), float_bytes)
         for sublayer in slices.sublayers
         for layer in sublayer.projections
     )
@@ -62,14 +62,14 @@ def estimate_rank(model: Model, layout: Layout, rank: int) -> RankCost:
         sent += row // tp
     if slices.has_head:  # rank 0 hands out the hidden state, and gets logits back
         sent += len(slices.tokens) * _FLOAT if rank else row * (tp - 1)
-    attentions = [sub.mix for sub in slices.sublayers if isinstance(sub.mix, Attention)]
+    attentions = [each for sub in slices.sublayers for each in sub.block.attentions]
     return RankCost(
         rank=rank,
         stage=slices.stage,
-        first_layer=slices.layers[0],
-        last_layer=slices.layers[-1],
-        heads=attentions[0].heads,
-        kv_heads=attentions[0].kv_heads,
+        first_layer=slices.sublayers[0].layer,
+        last_layer=slices.sublayers[-1].layer,
+        heads=max(each.heads for each in attentions),
+        kv_heads=max(each.kv_heads for each in attentions),
         weight_bytes=weights,
         kv_bytes_per_token=sum(2 * each.kv_width for each in attentions),
         collectives_per_step=sums * (1 + layout.sp),

@@ -1,19 +1,20 @@
-"""One rank's share of a model, as a model that any back end opens. Nothing is quantized anew."""
+"""One rank's shard of a model, as a model that any back end opens. Nothing is quantized anew."""
 
 import math
-from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantkit.formats.coding import Shape, StoredLayer
-from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.weight import QuantizedWeight, Scheme
-from quantkit.models.model import Model, Part
-from quantkit.models.spec import Projection, Shard, TpGroup
+from quantkit.models.layers import Projection
+from quantkit.models.model import DerivedModel, Model
+from quantkit.models.ops import TpGroup
 from quantkit.models.weights import Linear
 from quantkit.runtime.parallel.layout import Slices
+from quantkit.runtime.parallel.shard_spec import ParallelSublayer, ShardSpec
 
 _WORD = 8  # the most codes that any format packs together
 
@@ -56,53 +57,41 @@ def _read_window(
     return weight if weight and weight.scales.isfinite().all() else None
 
 
-class ShardModel(Model):
-    def __init__(self, whole: Model, slices: Slices, peers: TpGroup | None) -> None:
-        self.source, self.quantization = whole.source, whole.quantization
-        self._whole, self._slices = whole, slices
-        layers = whole.spec.site_projections
-        share = Shard(slices.embedding, slices.has_head, any(map(whole.coding, layers)), peers)
-        self.spec = replace(whole.spec, sublayers=slices.sublayers, head=slices.head, shard=share)
-
-    @property
-    def parts(self) -> tuple[Part, ...]:
-        slices = self._slices
-        parts = slices.embedding, *slices.sublayers, slices.head if slices.has_head else None
-        return tuple(part for part in parts if part)
-
-    @property
-    def files(self) -> TensorFiles:
-        return self._whole.files
-
-    def stored_name(self, name: str) -> str:
-        return self._whole.stored_name(name)
+class ShardModel(DerivedModel):
+    def __init__(self, whole: Model, slices: Slices, group: TpGroup | None) -> None:
+        sublayers = (ParallelSublayer(**vars(each), tp_group=group) for each in slices.sublayers)
+        parts: dict[str, Any] = vars(whole.spec) | {
+            "sublayers": tuple(sublayers),
+            "head": slices.head,
+        }
+        spec = ShardSpec(
+            **parts, own_embedding=slices.embedding, has_head=slices.has_head, tp_group=group
+        )
+        super().__init__(whole, spec)
+        self._slices = slices
 
     def tensor(self, name: str) -> Tensor:
-        tensor, tokens = self._whole.tensor(name), self._slices.tokens
+        tensor, tokens = self.base.tensor(name), self._slices.tokens
         is_table = name == self.spec.embedding.tokens.tensor_name
         return tensor[tokens.start : tokens.stop] if is_table else tensor
 
-    def permuted(self, projection: Projection) -> bool:
-        return self._whole.permuted(self._slices.cuts[projection.name].whole)
-
     def scheme(self, projection: Projection) -> Scheme | None:
-        cut = self._slices.cuts[projection.name]
-        return cut.regrouped(self._whole.scheme(cut.whole))
+        cut = self._slices.by_module[projection.name]
+        return cut.regrouped(self.base.scheme(cut.whole))
 
     def linear(self, projection: Projection, device: torch.device | str = "cpu") -> Linear:
-        cut, scheme = self._slices.cuts[projection.name], self.scheme(projection)
+        cut, scheme = self._slices.by_module[projection.name], self.scheme(projection)
         if projection == cut.whole:
-            return self._whole.linear(projection, device)
-        if scheme:
-            bias = self._whole.tensor(f"{projection.name}.bias").float() if cut.bias else None
+            return self.base.linear(projection, device)
+        if scheme and not scheme.permuted:
+            bias = self.base.tensor(f"{projection.name}.bias").float() if cut.bias else None
             weights = [
                 self._codes(cut.whole, rows, cut.columns, scheme, device) for rows in cut.rows
             ]
             parts = [Linear(weight) for weight in weights]
-        else:  # mapped from its file, so only the slice is read
-            layer = self._whole.linear(cut.whole)
-            assert isinstance(layer.weight, Tensor)
-            bias, kept = layer.bias, layer.weight[:, cut.columns.start : cut.columns.stop]
+        else:  # a permuted layer is dequantized, and of a float one only the slice is read
+            layer = self.base.linear(cut.whole)
+            bias, kept = layer.bias, layer.matrix[:, cut.columns.start : cut.columns.stop]
             parts = [Linear(kept[rows.start : rows.stop].to(device)) for rows in cut.rows]
         if bias is None or not cut.bias:
             return Linear.stack(parts)
@@ -117,13 +106,13 @@ class ShardModel(Model):
         scheme: Scheme,
         device: torch.device | str,
     ) -> QuantizedWeight:
-        stored = self._whole.scheme(layer)
+        stored = self.base.scheme(layer)
         group = stored.group_size if stored else None
         window = _around(rows, _WORD), _around(columns, math.lcm(group or 1, _WORD))
-        weight = _read_window(self._whole, layer, *window)
+        weight = _read_window(self.base, layer, *window)
         top, left = window[0].start, window[1].start
         if weight is None:
-            whole = self._whole.linear(layer).weight  # which also reports a damaged scale
+            whole = self.base.linear(layer).weight  # which also reports a damaged scale
             assert isinstance(whole, QuantizedWeight)
             weight, top, left = whole, 0, 0
         weight = weight.rows(rows.start - top, rows.stop - top)

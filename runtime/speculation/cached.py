@@ -55,7 +55,7 @@ class DraftModel(LearnedProposer):
         return [made.get(sequence) for sequence in sequences]
 
     def profile(self, rows: int, guessing: bool) -> None:
-        width = self._spec.width if self._spec.input_projection else None
+        width = self._spec.width if self._spec.takes_hidden_states else None
         self._profile(self._backend, width, rows, guessing)
 
     def prepare(self, plan: StepPlan[Sequence]) -> None:

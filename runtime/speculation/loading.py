@@ -9,7 +9,7 @@ import torch
 from quantkit.errors import QuantkitError
 from quantkit.kernels.backend import Backend
 from quantkit.models.draft import holds_heads, open_heads, with_draft_vocabulary
-from quantkit.models.heads import METHODS
+from quantkit.models.draft_spec import METHODS
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.speculation.cached import DraftModel, Eagle

@@ -22,7 +22,7 @@ from quantkit.kernels.gpu.backend import GpuBackend
 from quantkit.kernels.gpu.launch import compile_together
 from quantkit.kernels.gpu.step import Shape
 from quantkit.kernels.gpu.target import Target
-from quantkit.models.families import read_spec
+from quantkit.models.families import read_family
 from quantkit.models.weights import Linear, int8_scheme
 
 META = torch.device("meta")
@@ -64,11 +64,8 @@ class Weightless:
     """As much of a `Model` as a back end reads."""
 
     def __init__(self, config, scheme):
-        self.spec, self._scheme = read_spec(config, 64), scheme
-        self.files = object()
-
-    def permuted(self, projection):
-        return False
+        self.spec, self._scheme = read_family(config, 64).spec(), scheme
+        self.files, self.is_quantized = object(), scheme is not None
 
     def tensor(self, name):
         tables = {f"{table.name}.weight": table for table in self.spec.embedding.tables}

@@ -18,8 +18,8 @@ from op_table import (
 
 from quantkit.formats.weight import FP8, Scheme
 from quantkit.kernels.gpu.step import Shape
+from quantkit.models.layers import Activation
 from quantkit.models.ops import Chunk
-from quantkit.models.spec import Mlp
 
 
 def short(name):
@@ -37,7 +37,7 @@ def layer(form, inputs, outputs, *rows):
     def run(ops, x, _):
         x, residual = ops.split(x, [inputs, outputs])
         h = ops.concat([ops.linear(x, projection) for projection in projections])
-        return ops.add(residual, ops.activate(h, Mlp("silu", True)))
+        return ops.add(residual, ops.activate(h, Activation("silu", True)))
 
     return Case(inputs + outputs, run, weights, row_steps(*rows), inputs=grid_inputs)
 

@@ -4,16 +4,15 @@ from safetensors.torch import load_file, save_file
 from tiny import SMOL, VARIANTS, random_tokens, save_tiny, transformers_logits
 
 from quantkit.kernels.reference import ReferenceOps
-from quantkit.models.forward import run_body, run_head
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk, pack
 
 
 def reference_logits(name, *sequences, context=None):
     model = Model(name, context=context)
-    ops = ReferenceOps(model.load(*model.parts))
-    hidden = run_body(ops, model.spec, pack([Chunk(tokens) for tokens in sequences]))
-    return run_head(ops, model.spec.head, hidden)
+    ops = ReferenceOps(model.load(*model.spec.parts))
+    hidden = model.spec.forward(ops, pack([Chunk(tokens) for tokens in sequences]))
+    return model.spec.head.forward(ops, hidden)
 
 
 def assert_matches_transformers(name, tokens, tolerance=1e-4, **options):

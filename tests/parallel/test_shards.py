@@ -134,11 +134,12 @@ def test_slices_hold_the_very_weights_of_the_whole(uneven, quantized, tmp_path, 
         method = "awq" if kind == "awq" else "gptq"
         model = Model(with_random_words(tmp_path, method, kind == "act-order"))
     for layout in Layout(tp=2), Layout(tp=6):  # whose single heads halve a group
-        for slices, share in shares(model, layout):
-            for cut in slices.cuts.values():
+        for slices, shard in shares(model, layout):
+            for cut in slices.by_module.values():
                 rows = [row for span in cut.rows for row in span]
-                layer = share.linear(cut.projection)
-                assert layer.scheme == share.scheme(cut.projection)
+                layer = shard.linear(cut.projection)
+                scheme = shard.scheme(cut.projection)
+                assert layer.scheme == scheme or scheme.permuted  # whose slices are dequantized
                 assert torch.equal(layer.dense, model.linear(cut.whole).dense[rows][:, cut.columns])
 
 
@@ -152,9 +153,9 @@ def test_a_rank_unpacks_only_its_slice(uneven, quantized, monkeypatch):
     monkeypatch.setattr(compressed, "unpack_words", counted)
     model.load(*model.spec.sublayers)
     whole = sum(unpacked)
-    for slices, share in shares(model, Layout(tp=3)):
+    for slices, shard in shares(model, Layout(tp=3)):
         unpacked.clear()
-        share.load(*slices.sublayers)
+        shard.load(*slices.sublayers)
         assert 0.25 * whole < sum(unpacked) < 0.4 * whole
 
 
@@ -162,9 +163,9 @@ def test_a_damaged_scale_is_reported_by_the_rank_that_reads_it(quantized, tmp_pa
     folder = shutil.copytree(quantized(), tmp_path / "damaged")
     name = "model.layers.0.mlp.up_proj.weight_scale"
     rewrite(folder, lambda stored: stored[name][-1].fill_(torch.nan))
-    _, (_, share) = shares(Model(folder), Layout(tp=2))
+    _, (_, shard) = shares(Model(folder), Layout(tp=2))
     with pytest.raises(QuantkitError, match=f"{name} .* is not finite"):
-        share.load(*share.parts)
+        shard.load(*shard.spec.parts)
 
 
 def test_sequence_parallelism_takes_smaller_buffers(uneven, quantized):

@@ -13,7 +13,6 @@ from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.writer import write_weights
 from quantkit.kernels.reference import ReferenceOps
 from quantkit.kernels.select import open_backend
-from quantkit.models.forward import run_body, run_head
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk, pack
 from quantkit.models.tokenizer import Tokenizer
@@ -33,8 +32,8 @@ RECIPES = [
 
 def reference_logits(folder):
     model = Model(folder)
-    ops = ReferenceOps(model.load(*model.parts))
-    return run_head(ops, model.spec.head, run_body(ops, model.spec, pack([Chunk(TOKENS)])))
+    ops = ReferenceOps(model.load(*model.spec.parts))
+    return model.spec.head.forward(ops, model.spec.forward(ops, pack([Chunk(TOKENS)])))
 
 
 def served_logits(folder):

@@ -31,10 +31,10 @@ def random_problem(act_order=True, width=224):
     )
     x = (x + x @ mixing / 8) * torch.linspace(0.3, 3, width)[torch.arange(width) * 5 % width]
     target = x @ weight.T + 5 * miss
-    statistics = Statistics(width, len(x), Detail.FLOAT_OUTPUTS, x.device)
+    statistics = Statistics(width, 24, len(x), Detail.FLOAT_OUTPUTS, x.device)
     for rows in zip(x.split(250), target.split(250), strict=True):
         statistics.add(*rows)
-    options = {"reads_norm": False, "damping": 0.01, "act_order": act_order}
+    options = {"is_last": True, "damping": 0.01, "act_order": act_order}
     problem = Problem("site", weight, SCHEME, torch.float32, statistics, None, **options)
     hessian = x.double().T @ x.double()
     return problem, x, target, hessian + 0.01 * hessian.diagonal().mean() * torch.eye(width)

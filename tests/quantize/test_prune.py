@@ -32,10 +32,10 @@ def test_the_columns_that_stay_are_the_least_squares_fit():
     x, weight = (torch.randn(rows, 24, generator=generator) for rows in (400, 8))
     x[:, 3] = 2 * x[:, 7]  # either can stand in for the other, and only one may go
     weight[:, [3, 7]] *= 5
-    statistics = Statistics(24, len(x), Detail.HESSIAN, x.device)
+    statistics = Statistics(24, 0, len(x), Detail.HESSIAN, x.device)
     statistics.add(x)
     problem = Problem(
-        "site", weight.clone(), None, torch.float32, statistics, None, False, 1e-4, True
+        "site", weight.clone(), None, torch.float32, statistics, None, True, 1e-4, True
     )
     kept = drop_columns(problem, 6)
     assert len(kept) == 18
@@ -53,7 +53,7 @@ def test_idle_channels_go_and_transformers_sees_no_change(tmp_path, convert, fam
 
     source = save_tiny(tmp_path / "source", family, edit=silence)
     out = convert(source, pruning(channels=0.5))
-    assert Model(out).spec.sublayers[1].linear_out.inputs == (128 if family == "gpt2" else 64)
+    assert Model(out).spec.sublayers[1].block.down.inputs == (128 if family == "gpt2" else 64)
     assert "quantization_config" not in config(out)
     torch.testing.assert_close(logits(out), logits(source), atol=2e-3, rtol=0)
 

@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
 
 import pytest
 import torch
@@ -16,10 +15,10 @@ from forked_ranks import hosts, on_ranks
 from safetensors.torch import load_file, save_file
 
 from quantkit import QuantkitError, Recipe, quantize
-from quantkit.calibration import walk
-from quantkit.calibration.shared_walk import follow_walk, open_walk
+from quantkit.calibration import distributed
+from quantkit.calibration.distributed import follow_runner, open_runner
+from quantkit.calibration.runner import Runner
 from quantkit.calibration.statistics import Detail, Statistics
-from quantkit.calibration.walk import Walk
 from quantkit.distributed.group import given_ranks, open_group
 from quantkit.formats.workspace import Workspace
 from quantkit.models.model import Model
@@ -27,15 +26,17 @@ from quantkit.models.model import Model
 
 def shared(rank, model, recipe="int4", kill=None, **options):
     """As the fixture `convert`. `kill` is a rank, and the sublayer during which it dies."""
-    advance, walked = Walk.advance, []
+    advance, walked = Runner.advance, []
 
     def watched(self, *args):
+        if not self.detail:  # it ranks sites or layers, which rank 0 does alone
+            return advance(self, *args)
         if kill == (rank, self.index):
             os.kill(os.getpid(), signal.SIGKILL)
-        walked.append((self.index, sum(self.lengths)))
+        walked.append((self.index, sum(len(batch.tokens) for batch in self.batches)))
         return advance(self, *args)
 
-    Walk.advance = watched
+    Runner.advance = watched
     options = {"out": "out", "samples": 8, "seq_len": 64, "threads": 1} | options
     with without_report():
         return quantize(model, recipe, device="cpu", distributed=True, **options), walked
@@ -46,22 +47,20 @@ def gather(rank, folder, rows):
     model, seen = Model(folder), []
     with open_group(given_ranks()[1], "cpu", 1) as group:
         if rank:
-            return group.obey([follow_walk])
+            return group.obey([follow_runner])
         workspace = Workspace(folder.cwd() / f"walk-{group.size}")
-        with (
-            group.claim(workspace, {}),
-            ExitStack() as stack,
-            open_walk(group, model, rows, Detail.FLOAT_OUTPUTS, workspace.folder) as own,
-        ):
-            stack.callback(group.broadcast)
+        with group.claim(workspace, {}):
+            own = open_runner(group, model, rows, Detail.FLOAT_OUTPUTS, workspace.folder)
             own.start(model.load(model.spec.embedding))
             for sublayer in model.spec.sublayers[:2]:
                 weights = model.load(sublayer)
-                first, (second, ranges) = own.inputs(weights), own.inner(weights, weights)
-                own.advance(weights, weights, torch.ones(()))
+                first, second = (own.observe(site, weights, weights) for site in sublayer.sites)
+                own.advance(weights, weights)
                 for s in first, second:
                     seen += [s.hessian(), s.cross, s.magnitude, s.peak, s.sample]
-                seen += [x for x in (ranges.keys, ranges.values) if x is not None]
+                seen += second.kv_peaks.values()
+            own.close()
+            group.broadcast()
         group.broadcast()
     return seen
 
@@ -93,7 +92,7 @@ def exactly(rank, *args, **options):
         add(statistics, *coarse)
 
     Statistics.add = coarsely
-    walk.SLICE_TOKENS = 1
+    distributed.BATCH_TOKENS = 1
     return shared(rank, *args, **options)
 
 

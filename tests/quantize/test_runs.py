@@ -151,7 +151,7 @@ def test_a_full_disk_during_the_save_loses_no_work(convert, tiny, tmp_path, monk
 
     out = tmp_path / "out"
     with monkeypatch.context() as patch:
-        patch.setattr(writer, "write_shard", write_part)
+        patch.setattr(writer, "_write_shard", write_part)
         with pytest.raises(QuantkitError, match=r"No space left.*repeat the command"):
             convert(tiny(), out=out)
     assert not list(tmp_path.rglob("config.json"))

@@ -4,13 +4,10 @@ import pytest
 import torch
 from tiny import random_tokens
 
-from quantkit.kernels.reference import ReferenceOps
-from quantkit.models.forward import run_sublayers
 from quantkit.models.model import Model
-from quantkit.models.ops import Chunk, pack
 from quantkit.training import loop
 from quantkit.training.loop import Training, train
-from quantkit.training.ops import run_checkpointed
+from quantkit.training.ops import TrainingOps
 
 _generator = torch.Generator().manual_seed(0)
 TRUTH = torch.randn(4, generator=_generator)
@@ -116,16 +113,16 @@ def test_state_of_other_settings_or_cut_short_is_not_used(tmp_path, caplog, chan
     assert "Training afresh" in caplog.text
 
 
-def test_checkpointing_keeps_the_gradients_and_drops_the_activations(tiny):
-    model = Model(tiny())
-    ops, batch = ReferenceOps(model.load(*model.parts)), pack([Chunk(random_tokens(9))])
+def test_checkpointing_keeps_the_gradients_and_drops_the_activations(tiny, monkeypatch):
+    ops = TrainingOps(Model(tiny()), torch.device("cpu"))
     gradients, counts = [], []
-    for run in (run_sublayers, run_checkpointed):
+    for limit in (10**9, 0):
+        monkeypatch.setattr("quantkit.training.ops._KEPT_BYTES", limit)
         x, kept = torch.linspace(-1, 1, 9 * 64).view(9, 64).requires_grad_(), []
         with torch.autograd.graph.saved_tensors_hooks(
             lambda t, kept=kept: kept.append(t) or t, lambda t: t
         ):
-            y = run(ops, model.spec.sublayers, x, batch)
+            y = ops.hidden([random_tokens(9)], x)
         gradients += torch.autograd.grad(y.square().sum(), x)
         counts.append(len(kept))
     torch.testing.assert_close(*gradients)

@@ -15,7 +15,7 @@ from quantkit.cli import main
 from quantkit.formats.workspace import Workspace
 from quantkit.kernels.select import open_backend
 from quantkit.models.draft import open_heads
-from quantkit.models.heads import head_specs
+from quantkit.models.draft_spec import head_specs
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
 from quantkit.models.tokenizer import Tokenizer

@@ -11,14 +11,17 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from quantkit.errors import QuantkitError
+from quantkit.models.blocks.attention import SelfAttention
+from quantkit.models.blocks.mlp import Mlp
+from quantkit.models.layers import ActivationFunction, Attention, Rope
 from quantkit.models.model import Model
-from quantkit.models.spec import Activation, Attention, Mlp, ModelSpec, Rope
+from quantkit.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)
 class Architecture:
     name: str
-    activation: Activation = "silu"
+    activation: ActivationFunction = "silu"
     biases: tuple[str, ...] = ()  # the sites that may have them
     square: bool = False  # the query heads must add up to the model's width
     interleaved: bool = False  # RoPE turns neighbours, not halves
@@ -52,7 +55,7 @@ def _refuse(architecture: Architecture, what: str) -> QuantkitError:
 
 def query_gain(spec: ModelSpec, attention: Attention) -> float:
     """What queries need multiplying by, since llama.cpp reads no attention scale."""
-    large = spec.family.startswith("gemma3") and len(spec.attentions) == _GEMMA_27B_LAYERS
+    large = spec.family.startswith("gemma3") and spec.depth == _GEMMA_27B_LAYERS
     return attention.scale * math.sqrt(
         spec.width // attention.heads if large else attention.head_dim
     )
@@ -62,15 +65,17 @@ def check(spec: ModelSpec, architecture: Architecture, note: Callable[[str], Non
     for site in spec.sites:
         if site.projections[0].bias and site.name.rpartition(".")[2] not in architecture.biases:
             raise _refuse(architecture, f"the bias of {site.projections[0].name}")
-    for activation in {sub.mix.activation for sub in spec.sublayers if isinstance(sub.mix, Mlp)}:
+    blocks = [sublayer.block for sublayer in spec.sublayers]
+    for activation in {block.activation.function for block in blocks if isinstance(block, Mlp)}:
         if (activation, architecture.activation) == ("gelu", "gelu_tanh"):
             note("llama.cpp approximates this model's exact GELU with tanh.")
         elif activation != architecture.activation:
             raise _refuse(architecture, f"the activation {activation}")
-    for attention in spec.attentions:
+    for block in (block for block in blocks if isinstance(block, SelfAttention)):
+        attention = block.attention
         if architecture.square and attention.widths[0] != spec.width:
             raise _refuse(architecture, f"a head_dim of {attention.head_dim} at this width")
-        if not attention.q_norm and not math.isclose(query_gain(spec, attention), 1):
+        if not block.q_norm and not math.isclose(query_gain(spec, attention), 1):
             raise _refuse(architecture, f"the attention scale of {attention.name}")
         if not architecture.windows and (attention.window or spec.context) < spec.context:
             note(
@@ -126,8 +131,8 @@ def _add_window_pattern(writer: GGUFWriter, sliding: list[bool]) -> None:
 
 def add_settings(writer: GGUFWriter, model: Model, architecture: Architecture) -> dict[str, Tensor]:
     """Returns the tensors that RoPE needs beside them."""
-    spec, first = model.spec, model.spec.attentions[0]
-    writer.add_block_count(len(spec.attentions))
+    spec, first = model.spec, model.spec.uniform_attention("GGUF")
+    writer.add_block_count(spec.depth)
     writer.add_context_length(spec.context)
     writer.add_vocab_size(spec.vocabulary)
     writer.add_embedding_length(spec.width)

@@ -21,8 +21,10 @@ from quantkit.export.gguf.vocabulary import Vocabulary
 from quantkit.export.target import WRITING, Target, Trial
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.kernels.served import head_needs_floats
+from quantkit.models.blocks.attention import SelfAttention
+from quantkit.models.layers import Norm, Projection
 from quantkit.models.model import Model
-from quantkit.models.spec import Attention, Norm, Projection, Sublayer
+from quantkit.models.spec import Sublayer
 from quantkit.progress import Progress
 
 _NEGLIGIBLE = 1e-6  # of a step
@@ -103,8 +105,8 @@ class Gguf(Target):
             make = partial(blocks.from_floats, table, Type.F32)
             yield _Entry("position_embd.weight", tuple(table.shape), Type.F32, make)
         yield from (_vector(name, values) for name, values in self._rotary.items())
-        for index, sublayer in enumerate(spec.sublayers):
-            yield from self._sublayer(f"blk.{index // 2}", sublayer)
+        for sublayer in spec.sublayers:
+            yield from self._sublayer(f"blk.{sublayer.layer}", sublayer)
         yield from self._norm("output_norm", spec.head.norm)
         if head in self.schemes:
             yield from self._linear("output", head)
@@ -112,15 +114,16 @@ class Gguf(Target):
             yield self._table("output", head.name)
 
     def _sublayer(self, block: str, sublayer: Sublayer) -> Iterator[_Entry]:
-        mix, layers = sublayer.mix, sublayer.linear_in.projections
+        inner, layers = sublayer.block, sublayer.sites[0].projections
         turned: dict[Projection, Tensor] = {}
-        if isinstance(mix, Attention):
+        if isinstance(inner, SelfAttention):
             before, last, after = "attn_norm", "attn_output", "post_attention_norm"
             names = ["attn_q", "attn_k", "attn_v"] if len(layers) > 1 else ["attn_qkv"]
-            yield from self._norm(f"{block}.attn_q_norm", mix.q_norm, query_gain(self.spec, mix))
-            yield from self._norm(f"{block}.attn_k_norm", mix.k_norm)
+            gain, size = query_gain(self.spec, inner.attention), inner.attention.head_dim
+            yield from self._norm(f"{block}.attn_q_norm", inner.q_norm, gain)
+            yield from self._norm(f"{block}.attn_k_norm", inner.k_norm)
             if self._architecture.interleaved:
-                turned = {layer: _interleaved(layer.outputs, mix.head_dim) for layer in layers[:2]}
+                turned = {layer: _interleaved(layer.outputs, size) for layer in layers[:2]}
         else:
             before, last, after = "ffn_norm", "ffn_down", "post_ffw_norm"
             names = ["ffn_gate", "ffn_up"][-len(layers) :]
@@ -176,7 +179,7 @@ class Gguf(Target):
             yield _vector(f"{name}.bias", bias if order is None else bias[order])
 
     def _encode(self, layer: Projection, kind: Type) -> blocks.Bytes:
-        weight = self.model.coded(layer).weight
+        weight = self.model.linear(layer).weight
         if not isinstance(weight, QuantizedWeight):
             return blocks.from_floats(weight, kind)
         if kind == Type.F16:

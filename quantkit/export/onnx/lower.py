@@ -9,7 +9,8 @@ from quantkit.export.onnx.builder import MICROSOFT, Builder
 from quantkit.export.onnx.linear import lower_linear
 from quantkit.export.target import WRITING
 from quantkit.kernels.graph import Graph, Node
-from quantkit.models.spec import Attention, ModelSpec
+from quantkit.models.layers import Attention
+from quantkit.models.spec import ModelSpec
 from quantkit.models.weights import Linear, WeightSource
 from quantkit.progress import Progress
 
@@ -85,10 +86,11 @@ class Lowering:
             case "slice":
                 return self._slice(x, attrs["start"], node.width)
             case "activate":
-                if not attrs["mlp"].gated:
-                    return self._activate(x, attrs["mlp"].activation)
+                function = attrs["activation"].function
+                if not attrs["activation"].gated:
+                    return self._activate(x, function)
                 gate, up = (self._slice(x, start, node.width) for start in (0, node.width))
-                return op("Mul", self._activate(gate, attrs["mlp"].activation), up)
+                return op("Mul", self._activate(gate, function), up)
             case "rotate":
                 table = node.inputs["table"]
                 return op(

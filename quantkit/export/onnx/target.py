@@ -22,9 +22,8 @@ from quantkit.formats.writer import copy_companions
 from quantkit.kernels.graph import Graph, Tracer
 from quantkit.kernels.optimise import optimise
 from quantkit.kernels.served import ServedWeights
-from quantkit.models.forward import run_body, run_head
+from quantkit.models.layers import Projection
 from quantkit.models.model import Model
-from quantkit.models.spec import Projection
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.models.weights import Linear
 from quantkit.progress import Progress
@@ -40,13 +39,12 @@ class _Weights(ServedWeights):
     """What quantkit serves, but a permuted layer keeps its codes: its inputs are gathered."""
 
     def scheme(self, projection: Projection) -> Scheme | None:
-        coding = self._model.coding(projection)
-        return coding.scheme if coding else super().scheme(projection)
+        return self._model.scheme(projection) or super().scheme(projection)
 
     def linear(self, projection: Projection) -> Linear:
-        if not self._model.permuted(projection):
+        if not self._model.scheme(projection):
             return super().linear(projection)
-        layer = self._model.coded(projection)
+        layer = self._model.linear(projection)
         assert isinstance(layer.weight, QuantizedWeight)
         return Linear(replace(layer.weight, order=None), layer.bias)
 
@@ -54,7 +52,8 @@ class _Weights(ServedWeights):
 class Onnx(Target):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        self._weights, attention = _Weights(model), self.spec.attentions[0]
+        self._weights = _Weights(model)
+        self._attention = attention = self.spec.uniform_attention("onnxruntime-genai")
         if attention.head_dim % _HEAD_MULTIPLE:
             raise QuantkitError(
                 f"The head size is {attention.head_dim}, and ONNX Runtime's attention needs a "
@@ -72,7 +71,7 @@ class Onnx(Target):
                 self.note_float_inputs(layer, "ONNX Runtime rounds them by block.")
             else:
                 self.note(f"no operator takes {scheme}, so it runs in float32.", layer)
-        if attention.rope and (short := attention.rope.short_context):
+        if short := self.spec.short_context:
             self.note(
                 "LongRoPE has its long factors at every length. "
                 f"For the short ones, give --max-model-len {short}."
@@ -82,7 +81,7 @@ class Onnx(Target):
 
     def write(self, path: Path, progress: Progress) -> None:
         spec, tracer = self.spec, Tracer()
-        graph = Graph(run_head(tracer, spec.head, run_body(tracer, spec, tracer.batch)))
+        graph = Graph(spec.head.forward(tracer, spec.forward(tracer, tracer.batch)))
         graph = optimise(graph, self._weights.tensor, rules(self.model, self._weights))
         with (path / _DATA).open("wb") as data:
             lowered = Lowering(Builder(data), self._weights).model(graph, spec, progress)
@@ -118,7 +117,7 @@ class Onnx(Target):
         return Trial(runtime, tokens, torch.cat(logits), self.spec.context)
 
     def _genai_config(self) -> dict[str, Any]:
-        spec, folder, attention = self.spec, self.model.source.folder, self.spec.attentions[0]
+        spec, folder, attention = self.spec, self.model.source.folder, self._attention
         generation = read_json(folder / "generation_config.json", optional=True)
         stated = self.model.source.config | generation
         try:
@@ -136,7 +135,7 @@ class Onnx(Target):
             "head_size": attention.head_dim,
             "num_attention_heads": attention.heads,
             "num_key_value_heads": attention.kv_heads,
-            "num_hidden_layers": len(spec.attentions),
+            "num_hidden_layers": spec.depth,
         }
         sizes = {"context_length": spec.context, "vocab_size": spec.vocabulary}
         search = {key: stated[key] for key in _SAMPLING if stated.get(key) is not None}

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from quantkit.models.spec import Attention
+from quantkit.models.layers import Attention
 
 _RIDGE = 1500  # tokens' worth of doubt in a fit
 _DAMPING = 0.1  # added to unit variances before whitening

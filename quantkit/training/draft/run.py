@@ -26,9 +26,9 @@ from quantkit.formats.workspace import Workspace
 from quantkit.kernels.cpu.threads import default_threads
 from quantkit.kernels.select import choose_device, open_backend
 from quantkit.models.draft import open_heads, save_heads
-from quantkit.models.heads import HeadShape, head_specs, stored_shapes
+from quantkit.models.draft_spec import HeadShape, head_specs
+from quantkit.models.identity import file_stamps
 from quantkit.models.model import Model
-from quantkit.models.provenance import model_identity
 from quantkit.models.spec import ModelSpec
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.progress import Progress, silent
@@ -88,7 +88,7 @@ class _Run:
     def check_disk(self, texts: int) -> None:
         spec = self.model.spec
         heads = head_specs(spec, self.shape, _SHORTLIST)
-        weights = sum(math.prod(size) for head in heads for size in stored_shapes(head).values())
+        weights = sum(math.prod(size) for head in heads for size in head.stored_shapes().values())
         # A state has each weight about five times in float32, and is replaced by a new file.
         needed = texts * ROW_TOKENS * (2 * spec.width + 80) + 40 * weights
         self.workspace.require_space(needed, "--steps")
@@ -177,7 +177,7 @@ def train_draft(
     model.check_ids(max(max([*s.opening, *s.handover]) for s in (*scripts, *held_scripts)))
     shards = [held_scripts, *(scripts[i : i + _SHARD] for i in range(0, count, _SHARD))]
     identity = {
-        "model": model_identity(model),
+        "model": file_stamps(model),
         "data": given.digest if given else None,
         "seed": seed,
         "text_version": _TEXT_VERSION,

@@ -10,12 +10,11 @@ from torch.nn import functional
 
 from quantkit.calibration.transcripts import Transcript
 from quantkit.kernels.reference import ReferenceOps
+from quantkit.models.blocks.attention import SelfAttention
 from quantkit.models.draft import head_rows
-from quantkit.models.forward import embed, mix, normalize, project, run_body
-from quantkit.models.heads import stored_shapes
-from quantkit.models.model import Model, norm_tensors
-from quantkit.models.ops import Batch, Chunk, pack
-from quantkit.models.spec import Attention, ModelSpec
+from quantkit.models.draft_spec import DraftSpec
+from quantkit.models.model import Model
+from quantkit.models.ops import Batch, Chunk, normalize, pack, project
 from quantkit.models.weights import Linear, Weights
 from quantkit.training.draft.initialisation import Moments, ridge
 from quantkit.training.draft.shampoo import Shampoo
@@ -63,14 +62,12 @@ class HeadTrainer:
     """
 
     def __init__(
-        self, target: Model, spec: ModelSpec, ahead: int, tokens: Tensor, device: torch.device
+        self, target: Model, spec: DraftSpec, ahead: int, tokens: Tensor, device: torch.device
     ) -> None:
         self._spec, self._ahead, self._device = spec, ahead, device
         self._table = target.load(spec.embedding, device=device).tensors
         norm = target.spec.head.norm
-        gain, *shift = (
-            target.tensor(name).to(device, torch.float32) for name in norm_tensors(norm)
-        )
+        gain, *shift = (target.tensor(name).to(device, torch.float32) for name in norm.tensor_names)
         self._last_norm = gain + norm.offset, *shift
         rows = head_rows(target, tokens).to(device, torch.float32)
         self._rows = rows - rows.mean(0)  # the same softmax from smaller logits, for bf16's sake
@@ -139,7 +136,7 @@ class HeadTrainer:
 
     def _loss(self, transcripts: Sequence[Transcript]) -> tuple[Tensor, float]:
         lesson, spec, ops = self._lesson(transcripts), self._spec, self._ops()
-        x = run_body(ops, spec, lesson.batch).float()
+        x = spec.forward(ops, lesson.batch).float()
         guessed, actual = (self._unit(each) / self._spread for each in (x, lesson.features))
         miss = functional.smooth_l1_loss(guessed, actual, reduction="sum") / spec.width
         surprise = self._cross_entropy(normalize(ops, spec.head.norm, x), lesson)
@@ -168,13 +165,12 @@ class HeadTrainer:
     def _start(self, transcripts: Sequence[Transcript], seed: int) -> None:
         """The intake starts as the best linear guess, and the MLP as adding nothing."""
         spec, start, scales = self._spec, self._parameters, self._scales
-        assert spec.input_projection, "only a head is trained here"
-        for name, shape in stored_shapes(spec).items():
+        for name, shape in spec.stored_shapes().items():
             start[name] = torch.full(
                 shape, float(name.endswith("norm.weight")), device=self._device
             )
         # This one stays as it is, which spares the gradient of the widest layers' inputs.
-        self._fixed = {name: start.pop(name) for name in norm_tensors(spec.input_projection.norm)}
+        self._fixed = {name: start.pop(name) for name in spec.input_projection.norm.tensor_names}
         parts = (transcripts[i : i + BATCH] for i in range(0, len(transcripts), BATCH))
         moments = Moments(map(self._pairs, map(self._lesson, parts)), spec.width, self._device)
         in_mean, mean = torch.split(moments.mean, 2 * spec.width)
@@ -185,39 +181,39 @@ class HeadTrainer:
             moments.best_guess(),
             mean / self._spread,
         )
-        for name in (intake, *(sublayer.linear_out.name for sublayer in spec.sublayers)):
+        attention = spec.attention.sites if spec.attention else ()
+        for name in (intake, *(site.name for site in (*attention[1:], mlp.sites[1]))):
             scales[f"{name}.weight"], scales[f"{name}.bias"] = self._spread[:, None], self._spread
-        for name in (intake, *(sublayer.linear_in.name for sublayer in spec.sublayers[:-1])):
+        for name in (intake, *(site.name for site in attention[:1])):
             scales[f"{name}.weight"] = scales.get(f"{name}.weight", 1) / in_spread
             self._centres[name] = in_mean
-        scales[f"{mlp.norm.name}.weight"] = 1 / self._spread.hypot(mean)
-        up = start[f"{mlp.linear_in.name}.weight"]
+        scales[f"{mlp.norms[0].name}.weight"] = 1 / self._spread.hypot(mean)
+        up = start[f"{mlp.sites[0].name}.weight"]
         noise = torch.randn(up.shape, generator=torch.Generator().manual_seed(seed % 2**63))
         up.copy_(noise * spec.width**-0.5)
         gain, *shift = self._last_norm
         scales[f"{spec.head.norm.name}.weight"] = gain
         if shift:
             start[f"{spec.head.norm.name}.bias"] = shift[0]
-        for attention in spec.attentions:
-            self._start_attention(attention, moments, self._lesson(transcripts[: 5 * BATCH]))
+        if spec.attention and isinstance(block := spec.attention.block, SelfAttention):
+            self._start_attention(block, moments, self._lesson(transcripts[: 5 * BATCH]))
         start |= {name: x.contiguous().clone().requires_grad_() for name, x in start.items()}
 
-    def _start_attention(self, attention: Attention, moments: Moments, lesson: _Lesson) -> None:
+    def _start_attention(self, block: SelfAttention, moments: Moments, lesson: _Lesson) -> None:
         """What the lookup fetches is fitted to what the intake misses."""
-        sublayer, start = self._spec.sublayers[0], self._parameters
-        start[f"{sublayer.linear_in.name}.weight"] = moments.lookup(attention)
+        attention, start = block.attention, self._parameters
+        start[f"{block.qkv.name}.weight"] = moments.lookup(attention)
         start[f"{attention.name}.q_norm.weight"] *= _SHARPNESS * attention.head_dim**-0.5
         ops, rows, inputs = self._ops(), self._pairs(lesson), 2 * self._spec.width
-        qkv = project(ops, sublayer.linear_in, rows[:, :inputs])
-        fetched = mix(ops, sublayer, qkv, lesson.batch)
+        fetched = block.attend(ops, project(ops, block.qkv, rows[:, :inputs]), lesson.batch)
         rows = (rows - moments.mean) / moments.spread
         missed = rows[:, inputs:] - rows[:, :inputs] @ moments.best_guess().T
         fit = ridge(fetched.T @ fetched / len(rows), fetched.T @ missed / len(rows), len(rows))
-        start[f"{sublayer.linear_out.name}.weight"] = _BOLDNESS * fit
+        start[f"{block.out.name}.weight"] = _BOLDNESS * fit
 
     def _pairs(self, lesson: _Lesson) -> Tensor:
         """Rows of [embedding | features | later state], each normalised."""
         assert lesson.batch.hidden_states is not None
         ops = ReferenceOps(Weights(self._table), device=self._device)
-        parts = embed(ops, self._spec.embedding, lesson.batch), lesson.batch.hidden_states
+        parts = self._spec.embedding.forward(ops, lesson.batch), lesson.batch.hidden_states
         return torch.cat([self._unit(x) for x in (*parts, lesson.features)], 1)

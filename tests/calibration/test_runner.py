@@ -1,13 +1,12 @@
-from unittest import mock
-
 import pytest
 import torch
 from tiny import random_tokens
 from transformers import AutoModelForCausalLM
 
+from quantkit.calibration.activations import batch_rows
+from quantkit.calibration.runner import Runner
 from quantkit.calibration.sensitivity import measure_sensitivity
 from quantkit.calibration.statistics import Detail
-from quantkit.calibration.walk import Walk
 from quantkit.models.model import Model
 from quantkit.progress import silent
 
@@ -19,14 +18,13 @@ ROWS = [[*random_tokens(4, 1), EOS], [EOS, *random_tokens(39, 2)], random_tokens
 def gather(folder, rows, work, detail=Detail.HESSIAN, slice_tokens=1024):
     """The statistics of every site of the float model, by the name of its first layer."""
     model, found = Model(folder), {}
-    with mock.patch("quantkit.calibration.walk.SLICE_TOKENS", slice_tokens):
-        walk = Walk(model.spec, rows, detail, work, CPU)
-    walk.start(model.load(model.spec.embedding))
+    runner = Runner(model.spec, batch_rows(rows, slice_tokens, CPU), detail, work, CPU)
+    runner.start(model.load(model.spec.embedding))
     for sublayer in model.spec.sublayers:
         weights = model.load(sublayer)
-        found[sublayer.linear_in.projections[0].name] = walk.inputs(weights)
-        found[sublayer.linear_out.projections[0].name] = walk.inner(weights, weights)[0]
-        assert walk.advance(weights, weights, torch.ones(1)) < 1e-5
+        for site in sublayer.sites:
+            found[site.projections[0].name] = runner.observe(site, weights, weights)
+        assert runner.advance(weights, weights) < 1e-5
     return found
 
 
@@ -73,7 +71,7 @@ def test_with_nothing_quantized_the_weights_already_meet_their_targets(tiny, tmp
     whole = gather(tiny(variant), ROWS, tmp_path, Detail.FLOAT_OUTPUTS)
     apart = gather(tiny(variant), ROWS, tmp_path, Detail.FLOAT_OUTPUTS, slice_tokens=1)
     for sublayer in model.spec.sublayers:
-        [projection] = sublayer.linear_out.projections
+        [projection] = sublayer.sites[-1].projections
         expected = model.linear(projection).dense @ whole[projection.name].hessian()
         for found in (whole, apart):
             assert found[projection.name].cross.dist(expected) < 1e-4 * expected.norm()

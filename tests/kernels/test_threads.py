@@ -1,16 +1,16 @@
 from statistics import mean
 
-from quantkit.kernels.cpu.threads import Team
+from quantkit.kernels.cpu.threads import ThreadCount
 
 
 def sizes(most, free_cores):
-    """The team's size at each step of 20 ms. With too few cores, threads mostly wait."""
+    """The count of threads at each step of 20 ms. With too few cores, threads mostly wait."""
     clock, found = [0.0], []
-    team = Team(most, lambda: clock[0])
+    count = ThreadCount(most, lambda: clock[0])
     for free in free_cores:
-        found.append(team.size)
-        clock[0] += 0.02 * team.size * (0.97 if team.size <= free else 0.5)
-        team.record(0.02)
+        found.append(count.size)
+        clock[0] += 0.02 * count.size * (0.97 if count.size <= free else 0.5)
+        count.record(0.02)
     return found
 
 

@@ -1,0 +1,62 @@
+"""Calibration samples in batches, and the cache that holds their activations."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from quantkit.models.ops import Batch, Chunk, pack
+
+Rows = Sequence[Sequence[int]]
+BATCH_TOKENS = 1024
+
+
+def batch_rows(rows: Rows, limit: int, device: torch.device) -> list[Batch[Tensor]]:
+    """Whole rows, packed into batches of about `limit` tokens."""
+    batches: list[list[Chunk]] = []
+    room = 0
+    for row in rows:
+        if len(row) > room:
+            batches.append([])
+            room = limit
+        batches[-1].append(Chunk(row))
+        room -= len(row)
+    return [pack(chunks, device) for chunks in batches]
+
+
+def spread_rows(rows: Rows, tokens: int) -> Rows:
+    """Evenly spaced ones, of about that many tokens in all."""
+    return rows[:: -(-sum(map(len, rows)) // tokens)]
+
+
+class ActivationCache:
+    """A float32 [tokens, width] for each batch, in a file, so that memory does not grow with them.
+
+    Reads copy, since mapped pages would stay resident.
+    """
+
+    def __init__(self, path: Path, width: int, batches: Sequence[Batch[Tensor]]) -> None:
+        self._path, self._width, self._batches = path, width, batches
+
+    @property
+    def complete(self) -> bool:
+        size = 4 * self._width * sum(len(batch.tokens) for batch in self._batches)
+        return (self._path.stat().st_size if self._path.exists() else 0) == size
+
+    def clear(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+    def append(self, x: Tensor) -> None:
+        with self._path.open("ab") as file:
+            file.write(x.cpu().contiguous().numpy().data)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if not self._batches:
+            return
+        with self._path.open("rb") as file:
+            for batch in self._batches:
+                x = torch.empty(len(batch.tokens), self._width, dtype=torch.float32)
+                if file.readinto(x.numpy().data) != x.nbytes:
+                    raise OSError(f"{self._path} ends early")
+                yield x.to(batch.tokens.device)

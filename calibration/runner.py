@@ -1,0 +1,211 @@
+"""The one runner that takes samples through a model with one sublayer's weights in memory.
+
+Hidden states wait in files between sublayers, so a run can start again from any boundary. Each
+sublayer is traced, and run as far as one site's input at a time. That input is cached, and the
+next stretch starts from it, so no product is computed twice.
+"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantkit.calibration.activations import ActivationCache
+from quantkit.calibration.statistics import Detail, Statistics, relative_error
+from quantkit.kernels.evaluate import evaluate
+from quantkit.kernels.graph import Graph, Node, Tracer
+from quantkit.kernels.reference import ReferenceOps
+from quantkit.models.layers import Site
+from quantkit.models.model import Model
+from quantkit.models.ops import Batch, pack
+from quantkit.models.spec import ModelSpec, Sublayer
+from quantkit.models.weights import Weights
+
+_EMPHASIS_FLOOR = 0.02  # of the weight of a row's median token
+
+
+def cache_bytes(spec: ModelSpec, tokens: int, detail: Detail) -> int:
+    """The most disk that a runner takes. Hidden states are there before and after a sublayer."""
+    streams = 2 if detail >= Detail.FLOAT_OUTPUTS else 1
+    inner = max(sum(site.inputs for site in sub.sites[1:]) for sub in spec.sublayers)
+    return 4 * tokens * (2 * streams * spec.width + inner) if detail else 0
+
+
+def _emphasis(normed_next: Tensor, batch: Batch[Tensor]) -> Tensor:
+    """The next norm divides each token by its size, so a few huge ones must not own the sums."""
+    power = normed_next.square().mean(-1).clamp(min=1e-20)
+    rows = power.split([len(chunk.tokens) for chunk in batch.chunks])
+    capped = [row.clamp(max=row.median() / _EMPHASIS_FLOOR) for row in rows]
+    return torch.cat(capped).rsqrt()[:, None]
+
+
+class _Trace:
+    """A sublayer's graph, from its `input` to the `branch` that it adds to the residual stream."""
+
+    def __init__(self, sublayer: Sublayer, width: int) -> None:
+        tracer = Tracer()
+        self.input = tracer.input(width)
+        self.branch = sublayer.branch(tracer, self.input, tracer.batch)
+        nodes = Graph(self.branch).nodes
+        self._linears = {n.attrs["projections"][0]: n for n in nodes if n.op == "linear"}
+
+    def linear(self, site: Site) -> Node:
+        return self._linears[site.projections[0]]
+
+    def input_of(self, site: Site) -> Node:
+        return self.linear(site).inputs["x"]
+
+
+class Runner:
+    """For each sublayer in turn, `observe` its sites if statistics are wanted, and then `advance`.
+
+    `original` weights are the float model's, and `changed` ones those as quantized so far. With
+    `Detail.FLOAT_OUTPUTS`, the float model's hidden states are carried beside the others.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        batches: Sequence[Batch[Tensor]],
+        detail: Detail,
+        folder: Path,
+        device: torch.device,
+    ) -> None:
+        self.spec, self.batches, self.detail = spec, batches, detail
+        self.folder, self.device = folder, device
+        self.paired = detail >= Detail.FLOAT_OUTPUTS
+        self.index = 0  # of the sublayer that comes next
+        self._inputs: dict[Site, ActivationCache] = {}  # of its sites that have been observed
+
+    @property
+    def sublayer(self) -> Sublayer:
+        return self.spec.sublayers[self.index]
+
+    def hidden_states(self, index: int, stream: str = "quantized") -> ActivationCache:
+        """Those that a sublayer reads, or after the last one, the head."""
+        path = self.folder / f"{stream}-{index}.activations"
+        return ActivationCache(path, self.spec.width, self.batches)
+
+    def start(self, embedding: Weights) -> None:
+        self.index = 0
+        self.forget(0)
+        for batch in self.batches:
+            hidden = self.spec.embedding.forward(self._ops(embedding), batch)
+            for cache in self._streams(0):
+                cache.append(hidden)
+
+    def resume(self, index: int) -> bool:
+        """Go to the start of a sublayer, if an earlier run left its hidden states."""
+        found = all(cache.complete for cache in self._streams(index))
+        self.index = index if found else 0
+        return found
+
+    def forget(self, index: int) -> None:
+        for cache in self._streams(index):
+            cache.clear()
+
+    def close(self) -> None:
+        self.forget(len(self.spec.sublayers))
+
+    def observe(self, site: Site, original: Weights, changed: Weights) -> Statistics:
+        """What a site reads. The targets in its `cross` are the float model's inputs to it.
+
+        For the last site, they are the outputs that would bring the stream back to the float one.
+        """
+        sublayer, trace = self.sublayer, _Trace(self.sublayer, self.spec.width)
+        ops, float_ops, last = self._ops(changed), self._ops(original), site == sublayer.sites[-1]
+        statistics = self._statistics(site, self.spec.width if last else site.inputs)
+        cache = ActivationCache(self.folder / f"{site.name}.activations", site.inputs, self.batches)
+        exact_before, exact_after = (self.hidden_states(self.index + i, "float") for i in (0, 1))
+        cache.clear()
+        exact_after.clear()
+        exact_states, cached = iter(exact_before), site != sublayer.sites[0]  # a norm is cheap
+        for batch, known in self._known(trace, changed):
+            hidden, x = known[trace.input], evaluate(ops, trace.input_of(site), known, batch)
+            for node in (node for node in known if node.op == "cache"):
+                statistics.add_kv(node.attrs["attention"], *known[node])
+            known.clear()
+            if cached:
+                cache.append(x)
+            if not self.paired:
+                statistics.add(x)
+                continue
+            known[trace.input] = exact = next(exact_states)
+            if not last:
+                statistics.add(x, evaluate(float_ops, trace.input_of(site), known, batch))
+                continue
+            exact = exact + evaluate(float_ops, trace.branch, known, batch)
+            exact_after.append(exact)
+            output, bias = (
+                known[trace.linear(site)],
+                original.linears[site.projections[0].name].bias,
+            )
+            known.clear()
+            # A post-norm hides the size of the output, so it cannot undo the stream's drift.
+            target, normed_next = (
+                (output, output) if sublayer.post_norm else (exact - hidden, exact)
+            )
+            statistics.add(
+                x, target if bias is None else target - bias, _emphasis(normed_next, batch)
+            )
+        if cached:
+            self._inputs[site] = cache
+        return statistics
+
+    def advance(self, changed: Weights, original: Weights | None = None) -> float:
+        """Finish the sublayer. With `original`, return its relative error on the first row."""
+        trace, after = _Trace(self.sublayer, self.spec.width), self.hidden_states(self.index + 1)
+        after.clear()
+        error = 0.0  # a rank may have no rows
+        for batch, known in self._known(trace, changed):
+            hidden, added = (
+                known[trace.input],
+                evaluate(self._ops(changed), trace.branch, known, batch),
+            )
+            if original and batch is self.batches[0]:
+                row = pack(batch.chunks[:1], self.device)
+                exact = self.sublayer.branch(self._ops(original), hidden[: len(row.tokens)], row)
+                error = relative_error(added[: len(exact)], exact)
+            after.append(hidden + added)
+        while self._inputs:
+            self._inputs.popitem()[1].clear()
+        self.index += 1
+        return error
+
+    def _known(
+        self, trace: _Trace, changed: Weights
+    ) -> Iterator[tuple[Batch[Tensor], dict[Node, Any]]]:
+        """For each batch, the values that need no computing again."""
+        caches = self.hidden_states(self.index), *self._inputs.values()
+        for batch, hidden, *inputs in zip(self.batches, *caches, strict=True):
+            known = {trace.input: hidden}
+            for site, x in zip(self._inputs, inputs, strict=True):
+                scales = changed.channel_scales.get(site.projections[0].name, 1)
+                known[trace.input_of(site)] = x.div_(scales)
+            yield batch, known
+
+    def _streams(self, index: int) -> list[ActivationCache]:
+        return [
+            self.hidden_states(index, name) for name in ("quantized", "float")[: 1 + self.paired]
+        ]
+
+    def _statistics(self, site: Site, targets: int) -> Statistics:
+        tokens = sum(len(batch.tokens) for batch in self.batches)
+        return Statistics(site.inputs, targets, tokens, self.detail, self.device)
+
+    def _ops(self, weights: Weights) -> ReferenceOps:
+        return ReferenceOps(weights, device=self.device)
+
+
+def run_unchanged(
+    model: Model, batches: Sequence[Batch[Tensor]], folder: Path, device: torch.device
+) -> Iterator[ActivationCache]:
+    """The hidden states after the embedding and after each sublayer, for the caller to clear."""
+    runner = Runner(model.spec, batches, Detail.NONE, folder, device)
+    runner.start(model.load(model.spec.embedding, device=device))
+    for sublayer in model.spec.sublayers:
+        runner.advance(model.load(sublayer, device=device))
+        yield runner.hidden_states(runner.index - 1)
+    yield runner.hidden_states(runner.index)

@@ -1,0 +1,114 @@
+"""The sequential pipeline: it hands out a model's sublayers in turn, and saves each result."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from quantkit.calibration.activations import Rows
+from quantkit.calibration.distributed import open_runner
+from quantkit.calibration.statistics import Detail
+from quantkit.distributed.group import ProcessGroup
+from quantkit.formats.files import sync
+from quantkit.formats.workspace import Workspace
+from quantkit.models.model import Model
+from quantkit.models.spec import Sublayer
+from quantkit.progress import Progress
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The samples of a run, and where it works."""
+
+    rows: Rows
+    workspace: Workspace
+    group: ProcessGroup
+    progress: Progress
+
+    @property
+    def device(self) -> torch.device:
+        return self.group.device
+
+
+@dataclass
+class SublayerOutput:
+    """What is kept of one sublayer."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # by the source's names
+    channel_scales: dict[str, Tensor] = field(default_factory=dict)  # by module
+    error: float = 0.0  # relative: of the output, or with no data, of the weights
+    notes: dict[str, Any] = field(default_factory=dict)  # anything else, as JSON
+
+
+class SequentialPipeline:
+    """Iterate over it, take each sublayer through the `runner`, and `save` the result.
+
+    What an earlier attempt finished is skipped. There is no runner if no statistics are wanted.
+    """
+
+    def __init__(
+        self,
+        calibration: Calibration,
+        model: Model,
+        detail: Detail,
+        stage: str,
+        subfolder: str = ".",
+    ) -> None:
+        self._calibration, self._model = calibration, model
+        self._stage, self._subfolder = stage, subfolder
+        self.folder = calibration.workspace.folder / subfolder
+        self.folder.mkdir(exist_ok=True)
+        self.records = dict(self._finished())  # by sublayer: its error and its notes
+        group, rows = calibration.group, calibration.rows
+        self.runner = open_runner(group, model, rows, detail, self.folder) if detail else None
+
+    def __iter__(self) -> Iterator[Sublayer]:
+        runner, spec, progress = self.runner, self._model.spec, self._calibration.progress
+        done, total = len(self.records), len(spec.sublayers)
+        if runner and done < total and not (done and runner.resume(done)):
+            self.records, done = {}, 0
+            runner.start(self._model.load(spec.embedding, device=runner.device))
+        if done:
+            _log.info(f"Resuming: {done} of {total} sublayers are already done.")
+        for index in range(done, total):
+            progress(self._stage, index, total)
+            yield spec.sublayers[index]
+            if runner:
+                runner.forget(index)
+        if runner:
+            runner.close()
+        progress(self._stage, total, total)
+
+    def save(self, sublayer: Sublayer, output: SublayerOutput) -> None:
+        name, sizes = sublayer.name, {}
+        for kind, tensors in ("weights", output.tensors), ("scales", output.channel_scales):
+            path = self.folder / f"{name}.{kind}"
+            sizes[path.name] = path.write_bytes(save(tensors))
+            sync(path)
+        self.records[name] = {"files": sizes, "error": output.error, **output.notes}
+        self._calibration.workspace.record(f"{self._subfolder}/{name}", self.records[name])
+
+    def files(self, kind: str) -> list[Path]:
+        """Each sublayer's "weights", or its "scales"."""
+        return [self.folder / f"{name}.{kind}" for name in self.records]
+
+    @property
+    def errors(self) -> dict[str, float]:
+        return {name: record["error"] for name, record in self.records.items()}
+
+    def _finished(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        for sublayer in self._model.spec.sublayers:
+            record = self._calibration.workspace.recall(f"{self._subfolder}/{sublayer.name}")
+            if record is None:
+                return
+            sizes = ((self.folder / file, size) for file, size in record["files"].items())
+            if not all(path.exists() and path.stat().st_size == size for path, size in sizes):
+                return
+            yield sublayer.name, record

@@ -1,0 +1,116 @@
+"""The one reader of checkpoints: files, tensor names and layouts. It knows no architecture."""
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+from torch import Tensor
+
+from quantkit.errors import QuantkitError
+from quantkit.formats import compressed, qweight
+from quantkit.formats.coding import HEAD, Coding, Format, Shape, StoredLayer
+from quantkit.formats.source import Source
+from quantkit.formats.tensors import TensorFiles
+from quantkit.phrases import name_some
+
+CODES = ("qweight", "weight_packed", "weight_scale")  # a quantized module has one of these
+
+
+class Checkpoint:
+    """It downloads and opens the weight files only when they are first needed.
+
+    `table` names the token embedding, by which it tells whether the files use the `aliases`.
+    """
+
+    def __init__(self, source: Source, table: str, tied: bool, aliases: Mapping[str, str]) -> None:
+        self.source, self.aliases, self._table, self._tied = source, aliases, table, tied
+        stated = source.config.get("quantization_config")
+        self.quantization: Format
+        if stated and stated.get("quant_method") in qweight.METHODS:
+            self.quantization = qweight.Packing.read(stated)
+        else:
+            self.quantization = compressed.Quantization.read(stated)
+        self._codings: dict[str, Coding | None] = {}
+
+    @cached_property
+    def files(self) -> TensorFiles:
+        return TensorFiles(self.source.shards())
+
+    def alias(self, name: str) -> str:
+        for usual, alias in self.aliases.items():
+            if name.startswith(usual):
+                return alias + name.removeprefix(usual)
+        return name
+
+    def stored_name(self, name: str) -> str:
+        """What the files call a tensor or module. They use aliases throughout, or not at all."""
+        entries = self.files.entries
+        stored = self.alias(name) if self.alias(self._table) in entries else name
+        if name == self._table and self._tied and stored not in entries:
+            return f"{HEAD}.weight"  # of a tied pair, some writers keep the other name
+        return stored
+
+    def shape(self, name: str) -> Shape | None:
+        entry = self.files.entries.get(self.stored_name(name))
+        return entry.shape if entry else None
+
+    def tensor(self, name: str) -> Tensor:
+        """As stored, and mapped from its file."""
+        return self.files.read(self.stored_name(name))
+
+    def coding(self, module: str, outputs: int, inputs: int) -> Coding | None:
+        """How a linear layer is stored, if it is quantized."""
+        if module not in self._codings and f"{module}.weight" != self._table:
+            layer = StoredLayer(
+                module,
+                outputs,
+                inputs,
+                shape=lambda key: self.shape(f"{module}.{key}"),
+                read=lambda key: self.tensor(f"{module}.{key}"),
+            )
+            self._codings[module] = self.quantization.coding(layer)
+        return self._codings.get(module)
+
+    def scale(self, name: str) -> float:
+        """A calibrated scale, of activations or of a KV cache."""
+        if self.shape(name) is None:
+            raise self.bad_scale(name, "is missing")
+        scale = self.tensor(name).float().max().item()
+        if not 0 < scale < math.inf:
+            raise self.bad_scale(name, f"is {scale}")
+        return scale
+
+    def bad_scale(self, name: str, fault: str) -> QuantkitError:
+        return QuantkitError(
+            f"The scale {name} in {self.source.name} {fault}. Quantize the float model again."
+        )
+
+    def require(self, shapes: Iterable[tuple[str, Shape]]) -> None:
+        """Refuse files that lack one of these tensors, or that disagree with the config."""
+        missing = []
+        for name, shape in shapes:
+            if (stored := self.shape(name)) is None:
+                missing.append(name)
+            elif stored != shape and not math.prod(stored) == math.prod(shape) == 1:
+                raise QuantkitError(
+                    f"{name} in {self.source.name} has the shape {list(stored)}, but "
+                    f"config.json calls for {list(shape)}. Use the config saved with these weights."
+                )
+        if missing:
+            raise QuantkitError(
+                f"{self.source.name} lacks {name_some(missing)}, which its config.json "
+                "calls for. Copy, download or quantize the model again."
+            )
+        if self._tied:
+            self._check_tied()
+
+    def _check_tied(self) -> None:
+        """transformers unties a head that is stored with other values, whatever the config says."""
+        files, head = self.files, self.stored_name(f"{HEAD}.weight")
+        both = head != self.stored_name(self._table) and head in files.entries
+        coded = any(head.replace("weight", key) in files.entries for key in CODES)
+        if coded or (both and not files.read(head).equal(self.tensor(self._table))):
+            raise QuantkitError(
+                f"{self.source.name} stores a {head} that differs from its embedding, but its "
+                "config.json ties them. Set tie_word_embeddings to false there."
+            )

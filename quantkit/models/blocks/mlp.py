@@ -1,0 +1,34 @@
+"""The dense feed-forward block."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from quantkit.models.blocks.base import Block, OutputRows
+from quantkit.models.layers import Activation, Site
+from quantkit.models.ops import Batch, Ops, T, project
+from quantkit.models.sharding import Sharder, divide, stretch
+
+
+@dataclass(frozen=True)
+class Mlp(Block):
+    gate_up: Site  # only up, if the activation is not gated
+    activation: Activation
+    down: Site
+
+    def forward(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
+        return project(ops, self.down, ops.activate(project(ops, self.gate_up, x), self.activation))
+
+    def fold_target(self, site: Site) -> OutputRows | None:
+        """The rows of up. Without a gate they pass through the activation, which no scale can."""
+        up = OutputRows(self.gate_up.projections[-1], (1, 1, self.down.inputs))
+        return up if self.activation.gated else None
+
+    def shard(self, sharder: Sharder) -> Self:
+        inner, units = self.down.inputs, sharder.group_units(self.down) or (128, 64, 32, 8)
+        channels = divide(inner, sharder.size, units)[sharder.rank]
+        rows = [channels, stretch(channels, 1, inner)] if self.activation.gated else [channels]
+        return replace(
+            self,
+            gate_up=sharder.by_outputs(self.gate_up, rows),
+            down=sharder.by_inputs(self.down, channels),
+        )

@@ -1,0 +1,31 @@
+"""From config.json to a `ModelSpec`. Each family is one file here, and needs no listing."""
+
+import copy
+from collections.abc import Mapping
+from importlib import import_module
+from pkgutil import iter_modules
+from typing import Any
+
+from transformers import AutoConfig
+
+from quantkit.errors import QuantkitError
+from quantkit.models.families.base import FAMILIES, Family
+
+_WRITES_TEXT = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")  # defining a family registers it
+
+
+def read_family(raw: Mapping[str, Any], context: int | None = None) -> Family:
+    """The family of this config.json, for sequences of at most `context` tokens."""
+    architectures = raw.get("architectures") or ["ForCausalLM"]
+    if raw.get("model_type") not in FAMILIES or not architectures[0].endswith(_WRITES_TEXT):
+        raise QuantkitError(
+            f"The architecture {raw.get('architectures') or 'unnamed'} (model_type "
+            f"{raw.get('model_type')!r}) is not supported. Use a causal language model whose "
+            f"model_type is one of: {', '.join(sorted(FAMILIES))}."
+        )
+    # transformers fills in defaults, and reads old spellings such as rope_scaling.
+    settings = {key: copy.deepcopy(raw[key]) for key in raw if key != "quantization_config"}
+    return FAMILIES[raw["model_type"]](AutoConfig.for_model(**settings), context)

@@ -1,0 +1,97 @@
+"""What a family is: it reads a config, composes blocks, and maps them to tensor names."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from quantkit.errors import QuantkitError
+from quantkit.formats.coding import HEAD
+from quantkit.models.layers import ActivationFunction, Norm, Projection, Site
+from quantkit.models.rope import longest_context
+from quantkit.models.spec import Embedding, Head, ModelSpec, Sublayer
+
+FAMILIES: dict[str, type["Family"]] = {}  # by model_type
+# Where a multimodal checkpoint keeps its language model, and where older ones do.
+LANGUAGE_MODEL = "model.language_model."
+LANGUAGE_MODEL_ALIASES = {LANGUAGE_MODEL: "language_model.model.", HEAD: f"language_model.{HEAD}"}
+_SIZES = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "hidden_size")
+_ACTIVATIONS: dict[str, ActivationFunction] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+
+
+def refuse(setting: str, value: object) -> QuantkitError:
+    return QuantkitError(
+        f"config.json sets {setting} to {value!r}, which changes the model's mathematics in a "
+        "way that quantkit does not implement. Use a model without it."
+    )
+
+
+class Family(ABC):
+    """A subclass names its `model_type` as a class keyword, which registers it."""
+
+    # Prefixes of module names, each with one that checkpoints may have in its place.
+    aliases: ClassVar[Mapping[str, str]] = {}
+    # Settings that would change the mathematics in ways that the family does not implement.
+    refused: ClassVar[Sequence[str]] = (
+        "add_cross_attention",
+        "attn_logit_softcapping",
+        "final_logit_softcapping",
+        "use_bidirectional_attention",
+    )
+    # The settings that pruning rewrites: the MLP's width, and lists with an item for each layer.
+    mlp_width_setting: ClassVar[str] = "intermediate_size"
+    layer_settings: ClassVar[Sequence[str]] = ("layer_types",)
+
+    def __init_subclass__(cls, model_type: str) -> None:
+        FAMILIES[model_type] = cls
+
+    def __init__(self, whole: Any, context: int | None) -> None:
+        """In a multimodal model, `whole` holds the `config` of the language model."""
+        self.whole, self.config = whole, whole.get_text_config()
+        for setting in self.refused:
+            if value := getattr(self.config, setting, None):
+                raise refuse(setting, value)
+        if not getattr(self.config, "is_causal", True):
+            raise refuse("is_causal", False)
+        for setting in _SIZES:
+            if (size := getattr(self.config, setting, None)) is not None and size < 1:
+                raise QuantkitError(f"config.json sets {setting} to {size}. It must be 1 or more.")
+        longest = longest_context(self.config)
+        self.context, self.width = min(context or longest, longest), self.config.hidden_size
+
+    @abstractmethod
+    def embedding(self) -> Embedding: ...
+
+    @abstractmethod
+    def sublayers(self, layer: int) -> Sequence[Sublayer]: ...
+
+    @abstractmethod
+    def final_norm(self) -> Norm: ...
+
+    def head(self) -> Head:
+        table = self.embedding().tokens
+        name = table.name if self.whole.tie_word_embeddings else HEAD
+        return Head(self.final_norm(), Site(HEAD, (Projection(name, table.width, table.rows),)))
+
+    def activation(self, setting: str) -> ActivationFunction:
+        if (name := getattr(self.config, setting)) not in _ACTIVATIONS:
+            raise refuse(setting, name)
+        return _ACTIVATIONS[name]
+
+    def spec(self) -> ModelSpec:
+        layers = range(self.config.num_hidden_layers)
+        sublayers = tuple(sublayer for layer in layers for sublayer in self.sublayers(layer))
+        family, dtype = (
+            self.whole.model_type,
+            self.whole.dtype or self.config.dtype or torch.float32,
+        )
+        return ModelSpec(family, dtype, self.context, self.embedding(), sublayers, self.head())

@@ -1,0 +1,85 @@
+"""Llama. Most other families subclass it, and override what differs."""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from quantkit.models.blocks.attention import SelfAttention
+from quantkit.models.blocks.mlp import Mlp
+from quantkit.models.families.base import Family, refuse
+from quantkit.models.layers import Activation, Attention, Norm, Projection, Rope, Site, Table
+from quantkit.models.rope import read_rope
+from quantkit.models.spec import Embedding, Sublayer
+
+
+class Llama(Family, model_type="llama"):
+    prefix = "model."
+    aliases: ClassVar[Mapping[str, str]] = {prefix: ""}
+    # The modules of each site, within a layer. One module in place of several is a fused tensor.
+    modules: ClassVar[Mapping[str, Sequence[str]]] = {
+        "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+        "o": ["self_attn.o_proj"],
+        "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
+        "down": ["mlp.down_proj"],
+    }
+    activation_setting = "hidden_act"
+    windowed = False  # whether it obeys sliding_window
+    partial_rotary = False  # whether RoPE may leave some channels of a head as they are
+
+    def embedding(self) -> Embedding:
+        return Embedding(Table(f"{self.prefix}embed_tokens", self.config.vocab_size, self.width))
+
+    def sublayers(self, layer: int) -> Sequence[Sublayer]:
+        first, second = (f"layers.{layer}.{x}_layernorm" for x in ("input", "post_attention"))
+        return (
+            Sublayer(f"layers.{layer}.attention", layer, self.norm(first), self.self_attn(layer)),
+            Sublayer(f"layers.{layer}.mlp", layer, self.norm(second), self.mlp(layer)),
+        )
+
+    def final_norm(self) -> Norm:
+        return self.norm("norm")
+
+    def self_attn(self, layer: int) -> SelfAttention:
+        attention = self.attention(layer)
+        qkv = self.site(layer, "qkv", self.width, *attention.widths)
+        return SelfAttention(qkv, attention, self.site(layer, "o", attention.widths[0], self.width))
+
+    def attention(self, layer: int) -> Attention:
+        heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
+        if heads % kv_heads:
+            raise refuse("num_key_value_heads", kv_heads)
+        size = getattr(self.config, "head_dim", None) or self.width // heads
+        name, rope = f"{self.prefix}layers.{layer}.self_attn", self.rope(layer, size)
+        if rope and 2 * len(rope.frequencies) != size and not self.partial_rotary:
+            raise refuse("partial_rotary_factor", 2 * len(rope.frequencies) / size)
+        sliding = self.windowed and self.layer_type(layer) == "sliding_attention"
+        window = self.config.sliding_window if sliding else None
+        return Attention(name, layer, heads, kv_heads, size, size**-0.5, rope, window)
+
+    def mlp(self, layer: int) -> Mlp:
+        inner = getattr(self.config, self.mlp_width_setting)
+        gate_up = self.site(layer, "gate_up", self.width, inner, inner)
+        activation = Activation(self.activation(self.activation_setting), gated=True)
+        return Mlp(gate_up, activation, self.site(layer, "down", inner, self.width))
+
+    def layer_type(self, layer: int) -> str:
+        """With no list in the config, a family that has a window has it in every layer."""
+        listed = getattr(self.config, "layer_types", None)
+        kind: str = listed[layer] if listed else "sliding_attention"
+        if kind not in ("full_attention", "sliding_attention"):
+            raise refuse("layer_types", kind)
+        return kind
+
+    def rope(self, layer: int, head_dim: int) -> Rope | None:
+        return read_rope(self.config, head_dim, self.context, self.layer_type(layer))
+
+    def has_bias(self, site: str) -> bool:
+        return getattr(self.config, "attention_bias" if site in ("qkv", "o") else "mlp_bias", False)
+
+    def norm(self, module: str, width: int | None = None) -> Norm:
+        return Norm(self.prefix + module, width or self.width, self.config.rms_norm_eps)
+
+    def site(self, layer: int, name: str, inputs: int, *outputs: int) -> Site:
+        modules = [f"{self.prefix}layers.{layer}.{module}" for module in self.modules[name]]
+        sizes = zip(modules, outputs if len(modules) > 1 else [sum(outputs)], strict=True)
+        parts = (Projection(module, inputs, size, self.has_bias(name)) for module, size in sizes)
+        return Site(f"layers.{layer}.{name}", tuple(parts))

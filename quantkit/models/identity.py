@@ -1,0 +1,56 @@
+"""Telling models apart: whether two have the same files, or were made from the same ancestor."""
+
+import hashlib
+import json
+from typing import Any
+
+import torch
+
+from quantkit.formats.source import read_metadata
+from quantkit.models.model import Model
+
+_TAIL_BYTES = 1 << 16
+_SAMPLE = 32
+
+
+def source_record(model: Model) -> dict[str, Any]:
+    """How a metadata file names a model, so that it can be found from any folder."""
+    source = model.source
+    name = source.name if source.revision else str(source.folder.resolve())
+    return {"name": name, "revision": source.revision}
+
+
+def file_stamps(model: Model) -> list[object]:
+    """It changes whenever the model's files do, on one host, and takes no reading of weights."""
+    source = model.source
+    files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in source.shards()]
+    return [source.config, source.revision or files]
+
+
+def fingerprint(model: Model) -> str:
+    """The same for copies of a model and its adapter on different hosts, and quick at any size."""
+    digest = hashlib.sha256(json.dumps(model.source.config, sort_keys=True).encode())
+    for path in model.source.shards():
+        with path.open("rb") as file:
+            digest.update(b"%d" % file.seek(max(0, path.stat().st_size - _TAIL_BYTES)))
+            digest.update(file.read())
+    for _, up in (site.adapter for site in model.spec.sites if site.adapter):
+        digest.update(model.linear(up).dense[[0, -1]].numpy().tobytes())
+    return digest.hexdigest()
+
+
+def ancestor(model: Model) -> dict[str, Any]:
+    """Marks of the original's embedding, which a model and all its checkpoints have in common.
+
+    Adapters store the sample, and draft heads the signs. A checkpoint records both, so that they
+    hold whatever happens to its own table. One that records none still has the original's table.
+    """
+    if recorded := read_metadata(model.source.folder).get("ancestor"):
+        return dict(recorded)
+    table = model.tensor(model.spec.embedding.tokens.tensor_name)
+    rows = torch.arange(_SAMPLE) * len(table) // _SAMPLE
+    signs = table[:: max(1, len(table) // 128)].signbit()  # they survive a change of dtype
+    return {
+        "embedding_sample": table[rows, torch.arange(_SAMPLE) % table.shape[1]].float().tolist(),
+        "embedding_signs": hashlib.sha256(signs.numpy().tobytes()).hexdigest(),
+    }

@@ -1,0 +1,113 @@
+"""The layers that blocks are made of, described without their weights.
+
+Each `name` is that of the module in transformers, unless a comment says otherwise.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+ActivationFunction = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One linear layer."""
+
+    name: str
+    inputs: int
+    outputs: int
+    bias: bool = False
+    transposed: bool = False  # its float weight is stored as [inputs, outputs]
+
+
+@dataclass(frozen=True)
+class Site:
+    """Linear layers that read one input, such as q, k and v. Their outputs are concatenated.
+
+    They are quantized together, and served as one fused layer.
+    """
+
+    name: str  # as recipes know it, such as layers.3.qkv
+    projections: tuple[Projection, ...]
+    adapter: tuple[Projection, Projection] | None = None  # LoRA's A and B
+
+    @property
+    def inputs(self) -> int:
+        return self.projections[0].inputs
+
+    @property
+    def outputs(self) -> int:
+        return sum(projection.outputs for projection in self.projections)
+
+    @property
+    def parameters(self) -> int:
+        return self.inputs * self.outputs
+
+
+@dataclass(frozen=True)
+class Norm:
+    """Normalises each run of `width` channels: the whole row, or one head of q or k."""
+
+    name: str
+    width: int
+    eps: float
+    centered: bool = False  # LayerNorm, with a bias, in place of RMSNorm
+    offset: float = 0.0  # the gain is the stored weight plus this
+
+    @property
+    def tensor_names(self) -> list[str]:
+        return [f"{self.name}.weight", *([f"{self.name}.bias"] if self.centered else [])]
+
+
+@dataclass(frozen=True)
+class Table:
+    """An embedding table."""
+
+    name: str
+    rows: int
+    width: int
+
+    @property
+    def tensor_name(self) -> str:
+        return f"{self.name}.weight"
+
+
+@dataclass(frozen=True)
+class Activation:
+    function: ActivationFunction
+    gated: bool  # reads [gate | up], and gives function(gate) * up
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotates channels i and i + len(frequencies) of each head. Any beyond them pass through."""
+
+    frequencies: tuple[float, ...] = field(repr=False)
+    magnitude: float
+    length: int  # positions that it covers
+    short_context: int | None = None  # LongRoPE on its long factors: the most for its short ones
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Attention proper, with its KV cache. Query head h uses KV head h // (heads // kv_heads)."""
+
+    name: str
+    layer: int  # its place in the KV cache
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    rope: Rope | None = None
+    window: int | None = None  # tokens that a query sees, counting itself
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of q, k and v."""
+        kv = self.kv_heads * self.head_dim
+        return self.heads * self.head_dim, kv, kv
+
+    @property
+    def kv_width(self) -> int:
+        """The channels that a token adds to the cache, keys and values together."""
+        return 2 * self.kv_heads * self.head_dim

@@ -1,0 +1,113 @@
+"""Slicing linear layers for tensor parallelism, from their sizes alone.
+
+As in Megatron, a block's first site is cut by outputs and its last by inputs, so the block's result
+is a sum over the ranks.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, pairwise
+
+from quantkit.errors import QuantkitError
+from quantkit.formats.weight import GROUP_MULTIPLE, Scheme
+from quantkit.models.layers import Projection, Site
+
+SchemeOf = Callable[[Projection], Scheme | None]
+_SLACK = 1.05  # a rank may get this much more, for the sake of a coarser cut
+
+
+def divide(total: int, parts: int, units: Iterable[int] = ()) -> list[range]:
+    """Near-equal parts, at multiples of the first of `units` that is about as fair as any.
+
+    The smaller ones come first, since rank 0 has other work too.
+    """
+    options = [
+        [*(total // unit * i // parts * unit for i in range(parts)), total]
+        for unit in [each for each in units if total // each >= parts] or [1]
+    ]
+    largest = [max(b - a for a, b in pairwise(edges)) for edges in options]
+    chosen = next(e for e, n in zip(options, largest, strict=True) if n <= _SLACK * min(largest))
+    return [range(*pair) for pair in pairwise(chosen)]
+
+
+def stretch(span: range, factor: int, offset: int = 0) -> range:
+    return range(offset + span.start * factor, offset + span.stop * factor)
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A rank's part of a linear layer."""
+
+    whole: Projection
+    rows: tuple[range, ...]  # several in a tensor that fuses q, k and v, or gate and up
+    columns: range
+    bias: bool  # of the ranks whose results are summed, only one adds it
+
+    @property
+    def projection(self) -> Projection:
+        outputs = sum(map(len, self.rows))
+        return replace(self.whole, inputs=len(self.columns), outputs=outputs, bias=self.bias)
+
+    def regrouped(self, scheme: Scheme | None) -> Scheme | None:
+        """A cut inside a group leaves smaller groups, which repeat its scale and zero point."""
+        if not (scheme and (group := scheme.group_size)) or scheme.permuted:
+            return scheme
+        start, stop = self.columns.start, self.columns.stop
+        run = math.gcd(group, start, stop)
+        if run == group or run % GROUP_MULTIPLE == 0:
+            return replace(scheme, group_size=run)
+        if start // group == (stop - 1) // group:
+            return replace(scheme, group_size=None)
+        raise QuantkitError(
+            f"This --tp would cut {self.whole.name} at its inputs {start} and {stop}, which the "
+            f"kernels cannot do with groups of {group}. Use another --tp, or --pp."
+        )
+
+
+class Sharder:
+    """Cuts sites for one `rank` of `size`, and keeps the `slices` that it made, by module name."""
+
+    def __init__(self, rank: int, size: int, scheme_of: SchemeOf) -> None:
+        self.rank, self.size, self._scheme_of = rank, size, scheme_of
+        self.slices: dict[str, Slice] = {}
+        self.cache_layers = count()  # a pipeline stage caches only its own layers
+
+    def group_units(self, site: Site) -> tuple[int, ...]:
+        """If a site's inputs are in groups, the multiples at which to cut them, best first."""
+        scheme = self._scheme_of(site.projections[0])
+        group = scheme and not scheme.permuted and scheme.group_size
+        return (group, 64, GROUP_MULTIPLE) if group else ()
+
+    def by_outputs(self, site: Site, rows: Sequence[range]) -> Site:
+        """Column parallelism, in Megatron's words."""
+        parts, first = [], 0
+        for each in site.projections:
+            inside = [stretch(r, 1, -first) for r in rows if 0 <= r.start - first < each.outputs]
+            parts.append(self._cut(each, inside))
+            first += each.outputs
+        adapter = site.adapter and (self._cut(site.adapter[0]), self._cut(site.adapter[1], rows))
+        return Site(site.name, tuple(parts), adapter)
+
+    def by_inputs(self, site: Site, columns: range) -> Site:
+        """Row parallelism, in Megatron's words."""
+        bias = self.rank == 0
+        parts = tuple(self._cut(each, columns=columns, bias=bias) for each in site.projections)
+        for each in site.projections:  # so that a bad cut shows before any loading
+            self.slices[each.name].regrouped(self._scheme_of(each))
+        if site.adapter is None:
+            return Site(site.name, parts)
+        down, up = site.adapter
+        return Site(site.name, parts, (self._cut(down, columns=columns), self._cut(up, bias=bias)))
+
+    def _cut(
+        self,
+        whole: Projection,
+        rows: Sequence[range] = (),
+        columns: range | None = None,
+        bias: bool = True,
+    ) -> Projection:
+        spans = tuple(rows) or (range(whole.outputs),)
+        part = Slice(whole, spans, columns or range(whole.inputs), bias and whole.bias)
+        self.slices[whole.name] = part
+        return part.projection
