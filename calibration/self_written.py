@@ -15,7 +15,7 @@ from quantkit.models.model import Model
 from quantkit.models.ops import BLOCK_TOKENS
 from quantkit.models.spec import ModelSpec
 from quantkit.models.tokenizer import Tokenizer
-from quantkit.progress import Progress, silent
+from quantkit.progress import Progress
 from quantkit.runtime.llm import LLM
 from quantkit.runtime.memory import free_memory
 from quantkit.runtime.params import SamplingParams
@@ -107,11 +107,7 @@ def _write_shard(
 
 
 def write_samples(
-    group: ProcessGroup,
-    workspace: Workspace,
-    model: Model,
-    progress: Progress = silent,
-    **sizes: int,
+    group: ProcessGroup, workspace: Workspace, model: Model, progress: Progress, **sizes: int
 ) -> Samples:
     """Plain samples of the model's distribution, which run on past its end token.
 

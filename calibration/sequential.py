@@ -11,13 +11,14 @@ from safetensors.torch import save
 from torch import Tensor
 
 from quantkit.calibration.activations import Rows
-from quantkit.calibration.distributed import open_runner
+from quantkit.calibration.distributed import ShardedRunner
 from quantkit.calibration.statistics import Detail
 from quantkit.distributed.group import ProcessGroup
 from quantkit.formats.files import sync
 from quantkit.formats.workspace import Workspace
 from quantkit.models.model import Model
 from quantkit.models.spec import Sublayer
+from quantkit.models.weights import Weights
 from quantkit.progress import Progress
 
 _log = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ class SequentialPipeline:
     """Iterate over it, take each sublayer through the `runner`, and `save` the result.
 
     What an earlier attempt finished is skipped. There is no runner if no statistics are wanted.
+    Every rank must iterate, but only the driver is handed sublayers to solve and to save.
     """
 
     def __init__(
@@ -67,20 +69,31 @@ class SequentialPipeline:
         self.folder.mkdir(exist_ok=True)
         self.records = dict(self._finished())  # by sublayer: its error and its notes
         group, rows = calibration.group, calibration.rows
-        self.runner = open_runner(group, model, rows, detail, self.folder) if detail else None
+        self.runner = (
+            ShardedRunner(group, model.spec, rows, detail, self.folder) if detail else None
+        )
 
     def __iter__(self) -> Iterator[Sublayer]:
         runner, spec, progress = self.runner, self._model.spec, self._calibration.progress
-        done, total = len(self.records), len(spec.sublayers)
+        group = self._calibration.group
+        done, total = group.broadcast(len(self.records)), len(spec.sublayers)
         if runner and done < total and not (done and runner.resume(done)):
             self.records, done = {}, 0
-            runner.start(self._model.load(spec.embedding, device=runner.device))
+            tables = [spec.embedding] if group.is_driver else []
+            runner.start(self._model.load(*tables, device=runner.device))
         if done:
             _log.info(f"Resuming: {done} of {total} sublayers are already done.")
         for index in range(done, total):
             progress(self._stage, index, total)
-            yield spec.sublayers[index]
+            if group.is_driver:
+                yield spec.sublayers[index]
+            elif runner:
+                original, changed = Weights(), Weights()
+                for site in runner.sublayer.sites:
+                    runner.observe(site, original, changed)
+                runner.advance(changed)
             if runner:
+                group.barrier()  # the driver has saved it, so no rank will resume before it
                 runner.forget(index)
         if runner:
             runner.close()

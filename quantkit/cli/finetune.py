@@ -41,7 +41,7 @@ def command(model: str, as_json: bool, **given: Any) -> None:
 
     with terminal.show_progress() as progress:
         result = finetune(model, progress=progress, **given)
-    if given_ranks()[0]:  # only rank 0 speaks
+    if given_ranks()[0]:  # only the driver prints
         return
     if as_json:
         terminal.print_json(asdict(result))

@@ -107,8 +107,8 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
 def command(model: str, dry_run: bool, as_json: bool, **given: Any) -> None:
     """Quantize MODEL into a compressed-tensors checkpoint, and score it against the original.
 
-    A run that was stopped resumes when the same command is repeated. Under torchrun, the ranks
-    share the calibration samples.
+    A run that was stopped resumes when the same command is repeated. Under torchrun, each rank
+    takes a shard of the calibration samples.
     """
     from quantkit import quantize
     from quantkit.distributed.group import given_ranks
@@ -120,7 +120,7 @@ def command(model: str, dry_run: bool, as_json: bool, **given: Any) -> None:
         return
     with terminal.show_progress() as progress:
         result = quantize(model, progress=progress, distributed=True, **given)
-    if rank:  # only rank 0 speaks
+    if rank:  # only the driver prints
         return
     if as_json:
         terminal.print_json(asdict(result))

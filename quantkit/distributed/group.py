@@ -4,9 +4,6 @@ Reading the data, deciding, and writing the output go through `on_driver`, so on
 files, and the ranks cannot come to different conclusions.
 """
 
-import gc
-import hashlib
-import json
 import logging
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -24,20 +21,8 @@ from quantkit.distributed.session import torch_session
 from quantkit.errors import QuantkitError
 from quantkit.formats.workspace import Workspace
 from quantkit.kernels.select import choose_device, choose_threads
+from quantkit.models.identity import fingerprint
 from quantkit.models.model import Model
-
-Task = Callable[..., object]
-"""What another rank does for an order, given the group, its own workspace and the arguments."""
-
-
-def _fingerprint(model: Model) -> str:
-    """The same for copies on different hosts, and quick at any size."""
-    digest = hashlib.sha256(json.dumps(model.source.config, sort_keys=True).encode())
-    for path in model.source.shards():
-        with path.open("rb") as file:
-            digest.update(b"%d" % file.seek(max(0, path.stat().st_size - (1 << 16))))
-            digest.update(file.read())
-    return digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -63,21 +48,16 @@ class ProcessGroup(ControlChannel):
 
     def check_copies(self, model: Model) -> None:
         """Refuse a worker's copy of the model if it differs. This downloads the weights."""
-        if self.size > 1 and (own := _fingerprint(model)) != self.broadcast(own):
+        if self.size > 1 and (own := fingerprint(model)) != self.broadcast(own):
             raise QuantkitError(
                 f"{model.source.name} is not the model that rank 0 has under that name. "
                 "Copy the same files to every host."
             )
 
-    broadcast_tensors, gather_tensors = ControlChannel.broadcast, ControlChannel.gather
-
     def reduce(self, tensor: Tensor) -> None:
         """The driver's tensor becomes the sum of all. The workers' are left undefined."""
-        distributed.reduce(tensor, 0)
-
-    def order(self, task: Task, **arguments: object) -> None:
-        """Start the others on `task`, in which rank 0 must then play its part."""
-        self.broadcast({"task": task.__name__, "arguments": arguments})
+        if self.size > 1:
+            distributed.reduce(tensor, 0)
 
     @contextmanager
     def claim(self, workspace: Workspace, identity: dict[str, Any]) -> Iterator[Workspace]:
@@ -105,15 +85,6 @@ class ProcessGroup(ControlChannel):
             with suppress(OSError):  # another worker of this host may be the last to leave it
                 folder.rmdir()
         self.barrier()
-
-    def obey(self, tasks: Sequence[Task]) -> Any:
-        """All that the workers of calibration do. It returns what the driver then broadcasts."""
-        known = {task.__name__: task for task in tasks}
-        with self.claim(Workspace("."), {}) as workspace:
-            while order := self.broadcast():
-                known[order["task"]](self, workspace, **order["arguments"])
-                gc.collect()  # one task's weights must be gone before the next reads its own
-        return self.broadcast()
 
 
 SINGLE_PROCESS = ProcessGroup()

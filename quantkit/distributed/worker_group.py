@@ -141,7 +141,7 @@ class WorkerGroup:
         return error
 
     def announce_draining(self) -> None:
-        """Rank 0 has been told to stop, and needs the others until its work is done."""
+        """The driver has been told to stop, and needs the workers until its work is done."""
         if self._heartbeat:
             self._heartbeat.announce_draining()
 
@@ -149,7 +149,7 @@ class WorkerGroup:
         return self._heartbeat is not None and self._heartbeat.draining.wait(within)
 
     def leave(self, error: BaseException | None = None) -> None:
-        """An `error` ends every rank. Rank 0 waits for those that it started."""
+        """An `error` ends every rank. The driver waits for the workers that it started."""
         if self._left or not self._heartbeat:
             return
         self._left = True
@@ -177,7 +177,7 @@ class WorkerGroup:
         cause = error and self.explain(error)
         self.leave(cause)
         if self.rank and isinstance(cause, QuantkitError) and self.place.store:
-            self.exit(1)  # rank 0 shares this terminal, and reports it
+            self.exit(1)  # the driver reports it, on the same terminal
         if cause and cause is not error:
             raise cause from None
 
@@ -191,7 +191,7 @@ class WorkerGroup:
         self._store = distributed.PrefixStore(prefix, store)
 
     def _orphaned(self) -> bool:
-        """Whether the rank 0 that started this process is gone, perhaps during its imports."""
+        """Whether the driver that started this process is gone, perhaps during its imports."""
         return self.place.parent not in (None, os.getppid())
 
     def _await(self, name: str, ranks: Sequence[int]) -> None:

@@ -38,7 +38,7 @@ def spend_bits(model: Model, plan: Plan, calibration: Calibration, seed: int) ->
         device=calibration.device,
         progress=calibration.progress,
     )
-    return plan.spend(calibration.workspace.once("ranking", measure))
+    return plan.spend(calibration.group.on_driver(calibration.workspace.once, "ranking", measure))
 
 
 def quantize_layers(model: Model, plan: Plan, calibration: Calibration) -> SequentialPipeline:

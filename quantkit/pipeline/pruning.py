@@ -14,6 +14,7 @@ from torch import Tensor
 from quantkit.calibration.influence import measure_influence
 from quantkit.calibration.sequential import Calibration, SequentialPipeline
 from quantkit.calibration.statistics import Statistics
+from quantkit.formats.files import write_json
 from quantkit.formats.writer import write_checkpoint
 from quantkit.models.blocks.mlp import Mlp
 from quantkit.models.layers import Site
@@ -99,7 +100,7 @@ def prune(model: Model, cut: Cut, calibration: Calibration) -> Pruned:
     if cut.step.layers:
         where = calibration.workspace.folder, calibration.device, calibration.progress
         measure = partial(measure_influence, model, calibration.rows, *where)
-        influence = calibration.workspace.once("layers", measure)
+        influence = calibration.group.on_driver(calibration.workspace.once, "layers", measure)
         dropped = sorted(torch.tensor(influence).argsort(stable=True)[: cut.step.layers].tolist())
         _log.info(f"Removing the layers that change least: {', '.join(map(str, dropped))}.")
 
@@ -109,10 +110,13 @@ def prune(model: Model, cut: Cut, calibration: Calibration) -> Pruned:
             sublayer,
             _PruneJob(model, cut, dropped, sublayer, calibration.device).run(layers.runner),
         )
+    config = cut.config(model.source.config, dropped)
+    if not calibration.group.is_driver:  # a worker's model is only ever a config
+        write_json(layers.folder / "config.json", config)
+        return Pruned(layers.folder, {}, {})
     modules = {norm.name for sub in model.spec.sublayers for norm in sub.norms}
     modules |= {part.name for sub in model.spec.sublayers for part in sub.projections}
     inside = {model.stored_name(n) for n, _ in model.shapes() if n.rpartition(".")[0] in modules}
-    config = cut.config(model.source.config, dropped)
     write_checkpoint(layers.folder, model.source, layers.files("weights"), inside, config)
     # An adapter fits only the choice of channels that it was trained on.
     choice = str([record.get("channels") for record in layers.records.values()])

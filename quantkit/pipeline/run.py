@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from quantkit import __version__
-from quantkit.calibration.distributed import follow_runner
 from quantkit.calibration.self_written import write_samples
 from quantkit.calibration.sequential import Calibration
 from quantkit.data.samples import Samples, draw_samples, report_samples
 from quantkit.distributed.group import ProcessGroup, given_ranks, open_group
 from quantkit.evaluation.card import write_card
 from quantkit.evaluation.quality import check_kernels, evaluate_checkpoint
+from quantkit.formats.files import write_json
 from quantkit.formats.workspace import Workspace
 from quantkit.models.identity import file_stamps, source_record
 from quantkit.models.model import Model
@@ -22,10 +22,11 @@ from quantkit.phrases import format_bytes
 from quantkit.pipeline.assemble import assemble
 from quantkit.pipeline.estimate import estimate
 from quantkit.pipeline.layers import quantize_layers, spend_bits
+from quantkit.pipeline.plan import make_plan
 from quantkit.pipeline.pruning import prune
 from quantkit.pipeline.request import PathLike, Request, make_request
 from quantkit.progress import Progress, silent
-from quantkit.recipe import Recipe
+from quantkit.recipe import Recipe, RecipeSettings
 from quantkit.runtime.memory import free_memory
 
 _log = logging.getLogger(__name__)
@@ -43,14 +44,12 @@ class QuantizeResult:
     calibration_samples: int
     calibration_tokens: int
     kl: float  # from the original, in nats a token
-    top1: float  # the share of tokens where the likeliest is the original's
+    top1: float  # the fraction of tokens where the likeliest is the original's
 
 
 def _read_data(request: Request) -> Samples | None:
     """None leaves it to the model to write the samples."""
-    tokenizer = Tokenizer(
-        request.model.source.folder
-    )  # the quality report will need it in any case
+    tokenizer = Tokenizer(request.model.source.folder)  # the quality report needs it in any case
     if not request.plan.needs_data:
         return Samples([], "none")
     if request.data is None:
@@ -59,16 +58,6 @@ def _read_data(request: Request) -> Samples | None:
     report_samples(drawn, request.data, request.samples, request.seq_len)
     request.model.check_ids(drawn.highest_id)
     return drawn
-
-
-def _identity(request: Request, samples: Samples | None) -> dict[str, Any]:
-    """All that decides the output. A stopped run is resumed only if none of it has changed."""
-    return {
-        "model": file_stamps(request.model),
-        "recipe": request.recipe.as_yaml(),
-        "data": samples.digest if samples else [request.samples, request.seq_len],
-        "seed": request.seed,
-    }
 
 
 def _provenance(request: Request, samples: Samples) -> dict[str, Any]:
@@ -117,13 +106,13 @@ def quantize(
     own. The other options are those of `quantkit quantize`, and `progress(stage, done, total)`
     is called as work goes on. Repeating a call that was stopped resumes it.
 
-    With `distributed`, the ranks of torchrun share the samples. Every rank must make the call, and
-    all get the result.
+    With `distributed`, the ranks of torchrun each take a shard of the samples. Every rank must make
+    the call, rank 0's options decide, and all get the result.
     """
     rank, size = given_ranks() if distributed else (0, 1)
     if rank:
         with open_group(size, device, threads) as group:
-            return QuantizeResult(**group.obey([follow_runner, write_samples]))
+            return _run(None, group, silent)
     request = make_request(
         model,
         recipe,
@@ -140,41 +129,67 @@ def quantize(
         device=device,
     )
     with open_group(size, device, threads) as group:
-        result = _run(request, group, progress or silent)
-        group.broadcast(asdict(result))
-    return result
+        return _run(request, group, progress or silent)
 
 
-def _run(request: Request, group: ProcessGroup, progress: Progress) -> QuantizeResult:
-    base, plan = request.model, request.plan
-    if group.size > 1 and plan.needs_data:
-        _log.info(f"{group.size} ranks share the samples.")
+def _prepare(request: Request, group: ProcessGroup) -> dict[str, Any]:
+    """The driver's checks. It gives all that the workers need to know of the request."""
+    if group.size > 1 and request.plan.needs_data:
+        _log.info(f"{group.size} ranks divide the samples between them.")
     elif group.size > 1:
-        _log.info(f"The recipe {request.recipe.name} has no samples to share: rank 0 works alone.")
+        _log.info(f"The recipe {request.recipe.name} takes no samples: rank 0 works alone.")
     workspace = Workspace(request.out)
-    workspace.check(base.source.folder, request.data)
-    given = _read_data(request)
+    workspace.check(request.model.source.folder, request.data)
+    samples = _read_data(request)
     check_kernels(group.device_option)
-    _check_machine(request, given, workspace)
-    source_bytes = base.files.size  # downloads the weights, and checks them against the config
+    _check_machine(request, samples, workspace)
+    _ = request.model.files  # downloads the weights, and checks them against the config
+    return {
+        "out": request.out,
+        "config": request.model.source.config,
+        "recipe": request.recipe.as_json(),
+        "sizes": request.sizes,
+        "samples": samples and vars(samples),
+        "identity": {  # all that decides the output. A stopped run resumes only if it is the same
+            "model": file_stamps(request.model),
+            "recipe": request.recipe.as_yaml(),
+            "data": samples.digest if samples else [request.samples, request.seq_len],
+            "seed": request.seed,
+        },
+    }
 
-    with group.claim(workspace, _identity(request, given)):
-        if not given:
-            group.order(write_samples, model=base, **request.sizes)
-        used = given or write_samples(group, workspace, base, progress, **request.sizes)
-        # LongRoPE takes the factors that it would for sequences of this length.
-        short = Model(base.source.name, base.source.revision, request.seq_len)
+
+def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> QuantizeResult:
+    """Every rank runs this. Only the driver has the `request`, with its data and its weights."""
+    run = group.on_driver(_prepare, request, group)
+    sizes, seq_len = run["sizes"], run["sizes"]["seq_len"]
+    with group.claim(Workspace(run["out"]), run["identity"]) as workspace:
+        if run["samples"]:
+            used = Samples(**run["samples"])
+        else:  # the one step for which a worker needs its own copy of the model
+            writer = group.broadcast(request and request.model)
+            used = write_samples(group, workspace, writer, progress, **sizes)
+        if request:  # LongRoPE takes the factors that it would for sequences of this length
+            base, plan = request.model, request.plan
+            short = Model(base.source.name, base.source.revision, seq_len)
+        else:  # a worker gets weights from the driver as they are needed, so a config is enough
+            write_json(workspace.folder / "config.json", run["config"])
+            short = Model(workspace.folder, context=seq_len)
+            plan = make_plan(short, RecipeSettings(**run["recipe"]))
         calibration = Calibration(used.rows, workspace, group, progress)
         pruned = prune(short, plan.cut, calibration) if plan.cut else None
         if pruned:
-            short = Model(pruned.folder, context=request.seq_len)
+            short = Model(pruned.folder, context=seq_len)
             plan = replace(plan, spec=short.spec)
-        plan = spend_bits(short, plan, calibration, request.seed)
+        plan = spend_bits(short, plan, calibration, sizes["seed"])
         layers = quantize_layers(short, plan, calibration)
+        if not request:
+            return QuantizeResult(**group.broadcast())
+
         folder, provenance = workspace.stage(), _provenance(request, used)
         provenance |= {"pruned": pruned.record} if pruned else {}
         assemble(folder, short, plan, layers, provenance)
-        output_bytes = Model(folder).files.size
+        source_bytes, output_bytes = base.files.size, Model(folder).files.size
         report = evaluate_checkpoint(
             base, folder, progress, threads=group.threads, device=group.device_option
         )
@@ -189,15 +204,16 @@ def _run(request: Request, group: ProcessGroup, progress: Progress) -> QuantizeR
             provenance={"command": request.command, **provenance},
         )
         workspace.publish()
-        group.broadcast()
-    return QuantizeResult(
-        out=request.out,
-        recipe=request.recipe.name,
-        source_bytes=source_bytes,
-        output_bytes=output_bytes,
-        mean_bits=plan.mean_bits,
-        calibration_samples=len(used.rows),
-        calibration_tokens=used.tokens,
-        kl=report.kl,
-        top1=report.top1,
-    )
+        result = QuantizeResult(
+            out=request.out,
+            recipe=request.recipe.name,
+            source_bytes=source_bytes,
+            output_bytes=output_bytes,
+            mean_bits=plan.mean_bits,
+            calibration_samples=len(used.rows),
+            calibration_tokens=used.tokens,
+            kl=report.kl,
+            top1=report.top1,
+        )
+        group.broadcast(asdict(result))
+        return result

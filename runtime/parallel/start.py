@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import zlib
 from dataclasses import asdict
 from typing import Any, NoReturn
 
@@ -14,7 +13,7 @@ from quantkit.distributed.launch import Place
 from quantkit.distributed.worker_group import RankError, WorkerGroup
 from quantkit.errors import QuantkitError
 from quantkit.kernels.select import choose_build, choose_kv_type, choose_threads, serving_device
-from quantkit.models.model import Model
+from quantkit.models.identity import fingerprint
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.parallel.engine import DistributedEngine, PipelineEngine
 from quantkit.runtime.parallel.executor import DriverWorker, Executor
@@ -30,14 +29,6 @@ _log = logging.getLogger(__name__)
 def _plain(option: Any) -> str | int:
     """JSON knows no paths, and none of NumPy's integers."""
     return str(os.fspath(option)) if isinstance(option, os.PathLike) else int(option)
-
-
-def _sample(model: Model) -> list[object]:
-    """A few rows of its weights and of its adapter, which tell copies from other models."""
-    matrices = [name for name, shape in model.shapes() if len(shape) == 2]
-    rows = [model.tensor(name)[0].float() for name in matrices[-4:]]
-    rows += [model.linear(s.adapter[1]).dense[[0, -1]] for s in model.spec.sites if s.adapter]
-    return [row.tolist() for row in rows]
 
 
 class _Rank:
@@ -60,9 +51,7 @@ class _Rank:
             "--device": self.device.type,
             "--kv-cache": self.kv_cache,
             "--max-model-len": model.spec.context,
-            "the model or its adapter": zlib.crc32(
-                repr((model.spec, model.files.size, _sample(model))).encode()
-            ),
+            "the model or its adapter": (model.files.size, fingerprint(model)),
         }
 
     def connect(self, workers: WorkerGroup) -> tuple[Stage, ControlChannel]:

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from quantkit import QuantkitError, Recipe, quantize
 from quantkit.calibration import distributed
-from quantkit.calibration.distributed import follow_runner, open_runner
+from quantkit.calibration.distributed import ShardedRunner
 from quantkit.calibration.runner import Runner
 from quantkit.calibration.statistics import Detail, Statistics
 from quantkit.distributed.group import given_ranks, open_group
@@ -24,44 +24,41 @@ from quantkit.formats.workspace import Workspace
 from quantkit.models.model import Model
 
 
-def shared(rank, model, recipe="int4", kill=None, **options):
+def sharded(rank, model, recipe="int4", kill=None, **options):
     """As the fixture `convert`. `kill` is a rank, and the sublayer during which it dies."""
-    advance, walked = Runner.advance, []
+    advance, advanced = Runner.advance, []
 
     def watched(self, *args):
         if not self.detail:  # it ranks sites or layers, which rank 0 does alone
             return advance(self, *args)
         if kill == (rank, self.index):
             os.kill(os.getpid(), signal.SIGKILL)
-        walked.append((self.index, sum(len(batch.tokens) for batch in self.batches)))
+        advanced.append((self.index, sum(len(batch.tokens) for batch in self.batches)))
         return advance(self, *args)
 
     Runner.advance = watched
     options = {"out": "out", "samples": 8, "seq_len": 64, "threads": 1} | options
     with without_report():
-        return quantize(model, recipe, device="cpu", distributed=True, **options), walked
+        return quantize(model, recipe, device="cpu", distributed=True, **options), advanced
 
 
 def gather(rank, folder, rows):
     """The statistics of the first two sublayers, whose weights stay as they are."""
     model, seen = Model(folder), []
-    with open_group(given_ranks()[1], "cpu", 1) as group:
-        if rank:
-            return group.obey([follow_runner])
-        workspace = Workspace(folder.cwd() / f"walk-{group.size}")
-        with group.claim(workspace, {}):
-            own = open_runner(group, model, rows, Detail.FLOAT_OUTPUTS, workspace.folder)
-            own.start(model.load(model.spec.embedding))
-            for sublayer in model.spec.sublayers[:2]:
-                weights = model.load(sublayer)
-                first, second = (own.observe(site, weights, weights) for site in sublayer.sites)
-                own.advance(weights, weights)
-                for s in first, second:
-                    seen += [s.hessian(), s.cross, s.magnitude, s.peak, s.sample]
-                seen += second.kv_peaks.values()
-            own.close()
-            group.broadcast()
-        group.broadcast()
+    with (
+        open_group(given_ranks()[1], "cpu", 1) as group,
+        group.claim(Workspace(f"ranks-{group.size}"), {}) as workspace,
+    ):
+        own = ShardedRunner(group, model.spec, rows, Detail.FLOAT_OUTPUTS, workspace.folder)
+        own.start(model.load(model.spec.embedding))
+        for sublayer in model.spec.sublayers[:2]:
+            weights = model.load(sublayer)
+            first, second = (own.observe(site, weights, weights) for site in sublayer.sites)
+            own.advance(weights, weights)
+            for s in first, second:
+                seen += [s.hessian(), s.cross, s.magnitude, s.peak, s.sample]
+            seen += second.kv_peaks.values()
+        own.close()
     return seen
 
 
@@ -93,7 +90,7 @@ def exactly(rank, *args, **options):
 
     Statistics.add = coarsely
     distributed.BATCH_TOKENS = 1
-    return shared(rank, *args, **options)
+    return sharded(rank, *args, **options)
 
 
 @pytest.mark.parametrize(
@@ -125,12 +122,12 @@ def test_two_hosts_write_what_one_process_does(tiny, text, tmp_path, variant, re
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_run_that_lost_a_rank_resumes_to_the_same_bytes(tiny, text, tmp_path, victim):
     places = hosts(tmp_path, 2)
-    on_ranks(places, shared, tiny(), data=text, out="unbroken")
-    first, second = on_ranks(places, shared, tiny(), data=text, kill=(victim, 2))
+    on_ranks(places, sharded, tiny(), data=text, out="unbroken")
+    first, second = on_ranks(places, sharded, tiny(), data=text, kill=(victim, 2))
     assert second is None
     assert "Rank 1 was killed" in str(first) if victim else first is None
-    for _, walked in on_ranks(places, shared, tiny(), data=text):
-        assert [index for index, _ in walked] == [2, 3]
+    for _, advanced in on_ranks(places, sharded, tiny(), data=text):
+        assert [index for index, _ in advanced] == [2, 3]
     out, unbroken = (places[0] / name / "model.safetensors" for name in ("out", "unbroken"))
     assert out.read_bytes() == unbroken.read_bytes()
 
@@ -138,12 +135,25 @@ def test_a_run_that_lost_a_rank_resumes_to_the_same_bytes(tiny, text, tmp_path, 
 @pytest.mark.parametrize("change", ["lost files", "more ranks"])
 def test_work_that_a_rank_cannot_resume_is_done_again(tiny, text, tmp_path, change):
     places = hosts(tmp_path, 3)
-    on_ranks(places[:2], shared, tiny(), data=text, kill=(0, 2))
+    on_ranks(places[:2], sharded, tiny(), data=text, kill=(0, 2))
     if change == "lost files":
         shutil.rmtree(places[1] / "out.partial")
         places.pop()
-    for _, walked in on_ranks(places, shared, tiny(), data=text):
-        assert [index for index, _ in walked] == [0, 1, 2, 3]
+    for _, advanced in on_ranks(places, sharded, tiny(), data=text):
+        assert [index for index, _ in advanced] == [0, 1, 2, 3]
+
+
+def test_only_the_driver_needs_the_model_the_recipe_and_the_data(tiny, text, tmp_path):
+    places = hosts(tmp_path, 2)
+    shutil.copytree(tiny(), places[0] / "model")
+    shutil.copy(text, places[0] / "data.txt")
+    recipe = Recipe(scheme={"bits": 4}, mean_bits=5, passes=[{"prune": {"layers": 1}}, "gptq"])
+    (places[0] / "own.yaml").write_text(str(recipe))
+    results = on_ranks(places, sharded, "model", "own.yaml", data="data.txt", group_size=32)
+    (result, _), (told, advanced) = results
+    assert result == told
+    assert [index for index, _ in advanced] == [0, 1, 2, 3, 0, 1]
+    assert not any(places[1].iterdir())
 
 
 def test_a_host_with_other_weights_under_the_same_name_is_named(tiny, tmp_path):
@@ -151,7 +161,7 @@ def test_a_host_with_other_weights_under_the_same_name_is_named(tiny, tmp_path):
     for place in places:
         file = shutil.copytree(tiny(), place / "model") / "model.safetensors"
     save_file({name: x * 2 for name, x in load_file(file).items()}, file, {"format": "pt"})
-    error, _ = on_ranks(places, shared, "model")
+    error, _ = on_ranks(places, sharded, "model")
     assert isinstance(error, QuantkitError)
     assert "Rank 1 has stopped: model is not the model that rank 0 has" in str(error)
 
@@ -168,5 +178,5 @@ def test_under_torchrun_one_rank_prints_and_writes(tiny, text, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert 0 < json.loads(done.stdout)["kl"] < 0.2
-    assert done.stderr.count("2 ranks share") == done.stderr.count("Using group size") == 1
+    assert done.stderr.count("2 ranks divide") == done.stderr.count("Using group size") == 1
     assert [path.name for path in tmp_path.iterdir()] == ["out"]

@@ -121,7 +121,8 @@ def test_two_stages_learn_what_one_process_does(convert, tiny, text, tmp_path, m
 
 
 def test_stages_resume_together_though_one_died_while_saving(tiny, text, tmp_path):
-    places, arguments = hosts(tmp_path, 2), (tiny(), "qlora", text)
+    places, arguments = hosts(tmp_path, 2), (tiny(), "qlora", "data.txt")
+    shutil.copy(text, places[0] / "data.txt")  # which the worker does not need
     on_ranks(places, tuned, *arguments, out="unbroken")
     error, _ = on_ranks(places, tuned, *arguments, kill=True)
     assert "Rank 1 was killed" in str(error)
