@@ -6,8 +6,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from quantkit.formats.numbers.fp8 import FP8
+from quantkit.formats.numbers.integer import INT8
 from quantkit.kernels.backend import KvScales, KvType, output_rows
-from quantkit.kernels.reference import ReferenceOps, round_to_8_bits
+from quantkit.kernels.reference import ReferenceOps, fake_quantize
 from quantkit.models.layers import Attention
 from quantkit.models.model import Model
 from quantkit.models.ops import BLOCK_TOKENS, Chunk, pack
@@ -50,9 +52,9 @@ class ReferenceCache:
             if self._kind == "float":
                 x = x.clamp(-_HALF_MAX, _HALF_MAX).half().float()
             elif self._kind == "int8":
-                x = round_to_8_bits(x, "int")
+                x = fake_quantize(x, INT8)
             else:
-                x = round_to_8_bits(x, "float", self._scales[attention.layer][side])
+                x = fake_quantize(x, FP8, self._scales[attention.layer][side])
             plane = self._layers[attention.layer].unflatten(1, (2, -1, *x.shape[1:]))[:, side]
             plane[blocks[chunk.start :], slots[chunk.start :]] = x
             results.append(plane[blocks, slots])

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from quantkit.formats.weight import FP8, FP8_MAX, QuantizedWeight
+from quantkit.formats.numbers.base import NumberFormat
+from quantkit.formats.weight import QuantizedWeight
 from quantkit.models.layers import (
     Activation,
     ActivationFunction,
@@ -42,15 +43,13 @@ def straight_through(exact: Tensor, rounded: Tensor) -> Tensor:
     return rounded.detach() + (exact - exact.detach()) if exact.requires_grad else rounded
 
 
-def round_to_8_bits(x: Tensor, kind: str, scale: Tensor | float | None = None) -> Tensor:
-    """`x` as it comes back from int8 or FP8. With no `scale`, each row takes its own."""
-    limit = FP8_MAX if kind == "float" else 127.0
-    values = x.detach()
+def fake_quantize(x: Tensor, number: NumberFormat, scale: Tensor | float | None = None) -> Tensor:
+    """`x` as it comes back from symmetric codes. With no `scale`, each row takes its own."""
+    values, limit = x.detach(), number.high
     if scale is None:
         scale = (values.abs().amax(-1, keepdim=True) / limit).clamp(min=1e-30)
     steps = (values / scale).clamp(-limit, limit)  # some builds cast an overflow to NaN
-    steps = steps.to(FP8).float() if kind == "float" else steps.round()
-    return straight_through(x, steps * scale)
+    return straight_through(x, number.round_(steps) * scale)
 
 
 @lru_cache(maxsize=4)
@@ -105,7 +104,7 @@ class ReferenceOps:
     def linear(self, x: Tensor, projection: Projection) -> Tensor:
         layer = self.weights.linears[projection.name]
         if isinstance(layer.weight, QuantizedWeight) and layer.weight.scheme.activations:
-            x = round_to_8_bits(x, layer.weight.scheme.kind, layer.weight.input_scale)
+            x = fake_quantize(x, layer.weight.scheme.input_number, layer.weight.input_scale)
         return functional.linear(x, layer.dense, layer.bias).float()  # autocast may give 16 bits
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:

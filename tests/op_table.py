@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from quantkit.formats.weight import FP8, QuantizedWeight, Scheme
+from quantkit.formats.numbers.integer import INT8
+from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.kernels.cpu import packing
 from quantkit.kernels.cpu.cache import PagedCache
 from quantkit.kernels.cpu.fusion import rules
@@ -19,7 +20,7 @@ from quantkit.kernels.cpu.program import Program
 from quantkit.kernels.eager import ReferenceCache
 from quantkit.kernels.graph import Graph, Tracer
 from quantkit.kernels.optimise import optimise
-from quantkit.kernels.reference import ReferenceOps, round_to_8_bits
+from quantkit.kernels.reference import ReferenceOps, fake_quantize
 from quantkit.models.layers import Activation, Attention, Norm, Projection, Rope, Table
 from quantkit.models.ops import Chunk, normalize, pack
 from quantkit.models.weights import Linear, Weights
@@ -59,7 +60,7 @@ class Int8Inputs(ReferenceOps):
         scheme = self.weights.scheme(projection)
         if scheme and scheme.kind == "int" and not scheme.activations:
             groups = x.split(kernel_group(scheme, x.shape[1]), 1)
-            x = torch.cat([round_to_8_bits(group, "int") for group in groups], 1)
+            x = torch.cat([fake_quantize(group, INT8) for group in groups], 1)
         return super().linear(x, projection)
 
 
@@ -130,7 +131,7 @@ def random_linear(form, outputs, inputs, bias):
     zeros = torch.zeros(shape) if scheme.symmetric else torch.randint(low, high + 1, shape)
     scales = ((torch.rand(shape) + 0.5) / high / inputs**0.5).bfloat16()
     input_scale = torch.tensor([2.5 / high]) if scheme.activations == "static" else None
-    codes = codes.to(FP8 if scheme.kind == "float" else torch.int8)
+    codes = codes.to(scheme.number.dtype)
     return Linear(QuantizedWeight(codes, scales, zeros.to(torch.int8), scheme, input_scale), bias)
 
 

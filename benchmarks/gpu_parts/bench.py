@@ -11,7 +11,7 @@ import transformers
 import triton
 from torch import Tensor
 
-from quantkit.formats.weight import FP8, QuantizedWeight, Scheme
+from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.kernels.gpu.launch import Launch
 from quantkit.kernels.gpu.replay import record
 from quantkit.kernels.gpu.target import Target
@@ -86,7 +86,7 @@ class Bench:
         groups = shape[0], shape[1] // (scheme.group_size or shape[1])
         zeros = self.normal(*groups).round().clamp(-2, 2) * (not scheme.symmetric)
         codes = self.normal(*shape).mul_(high / 3).clamp_(*scheme.code_range)
-        codes = codes.to(FP8) if scheme.kind == "float" else codes.round_().to(torch.int8)
+        codes = scheme.number.round_(codes).to(scheme.number.dtype)
         scales = (self.normal(*groups).sigmoid() + 0.5) * (gain * 3 / high)
         return QuantizedWeight(codes, scales.to(self.dtype), zeros.to(torch.int8), scheme)
 

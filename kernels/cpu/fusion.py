@@ -4,8 +4,8 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import partial
 
-from quantkit.kernels.cpu.abi import Scaling
-from quantkit.kernels.cpu.packing import kernel_group
+from quantkit.kernels.cpu.abi import Scaling, Type
+from quantkit.kernels.cpu.packing import code_type, kernel_group
 from quantkit.kernels.fusion import finish_in_linear, rotate_in_attention, stack_linears
 from quantkit.kernels.graph import Node
 from quantkit.kernels.optimise import Rule
@@ -30,9 +30,9 @@ def _round_inputs(weights: WeightSource, node: Node, shared: Container[Node]) ->
         return None
     x, projections = node.inputs["x"], node.attrs["projections"]
     scheme = weights.scheme(projections[0])
-    if scheme is None or (scheme.kind == "float" and not scheme.activations):
+    if scheme is None or (code_type(scheme) == Type.fp8 and not scheme.activations):
         return None
-    group = kernel_group(scheme, x.width) if scheme.kind == "int" else 0
+    group = 0 if code_type(scheme) == Type.fp8 else kernel_group(scheme, x.width)
     if scheme.activations == "static":
         rounding = Rounding(Scaling.fixed, group, max(map(weights.input_scale, projections)))
     else:

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantkit.errors import QuantkitError
+from quantkit.formats.numbers.fp8 import FP8
+from quantkit.formats.numbers.integer import INT4, INT8
 from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.kernels.cpu import library
 from quantkit.kernels.cpu.abi import Type
@@ -21,6 +23,7 @@ from quantkit.models.weights import Linear
 
 PANEL, BLOCK_N = 16, 64
 FLOAT_TYPES = {torch.float32: Type.f32, torch.float16: Type.f16, torch.bfloat16: Type.bf16}
+_CODE_TYPES = {INT4: Type.int4, INT8: Type.int8, FP8: Type.fp8}
 _FP8_GAIN = 256  # see simd.h
 
 
@@ -31,6 +34,10 @@ class Packed:
     bias: Tensor | None
     scales: Tensor | None = None
     group: int = 0
+
+
+def code_type(scheme: Scheme) -> Type:
+    return scheme.number.look_up(_CODE_TYPES, "The CPU kernels")
 
 
 def kernel_group(scheme: Scheme, inputs: int) -> int:
@@ -108,9 +115,8 @@ def pack(layers: Sequence[Linear], gated: bool, arena: Arena) -> Packed:
     biases = [layer.bias for layer in layers if layer.bias is not None]
     bias = by_output(torch.cat(biases)) if biases else None
     coded = [layer.weight for layer in layers if isinstance(layer.weight, QuantizedWeight)]
-    if coded and (scheme := coded[0].scheme).kind == "int":
-        group = kernel_group(scheme, coded[0].codes.shape[1])
-        kind = Type.int4 if scheme.bits == 4 else Type.int8
+    if coded and (kind := code_type(coded[0].scheme)) != Type.fp8:
+        group = kernel_group(coded[0].scheme, coded[0].codes.shape[1])
         return Packed(kind, _pack_codes(coded, group, gated, arena), bias, group=group)
     weight = Linear.stack(layers).weight
     if isinstance(weight, Tensor):

@@ -6,7 +6,6 @@ from functools import cache, partial
 
 import torch
 
-from quantkit.formats.weight import FP8
 from quantkit.kernels.fusion import finish_in_linear, stack_linears
 from quantkit.kernels.gpu.packing import runs_in_8_bits
 from quantkit.kernels.gpu.target import Target
@@ -42,7 +41,7 @@ def _operand(
         return None
     if scheme is None or not scheme.activations:
         return Rounding(half)
-    narrow = torch.int8 if scheme.kind == "int" else FP8
+    narrow = scheme.input_number.dtype
     scale = max(map(weights.input_scale, projections)) if scheme.activations == "static" else None
     return Rounding(narrow if runs_in_8_bits(scheme, target) else half, scheme.kind, scale)
 

@@ -11,6 +11,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from quantkit.formats.numbers.base import NumberFormat
+from quantkit.formats.numbers.fp8 import FP8
+from quantkit.formats.numbers.integer import INT4, INT8
 from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.kernels.gpu.numeric import FP8_GAIN
 from quantkit.kernels.gpu.target import Target
@@ -19,6 +22,7 @@ from quantkit.models.weights import Linear
 PANEL = 128  # outputs are padded to a multiple of this, which every tile divides
 RUN = 128  # inputs that are decoded together
 Form = Literal["plain", "int4", "int8", "fp8"]
+_FORMS: dict[NumberFormat, Form] = {INT4: "int4", INT8: "int8", FP8: "fp8"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Packed:
 def runs_in_8_bits(scheme: Scheme, target: Target) -> bool:
     """Whether 8-bit tensor cores can multiply the codes as they are."""
     whole_rows = scheme.bits == 8 and scheme.symmetric and not scheme.group_size
-    return bool(scheme.activations) and whole_rows and (scheme.kind == "int" or target.fp8)
+    return bool(scheme.activations) and whole_rows and (scheme.number is INT8 or target.fp8)
 
 
 def exponent(form: Form, half: torch.dtype) -> int:
@@ -91,13 +95,13 @@ def pack(layer: Linear, gated: bool, operand: torch.dtype, device: torch.device)
         matrix = _pad(placed(weight).to(operand), 1, 16).contiguous()
         return Packed("plain", len(matrix), matrix, bias=bias)
     scheme, codes = weight.scheme, placed(weight.codes.view(torch.uint8))
+    form = scheme.number.look_up(_FORMS, "The GPU kernels")
     if operand.itemsize == 1:
         matrix, scales = _pad(codes, 1, 16).contiguous(), placed(weight.scales.float().flatten())
         return Packed("plain", len(codes), matrix.view(operand), scales=scales, bias=bias)
-    if scheme.kind == "float":
+    if form == "fp8":
         scales = placed(weight.scales.float().flatten()) * FP8_GAIN.value
         return Packed("fp8", len(codes), _words(codes, 8), scales=scales, bias=bias)
-    form: Form = "int4" if scheme.bits == 4 else "int8"
     words = _words(codes + (1 << scheme.bits - 1), scheme.bits)
     per_run = RUN // math.gcd(scheme.group_size or RUN, RUN)
     groups = _in_runs(placed(_groups(weight, form, operand)), per_run).contiguous()

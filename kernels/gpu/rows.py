@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quantkit.formats.weight import FP8
+from quantkit.formats.numbers.fp8 import FP8
 from quantkit.kernels.gpu.fusion import Rounding
 from quantkit.kernels.gpu.launch import Launch, take_turn
 from quantkit.kernels.gpu.numeric import activate, encode_fp8, round_to_fp8, round_to_int8
@@ -106,7 +106,7 @@ def launch_rows(
         "gain": gain,
         "bias": bias,
         "y": y,
-        "out": out.view(torch.uint8) if out.dtype == FP8 else out,
+        "out": out.view(torch.uint8) if out.dtype == FP8.dtype else out,
         "out_scales": out_scales,
         "eps": norm and float(norm.eps),
         "scale": None if scale is None else float(scale),

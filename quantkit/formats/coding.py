@@ -100,25 +100,3 @@ class Format(Protocol):
 
     def coding(self, layer: StoredLayer) -> Coding | None:
         """None for a float layer. Missing or misshapen tensors are left for the caller to find."""
-
-
-def unpack_words(words: Tensor, bits: int, columns: int) -> Tensor:
-    """Rows of int32 words, with column 0 in the lowest bits, as signed codes."""
-    unsigned = words.reshape(-1).view(torch.uint8)
-    if bits == 4:  # spreading nibbles within int16 is several times as fast as interleaving
-        wide = unsigned.to(torch.int16)
-        for piece in wide.split(1 << 19):  # each stays in cache through its passes
-            piece.bitwise_or_(piece << 4).bitwise_and_(0x0F0F).view(torch.uint8).sub_(8)
-        codes = wide.view(torch.int8)
-    else:
-        codes = (unsigned - 128).view(torch.int8)
-    return codes.view(len(words), -1)[:, :columns].contiguous()
-
-
-def pack_words(codes: Tensor, bits: int) -> Tensor:
-    """The inverse of `unpack_words`. Rows are padded to whole words."""
-    unsigned = codes.view(torch.uint8) + (1 << bits - 1)
-    unsigned = torch.nn.functional.pad(unsigned, (0, -codes.shape[1] % (32 // bits)))
-    if bits == 4:
-        unsigned = unsigned[:, 0::2] | unsigned[:, 1::2] << 4
-    return unsigned.reshape(-1).view(torch.int32).view(len(codes), -1)

@@ -15,11 +15,9 @@ from quantkit.formats.coding import (
     Read,
     Shape,
     StoredLayer,
-    pack_words,
-    unpack_words,
     unsupported,
 )
-from quantkit.formats.weight import FP8, QuantizedWeight, Scheme
+from quantkit.formats.weight import NUMBER_FORMATS, QuantizedWeight, Scheme
 
 _KV_SCHEME = {
     "num_bits": 8,
@@ -41,10 +39,10 @@ def encode(weight: QuantizedWeight) -> dict[str, Tensor]:
     scheme = weight.scheme
     tensors = {"weight_scale": weight.scales}
     if _format(scheme) == "pack-quantized":
-        tensors["weight_packed"] = pack_words(weight.codes, scheme.bits)
+        tensors["weight_packed"] = scheme.number.pack(weight.codes)
         tensors["weight_shape"] = torch.tensor(weight.codes.shape)
         if not scheme.symmetric:
-            tensors["weight_zero_point"] = pack_words(weight.zeros.T, scheme.bits).T
+            tensors["weight_zero_point"] = scheme.number.pack(weight.zeros.T).T
     else:
         tensors["weight"] = weight.codes
     if weight.input_scale is not None:
@@ -86,13 +84,13 @@ class _Group:
         if self.one_scale:
             scales = scales.reshape(1, 1).repeat(outputs, 1)
         if self.packed:
-            codes = unpack_words(read("weight_packed"), scheme.bits, inputs)
+            codes = scheme.number.unpack(read("weight_packed"), inputs)
         else:
-            codes = read("weight").to(FP8 if scheme.kind == "float" else torch.int8)
+            codes = read("weight").to(scheme.number.dtype)
         if scheme.symmetric:
             zeros = torch.zeros_like(scales, dtype=torch.int8)
         elif self.packed:
-            zeros = unpack_words(read("weight_zero_point").T, scheme.bits, outputs).T.contiguous()
+            zeros = scheme.number.unpack(read("weight_zero_point").T, outputs).T.contiguous()
         else:
             zeros = read("weight_zero_point").to(torch.int8)
         input_scale = read("input_scale").reshape(1) if scheme.activations == "static" else None
@@ -156,7 +154,7 @@ def _read_group(group: Mapping[str, Any], stored_as: str | None) -> _Group:
     weights: Any = group.get("weights") or {}
     inputs = group.get("input_activations")
     kind, bits, strategy = weights.get("type"), weights.get("num_bits"), weights.get("strategy")
-    if (kind, bits) not in {("int", 4), ("int", 8), ("float", 8)}:
+    if (kind, bits) not in NUMBER_FORMATS:
         raise unsupported(f"{bits}-bit {kind} weights")
     if strategy not in ("channel", "tensor") and (kind, strategy) != ("int", "group"):
         raise unsupported(f"{kind} weights with the scale strategy {strategy!r}")

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.formats.coding import HEAD, Coding, Read, StoredLayer, unpack_words, unsupported
-from quantkit.formats.weight import QuantizedWeight, Scheme
+from quantkit.formats.coding import HEAD, Coding, Read, StoredLayer, unsupported
+from quantkit.formats.weight import NUMBER_FORMATS, QuantizedWeight, Scheme
 
 METHODS = ("awq", "gptq", "auto-round")
 _Layout = Literal["awq", "gptq", "gptq_v2"]
@@ -113,7 +113,7 @@ class Packing:
 
     def _by_output(self, words: Tensor, bits: int, outputs: int) -> Tensor:
         """From words that run along the outputs, to [outputs, rows of words]."""
-        codes = unpack_words(words, bits, outputs).T
+        codes = NUMBER_FORMATS["int", bits].unpack(words, outputs).T
         if self.layout == "awq":
             codes = torch.unflatten(codes, 0, (-1, 8))[:, _AWQ_NIBBLES].flatten(0, 1)
         return codes.contiguous()
@@ -128,6 +128,6 @@ class Packing:
         if self.layout == "awq":
             codes = self._by_output(read("qweight"), scheme.bits, outputs)
         else:
-            codes = unpack_words(read("qweight").T, scheme.bits, inputs)
+            codes = scheme.number.unpack(read("qweight").T, inputs)
         zeros = self._zeros(read, scheme.bits, outputs)
         return QuantizedWeight(codes, read("scales").T.contiguous(), zeros, scheme)

@@ -7,8 +7,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-FP8 = torch.float8_e4m3fn
-FP8_MAX = 448.0
+from quantkit.formats.numbers.base import NumberFormat
+from quantkit.formats.numbers.fp8 import FP8
+from quantkit.formats.numbers.integer import INT4, INT8
+
+# By the type and the bits that configs and recipes state.
+NUMBER_FORMATS = {("int", 4): INT4, ("int", 8): INT8, ("float", 8): FP8}
 GROUP_MULTIPLE = 32  # the kernels take groups of any multiple of this many inputs
 
 
@@ -24,14 +28,25 @@ class Scheme:
     activations: Literal["dynamic", "static"] | None = None
     permuted: bool = False  # a g_idx scatters each group's inputs, as the weight's `order` says
 
+    def __post_init__(self) -> None:
+        if (self.kind, self.bits) not in NUMBER_FORMATS:
+            raise ValueError(f"there is no {self.bits}-bit {self.kind} format")
+
+    @property
+    def number(self) -> NumberFormat:
+        return NUMBER_FORMATS[self.kind, self.bits]
+
+    @property
+    def input_number(self) -> NumberFormat:
+        """What inputs are rounded to, if there are `activations`."""
+        return NUMBER_FORMATS[self.kind, 8]
+
     @property
     def code_range(self) -> tuple[float, float]:
-        if self.kind == "float":
-            return -FP8_MAX, FP8_MAX
-        return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
+        return self.number.low, self.number.high
 
     def __str__(self) -> str:
-        words = [f"{'fp' if self.kind == 'float' else 'int'}{self.bits}"]
+        words = [self.number.name]
         words += [] if self.symmetric else ["asymmetric"]
         words += [f"group {self.group_size}" if self.group_size else "per row"]
         words += [f"{self.activations} activations"] if self.activations else []
@@ -43,7 +58,7 @@ class Scheme:
 class QuantizedWeight:
     """N outputs by K inputs in G groups: weight = (codes - zeros) * scales."""
 
-    codes: Tensor  # [N, K], signed int8 whatever the bit width, or FP8
+    codes: Tensor  # [N, K], in the dtype of the number format
     scales: Tensor  # [N, G], in the dtype that they are stored in
     zeros: Tensor  # [N, G], signed int8; all 0 when the scheme is symmetric
     scheme: Scheme

@@ -29,7 +29,7 @@ def search_grid(
         groups = in_groups(rows, scheme)
         least, most = groups.amin(-1, True), groups.amax(-1, True)
         every = Grid.spanning(least * shares, most * shares, scheme, dtype)
-        if signed and scheme.symmetric and scheme.kind == "int":
+        if signed and scheme.symmetric and scheme.number.low != -scheme.number.high:
             both = torch.cat([every.scales, -every.scales])
             every = Grid(scheme, dtype, both, torch.zeros_like(both))
         grids = (Grid(scheme, dtype, *pair) for pair in zip(every.scales, every.zeros, strict=True))

@@ -5,27 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quantkit.formats.weight import FP8, QuantizedWeight, Scheme
+from quantkit.formats.weight import QuantizedWeight, Scheme
 
 _BLOCK_WEIGHTS = 1 << 18  # searches go through this many at a time, to stay in cache
 
 
 def block_rows(weight: Tensor) -> int:
     return max(1, _BLOCK_WEIGHTS // weight.shape[1]) if weight.is_cpu else len(weight)
-
-
-def storable(scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """Positive scales in `dtype`. Rounded up, so that they still cover their range."""
-    info = torch.finfo(dtype)
-    scales = scales.clamp(min=max(info.tiny * info.eps, 2.0**-60))
-    stored = scales.to(dtype)
-    return torch.where(stored < scales, stored.nextafter(stored.new_tensor(torch.inf)), stored)
-
-
-def nearest_(steps: Tensor, scheme: Scheme, low: Tensor, high: Tensor) -> Tensor:
-    """Round, in place, values that have been divided by their scale."""
-    steps.clamp_(low, high)
-    return steps.copy_(steps.to(FP8)) if scheme.kind == "float" else steps.round_()
 
 
 def in_groups(weight: Tensor, scheme: Scheme) -> Tensor:
@@ -45,7 +31,7 @@ class Grid:
         low, high = scheme.code_range
         least, most = least.clamp(max=0), most.clamp(min=0)
         width = 2 * most.maximum(-least) if scheme.symmetric else most - least
-        scales = storable(width / (high - low), dtype).float()
+        scales = scheme.number.round_scales(width / (high - low), dtype).float()
         if scheme.symmetric:
             return Grid(scheme, dtype, scales, torch.zeros_like(scales))
         return Grid(scheme, dtype, scales, (low - (least / scales).round()).clamp(low, high))
@@ -63,7 +49,8 @@ class Grid:
 
     def steps(self, weight: Tensor) -> Tensor:
         """The nearest codes less their zero points, as [N, G, group]."""
-        return nearest_(in_groups(weight, self.scheme) / self.scales, self.scheme, *self.limits)
+        steps = in_groups(weight, self.scheme) / self.scales
+        return self.scheme.number.round_(steps.clamp_(*self.limits))
 
     def error(self, weight: Tensor) -> Tensor:
         """What rounding adds to the weight, as [N, G, group]."""
@@ -73,7 +60,7 @@ class Grid:
         """Overwrites `steps`."""
         codes = steps.add_(self.zeros).flatten(1)
         return QuantizedWeight(
-            codes.to(FP8 if self.scheme.kind == "float" else torch.int8).contiguous(),
+            codes.to(self.scheme.number.dtype).contiguous(),
             self.scales[..., 0].to(self.dtype),
             self.zeros[..., 0].to(torch.int8),
             self.scheme,

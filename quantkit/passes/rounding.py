@@ -7,7 +7,7 @@ from pydantic import Field
 
 from quantkit.calibration.statistics import Detail
 from quantkit.passes.base import Pass, Stage
-from quantkit.passes.grid import in_groups, nearest_
+from quantkit.passes.grid import in_groups
 from quantkit.passes.problem import Problem
 
 _BLOCK = 64  # columns between two matrix products
@@ -42,7 +42,7 @@ class Gptq(Pass):
 
     def apply(self, problem: Problem) -> None:
         grid, order, lower = problem.final_grid(), problem.factor.order, problem.factor.lower
-        channel_scales = problem.scales[order, None]
+        number, channel_scales = grid.scheme.number, problem.scales[order, None]
         errors = problem.weight.T[order].contiguous().mul_(channel_scales)  # once it is rounded
         steps = torch.empty_like(errors, dtype=torch.float16)  # which holds every code exactly
         scales, low, high = (x[..., 0].T.contiguous() for x in (grid.scales, *grid.limits))
@@ -57,7 +57,7 @@ class Gptq(Pass):
                 column = columns[start + j]
                 group = column // group_size
                 aim = aims[j].addmv_(block[j + 1 :].T, feedback[j, j + 1 : size])
-                nearest_(aim.div_(scales[group]), grid.scheme, low[group], high[group])
+                number.round_(aim.div_(scales[group]).clamp_(low[group], high[group]))
                 if problem.kept is not None:
                     aim.mul_(problem.kept[:, column])
                 block[j].addcmul_(aim, scales[group], value=-1)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quantkit.calibration.statistics import Detail
 from quantkit.formats.weight import Scheme
-from quantkit.kernels.reference import round_to_8_bits
+from quantkit.kernels.reference import fake_quantize
 from quantkit.passes.base import Pass, Stage
 from quantkit.passes.clip import search_grid
 from quantkit.passes.grid import Grid, in_groups
@@ -69,8 +69,8 @@ class SmoothQuant(Pass):
             noise = _rounding_error(rows, scales, scheme).square_().mean(0) @ input_energy
             if scheme.activations:
                 x, static = sample / scales, scheme.activations == "static"
-                step = (peak / scales).max() / scheme.code_range[1] if static else None
-                error = round_to_8_bits(x, scheme.kind, step).sub_(x).square_().sum(0)
+                step = (peak / scales).max() / scheme.input_number.high if static else None
+                error = fake_quantize(x, scheme.input_number, step).sub_(x).square_().sum(0)
                 noise += error @ (weight_energy * scales.square())
             return noise
 

@@ -12,8 +12,10 @@ from quantkit.calibration.sequential import SublayerOutput
 from quantkit.calibration.statistics import Statistics, relative_error
 from quantkit.errors import QuantkitError
 from quantkit.formats import compressed
-from quantkit.formats.weight import FP8_MAX, QuantizedWeight
-from quantkit.kernels.reference import round_to_8_bits
+from quantkit.formats.numbers.base import NumberFormat
+from quantkit.formats.numbers.fp8 import FP8
+from quantkit.formats.weight import QuantizedWeight
+from quantkit.kernels.reference import fake_quantize
 from quantkit.models.blocks.base import OutputRows
 from quantkit.models.layers import Projection, Site
 from quantkit.models.model import Model
@@ -21,7 +23,6 @@ from quantkit.models.spec import Sublayer
 from quantkit.models.weights import Linear, Weights
 from quantkit.passes.base import Stage
 from quantkit.passes.fold import Fold, make_fold
-from quantkit.passes.grid import storable
 from quantkit.passes.problem import Problem
 from quantkit.passes.rounding import Gptq
 from quantkit.pipeline.plan import Plan
@@ -65,7 +66,7 @@ class SublayerJob:
             if isinstance(target, OutputRows) and target.cached_in:  # the values are now divided
                 statistics.kv_peaks[f"{target.cached_in.name}.v_scale"] /= target.by_row(scales)
             for name, peaks in statistics.kv_peaks.items():
-                self._store(name, self._scale(peaks, FP8_MAX))
+                self._store(name, self._scale(peaks, FP8))
 
     def _problem(
         self,
@@ -131,14 +132,14 @@ class SublayerJob:
                 "model's dtype. Load it in bfloat16 or float32 in other runtimes."
             )
 
-    def _scale(self, peaks: Tensor, limit: float) -> Tensor:
-        return storable(peaks.max().view(1) / limit, self.dtype)
+    def _scale(self, peaks: Tensor, number: NumberFormat) -> Tensor:
+        return number.round_scales(peaks.max().view(1) / number.high, self.dtype)
 
     def _input_scale(self, problem: Problem, weight: QuantizedWeight) -> Tensor:
         statistics, scheme = problem.statistics, weight.scheme
-        scale = self._scale(statistics.peak / problem.scales, scheme.code_range[1])
+        scale = self._scale(statistics.peak / problem.scales, scheme.input_number)
         x = statistics.sample / problem.scales
-        error = relative_error(round_to_8_bits(x, scheme.kind, scale), x)
+        error = relative_error(fake_quantize(x, scheme.input_number, scale), x)
         self.output.notes["static"][problem.name] = error
         return scale
 

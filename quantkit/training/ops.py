@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from quantkit.distributed.group import SINGLE_PROCESS, ProcessGroup
+from quantkit.formats.numbers.fp8 import FP8
 from quantkit.formats.weight import QuantizedWeight
-from quantkit.kernels.reference import ReferenceOps, round_to_8_bits, straight_through
+from quantkit.kernels.reference import ReferenceOps, fake_quantize, straight_through
 from quantkit.models.layers import Attention, Projection
 from quantkit.models.model import Model
 from quantkit.models.ops import Batch, Chunk, normalize, pack
@@ -102,7 +103,7 @@ class TrainingOps(ReferenceOps):
         scheme = self.model.scheme(projection)
         if scheme and scheme.activations:
             scale = self._input_scale(projection) if scheme.activations == "static" else None
-            x = round_to_8_bits(x.float(), scheme.kind, scale)
+            x = fake_quantize(x.float(), scheme.input_number, scale)
         unpack = partial(self.unpack, projection)
         powers = self.scale_powers(projection)
         y: Tensor = _PackedProduct.apply(x, powers, unpack)  # type: ignore[no-untyped-call]
@@ -113,7 +114,7 @@ class TrainingOps(ReferenceOps):
     ) -> Tensor:
         if self.model.quantization.kv_scales:
             k_scale, v_scale = self._kv_scales(attention)
-            k, v = round_to_8_bits(k, "float", k_scale), round_to_8_bits(v, "float", v_scale)
+            k, v = fake_quantize(k, FP8, k_scale), fake_quantize(v, FP8, v_scale)
         return super().attend(q, k, v, attention, batch)
 
     def hidden(self, rows: Sequence[Sequence[int]], x: Tensor | None = None) -> Tensor:

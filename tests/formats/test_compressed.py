@@ -6,7 +6,7 @@ from compressed_tensors.quantization import QuantizationConfig
 from quantkit import QuantkitError
 from quantkit.formats.coding import StoredLayer
 from quantkit.formats.compressed import Quantization, encode, layout, write_config
-from quantkit.formats.weight import FP8, QuantizedWeight, Scheme
+from quantkit.formats.weight import QuantizedWeight, Scheme
 
 SCHEMES = [
     Scheme(4, symmetric=False, group_size=32),
@@ -26,7 +26,7 @@ def random_weight(scheme, outputs=21, inputs=128):
     codes = torch.randint(low, high + 1, (outputs, inputs))
     zeros = torch.randint(low, high + 1, groups) * (not scheme.symmetric)
     return QuantizedWeight(
-        codes.float().to(FP8) if scheme.kind == "float" else codes.to(torch.int8),
+        codes.float().to(scheme.number.dtype),
         torch.rand(groups).bfloat16(),
         zeros.to(torch.int8),
         scheme,

@@ -17,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from quantkit.formats.weight import FP8, QuantizedWeight, Scheme
+from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.kernels.gpu.backend import GpuBackend
 from quantkit.kernels.gpu.launch import compile_together
 from quantkit.kernels.gpu.step import Shape
@@ -87,7 +87,7 @@ class Weightless:
             if scheme is None:
                 return Linear(torch.empty(shape), bias)
             groups = shape[0], shape[1] // (scheme.group_size or shape[1])
-            codes = torch.empty(shape, dtype=FP8 if scheme.kind == "float" else torch.int8)
+            codes = torch.empty(shape, dtype=scheme.number.dtype)
             zeros = torch.empty(groups, dtype=torch.int8)
             return Linear(QuantizedWeight(codes, torch.empty(groups), zeros, scheme), bias)
 

@@ -16,7 +16,7 @@ from op_table import (
     row_steps,
 )
 
-from quantkit.formats.weight import FP8, Scheme
+from quantkit.formats.weight import Scheme
 from quantkit.kernels.gpu.step import Shape
 from quantkit.models.layers import Activation
 from quantkit.models.ops import Chunk
@@ -60,7 +60,9 @@ def test_op_matches_the_reference(name):
 )
 def test_ampere_decodes_fp8_in_the_kernels(name):
     compiled = check_on_gpu(short(name), AMPERE)
-    assert FP8 not in {getattr(x, "dtype", None) for x in settings(compiled, Shape(1), "x")}
+    assert torch.float8_e4m3fn not in {
+        getattr(x, "dtype", None) for x in settings(compiled, Shape(1), "x")
+    }
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

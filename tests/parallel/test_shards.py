@@ -10,7 +10,7 @@ from ranks import TOKENS, alone, logits_of, on_threads
 from tiny import FAMILIES, save_tiny, transformers_logits
 
 from quantkit import QuantkitError
-from quantkit.formats import compressed
+from quantkit.formats.numbers.integer import Integer
 from quantkit.models.adapter import open_model
 from quantkit.models.model import Model
 from quantkit.runtime.parallel.layout import Layout, Slices
@@ -144,13 +144,13 @@ def test_slices_hold_the_very_weights_of_the_whole(uneven, quantized, tmp_path, 
 
 
 def test_a_rank_unpacks_only_its_slice(uneven, quantized, monkeypatch):
-    model, unpacked, unpack = Model(quantized(uneven)), [], compressed.unpack_words
+    model, unpacked, unpack = Model(quantized(uneven)), [], Integer.unpack
 
-    def counted(words, *arguments):
+    def counted(number, words, *arguments):
         unpacked.append(words.numel())
-        return unpack(words, *arguments)
+        return unpack(number, words, *arguments)
 
-    monkeypatch.setattr(compressed, "unpack_words", counted)
+    monkeypatch.setattr(Integer, "unpack", counted)
     model.load(*model.spec.sublayers)
     whole = sum(unpacked)
     for slices, shard in shares(model, Layout(tp=3)):

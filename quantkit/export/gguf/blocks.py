@@ -7,21 +7,22 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from torch import Tensor
 
+from quantkit.formats.numbers.fp8 import FP8
+from quantkit.formats.numbers.integer import INT4, INT8
 from quantkit.formats.weight import QuantizedWeight, Scheme
 
 Bytes = NDArray[np.uint8]
 BLOCK, SUPER_BLOCK = 32, 256
 FLOAT_TYPES = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
+# The types that keep a format's codes: with zero points, and without.
+_CODE_TYPES = {INT4: (Type.Q4_1, Type.Q4_0), INT8: (None, Type.Q8_0), FP8: (None, None)}
 _ROWS = 1024  # of a table, rounded at a time
 
 
 def type_for(scheme: Scheme, inputs: int) -> Type | None:
     """The type that keeps a scheme's codes, if there is one."""
-    if scheme.kind == "float" or (scheme.group_size or inputs) % BLOCK:
-        return None
-    if scheme.bits == 4:
-        return Type.Q4_0 if scheme.symmetric else Type.Q4_1
-    return Type.Q8_0 if scheme.symmetric else None
+    kind = scheme.number.look_up(_CODE_TYPES, "GGUF")[scheme.symmetric]
+    return None if (scheme.group_size or inputs) % BLOCK else kind
 
 
 def _join(rows: int, *fields: Tensor) -> Bytes:

@@ -8,7 +8,7 @@ import torch
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 from torch import Tensor
 
-from quantkit.formats.weight import FP8
+from quantkit.formats.numbers.fp8 import FP8
 
 MICROSOFT = "com.microsoft"
 _OPSET, _IR_VERSION = 23, 11  # the first with RMSNormalization
@@ -21,7 +21,7 @@ _TYPES = {
     torch.float64: TensorProto.DOUBLE,
     torch.uint8: TensorProto.UINT8,
     torch.int64: TensorProto.INT64,
-    FP8: TensorProto.FLOAT8E4M3FN,
+    FP8.dtype: TensorProto.FLOAT8E4M3FN,
 }
 
 

@@ -8,37 +8,44 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantkit.export.onnx.builder import MICROSOFT, Builder
-from quantkit.formats.coding import pack_words
+from quantkit.formats.numbers.base import NumberFormat
+from quantkit.formats.numbers.fp8 import FP8
+from quantkit.formats.numbers.integer import INT4, INT8
 from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.models.weights import Linear
 
 _INT8_INPUTS = 4  # the accuracy_level that rounds inputs by block, as our own kernels do
+_INTEGER_OPERATORS = {INT4: True, INT8: True, FP8: False}
+
+
+def runs_in_integers(scheme: Scheme) -> bool:
+    """Otherwise a runtime widens the weights to float32 as it loads them."""
+    return scheme.number.look_up(_INTEGER_OPERATORS, "ONNX")
 
 
 def is_int8_product(scheme: Scheme) -> bool:
-    return scheme.kind == "int" and scheme.activations is not None and not scheme.group_size
+    return runs_in_integers(scheme) and scheme.activations is not None and not scheme.group_size
 
 
 def block_size(scheme: Scheme, inputs: int) -> int | None:
     """Of MatMulNBits, if it can hold the scheme. Longer groups repeat their scale."""
     whole = scheme.group_size or inputs
     fitting = (size for size in (128, 64, 32, 16) if whole % size == 0)
-    return next(fitting, 32 if whole == inputs else None) if scheme.kind == "int" else None
+    return next(fitting, 32 if whole == inputs else None) if runs_in_integers(scheme) else None
 
 
-def _bytes(codes: Tensor, bits: int) -> Tensor:
-    return pack_words(codes, bits).view(torch.uint8)[:, : -(-codes.shape[1] * bits // 8)]
+def _bytes(codes: Tensor, number: NumberFormat) -> Tensor:
+    return number.pack(codes).view(torch.uint8)[:, : -(-codes.shape[1] * number.bits // 8)]
 
 
 def _n_bits(builder: Builder, name: str, x: str, weight: QuantizedWeight, block: int) -> str:
-    (outputs, inputs), bits = weight.codes.shape, weight.scheme.bits
-    codes = _bytes(pad(weight.codes, (0, -inputs % block)), bits).reshape(
-        outputs, -1, block * bits // 8
-    )
+    (outputs, inputs), number, bits = weight.codes.shape, weight.scheme.number, weight.scheme.bits
+    codes = _bytes(pad(weight.codes, (0, -inputs % block)), number)
+    codes = codes.reshape(outputs, -1, block * bits // 8)
     repeats = codes.shape[1] // weight.scales.shape[1]
     tensors = {"codes": codes, "scales": weight.scales.float().repeat_interleave(repeats, 1)}
     if not weight.scheme.symmetric:
-        tensors["zeros"] = _bytes(weight.zeros.repeat_interleave(repeats, 1), bits)
+        tensors["zeros"] = _bytes(weight.zeros.repeat_interleave(repeats, 1), number)
     stored = (builder.tensor(f"{name}.{key}", tensor) for key, tensor in tensors.items())
     sizes: dict[str, Any] = {"K": inputs, "N": outputs, "bits": bits, "block_size": block}
     return builder.op(
@@ -67,7 +74,7 @@ def _float_matrix(builder: Builder, name: str, weight: Tensor | QuantizedWeight)
     """[inputs, outputs], from constants, which a runtime folds as it loads."""
     if isinstance(weight, Tensor):  # under its usual name, so a tied head shares the table
         matrix = builder.widened(f"{name}.weight", weight)
-    elif weight.scheme.kind == "float":
+    elif weight.scheme.number is FP8:
         scales = builder.tensor(f"{name}.scales", weight.scales.float())
         matrix = builder.op("Mul", builder.widened(f"{name}.codes", weight.codes), scales)
     else:

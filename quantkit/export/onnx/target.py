@@ -12,7 +12,7 @@ import torch
 from quantkit.errors import QuantkitError
 from quantkit.export.compare import sample_tokens
 from quantkit.export.onnx.builder import Builder
-from quantkit.export.onnx.linear import block_size, is_int8_product
+from quantkit.export.onnx.linear import block_size, is_int8_product, runs_in_integers
 from quantkit.export.onnx.lower import MASK, PAST, TOKENS, Lowering, cache_names
 from quantkit.export.onnx.rules import rules
 from quantkit.export.target import NotRun, Target, Trial, require_memory
@@ -95,7 +95,7 @@ class Onnx(Target):
         import onnxruntime
 
         schemes = {p: self._weights.scheme(p) for p in self.projections}
-        floats = [p for p, scheme in schemes.items() if not scheme or scheme.kind == "float"]
+        floats = [p for p, scheme in schemes.items() if not (scheme and runs_in_integers(scheme))]
         widened = 4 * sum(p.inputs * p.outputs for p in floats)
         require_memory("ONNX Runtime", 2 * ((path / _DATA).stat().st_size + widened))
         options = onnxruntime.SessionOptions()

@@ -1,0 +1,1 @@
+"""The number formats that codes can be in, one kind to a file."""
