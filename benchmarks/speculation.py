@@ -36,8 +36,8 @@ class Run:
     answers: list[list[int]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._request = self.engine.prepare([(prompt, self.params) for prompt in self.prompts])
-        self.engine.submit(self._request)
+        self._request = self.engine.make_request([(prompt, self.params) for prompt in self.prompts])
+        self.engine.add_request(self._request)
         self._before = self.engine.scheduler.counts.generated_tokens
         while len(self.prompts) == 1 and not self.tokens:
             self.engine.step()
@@ -57,7 +57,7 @@ class Run:
 
 def compare(speculating: Engine, batches: list[list[list[int]]], params: SamplingParams) -> str:
     """The figures of a row."""
-    speculating.forget()
+    speculating.reset()
     plain = Engine(
         speculating.worker,
         speculating.tokenizer,
@@ -69,7 +69,7 @@ def compare(speculating: Engine, batches: list[list[list[int]]], params: Samplin
         speculator=None,
     )
     half = len(speculating.worker.pool) // 2  # each has its own half of the KV pool
-    speculating.scheduler.pool.size = plain.scheduler.pool.touched = half
+    speculating.scheduler.cache.pool.size = plain.scheduler.cache.pool.touched = half
     tokens, seconds = 0, [0.0, 0.0]
     for number, batch in enumerate(batches, 1):
         wall, cpu = time.perf_counter(), time.process_time()

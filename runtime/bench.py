@@ -71,12 +71,12 @@ def measure(engine: Engine, load: Load, progress: Progress = silent) -> Report:
     def send(prompt: int, output: int) -> None:
         ids = rng.choices(range(engine.vocabulary), k=prompt)
         params = SamplingParams(max_tokens=output, temperature=0, ignore_eos=True)
-        engine.submit(engine.prepare([(ids, params)]))
+        engine.add_request(engine.make_request([(ids, params)]))
 
     def step() -> list[Request]:
         ended = engine.step()
         for request in ended:
-            request.take()
+            request.next_output()
         return ended
 
     send(1, 1)  # brings the weights into memory

@@ -1,20 +1,21 @@
 """The loop that joins the scheduler to the worker: requests in, tokens out.
 
 The engine starts no thread. Whoever loaded the model calls `step`, so that the process has one
-team of kernel threads. `prepare`, `submit`, `cancel` and `wake` may be called from any thread.
+pool of kernel threads. `make_request`, `add_request`, `abort_request` and `wake` may be called from
+any thread.
 """
 
 import threading
-import time
 from collections import abc, deque
 from collections.abc import Callable, Iterable
 from numbers import Integral
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 from quantkit.errors import QuantkitError
 from quantkit.kernels.backend import MAX_STEP_TOKENS
 from quantkit.models.tokenizer import Tokenizer
-from quantkit.runtime.cache.block_pool import BlockPool
+from quantkit.runtime.cache.manager import CacheManager
 from quantkit.runtime.params import SamplingParams, with_defaults
 from quantkit.runtime.request import Request, Sequence
 from quantkit.runtime.scheduler import Scheduler, StepPlan
@@ -81,14 +82,13 @@ class Engine:
         self.on_first_token: Callable[[float], None] = _ignore
         self.on_next_token: Callable[[float], None] = _ignore
         self._idle_blocks = idle_blocks
-        self._inbox: deque[tuple[Request, bool]] = (
-            deque()
-        )  # with True to start it, False to cancel it
-        self._called = threading.Event()
-        self._open: dict[Request, int] = {}  # with the count of its choices that have not ended
+        self._inbox: deque[tuple[Request, bool]] = deque()  # with True to add it, False to abort it
+        self._woken = threading.Event()
+        self._unfinished: dict[Request, int] = {}  # with the count of its unfinished sequences
+        self._in_flight: deque[StepPlan[Sequence]] = deque()
         self.scheduler = self._new_scheduler()
 
-    def prepare(
+    def make_request(
         self,
         prompts: Iterable[tuple[Prompt, SamplingParams]],
         *,
@@ -121,43 +121,47 @@ class Engine:
                 )
         return [int(token) for token in ids]
 
-    def submit(self, request: Request) -> None:
+    def add_request(self, request: Request) -> None:
         self._inbox.append((request, True))
         self.wake()
 
-    def cancel(self, request: Request) -> None:
-        """Its blocks are free before the next step. Harmless if it has ended."""
+    def abort_request(self, request: Request) -> None:
+        """Its blocks are free before the next step. Harmless if it has finished."""
         self._inbox.append((request, False))
         self.wake()
 
     def wake(self) -> None:
-        self._called.set()
+        self._woken.set()
 
     def wait(self) -> None:
         """Sleep until there is work, or `wake` is called."""
-        if not (self._open or self._inbox):
-            self._called.wait()
-            self._called.clear()
+        if not (self._unfinished or self._inbox):
+            self._woken.wait()
+            self._woken.clear()
 
     def step(self) -> list[Request]:
-        """Run one step, if there is work, and return the jobs that have news.
+        """Run one step, if there is work, and return the requests that have new outputs.
 
         A fault that no one request explains fails them all, and all that come later.
         """
         changed: list[Request] = []
         try:
             self._read_inbox(changed)
-            if self._open:
-                self._run(changed)
+            if self._unfinished:
+                self._start_steps()
+                self._finish_step(changed)
+            while self._in_flight and not self._unfinished:  # all their requests were aborted
+                self._finish_step(changed)
         except Exception as error:
             changed += self._fail(error)
         except BaseException:  # Ctrl-C can land anywhere, so no record can be trusted
-            self._abandon(EngineStoppedError("The engine was interrupted."))
+            self._fail_all(EngineStoppedError("The engine was interrupted."))
             raise
         return changed
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         """Empty the prefix cache and the counts of an idle engine."""
+        self._in_flight.clear()
         self.scheduler = self._new_scheduler()
 
     def _read_inbox(self, changed: list[Request]) -> None:
@@ -169,22 +173,39 @@ class Engine:
                 request.outputs.append(self.failure)
                 changed.append(request)
             elif request.sequences:
-                self._open[request] = len(request.sequences)
+                self._unfinished[request] = len(request.sequences)
                 for sequence in request.sequences:
                     self.scheduler.add(sequence)
 
-    def _run(self, changed: list[Request]) -> None:
-        plan = self.scheduler.plan()
-        if self.speculator:
-            result = self.speculator.run(plan, self.scheduler)
-        else:
-            result = self.worker.run(plan.swaps, plan.chunks, [c.sampler for c in plan.sequences])
-        self._settle(plan, result, changed)
+    def _start_steps(self) -> None:
+        """Schedule a step, or as many as a pipeline has room for, and add draft tokens."""
+        scheduler, in_flight = self.scheduler, self._in_flight
+        while len(in_flight) < scheduler.max_in_flight and (plan := scheduler.schedule()).chunks:
+            self.worker.move(plan.swaps)
+            if self.speculator:
+                self.speculator.propose(plan, scheduler)
+            self._launch(plan)
 
-    def _settle(self, plan: StepPlan[Sequence], result: StepResult, changed: list[Request]) -> None:
-        broken = {
-            c.request for c, sampled in zip(plan.sequences, result, strict=True) if sampled is None
-        }
+    def _launch(self, plan: StepPlan[Sequence]) -> None:
+        self._in_flight.append(plan)
+
+    def _finish_step(self, changed: list[Request]) -> None:
+        """Run the model on the oldest plan, and sample."""
+        plan, worker, speculator = self._in_flight.popleft(), self.worker, self.speculator
+        started = perf_counter()
+        if speculator:
+            hidden = speculator.proposer.run_target(worker.backend, plan.chunks)
+        else:
+            hidden = worker.backend.forward(plan.chunks)
+        result = worker.sample(hidden, plan)
+        if speculator:
+            speculator.update(plan, hidden, result, perf_counter() - started)
+        self._update(plan, result, changed)
+
+    def _update(self, plan: StepPlan[Sequence], result: StepResult, changed: list[Request]) -> None:
+        """Give the sequences their new tokens, and remove those that have finished."""
+        pairs = zip(plan.sequences, result, strict=True)
+        broken = {sequence.request for sequence, sampled in pairs if sampled is None}
         new_tokens = [
             sequence.advance(sampled) if sampled and sequence.request not in broken else []
             for sequence, sampled in zip(plan.sequences, result, strict=True)
@@ -194,11 +215,9 @@ class Engine:
             request.outputs.append(BrokenModelError())
             changed.append(request)
             self._close(request)
-        now = time.perf_counter()
+        now = perf_counter()
         for sequence, new in zip(plan.sequences, new_tokens, strict=True):
             request = sequence.request
-            if request in broken:
-                continue
             if new:
                 if sequence.last_token_at is None:
                     self.on_first_token(now - request.arrived)
@@ -210,12 +229,12 @@ class Engine:
                 changed.append(request)
             if sequence.finish_reason:
                 self.scheduler.remove(sequence)
-                self._open[request] -= 1
-                if not self._open[request]:
+                self._unfinished[request] -= 1
+                if not self._unfinished[request]:
                     self._close(request)
 
     def _close(self, request: Request) -> None:
-        if self._open.pop(request, 0):
+        if self._unfinished.pop(request, 0):
             for sequence in request.sequences:
                 if not sequence.finish_reason:
                     self.scheduler.remove(sequence)
@@ -224,17 +243,17 @@ class Engine:
     def _fail(self, error: Exception) -> list[Request]:
         self.failure = EngineStoppedError(f"The engine has stopped: {error!r}")
         self.failure.__cause__ = error
-        return self._abandon(self.failure)
+        return self._fail_all(self.failure)
 
-    def _abandon(self, error: Exception) -> list[Request]:
-        requests, self._open = list(self._open), {}
+    def _fail_all(self, error: Exception) -> list[Request]:
+        requests, self._unfinished = list(self._unfinished), {}
         for request in requests:
             request.outputs.append(error)
         counts = self.scheduler.counts
-        self.scheduler = self._new_scheduler()
+        self.reset()
         self.scheduler.counts = counts
         return requests
 
     def _new_scheduler(self) -> Scheduler[Sequence]:
-        pool = BlockPool(len(self.worker.pool), self._idle_blocks)
-        return Scheduler(pool, BlockPool(len(self.worker.swap)), MAX_STEP_TOKENS, self.max_requests)
+        cache = CacheManager(len(self.worker.pool), len(self.worker.swap), self._idle_blocks)
+        return Scheduler(cache, MAX_STEP_TOKENS, self.max_requests)

@@ -96,7 +96,7 @@ class LLM:
         if chat:
             prompt = self._encode(cast(Sequence[Message], prompt), chat_template_kwargs)
         given = (cast(Prompt, prompt), params or SamplingParams())
-        return self._sync.generate(self._sync.engine.prepare([given], stream=True, chat=chat))
+        return self._sync.generate(self._sync.engine.make_request([given], stream=True, chat=chat))
 
     def close(self) -> None:
         """Free the weights and the KV pool, and end any other ranks."""
@@ -126,5 +126,5 @@ class LLM:
                 f"There are {len(prompts)} prompts and {len(params)} SamplingParams. "
                 "Give one for all, or one for each."
             )
-        request = self._sync.engine.prepare(zip(prompts, params, strict=True), chat=chat)
+        request = self._sync.engine.make_request(zip(prompts, params, strict=True), chat=chat)
         return sorted(self._sync.generate(request), key=lambda answer: answer.index)

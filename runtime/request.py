@@ -1,4 +1,4 @@
-"""A caller's request inside the engine: its choices, when each ends, and what they report."""
+"""A request inside the engine: its sequences, when each finishes, and their outputs."""
 
 import time
 from collections import deque
@@ -8,11 +8,14 @@ from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.detokenizer import Detokenizer
 from quantkit.runtime.params import Completion, SamplingParams, TokenLogprob, stop_strings
 from quantkit.runtime.sampling.sampler import SampledToken, Sampler
-from quantkit.runtime.scheduler import SequenceState
+from quantkit.runtime.scheduler import ScheduledSequence
 
 
 class Request:
-    """The engine appends to `news`, and the caller, in any thread, takes from its other end."""
+    """One call to the engine, with a sequence for each answer to each of its prompts.
+
+    The engine appends to `outputs`, and the caller, in any thread, takes from the other end.
+    """
 
     def __init__(self, stream: bool) -> None:
         self.stream = stream  # report each token, not only whole answers
@@ -20,16 +23,16 @@ class Request:
         self.outputs: deque[Completion | Exception] = deque()
         self.arrived = time.perf_counter()
 
-    def take(self) -> Completion:
-        """The oldest news. If that is a failure, it is raised."""
-        piece = self.outputs.popleft()
-        if isinstance(piece, Exception):
-            raise piece
-        return piece
+    def next_output(self) -> Completion:
+        """The oldest output. If that is a failure, it is raised."""
+        output = self.outputs.popleft()
+        if isinstance(output, Exception):
+            raise output
+        return output
 
 
-class Sequence(SequenceState):
-    """One answer to one prompt. `number` counts the answers to that prompt."""
+class Sequence(ScheduledSequence):
+    """One answer to one prompt. `number` says which of that prompt's `n` answers it is."""
 
     def __init__(
         self,
@@ -41,7 +44,8 @@ class Sequence(SequenceState):
         context: int,
         chat: bool,
     ) -> None:
-        super().__init__(prompt, params.priority, score=params.prompt_logprobs is not None)
+        logits_from = len(prompt) - 1 if params.prompt_logprobs is None else 0
+        super().__init__(prompt, params.priority, logits_from)
         self.request, self.index = request, len(request.sequences)
         self.sampler = Sampler(params, self.tokens, number)
         self.last_token_at: float | None = None
@@ -49,49 +53,49 @@ class Sequence(SequenceState):
         self._prompt, self._params = prompt, params
         most = context if params.max_tokens is None else len(prompt) + params.max_tokens
         self.limit = min(most, context)  # on the tokens, the prompt's included
-        self._ends = {*params.stop_token_ids, *(() if params.ignore_eos else tokenizer.eos_ids)}
-        self._stream = Detokenizer(tokenizer, stop_strings(params), fresh=chat)
-        # What has not been reported yet.
+        self._stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else tokenizer.eos_ids)}
+        self._detokenizer = Detokenizer(tokenizer, stop_strings(params), fresh=chat)
+        # What goes into the next output.
         self._ids: list[int] = []
         self._text = ""
-        self._scores: list[TokenLogprob] = []
-        self._prompt_scores: list[TokenLogprob] | None = None
+        self._logprobs: list[TokenLogprob] = []
+        self._prompt_logprobs: list[TokenLogprob] | None = None
         if params.prompt_logprobs is not None:
-            self._prompt_scores = []
+            self._prompt_logprobs = []
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self._prompt)
 
     def advance(self, sampled: list[SampledToken]) -> list[int]:
-        """Take in a step's picks. Returns the tokens to add, which end where the answer does."""
+        """Take in what a step sampled. Returns the tokens to append, cut at any stop."""
         new: list[int] = []
-        for token, score in sampled:
+        for token, logprob in sampled:
             if token is not None:
                 new.append(token)
-                self._accept(token, score, last=len(self.tokens) + len(new) == self.limit)
-            elif score is None:  # max_tokens is 0, and the prompt is done
+                self._add_token(token, logprob, last=len(self.tokens) + len(new) == self.limit)
+            elif logprob is None:  # max_tokens is 0, and the prompt is done
                 self.finish_reason = "length"
-            elif self._prompt_scores is not None:
-                self._prompt_scores.append(score)
+            elif self._prompt_logprobs is not None:
+                self._prompt_logprobs.append(logprob)
             if self.finish_reason or (self.request.stream and new):
-                self._report()
+                self._emit_output()
             if self.finish_reason:
                 break
         return new
 
-    def _accept(self, token: int, score: TokenLogprob | None, last: bool) -> None:
+    def _add_token(self, token: int, logprob: TokenLogprob | None, last: bool) -> None:
         self._ids.append(token)
-        if score is not None:
-            self._scores.append(score)
-        ended = token in self._ends
+        if logprob is not None:
+            self._logprobs.append(logprob)
+        ended = token in self._stop_ids
         if not ended:
-            self._text += self._stream.push(token)
-        if ended or self._stream.stopped or last:
-            self._text += self._stream.flush()
-            self.finish_reason = "stop" if ended or self._stream.stopped else "length"
+            self._text += self._detokenizer.push(token)
+        if ended or self._detokenizer.stopped or last:
+            self._text += self._detokenizer.flush()
+            self.finish_reason = "stop" if ended or self._detokenizer.stopped else "length"
 
-    def _report(self) -> None:
+    def _emit_output(self) -> None:
         self.request.outputs.append(
             Completion(
                 index=self.index,
@@ -99,9 +103,9 @@ class Sequence(SequenceState):
                 token_ids=self._ids,
                 finish_reason=self.finish_reason,
                 prompt_token_ids=self._prompt,
-                logprobs=None if self._params.logprobs is None else self._scores,
-                prompt_logprobs=self._prompt_scores,
+                logprobs=None if self._params.logprobs is None else self._logprobs,
+                prompt_logprobs=self._prompt_logprobs,
             )
         )
         self._ids, self._text = [], ""
-        self._scores, self._prompt_scores = [], None
+        self._logprobs, self._prompt_logprobs = [], None

@@ -41,15 +41,15 @@ def _warm_up(engine: Engine) -> None:
     """Try the proposer on a few tokens, so that no request pays to find out that it is useless."""
     ids = engine.tokenizer.encode("Here is a short guide to")[: engine.context - 1]
     prompt = [token % engine.vocabulary for token in ids]
-    # The first token and the last take no guess.
+    # The first token and the last are never drafted.
     params = SamplingParams(max_tokens=FIRST_TRIAL_STEPS + 2, temperature=0, ignore_eos=True)
-    engine.submit(request := engine.prepare([(prompt, params)]))
+    engine.add_request(request := engine.make_request([(prompt, params)]))
     while not request.outputs:
         engine.step()
     if engine.failure:
         raise engine.failure
     counts = engine.scheduler.counts
-    engine.forget()
+    engine.reset()
     if counts.drafted_tokens >= FIRST_TRIAL_STEPS and not counts.accepted_tokens:
         _log.warning(
             "The proposer guessed no token of a short sample, so it may be of no use to this "
@@ -183,7 +183,7 @@ class EngineConfig:
             context=context,
             max_requests=max_requests,
             idle_blocks=idle_blocks,
-            speculator=Speculator(worker, proposer, context) if proposer else None,
+            speculator=Speculator(worker, proposer, self.tokenizer, context) if proposer else None,
         )
         if learned:
             _warm_up(engine)

@@ -38,7 +38,7 @@ class SyncEngine:
     def generate(self, request: Request) -> Generator[Completion, None, None]:
         """Closing the generator early cancels the job."""
         left = len(request.sequences)
-        self.engine.submit(request)
+        self.engine.add_request(request)
         try:
             while left:
                 # With a timeout, since the thread that is stepping may keep winning the lock.
@@ -49,9 +49,9 @@ class SyncEngine:
                     finally:
                         self._lock.release()
                 while request.outputs:
-                    piece = request.take()
+                    piece = request.next_output()
                     left -= piece.finish_reason is not None
                     yield piece
         finally:
             if left and self._engine:
-                self._engine.cancel(request)
+                self._engine.abort_request(request)

@@ -1,36 +1,37 @@
 """Carries out the scheduler's plans on a back end."""
 
-from collections.abc import Callable, Sequence
+from collections import abc
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, Backend
-from quantkit.models.ops import Chunk
+from quantkit.runtime.cache.manager import Swap
 from quantkit.runtime.params import SamplingParams
+from quantkit.runtime.request import Sequence
 from quantkit.runtime.sampling.device import sample_on_device
 from quantkit.runtime.sampling.sampler import (
     NotFiniteError,
     SampledToken,
-    Sampler,
     SamplingInput,
     sample,
 )
-from quantkit.runtime.scheduler import Swap
+from quantkit.runtime.scheduler import StepPlan
 
-# For each chunk, a pick for each of its outputs, up to the first that differs from its guess; or
-# None if its logits were not finite.
+# For each chunk, a sampled token for each of its outputs, up to the first that rejects a draft
+# token; or None if its logits were not finite.
 StepResult = list[list[SampledToken] | None]
-_ANY = SamplingInput(SamplingParams(), None, None)  # for a row whose pick is not used
+_ANY = SamplingInput(SamplingParams(), None, None)  # for a row whose token is not used
 
 
 def indexable(tensor: Tensor) -> Any:
-    """On the CPU, rows are copied by NumPy: torch would wake a team of threads of its own."""
+    """On the CPU, rows are copied by NumPy: torch would wake a thread pool of its own."""
     return tensor if tensor.is_cuda else tensor.numpy()
 
 
-def _spare(pool: Tensor, slots: int) -> Tensor:
+def _swap_pool(pool: Tensor, slots: int) -> Tensor:
     return torch.empty(slots, *pool.shape[1:], dtype=pool.dtype, pin_memory=pool.is_cuda)
 
 
@@ -41,10 +42,8 @@ def _copy(to: Tensor, source: Tensor) -> None:
         to.numpy()[:] = source.numpy()  # as in `indexable`
 
 
-def _on_host(
-    logits: Tensor, batch: Sequence[SamplingInput]
-) -> Callable[[int], SampledToken | None]:
-    """Picks on demand, since the rows after a rejected guess need none."""
+def _on_host(logits: Tensor, batch: list[SamplingInput]) -> Callable[[int], SampledToken | None]:
+    """Samples a row on demand, since those after a rejected draft token are not needed."""
     rows = logits.cpu().numpy()
 
     def sample_row(row: int) -> SampledToken | None:
@@ -56,12 +55,10 @@ def _on_host(
     return sample_row
 
 
-def _on_device(
-    logits: Tensor, batch: Sequence[SamplingInput]
-) -> Callable[[int], SampledToken | None]:
-    """Only the rows that may need a residual come to the host, where the verifier is."""
+def _on_device(logits: Tensor, batch: list[SamplingInput]) -> Callable[[int], SampledToken | None]:
+    """Only the rows that need rejection sampling come to the host."""
     sampled = sample_on_device(logits, batch)
-    drawn = [row for row, inputs in enumerate(batch) if inputs.guess and inputs.guess.source]
+    drawn = [row for row, inputs in enumerate(batch) if inputs.draft and inputs.draft.source]
     if not drawn:
         return sampled.__getitem__
     verified = _on_host(logits[drawn], [batch[row] for row in drawn])
@@ -72,21 +69,15 @@ class Worker:
     def __init__(self, backend: Backend, blocks: int, swap_slots: int) -> None:
         self.backend = backend
         self.pool = backend.allocate(blocks)
-        self.swap = _spare(self.pool, swap_slots)
+        self.swap = _swap_pool(self.pool, swap_slots)
         self._row_sampler = _on_host if backend.device.type == "cpu" else _on_device
         self._swapped = [(self.pool, self.swap)]
 
     def swap_too(self, pool: Tensor) -> None:
-        """Have the rows of another pool follow their blocks."""
-        self._swapped.append((pool, _spare(pool, len(self.swap))))
+        """Swap the rows of another pool, indexed by the same blocks, along with the KV pool's."""
+        self._swapped.append((pool, _swap_pool(pool, len(self.swap))))
 
-    def run(
-        self, swaps: Sequence[Swap], chunks: Sequence[Chunk], samplers: Sequence[Sampler]
-    ) -> StepResult:
-        self.move(swaps)
-        return self.sample(self.backend.forward(chunks), chunks, samplers)
-
-    def move(self, swaps: Sequence[Swap]) -> None:
+    def move(self, swaps: abc.Sequence[Swap]) -> None:
         for out, block, slot in swaps:
             for pool, swap in self._swapped:
                 if out:
@@ -94,30 +85,32 @@ class Worker:
                 else:
                     _copy(pool[block], swap[slot])
 
-    def sample(
-        self, hidden: Tensor, chunks: Sequence[Chunk], samplers: Sequence[Sampler]
-    ) -> StepResult:
-        """`hidden` has a row for each output of the chunks."""
+    def sample(self, hidden: Tensor, plan: StepPlan[Sequence]) -> StepResult:
+        """`hidden` has a row for each output of the plan's chunks."""
+        sequences, drafts = plan.sequences, plan.drafts
         rows = [
             (i, chunk.start + len(chunk.tokens) - back)
-            for i, chunk in enumerate(chunks)
+            for i, chunk in enumerate(plan.chunks)
             for back in range(chunk.outputs, 0, -1)
         ]
-        result: StepResult = [[] for _ in chunks]
+        result: StepResult = [[] for _ in sequences]
         ended = -1  # the last chunk to need no more of its rows
         for first in range(0, len(rows), MAX_LOGIT_ROWS):
             part = slice(first, first + MAX_LOGIT_ROWS)
             logits = self.backend.logits(hidden if len(rows) <= MAX_LOGIT_ROWS else hidden[part])
-            batch = [samplers[i].input_at(position) for i, position in rows[part]]
+            batch = [
+                sequences[i].sampler.input_at(position, drafts.get(sequences[i], ()))
+                for i, position in rows[part]
+            ]
             sample_row = self._row_sampler(logits, [inputs or _ANY for inputs in batch])
             for row, (i, _) in enumerate(rows[part]):
                 if i == ended or (sampled := result[i]) is None:
                     continue
                 if (inputs := batch[row]) is None:
                     sampled.append(SampledToken(None, None))
-                elif picked := sample_row(row):
-                    sampled.append(picked)
-                    if inputs.guess and inputs.guess.token != picked.token:
+                elif new := sample_row(row):
+                    sampled.append(new)
+                    if inputs.draft and inputs.draft.token != new.token:
                         ended = i
                 elif sampled and sampled[-1].token is not None:
                     ended = i  # the answer may stop before this row. If not, it fails next step.

@@ -1,10 +1,9 @@
 """A scheduler's fake worker, whose cache holds a digest of each token and all before it."""
 
 import itertools
-from dataclasses import replace
 
-from quantkit.runtime.cache.block_pool import BlockPool
-from quantkit.runtime.scheduler import Scheduler, SequenceState
+from quantkit.runtime.cache.manager import CacheManager
+from quantkit.runtime.scheduler import ScheduledSequence, Scheduler
 
 
 def digests(tokens):
@@ -15,17 +14,18 @@ def digests(tokens):
     return result
 
 
-class FakeSequence(SequenceState):
+class FakeSequence(ScheduledSequence):
     def __init__(self, prompt, new=1, priority=0, score=False):
-        super().__init__(prompt, priority, score)
+        super().__init__(prompt, priority, 0 if score else len(prompt) - 1)
         self.limit = len(prompt) + new
         self.positions_due = list(range(0 if score else len(prompt) - 1, self.limit - 1))
 
 
 class Rig:
     def __init__(self, blocks, slots=0, budget=64, max_running=8, idle_limit=None):
-        self.pool, self.swap = BlockPool(blocks, idle_limit), BlockPool(slots)
-        self.scheduler = Scheduler(self.pool, self.swap, budget, max_running)
+        cache = CacheManager(blocks, slots, idle_limit)
+        self.pool, self.swap = cache.pool, cache.swap
+        self.scheduler = Scheduler(cache, budget, max_running)
         self.cache = [[None] * 16 for _ in range(blocks)]
         self.swapped = [None] * slots
         self.finished = []
@@ -38,7 +38,7 @@ class Rig:
         return sequence
 
     def step(self):
-        plan = self.scheduler.plan()
+        plan = self.scheduler.schedule()
         self.draft(plan)
         size = sum(len(chunk.tokens) for chunk in plan.chunks)
         assert 0 < size <= self.scheduler.budget
@@ -62,14 +62,10 @@ class Rig:
     def draft(self, plan):
         spare = self.scheduler.budget - sum(len(chunk.tokens) for chunk in plan.chunks)
         for i, (sequence, chunk) in enumerate(zip(plan.sequences, plan.chunks, strict=True)):
-            known, tokens = len(sequence.tokens), list(chunk.tokens)
-            if chunk.start + len(tokens) == known:
+            known = len(sequence.tokens)
+            if chunk.start + len(chunk.tokens) == known:
                 for token in next(self.drafts)[: min(spare, sequence.limit - known - 1)]:
-                    if self.scheduler.reserve(sequence, chunk.start + len(tokens) + 1):
-                        tokens.append(token)
-                added = len(tokens) - len(chunk.tokens)
-                plan.chunks[i] = replace(chunk, tokens=tokens, outputs=chunk.outputs + added)
-                spare -= added
+                    spare -= self.scheduler.extend(plan, i, token)
 
     def run(self, sequence, chunk):
         seen = [self.cache[chunk.blocks[p // 16]][p % 16] for p in range(chunk.start)]

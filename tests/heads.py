@@ -15,7 +15,7 @@ SHAPES = {
 
 
 def save_untrained(folder, model, method, tokens=None):
-    """Write random heads for the model in the folder `model`. `tokens` is their shortlist."""
+    """Write random heads for the model in the folder `model`. `tokens` is their vocabulary."""
     target, shape = Model(model), SHAPES[method]
     tokens = torch.tensor(sorted(range(2, 259, 2) if tokens is None else tokens))
     generator, tensors = torch.Generator().manual_seed(0), {}

@@ -147,7 +147,7 @@ def answers_of(llm, row):
     if row["proposer"] != "none":
         assert counts_of(llm).drafted_tokens
         assert counts_of(llm).accepted_tokens or slow
-        engine.forget()
+        engine.reset()
         engine.speculator = None
         plain = llm.generate(prompts, requests)
         assert [each.token_ids for each in answers] == [each.token_ids for each in plain]

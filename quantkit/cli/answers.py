@@ -34,7 +34,9 @@ def answer(
     """With `show`, the text goes to stdout as it comes."""
     started = time.perf_counter()
     pieces, times = [], []
-    for piece in sync.generate(sync.engine.prepare([(prompt, params)], stream=True, chat=chat)):
+    for piece in sync.generate(
+        sync.engine.make_request([(prompt, params)], stream=True, chat=chat)
+    ):
         pieces.append(piece)
         times.append(time.perf_counter())
         if show:

@@ -1,4 +1,4 @@
-"""Who holds which block of the KV pool, and which prefixes the blocks hold. No tensors."""
+"""Reference counts for the blocks of the KV pool, and the prefix cache. No tensors."""
 
 import hashlib
 from array import array
@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 
 
 def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full block by its tokens and, through its parent's key, all that came before."""
+    """A chained hash: of a full block's tokens and, through its parent, of all before them."""
     return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=32).digest()
 
 
 class BlockPool:
-    """A block is held, idle (held by nobody, but still a cached prefix) or empty.
+    """A block is held, idle (with no reference, but still a cached prefix) or empty.
 
     A pool can be far larger than what is ever used, and its memory is touched only when written.
     So blocks never used have no record, and are taken last: once `idle_limit` blocks are idle,
@@ -27,7 +27,7 @@ class BlockPool:
         self._empty: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._blocks: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
+        self._hashes: dict[int, bytes] = {}
 
     @property
     def held(self) -> int:
@@ -44,7 +44,7 @@ class BlockPool:
     def references(self, block: int) -> int:
         return self._references.get(block, 0)
 
-    def take(self) -> int:
+    def allocate(self) -> int:
         """A block to write. One must be free."""
         if self._empty:
             block = self._empty.pop()
@@ -53,7 +53,7 @@ class BlockPool:
             self.touched += 1
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._blocks[self._keys.pop(block)]
+            del self._blocks[self._hashes.pop(block)]
         self._references[block] = 1
         return block
 
@@ -66,25 +66,25 @@ class BlockPool:
             self._references[block] -= 1
             if not self._references[block]:
                 del self._references[block]
-                if block in self._keys:
+                if block in self._hashes:
                     self._idle[block] = None
                 else:
                     self._empty.append(block)
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The blocks that hold the longest cached run of `keys`."""
+    def lookup(self, hashes: Iterable[bytes]) -> list[int]:
+        """The blocks that hold the longest cached run of `hashes`."""
         found = []
-        for key in keys:
-            if key not in self._blocks:
+        for digest in hashes:
+            if digest not in self._blocks:
                 break
-            found.append(self._blocks[key])
+            found.append(self._blocks[digest])
         return found
 
-    def publish(self, block: int, key: bytes) -> int:
-        """Offer a full block to others. Returns the one to hold: an equal one, if there is one."""
-        first = self._blocks.setdefault(key, block)
+    def cache(self, block: int, digest: bytes) -> int:
+        """Add a full block to the prefix cache. Returns it, or an equal one to hold instead."""
+        first = self._blocks.setdefault(digest, block)
         if first == block:
-            self._keys[block] = key
+            self._hashes[block] = digest
         else:
             self.add_reference(first)
             self.release([block])

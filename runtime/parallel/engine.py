@@ -3,7 +3,6 @@
 import signal
 import threading
 import weakref
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +13,7 @@ from quantkit.runtime.parallel.executor import DriverWorker
 from quantkit.runtime.parallel.scheduler import PipelineScheduler
 from quantkit.runtime.request import Request, Sequence
 from quantkit.runtime.scheduler import Scheduler, StepPlan
+from quantkit.runtime.worker import StepResult
 
 # Stages overlap best when steps are short and alike, and the CPU's kernels gain nothing past this.
 _CPU_PROMPT_TOKENS = 128
@@ -47,7 +47,7 @@ class DistributedEngine(Engine):
     def __init__(self, worker: DriverWorker, *arguments: Any, **options: Any) -> None:
         super().__init__(worker, *arguments, **options)
         self.workers = worker.backend.workers
-        self.workers.on_end = self._called.set
+        self.workers.on_end = self._woken.set
         self.wake()  # in case a rank has ended already
         weakref.finalize(self, self.workers.leave)
 
@@ -64,45 +64,26 @@ class DistributedEngine(Engine):
     def _fail(self, error: Exception) -> list[Request]:
         if isinstance(cause := self.workers.explain(error), RankError):
             self.failure = RankLostError(str(cause))
-            return self._abandon(self.failure)
+            return self._fail_all(self.failure)
         self.workers.failure = f"Rank 0 has stopped: {error!r}"
         return super()._fail(error)
 
 
 class PipelineEngine(DistributedEngine):
+    """Several steps are in flight at once, and rank 0, in the last stage, finishes each in turn."""
+
     def _new_scheduler(self) -> Scheduler[Sequence]:
-        self._flights: deque[tuple[StepPlan[Sequence], int]] = deque()  # with `Speculator.begin`'s
         plain, executor = super()._new_scheduler(), self.worker.backend
         prompts = _CPU_PROMPT_TOKENS if executor.device.type == "cpu" else plain.budget
-        limits = plain.budget, plain.max_running, executor.layout.pp, prompts
-        return PipelineScheduler(plain.pool, plain.swap, *limits)
+        stages = executor.layout.pp
+        return PipelineScheduler(plain.cache, plain.budget, plain.max_running, stages, prompts)
 
-    def _read_inbox(self, changed: list[Request]) -> None:
-        super()._read_inbox(changed)
-        while self._flights and not self._open:  # all were cancelled
-            self._land(changed)
+    def _launch(self, plan: StepPlan[Sequence]) -> None:
+        self.worker.backend.start(plan.chunks)
+        super()._launch(plan)
 
-    def _run(self, changed: list[Request]) -> None:
-        while (plan := self.scheduler.plan()).chunks:
-            if self.speculator:
-                rows = self.speculator.begin(plan, self.scheduler)
-            else:
-                rows = 0
-                self.worker.move(plan.swaps)
-            self.worker.backend.start(plan.chunks)
-            self._flights.append((plan, rows))
-        self._land(changed)
-
-    def _land(self, changed: list[Request]) -> None:
-        plan, rows = self._flights.popleft()
-        if self.speculator:
-            result = self.speculator.end(plan, rows)
-        else:
-            result = self.worker.run(
-                [], plan.chunks, [sequence.sampler for sequence in plan.sequences]
-            )
-        live = [
-            i for i, sequence in enumerate(plan.sequences) if sequence in self.scheduler.sequences
-        ]
+    def _update(self, plan: StepPlan[Sequence], result: StepResult, changed: list[Request]) -> None:
+        """Leave out the sequences that were aborted while the step was in flight."""
+        live = [i for i, each in enumerate(plan.sequences) if each in self.scheduler.sequences]
         plan = StepPlan([], [plan.chunks[i] for i in live], [plan.sequences[i] for i in live])
-        self._settle(plan, [result[i] for i in live], changed)
+        super()._update(plan, [result[i] for i in live], changed)

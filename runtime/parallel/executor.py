@@ -9,10 +9,10 @@ from quantkit.distributed.channel import ControlChannel
 from quantkit.distributed.worker_group import WorkerGroup
 from quantkit.kernels.backend import MAX_LOGIT_ROWS
 from quantkit.models.ops import Chunk
+from quantkit.runtime.cache.manager import Swap
 from quantkit.runtime.parallel.layout import divide_tokens
 from quantkit.runtime.parallel.stage import Stage
 from quantkit.runtime.parallel.worker_loop import Command
-from quantkit.runtime.scheduler import Swap
 from quantkit.runtime.worker import Worker
 
 

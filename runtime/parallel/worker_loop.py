@@ -10,8 +10,8 @@ from typing import NoReturn
 from quantkit.distributed.channel import ControlChannel
 from quantkit.distributed.worker_group import WorkerGroup
 from quantkit.models.ops import Chunk
+from quantkit.runtime.cache.manager import Swap
 from quantkit.runtime.parallel.stage import Stage
-from quantkit.runtime.scheduler import Swap
 from quantkit.runtime.worker import Worker
 
 _SIGNALLED_TOGETHER = 2  # seconds

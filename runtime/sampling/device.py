@@ -1,4 +1,4 @@
-"""`sampling.pick` for a batch of logits that stay on their device. Only tokens and scores return.
+"""`sample` for a batch of logits that stay on their device. Only tokens and logprobs return.
 
 It draws with the same noise, in the same order of ids, so it gives the host's tokens.
 """
@@ -61,10 +61,10 @@ def _draw(below_peak: Tensor, batch: Sequence[SamplingInput]) -> Tensor:
         settings.append(
             (*cuts, inputs.params.min_p or 0.0, 1 / (inputs.temperature or 1), inputs.noise)
         )
-    top_k, top_p, min_p, coldness, noise = _columns(settings, below_peak)
+    top_k, top_p, min_p, inverse_temperature, noise = _columns(settings, below_peak)
 
     def weigh(x: Tensor) -> Tensor:
-        return ((x * coldness.float()).exp_() * _UNITS).long()
+        return ((x * inverse_temperature.float()).exp_() * _UNITS).long()
 
     weights, least = weigh(below_peak), (min_p * _UNITS).long()
     if any(each[:2] != (size, 1.0) for each in settings):
@@ -88,7 +88,7 @@ def _scores(logits: Tensor, tokens: Tensor, batch: Sequence[SamplingInput]) -> t
 
 
 def sample_on_device(logits: Tensor, batch: Sequence[SamplingInput]) -> list[SampledToken | None]:
-    """A pick for each row, or None where the row is not finite. `logits` are left as they are."""
+    """A token for each row, or None where the row is not finite. `logits` are left as they are."""
     adjusted = (
         _adjust(logits, batch) if any(inputs.bias or inputs.seen for inputs in batch) else logits
     )

@@ -56,7 +56,7 @@ def likeliest(row: Row, count: int) -> Ids:
 
 @cache
 def _kernels() -> CDLL | None:
-    """The host picks tokens beside any back end, a GPU's too."""
+    """The host samples beside any back end, a GPU's too."""
     builds = [build for build in library.available() if forced_build() in (None, build)]
     return library.load(builds[0]) if builds else None
 

@@ -1,4 +1,4 @@
-"""The one rule that turns a guess into a token of the model's own distribution."""
+"""Rejection sampling, which turns a draft token into a draw from the target's distribution."""
 
 from typing import NamedTuple
 
@@ -9,15 +9,15 @@ from quantkit.runtime.sampling.filters import Candidates, Ids
 
 
 class DraftToken(NamedTuple):
-    """It stands if the model's token at its position turns out to be the same.
+    """It is accepted if the target's token at its position turns out to be the same.
 
-    With no `source`, the model picks as if there were no guess. That keeps greedy and seeded
-    answers as they are, and for a guess that was not drawn at random it is what `verify` comes to.
+    With no `source`, the target samples as if there were no draft. That keeps greedy and seeded
+    answers as they are, and equals `verify` for a token that was not drawn at random.
     """
 
     token: int
     confidence: float  # the proposer's own, from 0 to 1
-    source: Candidates | None = None  # what it was drawn from
+    source: Candidates | None = None  # the distribution that it was drawn from
 
 
 def locate(ids: Ids, tokens: Ids) -> tuple[Ids, NDArray[np.bool_]]:
@@ -36,7 +36,7 @@ def probability(distribution: Candidates, token: int) -> float:
 
 
 def residual(p: Candidates, q: Candidates) -> Candidates:
-    """max(0, p - q): what accepted guesses leave of the model's distribution."""
+    """max(0, p - q): what accepted draft tokens leave of the target's distribution."""
     left, taken = p.weights / p.weights.sum(), q.weights / q.weights.sum()
     tokens = np.arange(len(taken)) if q.ids is None else q.ids
     if p.ids is None:

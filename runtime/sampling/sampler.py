@@ -13,25 +13,25 @@ from quantkit.runtime.params import SamplingParams, TokenLogprob
 from quantkit.runtime.sampling.filters import Candidates, Ids, Row, candidates, likeliest
 from quantkit.runtime.sampling.rejection import DraftToken, locate, probability, verify
 
-_COLDEST = 1e-5  # a lower temperature is greedy
+_MIN_TEMPERATURE = 1e-5  # a lower temperature is greedy
 Amounts = tuple[Ids, Row]  # distinct tokens, and a number for each
 
 
 class SamplingInput(NamedTuple):
-    """All that decides what becomes of one row of logits, so that any device can do it."""
+    """All that is needed to sample one row of logits, on the host or on a device."""
 
     params: SamplingParams
-    known: int | None  # score this token, and pick none
-    alternatives: int | None  # to list beside the score; None for no score
+    known: int | None  # a prompt token to score, in place of sampling
+    alternatives: int | None  # top logprobs to list; None for no logprob at all
     temperature: float = 0.0  # 0 takes the likeliest token
-    noise: float = 0.0
+    noise: float = 0.0  # uniform in [0, 1): the draw is the inverse CDF at this point
     seen: Amounts | None = None  # for the penalties: how often the answer has each token so far
     bias: Amounts | None = None
-    guess: DraftToken | None = None  # what a proposer expects here
+    draft: DraftToken | None = None  # the draft token to verify at this position
 
 
 class SampledToken(NamedTuple):
-    token: int | None  # a new token, or None where the next was known or none is wanted
+    token: int | None  # None where a prompt token was scored, or max_tokens is 0
     score: TokenLogprob | None
 
 
@@ -91,17 +91,17 @@ def sample(row: Row, inputs: SamplingInput) -> SampledToken:
     if not math.isfinite(peak):
         raise NotFiniteError
     if inputs.temperature:
-        choices = candidates(adjusted, peak, inputs.temperature, inputs.params)
-        if inputs.guess and inputs.guess.source:
-            token = verify(inputs.guess.token, choices, inputs.guess.source, inputs.noise)
+        target = candidates(adjusted, peak, inputs.temperature, inputs.params)
+        if inputs.draft and inputs.draft.source:
+            token = verify(inputs.draft.token, target, inputs.draft.source, inputs.noise)
         else:
-            token = choices.draw(inputs.noise)
+            token = target.draw(inputs.noise)
     return SampledToken(
         token, None if inputs.alternatives is None else score(row, token, inputs.alternatives)
     )
 
 
-class _Tally:
+class _TokenCounts:
     """Keeps the distinct tokens so far, so that a step costs nothing for the rest."""
 
     def __init__(self, prompt_length: int) -> None:
@@ -109,8 +109,8 @@ class _Tally:
         self._places: dict[int, int] = {}
         self._ids, self._counts = array("q"), array("f")  # counts leave the prompt out
 
-    def count(self, tokens: list[int], guesses: Sequence[DraftToken]) -> Amounts:
-        """As if the `guesses` followed the `tokens`. They leave no trace."""
+    def count(self, tokens: list[int], draft: Sequence[DraftToken]) -> Amounts:
+        """As if the `draft` followed the `tokens`. It leaves no trace."""
         for position in range(self._seen, len(tokens)):
             place = self._places.setdefault(tokens[position], len(self._ids))
             if place == len(self._ids):
@@ -119,7 +119,7 @@ class _Tally:
             self._counts[place] += position >= self._prompt_length
         self._seen = len(tokens)
         ids, counts = self._ids[:], self._counts[:]
-        for token, _, _ in guesses:
+        for token, _, _ in draft:
             if token not in self._places and token not in ids[len(self._ids) :]:
                 ids.append(token)
                 counts.append(0)
@@ -134,18 +134,17 @@ class Sampler:
         self._params, self._tokens, self._choice = params, tokens, choice
         self._seed = secrets.randbits(64) if params.seed is None else params.seed
         temperature = 1.0 if params.temperature is None else params.temperature
-        self.temperature = temperature if temperature >= _COLDEST else 0.0
-        self.guesses: list[DraftToken] = []  # at what follows `tokens`, for the length of one step
+        self.temperature = temperature if temperature >= _MIN_TEMPERATURE else 0.0
         self._spare_draws = 0
         bias = params.logit_bias
         self._bias = (np.array([*bias]), np.array([*bias.values()], np.float32)) if bias else None
         penalised = params.presence_penalty or params.frequency_penalty
         penalised = penalised or params.repetition_penalty not in (None, 1)
-        self._tally = _Tally(len(tokens)) if penalised else None
+        self._token_counts = _TokenCounts(len(tokens)) if penalised else None
 
-    def input_at(self, position: int) -> SamplingInput | None:
-        """For the logits that follow the token at `position`. None if nothing is wanted of them."""
-        params, tokens, guesses = self._params, self._tokens, self.guesses
+    def input_at(self, position: int, draft: Sequence[DraftToken] = ()) -> SamplingInput | None:
+        """For the logits that follow the token at `position`. None if they are not needed."""
+        params, tokens = self._params, self._tokens
         depth = position + 1 - len(tokens)
         if depth < 0:
             return SamplingInput(params, tokens[position + 1], params.prompt_logprobs or 0)
@@ -157,25 +156,27 @@ class Sampler:
             params.logprobs,
             self.temperature,
             uniform(self._seed, self._choice, position) if self.temperature else 0.0,
-            self._tally.count(tokens, guesses[:depth]) if self._tally else None,
+            self._token_counts.count(tokens, draft[:depth]) if self._token_counts else None,
             self._bias,
-            guesses[depth] if depth < len(guesses) else None,
+            draft[depth] if depth < len(draft) else None,
         )
 
-    def sample_draft(self, row: Row, draft_vocabulary: Ids) -> DraftToken:
-        """What follows the guesses so far, from a proposer's logits for the ascending `shortlist`.
+    def sample_draft(
+        self, row: Row, draft_vocabulary: Ids, draft: Sequence[DraftToken]
+    ) -> DraftToken:
+        """The token after `draft`, from a proposer's logits for the ascending `draft_vocabulary`.
 
-        It is picked as the model's token will be, so that the two agree as often as they can.
+        It is sampled as the target's token will be, so that the two agree as often as they can.
         """
-        inputs = self.input_at(len(self._tokens) - 1 + len(self.guesses))
-        assert inputs, "a request for no tokens has no room for guesses"
+        inputs = self.input_at(len(self._tokens) - 1 + len(draft), draft)
+        assert inputs, "a request for no tokens has no room for a draft"
         row = _adjust(row, inputs, draft_vocabulary) if inputs.bias or inputs.seen else row
         best = row.argmax()
         peak = float(row[best])
         if not math.isfinite(peak):
             return DraftToken(
                 int(draft_vocabulary[0]), 0.0
-            )  # its misses will turn the proposer off
+            )  # rejections will turn the proposer off
         if not inputs.temperature:
             return DraftToken(int(draft_vocabulary[best]), 1 / float(np.exp(row - peak).sum()))
         places, weights = candidates(row, peak, inputs.temperature, inputs.params)
@@ -185,6 +186,6 @@ class Sampler:
         if self._params.seed is not None:
             token = source.draw(inputs.noise)
             return DraftToken(token, probability(source, token))
-        self._spare_draws += 1  # the verifier needs noise that the draw has not seen
+        self._spare_draws += 1  # rejection sampling needs noise that this draw has not used
         token = source.draw(uniform(self._seed, self._choice, -self._spare_draws))
         return DraftToken(token, probability(source, token), source)

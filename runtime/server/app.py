@@ -141,7 +141,7 @@ class _Routes:
         else:
             fresh, echo = False, body.prompts if body.echo else ()
             formatter = CompletionFormatter(tokenizer, self._name, body.n or 1, stream, echo)
-        request = self._engine.prepare(prompts, stream=stream, chat=fresh)
+        request = self._engine.make_request(prompts, stream=stream, chat=fresh)
         usage = bool(body.stream_options and body.stream_options.include_usage)
         return GenerationResponse(self._async_engine, request, formatter, usage)
 

@@ -55,7 +55,7 @@ class AsyncEngine:
         self._check_room(left)
         alarm = self._alarms[request] = asyncio.Event()
         self._unfinished += left
-        self.engine.submit(request)
+        self.engine.add_request(request)
         try:
             yield []
             while left:
@@ -63,7 +63,7 @@ class AsyncEngine:
                 alarm.clear()
                 pieces = []
                 while request.outputs:
-                    pieces.append(piece := request.take())
+                    pieces.append(piece := request.next_output())
                     if piece.finish_reason:
                         left -= 1
                         self._unfinished -= 1
@@ -72,7 +72,7 @@ class AsyncEngine:
             del self._alarms[request]
             if left:
                 self._unfinished -= left
-                self.engine.cancel(request)
+                self.engine.abort_request(request)
 
 
 class GenerationResponse(Response):

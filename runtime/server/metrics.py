@@ -17,7 +17,7 @@ class _SchedulerCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         scheduler = self._engine.scheduler
-        pool, counts = scheduler.pool, scheduler.counts
+        pool, counts = scheduler.cache.pool, scheduler.counts
         for name, meaning, value in (
             ("requests_running", "Sequences that hold KV blocks.", len(scheduler.running)),
             ("requests_waiting", "Sequences in the queue.", len(scheduler.waiting)),
@@ -25,7 +25,7 @@ class _SchedulerCollector(Collector):
             ("kv_blocks_used", "Blocks that running sequences hold.", pool.held),
             ("kv_blocks_cached", "Free blocks that still hold a prefix.", pool.idle),
             ("kv_cache_usage_ratio", "Used blocks over all blocks.", pool.held / pool.size),
-            ("swap_blocks_used", "Blocks in the swap pool.", scheduler.swap.held),
+            ("swap_blocks_used", "Blocks in the swap pool.", scheduler.cache.swap.held),
             ("draft_acceptance_ratio", "Accepted over drafted tokens.", counts.acceptance_rate),
         ):
             yield GaugeMetricFamily(f"quantkit_{name}", meaning, value)

@@ -1,1 +1,1 @@
-"""Speculative decoding: proposers guess tokens, and one step of the model verifies them."""
+"""Speculative decoding: proposers draft tokens, and one step of the target verifies them."""

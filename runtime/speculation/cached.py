@@ -1,7 +1,7 @@
 """Proposers that attend: a draft model, and an EAGLE head.
 
-The model's block table indexes their cache too, so a shared prefix is drafted over once. That cache
-is filled only when a guess is wanted, so prompts, and steps that do not draft, pay nothing for it.
+The target's block table indexes their cache too, so a shared prefix is prefilled once. That cache
+is filled only when a draft is wanted, so prompts, and steps that do not draft, pay nothing for it.
 """
 
 from collections import abc
@@ -18,7 +18,7 @@ from quantkit.runtime.request import Sequence
 from quantkit.runtime.sampling.filters import Ids
 from quantkit.runtime.sampling.rejection import DraftToken
 from quantkit.runtime.scheduler import StepPlan
-from quantkit.runtime.speculation.proposer import LearnedProposer
+from quantkit.runtime.speculation.proposer import Drafts, LearnedProposer
 from quantkit.runtime.worker import StepResult, Worker, indexable
 
 
@@ -32,10 +32,10 @@ class DraftModel(LearnedProposer):
             backend.block_bytes,
         )
         self._backend, self._spec = backend, spec
-        # For each block, how many of its first slots hold what its present tokens call for. It is
+        # For each block, how many of its first slots are valid for its present tokens. This is
         # kept by block, so sharing, swapping and preemption need no other record.
         self._filled = bytearray()
-        self._written: dict[Sequence, int] = {}  # in its step; right as far as the guesses stand
+        self._written: dict[Sequence, int] = {}  # by this step's drafting, rejected or not
 
     def allocate(self, worker: Worker) -> None:
         self._backend.allocate(len(worker.pool))
@@ -47,32 +47,40 @@ class DraftModel(LearnedProposer):
     def lag(self, sequence: Sequence) -> int:
         return sequence.computed - self._first_missing(sequence)
 
-    def propose(self, sequences: list[Sequence], depth: int) -> list[DraftToken | None]:
-        chunks = self._go_on(sequences, depth) if depth else self._catch_up(sequences)
+    def propose(
+        self, sequences: list[Sequence], drafts: Drafts, depth: int
+    ) -> list[DraftToken | None]:
+        if depth:
+            chunks = {
+                each: Chunk([drafts[each][-1].token], each.computed + depth, each.blocks)
+                for each in sequences
+            }
+        else:
+            chunks = self._prefill(sequences)
         ready = [sequence for sequence, chunk in chunks.items() if chunk.outputs]
-        guesses = self._read(self._backend, self._run(chunks, depth), ready)
-        made = dict(zip(ready, guesses, strict=True))
+        tokens = self._sample(self._backend, self._run(chunks, depth), ready, drafts)
+        made = dict(zip(ready, tokens, strict=True))
         return [made.get(sequence) for sequence in sequences]
 
-    def profile(self, rows: int, guessing: bool) -> None:
+    def profile(self, rows: int, decode: bool) -> None:
         width = self._spec.width if self._spec.takes_hidden_states else None
-        self._profile(self._backend, width, rows, guessing)
+        self._profile(self._backend, width, rows, decode)
 
-    def prepare(self, plan: StepPlan[Sequence]) -> None:
+    def before_step(self, plan: StepPlan[Sequence]) -> None:
         for swap in plan.swaps:  # it is cheap to fill again, so it is not swapped
             if not swap.out:
                 self._filled[swap.block] = 0
 
-    def settle(self, plan: StepPlan[Sequence], hidden: Tensor, result: StepResult) -> None:
+    def after_step(self, plan: StepPlan[Sequence], hidden: Tensor, result: StepResult) -> None:
         for sequence, chunk, sampled in zip(plan.sequences, plan.chunks, result, strict=True):
             for i in range(blocks_for(chunk.start), blocks_for(chunk.start + len(chunk.tokens))):
-                self._filled[chunk.blocks[i]] = 0  # the model has begun this block anew
+                self._filled[chunk.blocks[i]] = 0  # the target has begun this block anew
             if (written := self._written.pop(sequence, 0)) and sampled:
                 stop = min(written, chunk.start + len(sampled))
                 self._mark(chunk.blocks, chunk.start, stop)
 
     def _first_block(self, sequence: Sequence) -> int:
-        """The first that a guess depends on."""
+        """The first block that the next draft token depends on."""
         return 0
 
     def _first_missing(self, sequence: Sequence) -> int:
@@ -87,7 +95,7 @@ class DraftModel(LearnedProposer):
             count = min(stop - i * BLOCK_TOKENS, BLOCK_TOKENS)
             self._filled[blocks[i]] = max(self._filled[blocks[i]], count)
 
-    def _catch_up(self, sequences: list[Sequence]) -> dict[Sequence, Chunk]:
+    def _prefill(self, sequences: list[Sequence]) -> dict[Sequence, Chunk]:
         """A long prompt takes several steps, so that it holds up no stream for long."""
         chunks, budget = {}, MAX_STEP_TOKENS
         for sequence in sequences:
@@ -104,36 +112,28 @@ class DraftModel(LearnedProposer):
                     self._written[sequence] = stop
         return chunks
 
-    def _go_on(self, sequences: list[Sequence], depth: int) -> dict[Sequence, Chunk]:
-        return {
-            sequence: Chunk(
-                [sequence.sampler.guesses[-1].token], sequence.computed + depth, sequence.blocks
-            )
-            for sequence in sequences
-        }
-
     def _run(self, chunks: dict[Sequence, Chunk], depth: int) -> Tensor:
         known, runs = self._spec.vocabulary, []
         for sequence, chunk in chunks.items():
             if depth:
                 self._written[sequence] += 1
-            if max(chunk.tokens) >= known:  # the model's table is padded further than this one
+            if max(chunk.tokens) >= known:  # the target's table is padded further than this one
                 chunk = replace(chunk, tokens=[token * (token < known) for token in chunk.tokens])
             runs.append(chunk)
         return self._backend.forward(runs)
 
 
 def _slots(blocks: abc.Sequence[int], positions: Iterable[int]) -> list[int]:
-    """Rows of the features. Before position 0 comes the last of all, which is zero."""
+    """Rows of the target's hidden states. Position -1 has the last row, which is zero."""
     size = BLOCK_TOKENS
     return [blocks[p // size] * size + p % size if p >= 0 else -1 for p in positions]
 
 
 class Eagle(DraftModel):
-    """Its entry for a token is made from that token and the model's features one position before.
+    """A token's KV entry is made from it and the target's hidden state one position before.
 
-    So it depends on no later token, and holds for all who share its block. The features are kept
-    by block as well, since they cannot be had again without running the model.
+    So it depends on no later token, and is valid for all who share its block. Those hidden states
+    are kept by block as well, since they cannot be had again without running the target.
     """
 
     copies = False
@@ -142,27 +142,27 @@ class Eagle(DraftModel):
         super().__init__("an EAGLE head", backend, spec, draft_vocabulary)
         self.block_bytes += BLOCK_TOKENS * spec.width * 4
         self._window = spec.attentions[0].window or spec.context
-        # Its own last hidden states, which stand in for features that the model has not made yet.
+        # Its own last hidden states, which stand in for those that the target has not made yet.
         self._hidden = torch.empty(0)
         self._rows: dict[Sequence, int] = {}
 
     def allocate(self, worker: Worker) -> None:
         super().allocate(worker)
         slots = len(worker.pool) * BLOCK_TOKENS
-        features = torch.empty(slots + 1, self._spec.width, device=self._backend.device)
-        features[-1] = 0
-        worker.swap_too(features[:-1].view(len(worker.pool), -1))
-        self._features = indexable(features)
+        hidden_states = torch.empty(slots + 1, self._spec.width, device=self._backend.device)
+        hidden_states[-1] = 0
+        worker.swap_too(hidden_states[:-1].view(len(worker.pool), -1))
+        self._target_hidden = indexable(hidden_states)
 
-    def forward(self, worker: Worker, plan: StepPlan[Sequence]) -> Tensor:
+    def run_target(self, target: Backend, chunks: list[Chunk]) -> Tensor:
         whole, slots = [], []
-        for chunk in plan.chunks:
+        for chunk in chunks:
             count = len(chunk.tokens)
             whole.append(chunk if chunk.outputs == count else replace(chunk, outputs=count))
             slots += _slots(chunk.blocks, range(chunk.start, chunk.start + count))
-        hidden = worker.backend.forward(whole)
-        self._features[slots] = rows = indexable(hidden)
-        return hidden if whole == plan.chunks else torch.as_tensor(rows[output_rows(plan.chunks)])
+        hidden = target.forward(whole)
+        self._target_hidden[slots] = rows = indexable(hidden)
+        return hidden if whole == chunks else torch.as_tensor(rows[output_rows(chunks)])
 
     def _first_block(self, sequence: Sequence) -> int:
         # With one layer, an entry does not depend on those before it, so older ones can be missing.
@@ -170,14 +170,14 @@ class Eagle(DraftModel):
 
     def _run(self, chunks: dict[Sequence, Chunk], depth: int) -> Tensor:
         if depth:
-            features = indexable(self._hidden)[[self._rows[sequence] for sequence in chunks]]
+            hidden_states = indexable(self._hidden)[[self._rows[sequence] for sequence in chunks]]
         else:
             slots = []
             for chunk in chunks.values():
                 before = chunk.start - 1
                 slots += _slots(chunk.blocks, range(before, before + len(chunk.tokens)))
-            features = self._features[slots]
-        self._hidden = self._backend.forward([*chunks.values()], torch.as_tensor(features))
+            hidden_states = self._target_hidden[slots]
+        self._hidden = self._backend.forward([*chunks.values()], torch.as_tensor(hidden_states))
         ready = (sequence for sequence, chunk in chunks.items() if chunk.outputs)
         self._rows = {sequence: row for row, sequence in enumerate(ready)}
         return self._hidden

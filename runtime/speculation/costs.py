@@ -44,20 +44,20 @@ class Curve:
 
 
 class DraftCosts(NamedTuple):
-    guessing: Curve  # by sequences
-    reading: Curve  # by the tokens of one sequence. Those that it lags by need no logits.
+    decode: Curve  # drafting a token, by the count of sequences
+    prefill: Curve  # by the tokens of one sequence, of which only the last needs logits
 
     def catch_up(self, lag: int) -> float:
         passes, rows = divmod(lag, MAX_STEP_TOKENS)
-        return passes * self.reading.at[-1] + self.reading.at[rows + 1] - self.reading.at[1]
+        return passes * self.prefill.at[-1] + self.prefill.at[rows + 1] - self.prefill.at[1]
 
     def correct(self, sequences: int, lag: int, seconds: float) -> None:
         """The timing is put down to whichever of the two should have taken longer."""
-        guessing, reading = self.guessing.at[sequences], self.catch_up(lag)
-        if guessing > reading:
-            self.guessing.correct(sequences, seconds - reading)
+        decode, prefill = self.decode.at[sequences], self.catch_up(lag)
+        if decode > prefill:
+            self.decode.correct(sequences, seconds - prefill)
         else:
-            self.reading.correct(lag + 1, seconds - guessing + self.reading.at[1], beside=1)
+            self.prefill.correct(lag + 1, seconds - decode + self.prefill.at[1], beside=1)
 
 
 def time_rows(run: Callable[[int], None]) -> Curve:

@@ -1,10 +1,10 @@
-"""Prompt lookup: where the last tokens occurred before, guess what followed them then."""
+"""Prompt lookup: where the last tokens occurred before, draft what followed them then."""
 
 from weakref import WeakKeyDictionary
 
 from quantkit.runtime.request import Sequence
 from quantkit.runtime.sampling.rejection import DraftToken
-from quantkit.runtime.speculation.proposer import Proposer
+from quantkit.runtime.speculation.proposer import Drafts, Proposer
 
 _LONGEST = 24  # a longer match promises no more
 
@@ -25,7 +25,7 @@ class _History:
 
     def __init__(self) -> None:
         self.text = ""
-        self.source = 0  # the position of the token to guess first
+        self.source = 0  # the position of the token to draft first
         self.matched = 0
 
     def search(self, tokens: list[int]) -> None:
@@ -44,11 +44,13 @@ class Lookup(Proposer):
     name = "prompt lookup"
 
     def __init__(self, shortest: int = 1) -> None:
-        """`shortest` is the least match that it guesses from."""
+        """`shortest` is the least match that it drafts from."""
         self._shortest = shortest
         self._histories: WeakKeyDictionary[Sequence, _History] = WeakKeyDictionary()
 
-    def propose(self, sequences: list[Sequence], depth: int) -> list[DraftToken | None]:
+    def propose(
+        self, sequences: list[Sequence], drafts: Drafts, depth: int
+    ) -> list[DraftToken | None]:
         return [self._next(sequence, depth) for sequence in sequences]
 
     def _next(self, sequence: Sequence, depth: int) -> DraftToken | None:

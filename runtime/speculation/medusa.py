@@ -1,4 +1,4 @@
-"""Medusa: a head for each place ahead. All read the newest token and the features that chose it."""
+"""Medusa: a head for each place ahead. All read the newest token and the last hidden state."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from quantkit.runtime.request import Sequence
 from quantkit.runtime.sampling.filters import Ids
 from quantkit.runtime.sampling.rejection import DraftToken
 from quantkit.runtime.scheduler import StepPlan
-from quantkit.runtime.speculation.proposer import LearnedProposer
+from quantkit.runtime.speculation.proposer import Drafts, LearnedProposer
 from quantkit.runtime.worker import StepResult, Worker, indexable
 
 
@@ -29,16 +29,20 @@ class Medusa(LearnedProposer):
     def room(self, sequence: Sequence) -> int:
         return len(self._heads) if sequence in self._rows else 0
 
-    def propose(self, sequences: list[Sequence], depth: int) -> list[DraftToken | None]:
+    def propose(
+        self, sequences: list[Sequence], drafts: Drafts, depth: int
+    ) -> list[DraftToken | None]:
         head = self._heads[depth]
-        features = indexable(self._hidden)[[self._rows[sequence] for sequence in sequences]]
+        hidden_states = indexable(self._hidden)[[self._rows[sequence] for sequence in sequences]]
         chunks = [Chunk(sequence.tokens[-1:], 0, [0]) for sequence in sequences]
-        return self._read(head, head.forward(chunks, torch.as_tensor(features)), sequences)
+        return self._sample(
+            head, head.forward(chunks, torch.as_tensor(hidden_states)), sequences, drafts
+        )
 
-    def profile(self, rows: int, guessing: bool) -> None:
-        self._profile(self._heads[0], self._width, rows, guessing)
+    def profile(self, rows: int, decode: bool) -> None:
+        self._profile(self._heads[0], self._width, rows, decode)
 
-    def settle(self, plan: StepPlan[Sequence], hidden: Tensor, result: StepResult) -> None:
+    def after_step(self, plan: StepPlan[Sequence], hidden: Tensor, result: StepResult) -> None:
         self._hidden, self._rows, first = hidden, {}, 0
         for sequence, chunk, sampled in zip(plan.sequences, plan.chunks, result, strict=True):
             if sampled and sampled[-1].token is not None:

@@ -1,21 +1,21 @@
 """What a row of a step is worth, from measured step times. No tensors.
 
-Time has a price in tokens: the rate that the engine achieves. A guess gets a row in the step if the
-chance that it stands is worth more than the time of that row.
+Time has a price in tokens: the rate that the engine achieves. A draft token gets a row in the step
+if its chance of being accepted is worth more than the time of that row.
 """
 
 from quantkit.kernels.backend import MAX_STEP_TOKENS
 from quantkit.runtime.speculation.costs import Curve
 
-# A row count that was once timed too high would never be tried again, so some steps pay less.
-_BARGAIN_EVERY, _BARGAIN = 16, 0.7
+# Exploration: some steps discount rows, or a count once timed too high would never be tried again.
+_EXPLORE_EVERY, _EXPLORE_DISCOUNT = 16, 0.7
 # Without plain steps to compare with, a loss would go unseen. One comes every so many steps, and
-# sooner after one that took less than this share of the time expected.
+# sooner after one that took less than this fraction of the time expected.
 _PLAIN_EVERY, _PLAIN_SOON, _SURPRISE = 64, 4, 0.85
 
 
 class Pricing:
-    """The model's side of the bargain, which all of its proposers share."""
+    """The cost of verifying on the target, which is the same for all of its proposers."""
 
     def __init__(self, verify: Curve) -> None:
         self.verify = verify
@@ -43,7 +43,9 @@ class Pricing:
     ) -> tuple[list[int], float]:
         """How much of each chain to verify beside `rows` others, and the tokens that it gains."""
         at = self.verify.at
-        price = self.price * (_BARGAIN if explore and self.steps % _BARGAIN_EVERY == 0 else 1)
+        price = self.price * (
+            _EXPLORE_DISCOUNT if explore and self.steps % _EXPLORE_EVERY == 0 else 1
+        )
         ranked = sorted(((w, i) for i, chain in enumerate(chains) for w in chain), reverse=True)
         total, best, taken = 0.0, 0.0, 0
         for count, (worth, _) in enumerate(ranked[: MAX_STEP_TOKENS - rows], 1):

@@ -14,32 +14,36 @@ from quantkit.runtime.scheduler import StepPlan
 from quantkit.runtime.speculation.policy import MAX_DRAFT
 from quantkit.runtime.worker import StepResult, Worker
 
+Drafts = dict[Sequence, list[DraftToken]]  # as in a StepPlan
+
 
 class Proposer(ABC):
-    """Whatever it guesses, answers stay right: a fault here can only cost speed."""
+    """Whatever it drafts, answers stay right: a fault here can only cost speed."""
 
     name: str  # for people
     copies = True  # from the context. Heads hardly can: they are slim, and know only common tokens
 
     @abstractmethod
-    def propose(self, sequences: list[Sequence], depth: int) -> list[DraftToken | None]:
-        """What follows the `depth` guesses of each. They are among those of the last depth."""
+    def propose(
+        self, sequences: list[Sequence], drafts: Drafts, depth: int
+    ) -> list[DraftToken | None]:
+        """The next token of drafts that have `depth` so far, all from its last call."""
 
     def room(self, sequence: Sequence) -> int:
-        """The most guesses that it could make now."""
+        """The most tokens that it could draft now."""
         return MAX_DRAFT
 
     def lag(self, sequence: Sequence) -> int:
-        """Tokens to catch up on before a guess, beside the newest."""
+        """The tokens that it must prefill before it can draft, beside the newest."""
         return 0
 
-    def forward(self, worker: Worker, plan: StepPlan[Sequence]) -> Tensor:
-        """Run the model, whose hidden states a proposer may need more of than the plan does."""
-        return worker.backend.forward(plan.chunks)
+    def run_target(self, target: Backend, chunks: list[Chunk]) -> Tensor:
+        """The target's forward pass, from which a proposer may keep more hidden states."""
+        return target.forward(chunks)
 
 
 class LearnedProposer(Proposer):
-    """A proposer with weights, whose logits are for the ascending `shortlist` of tokens."""
+    """A proposer with weights, whose logits are for the ascending `draft_vocabulary`."""
 
     draft_vocabulary: Ids
     block_bytes = 0  # what it keeps beside each block of the KV pool
@@ -48,31 +52,31 @@ class LearnedProposer(Proposer):
     def allocate(self, worker: Worker) -> None: ...
 
     @abstractmethod
-    def profile(self, rows: int, guessing: bool) -> None:
-        """To be timed: the work of guessing for so many sequences, or of so many tokens' lag."""
+    def profile(self, rows: int, decode: bool) -> None:
+        """A pass to be timed: it drafts for so many sequences, or prefills so many tokens."""
 
-    def prepare(self, plan: StepPlan[Sequence]) -> None:
-        """Called before the guesses of every step, even if there are none."""
+    def before_step(self, plan: StepPlan[Sequence]) -> None:
+        """Called before every step's drafting, even if there is none."""
 
     @abstractmethod
-    def settle(self, plan: StepPlan[Sequence], hidden: Tensor, result: StepResult) -> None:
-        """Called after every step, before the scheduler hears of it."""
+    def after_step(self, plan: StepPlan[Sequence], hidden: Tensor, result: StepResult) -> None:
+        """Called after every step, before the scheduler is updated."""
 
-    def _profile(self, backend: Backend, width: int | None, rows: int, guessing: bool) -> None:
-        """`width` is that of the features, if it takes any."""
-        features = torch.ones(rows, width, device=backend.device) if width else None
-        hidden = backend.forward([Chunk([0], 0, [0])] * rows, features)
-        backend.logits(hidden[: MAX_LOGIT_ROWS if guessing else 1]).cpu()
+    def _profile(self, backend: Backend, width: int | None, rows: int, decode: bool) -> None:
+        """`width` is that of the target's hidden states, if it takes them."""
+        hidden_states = torch.ones(rows, width, device=backend.device) if width else None
+        hidden = backend.forward([Chunk([0], 0, [0])] * rows, hidden_states)
+        backend.logits(hidden[: MAX_LOGIT_ROWS if decode else 1]).cpu()
 
-    def _read(
-        self, backend: Backend, hidden: Tensor, sequences: list[Sequence]
+    def _sample(
+        self, backend: Backend, hidden: Tensor, sequences: list[Sequence], drafts: Drafts
     ) -> list[DraftToken | None]:
-        if len(sequences) > MAX_LOGIT_ROWS:
-            first, rest = slice(MAX_LOGIT_ROWS), slice(MAX_LOGIT_ROWS, None)
-            guesses = self._read(backend, hidden[first], sequences[first])
-            return guesses + self._read(backend, hidden[rest], sequences[rest])
-        rows = backend.logits(hidden).cpu().numpy() if sequences else ()
-        return [
-            c.sampler.sample_draft(row, self.draft_vocabulary)
-            for c, row in zip(sequences, rows, strict=True)
-        ]
+        tokens: list[DraftToken | None] = []
+        for first in range(0, len(sequences), MAX_LOGIT_ROWS):
+            part = slice(first, first + MAX_LOGIT_ROWS)
+            logits = backend.logits(hidden if len(sequences) <= MAX_LOGIT_ROWS else hidden[part])
+            tokens += [
+                each.sampler.sample_draft(row, self.draft_vocabulary, drafts.get(each, ()))
+                for each, row in zip(sequences[part], logits.cpu().numpy(), strict=True)
+            ]
+        return tokens

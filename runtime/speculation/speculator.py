@@ -1,16 +1,18 @@
-"""A step with drafts: guess in rounds while the policy says that it pays, then verify at once."""
+"""Adds draft tokens to a step for as long as the policy says that they pay."""
 
 from collections.abc import Hashable
 from itertools import islice
 from time import perf_counter
 from weakref import WeakKeyDictionary
 
+from torch import Tensor
+
 from quantkit.kernels.backend import MAX_STEP_TOKENS
 from quantkit.models.ops import BLOCK_TOKENS, Chunk
+from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.params import SamplingParams
-from quantkit.runtime.request import Sequence
+from quantkit.runtime.request import Request, Sequence
 from quantkit.runtime.sampling.rejection import DraftToken
-from quantkit.runtime.sampling.sampler import Sampler
 from quantkit.runtime.scheduler import Scheduler, StepPlan
 from quantkit.runtime.speculation.costs import DraftCosts, time_rows
 from quantkit.runtime.speculation.lookup import Lookup
@@ -23,86 +25,88 @@ _USUAL_ANSWER = 256  # tokens, until some answers have been seen to end
 _COPYING = 3  # tokens that must match before lookup stands in for a proposer that cannot copy
 
 
-def _kind(sequence: Sequence, guess: DraftToken) -> Hashable:
-    """The same confidence means another chance for greedy, seeded and unseeded answers."""
-    return bool(sequence.sampler.temperature), guess.source is None
+def _kind(sequence: Sequence, draft_token: DraftToken) -> Hashable:
+    """Acceptance is tracked apart for greedy, seeded and unseeded requests."""
+    return bool(sequence.sampler.temperature), draft_token.source is None
 
 
 class Speculator:
-    def __init__(self, worker: Worker, proposer: Proposer, context: int) -> None:
-        """Times both on the pool, so that must hold nothing yet."""
-        self.proposer, self._worker = proposer, worker
+    def __init__(
+        self, worker: Worker, proposer: Proposer, tokenizer: Tokenizer, context: int
+    ) -> None:
+        """Profiles the target and the proposer on the KV pool, so that must hold nothing yet."""
+        self.proposer = proposer
         self._learned = proposer if isinstance(proposer, LearnedProposer) else None
         self._usual_answer = float(_USUAL_ANSWER)
         self._last_step: list[Sequence] = []
-        sampler = Sampler(SamplingParams(temperature=0), [0])
+        greedy = SamplingParams(temperature=0)
+        dummy = Sequence(Request(stream=False), [0], greedy, 0, tokenizer, context, chat=False)
 
         def profile(rows: int) -> None:
             size = min(context, BLOCK_TOKENS)
             counts = (min(size, rows - first) for first in range(0, rows, size))
             chunks = [Chunk([0] * count, 0, [0], count) for count in counts]
-            worker.run([], chunks, [sampler] * len(chunks))
+            plan = StepPlan([], chunks, [dummy] * len(chunks))
+            worker.sample(worker.backend.forward(chunks), plan)
 
-        draft = None
+        costs = None
         if learned := self._learned:
-            guessing = time_rows(lambda rows: learned.profile(rows, guessing=True))
-            reading = time_rows(lambda rows: learned.profile(rows, guessing=False))
-            draft = DraftCosts(guessing, reading)
+            decode = time_rows(lambda rows: learned.profile(rows, decode=True))
+            costs = DraftCosts(decode, time_rows(lambda rows: learned.profile(rows, decode=False)))
         self._pricing = Pricing(time_rows(profile))
-        # In the order that they are asked. A sequence's draft comes from the first with a guess.
+        # In the order that they are asked. A sequence's draft comes from the first that has one.
         self.policies: dict[Proposer, Policy] = {}
         if not proposer.copies:
             self.policies[Lookup(_COPYING)] = Policy(self._pricing, None)
-        self.policies[proposer] = Policy(self._pricing, draft)
-        # Whose guesses a sequence holds. A step that is abandoned never judges them.
-        self._guessers: WeakKeyDictionary[Sequence, Policy] = WeakKeyDictionary()
+        self.policies[proposer] = Policy(self._pricing, costs)
+        # Whose draft a sequence has. The keys are weak, since a step that fails is never updated.
+        self._drafted_by: WeakKeyDictionary[Sequence, Policy] = WeakKeyDictionary()
 
-    def run(self, plan: StepPlan[Sequence], scheduler: Scheduler[Sequence]) -> StepResult:
-        """As `Worker.run`, after lengthening the plan's chunks with drafts."""
-        return self.end(plan, self.begin(plan, scheduler))
-
-    def begin(self, plan: StepPlan[Sequence], scheduler: Scheduler[Sequence]) -> int:
-        """Swap and draft. Returns the rows of a step that only decodes, or else 0."""
-        self._worker.move(plan.swaps)
+    def propose(self, plan: StepPlan[Sequence], scheduler: Scheduler[Sequence]) -> None:
+        """Add draft tokens to a plan whose swaps have been made."""
         if self._learned:
-            self._learned.prepare(plan)
-        # Beside a prompt, the kernels have no time to spare.
-        if any(sequence.computed + 1 != len(sequence.tokens) for sequence in plan.sequences):
-            return 0
-        rows = batch = len(plan.chunks)
-        self._pricing.begin(batch)
-        for proposer, policy in self.policies.items():
-            if policy.begin(batch):
-                rows = self._draft(proposer, plan, scheduler, rows)
-        return rows
+            self._learned.before_step(plan)
+        # A step that computes a prompt is bound by arithmetic, so more rows are never free.
+        plan.may_draft = all(each.computed + 1 == len(each.tokens) for each in plan.sequences)
+        if plan.may_draft:
+            rows = batch = len(plan.chunks)
+            self._pricing.begin(batch)
+            for proposer, policy in self.policies.items():
+                if policy.begin(batch):
+                    rows = self._draft(proposer, plan, scheduler, rows)
 
-    def end(self, plan: StepPlan[Sequence], rows: int) -> StepResult:
-        """In a pipeline, later steps may have begun since. Its timings are then rougher."""
-        worker, started = self._worker, perf_counter()
-        hidden = self.proposer.forward(worker, plan)
-        result = worker.sample(
-            hidden, plan.chunks, [sequence.sampler for sequence in plan.sequences]
-        )
-        seconds = perf_counter() - started
+    def update(
+        self, plan: StepPlan[Sequence], hidden: Tensor, result: StepResult, seconds: float
+    ) -> None:
+        """Learn from a step that has run. In a pipeline, its `seconds` are only rough."""
         if self._learned:
-            self._learned.settle(plan, hidden, result)
+            self._learned.after_step(plan, hidden, result)
         for sequence in self._last_step:
             if sequence.finish_reason:
                 self._usual_answer += (sequence.generated - self._usual_answer) / 4
         self._last_step = plan.sequences
-        if rows:
-            self._pricing.learn(len(plan.chunks), rows, self._judge(plan, result), seconds)
-        return result
+        if not plan.may_draft:
+            return
+        rows = tokens = 0
+        for sequence, chunk, sampled in zip(plan.sequences, plan.chunks, result, strict=True):
+            rows, tokens = rows + chunk.outputs, tokens + len(sampled or ())
+            if draft := plan.drafts.get(sequence):
+                policy = self._drafted_by.pop(sequence)
+                for depth, (drafted, actual) in enumerate(zip(draft, sampled or (), strict=False)):
+                    accepted = drafted.token == actual.token
+                    policy.record(_kind(sequence, drafted), drafted.confidence, depth, accepted)
+        self._pricing.learn(len(plan.chunks), rows, tokens, seconds)
 
-    def _prospects(self, proposer: Proposer, plan: StepPlan[Sequence]) -> dict[Sequence, Prospect]:
+    def _prospects(self, proposer: Proposer, plan: StepPlan[Sequence]) -> dict[int, Prospect]:
+        """The sequences that could have a draft and have none yet, by their index in the plan."""
         able = {}
-        for sequence in plan.sequences:
+        for i, sequence in enumerate(plan.sequences):
             left = sequence.limit - len(sequence.tokens)
             room = min(MAX_DRAFT, left - 1, proposer.room(sequence))
-            if room > 0 and not sequence.sampler.guesses:
+            if room > 0 and sequence not in plan.drafts:
                 # An answer that has run unusually long is expected to run as long again.
                 horizon = min(left, max(int(self._usual_answer), sequence.generated))
-                able[sequence] = Prospect(room, proposer.lag(sequence), horizon)
+                able[i] = Prospect(room, proposer.lag(sequence), horizon)
         return able
 
     def _draft(
@@ -112,54 +116,33 @@ class Speculator:
         scheduler: Scheduler[Sequence],
         rows: int,
     ) -> int:
-        """Add to a step of `rows`, and return its new count.
+        """Draft in rounds, a token for each sequence, and return the step's new count of rows.
 
-        A sequence's last guess may get no row. The row before it still tells whether it would
-        have stood, which the policy learns from. And since every guess that is made is put to the
-        verifier, what is decided from a guess cannot bias its token.
+        A sequence's last draft token may get no row. The row before it still verifies it, which
+        the policy learns from. And since every draft token is verified, giving rows to some and
+        not to others cannot bias the output.
         """
-        policy = self.policies[proposer]
+        policy, sequences, drafts = self.policies[proposer], plan.sequences, plan.drafts
         # An earlier proposer may have left fewer rows than there are sequences.
         able = dict(islice(self._prospects(proposer, plan).items(), MAX_STEP_TOKENS - rows))
-        chances = dict.fromkeys(policy.choose(rows, able), 1.0)  # that all its guesses stand
-        lag = min(sum(able[sequence].lag for sequence in chances), MAX_STEP_TOKENS - len(chances))
-        drafts: dict[Sequence, list[int]] = {}
+        chances = dict.fromkeys(policy.choose(rows, able), 1.0)  # that a whole draft is accepted
+        lag = min(sum(able[i].lag for i in chances), MAX_STEP_TOKENS - len(chances))
         depth = 0
         while chances:
             started = perf_counter()
-            guesses = proposer.propose([*chances], depth)
+            proposed = proposer.propose([sequences[i] for i in chances], drafts, depth)
             policy.drafted(len(chances), 0 if depth else lag, perf_counter() - started)
-            made: dict[Sequence, float] = {}
-            for (sequence, chance), guess in zip(chances.items(), guesses, strict=True):
-                if guess:
-                    sequence.sampler.guesses.append(guess)
-                    self._guessers[sequence] = policy
-                    made[sequence] = chance * policy.chance(
-                        _kind(sequence, guess), guess.confidence
-                    )
-            lengths = policy.keep(rows, depth, [*made.values()], [able[c].room for c in made])
+            made: dict[int, float] = {}
+            for (i, chance), new in zip(chances.items(), proposed, strict=True):
+                if new:
+                    drafts.setdefault(sequences[i], []).append(new)
+                    self._drafted_by[sequences[i]] = policy
+                    made[i] = chance * policy.chance(_kind(sequences[i], new), new.confidence)
+            lengths = policy.keep(rows, depth, [*made.values()], [able[i].room for i in made])
             chances, depth = {}, depth + 1
-            for (sequence, chance), length in zip(made.items(), lengths, strict=True):
-                if length and scheduler.reserve(sequence, len(sequence.tokens) + depth):
-                    drafts.setdefault(sequence, []).append(sequence.sampler.guesses[-1].token)
+            for (i, chance), length in zip(made.items(), lengths, strict=True):
+                if length and scheduler.extend(plan, i, drafts[sequences[i]][-1].token):
                     rows += 1
                     if length > 1:
-                        chances[sequence] = chance
-        for i, sequence in enumerate(plan.sequences):
-            if draft := drafts.get(sequence):
-                tokens = [sequence.tokens[-1], *draft]
-                plan.chunks[i] = Chunk(tokens, sequence.computed, sequence.blocks, len(tokens))
+                        chances[i] = chance
         return rows
-
-    def _judge(self, plan: StepPlan[Sequence], result: StepResult) -> int:
-        """Tell the policies how each guess fared, and forget them. Returns the count of tokens."""
-        tokens = 0
-        for sequence, sampled in zip(plan.sequences, result, strict=True):
-            tokens += len(sampled or ())
-            if guesses := sequence.sampler.guesses:
-                policy = self._guessers.pop(sequence)
-                for depth, (guess, sample) in enumerate(zip(guesses, sampled or (), strict=False)):
-                    accepted = guess.token == sample.token
-                    policy.judge(_kind(sequence, guess), guess.confidence, depth, accepted)
-                guesses.clear()
-        return tokens

@@ -16,11 +16,11 @@ class Pipeline(Rig):
     def __init__(self, blocks, stages, slots=0, max_running=8, prompt_tokens=24):
         super().__init__(blocks, slots)
         limits = 64, max_running, stages, prompt_tokens
-        self.scheduler = PipelineScheduler(self.pool, self.swap, *limits)
+        self.scheduler = PipelineScheduler(self.scheduler.cache, *limits)
         self.flights = deque()
 
     def step(self):
-        while (plan := self.scheduler.plan()).chunks:
+        while (plan := self.scheduler.schedule()).chunks:
             self.draft(plan)
             assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.scheduler.budget
             for out, block, slot in plan.swaps:

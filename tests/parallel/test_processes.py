@@ -43,7 +43,7 @@ def run_crowded(llm):
     assert counts.swapped
     assert counts.drafted_tokens
     assert counts.cached_tokens
-    assert engine_of(llm).scheduler.pool.held == 0
+    assert engine_of(llm).scheduler.cache.pool.held == 0
     return answers
 
 
@@ -82,7 +82,7 @@ def test_a_quantized_model_answers_as_in_one_process(quantized, tmp_path, name, 
         if proposer == "itself":
             assert counts_of(llm).acceptance_rate > 0.7
         logits = logits_of(engine.worker.backend)
-        engine.forget()
+        engine.reset()
         engine.speculator = None
         one_by_one = [a for pair in zip(PROMPTS, PARAMS, strict=True) for a in llm.generate(*pair)]
     assert [replace(each, index=0) for each in answers] == [

@@ -10,7 +10,7 @@ from heads import save_untrained
 from tiny import random_tokens, save_tiny
 
 from quantkit import SamplingParams
-from quantkit.runtime import startup
+from quantkit.runtime import engine, startup
 from quantkit.runtime.sampling.sampler import Sampler
 from quantkit.runtime.speculation import costs, speculator
 
@@ -23,28 +23,28 @@ class Machine:
     def __init__(self, folder, monkeypatch):
         self.folder, self.now, self.rng = folder, 0.0, random.Random(0)
         self.free_rows, self.draft_cost, self.accuracy, self.jitter = 3, 0.1, 1.0, 0.0
-        open_backend, guess = startup.open_backend, Sampler.sample_draft
+        open_backend, sample_draft = startup.open_backend, Sampler.sample_draft
 
         def clocked(model, *where, **options):
             backend = open_backend(model, *where, **options)
             forward, is_draft = backend.forward, hasattr(model, "tokens")
 
-            def run(chunks, features=None):
+            def run(chunks, hidden_states=None):
                 cost = max(1, sum(len(chunk.tokens) for chunk in chunks) / self.free_rows)
                 cost *= 1 + self.jitter * self.rng.expovariate(1)
                 self.now += cost * (self.draft_cost if is_draft else 1)
-                return forward(chunks, features)
+                return forward(chunks, hidden_states)
 
             backend.forward = run
             return backend
 
         def fallible(*arguments):
-            right = guess(*arguments)._replace(confidence=0.9)  # it boasts, whatever it does
+            right = sample_draft(*arguments)._replace(confidence=0.9)  # it boasts, whatever it does
             return right if self.rng.random() < self.accuracy else right._replace(token=0)
 
         monkeypatch.setattr(startup, "open_backend", clocked)
         monkeypatch.setattr(Sampler, "sample_draft", fallible)
-        for module in (costs, speculator):
+        for module in (costs, engine, speculator):
             monkeypatch.setattr(module, "perf_counter", lambda: self.now)
 
     def start(self, speculate=None, **settings):

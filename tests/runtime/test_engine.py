@@ -69,7 +69,11 @@ def test_logits_are_bit_identical_however_a_request_is_run(setting, monkeypatch)
 
     def run(llm):
         assert llm.generate(PROMPTS, SEEDED) == expected
-        assert engine_of(llm).scheduler.pool.held == engine_of(llm).scheduler.swap.held == 0
+        assert (
+            engine_of(llm).scheduler.cache.pool.held
+            == engine_of(llm).scheduler.cache.swap.held
+            == 0
+        )
         return engine_of(llm).scheduler.counts
 
     batched = load(folder, **options)
@@ -195,16 +199,16 @@ def test_nan_logits_fail_only_their_own_request(tmp_path):
 
     engine = engine_of(load(save_tiny(tmp_path, edit=poison)))
     params = replace(GREEDY, n=2, logit_bias={VOCABULARY - 1: -100})
-    bad, good = (engine.prepare([(ids, params)]) for ids in ([VOCABULARY - 1], [5]))
+    bad, good = (engine.make_request([(ids, params)]) for ids in ([VOCABULARY - 1], [5]))
     for request in (bad, good):
-        engine.submit(request)
+        engine.add_request(request)
     for _ in range(20):
         engine.step()
     assert "NaN" in str(*bad.outputs)
     assert [answer.token_ids for answer in good.outputs] == [
         answer.token_ids for answer in load(tmp_path).generate([5], params)
     ]
-    assert engine.scheduler.pool.held == 0
+    assert engine.scheduler.cache.pool.held == 0
 
 
 def test_an_llm_outlives_ctrl_c_and_abandoned_streams(tiny, llm, monkeypatch):
@@ -218,7 +222,7 @@ def test_an_llm_outlives_ctrl_c_and_abandoned_streams(tiny, llm, monkeypatch):
             used.generate(PROMPTS, GREEDY)
     next(used.stream("Hi", replace(GREEDY, max_tokens=400)))
     assert used.generate(PROMPTS, GREEDY) == llm.generate(PROMPTS, GREEDY)
-    assert engine_of(used).scheduler.pool.held == 0
+    assert engine_of(used).scheduler.cache.pool.held == 0
 
 
 def test_threads_can_share_an_llm(llm):

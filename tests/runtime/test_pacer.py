@@ -21,14 +21,14 @@ def test_slow_steps_are_never_held():
     assert all(pacer.release([request], 1 + 0.05 * step) == [request] for step in range(5))
 
 
-def test_a_newcomer_is_heard_at_once_and_takes_held_news_along():
+def test_a_newcomer_is_heard_at_once_and_takes_held_outputs_along():
     pacer, old, new = Pacer(), open_request(), open_request()
     pacer.release([old], 1.0)
     assert pacer.release([old], 1.001) == []
     assert set(pacer.release([new], 1.002)) == {old, new}
 
 
-def test_held_news_goes_out_even_if_its_job_has_no_more():
+def test_held_outputs_go_out_even_if_their_request_has_no_more():
     pacer, request = Pacer(), open_request()
     pacer.release([request], 1.0)
     pacer.release([request], 1.001)

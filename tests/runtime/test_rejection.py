@@ -62,7 +62,7 @@ def test_answers_pass_a_chi_square_test(tmp_path, target, expected, monkeypatch,
     assert counts_of(llm).accepted_tokens > ANSWERS / 20
 
 
-def test_choosing_rows_by_what_was_guessed_adds_no_bias(tmp_path, target, expected, monkeypatch):
+def test_choosing_rows_by_what_was_drafted_adds_no_bias(tmp_path, target, expected, monkeypatch):
     llm = speculating(tmp_path, target, "unrelated", (2,))
     (policy,) = engine_of(llm).speculator.policies.values()
     policy.chance = lambda kind, confidence: confidence
@@ -82,7 +82,7 @@ def test_the_test_fails_without_the_residual(tmp_path, target, expected, monkeyp
 
 @pytest.mark.parametrize("p_ids", [None, [0, 2, 3, 5]])
 @pytest.mark.parametrize("q_ids", [None, [1, 2, 5], [4]])
-def test_a_guess_is_kept_as_often_as_it_can_be_and_the_rest_makes_up_p(p_ids, q_ids):
+def test_a_draft_token_is_accepted_as_often_as_it_can_be_and_the_rest_makes_up_p(p_ids, q_ids):
     def distribution(ids, seed):
         weights = np.random.default_rng(seed).random(len(ids or range(6)), np.float32)
         dense = np.zeros(6)

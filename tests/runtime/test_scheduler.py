@@ -77,7 +77,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             self.rig.drain()
             assert set(self.rig.finished) == self.accepted
             for pool in (self.rig.pool, self.rig.swap):
-                assert {pool.take() for _ in range(pool.size)} == set(range(pool.size))
+                assert {pool.allocate() for _ in range(pool.size)} == set(range(pool.size))
 
 
 TestSchedulerMachine = SchedulerMachine.TestCase

@@ -68,20 +68,20 @@ class Running:
     @contextmanager
     def paused(self, after=0):
         """Holds the engine inside a step, once `after` more have run. Yields whether it is held."""
-        held, resume, run = threading.Event(), threading.Event(), self.engine.worker.run
+        held, resume, move = threading.Event(), threading.Event(), self.engine.worker.move
         target = self.engine.scheduler.counts.steps + after + 1
 
-        def gate(*plan):
+        def gate(swaps):
             if self.engine.scheduler.counts.steps == target:
                 held.set()
                 resume.wait(60)
-            return run(*plan)
+            return move(swaps)
 
-        self.engine.worker.run = gate
+        self.engine.worker.move = gate
         try:
             yield held.is_set
         finally:
-            del self.engine.worker.run
+            del self.engine.worker.move
             resume.set()
 
 
@@ -111,14 +111,14 @@ def served(tiny):
 @pytest.fixture
 def say(served, monkeypatch):
     """say(text) makes the model answer the prompt "Hi" with that text, a byte at a time."""
-    inputs = Sampler.input_at
+    input_at = Sampler.input_at
 
     def script(text):
         ids = served.engine.tokenizer.encode(text + "<|im_end|>")
 
-        def forced(sampler, position):
-            asked = inputs(sampler, position)
-            return asked and asked._replace(bias=([ids[position - 1]], 1000))
+        def forced(sampler, position, draft):
+            inputs = input_at(sampler, position, draft)
+            return inputs and inputs._replace(bias=([ids[position - 1]], 1000))
 
         monkeypatch.setattr(Sampler, "input_at", forced)
 
@@ -322,7 +322,7 @@ def test_metrics_count_what_was_served(served):
 def test_metrics_and_usage_follow_speculation(tiny):
     with running(tiny(), speculate="ngram") as served:
         script(served.engine, 4)
-        # From 7, 7 it guesses four more: first rightly, then where the penalty has won.
+        # From 7, 7 it drafts four more: first rightly, then where the penalty has won.
         options = {"logit_bias": {7: 100, 8: 75}, "frequency_penalty": 2, "temperature": 0}
         reply = served.complete(
             [7, 7], max_tokens=50, extra_body={"stop_token_ids": [8]}, **options
@@ -351,7 +351,7 @@ def test_hanging_up_stops_the_work_and_frees_the_blocks(tiny, stream):
                 active.close()
                 queued.close()
                 until(lambda: len(inbox) == 3)
-            until(lambda: not (inbox or scheduler.sequences or scheduler.pool.held))
+            until(lambda: not (inbox or scheduler.sequences or scheduler.cache.pool.held))
             assert scheduler.counts.steps == start + steps_run + 1
 
 

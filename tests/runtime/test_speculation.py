@@ -23,8 +23,8 @@ from quantkit.models.draft import open_heads, with_draft_vocabulary
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
 from quantkit.runtime import worker
+from quantkit.runtime.cache.manager import CachedSequence
 from quantkit.runtime.sampling.sampler import Sampler
-from quantkit.runtime.scheduler import SequenceState
 from quantkit.runtime.speculation.lookup import Lookup, longest_match
 
 KINDS = ["ngram", "itself", "similar", "unrelated", "eagle", "medusa"]
@@ -62,7 +62,7 @@ def expected(plain):
 def assert_drafts_accepted_and_rejected(llm):
     counts, scheduler = counts_of(llm), engine_of(llm).scheduler
     assert 0 < counts.accepted_tokens < counts.drafted_tokens
-    assert scheduler.pool.held == scheduler.swap.held == 0
+    assert scheduler.cache.pool.held == scheduler.cache.swap.held == 0
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -110,11 +110,11 @@ def test_other_families_draft_for_themselves(tiny, variant):
 def test_a_rejection_at_a_block_edge_leaves_no_trace(tiny, plain, monkeypatch, wrong):
     prompt = random_tokens(12)
     (answer,) = plain.generate(prompt, NARROW)
-    truth, guess = prompt + answer.token_ids, Sampler.sample_draft
+    truth, sample_draft = prompt + answer.token_ids, Sampler.sample_draft
 
-    def rigged(sampler, row, draft_vocabulary):
-        position = len(sampler._tokens) + len(sampler.guesses)
-        return guess(sampler, row, draft_vocabulary)._replace(
+    def rigged(sampler, row, draft_vocabulary, draft):
+        position = len(sampler._tokens) + len(draft)
+        return sample_draft(sampler, row, draft_vocabulary, draft)._replace(
             token=truth[position] + (position == wrong)
         )
 
@@ -174,10 +174,12 @@ def test_nan_in_a_draft_or_after_a_rejected_token_fails_no_request(tiny, tmp_pat
     poisoned = save_tiny(tmp_path, edit=poison)
     llm = load(tiny(), poisoned)
     assert llm.generate(PROMPTS, NARROW) == load(tiny()).generate(PROMPTS, NARROW)
-    llm, guess = load(poisoned, tiny()), Sampler.sample_draft
+    llm, sample_draft = load(poisoned, tiny()), Sampler.sample_draft
     always, never = (replace(GREEDY, logit_bias={20: bias}) for bias in (100, -100))
     params = [replace(always, stop_token_ids=[20]), never]
-    monkeypatch.setattr(Sampler, "sample_draft", lambda *args: guess(*args)._replace(token=20))
+    monkeypatch.setattr(
+        Sampler, "sample_draft", lambda *args: sample_draft(*args)._replace(token=20)
+    )
     assert llm.generate([[5], [6]], params) == load(poisoned).generate([[5], [6]], params)
     with pytest.raises(QuantkitError, match="NaN"):
         llm.generate([5], always)
@@ -191,7 +193,7 @@ def test_the_reference_back_end_speculates_too(tiny, proposer, monkeypatch, kind
     assert_drafts_accepted_and_rejected(llm)
 
 
-def test_picking_on_a_device_gives_the_same_tokens(tiny, proposer, expected):
+def test_sampling_on_a_device_gives_the_same_tokens(tiny, proposer, expected):
     llm = load(tiny(), proposer("similar"))
     engine_of(llm).worker._row_sampler = worker._on_device
     answers = llm.generate(PROMPTS, REQUESTS)
@@ -205,7 +207,7 @@ def test_a_seeded_draft_shares_the_noise_of_the_model(tiny):
 
 
 def from_scratch(kind, folder, target):
-    """A function from known tokens and guesses to the proposer's logits, with no cache reused."""
+    """A function from known tokens and a draft to the proposer's logits, with no cache reused."""
     model, blocks = Model(target), list(range(8))
 
     def opened(model):
@@ -213,22 +215,22 @@ def from_scratch(kind, folder, target):
         backend.allocate(len(blocks))
         return backend
 
-    def run(backend, tokens, features=None):
-        return backend.forward([Chunk(tokens, 0, blocks, len(tokens))], features).clone()
+    def run(backend, tokens, hidden_states=None):
+        return backend.forward([Chunk(tokens, 0, blocks, len(tokens))], hidden_states).clone()
 
     if kind == "similar":
         draft = opened(with_draft_vocabulary(Model(folder), torch.arange(VOCABULARY)))
-        return lambda known, guesses: draft.logits(run(draft, known + guesses)[-1:])
+        return lambda known, drafted: draft.logits(run(draft, known + drafted)[-1:])
     body, heads = opened(model), [*map(opened, open_heads(folder, model).models)]
 
-    def logits(known, guesses):
-        features = torch.cat([torch.zeros(1, 64), run(body, known)[:-1]])
+    def logits(known, drafted):
+        hidden_states = torch.cat([torch.zeros(1, 64), run(body, known)[:-1]])
         if kind == "medusa":
-            head = heads[len(guesses)]
-            return head.logits(run(head, known[-1:], features[-1:]))
-        for depth in range(len(guesses) + 1):
-            hidden = run(heads[0], known + guesses[:depth], features)[-1:]
-            features = torch.cat([features, hidden])
+            head = heads[len(drafted)]
+            return head.logits(run(head, known[-1:], hidden_states[-1:]))
+        for depth in range(len(drafted) + 1):
+            hidden = run(heads[0], known + drafted[:depth], hidden_states)[-1:]
+            hidden_states = torch.cat([hidden_states, hidden])
         return heads[0].logits(hidden)
 
     return logits
@@ -240,11 +242,11 @@ def test_a_proposer_sees_its_whole_context_however_a_request_is_run(
     tiny, proposer, monkeypatch, kind, blocks
 ):
     llm = load(tiny(), proposer(kind), lengths=(3, 2, 3, *[0] * 5), blocks=blocks)
-    seen, guess = [], Sampler.sample_draft
+    seen, sample_draft = [], Sampler.sample_draft
 
-    def record(sampler, row, draft_vocabulary):
-        seen.append((sampler._tokens[:], [each.token for each in sampler.guesses], row.copy()))
-        return guess(sampler, row, draft_vocabulary)
+    def record(sampler, row, draft_vocabulary, draft):
+        seen.append((sampler._tokens[:], [each.token for each in draft], row.copy()))
+        return sample_draft(sampler, row, draft_vocabulary, draft)
 
     monkeypatch.setattr(Sampler, "sample_draft", record)
     for _ in range(2):
@@ -254,8 +256,8 @@ def test_a_proposer_sees_its_whole_context_however_a_request_is_run(
     assert blocks > 9 or (counts.swapped and counts.dropped)
     oracle = from_scratch(kind, proposer(kind), tiny())
     assert len(seen) > 200
-    for known, guesses, row in seen:
-        assert np.array_equal(row, oracle(known, guesses)[0].numpy())
+    for known, drafted, row in seen:
+        assert np.array_equal(row, oracle(known, drafted)[0].numpy())
 
 
 def test_a_draft_reads_a_prompt_once_and_only_when_it_is_asked(tiny, monkeypatch):
@@ -294,17 +296,17 @@ def test_lookup_continues_a_repetition(tiny):
 
 
 @pytest.mark.parametrize("kind", ["eagle", "medusa"])
-def test_lookup_copies_a_token_that_heads_cannot_guess(tiny, tmp_path, kind):
+def test_lookup_copies_a_token_that_heads_cannot_draft(tiny, tmp_path, kind):
     llm = load(tiny(), save_proposer(tmp_path, kind, tiny(), draft_vocabulary=range(8)))
     llm.generate([9], replace(GREEDY, logit_bias={9: 100}))
     assert counts_of(llm).accepted_tokens > 12
 
 
 def test_lookup_goes_on_copying_after_a_replaced_token():
-    choice, lookup = SequenceState([1, 2, 3, 4, 5, 6, 7, 9, 8, 1, 2, 3, 4]), Lookup()
-    assert lookup.propose([choice], 0)[0].token == 5
-    choice.tokens.append(9)
-    assert [lookup.propose([choice], depth)[0].token for depth in range(2)] == [6, 7]
+    sequence, lookup = CachedSequence([1, 2, 3, 4, 5, 6, 7, 9, 8, 1, 2, 3, 4]), Lookup()
+    assert lookup.propose([sequence], {}, 0)[0].token == 5
+    sequence.tokens.append(9)
+    assert [lookup.propose([sequence], {}, depth)[0].token for depth in range(2)] == [6, 7]
 
 
 @pytest.mark.parametrize("swapped", [False, True])
