@@ -6,7 +6,7 @@ from dataclasses import asdict
 from itertools import zip_longest
 from typing import Any
 
-from quantkit.calibration.openings import Opening, choose_openings
+from quantkit.calibration.seed_prompts import SeedPrompt, choose_seed_prompts
 from quantkit.data.samples import Samples
 from quantkit.data.tokens import common_start
 from quantkit.distributed.group import ProcessGroup
@@ -40,15 +40,15 @@ def pool_bytes(spec: ModelSpec, samples: int, seq_len: int) -> int:
     return min(kv_budget(spec), min(samples, _MOST_ROWS) * _row_bytes(spec, seq_len))
 
 
-def opening_tokens(tokenizer: Tokenizer, opening: Opening) -> list[int]:
-    if not opening.chat:
-        return tokenizer.encode(opening.text)
+def seed_prompt_tokens(tokenizer: Tokenizer, prompt: SeedPrompt) -> list[int]:
+    if not prompt.chat:
+        return tokenizer.encode(prompt.text)
     if not tokenizer.has_chat_template:
-        return tokenizer.encode(f"Question: {opening.text}".rstrip())
+        return tokenizer.encode(f"Question: {prompt.text}".rstrip())
     # An unfinished turn is what two turns that end differently have in common.
     one, other = (
         tokenizer.encode_chat(
-            [{"role": "user", "content": f"{opening.text} {word}".lstrip()}], fixed_date=True
+            [{"role": "user", "content": f"{prompt.text} {word}".lstrip()}], fixed_date=True
         )
         for word in ("one", "two")
     )
@@ -64,8 +64,8 @@ def _write_shard(
     spec, tokenizer = model.spec, Tokenizer(model.source.folder)
     seq_len = min(seq_len, spec.context)
     rng = random.Random(f"self-written {seed}")
-    openings = choose_openings(samples, rng)
-    prompts = [opening_tokens(tokenizer, opening)[: (seq_len + 1) // 2] for opening in openings]
+    seed_prompts = choose_seed_prompts(samples, rng)
+    prompts = [seed_prompt_tokens(tokenizer, each)[: (seq_len + 1) // 2] for each in seed_prompts]
     params = [
         # Every setting is spelt out, or the model's generation config would narrow the text.
         SamplingParams(

@@ -61,6 +61,7 @@ def _ignore(seconds: float) -> None:
 
 class Engine:
     workers: "WorkerGroup | None" = None  # if the model is on several ranks
+    return_hidden_states = False  # in `Sequence.hidden_states`, for an engine with no speculator
 
     def __init__(
         self,
@@ -200,6 +201,10 @@ class Engine:
         result = worker.sample(hidden, plan)
         if speculator:
             speculator.update(plan, hidden, result, perf_counter() - started)
+        elif self.return_hidden_states:
+            parts = hidden.to("cpu", copy=True).split([chunk.outputs for chunk in plan.chunks])
+            for sequence, rows in zip(plan.sequences, parts, strict=True):
+                sequence.hidden_states.append(rows)
         self._update(plan, result, changed)
 
     def _update(self, plan: StepPlan[Sequence], result: StepResult, changed: list[Request]) -> None:

@@ -4,6 +4,8 @@ import time
 from collections import deque
 from typing import Literal
 
+from torch import Tensor
+
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.detokenizer import Detokenizer
 from quantkit.runtime.params import Completion, SamplingParams, TokenLogprob, stop_strings
@@ -50,6 +52,8 @@ class Sequence(ScheduledSequence):
         self.sampler = Sampler(params, self.tokens, number)
         self.last_token_at: float | None = None
         self.finish_reason: Literal["stop", "length"] | None = None
+        # If the engine returns them: on the CPU, a row for each position that had logits.
+        self.hidden_states: list[Tensor] = []
         self._prompt, self._params = prompt, params
         most = context if params.max_tokens is None else len(prompt) + params.max_tokens
         self.limit = min(most, context)  # on the tokens, the prompt's included

@@ -10,9 +10,9 @@ from click.testing import CliRunner
 from program import on_terminal
 
 from quantkit import cli
-from quantkit.calibration import transcripts
 from quantkit.cli import main, terminal
 from quantkit.kernels.cpu import library
+from quantkit.training.draft import samples
 
 WITH_RESULTS = [
     name
@@ -25,7 +25,7 @@ ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 @pytest.fixture(autouse=True)
 def _short_texts(monkeypatch):
-    monkeypatch.setattr(transcripts, "ROW_TOKENS", 48)
+    monkeypatch.setattr(samples, "SAMPLE_TOKENS", 48)
 
 
 def test_only_one_module_prints_or_can_meet_markup():

@@ -9,8 +9,6 @@ from heads import SHAPES
 from tiny import FAMILIES, save_tiny
 
 from quantkit import QuantkitError
-from quantkit.calibration import transcripts
-from quantkit.calibration.scripts import make_scripts
 from quantkit.cli import main
 from quantkit.formats.workspace import Workspace
 from quantkit.kernels.select import open_backend
@@ -19,16 +17,19 @@ from quantkit.models.draft_spec import head_specs
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
 from quantkit.models.tokenizer import Tokenizer
+from quantkit.runtime.startup import EngineConfig
 from quantkit.training import loop
+from quantkit.training.draft import samples
 from quantkit.training.draft import trainer as head_trainer
 from quantkit.training.draft.acceptance import measure_acceptance
 from quantkit.training.draft.run import train_draft
+from quantkit.training.draft.seed_prompts import make_prompts
 from quantkit.training.draft.shampoo import Shampoo
 
 
 @pytest.fixture(autouse=True)
 def _short_texts(monkeypatch):
-    monkeypatch.setattr(transcripts, "ROW_TOKENS", 64)
+    monkeypatch.setattr(samples, "SAMPLE_TOKENS", 64)
 
 
 @pytest.fixture
@@ -43,14 +44,13 @@ def run(tiny, tmp_path):
 
 
 def greedy_texts(folder, rows):
-    model, tokenizer = Model(folder), Tokenizer(folder)
-    transcriber = transcripts.Transcriber(open_backend(model), model.spec, tokenizer, rows, 7)
-    return transcriber.write(make_scripts(tokenizer, 0, seed=7)[1][:rows], 1)
+    prompts = make_prompts(Tokenizer(folder), 0, seed=7)[1][:rows]
+    return samples.write_samples(EngineConfig(folder).start(), prompts, 1, seed=7)
 
 
 def right_guesses(heads, backends, text, place):
     """Drafting done the slow way: every guess from an empty cache, and on the guess before it."""
-    tokens, features = text.tokens[1 : place + 1].tolist(), text.features[:place].float()
+    tokens, features = text.tokens[1 : place + 1].tolist(), text.hidden_states[:place].float()
     for depth in range(3):
         backend = backends[depth % len(backends)]
         hidden = backend.forward([Chunk(tokens, 0, range(8))], features)
@@ -99,7 +99,7 @@ def test_every_family_learns_in_bf16(tiny, monkeypatch, family):
     assert outcome.best_loss < outcome.first_loss
 
 
-def test_a_sample_of_the_shortlist_stands_for_all_of_it(tiny, monkeypatch):
+def test_a_sample_of_the_draft_vocabulary_stands_for_all_of_it(tiny, monkeypatch):
     model, texts = Model(tiny()), greedy_texts(tiny(), 8)
     tokens = head_trainer.frequent_tokens(texts, 272, 272)
     spec = head_specs(model.spec, SHAPES["medusa"], 272)[0]
@@ -152,7 +152,7 @@ def test_work_is_not_reused_with_other_data(run, tmp_path, caplog):
     data, out = tmp_path / "prompts.jsonl", tmp_path / "out"
     data.write_text("".join(json.dumps({"prompt": f"Count to {i}."}) + "\n" for i in range(9)))
     expected = run(data=str(data)).out
-    assert "9 different openings" in caplog.text
+    assert "9 different prompts" in caplog.text
     stopped(run, "Training", 1, out=out)
     run(data=str(data), out=out)
     assert "differs in its data" in caplog.text

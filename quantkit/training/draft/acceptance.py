@@ -1,50 +1,58 @@
-"""How often stored heads guess right, on the kernels that will serve them."""
+"""The acceptance rate of stored heads, on the kernels that will serve them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from quantkit.calibration.transcripts import Transcript
 from quantkit.kernels.backend import Backend
 from quantkit.kernels.select import open_backend
 from quantkit.models.draft import DraftHeads
 from quantkit.models.ops import Chunk, blocks_for
+from quantkit.training.draft.samples import DistillationSample
 
-GUESSES = 3  # in a row
+DRAFT_TOKENS = 3  # in a row
 
 
 @dataclass(frozen=True)
 class Acceptance:
-    rates: list[float]  # of each guess, where those before it were right
-    tokens_per_step: float  # that a verifier of all the guesses would gain, its own included
-    tokens: int  # that a guess was made after
+    rates: list[float]  # of each draft token, where those before it were accepted
+    tokens_per_step: float  # that the target would gain by verifying whole drafts, its own included
+    tokens: int  # that a draft was made after
 
 
-def _right_guesses(
-    heads: DraftHeads, backends: Sequence[Backend], texts: Sequence[Transcript], place: int
+def _accepted_tokens(
+    heads: DraftHeads,
+    backends: Sequence[Backend],
+    samples: Sequence[DistillationSample],
+    place: int,
 ) -> dict[int, int]:
-    """By text, how many guesses in a row are right after its token at `place`."""
+    """By sample, how many draft tokens in a row are accepted after its token at `place`."""
     recurrent, device = heads.method == "eagle", backends[0].device
-    share = blocks_for(max(len(text.tokens) for text in texts))
-    live = [i for i, text in enumerate(texts) if place < len(text.tokens)]
-    features = torch.stack([texts[i].features[place - 1] for i in live]).to(device, torch.float32)
+    blocks = blocks_for(max(len(sample.tokens) for sample in samples))
+    live = [i for i, sample in enumerate(samples) if place < len(sample.tokens)]
+    hidden_states = torch.stack([samples[i].hidden_states[place - 1] for i in live]).to(
+        device, torch.float32
+    )
     right = dict.fromkeys(live, 0)
-    for depth in range(GUESSES):
+    for depth in range(DRAFT_TOKENS):
         backend, at = (backends[0], place + depth) if recurrent else (backends[depth], place)
         chunks = [
-            Chunk([int(texts[i].tokens[at])], at - 1, range(i * share, (i + 1) * share))
+            Chunk([int(samples[i].tokens[at])], at - 1, range(i * blocks, (i + 1) * blocks))
             for i in live
         ]
-        hidden = backend.forward(chunks, features)
-        guesses = heads.tokens[backend.logits(hidden).argmax(1).cpu()].tolist()
+        hidden = backend.forward(chunks, hidden_states)
+        drafted = heads.tokens[backend.logits(hidden).argmax(1).cpu()].tolist()
         after = place + depth + 1
         kept = [
             row
-            for row, (i, guess) in enumerate(zip(live, guesses, strict=True))
-            if texts[i].tokens[after : after + 1].tolist() == [guess]
+            for row, (i, token) in enumerate(zip(live, drafted, strict=True))
+            if samples[i].tokens[after : after + 1].tolist() == [token]
         ]
-        live, features = [live[row] for row in kept], (hidden if recurrent else features)[kept]
+        live, hidden_states = (
+            [live[row] for row in kept],
+            (hidden if recurrent else hidden_states)[kept],
+        )
         for i in live:
             right[i] += 1
         if not live:
@@ -53,21 +61,21 @@ def _right_guesses(
 
 
 def measure_acceptance(
-    heads: DraftHeads, texts: Sequence[Transcript], device: str, threads: int | None
+    heads: DraftHeads, samples: Sequence[DistillationSample], device: str, threads: int | None
 ) -> Acceptance:
-    """On the replies in `texts`, which are greedy, and few enough for one call of `logits`."""
-    longest = max(len(text.tokens) for text in texts)
+    """On the replies in `samples`, which are greedy, and few enough for one call of `logits`."""
+    longest = max(len(sample.tokens) for sample in samples)
     backends = [open_backend(model, device, threads) for model in heads.models]
     for backend in backends:
-        backend.allocate(len(texts) * blocks_for(longest))
-    tried, accepted, steps, gained = [0] * GUESSES, [0] * GUESSES, 0, 0
-    next_step = [0] * len(texts)  # the place where a verifier would next ask for guesses
+        backend.allocate(len(samples) * blocks_for(longest))
+    tried, accepted, steps, gained = [0] * DRAFT_TOKENS, [0] * DRAFT_TOKENS, 0, 0
+    next_step = [0] * len(samples)  # the place where the target would next ask for a draft
     for place in range(1, longest):
-        for i, right in _right_guesses(heads, backends, texts, place).items():
-            left = len(texts[i].tokens) - 1 - place
-            if not (left and texts[i].reply[place]):
+        for i, right in _accepted_tokens(heads, backends, samples, place).items():
+            left = len(samples[i].tokens) - 1 - place
+            if not (left and samples[i].reply[place]):
                 continue
-            for depth in range(min(right + 1, left, GUESSES)):
+            for depth in range(min(right + 1, left, DRAFT_TOKENS)):
                 tried[depth] += 1
                 accepted[depth] += depth < right
             if place >= next_step[i]:

@@ -9,14 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from quantkit.calibration.scripts import HELD_OUT, Script, make_scripts
-from quantkit.calibration.transcripts import (
-    ROW_TOKENS,
-    Transcriber,
-    Transcript,
-    read_transcripts,
-    save_transcripts,
-)
 from quantkit.data.documents import check_column
 from quantkit.data.samples import draw_samples
 from quantkit.distributed.group import SINGLE_PROCESS
@@ -24,7 +16,7 @@ from quantkit.distributed.session import torch_session
 from quantkit.errors import QuantkitError
 from quantkit.formats.workspace import Workspace
 from quantkit.kernels.cpu.threads import default_threads
-from quantkit.kernels.select import choose_device, open_backend
+from quantkit.kernels.select import choose_device
 from quantkit.models.draft import open_heads, save_heads
 from quantkit.models.draft_spec import HeadShape, head_specs
 from quantkit.models.identity import file_stamps
@@ -32,15 +24,24 @@ from quantkit.models.model import Model
 from quantkit.models.spec import ModelSpec
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.progress import Progress, silent
-from quantkit.training.draft.acceptance import GUESSES, measure_acceptance
+from quantkit.runtime.startup import EngineConfig
+from quantkit.training.draft.acceptance import DRAFT_TOKENS, measure_acceptance
+from quantkit.training.draft.samples import (
+    SAMPLE_TOKENS,
+    DistillationSample,
+    read_samples,
+    save_samples,
+    write_samples,
+)
+from quantkit.training.draft.seed_prompts import HELD_OUT, DistillationPrompt, make_prompts
 from quantkit.training.draft.trainer import BATCH, HeadTrainer, frequent_tokens
 from quantkit.training.loop import train
 
 _log = logging.getLogger(__name__)
-_SHORTLIST = 8192
+_DRAFT_VOCABULARY = 8192
 _PASSES = 3  # over the text. Writing a token costs several times as much as training on it
-_SHARD = 64  # transcripts in a file
-_TEXT_VERSION = 1  # of those files, and of how their text is chosen
+_SHARD = 64  # samples in a file
+_TEXT_VERSION = 2  # of those files, and of how their text is chosen
 _WRITING = "Writing training text"
 
 
@@ -51,8 +52,8 @@ class DraftResult:
     steps: int
     training_tokens: int
     held_out_tokens: int
-    acceptance_rate: float  # of a first guess, in greedy replies that the heads never saw
-    acceptance_by_place: list[float]  # of each guess, where those before it were right
+    acceptance_rate: float  # of a first draft token, in greedy replies that the heads never saw
+    acceptance_by_place: list[float]  # of each, where those before it were accepted
     tokens_per_step: float
 
 
@@ -60,7 +61,7 @@ def _shape(method: str, spec: ModelSpec) -> HeadShape:
     """A slim layer: on a budget, more steps are worth more than more weights."""
     inner = -(-spec.width // 128) * 128
     if method == "medusa":
-        return HeadShape(method=method, heads=GUESSES, inner=inner)
+        return HeadShape(method=method, heads=DRAFT_TOKENS, inner=inner)
     head_dim = 128 if spec.width >= 256 else 32
     return HeadShape(
         method=method,
@@ -69,14 +70,13 @@ def _shape(method: str, spec: ModelSpec) -> HeadShape:
         attention_heads=max(3, spec.width // 320),
         head_dim=head_dim,
         rotary_dim=head_dim // 4,
-        window=ROW_TOKENS,  # so that a long context shows it no distance that training did not
+        window=SAMPLE_TOKENS,  # so that a long context shows it no distance that training did not
     )
 
 
 @dataclass(frozen=True)
 class _Run:
     model: Model
-    tokenizer: Tokenizer
     shape: HeadShape
     workspace: Workspace
     steps: int
@@ -85,51 +85,50 @@ class _Run:
     threads: int
     progress: Progress
 
-    def check_disk(self, texts: int) -> None:
+    def check_disk(self, samples: int) -> None:
         spec = self.model.spec
-        heads = head_specs(spec, self.shape, _SHORTLIST)
+        heads = head_specs(spec, self.shape, _DRAFT_VOCABULARY)
         weights = sum(math.prod(size) for head in heads for size in head.stored_shapes().values())
         # A state has each weight about five times in float32, and is replaced by a new file.
-        needed = texts * ROW_TOKENS * (2 * spec.width + 80) + 40 * weights
+        needed = samples * SAMPLE_TOKENS * (2 * spec.width + 80) + 40 * weights
         self.workspace.require_space(needed, "--steps")
 
-    def write(self, shards: Sequence[Sequence[Script]]) -> list[list[Transcript]]:
+    def write(
+        self, shards: Sequence[Sequence[DistillationPrompt]]
+    ) -> list[list[DistillationSample]]:
         """Shards that an earlier attempt finished are kept, whatever its method or steps."""
-        model, transcriber, done = self.model, None, 0
+        source, engine, done = self.model.source, None, 0
+        config = EngineConfig(source.name, source.revision, self.device, self.threads, "int8")
         total, results = sum(map(len, shards)), []
-        for i, scripts in enumerate(shards):
+        for i, prompts in enumerate(shards):
             path = self.workspace.folder / f"text-{i}.safetensors"
             if not path.exists():
                 self.progress(_WRITING, done, total)
-                if transcriber is None:
-                    backend = open_backend(model, self.device, self.threads, "int8")
-                    transcriber = Transcriber(
-                        backend, model.spec, self.tokenizer, _SHARD, self.seed
-                    )
-                save_transcripts(path, transcriber.write(scripts, done))
-            done += len(scripts)
-            results.append([text for text in read_transcripts(path) if len(text.tokens) > GUESSES])
-            if not any(text.reply[:-1].any() for text in results[-1]):
+                engine = engine or config.start()
+                save_samples(path, write_samples(engine, prompts, done, self.seed))
+            done += len(prompts)
+            results.append([each for each in read_samples(path) if len(each.tokens) > DRAFT_TOKENS])
+            if not any(sample.reply[:-1].any() for sample in results[-1]):
                 raise QuantkitError(
-                    f"{model.source.name} ends its text at once after these openings, which leaves "
+                    f"{source.name} ends its text at once after these prompts, which leaves "
                     "nothing to guess. Give --data with requests, or with unfinished text."
                 )
         self.progress(_WRITING, total, total)
         return results
 
     def train(
-        self, texts: Sequence[Transcript], held_out: Sequence[Transcript]
+        self, samples: Sequence[DistillationSample], held_out: Sequence[DistillationSample]
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The shortlist, and the tensors of all the heads."""
+        """The draft vocabulary, and the tensors of all the heads."""
         model, shape = self.model, self.shape
         tensors: dict[str, Tensor] = {}
-        tokens = frequent_tokens(texts, model.spec.vocabulary, _SHORTLIST)
+        tokens = frequent_tokens(samples, model.spec.vocabulary, _DRAFT_VOCABULARY)
         for ahead, spec in enumerate(head_specs(model.spec, shape, len(tokens))):
-            steps = max(1, self.steps >> ahead)  # a later guess counts less often
+            steps = max(1, self.steps >> ahead)  # a later draft token counts less often
             stage = f"Training head {ahead + 1} of {shape.heads}"
             trainer = HeadTrainer(model, spec, ahead, tokens, choose_device(self.device))
             outcome = train(
-                trainer.prepare(texts, held_out, steps, self.seed),
+                trainer.prepare(samples, held_out, steps, self.seed),
                 state_file=self.workspace.folder / f"{shape.method}-{ahead}.state",
                 progress=self.progress,
                 stage=stage,
@@ -163,19 +162,19 @@ def train_draft(
     workspace.check(model.source.folder, data)
     tokenizer, shape = Tokenizer(model.source.folder), _shape(method, model.spec)
     threads = threads or default_threads()
-    run = _Run(model, tokenizer, shape, workspace, steps, seed, device, threads, progress)
+    run = _Run(model, shape, workspace, steps, seed, device, threads, progress)
 
     count = _SHARD * math.ceil(steps * BATCH / _PASSES / _SHARD)
     run.check_disk(count + HELD_OUT)
     given = None
     if data is not None:
-        rows, length = count + HELD_OUT, min(ROW_TOKENS, model.spec.context) // 2
+        rows, length = count + HELD_OUT, min(SAMPLE_TOKENS, model.spec.context) // 2
         given = draw_samples(
             data, tokenizer, samples=rows, seq_len=length, seed=seed, column=column
         )
-    scripts, held_scripts = make_scripts(tokenizer, count, seed, given.rows if given else None)
-    model.check_ids(max(max([*s.opening, *s.handover]) for s in (*scripts, *held_scripts)))
-    shards = [held_scripts, *(scripts[i : i + _SHARD] for i in range(0, count, _SHARD))]
+    prompts, held_prompts = make_prompts(tokenizer, count, seed, given.rows if given else None)
+    model.check_ids(max(max([*s.tokens, *s.suffix]) for s in (*prompts, *held_prompts)))
+    shards = [held_prompts, *(prompts[i : i + _SHARD] for i in range(0, count, _SHARD))]
     identity = {
         "model": file_stamps(model),
         "data": given.digest if given else None,
@@ -184,14 +183,14 @@ def train_draft(
     }
     with torch_session(threads), SINGLE_PROCESS.claim(workspace, identity):
         held_out, *written = run.write(shards)
-        texts = [text for shard in written for text in shard]
-        tokens, tensors = run.train(texts, held_out)
+        samples = [sample for shard in written for sample in shard]
+        tokens, tensors = run.train(samples, held_out)
         folder = workspace.stage()
         save_heads(folder, model, shape, tokens, tensors)
         measured = measure_acceptance(open_heads(folder, model), held_out, device, threads)
         record: dict[str, Any] = {
             "steps": steps,
-            "training_tokens": sum(len(text.tokens) - 1 for text in texts),
+            "training_tokens": sum(len(sample.tokens) - 1 for sample in samples),
             "held_out_tokens": measured.tokens,
             "acceptance_rate": measured.rates[0],
             "acceptance_by_place": measured.rates,

@@ -1,4 +1,4 @@
-"""Teaching one draft head to guess what its target did, from the target's transcripts."""
+"""Teaching one draft head to guess what its target did, from the target's samples."""
 
 import random
 from collections.abc import Sequence
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from quantkit.calibration.transcripts import Transcript
 from quantkit.kernels.reference import ReferenceOps
 from quantkit.models.blocks.attention import SelfAttention
 from quantkit.models.draft import head_rows
@@ -17,28 +16,29 @@ from quantkit.models.model import Model
 from quantkit.models.ops import Batch, Chunk, normalize, pack, project
 from quantkit.models.weights import Linear, Weights
 from quantkit.training.draft.initialisation import Moments, ridge
+from quantkit.training.draft.samples import DistillationSample
 from quantkit.training.draft.shampoo import Shampoo
 from quantkit.training.loop import Training
 
-BATCH = 12  # transcripts in a step
+BATCH = 12  # samples in a step
 _RATE, _VECTOR_RATE, _DECAY = 0.03, 0.02, 0.05
 _INTAKE_RATE = 0.005  # it starts near its best, so larger steps would mostly add noise
 _FEATURE_LOSS = 400.0  # its weight beside the cross-entropy, which says far less for each token
 _SHARPEN = 0.7  # the temperature of the targets: a draft is mostly judged on its first choice
 _UNLIKELY = 0.02  # targets below this share are dropped
 _COMMON, _SAMPLED = 512, 512  # tokens in every softmax, and others that stand for the rest
-_FITTED_ROWS = 256  # transcripts in the least-squares start
+_FITTED_ROWS = 256  # samples in the least-squares start
 _SHARPNESS = 20.0  # attention starts by scoring this times a cosine
 _BOLDNESS = 2.5  # least squares hedges, and a first choice gains by trusting what was fetched
 
 
-def frequent_tokens(transcripts: Sequence[Transcript], vocabulary: int, count: int) -> Tensor:
+def frequent_tokens(samples: Sequence[DistillationSample], vocabulary: int, count: int) -> Tensor:
     """Most first, by the number of texts in which the model found them likely.
 
     Tokenizers number their tokens roughly by frequency, which settles it for the rare ones.
     """
     mass = 1 / (1 + torch.arange(vocabulary) / count)
-    for each in transcripts:
+    for each in samples:
         ids, shares = each.likeliest[1:].flatten().long(), each.logits[1:].softmax(1).flatten()
         mass += torch.zeros(vocabulary).scatter_reduce(0, ids, shares, "amax")
     return mass.argsort(descending=True, stable=True)[:count]
@@ -86,8 +86,12 @@ class HeadTrainer:
         return own | self._fixed
 
     def prepare(
-        self, examples: Sequence[Transcript], held_out: Sequence[Transcript], steps: int, seed: int
-    ) -> Training[Transcript]:
+        self,
+        examples: Sequence[DistillationSample],
+        held_out: Sequence[DistillationSample],
+        steps: int,
+        seed: int,
+    ) -> Training[DistillationSample]:
         self._start(examples[:_FITTED_ROWS], seed)
         matrices = [
             {"params": [tensor], "lr": _INTAKE_RATE if "intake" in name else _RATE}
@@ -109,17 +113,20 @@ class HeadTrainer:
             seed=seed,
         )
 
-    def _lesson(self, transcripts: Sequence[Transcript]) -> _Lesson:
-        counts = [max(0, len(each.tokens) - 1 - self._ahead) for each in transcripts]
+    def _lesson(self, samples: Sequence[DistillationSample]) -> _Lesson:
+        counts = [max(0, len(each.tokens) - 1 - self._ahead) for each in samples]
 
         def gather(field: str, start: int) -> Tensor:
-            columns = (getattr(each, field)[start:] for each in transcripts)
+            columns = (getattr(each, field)[start:] for each in samples)
             parts = [column[:count] for column, count in zip(columns, counts, strict=True)]
             return torch.cat(parts).to(self._device)
 
         chunks = [Chunk(part.tolist()) for part in gather("tokens", 1).split(counts) if len(part)]
-        batch, later = pack(chunks, self._device, gather("features", 0).float()), 1 + self._ahead
-        features = gather("features", later).float()
+        batch, later = (
+            pack(chunks, self._device, gather("hidden_states", 0).float()),
+            1 + self._ahead,
+        )
+        features = gather("hidden_states", later).float()
         return _Lesson(batch, features, gather("likeliest", later), gather("logits", later))
 
     def _unit(self, x: Tensor) -> Tensor:
@@ -134,8 +141,8 @@ class HeadTrainer:
         linears = {name: Linear(own[f"{name}.weight"], own[f"{name}.bias"]) for name in layers}
         return ReferenceOps(Weights(self._table | own, linears), device=self._device)
 
-    def _loss(self, transcripts: Sequence[Transcript]) -> tuple[Tensor, float]:
-        lesson, spec, ops = self._lesson(transcripts), self._spec, self._ops()
+    def _loss(self, samples: Sequence[DistillationSample]) -> tuple[Tensor, float]:
+        lesson, spec, ops = self._lesson(samples), self._spec, self._ops()
         x = spec.forward(ops, lesson.batch).float()
         guessed, actual = (self._unit(each) / self._spread for each in (x, lesson.features))
         miss = functional.smooth_l1_loss(guessed, actual, reduction="sum") / spec.width
@@ -162,7 +169,7 @@ class HeadTrainer:
         return -(logits.log_softmax(1).gather(1, columns) * shares).sum()
 
     @torch.no_grad()
-    def _start(self, transcripts: Sequence[Transcript], seed: int) -> None:
+    def _start(self, samples: Sequence[DistillationSample], seed: int) -> None:
         """The intake starts as the best linear guess, and the MLP as adding nothing."""
         spec, start, scales = self._spec, self._parameters, self._scales
         for name, shape in spec.stored_shapes().items():
@@ -171,7 +178,7 @@ class HeadTrainer:
             )
         # This one stays as it is, which spares the gradient of the widest layers' inputs.
         self._fixed = {name: start.pop(name) for name in spec.input_projection.norm.tensor_names}
-        parts = (transcripts[i : i + BATCH] for i in range(0, len(transcripts), BATCH))
+        parts = (samples[i : i + BATCH] for i in range(0, len(samples), BATCH))
         moments = Moments(map(self._pairs, map(self._lesson, parts)), spec.width, self._device)
         in_mean, mean = torch.split(moments.mean, 2 * spec.width)
         in_spread, self._spread = torch.split(moments.spread, 2 * spec.width)
@@ -196,7 +203,7 @@ class HeadTrainer:
         if shift:
             start[f"{spec.head.norm.name}.bias"] = shift[0]
         if spec.attention and isinstance(block := spec.attention.block, SelfAttention):
-            self._start_attention(block, moments, self._lesson(transcripts[: 5 * BATCH]))
+            self._start_attention(block, moments, self._lesson(samples[: 5 * BATCH]))
         start |= {name: x.contiguous().clone().requires_grad_() for name, x in start.items()}
 
     def _start_attention(self, block: SelfAttention, moments: Moments, lesson: _Lesson) -> None:
