@@ -1,4 +1,4 @@
-"""Turns tokens into text as they come, and watches it for stop strings."""
+"""Incremental detokenization, with the check for stop strings."""
 
 import codecs
 from collections.abc import Sequence
@@ -11,15 +11,15 @@ Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 class Detokenizer:
     """Holds back half a character, and whatever may turn out to begin a stop string.
 
-    A `fresh` text, such as a chat reply, does not continue its prompt's last word or line.
+    A `new_turn`, such as a chat reply, does not continue its prompt's last word or line.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, stops: Sequence[str] = (), fresh: bool = False
+        self, tokenizer: Tokenizer, stops: Sequence[str] = (), new_turn: bool = False
     ) -> None:
         self.stopped = False
         self._tokenizer, self._stops = tokenizer, stops
-        self._padded = fresh and tokenizer.pads_start
+        self._padded = new_turn and tokenizer.pads_start
         self._decoder = Utf8Decoder("replace")
         self._held = ""
 
@@ -31,16 +31,16 @@ class Detokenizer:
         if self._padded:
             piece, self._padded = piece.removeprefix(b" "), False
         text = self._decoder.decode(piece)
-        return self._watch(text) if self._stops else text
+        return self._check_stops(text) if self._stops else text
 
     def flush(self) -> str:
         """What is left at the end. A character that was cut short becomes U+FFFD."""
         if self.stopped:
             return ""
-        text = self._watch(self._decoder.decode(b"", final=True))
+        text = self._check_stops(self._decoder.decode(b"", final=True))
         return text + self._held
 
-    def _watch(self, new: str) -> str:
+    def _check_stops(self, new: str) -> str:
         text = self._held + new
         if hits := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""

@@ -96,7 +96,10 @@ class Engine:
         stream: bool = False,
         chat: bool = False,
     ) -> Request:
-        """Tokenize and check. Whatever passes will run to its end, and harm no other request."""
+        """Tokenize and validate. Whatever passes will run to its end, and harm no other request.
+
+        With `chat`, an answer's text starts a new turn, and does not continue its prompt's.
+        """
         request = Request(stream)
         for prompt, params in prompts:
             ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt

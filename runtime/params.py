@@ -127,7 +127,7 @@ class TokenLogprob:
 
 @dataclass(slots=True, kw_only=True)
 class Completion:
-    """One answer. In a stream, the part of it that is new since the last piece."""
+    """One answer. In a stream, the delta since the last piece."""
 
     index: int  # among the answers of the call: prompt by prompt, `n` for each
     text: str  # without special tokens, and cut before a stop string

@@ -58,14 +58,8 @@ class Sequence(ScheduledSequence):
         most = context if params.max_tokens is None else len(prompt) + params.max_tokens
         self.limit = min(most, context)  # on the tokens, the prompt's included
         self._stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else tokenizer.eos_ids)}
-        self._detokenizer = Detokenizer(tokenizer, stop_strings(params), fresh=chat)
-        # What goes into the next output.
-        self._ids: list[int] = []
-        self._text = ""
-        self._logprobs: list[TokenLogprob] = []
-        self._prompt_logprobs: list[TokenLogprob] | None = None
-        if params.prompt_logprobs is not None:
-            self._prompt_logprobs = []
+        self._detokenizer = Detokenizer(tokenizer, stop_strings(params), new_turn=chat)
+        self._output = self._empty_output(scores_prompt=params.prompt_logprobs is not None)
 
     @property
     def generated(self) -> int:
@@ -80,36 +74,35 @@ class Sequence(ScheduledSequence):
                 self._add_token(token, logprob, last=len(self.tokens) + len(new) == self.limit)
             elif logprob is None:  # max_tokens is 0, and the prompt is done
                 self.finish_reason = "length"
-            elif self._prompt_logprobs is not None:
-                self._prompt_logprobs.append(logprob)
+            elif self._output.prompt_logprobs is not None:
+                self._output.prompt_logprobs.append(logprob)
             if self.finish_reason or (self.request.stream and new):
-                self._emit_output()
+                self._output.finish_reason = self.finish_reason
+                self.request.outputs.append(self._output)
+                self._output = self._empty_output()
             if self.finish_reason:
                 break
         return new
 
     def _add_token(self, token: int, logprob: TokenLogprob | None, last: bool) -> None:
-        self._ids.append(token)
-        if logprob is not None:
-            self._logprobs.append(logprob)
+        output, detokenizer = self._output, self._detokenizer
+        output.token_ids.append(token)
+        if logprob and output.logprobs is not None:
+            output.logprobs.append(logprob)
         ended = token in self._stop_ids
         if not ended:
-            self._text += self._detokenizer.push(token)
-        if ended or self._detokenizer.stopped or last:
-            self._text += self._detokenizer.flush()
-            self.finish_reason = "stop" if ended or self._detokenizer.stopped else "length"
+            output.text += detokenizer.push(token)
+        if ended or detokenizer.stopped or last:
+            output.text += detokenizer.flush()
+            self.finish_reason = "stop" if ended or detokenizer.stopped else "length"
 
-    def _emit_output(self) -> None:
-        self.request.outputs.append(
-            Completion(
-                index=self.index,
-                text=self._text,
-                token_ids=self._ids,
-                finish_reason=self.finish_reason,
-                prompt_token_ids=self._prompt,
-                logprobs=None if self._params.logprobs is None else self._logprobs,
-                prompt_logprobs=self._prompt_logprobs,
-            )
+    def _empty_output(self, scores_prompt: bool = False) -> Completion:
+        return Completion(
+            index=self.index,
+            text="",
+            token_ids=[],
+            finish_reason=None,
+            prompt_token_ids=self._prompt,
+            logprobs=None if self._params.logprobs is None else [],
+            prompt_logprobs=[] if scores_prompt else None,
         )
-        self._ids, self._text = [], ""
-        self._logprobs, self._prompt_logprobs = [], None

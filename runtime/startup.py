@@ -34,7 +34,7 @@ _MOST_REQUESTS = MAX_STEP_TOKENS // 2  # so that prompts keep half of a step
 # A pool that the user did not size grows by at most this for the sake of cached prefixes.
 _IDLE_BYTES = 96_000_000
 _SWAP_BYTES = 2_000_000_000  # the swap pool is half the KV pool, and at most this
-_GPU_SHARE = 0.9  # of a GPU's free memory, what a pool that the user did not size takes
+_GPU_FRACTION = 0.9  # of a GPU's free memory, what a pool that the user did not size takes
 
 
 def _warm_up(engine: Engine) -> None:
@@ -89,7 +89,7 @@ class EngineConfig:
             check_number(option, getattr(self, option), Integral, 1, math.inf)
 
     @property
-    def _on_ranks(self) -> bool:
+    def _distributed(self) -> bool:
         return self.tp * self.pp > 1 or self.sp
 
     @cached_property
@@ -106,7 +106,7 @@ class EngineConfig:
 
     def run_worker(self) -> None:
         """On any rank but the first, work for that one, and end the process when it ends."""
-        if self._on_ranks:
+        if self._distributed:
             from quantkit.distributed.launch import Place
             from quantkit.runtime.parallel.start import run_worker
 
@@ -118,7 +118,7 @@ class EngineConfig:
         _ = self.tokenizer, self.defaults  # their mistakes show before any weights load
         named = self.speculate
         loader = None if named is None else find_proposer(named, self.model, self.tokenizer)
-        if self._on_ranks:
+        if self._distributed:
             from quantkit.runtime.parallel.start import start_driver
 
             return start_driver(self, loader)
@@ -138,12 +138,12 @@ class EngineConfig:
         """Add the proposer and the KV pool to a loaded model. `free` gives the bytes left."""
         spec, max_requests = self.model.spec, self.max_requests or _DEFAULT_REQUESTS
         kv_cache = "auto" if self.kv_cache == "fp8" else self.kv_cache  # FP8 if a draft has scales
-        beside = partial(
+        open_draft = partial(
             open_backend, device=str(backend.device), threads=threads, kv_cache=kv_cache
         )
-        proposer = loader(beside) if loader else None
+        proposer = loader(open_draft) if loader else None
         learned = proposer if isinstance(proposer, LearnedProposer) else None
-        block_bytes = backend.block_bytes + (learned.block_bytes if learned else 0)
+        block_bytes = backend.block_bytes + (proposer.block_bytes if proposer else 0)
         on_cpu = backend.device.type == "cpu"
         idle_blocks = _IDLE_BYTES // block_bytes if self.kv_memory is None and on_cpu else None
         usable = max_requests * blocks_for(spec.context) * block_bytes
@@ -193,7 +193,7 @@ class EngineConfig:
         """`usable` is the most bytes that running requests could ever hold."""
         on_cpu = device.type == "cpu"
         if self.kv_memory is None:
-            size = min(free // 2, usable + _IDLE_BYTES) if on_cpu else int(free * _GPU_SHARE)
+            size = min(free // 2, usable + _IDLE_BYTES) if on_cpu else int(free * _GPU_FRACTION)
         elif (size := parse_size(self.kv_memory)) > free:
             excess = f"--kv-memory is more than the {format_bytes(free)} that are free"
             if not on_cpu:

@@ -1,4 +1,4 @@
-"""Running jobs with no server: the callers step the engine themselves."""
+"""Running requests with no server, for `LLM` and the commands: callers step the engine."""
 
 import gc
 import threading
@@ -36,7 +36,7 @@ class SyncEngine:
                 torch.cuda.empty_cache()
 
     def generate(self, request: Request) -> Generator[Completion, None, None]:
-        """Closing the generator early cancels the job."""
+        """Closing the generator early aborts the request."""
         left = len(request.sequences)
         self.engine.add_request(request)
         try:

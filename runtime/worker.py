@@ -13,7 +13,6 @@ from quantkit.runtime.params import SamplingParams
 from quantkit.runtime.request import Sequence
 from quantkit.runtime.sampling.device import sample_on_device
 from quantkit.runtime.sampling.sampler import (
-    NotFiniteError,
     SampledToken,
     SamplingInput,
     sample,
@@ -45,14 +44,7 @@ def _copy(to: Tensor, source: Tensor) -> None:
 def _on_host(logits: Tensor, batch: list[SamplingInput]) -> Callable[[int], SampledToken | None]:
     """Samples a row on demand, since those after a rejected draft token are not needed."""
     rows = logits.cpu().numpy()
-
-    def sample_row(row: int) -> SampledToken | None:
-        try:
-            return sample(rows[row], batch[row])
-        except NotFiniteError:
-            return None
-
-    return sample_row
+    return lambda row: sample(rows[row], batch[row])
 
 
 def _on_device(logits: Tensor, batch: list[SamplingInput]) -> Callable[[int], SampledToken | None]:

@@ -1,4 +1,4 @@
-"""`quantkit train-draft`: heads that guess a model's next tokens."""
+"""`quantkit train-draft`: draft heads for speculative decoding."""
 
 import shlex
 from dataclasses import asdict
@@ -15,7 +15,7 @@ from quantkit.cli import options, terminal
     "--method",
     type=click.Choice(["eagle", "medusa"]),
     default="eagle",
-    help="eagle guesses better; medusa needs no cache.",
+    help="eagle drafts better; medusa needs no cache.",
 )
 @options.out(required=True)
 @options.data(
@@ -27,7 +27,7 @@ from quantkit.cli import options, terminal
 @options.loading
 @options.json
 def command(model: str, as_json: bool, **given: Any) -> None:
-    """Train heads that guess MODEL's next tokens, and say how often they are right.
+    """Train heads that draft MODEL's next tokens, and report their acceptance rate.
 
     A run that was stopped resumes when the same command is repeated.
     """

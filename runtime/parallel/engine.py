@@ -25,7 +25,7 @@ class RankLostError(EngineStoppedError, RankError):
 
 @contextmanager
 def _interrupts_deferred() -> Iterator[None]:
-    """Ctrl-C in the middle of a step would leave the ranks out of step for good."""
+    """Ctrl-C in the middle of a step would leave the ranks out of sync for good."""
     usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
     if not (usual and threading.current_thread() is threading.main_thread()):
         yield

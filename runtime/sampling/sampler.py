@@ -35,21 +35,17 @@ class SampledToken(NamedTuple):
     score: TokenLogprob | None
 
 
-class NotFiniteError(ArithmeticError):
-    """The logits hold NaN or infinity."""
-
-
 def uniform(seed: int, choice: int, position: int) -> float:
     """Noise in [0, 1) that depends on nothing else, such as what was drawn before."""
     digest = hashlib.blake2b(b"%d %d %d" % (seed, choice, position), digest_size=8).digest()
     return (int.from_bytes(digest) >> 11) / 2**53
 
 
-def score(row: Row, token: int, alternatives: int) -> TokenLogprob:
+def score(row: Row, token: int, alternatives: int) -> TokenLogprob | None:
     peak = float(row.max())
     total = peak + math.log(np.exp(row - peak).sum())
     if not math.isfinite(total + float(row[token])):
-        raise NotFiniteError
+        return None
     top: dict[int, float] = {}
     if alternatives:
         ids = likeliest(row, min(alternatives, len(row)))
@@ -81,24 +77,26 @@ def _adjust(row: Row, inputs: SamplingInput, draft_vocabulary: Ids | None = None
     return row
 
 
-def sample(row: Row, inputs: SamplingInput) -> SampledToken:
-    """`row` is left as it is."""
+def sample(row: Row, inputs: SamplingInput) -> SampledToken | None:
+    """None if the logits hold NaN or infinity. `row` is left as it is."""
     if inputs.known is not None:
-        return SampledToken(None, score(row, inputs.known, inputs.alternatives or 0))
+        logprob = score(row, inputs.known, inputs.alternatives or 0)
+        return SampledToken(None, logprob) if logprob else None
     adjusted = _adjust(row, inputs) if inputs.bias or inputs.seen else row
     token = int(adjusted.argmax())  # NaN counts as the highest
     peak = float(adjusted[token])
     if not math.isfinite(peak):
-        raise NotFiniteError
+        return None
     if inputs.temperature:
         target = candidates(adjusted, peak, inputs.temperature, inputs.params)
         if inputs.draft and inputs.draft.source:
             token = verify(inputs.draft.token, target, inputs.draft.source, inputs.noise)
         else:
             token = target.draw(inputs.noise)
-    return SampledToken(
-        token, None if inputs.alternatives is None else score(row, token, inputs.alternatives)
-    )
+    if inputs.alternatives is None:
+        return SampledToken(token, None)
+    logprob = score(row, token, inputs.alternatives)
+    return SampledToken(token, logprob) if logprob else None
 
 
 class _TokenCounts:

@@ -1,4 +1,9 @@
-"""The routes, and the guards in front of them."""
+"""The HTTP routes, and the guards in front of them.
+
+A completion is parsed by `protocol`, checked by `Engine.make_request`, and handed to the engine's
+thread by `AsyncEngine`. There `serve` calls `Engine.step`. Outputs come back the same way, and a
+`Formatter` turns them into JSON.
+"""
 
 import asyncio
 import secrets
@@ -19,7 +24,7 @@ from quantkit.runtime.engine import EngineStoppedError
 from quantkit.runtime.server.async_engine import AsyncEngine, GenerationResponse
 from quantkit.runtime.server.errors import ApiError, explain
 from quantkit.runtime.server.formatters import ChatFormatter, CompletionFormatter, Formatter, dumps
-from quantkit.runtime.server.metrics import watch
+from quantkit.runtime.server.metrics import make_registry
 from quantkit.runtime.server.protocol import (
     Body,
     ChatBody,
@@ -73,8 +78,8 @@ async def _fail(http_request: Request, error: Exception) -> Response:
 class _Routes:
     def __init__(self, async_engine: AsyncEngine, name: str) -> None:
         self._async_engine, self._engine, self._name = async_engine, async_engine.engine, name
-        self._registry = watch(self._engine)
-        self._aside = ThreadPoolExecutor(1)  # one, which bounds the memory of tokenizing
+        self._registry = make_registry(self._engine)
+        self._tokenizer_thread = ThreadPoolExecutor(1)  # one bounds the memory of tokenizing
         self._card = {
             "id": name,
             "object": "model",
@@ -129,19 +134,19 @@ class _Routes:
 
         if len(raw) <= _QUICK_BYTES:
             return work()
-        return await asyncio.wrap_future(self._aside.submit(work))
+        return await asyncio.wrap_future(self._tokenizer_thread.submit(work))
 
     def _generate(self, body: CompletionBody | ChatBody) -> Response:
         tokenizer, stream = self._engine.tokenizer, bool(body.stream)
         prompts = body.engine_inputs(tokenizer)
         formatter: Formatter
         if isinstance(body, ChatBody):
-            fresh = not body.continue_final_message
+            new_turn = not body.continue_final_message
             formatter = ChatFormatter(tokenizer, self._name, body.n or 1, stream)
         else:
-            fresh, echo = False, body.prompts if body.echo else ()
+            new_turn, echo = False, body.prompts if body.echo else ()
             formatter = CompletionFormatter(tokenizer, self._name, body.n or 1, stream, echo)
-        request = self._engine.make_request(prompts, stream=stream, chat=fresh)
+        request = self._engine.make_request(prompts, stream=stream, chat=new_turn)
         usage = bool(body.stream_options and body.stream_options.include_usage)
         return GenerationResponse(self._async_engine, request, formatter, usage)
 

@@ -1,4 +1,4 @@
-"""Carries jobs from the event loop to the engine's thread, and their news back to clients."""
+"""Carries requests from the event loop to the engine's thread, and outputs back to clients."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
@@ -21,46 +21,49 @@ _EVENT_HEADERS = [
 
 
 class AsyncEngine:
-    """Belongs to the event loop's thread."""
+    """The engine as the event loop sees it. The engine itself steps in another thread."""
 
     def __init__(self, engine: Engine, max_queue: int) -> None:
         self.engine = engine
-        self._unfinished = 0  # choices, running or waiting
+        self._unfinished = 0  # sequences, running or waiting
         self._max_queue = max_queue
-        self._alarms: dict[Request, asyncio.Event] = {}
+        self._events: dict[Request, asyncio.Event] = {}
 
     def notify(self, requests: Sequence[Request]) -> None:
-        """Once for each step, however many requests it served."""
+        """Wake the requests that have new outputs. The engine's thread schedules this call."""
         for request in requests:
-            if alarm := self._alarms.get(request):
-                alarm.set()
+            if event := self._events.get(request):
+                event.set()
 
     def check_alive(self) -> None:
         if self.engine.failure:
             raise ApiError(503, str(self.engine.failure))
 
-    def _check_room(self, choices: int) -> None:
+    def _check_room(self, sequences: int) -> None:
         # An idle server takes anything, or a large batch would be told to retry for ever.
         if (
             self._unfinished
-            and self._unfinished + choices > self.engine.max_requests + self._max_queue
+            and self._unfinished + sequences > self.engine.max_requests + self._max_queue
         ):
             message = f"The queue is full: it holds {self._max_queue} requests. Try again shortly."
             raise ApiError(429, message, code="rate_limit_exceeded")
 
     async def generate(self, request: Request) -> AsyncGenerator[list[Completion], None]:
-        """Run `job`, and yield what is new whenever there is any. Closing this cancels it."""
+        """Run `request`, and yield its outputs as they come. Closing the generator aborts it.
+
+        The first list is empty, and says only that the request was accepted.
+        """
         left = len(request.sequences)
         self.check_alive()
         self._check_room(left)
-        alarm = self._alarms[request] = asyncio.Event()
+        event = self._events[request] = asyncio.Event()
         self._unfinished += left
         self.engine.add_request(request)
         try:
             yield []
             while left:
-                await alarm.wait()
-                alarm.clear()
+                await event.wait()
+                event.clear()
                 pieces = []
                 while request.outputs:
                     pieces.append(piece := request.next_output())
@@ -69,35 +72,35 @@ class AsyncEngine:
                         self._unfinished -= 1
                 yield pieces
         finally:
-            del self._alarms[request]
+            del self._events[request]
             if left:
                 self._unfinished -= left
                 self.engine.abort_request(request)
 
 
 class GenerationResponse(Response):
-    """Runs a job for as long as its client is there, streamed or not."""
+    """Runs a request, streamed or not, and aborts it if its client disconnects."""
 
     def __init__(
-        self, async_engine: AsyncEngine, request: Request, formatter: Formatter, usage: bool
+        self, async_engine: AsyncEngine, request: Request, formatter: Formatter, include_usage: bool
     ) -> None:
         super().__init__()
-        self._async_engine, self._request, self._formatter, self._usage = (
+        self._async_engine, self._request, self._formatter, self._include_usage = (
             async_engine,
             request,
             formatter,
-            usage,
+            include_usage,
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         outputs = self._async_engine.generate(self._request)
         answering = asyncio.create_task(self._answer(outputs, scope, receive, send))
-        hung_up = asyncio.ensure_future(receive())  # the body is read, so only that can come
+        disconnect = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
         try:
-            await asyncio.wait((answering, hung_up), return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait((answering, disconnect), return_when=asyncio.FIRST_COMPLETED)
         finally:
             answering.cancel()
-            hung_up.cancel()
+            disconnect.cancel()
             await asyncio.wait((answering,))
             await outputs.aclose()
         if not answering.cancelled():
@@ -110,7 +113,7 @@ class GenerationResponse(Response):
         await anext(outputs)  # a refusal is raised here, while it can still have its own status
         if not self._request.stream:
             choices = [formatter.choice(piece) async for pieces in outputs for piece in pieces]
-            await Response(formatter.whole(choices), media_type="application/json")(
+            await Response(formatter.response(choices), media_type="application/json")(
                 scope, receive, send
             )
             return
@@ -119,7 +122,7 @@ class GenerationResponse(Response):
             async for pieces in outputs:
                 body = "".join(map(formatter.event, pieces)).encode()
                 await send({"type": "http.response.body", "body": body, "more_body": True})
-            last = f"data: {formatter.whole([])}\n\n" if self._usage else ""
+            last = f"data: {formatter.response([])}\n\n" if self._include_usage else ""
         except (QuantkitError, EngineStoppedError) as error:
             last = f"data: {explain(error).body}\n\n"
         await send({"type": "http.response.body", "body": f"{last}data: [DONE]\n\n".encode()})

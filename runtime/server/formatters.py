@@ -1,4 +1,4 @@
-"""The engine's answers in OpenAI's JSON. Plain dicts, since a stream makes one for every token."""
+"""The engine's outputs in OpenAI's JSON. Plain dicts, since a stream makes one for every token."""
 
 import codecs
 import json
@@ -26,10 +26,10 @@ def _token_name(piece: bytes) -> str:
 
 
 class Formatter(ABC):
-    """Formats the answers to one request, and counts their tokens."""
+    """Formats one request's outputs, as server-sent events or a response, and counts usage."""
 
     id_prefix: str
-    objects: tuple[str, str]  # what a whole answer and a chunk are called
+    objects: tuple[str, str]  # the `object` of a whole response, and of a streamed chunk
 
     def __init__(self, tokenizer: Tokenizer, model: str, n: int, stream: bool) -> None:
         self._tokenizer, self._n, self._stream = tokenizer, n, stream
@@ -39,7 +39,7 @@ class Formatter(ABC):
             "created": int(time.time()),
             "model": model,
         }
-        self._opening = f'data: {dumps(self._head)[:-1]},"choices":['
+        self._event_prefix = f'data: {dumps(self._head)[:-1]},"choices":['
         self._begun: set[int] = set()
         self._prompt_tokens = self._completion_tokens = 0
 
@@ -55,9 +55,9 @@ class Formatter(ABC):
         return choice
 
     def event(self, piece: Completion) -> str:
-        return f"{self._opening}{dumps(self.choice(piece))}]}}\n\n"
+        return f"{self._event_prefix}{dumps(self.choice(piece))}]}}\n\n"
 
-    def whole(self, choices: Sequence[Json]) -> str:
+    def response(self, choices: Sequence[Json]) -> str:
         usage = {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,

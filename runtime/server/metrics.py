@@ -34,7 +34,7 @@ class _SchedulerCollector(Collector):
             ("prompt_tokens", "Prompt tokens, cached or not.", counts.prompt_tokens),
             ("prefix_cache_hit_tokens", "Prompt tokens found cached.", counts.cached_tokens),
             ("generated_tokens", "Tokens generated.", counts.generated_tokens),
-            ("drafted_tokens", "Guessed tokens that a step verified.", counts.drafted_tokens),
+            ("drafted_tokens", "Draft tokens that a step verified.", counts.drafted_tokens),
             ("accepted_tokens", "Drafted tokens that saved a step.", counts.accepted_tokens),
             ("kv_slot_steps", "Token slots of used blocks, summed over steps.", counts.held_slots),
             ("kv_empty_slot_steps", "Of those, the slots with no token.", counts.empty_slots),
@@ -48,7 +48,7 @@ class _SchedulerCollector(Collector):
         yield preemptions
 
 
-def watch(engine: Engine) -> CollectorRegistry:
+def make_registry(engine: Engine) -> CollectorRegistry:
     registry = CollectorRegistry()
 
     def latency(name: str, meaning: str) -> Histogram:

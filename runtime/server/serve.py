@@ -50,9 +50,9 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class Pacer:
-    """Gathers the news of quick steps, since waking the HTTP thread takes a core from the kernels.
+    """Coalesces the outputs of quick steps: waking the HTTP thread takes a core from the kernels.
 
-    A job's first and last news go at once.
+    A request's first and last outputs go at once.
     """
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class Pacer:
         self._due = 0.0
 
     def release(self, requests: list[Request], now: float) -> list[Request]:
-        """Takes the jobs that have news, and gives those whose clients should hear it now."""
+        """Takes the requests that have new outputs, and gives those to notify now."""
         self._held.update(requests)
         if now < self._due and all(
             request.sequences and request in self._sent for request in requests

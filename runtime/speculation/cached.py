@@ -26,12 +26,8 @@ class DraftModel(LearnedProposer):
     """A smaller model with the same tokenizer."""
 
     def __init__(self, name: str, backend: Backend, spec: ModelSpec, draft_vocabulary: Ids) -> None:
-        self.name, self.draft_vocabulary, self.block_bytes = (
-            name,
-            draft_vocabulary,
-            backend.block_bytes,
-        )
-        self._backend, self._spec = backend, spec
+        super().__init__(name, backend, spec, draft_vocabulary)
+        self.block_bytes = backend.block_bytes
         # For each block, how many of its first slots are valid for its present tokens. This is
         # kept by block, so sharing, swapping and preemption need no other record.
         self._filled = bytearray()
@@ -61,10 +57,6 @@ class DraftModel(LearnedProposer):
         tokens = self._sample(self._backend, self._run(chunks, depth), ready, drafts)
         made = dict(zip(ready, tokens, strict=True))
         return [made.get(sequence) for sequence in sequences]
-
-    def profile(self, rows: int, decode: bool) -> None:
-        width = self._spec.width if self._spec.takes_hidden_states else None
-        self._profile(self._backend, width, rows, decode)
 
     def before_step(self, plan: StepPlan[Sequence]) -> None:
         for swap in plan.swaps:  # it is cheap to fill again, so it is not swapped
@@ -102,10 +94,8 @@ class DraftModel(LearnedProposer):
             start = self._first_missing(sequence)
             stop = min(len(sequence.tokens), start + budget)
             if stop > start:
-                outputs = int(stop == len(sequence.tokens))
-                chunks[sequence] = Chunk(
-                    sequence.tokens[start:stop], start, sequence.blocks, outputs
-                )
+                tokens, outputs = sequence.tokens[start:stop], int(stop == len(sequence.tokens))
+                chunks[sequence] = Chunk(tokens, start, sequence.blocks, outputs)
                 self._mark(sequence.blocks, start, min(stop, sequence.computed))
                 budget -= stop - start
                 if outputs:

@@ -36,7 +36,7 @@ def find_proposer(name: str | Path, model: Model, tokenizer: Tokenizer) -> Loade
         tokens, first = heads.tokens.numpy(), heads.models[0]
         if heads.method == "eagle":
             return lambda load: Eagle(load(first), first.spec, tokens)
-        return lambda load: Medusa([*map(load, heads.models)], tokens, first.spec.width)
+        return lambda load: Medusa([*map(load, heads.models)], first.spec, tokens)
     if name in METHODS and not Path(name).is_dir():
         raise QuantkitError(
             f"--speculate takes a folder of heads, not their method. Make one with `quantkit "

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from quantkit.kernels.backend import Backend
 from quantkit.models.ops import Chunk
+from quantkit.models.spec import ModelSpec
 from quantkit.runtime.request import Sequence
 from quantkit.runtime.sampling.filters import Ids
 from quantkit.runtime.sampling.rejection import DraftToken
@@ -16,9 +17,9 @@ from quantkit.runtime.worker import StepResult, Worker, indexable
 class Medusa(LearnedProposer):
     copies = False
 
-    def __init__(self, heads: list[Backend], draft_vocabulary: Ids, width: int) -> None:
-        self.name, self.draft_vocabulary = f"{len(heads)} Medusa heads", draft_vocabulary
-        self._heads, self._width = heads, width
+    def __init__(self, heads: list[Backend], spec: ModelSpec, draft_vocabulary: Ids) -> None:
+        super().__init__(f"{len(heads)} Medusa heads", heads[0], spec, draft_vocabulary)
+        self._heads = heads
         self._hidden = torch.empty(0)  # of the last step
         self._rows: dict[Sequence, int] = {}
 
@@ -35,12 +36,8 @@ class Medusa(LearnedProposer):
         head = self._heads[depth]
         hidden_states = indexable(self._hidden)[[self._rows[sequence] for sequence in sequences]]
         chunks = [Chunk(sequence.tokens[-1:], 0, [0]) for sequence in sequences]
-        return self._sample(
-            head, head.forward(chunks, torch.as_tensor(hidden_states)), sequences, drafts
-        )
-
-    def profile(self, rows: int, decode: bool) -> None:
-        self._profile(self._heads[0], self._width, rows, decode)
+        hidden = head.forward(chunks, torch.as_tensor(hidden_states))
+        return self._sample(head, hidden, sequences, drafts)
 
     def after_step(self, plan: StepPlan[Sequence], hidden: Tensor, result: StepResult) -> None:
         self._hidden, self._rows, first = hidden, {}, 0

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, Backend
 from quantkit.models.ops import Chunk
+from quantkit.models.spec import ModelSpec
 from quantkit.runtime.request import Sequence
 from quantkit.runtime.sampling.filters import Ids
 from quantkit.runtime.sampling.rejection import DraftToken
@@ -21,7 +22,8 @@ class Proposer(ABC):
     """Whatever it drafts, answers stay right: a fault here can only cost speed."""
 
     name: str  # for people
-    copies = True  # from the context. Heads hardly can: they are slim, and know only common tokens
+    copies = True  # from the context, which heads, with few weights and tokens, hardly can
+    block_bytes = 0  # what it keeps beside each block of the KV pool
 
     @abstractmethod
     def propose(
@@ -41,31 +43,29 @@ class Proposer(ABC):
         """The target's forward pass, from which a proposer may keep more hidden states."""
         return target.forward(chunks)
 
+    def before_step(self, plan: StepPlan[Sequence]) -> None:  # noqa: B027
+        """Called before every step's drafting, even if there is none."""
+
+    def after_step(self, plan: StepPlan[Sequence], hidden: Tensor, result: StepResult) -> None:  # noqa: B027
+        """Called after every step, before the scheduler is updated."""
+
 
 class LearnedProposer(Proposer):
     """A proposer with weights, whose logits are for the ascending `draft_vocabulary`."""
 
-    draft_vocabulary: Ids
-    block_bytes = 0  # what it keeps beside each block of the KV pool
+    def __init__(self, name: str, backend: Backend, spec: ModelSpec, draft_vocabulary: Ids) -> None:
+        self.name, self.draft_vocabulary = name, draft_vocabulary
+        self._backend, self._spec = backend, spec
 
     @abstractmethod
     def allocate(self, worker: Worker) -> None: ...
 
-    @abstractmethod
     def profile(self, rows: int, decode: bool) -> None:
         """A pass to be timed: it drafts for so many sequences, or prefills so many tokens."""
-
-    def before_step(self, plan: StepPlan[Sequence]) -> None:
-        """Called before every step's drafting, even if there is none."""
-
-    @abstractmethod
-    def after_step(self, plan: StepPlan[Sequence], hidden: Tensor, result: StepResult) -> None:
-        """Called after every step, before the scheduler is updated."""
-
-    def _profile(self, backend: Backend, width: int | None, rows: int, decode: bool) -> None:
-        """`width` is that of the target's hidden states, if it takes them."""
-        hidden_states = torch.ones(rows, width, device=backend.device) if width else None
-        hidden = backend.forward([Chunk([0], 0, [0])] * rows, hidden_states)
+        backend, given = self._backend, None
+        if self._spec.takes_hidden_states:
+            given = torch.ones(rows, self._spec.width, device=backend.device)
+        hidden = backend.forward([Chunk([0], 0, [0])] * rows, given)
         backend.logits(hidden[: MAX_LOGIT_ROWS if decode else 1]).cpu()
 
     def _sample(

@@ -36,7 +36,6 @@ class Speculator:
     ) -> None:
         """Profiles the target and the proposer on the KV pool, so that must hold nothing yet."""
         self.proposer = proposer
-        self._learned = proposer if isinstance(proposer, LearnedProposer) else None
         self._usual_answer = float(_USUAL_ANSWER)
         self._last_step: list[Sequence] = []
         greedy = SamplingParams(temperature=0)
@@ -50,9 +49,9 @@ class Speculator:
             worker.sample(worker.backend.forward(chunks), plan)
 
         costs = None
-        if learned := self._learned:
-            decode = time_rows(lambda rows: learned.profile(rows, decode=True))
-            costs = DraftCosts(decode, time_rows(lambda rows: learned.profile(rows, decode=False)))
+        if isinstance(proposer, LearnedProposer):
+            decode = time_rows(lambda rows: proposer.profile(rows, decode=True))
+            costs = DraftCosts(decode, time_rows(lambda rows: proposer.profile(rows, decode=False)))
         self._pricing = Pricing(time_rows(profile))
         # In the order that they are asked. A sequence's draft comes from the first that has one.
         self.policies: dict[Proposer, Policy] = {}
@@ -64,8 +63,7 @@ class Speculator:
 
     def propose(self, plan: StepPlan[Sequence], scheduler: Scheduler[Sequence]) -> None:
         """Add draft tokens to a plan whose swaps have been made."""
-        if self._learned:
-            self._learned.before_step(plan)
+        self.proposer.before_step(plan)
         # A step that computes a prompt is bound by arithmetic, so more rows are never free.
         plan.may_draft = all(each.computed + 1 == len(each.tokens) for each in plan.sequences)
         if plan.may_draft:
@@ -79,8 +77,7 @@ class Speculator:
         self, plan: StepPlan[Sequence], hidden: Tensor, result: StepResult, seconds: float
     ) -> None:
         """Learn from a step that has run. In a pipeline, its `seconds` are only rough."""
-        if self._learned:
-            self._learned.after_step(plan, hidden, result)
+        self.proposer.after_step(plan, hidden, result)
         for sequence in self._last_step:
             if sequence.finish_reason:
                 self._usual_answer += (sequence.generated - self._usual_answer) / 4

@@ -7,7 +7,7 @@ from transformers.generation import logits_process as hf
 
 from quantkit import QuantkitError, SamplingParams
 from quantkit.runtime.sampling import sampler as sampling
-from quantkit.runtime.sampling.sampler import NotFiniteError, Sampler
+from quantkit.runtime.sampling.sampler import Sampler
 
 FILTERS = [
     {"temperature": 0.7},
@@ -111,8 +111,7 @@ def test_logprobs_are_the_models_own(size):
 def test_logits_that_are_not_finite_are_noticed(bad):
     row = logits(100)
     row[50] = bad
-    with pytest.raises(NotFiniteError):
-        sample(row)
+    assert sample(row) is None
 
 
 @pytest.mark.parametrize(

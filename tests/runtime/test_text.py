@@ -145,7 +145,7 @@ def test_a_tokenizers_own_code_never_runs(tmp_path):
 def test_a_stream_gives_whole_characters_and_the_whole_text(pair, text):
     ours, theirs = pair
     ids = ours.encode(text)
-    stream = Detokenizer(ours, fresh=True)
+    stream = Detokenizer(ours, new_turn=True)
     pieces = [*map(stream.push, ids), stream.flush()]
     assert "".join(pieces) == theirs.decode(ids, skip_special_tokens=True)
 
@@ -161,7 +161,7 @@ def test_a_continuation_keeps_its_first_space(sentencepiece):
 )
 def test_a_stream_ends_before_the_first_stop_string(sentencepiece, text, stops):
     ids = sentencepiece.encode(text, special=False)
-    stream, shown = Detokenizer(sentencepiece, stops, fresh=True), ""
+    stream, shown = Detokenizer(sentencepiece, stops, new_turn=True), ""
     for count, token in enumerate(ids, 1):
         shown += stream.push(token)
         so_far = sentencepiece.decode(ids[:count])
