@@ -109,10 +109,7 @@ class Engine:
             self.check_ids(params.stop_token_ids, "stop_token_ids")
             params = with_defaults(params, self.defaults)
             for number in range(params.n):
-                sequence = Sequence(
-                    request, ids, params, number, self.tokenizer, self.context, chat
-                )
-                request.sequences.append(sequence)
+                Sequence(request, ids, params, number, self.tokenizer, self.context, chat)
         return request
 
     def check_ids(self, ids: Iterable[int], where: str) -> list[int]:

@@ -23,6 +23,7 @@ class Request:
         self.stream = stream  # report each token, not only whole answers
         self.sequences: list[Sequence] = []  # emptied when it ends, which frees them at once
         self.outputs: deque[Completion | Exception] = deque()
+        self.unread = 0  # sequences whose last output the caller has yet to take
         self.arrived = time.perf_counter()
 
     def next_output(self) -> Completion:
@@ -30,11 +31,12 @@ class Request:
         output = self.outputs.popleft()
         if isinstance(output, Exception):
             raise output
+        self.unread -= output.finish_reason is not None
         return output
 
 
 class Sequence(ScheduledSequence):
-    """One answer to one prompt. `number` says which of that prompt's `n` answers it is."""
+    """One answer to one prompt. `number` says which of its `n`. It joins its request."""
 
     def __init__(
         self,
@@ -49,6 +51,8 @@ class Sequence(ScheduledSequence):
         logits_from = len(prompt) - 1 if params.prompt_logprobs is None else 0
         super().__init__(prompt, params.priority, logits_from)
         self.request, self.index = request, len(request.sequences)
+        request.sequences.append(self)
+        request.unread += 1
         self.sampler = Sampler(params, self.tokens, number)
         self.last_token_at: float | None = None
         self.finish_reason: Literal["stop", "length"] | None = None

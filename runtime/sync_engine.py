@@ -37,10 +37,9 @@ class SyncEngine:
 
     def generate(self, request: Request) -> Generator[Completion, None, None]:
         """Closing the generator early aborts the request."""
-        left = len(request.sequences)
         self.engine.add_request(request)
         try:
-            while left:
+            while request.unread:
                 # With a timeout, since the thread that is stepping may keep winning the lock.
                 if not request.outputs and self._lock.acquire(timeout=0.005):
                     try:
@@ -49,9 +48,7 @@ class SyncEngine:
                     finally:
                         self._lock.release()
                 while request.outputs:
-                    piece = request.next_output()
-                    left -= piece.finish_reason is not None
-                    yield piece
+                    yield request.next_output()
         finally:
-            if left and self._engine:
+            if request.unread and self._engine:
                 self._engine.abort_request(request)

@@ -12,11 +12,7 @@ from quantkit.runtime.cache.manager import Swap
 from quantkit.runtime.params import SamplingParams
 from quantkit.runtime.request import Sequence
 from quantkit.runtime.sampling.device import sample_on_device
-from quantkit.runtime.sampling.sampler import (
-    SampledToken,
-    SamplingInput,
-    sample,
-)
+from quantkit.runtime.sampling.sampler import SampledToken, SamplingInput, sample
 from quantkit.runtime.scheduler import StepPlan
 
 # For each chunk, a sampled token for each of its outputs, up to the first that rejects a draft

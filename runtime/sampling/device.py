@@ -36,14 +36,14 @@ def _entries(amounts: Sequence[Amounts | None], like: Tensor) -> tuple[Tensor, T
 def _adjust(logits: Tensor, batch: Sequence[SamplingInput]) -> Tensor:
     """A copy with the biases and the penalties."""
     logits = logits.clone()
-    if any(inputs.bias for inputs in batch):
-        rows, ids, bias = _entries([inputs.bias for inputs in batch], logits)
+    if any(each.bias for each in batch):
+        rows, ids, bias = _entries([each.bias for each in batch], logits)
         logits[rows, ids] += bias
-    if any(inputs.seen for inputs in batch):
-        rows, ids, counts = _entries([inputs.seen for inputs in batch], logits)
+    if any(each.seen for each in batch):
+        rows, ids, counts = _entries([each.seen for each in batch], logits)
         settings = [
             (params.repetition_penalty or 1.0, params.frequency_penalty, params.presence_penalty)
-            for params in (inputs.params for inputs in batch)
+            for params in (each.params for each in batch)
         ]
         repetition, frequency, presence = (x[rows, 0].float() for x in _columns(settings, logits))
         seen = logits[rows, ids]
@@ -55,19 +55,17 @@ def _adjust(logits: Tensor, batch: Sequence[SamplingInput]) -> Tensor:
 def _draw(below_peak: Tensor, batch: Sequence[SamplingInput]) -> Tensor:
     """Temperature, top-k, top-p and min-p, then the token in which the noise falls."""
     size, settings = below_peak.shape[1], []
-    for inputs in batch:
-        k, p = inputs.params.top_k or 0, 1.0 if inputs.params.top_p is None else inputs.params.top_p
-        cuts = (k if 0 < k < size else size, p) if inputs.temperature else (size, 1.0)
-        settings.append(
-            (*cuts, inputs.params.min_p or 0.0, 1 / (inputs.temperature or 1), inputs.noise)
-        )
+    for each in batch:
+        k, p = each.params.top_k or 0, 1.0 if each.params.top_p is None else each.params.top_p
+        cuts = (k if 0 < k < size else size, p) if each.temperature else (size, 1.0)
+        settings.append((*cuts, each.params.min_p or 0.0, 1 / (each.temperature or 1), each.noise))
     top_k, top_p, min_p, inverse_temperature, noise = _columns(settings, below_peak)
 
     def weigh(x: Tensor) -> Tensor:
         return ((x * inverse_temperature.float()).exp_() * _UNITS).long()
 
     weights, least = weigh(below_peak), (min_p * _UNITS).long()
-    if any(each[:2] != (size, 1.0) for each in settings):
+    if any(cut[:2] != (size, 1.0) for cut in settings):
         ranked = below_peak.sort(descending=True).values
         kth = ranked.gather(1, top_k.long() - 1)
         weights, heavy = weights * (below_peak >= kth), weigh(ranked) * (ranked >= kth)
@@ -83,36 +81,31 @@ def _draw(below_peak: Tensor, batch: Sequence[SamplingInput]) -> Tensor:
 def _scores(logits: Tensor, tokens: Tensor, batch: Sequence[SamplingInput]) -> tuple[Tensor, ...]:
     """The log-probability of each row's token, then the likeliest tokens' and their ids."""
     total = logits.logsumexp(1, keepdim=True)
-    top = logits.topk(min(max(inputs.alternatives or 0 for inputs in batch), logits.shape[1]))
+    top = logits.topk(min(max(each.alternatives or 0 for each in batch), logits.shape[1]))
     return logits.gather(1, tokens) - total, top.values - total, top.indices
 
 
 def sample_on_device(logits: Tensor, batch: Sequence[SamplingInput]) -> list[SampledToken | None]:
     """A token for each row, or None where the row is not finite. `logits` are left as they are."""
-    adjusted = (
-        _adjust(logits, batch) if any(inputs.bias or inputs.seen for inputs in batch) else logits
-    )
+    adjusted = _adjust(logits, batch) if any(each.bias or each.seen for each in batch) else logits
     peaks, tokens = adjusted.max(1, keepdim=True)  # NaN counts as the highest
-    scored = [inputs.known is not None or inputs.alternatives is not None for inputs in batch]
-    if any(inputs.temperature or inputs.known is not None for inputs in batch):
-        settings = [
-            (inputs.temperature, -1 if inputs.known is None else inputs.known) for inputs in batch
-        ]
+    scored = [each.known is not None or each.alternatives is not None for each in batch]
+    if any(each.temperature or each.known is not None for each in batch):
+        settings = [(each.temperature, -1 if each.known is None else each.known) for each in batch]
         temperature, known = _columns(settings, logits)
-        if any(inputs.temperature for inputs in batch):
+        if any(each.temperature for each in batch):
             tokens = torch.where(temperature > 0, _draw(adjusted - peaks, batch), tokens)
         tokens = torch.where(known < 0, tokens, known.long())
     results = [tokens, peaks, *(_scores(logits, tokens, batch) if any(scored) else ())]
     rows = torch.cat([each.double() for each in results], 1).tolist()
     sampled: list[SampledToken | None] = []
-    for inputs, wanted, (token, peak, *scores) in zip(batch, scored, rows, strict=True):
+    for each, wanted, (token, peak, *scores) in zip(batch, scored, rows, strict=True):
         score = None
         if wanted:
             logprobs, ids = scores[1:][: len(scores) // 2], scores[1:][len(scores) // 2 :]
-            top = list(zip(map(int, ids), logprobs, strict=True))[: inputs.alternatives or 0]
+            top = list(zip(map(int, ids), logprobs, strict=True))[: each.alternatives or 0]
             score = TokenLogprob(token_id=int(token), logprob=scores[0], top=dict(top))
         finite = math.isfinite(peak + (score.logprob if score else 0))
-        sampled.append(
-            SampledToken(int(token) if inputs.known is None else None, score) if finite else None
-        )
+        new = SampledToken(int(token) if each.known is None else None, score)
+        sampled.append(new if finite else None)
     return sampled

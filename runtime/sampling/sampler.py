@@ -172,15 +172,12 @@ class Sampler:
         best = row.argmax()
         peak = float(row[best])
         if not math.isfinite(peak):
-            return DraftToken(
-                int(draft_vocabulary[0]), 0.0
-            )  # rejections will turn the proposer off
+            return DraftToken(int(draft_vocabulary[0]), 0.0)  # rejections turn the proposer off
         if not inputs.temperature:
             return DraftToken(int(draft_vocabulary[best]), 1 / float(np.exp(row - peak).sum()))
         places, weights = candidates(row, peak, inputs.temperature, inputs.params)
-        source = Candidates(
-            draft_vocabulary if places is None else draft_vocabulary[places], weights
-        )
+        ids = draft_vocabulary if places is None else draft_vocabulary[places]
+        source = Candidates(ids, weights)
         if self._params.seed is not None:
             token = source.draw(inputs.noise)
             return DraftToken(token, probability(source, token))

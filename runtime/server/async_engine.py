@@ -25,7 +25,6 @@ class AsyncEngine:
 
     def __init__(self, engine: Engine, max_queue: int) -> None:
         self.engine = engine
-        self._unfinished = 0  # sequences, running or waiting
         self._max_queue = max_queue
         self._events: dict[Request, asyncio.Event] = {}
 
@@ -41,10 +40,8 @@ class AsyncEngine:
 
     def _check_room(self, sequences: int) -> None:
         # An idle server takes anything, or a large batch would be told to retry for ever.
-        if (
-            self._unfinished
-            and self._unfinished + sequences > self.engine.max_requests + self._max_queue
-        ):
+        unfinished = sum(request.unread for request in self._events)
+        if unfinished and unfinished + sequences > self.engine.max_requests + self._max_queue:
             message = f"The queue is full: it holds {self._max_queue} requests. Try again shortly."
             raise ApiError(429, message, code="rate_limit_exceeded")
 
@@ -53,28 +50,19 @@ class AsyncEngine:
 
         The first list is empty, and says only that the request was accepted.
         """
-        left = len(request.sequences)
         self.check_alive()
-        self._check_room(left)
+        self._check_room(request.unread)
         event = self._events[request] = asyncio.Event()
-        self._unfinished += left
         self.engine.add_request(request)
         try:
             yield []
-            while left:
+            while request.unread:
                 await event.wait()
                 event.clear()
-                pieces = []
-                while request.outputs:
-                    pieces.append(piece := request.next_output())
-                    if piece.finish_reason:
-                        left -= 1
-                        self._unfinished -= 1
-                yield pieces
+                yield [request.next_output() for _ in range(len(request.outputs))]
         finally:
             del self._events[request]
-            if left:
-                self._unfinished -= left
+            if request.unread:
                 self.engine.abort_request(request)
 
 
@@ -85,12 +73,8 @@ class GenerationResponse(Response):
         self, async_engine: AsyncEngine, request: Request, formatter: Formatter, include_usage: bool
     ) -> None:
         super().__init__()
-        self._async_engine, self._request, self._formatter, self._include_usage = (
-            async_engine,
-            request,
-            formatter,
-            include_usage,
-        )
+        self._async_engine, self._request = async_engine, request
+        self._formatter, self._include_usage = formatter, include_usage
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         outputs = self._async_engine.generate(self._request)
@@ -113,9 +97,8 @@ class GenerationResponse(Response):
         await anext(outputs)  # a refusal is raised here, while it can still have its own status
         if not self._request.stream:
             choices = [formatter.choice(piece) async for pieces in outputs for piece in pieces]
-            await Response(formatter.response(choices), media_type="application/json")(
-                scope, receive, send
-            )
+            response = Response(formatter.response(choices), media_type="application/json")
+            await response(scope, receive, send)
             return
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         try:

@@ -63,15 +63,10 @@ class Pacer:
     def release(self, requests: list[Request], now: float) -> list[Request]:
         """Takes the requests that have new outputs, and gives those to notify now."""
         self._held.update(requests)
-        if now < self._due and all(
-            request.sequences and request in self._sent for request in requests
-        ):
+        if now < self._due and all(each.sequences and each in self._sent for each in requests):
             return []
         released, self._held = list(self._held), set()
-        self._sent, self._due = (
-            {request for request in released if request.sequences},
-            now + _PACE_SECONDS,
-        )
+        self._sent, self._due = {each for each in released if each.sequences}, now + _PACE_SECONDS
         return released
 
 

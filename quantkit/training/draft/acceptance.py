@@ -22,18 +22,13 @@ class Acceptance:
 
 
 def _accepted_tokens(
-    heads: DraftHeads,
-    backends: Sequence[Backend],
-    samples: Sequence[DistillationSample],
-    place: int,
+    heads: DraftHeads, backends: list[Backend], samples: Sequence[DistillationSample], place: int
 ) -> dict[int, int]:
     """By sample, how many draft tokens in a row are accepted after its token at `place`."""
     recurrent, device = heads.method == "eagle", backends[0].device
     blocks = blocks_for(max(len(sample.tokens) for sample in samples))
     live = [i for i, sample in enumerate(samples) if place < len(sample.tokens)]
-    hidden_states = torch.stack([samples[i].hidden_states[place - 1] for i in live]).to(
-        device, torch.float32
-    )
+    inputs = torch.stack([samples[i].hidden_states[place - 1] for i in live]).float().to(device)
     right = dict.fromkeys(live, 0)
     for depth in range(DRAFT_TOKENS):
         backend, at = (backends[0], place + depth) if recurrent else (backends[depth], place)
@@ -41,7 +36,7 @@ def _accepted_tokens(
             Chunk([int(samples[i].tokens[at])], at - 1, range(i * blocks, (i + 1) * blocks))
             for i in live
         ]
-        hidden = backend.forward(chunks, hidden_states)
+        hidden = backend.forward(chunks, inputs)
         drafted = heads.tokens[backend.logits(hidden).argmax(1).cpu()].tolist()
         after = place + depth + 1
         kept = [
@@ -49,10 +44,7 @@ def _accepted_tokens(
             for row, (i, token) in enumerate(zip(live, drafted, strict=True))
             if samples[i].tokens[after : after + 1].tolist() == [token]
         ]
-        live, hidden_states = (
-            [live[row] for row in kept],
-            (hidden if recurrent else hidden_states)[kept],
-        )
+        live, inputs = [live[row] for row in kept], (hidden if recurrent else inputs)[kept]
         for i in live:
             right[i] += 1
         if not live:
