@@ -64,7 +64,7 @@ def right_guesses(heads, backends, text, place):
 
 @pytest.mark.parametrize("method", SHAPES)
 def test_training_raises_the_acceptance_that_it_reports(tiny, run, method):
-    brief, result = run(method=method), run(method=method, steps=32)
+    brief, result = run(method=method), run(method=method, steps=96)
     assert result.acceptance_rate > brief.acceptance_rate + 0.03
     assert result.training_tokens > 1.5 * brief.training_tokens
     assert {path.name for path in result.out.iterdir()} == {"draft.json", "draft.safetensors"}
