@@ -209,8 +209,9 @@ class Engine:
 
     def _update(self, plan: StepPlan[Sequence], result: StepResult, changed: list[Request]) -> None:
         """Give the sequences their new tokens, and remove those that have finished."""
-        pairs = zip(plan.sequences, result, strict=True)
-        broken = {sequence.request for sequence, sampled in pairs if sampled is None}
+        broken = set()
+        if None in result:
+            broken = {plan.sequences[i].request for i, each in enumerate(result) if each is None}
         new_tokens = [
             sequence.advance(sampled) if sampled and sequence.request not in broken else []
             for sequence, sampled in zip(plan.sequences, result, strict=True)

@@ -118,9 +118,9 @@ class Scheduler(Generic[S]):
                 counts.accepted_tokens += accepted
                 self.cache.roll_back(sequence, stop := known + accepted)
             sequence.tokens += new
-            counts.generated_tokens += len(new)
             if stop > sequence.logits_from:
                 sequence.logits_from = stop
+        counts.generated_tokens += sum(map(len, new_tokens))
         self.cache.commit(plan.sequences)
 
     def _fill(
