@@ -127,7 +127,7 @@ def open_backend(
     scales = _fp8_scales(model) if kv_type == "fp8" else []
     if build == "reference":
         return EagerBackend(model, kv_type, scales, threads)
-    if any(each and each.permuted for each in map(model.scheme, model.spec.site_projections)):
+    if model.permuted_layers:
         _log.info(
             "This checkpoint's g_idx permutes its groups, so those layers are widened to int8 at "
             "load, in twice the memory."

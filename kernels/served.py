@@ -19,12 +19,11 @@ class ServedWeights:
     So are layers whose groups a g_idx scatters, which no kernel takes as they are stored.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, widen_permuted: bool = True) -> None:
         self._model, head = model, model.spec.head.projection
         self.tensor, self.input_scale = model.tensor, model.input_scale
-        schemes = {each: model.scheme(each) for each in (*model.spec.site_projections, head)}
-        self._rounded = {each for each, scheme in schemes.items() if scheme and scheme.permuted}
-        if model.is_quantized and schemes[head] is None and not head_needs_floats(model.spec):
+        self._rounded = {*model.permuted_layers} if widen_permuted else set()
+        if model.is_quantized and not model.scheme(head) and not head_needs_floats(model.spec):
             self._rounded.add(head)
 
     def scheme(self, projection: Projection) -> Scheme | None:

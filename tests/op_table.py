@@ -13,13 +13,11 @@ from quantkit.formats.numbers.integer import INT8
 from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.kernels.cpu import packing
 from quantkit.kernels.cpu.cache import PagedCache
-from quantkit.kernels.cpu.fusion import rules
 from quantkit.kernels.cpu.memory import Arena
 from quantkit.kernels.cpu.packing import kernel_group
 from quantkit.kernels.cpu.program import Program
 from quantkit.kernels.eager import ReferenceCache
 from quantkit.kernels.graph import Graph, Tracer
-from quantkit.kernels.optimise import optimise
 from quantkit.kernels.reference import ReferenceOps, fake_quantize
 from quantkit.models.layers import Activation, Attention, Norm, Projection, Rope, Table
 from quantkit.models.ops import Chunk, normalize, pack
@@ -331,11 +329,10 @@ def trace(case):
 
 
 def compile_for_cpu(case, kernels):
-    graph = optimise(trace(case), case.weights.tensor, rules(case.weights))
     cache = PagedCache([case.attention] * 2, case.kv_type, KV_SCALES, VOCABULARY, CONTEXT)
     cache.allocate(BLOCKS).fill_(0xFF)  # NaN in every float type, as a stale block may hold
     tied = {name: packing.pack([case.weights.linears[name]], False, Arena()) for name in case.tied}
-    return Program(graph, case.weights, kernels, 512, cache, tied)
+    return Program(trace(case), case.weights, kernels, 512, cache, tied)
 
 
 def run_program(program, x, chunks, threads):

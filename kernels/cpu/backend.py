@@ -9,23 +9,17 @@ import torch
 from torch import Tensor
 
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, KvScales, KvType
-from quantkit.kernels.cpu import fusion, library
+from quantkit.kernels.cpu import library
 from quantkit.kernels.cpu.cache import PagedCache
 from quantkit.kernels.cpu.memory import loading
 from quantkit.kernels.cpu.program import Program
 from quantkit.kernels.cpu.threads import shared_thread_count
-from quantkit.kernels.graph import Graph, trace_body, trace_embedding, trace_head
-from quantkit.kernels.optimise import optimise
+from quantkit.kernels.graph import trace_body, trace_embedding, trace_head
 from quantkit.kernels.served import ServedWeights
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
-from quantkit.models.weights import WeightSource
 
 _log = logging.getLogger(__name__)
-
-
-def optimise_for_cpu(graph: Graph, weights: WeightSource) -> Graph:
-    return optimise(graph, weights.tensor, fusion.rules(weights))
 
 
 class _Views(dict[int, Tensor]):
@@ -62,18 +56,13 @@ class CpuBackend:
         self.block_bytes = self._cache.block_bytes
         tied = None
         if spec.head in spec.parts:  # it goes first: rounding it takes the most passing memory
-            head = optimise_for_cpu(trace_head(spec), weights)
-            self._head = Program(head, weights, kernels, MAX_LOGIT_ROWS)
+            self._head = Program(trace_head(spec), weights, kernels, MAX_LOGIT_ROWS)
             self._head_input, self._logits = self._head.inputs[0].numpy(), _Views(self._head.output)
             tied = {spec.head.projection.name: self._head.packed[-1]} if spec.tied else None
-
-        def build_step(traced: Graph) -> Program:
-            graph = optimise_for_cpu(traced, weights)
-            return Program(graph, weights, kernels, MAX_STEP_TOKENS, self._cache, tied)
-
-        self._body = build_step(trace_body(spec))
+        of_a_step = weights, kernels, MAX_STEP_TOKENS, self._cache, tied
+        self._body = Program(trace_body(spec), *of_a_step)
         if spec.separate_embedding:
-            self._embedding = build_step(trace_embedding(spec.separate_embedding))
+            self._embedding = Program(trace_embedding(spec.separate_embedding), *of_a_step)
         # NumPy copies the rows: torch would use its own count of threads, and OpenMP starts and
         # ends threads whenever the count changes. Views are kept, since a step leaves the caches
         # cold, and a call into torch then takes longer than some kernels.

@@ -1,4 +1,4 @@
-"""An optimised graph, lowered to an array of ops that one C call runs.
+"""A graph, optimised and lowered to an array of ops that one C call runs.
 
 Collectives, and nodes that have no kernel, cut it into a call for each stretch between them.
 """
@@ -15,11 +15,12 @@ from torch import Tensor
 from quantkit.kernels.collectives import COLLECTIVES, bind, scattered
 from quantkit.kernels.cpu import abi
 from quantkit.kernels.cpu.cache import PagedCache
+from quantkit.kernels.cpu.fusion import rules
 from quantkit.kernels.cpu.memory import Arena
 from quantkit.kernels.cpu.packing import BLOCK_N, FLOAT_TYPES, Packed, pack
 from quantkit.kernels.evaluate import run_in_torch, without_kernels
 from quantkit.kernels.graph import NO_KERNEL, Graph, Node
-from quantkit.kernels.optimise import plan_buffers
+from quantkit.kernels.optimise import optimise, plan_buffers
 from quantkit.models.layers import Table
 from quantkit.models.ops import Chunk
 from quantkit.models.weights import WeightSource
@@ -39,7 +40,7 @@ def row_bytes(node: Node) -> int:
 class Program:
     def __init__(
         self,
-        graph: Graph,
+        traced: Graph,
         weights: WeightSource,
         library: ctypes.CDLL,
         max_rows: int,
@@ -47,6 +48,7 @@ class Program:
         tied: Mapping[str, Packed] | None = None,
     ) -> None:
         """`tied` has the tables that another program has packed already, by name."""
+        graph = optimise(traced, weights.tensor, rules(weights))
         self._weights, self._cache, self._max_rows = weights, cache, max_rows
         self._arena, self._tied = Arena(), tied or {}
         self.packed: list[Packed] = []  # of each linear layer

@@ -45,9 +45,8 @@ def choose_tile(target: Target, weights: Packed, itemsize: int, rows: int) -> Ti
         return Tile(64, 64, depth, 4, 4 if plain else 3, 2)
     if not target.hopper:
         return Tile(128, 128, depth, 8, 3 if plain else 2, 0)
-    tall = (
-        rows % 256 == 0 and weights.weights.dtype != FP8.dtype
-    )  # whose sums take twice the registers
+    # FP8's sums take twice the registers.
+    tall = rows % 256 == 0 and weights.weights.dtype != FP8.dtype
     if tall and rows // 256 * (weights.outputs // 128) >= target.multiprocessors:
         return Tile(256, 128, depth, 8, {"plain": 4, "int4": 3}.get(weights.form, 2), 0)
     if ceil_div(rows, 128) * (weights.outputs // 128) > target.multiprocessors // 2:

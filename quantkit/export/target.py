@@ -83,7 +83,7 @@ class Target(ABC):
             )
 
     def refuse_permuted(self, name: str) -> None:
-        if permuted := [p.name for p, scheme in self.schemes.items() if scheme.permuted]:
+        if permuted := [layer.name for layer in self.model.permuted_layers]:
             raise QuantkitError(
                 f"The g_idx of {name_some(permuted, 1)} permutes the groups (desc_act), and {name} "
                 "holds only groups of neighbours. Use --format onnx or dense, or run "

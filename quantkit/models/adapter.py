@@ -123,10 +123,8 @@ class AdaptedModel(Model):
     def linear(self, projection: Projection, device: torch.device | str = "cpu") -> Linear:
         if (layer := self._adapters.get(projection.name)) is None:
             return super().linear(projection, device)
-        assert isinstance(layer.weight, Tensor)
-        return Linear(
-            layer.weight.to(device), None if layer.bias is None else layer.bias.to(device)
-        )
+        bias = None if layer.bias is None else layer.bias.to(device)
+        return Linear(layer.matrix.to(device), bias)
 
     def _read(self, folder: Path) -> dict[str, Lora]:
         """By module, moved from the channel scales that it was trained under to this model's."""

@@ -55,6 +55,11 @@ class Model:
     def is_quantized(self) -> bool:
         return any(map(self.scheme, self.spec.site_projections))
 
+    @property
+    def permuted_layers(self) -> list[Projection]:
+        layers = *self.spec.site_projections, self.spec.head.projection
+        return [layer for layer in layers if (scheme := self.scheme(layer)) and scheme.permuted]
+
     def shapes(self) -> Iterator[tuple[str, Shape]]:
         """Every tensor that the forward pass reads. For a float model, from the config alone."""
         for part in self.spec.parts:

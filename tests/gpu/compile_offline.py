@@ -66,6 +66,7 @@ class Weightless:
     def __init__(self, config, scheme):
         self.spec, self._scheme = read_family(config, 64).spec(), scheme
         self.files, self.is_quantized = object(), scheme is not None
+        self.permuted_layers = []
 
     def tensor(self, name):
         tables = {f"{table.name}.weight": table for table in self.spec.embedding.tables}

@@ -5,7 +5,7 @@ from click.testing import CliRunner
 from tiny import FAMILIES, save_tiny
 
 from quantkit.cli import main
-from quantkit.kernels.cpu.backend import optimise_for_cpu
+from quantkit.kernels.cpu.fusion import rules
 from quantkit.kernels.cpu.program import row_bytes
 from quantkit.kernels.graph import trace_body
 from quantkit.kernels.optimise import plan_buffers
@@ -42,7 +42,7 @@ def test_buffers_do_not_grow_with_depth(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_buffer_is_overwritten_before_it_is_read(tiny, family):
     model = Model(tiny(family))
-    graph = optimise_for_cpu(trace_body(model.spec), ServedWeights(model))
+    graph = optimise(trace_body(model.spec), model.tensor, rules(ServedWeights(model)))
     homes, holding = plan_buffers(graph, row_bytes).homes, {}
     for node in graph.nodes:
         if node in homes:

@@ -1,5 +1,6 @@
 """A linear layer in ONNX, by the scheme of its weights."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -78,7 +79,8 @@ def _float_matrix(builder: Builder, name: str, weight: Tensor | QuantizedWeight)
         scales = builder.tensor(f"{name}.scales", weight.scales.float())
         matrix = builder.op("Mul", builder.widened(f"{name}.codes", weight.codes), scales)
     else:
-        matrix = builder.tensor(f"{name}.dequantized", weight.dequantize())
+        # The inputs of a permuted layer come in the order of its codes.
+        matrix = builder.tensor(f"{name}.dequantized", replace(weight, order=None).dequantize())
     return builder.op("Transpose", matrix)
 
 

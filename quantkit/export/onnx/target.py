@@ -1,7 +1,6 @@
 """The ONNX folder: the graph, its external data, and the config of onnxruntime-genai."""
 
 import os
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,15 +16,12 @@ from quantkit.export.onnx.lower import MASK, PAST, TOKENS, Lowering, cache_names
 from quantkit.export.onnx.rules import rules
 from quantkit.export.target import NotRun, Target, Trial, require_memory
 from quantkit.formats.files import read_json
-from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.formats.writer import copy_companions
 from quantkit.kernels.graph import Graph, Tracer
 from quantkit.kernels.optimise import optimise
 from quantkit.kernels.served import ServedWeights
-from quantkit.models.layers import Projection
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
-from quantkit.models.weights import Linear
 from quantkit.progress import Progress
 
 _GRAPH, _DATA = "model.onnx", "model.onnx.data"
@@ -35,24 +31,10 @@ _DECODED = 8  # tokens that the comparison feeds one at a time
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
 
 
-class _Weights(ServedWeights):
-    """What quantkit serves, but a permuted layer keeps its codes: its inputs are gathered."""
-
-    def scheme(self, projection: Projection) -> Scheme | None:
-        return self._model.scheme(projection) or super().scheme(projection)
-
-    def linear(self, projection: Projection) -> Linear:
-        if not self._model.scheme(projection):
-            return super().linear(projection)
-        layer = self._model.linear(projection)
-        assert isinstance(layer.weight, QuantizedWeight)
-        return Linear(replace(layer.weight, order=None), layer.bias)
-
-
 class Onnx(Target):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        self._weights = _Weights(model)
+        self._weights = ServedWeights(model, widen_permuted=False)  # their inputs are gathered
         self._attention = attention = self.spec.uniform_attention("onnxruntime-genai")
         if attention.head_dim % _HEAD_MULTIPLE:
             raise QuantkitError(
