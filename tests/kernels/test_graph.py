@@ -8,7 +8,7 @@ from quantkit.cli import main
 from quantkit.kernels.cpu.fusion import rules
 from quantkit.kernels.cpu.program import row_bytes
 from quantkit.kernels.graph import trace_body
-from quantkit.kernels.optimise import plan_buffers
+from quantkit.kernels.optimise import optimise, plan_buffers
 from quantkit.kernels.served import ServedWeights
 from quantkit.models.model import Model
 
