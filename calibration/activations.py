@@ -26,7 +26,7 @@ def batch_rows(rows: Rows, limit: int, device: torch.device) -> list[Batch[Tenso
 
 
 def spread_rows(rows: Rows, tokens: int) -> Rows:
-    """Evenly spaced ones, of about that many tokens in all."""
+    """Evenly spaced rows, with about that many tokens in all."""
     return rows[:: -(-sum(map(len, rows)) // tokens)]
 
 

@@ -6,6 +6,7 @@ next stretch starts from it, so no product is computed twice.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ def cache_bytes(spec: ModelSpec, tokens: int, detail: Detail) -> int:
 
 
 def _emphasis(normed_next: Tensor, batch: Batch[Tensor]) -> Tensor:
-    """The next norm divides each token by its size, so a few huge ones must not own the sums."""
+    """Weight each token by 1 / RMS, as the next norm will, so that outliers cannot dominate."""
     power = normed_next.square().mean(-1).clamp(min=1e-20)
     rows = power.split([len(chunk.tokens) for chunk in batch.chunks])
     capped = [row.clamp(max=row.median() / _EMPHASIS_FLOOR) for row in rows]
@@ -58,6 +59,7 @@ class _Trace:
         return self.linear(site).inputs["x"]
 
 
+@dataclass(eq=False)
 class Runner:
     """For each sublayer in turn, `observe` its sites if statistics are wanted, and then `advance`.
 
@@ -65,17 +67,14 @@ class Runner:
     `Detail.FLOAT_OUTPUTS`, the float model's hidden states are carried beside the others.
     """
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        batches: Sequence[Batch[Tensor]],
-        detail: Detail,
-        folder: Path,
-        device: torch.device,
-    ) -> None:
-        self.spec, self.batches, self.detail = spec, batches, detail
-        self.folder, self.device = folder, device
-        self.paired = detail >= Detail.FLOAT_OUTPUTS
+    spec: ModelSpec
+    batches: Sequence[Batch[Tensor]]
+    detail: Detail
+    folder: Path
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        self.paired = self.detail >= Detail.FLOAT_OUTPUTS
         self.index = 0  # of the sublayer that comes next
         self._inputs: dict[Site, ActivationCache] = {}  # of its sites that have been observed
 
@@ -84,7 +83,7 @@ class Runner:
         return self.spec.sublayers[self.index]
 
     def hidden_states(self, index: int, stream: str = "quantized") -> ActivationCache:
-        """Those that a sublayer reads, or after the last one, the head."""
+        """The input of sublayer `index`. One past the last sublayer, it is the head's."""
         path = self.folder / f"{stream}-{index}.activations"
         return ActivationCache(path, self.spec.width, self.batches)
 
@@ -105,9 +104,6 @@ class Runner:
     def forget(self, index: int) -> None:
         for cache in self._streams(index):
             cache.clear()
-
-    def close(self) -> None:
-        self.forget(len(self.spec.sublayers))
 
     def observe(self, site: Site, original: Weights, changed: Weights) -> Statistics:
         """What a site reads. The targets in its `cross` are the float model's inputs to it.
@@ -160,10 +156,8 @@ class Runner:
         after.clear()
         error = 0.0  # a rank may have no rows
         for batch, known in self._known(trace, changed):
-            hidden, added = (
-                known[trace.input],
-                evaluate(self._ops(changed), trace.branch, known, batch),
-            )
+            hidden = known[trace.input]
+            added = evaluate(self._ops(changed), trace.branch, known, batch)
             if original and batch is self.batches[0]:
                 row = pack(batch.chunks[:1], self.device)
                 exact = self.sublayer.branch(self._ops(original), hidden[: len(row.tokens)], row)
@@ -187,9 +181,8 @@ class Runner:
             yield batch, known
 
     def _streams(self, index: int) -> list[ActivationCache]:
-        return [
-            self.hidden_states(index, name) for name in ("quantized", "float")[: 1 + self.paired]
-        ]
+        names = ("quantized", "float") if self.paired else ("quantized",)
+        return [self.hidden_states(index, name) for name in names]
 
     def _statistics(self, site: Site, targets: int) -> Statistics:
         tokens = sum(len(batch.tokens) for batch in self.batches)

@@ -6,11 +6,17 @@ from importlib.resources import files
 
 import yaml
 
+from quantkit.data.tokens import chat_affixes
+from quantkit.models.tokenizer import Tokenizer
+
 
 @dataclass(frozen=True)
 class SeedPrompt:
     text: str
     chat: bool  # the start of a user's turn
+
+    def tokens(self, tokenizer: Tokenizer) -> list[int]:
+        return chat_affixes(tokenizer, self.text)[0] if self.chat else tokenizer.encode(self.text)
 
 
 def choose_seed_prompts(count: int, rng: random.Random) -> list[SeedPrompt]:

@@ -6,9 +6,8 @@ from dataclasses import asdict
 from itertools import zip_longest
 from typing import Any
 
-from quantkit.calibration.seed_prompts import SeedPrompt, choose_seed_prompts
+from quantkit.calibration.seed_prompts import choose_seed_prompts
 from quantkit.data.samples import Samples
-from quantkit.data.tokens import common_start
 from quantkit.distributed.group import ProcessGroup
 from quantkit.formats.workspace import Workspace
 from quantkit.models.model import Model
@@ -24,11 +23,6 @@ _STAGE = "Writing calibration text"
 _MOST_ROWS = 64  # at a time; beyond this, reading the weights once for all of them saves little
 
 
-def kv_budget(spec: ModelSpec) -> int:
-    """Bytes of KV pool: a quarter of the 16-bit weights, or enough for a small model."""
-    return max(512_000_000, spec.parameters // 2)
-
-
 def _row_bytes(spec: ModelSpec, seq_len: int) -> int:
     """In an int8 cache, which holds twice the rows."""
     token_bytes = sum(2 * layer.kv_heads * (layer.head_dim + 4) for layer in spec.attentions)
@@ -36,23 +30,9 @@ def _row_bytes(spec: ModelSpec, seq_len: int) -> int:
 
 
 def pool_bytes(spec: ModelSpec, samples: int, seq_len: int) -> int:
-    """What writing the samples takes of that budget."""
-    return min(kv_budget(spec), min(samples, _MOST_ROWS) * _row_bytes(spec, seq_len))
-
-
-def seed_prompt_tokens(tokenizer: Tokenizer, prompt: SeedPrompt) -> list[int]:
-    if not prompt.chat:
-        return tokenizer.encode(prompt.text)
-    if not tokenizer.has_chat_template:
-        return tokenizer.encode(f"Question: {prompt.text}".rstrip())
-    # An unfinished turn is what two turns that end differently have in common.
-    one, other = (
-        tokenizer.encode_chat(
-            [{"role": "user", "content": f"{prompt.text} {word}".lstrip()}], fixed_date=True
-        )
-        for word in ("one", "two")
-    )
-    return common_start(one, other)
+    """The size of the KV cache while the samples are written."""
+    budget = max(512_000_000, spec.parameters // 2)  # a quarter of the 16-bit weights, if large
+    return min(budget, min(samples, _MOST_ROWS) * _row_bytes(spec, seq_len))
 
 
 def _write_shard(
@@ -65,7 +45,7 @@ def _write_shard(
     seq_len = min(seq_len, spec.context)
     rng = random.Random(f"self-written {seed}")
     seed_prompts = choose_seed_prompts(samples, rng)
-    prompts = [seed_prompt_tokens(tokenizer, each)[: (seq_len + 1) // 2] for each in seed_prompts]
+    prompts = [each.tokens(tokenizer)[: (seq_len + 1) // 2] for each in seed_prompts]
     params = [
         # Every setting is spelt out, or the model's generation config would narrow the text.
         SamplingParams(

@@ -58,7 +58,6 @@ def measure_sensitivity(
     model: Model,
     rows: Rows,
     change: Callable[[Projection, Tensor], Tensor],
-    *,
     seed: int,
     folder: Path,
     device: torch.device,

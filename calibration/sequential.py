@@ -4,9 +4,8 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from safetensors.torch import save
 from torch import Tensor
 
@@ -24,18 +23,13 @@ from quantkit.progress import Progress
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Calibration:
+class Calibration(NamedTuple):
     """The samples of a run, and where it works."""
 
     rows: Rows
     workspace: Workspace
     group: ProcessGroup
     progress: Progress
-
-    @property
-    def device(self) -> torch.device:
-        return self.group.device
 
 
 @dataclass
@@ -56,26 +50,20 @@ class SequentialPipeline:
     """
 
     def __init__(
-        self,
-        calibration: Calibration,
-        model: Model,
-        detail: Detail,
-        stage: str,
-        subfolder: str = ".",
+        self, calibration: Calibration, model: Model, detail: Detail, stage: str, folder: str = "."
     ) -> None:
-        self._calibration, self._model = calibration, model
-        self._stage, self._subfolder = stage, subfolder
-        self.folder = calibration.workspace.folder / subfolder
+        """`stage` is its name in progress reports, and `folder` lies within the workspace."""
+        rows, self._workspace, self._group, self._progress = calibration
+        self._model, self._stage, self._subfolder = model, stage, folder
+        self.folder = self._workspace.folder / folder
         self.folder.mkdir(exist_ok=True)
         self.records = dict(self._finished())  # by sublayer: its error and its notes
-        group, rows = calibration.group, calibration.rows
         self.runner = (
-            ShardedRunner(group, model.spec, rows, detail, self.folder) if detail else None
+            ShardedRunner(self._group, model.spec, rows, detail, self.folder) if detail else None
         )
 
     def __iter__(self) -> Iterator[Sublayer]:
-        runner, spec, progress = self.runner, self._model.spec, self._calibration.progress
-        group = self._calibration.group
+        runner, spec, group, progress = self.runner, self._model.spec, self._group, self._progress
         done, total = group.broadcast(len(self.records)), len(spec.sublayers)
         if runner and done < total and not (done and runner.resume(done)):
             self.records, done = {}, 0
@@ -96,7 +84,7 @@ class SequentialPipeline:
                 group.barrier()  # the driver has saved it, so no rank will resume before it
                 runner.forget(index)
         if runner:
-            runner.close()
+            runner.forget(total)
         progress(self._stage, total, total)
 
     def save(self, sublayer: Sublayer, output: SublayerOutput) -> None:
@@ -106,7 +94,7 @@ class SequentialPipeline:
             sizes[path.name] = path.write_bytes(save(tensors))
             sync(path)
         self.records[name] = {"files": sizes, "error": output.error, **output.notes}
-        self._calibration.workspace.record(f"{self._subfolder}/{name}", self.records[name])
+        self._workspace.record(f"{self._subfolder}/{name}", self.records[name])
 
     def files(self, kind: str) -> list[Path]:
         """Each sublayer's "weights", or its "scales"."""
@@ -118,7 +106,7 @@ class SequentialPipeline:
 
     def _finished(self) -> Iterator[tuple[str, dict[str, Any]]]:
         for sublayer in self._model.spec.sublayers:
-            record = self._calibration.workspace.recall(f"{self._subfolder}/{sublayer.name}")
+            record = self._workspace.recall(f"{self._subfolder}/{sublayer.name}")
             if record is None:
                 return
             sizes = ((self.folder / file, size) for file, size in record["files"].items())

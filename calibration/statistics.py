@@ -12,7 +12,7 @@ _STRIP = 192  # rows of the Hessian in one product
 
 
 class Detail(IntEnum):
-    """How much a pass needs from calibration. Each level includes those below it."""
+    """Which statistics a pass needs from calibration. Each level includes those below it."""
 
     NONE = 0
     RANGES = 1
@@ -35,7 +35,7 @@ class Statistics:
         device: torch.device,
         before: int = 0,
     ) -> None:
-        """Of `total` tokens, the first `before` are counted elsewhere. `targets` is their width."""
+        """`targets` is a width too. Of `total` tokens, other ranks count the first `before`."""
         self.tokens = before
         self.peak = torch.zeros(width, device=device)  # max |x| of each channel
         self.magnitude = torch.zeros(width, device=device)  # the sum of |x|
@@ -80,7 +80,7 @@ class Statistics:
 
     @property
     def sums(self) -> list[Tensor]:
-        """Not copies."""
+        """The accumulators themselves, for ranks to reduce in place."""
         return [x for x in (self.magnitude, self._lower, self.cross) if len(x)]
 
     @property

@@ -20,10 +20,10 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
     from quantkit.data.documents import read_documents
     from quantkit.formats.workspace import Workspace
     from quantkit.pipeline.estimate import estimate
-    from quantkit.pipeline.request import make_request
+    from quantkit.pipeline.request import Request
 
     del given["threads"]
-    request = make_request(model, **given)
+    request = Request(model, **given)
     try:
         Workspace(request.out).check()
         if request.data and request.plan.needs_data:

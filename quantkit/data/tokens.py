@@ -10,6 +10,7 @@ from quantkit.errors import QuantkitError
 from quantkit.models.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
+_warn_once = cache(_log.warning)
 
 _REACH = 256  # characters, beyond which text has no say in where a token ends
 
@@ -24,9 +25,15 @@ def common_start(one: Sequence[int], other: Sequence[int]) -> list[int]:
     return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
 
 
-@cache
-def _warn_once(message: str) -> None:
-    _log.warning(message)
+def chat_affixes(tokenizer: Tokenizer, text: str = "") -> tuple[list[int], list[int]]:
+    """The tokens up to the end of `text` in a user's first turn, and those that open the reply."""
+    if not tokenizer.has_chat_template:
+        question = tokenizer.encode(f"Question: {text}".rstrip())
+        return question, tokenizer.encode("\nAnswer:", special=False)
+    # Both are what two turns that end in different words have in common.
+    turns = ({"role": "user", "content": f"{text} {word}".lstrip()} for word in ("one", "two"))
+    one, other = (tokenizer.encode_chat([turn], fixed_date=True) for turn in turns)
+    return common_start(one, other), common_start(one[::-1], other[::-1])[::-1]
 
 
 def plain_chat(chat: Conversation) -> str:

@@ -12,6 +12,7 @@ from quantkit.formats.source import Source
 
 CHART = "error-by-sublayer.png"
 _COLOURS = ("#0072b2", "#d55e00")  # told apart under every common colour blindness
+_NOT_SHOWN = ("format_version", "source", "ancestor")  # the source may be a local path
 
 _CARD = """\
 ---
@@ -108,6 +109,8 @@ def write_card(
         base, origin = "ORIGINAL", source.short_name
     if errors:
         _draw(errors, folder / CHART)
+    shown = {k: v for k, v in provenance.items() if k not in _NOT_SHOWN}
+    plain = json.loads(json.dumps(shown, default=str))  # plain YAML has no tuples or paths
     card = _CARD.format(
         metadata=yaml.safe_dump(metadata, sort_keys=False),
         name=source.short_name,
@@ -121,12 +124,6 @@ def write_card(
         report=report,
         error="" if report.kl_stderr is None else f" ± {report.kl_stderr:.4f}",
         chart=_CHART_SECTION if errors else "",
-        # By way of JSON, which turns tuples and paths into what plain YAML can hold.
-        provenance=yaml.safe_dump(
-            json.loads(json.dumps(dict(provenance), default=str)),
-            sort_keys=False,
-            allow_unicode=True,
-            width=1000,
-        ),
+        provenance=yaml.safe_dump(plain, sort_keys=False, allow_unicode=True, width=1000),
     )
     (folder / "README.md").write_text(card, encoding="utf-8")

@@ -3,10 +3,9 @@
 import logging
 import math
 import tempfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from importlib.resources import files
-from itertools import chain, repeat
 from pathlib import Path
 
 import torch
@@ -16,6 +15,7 @@ from torch import Tensor
 from quantkit.calibration.activations import Rows, batch_rows
 from quantkit.calibration.runner import run_unchanged
 from quantkit.data.tokens import encode_body, window_prefix
+from quantkit.distributed.group import ProcessGroup
 from quantkit.errors import QuantkitError
 from quantkit.evaluation import statistics
 from quantkit.evaluation.scorer import Scorer, Scores
@@ -40,6 +40,7 @@ class QualityReport:
     base_perplexity: float
     tokens: int
     text: str  # what was scored, for people
+    previous: "QualityReport | None" = None  # of the checkpoint that this one was trained from
 
 
 def held_out_windows(tokenizer: Tokenizer, context: int) -> list[Window]:
@@ -51,12 +52,11 @@ def held_out_windows(tokenizer: Tokenizer, context: int) -> list[Window]:
 
 @torch.no_grad()
 def last_states(model: Model, rows: Rows, progress: Progress, stage: str) -> Iterator[Tensor]:
-    """By the reference ops, a sublayer at a time: a float model may not fit in memory."""
+    """Final hidden states, run a sublayer at a time since a float model may not fit in memory."""
     cpu, depth = torch.device("cpu"), len(model.spec.sublayers)
     with tempfile.TemporaryDirectory() as folder:
-        for done, cache in enumerate(
-            run_unchanged(model, batch_rows(rows, 1, cpu), Path(folder), cpu)
-        ):
+        caches = run_unchanged(model, batch_rows(rows, 1, cpu), Path(folder), cpu)
+        for done, cache in enumerate(caches):
             progress(stage, done, depth)
             if done == depth:
                 yield from cache
@@ -81,37 +81,28 @@ def _report(scores: Scores) -> QualityReport:
     )
 
 
-def evaluate_checkpoints(
-    base: Model, folders: Sequence[str | Path], progress: Progress, threads: int | None, device: str
-) -> list[QualityReport]:
-    """Score checkpoints as they will be served. The first is a new one, and the base runs once."""
-    kept = f"The unscored checkpoint is in {folders[0]}."
-    _log.info(f"Saved to {folders[0]}, where it stays until it is scored.")
-    stages = chain(["Scoring the checkpoint"], repeat("Scoring the one before it"))
+def evaluate_checkpoint(
+    base: Model, folder: Path, progress: Progress, group: ProcessGroup, old: Model | None = None
+) -> QualityReport:
+    """Score a new checkpoint as it will be served, and any `old` one. The base runs once."""
+    kept = f"The unscored checkpoint is in {folder}."
+    _log.info(f"Saved to {folder}, where it stays until it is scored.")
     try:
-        models = [Model(folder, context=base.spec.context) for folder in folders]
-        windows = held_out_windows(Tokenizer(models[0].source.folder), models[0].spec.context)
-        scorer = Scorer(windows, progress, device, threads)
+        model = Model(folder, context=base.spec.context)
+        windows = held_out_windows(Tokenizer(model.source.folder), model.spec.context)
+        scorer = Scorer(windows, progress, group.device_option, group.threads)
         inputs = [window.tokens[:-1] for window in windows]
         hidden = last_states(base, inputs, progress, "Running the original")
         with scorer.reference(base, hidden) as reference:
-            reports = [_report(scorer.score(m, "auto", reference, next(stages))) for m in models]
+            report = _report(scorer.score(model, "auto", reference, "Scoring the checkpoint"))
+            if old:
+                scores = scorer.score(old, "auto", reference, "Scoring the one before it")
+                report = replace(report, previous=_report(scores))
     except (QuantkitError, MemoryError) as error:
         raise QuantkitError(f"Scoring failed. {str(error) or 'Free some memory.'} {kept}") from None
-    if not math.isfinite(reports[0].kl):
+    if not math.isfinite(report.kl):
         raise QuantkitError(
             "The original or the checkpoint predicts NaN or infinity. "
             f"Check that {base.source.name} runs before it is quantized. {kept}"
         )
-    return reports
-
-
-def evaluate_checkpoint(
-    base: Model,
-    folder: str | Path,
-    progress: Progress,
-    *,
-    threads: int | None = None,
-    device: str = "auto",
-) -> QualityReport:
-    return evaluate_checkpoints(base, [folder], progress, threads, device)[0]
+    return report

@@ -24,12 +24,10 @@ class Checkpoint:
 
     def __init__(self, source: Source, table: str, tied: bool, aliases: Mapping[str, str]) -> None:
         self.source, self.aliases, self._table, self._tied = source, aliases, table, tied
-        stated = source.config.get("quantization_config")
-        self.quantization: Format
-        if stated and stated.get("quant_method") in qweight.METHODS:
-            self.quantization = qweight.Packing.read(stated)
-        else:
-            self.quantization = compressed.Quantization.read(stated)
+        stated = source.config.get("quantization_config") or {}
+        has_qweight = stated.get("quant_method") in qweight.METHODS
+        reader = qweight.Packing if has_qweight else compressed.Quantization
+        self.quantization: Format = reader(stated)
         self._codings: dict[str, Coding | None] = {}
 
     @cached_property

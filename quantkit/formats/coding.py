@@ -86,14 +86,10 @@ class Coding:
 
 
 class Format(Protocol):
-    """A `quantization_config`, understood."""
+    """A parsed `quantization_config`."""
 
-    @property
-    def has_codes(self) -> bool:
-        """Whether any weights are quantized."""
-
-    @property
-    def kv_scales(self) -> bool: ...
+    has_codes: bool  # whether any weights are quantized
+    kv_scales: bool
 
     def scheme(self, module: str) -> Scheme | None:
         """As far as the config alone tells."""

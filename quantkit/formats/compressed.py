@@ -9,14 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantkit.formats.coding import (
-    HEAD,
-    Coding,
-    Read,
-    Shape,
-    StoredLayer,
-    unsupported,
-)
+from quantkit.formats.coding import HEAD, Coding, Read, Shape, StoredLayer, unsupported
 from quantkit.formats.weight import NUMBER_FORMATS, QuantizedWeight, Scheme
 
 _KV_SCHEME = {
@@ -59,10 +52,6 @@ class _Group:
     one_scale: bool = False  # for the whole layer
     indexed: bool = False  # weight_g_idx gives each input its group
 
-    @staticmethod
-    def ours(scheme: Scheme) -> "_Group":
-        return _Group(scheme, _format(scheme) == "pack-quantized")
-
     def shapes(self, outputs: int, inputs: int) -> dict[str, Shape]:
         scheme = self.scheme
         groups = -(-inputs // (scheme.group_size or inputs))
@@ -99,7 +88,7 @@ class _Group:
 
 def layout(scheme: Scheme, outputs: int, inputs: int) -> dict[str, Shape]:
     """The shapes of what `encode` returns, without a weight at hand."""
-    return _Group.ours(scheme).shapes(outputs, inputs)
+    return _Group(scheme, _format(scheme) == "pack-quantized").shapes(outputs, inputs)
 
 
 def _group_config(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
@@ -188,19 +177,11 @@ def _closeness(target: str, module: str) -> int:
     return 3 if target == module else int(target == "Linear")
 
 
-@dataclass(frozen=True)
 class Quantization:
-    """What a `quantization_config` says. The default is a float model."""
+    """What a `quantization_config` says. An empty one is that of a float model."""
 
-    targets: tuple[tuple[str, _Group], ...] = ()
-    ignore: tuple[str, ...] = ()
-    kv_scales: bool = False
-
-    @staticmethod
-    def read(config: Mapping[str, Any] | None) -> "Quantization":
-        if not config:
-            return Quantization()
-        if config.get("quant_method") != "compressed-tensors":
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        if config and config.get("quant_method") != "compressed-tensors":
             raise unsupported(f"the quant_method {config.get('quant_method')!r}")
         if config.get("transform_config"):
             raise unsupported("a transform_config")
@@ -210,19 +191,15 @@ class Quantization:
         kv = config.get("kv_cache_scheme")
         if kv and any(kv.get(key, value) != value for key, value in _KV_SCHEME.items()):
             raise unsupported(f"the kv_cache_scheme {kv}")
-        targets = tuple(
+        self.targets = tuple(
             (target, _read_group(group, config.get("format")))
             for group in (config.get("config_groups") or {}).values()
             for target in group.get("targets", ())
         )
-        ignore = tuple(config.get("ignore") or ())
-        for target in (*ignore, *dict(targets)):
+        self.ignore = tuple(config.get("ignore") or ())
+        self.has_codes, self.kv_scales = bool(self.targets), bool(kv)
+        for target in (*self.ignore, *dict(self.targets)):
             _closeness(target, "")  # a broken pattern fails now, not at its first use
-        return Quantization(targets, ignore, bool(kv))
-
-    @property
-    def has_codes(self) -> bool:
-        return bool(self.targets)
 
     def scheme(self, module: str) -> Scheme | None:
         group = self._group(module)

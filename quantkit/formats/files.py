@@ -1,4 +1,4 @@
-"""Small jobs on files: JSON, format versions, and writes that are whole or not at all."""
+"""Helpers for files: JSON, format versions and atomic writes."""
 
 import json
 import os
@@ -23,7 +23,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 
 def check_version(path: Path, content: Mapping[str, Any], known: int, instead: str = "") -> None:
-    """Before anything else in `content` is trusted. `instead` is a fix other than upgrading."""
+    """Call it before trusting the rest of `content`. `instead` is a fix other than upgrading."""
     version = content.get("format_version")
     if version == known:
         return
@@ -39,7 +39,7 @@ def check_version(path: Path, content: Mapping[str, Any], known: int, instead: s
 
 
 def sync(path: Path) -> None:
-    """Wait until the disk has it, so that a power cut cannot undo what is then called finished."""
+    """fsync, so that a power cut cannot undo work that is then recorded as finished."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -48,7 +48,7 @@ def sync(path: Path) -> None:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Or not at all: `path` keeps what it had if this fails or is stopped."""
+    """`path` keeps its old content if this fails or is stopped."""
     unfinished = path.with_name(f".{path.name}.partial")
     try:
         unfinished.write_bytes(content)

@@ -5,7 +5,6 @@ say the same in one way, so they decide which layers are quantized, and how.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
@@ -49,18 +48,13 @@ def _read_layout(config: Mapping[str, Any]) -> _Layout:
     return _AUTO_ROUND[stored]
 
 
-@dataclass(frozen=True)
 class Packing:
     """What the `quantization_config` of one of `METHODS` says."""
 
-    layout: _Layout
-    stated: Scheme
-    has_codes: bool = True
-    kv_scales: bool = False
+    has_codes, kv_scales = True, False
 
-    @staticmethod
-    def read(config: Mapping[str, Any]) -> "Packing":
-        layout = _read_layout(config)
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self.layout = layout = _read_layout(config)
         bits = int(config.get("bits", config.get("w_bit", 4)))
         if bits not in ((4,) if layout == "awq" else (4, 8)):
             raise unsupported(f"{bits}-bit {config['quant_method']} weights")
@@ -71,7 +65,7 @@ class Packing:
                 raise unsupported(f"the {key} {config[key]!r}")
         size = int(config.get("group_size", config.get("q_group_size", 128)))
         symmetric = config.get("sym", not config.get("zero_point", layout == "awq"))
-        return Packing(layout, Scheme(bits, "int", symmetric, size if size > 0 else None))
+        self.stated = Scheme(bits, "int", symmetric, size if size > 0 else None)
 
     def scheme(self, module: str) -> Scheme | None:
         return None if module == HEAD else self.stated

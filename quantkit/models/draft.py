@@ -50,7 +50,7 @@ class DraftModel(DerivedModel):
         super().__init__(base, spec)
         self.tokens, self._own = tokens, own
         if own:
-            self.quantization = Quantization()
+            self.quantization = Quantization({})
 
     def tensor(self, name: str) -> Tensor:
         return self._own[name] if name in self._own else self.base.tensor(name)

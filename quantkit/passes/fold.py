@@ -5,7 +5,6 @@ says what can do that: the norm before it, or the rows of an earlier layer, such
 """
 
 from dataclasses import replace
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,16 +13,6 @@ from quantkit.formats.weight import QuantizedWeight
 from quantkit.models.blocks.base import OutputRows
 from quantkit.models.layers import Norm
 from quantkit.models.weights import Linear, Weights
-
-
-class Fold(Protocol):
-    def tie(self, values: Tensor) -> Tensor:
-        """Give channels that must share a scale the mean of their values."""
-
-    def snap(self, scales: Tensor) -> Tensor:
-        """Nearby scales that survive rounding to the stored dtype."""
-
-    def apply(self, scales: Tensor) -> None: ...
 
 
 def _exact(before: Tensor, after: Tensor) -> Tensor:
@@ -41,6 +30,7 @@ class NormFold:
         return values
 
     def snap(self, scales: Tensor) -> Tensor:
+        """Nearby scales that survive rounding to the stored dtype."""
         gain = self.tensors[self.names[0]] + self.offset
         return _exact(gain, self._divided(self.names[0], scales, self.offset) + self.offset)
 
@@ -58,6 +48,7 @@ class RowFold:
         self.by_row, self.linears, self.dtype = target.by_row, weights.linears, dtype
 
     def tie(self, values: Tensor) -> Tensor:
+        """Give channels that must share a scale, as grouped-query heads do, their mean value."""
         heads = values.view(self.shape)
         return heads.mean(1, keepdim=True).expand_as(heads).flatten()
 
@@ -88,6 +79,9 @@ class RowFold:
             weight = divided(weight.contiguous())
         bias = None if linear.bias is None else divided(linear.bias).float()
         self.linears[self.name] = Linear(weight, bias)
+
+
+Fold = NormFold | RowFold
 
 
 def make_fold(

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from quantkit.errors import QuantkitError
@@ -16,15 +15,9 @@ def mlp_width(spec: ModelSpec) -> int:
     return max(sub.block.down.inputs for sub in spec.sublayers if isinstance(sub.block, Mlp))
 
 
-@dataclass(frozen=True)
 class Cut:
-    step: Prune
-    original: ModelSpec
-    channels: int  # that stay in every MLP: a config has one width for all
-
-    @staticmethod
-    def fit(step: Prune, spec: ModelSpec, group: int) -> "Cut":
-        """Channels leave in multiples of `group`."""
+    def __init__(self, step: Prune, spec: ModelSpec, group: int) -> None:
+        """Every MLP keeps the same number of `channels`, which is a multiple of `group`."""
         width, depth = mlp_width(spec), spec.depth
         channels = group * round(width * (1 - step.channels) / group) if step.channels else width
         if step.channels and not 0 < channels < width:
@@ -41,7 +34,7 @@ class Cut:
                 "This model scales attention by a layer's place (scale_attn_by_inverse_layer_idx), "
                 "so no layer can be removed. Prune `channels` alone."
             )
-        return Cut(step, spec, channels)
+        self.step, self.original, self.channels = step, spec, channels
 
     def config(self, source: Mapping[str, Any], dropped: Collection[int]) -> dict[str, Any]:
         whole, family = copy.deepcopy(dict(source)), read_family(source)
@@ -59,7 +52,7 @@ class Cut:
         return whole
 
     def spec(self, source: Mapping[str, Any]) -> ModelSpec:
-        """Its names and sizes hold whichever layers calibration chooses."""
+        """The pruned model's. Names and sizes are the same whichever layers are later removed."""
         return read_family(self.config(source, range(self.step.layers))).spec()
 
     def __str__(self) -> str:

@@ -24,7 +24,7 @@ class Estimate:
     source: int
     output: int
     working_memory: int  # at its peak
-    disk: int  # the same, output included
+    disk: int  # at its peak, output included
 
     @property
     def memory(self) -> int:

@@ -1,16 +1,22 @@
-"""A recipe fitted to one model, from its config alone."""
+"""A recipe fitted to one model. Only the choice of bits in mixed precision needs its weights."""
 
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import torch
+from torch import Tensor
+
+from quantkit.calibration.sensitivity import measure_sensitivity
+from quantkit.calibration.sequential import Calibration
 from quantkit.calibration.statistics import Detail
 from quantkit.errors import QuantkitError
 from quantkit.formats.weight import Scheme
-from quantkit.models.layers import Site
+from quantkit.models.layers import Projection, Site
 from quantkit.models.model import Model
 from quantkit.models.spec import ModelSpec
 from quantkit.passes.base import Pass, Stage
+from quantkit.passes.grid import Grid
 from quantkit.passes.prune import Prune
 from quantkit.passes.rounding import Rtn
 from quantkit.phrases import name_some
@@ -27,7 +33,7 @@ class Plan:
     passes: tuple[Pass, ...]  # the last one rounds
     schemes: Mapping[str, Scheme]  # by module; the rest stay in float
     kv_scales: bool = False
-    cut: Cut | None = None  # made first; `spec` is what it leaves
+    cut: Cut | None = None  # it comes first, so `spec` is that of the pruned model
     spare_bits: float = 0  # still to be spent on raising 4-bit sites to 8
 
     @property
@@ -47,11 +53,11 @@ class Plan:
 
     @property
     def treatment(self) -> str:
-        """For people."""
+        """What is done to the model, in the words of its card."""
         return "quantized" if not self.cut else "pruned" + " and quantized" * bool(self.schemes)
 
     def scheme(self, site: Site) -> Scheme | None:
-        """The one that all of the site's quantized layers share."""
+        """The scheme that all of the site's quantized layers share."""
         return next(
             (self.schemes[p.name] for p in site.projections if p.name in self.schemes), None
         )
@@ -61,7 +67,7 @@ class Plan:
 
     @property
     def bits(self) -> int:
-        """Of all the codes together."""
+        """The total over all quantized weights, without scales and zero points."""
         return sum(s.bits * self.size(site) for site in self.spec.sites if (s := self.scheme(site)))
 
     @property
@@ -69,7 +75,7 @@ class Plan:
         return self.bits / sum(map(self.size, self.spec.sites)) if self.schemes else None
 
     def spend(self, divergence: Mapping[str, float]) -> "Plan":
-        """Raise the sites that lose most for their size, as far as the spare bits go."""
+        """Greedily raise to 8 bits the sites with most KL for their size, while bits are spare."""
         schemes, spare = dict(self.schemes), self.spare_bits
         for site in sorted(
             self._narrow_sites, key=lambda s: -divergence.get(s.name, 0) / self.size(s)
@@ -96,7 +102,7 @@ def make_plan(model: Model, recipe: RecipeSettings) -> Plan:
     passes = recipe.passes if Stage.ROUND in stages else (*recipe.passes, Rtn())
     cut = None
     if isinstance(passes[0], Prune):
-        cut = Cut.fit(passes[0], spec, channel_group(spec, recipe))
+        cut = Cut(passes[0], spec, channel_group(spec, recipe))
         spec, passes = cut.spec(model.source.config), passes[1:]
     plan = Plan(spec, passes, assign_schemes(spec, recipe), recipe.kv_cache is not None, cut)
     if recipe.mean_bits:
@@ -117,3 +123,23 @@ def make_plan(model: Model, recipe: RecipeSettings) -> Plan:
             "tools with `quantkit export --format dense`."
         )
     return plan
+
+
+def allocate_bits(model: Model, plan: Plan, calibration: Calibration, seed: int) -> Plan:
+    """Mixed precision: give 8 bits to the sites whose plain rounding would cost the most KL."""
+    if not plan.needs_ranking:
+        return plan.spend({})
+    rows, workspace, group, progress = calibration
+
+    def rounding_error(projection: Projection, weight: Tensor) -> Tensor:
+        scheme = plan.schemes.get(projection.name)
+        if scheme is None:
+            return torch.zeros_like(weight)
+        return Grid.covering(weight, scheme, torch.float32).error(weight).flatten(1)
+
+    def measure() -> dict[str, float]:
+        return measure_sensitivity(
+            model, rows, rounding_error, seed, workspace.folder, group.device, progress
+        )
+
+    return plan.spend(group.on_driver(workspace.once, "ranking", measure))

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,7 +20,6 @@ from quantkit.models.layers import Site
 from quantkit.models.model import Model
 from quantkit.models.spec import Sublayer
 from quantkit.models.weights import Linear
-from quantkit.passes.fold import Fold
 from quantkit.passes.prune import drop_columns
 from quantkit.pipeline.cut import Cut
 from quantkit.pipeline.plan import Plan
@@ -38,25 +36,18 @@ class Pruned:
 
 
 class _PruneJob(SublayerJob):
-    """For the runner, what is removed is zeros. It is cut out only as the weights are stored."""
+    """Pruned weights are zeros during calibration, and are removed only when they are stored."""
 
     def __init__(
-        self,
-        model: Model,
-        cut: Cut,
-        dropped: Sequence[int],
-        sublayer: Sublayer,
-        device: torch.device,
+        self, model: Model, cut: Cut, dropped: list[int], sublayer: Sublayer, device: torch.device
     ) -> None:
-        plan = Plan(model.spec, (cut.step,), schemes={})
-        super().__init__(model, plan, sublayer, device)
-        self.cut, self.layer = cut, sublayer.layer
-        self.removed = self.layer in dropped
-        self.place = self.layer - sum(layer < self.layer for layer in dropped)
+        super().__init__(model, Plan(model.spec, (cut.step,), schemes={}), sublayer, device)
+        self.cut, self.removed = cut, sublayer.layer in dropped
+        self.new_layer = sublayer.layer - sum(layer < sublayer.layer for layer in dropped)
         self.channels: Tensor | None = None  # that stay
 
-    def _solve(self, site: Site, statistics: Statistics | None, fold: Fold | None) -> Tensor:
-        problem = self._problem(site, site.projections, statistics, None)
+    def _solve(self, site: Site, statistics: Statistics | None) -> Tensor:
+        problem = self._problem(site, site.projections, statistics)
         linears = self.changed.linears
         if self.removed:
             if problem.is_last:
@@ -78,7 +69,7 @@ class _PruneJob(SublayerJob):
             self.output.notes["channels"] = self.channels.tolist()
         super()._store_weights()
         self.output.tensors = {
-            name.replace(f".{self.layer}.", f".{self.place}.", 1): tensor
+            name.replace(f".{self.sublayer.layer}.", f".{self.new_layer}.", 1): tensor
             for name, tensor in self.output.tensors.items()
         }
 
@@ -98,18 +89,15 @@ def _narrow(mlp: Mlp, linears: dict[str, Linear], channels: Tensor) -> None:
 def prune(model: Model, cut: Cut, calibration: Calibration) -> Pruned:
     dropped: list[int] = []
     if cut.step.layers:
-        where = calibration.workspace.folder, calibration.device, calibration.progress
-        measure = partial(measure_influence, model, calibration.rows, *where)
+        measure = partial(measure_influence, model, calibration)
         influence = calibration.group.on_driver(calibration.workspace.once, "layers", measure)
         dropped = sorted(torch.tensor(influence).argsort(stable=True)[: cut.step.layers].tolist())
         _log.info(f"Removing the layers that change least: {', '.join(map(str, dropped))}.")
 
     layers = SequentialPipeline(calibration, model, cut.step.detail, "Pruning", "pruned")
     for sublayer in layers:
-        layers.save(
-            sublayer,
-            _PruneJob(model, cut, dropped, sublayer, calibration.device).run(layers.runner),
-        )
+        pruner = _PruneJob(model, cut, dropped, sublayer, calibration.group.device)
+        layers.save(sublayer, pruner.run(layers.runner))
     config = cut.config(model.source.config, dropped)
     if not calibration.group.is_driver:  # a worker's model is only ever a config
         write_json(layers.folder / "config.json", config)

@@ -21,10 +21,10 @@ from quantkit.models.tokenizer import Tokenizer
 from quantkit.phrases import format_bytes
 from quantkit.pipeline.assemble import assemble
 from quantkit.pipeline.estimate import estimate
-from quantkit.pipeline.layers import quantize_layers, spend_bits
-from quantkit.pipeline.plan import make_plan
+from quantkit.pipeline.plan import allocate_bits, make_plan
 from quantkit.pipeline.pruning import prune
-from quantkit.pipeline.request import PathLike, Request, make_request
+from quantkit.pipeline.request import PathLike, Request
+from quantkit.pipeline.sublayer import quantize_layers
 from quantkit.progress import Progress, silent
 from quantkit.recipe import Recipe, RecipeSettings
 from quantkit.runtime.memory import free_memory
@@ -48,7 +48,7 @@ class QuantizeResult:
 
 
 def _read_data(request: Request) -> Samples | None:
-    """None leaves it to the model to write the samples."""
+    """The calibration samples, or None if the model is to write its own."""
     tokenizer = Tokenizer(request.model.source.folder)  # the quality report needs it in any case
     if not request.plan.needs_data:
         return Samples([], "none")
@@ -109,31 +109,16 @@ def quantize(
     With `distributed`, the ranks of torchrun each take a shard of the samples. Every rank must make
     the call, rank 0's options decide, and all get the result.
     """
+    options = dict(locals())
+    del options["threads"], options["progress"], options["distributed"]
     rank, size = given_ranks() if distributed else (0, 1)
-    if rank:
-        with open_group(size, device, threads) as group:
-            return _run(None, group, silent)
-    request = make_request(
-        model,
-        recipe,
-        out=out,
-        data=data,
-        column=column,
-        samples=samples,
-        seq_len=seq_len,
-        group_size=group_size,
-        kv=kv,
-        bits=bits,
-        seed=seed,
-        revision=revision,
-        device=device,
-    )
+    request = None if rank else Request(**options)
     with open_group(size, device, threads) as group:
-        return _run(request, group, progress or silent)
+        return _run(request, group, progress if request and progress else silent)
 
 
 def _prepare(request: Request, group: ProcessGroup) -> dict[str, Any]:
-    """The driver's checks. It gives all that the workers need to know of the request."""
+    """Run the driver's checks, and return what the workers need to know of the request."""
     if group.size > 1 and request.plan.needs_data:
         _log.info(f"{group.size} ranks divide the samples between them.")
     elif group.size > 1:
@@ -181,7 +166,7 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
         if pruned:
             short = Model(pruned.folder, context=seq_len)
             plan = replace(plan, spec=short.spec)
-        plan = spend_bits(short, plan, calibration, sizes["seed"])
+        plan = allocate_bits(short, plan, calibration, sizes["seed"])
         layers = quantize_layers(short, plan, calibration)
         if not request:
             return QuantizeResult(**group.broadcast())
@@ -190,10 +175,7 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
         provenance |= {"pruned": pruned.record} if pruned else {}
         assemble(folder, short, plan, layers, provenance)
         source_bytes, output_bytes = base.files.size, Model(folder).files.size
-        report = evaluate_checkpoint(
-            base, folder, progress, threads=group.threads, device=group.device_option
-        )
-        del provenance["source"]  # the card names it, without a local path
+        report = evaluate_checkpoint(base, folder, progress, group)
         write_card(
             folder,
             source=base.source,

@@ -1,4 +1,4 @@
-"""Taking one sublayer through a plan's passes."""
+"""Quantizing a model one sublayer at a time: each site goes through the plan's passes."""
 
 import logging
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantkit.calibration.runner import Runner
-from quantkit.calibration.sequential import SublayerOutput
+from quantkit.calibration.sequential import Calibration, SequentialPipeline, SublayerOutput
 from quantkit.calibration.statistics import Statistics, relative_error
 from quantkit.errors import QuantkitError
 from quantkit.formats import compressed
@@ -22,7 +22,7 @@ from quantkit.models.model import Model
 from quantkit.models.spec import Sublayer
 from quantkit.models.weights import Linear, Weights
 from quantkit.passes.base import Stage
-from quantkit.passes.fold import Fold, make_fold
+from quantkit.passes.fold import make_fold
 from quantkit.passes.problem import Problem
 from quantkit.passes.rounding import Gptq
 from quantkit.pipeline.plan import Plan
@@ -61,19 +61,15 @@ class SublayerJob:
     def _run_site(self, site: Site, runner: Runner | None) -> None:
         statistics = runner.observe(site, self.original, self.changed) if runner else None
         target = self.sublayer.fold_target(site)
-        scales = self._solve(site, statistics, make_fold(target, self.changed, self.dtype))
+        scales = self._solve(site, statistics)
         if statistics and self.plan.kv_scales:
-            if isinstance(target, OutputRows) and target.cached_in:  # the values are now divided
+            if isinstance(target, OutputRows) and target.cached_in:  # V is now divided by scales
                 statistics.kv_peaks[f"{target.cached_in.name}.v_scale"] /= target.by_row(scales)
             for name, peaks in statistics.kv_peaks.items():
                 self._store(name, self._scale(peaks, FP8))
 
     def _problem(
-        self,
-        site: Site,
-        projections: Sequence[Projection],
-        statistics: Statistics | None,
-        fold: Fold | None,
+        self, site: Site, projections: Sequence[Projection], statistics: Statistics | None
     ) -> Problem:
         if statistics:
             self._check_range(site, statistics.peak.max().item())
@@ -84,24 +80,24 @@ class SublayerJob:
             self.plan.scheme(site),
             self.dtype,
             statistics,
-            fold,
+            make_fold(self.sublayer.fold_target(site), self.changed, self.dtype),
             is_last=site == self.sublayer.sites[-1],
             damping=solver.damping,
             act_order=solver.act_order,
         )
 
-    def _solve(self, site: Site, statistics: Statistics | None, fold: Fold | None) -> Tensor:
+    def _solve(self, site: Site, statistics: Statistics | None) -> Tensor:
         """Put the site's new weights into `changed`, and return its channel scales."""
         scheme, linears = self.plan.scheme(site), self.original.linears
         coded = [p for p in site.projections if not scheme or p.name in self.plan.schemes]
-        problem = self._problem(site, coded, statistics, fold)
+        problem = self._problem(site, coded, statistics)
         for step in self.plan.passes:
             # A site that is ignored stays as it is, unless the recipe does nothing but scale.
             if scheme or (step.stage == Stage.SCALE and not self.plan.schemes):
                 step.apply(problem)
         scales, result = problem.scales, problem.result
-        if fold and (scales != 1).any():
-            fold.apply(scales)
+        if problem.fold and (scales != 1).any():
+            problem.fold.apply(scales)
             for name in (p.name for p in site.projections):
                 self.changed.channel_scales[name] = scales
                 self.output.channel_scales[name] = scales.cpu().clone()
@@ -168,3 +164,18 @@ class SublayerJob:
             )
         copy = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         self.output.tensors[self.model.stored_name(name)] = copy
+
+
+def quantize_layers(model: Model, plan: Plan, calibration: Calibration) -> SequentialPipeline:
+    layers = SequentialPipeline(calibration, model, plan.detail, "Quantizing")
+    for sublayer in layers:
+        quantizer = SublayerJob(model, plan, sublayer, calibration.group.device)
+        layers.save(sublayer, quantizer.run(layers.runner))
+    static = {site: e for record in layers.records.values() for site, e in record["static"].items()}
+    if static:
+        worst = max(static, key=static.__getitem__)
+        _log.warning(
+            f"Static activation scales lose most at {worst}, whose inputs change by "
+            f"{static[worst]:.0%}. If the KL is high, use dynamic ones, as `smoothquant` does."
+        )
+    return layers

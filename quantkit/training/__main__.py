@@ -5,4 +5,4 @@ import sys
 
 from quantkit.training.finetune import run_rank
 
-run_rank(None, *json.loads(sys.argv[1]))
+run_rank(*json.loads(sys.argv[1]))

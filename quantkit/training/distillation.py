@@ -19,16 +19,12 @@ Row = tuple[int, ...]
 
 
 class Teacher:
-    """It always works in float32, and keeps the hidden states of the `cached` rows."""
+    """The base model, always in float32. It keeps the hidden states of the `cached` rows."""
 
     def __init__(
-        self,
-        base: Model,
-        cached: Sequence[Row],
-        device: torch.device,
-        group: ProcessGroup = SINGLE_PROCESS,
+        self, base: Model, cached: Sequence[Row], group: ProcessGroup = SINGLE_PROCESS
     ) -> None:
-        self.base, self._ops = base, TrainingOps(base, device, group)
+        self._ops, self.width = TrainingOps(base, group), base.spec.width
         self._kept: dict[Row, Tensor | None] = dict.fromkeys(cached)
 
     @torch.no_grad()
@@ -53,20 +49,16 @@ class Student(TrainingOps):
     """
 
     def __init__(
-        self,
-        model: Model,
-        teacher: Teacher,
-        device: torch.device,
-        group: ProcessGroup = SINGLE_PROCESS,
+        self, model: Model, teacher: Teacher, group: ProcessGroup = SINGLE_PROCESS
     ) -> None:
-        super().__init__(model, device, group)
+        super().__init__(model, group)
         self._teacher = teacher
         norms = [norm for sub in self.sublayers for norm in sub.norms]
         norms += [model.spec.head.norm] if group.is_last else []
         self._offsets = {f"{norm.name}.weight": norm.offset for norm in norms}
         coded = (p for sub in self.sublayers for p in sub.projections if model.scheme(p))
         self.trained = {
-            name: torch.zeros(self.stored(name).shape, device=device, requires_grad=True)
+            name: torch.zeros(self.stored(name).shape, device=self.device, requires_grad=True)
             for name in (*self._offsets, *(f"{p.name}.weight_scale" for p in coded))
         }
 
@@ -87,7 +79,7 @@ class Student(TrainingOps):
         return replace(weight, scales=scaled(weight.scales, powers))
 
     def activation_shape(self, rows: Sequence[Row]) -> tuple[int, int]:
-        return sum(map(len, rows)), self.spec.width + self._teacher.base.spec.width
+        return sum(map(len, rows)), self.spec.width + self._teacher.width
 
     def forward_stage(self, rows: Sequence[Row], x: Tensor | None) -> Tensor:
         return torch.cat(self._both(rows, x), 1)

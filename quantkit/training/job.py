@@ -1,4 +1,4 @@
-"""What both methods of `finetune` are given on every rank, and what they give back."""
+"""What QAT and QLoRA have in common: their options, the steps of a run, and its result."""
 
 import logging
 import math
@@ -26,6 +26,7 @@ from quantkit.training.state import Outcome
 _log = logging.getLogger(__name__)
 E = TypeVar("E")
 H = TypeVar("H", bound=Hashable)
+Split = tuple[Sequence[E], Sequence[E]]  # examples to train on, and those held out
 _MOST_CHECKS, _STEPS_BETWEEN_CHECKS = 8, 16  # of the held-out loss
 
 
@@ -47,22 +48,34 @@ class FinetuneResult:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
-    """Options that are None take the method's default."""
+class FinetuneOptions:
+    """Those of `quantkit finetune`. Where one is None, the method chooses."""
 
     method: str
+    out: str | Path
+    data: str | None = None
+    column: str | None = None
+    steps: int | None = None
+    batch_size: int | None = None
+    seq_len: int = 512
+    learning_rate: float | None = None
+    rank: int | None = None  # of the adapter
+    base: str | None = None
+    base_revision: str | None = None
+    seed: int = 0
+    revision: str | None = None
+    device: str = "auto"
+    threads: int | None = None
+    pp: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(FinetuneOptions):
+    """One rank's run, with checked options."""
+
+    batch_size: int
     model: Model
     workspace: Workspace
-    data: str | None
-    column: str | None
-    steps: int | None
-    batch_size: int
-    seq_len: int
-    learning_rate: float | None
-    lora_rank: int | None
-    base: str | None
-    base_revision: str | None
-    seed: int
     group: ProcessGroup
     progress: Progress
 
@@ -71,7 +84,7 @@ class Job:
         return Tokenizer(self.model.source.folder)
 
     def hold_out(self, examples: Sequence[H], count: int) -> tuple[list[H], list[H]]:
-        """Those to train on, and `count` different ones that are not among them."""
+        """Split into examples to train on, and up to `count` distinct ones to hold out."""
         distinct = list(dict.fromkeys(examples))
         if len(distinct) < 2:
             raise QuantkitError(
@@ -84,7 +97,7 @@ class Job:
 
     @contextmanager
     def claim(self, **identity: object) -> Iterator["Job"]:
-        """The job in this rank's own workspace.
+        """This run, in the rank's own workspace.
 
         `identity` holds all that decides the result and that the loop cannot see.
         """
@@ -97,29 +110,20 @@ class Job:
         return Pipeline(learner, self.group) if self.group.size > 1 else learner.loss
 
     def train(
-        self,
-        learner: Learner[E],
-        rate: float,
-        examples: Sequence[E],
-        held_out: Sequence[E],
-        *,
-        steps: int,
-        batch: int,
-        micro_batch: int,
+        self, learner: Learner[E], rate: float, steps: int, split: Split[E], **sizes: int
     ) -> tuple[Outcome, dict[str, Tensor]]:
-        """How it went, and on the driver what all the stages have learnt."""
+        """The losses, and on the driver every stage's tensors. `sizes` are those of `Training`."""
         optimizer = torch.optim.Adam(learner.trained.values(), rate, (0.9, 0.99), 1e-12, fused=True)
         training = Training(
             parameters=learner.trained,
             optimizers=[optimizer],
             loss=self.loss(learner),
-            examples=examples,
-            held_out=held_out,
+            examples=split[0],
+            held_out=split[1],
             steps=steps,
-            batch=batch,
-            micro_batch=micro_batch,
             checks=min(_MOST_CHECKS, math.ceil(steps / _STEPS_BETWEEN_CHECKS)),
             seed=self.seed,
+            **sizes,
         )
         state_file = self.workspace.folder / "training.state"
         outcome = train(training, state_file=state_file, progress=self.progress)
@@ -136,14 +140,17 @@ class Job:
         record = {"data": data, "steps": steps, "batch_size": self.batch_size}
         return record | {"learning_rate": rate, "seq_len": self.seq_len, "seed": self.seed}
 
-    def check_shared_folder(self) -> None:
-        """For work that leaves a model in the workspace, of which every rank reads a stage."""
-        seen = self.group.is_driver or (self.workspace.folder.parent / "run.json").exists()
-        if not all(found := self.group.gather(seen)):
-            raise QuantkitError(
-                f"Rank {found.index(False)} cannot see {self.workspace.folder}, where the layers "
-                "that it trains will be. Give -o a folder on a file system that all hosts share."
-            )
+    def result(self, steps: int, outcome: Outcome, rows: Sequence[Sequence[int]]) -> FinetuneResult:
+        return FinetuneResult(
+            out=Path(self.out),
+            method=self.method,
+            steps=steps,
+            best_step=outcome.best_step,
+            examples=len(rows),
+            tokens=sum(map(len, rows)),
+            loss_before=outcome.first_loss,
+            loss_after=outcome.best_loss,
+        )
 
     def warn_of_no_gain(self) -> None:
         _log.warning(

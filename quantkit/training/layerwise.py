@@ -17,7 +17,7 @@ from quantkit.models.weights import Linear, Weights
 from quantkit.training.rounding import learn_rounding
 
 _DAMPING = 0.03  # of the mean of the Hessian's diagonal
-_STRENGTH = 0.5  # the share of earlier errors to make up for; all of them would fit their noise
+_STRENGTH = 0.5  # the fraction of earlier errors to make up for; all of them would fit their noise
 
 
 def obstacle(model: Model, base: Model) -> str | None:
@@ -64,8 +64,8 @@ def _learn_sublayer(
                 damped = hessian / size
                 damped.diagonal().add_(_DAMPING)
                 damped.div_(columns).div_(columns[:, None])
-                aim: Tensor = (exact * rows * columns).contiguous()
-                weight = learn_rounding(layer.weight, aim, damped, miss.contiguous())
+                target: Tensor = (exact * rows * columns).contiguous()
+                weight = learn_rounding(layer.weight, target, damped, miss.contiguous())
                 layer = Linear(weight)
                 for key, tensor in compressed.encode(weight).items():
                     output.tensors[model.stored_name(f"{projection.name}.{key}")] = tensor.cpu()
@@ -79,7 +79,7 @@ def _learn_sublayer(
 
 
 def learn_layers(model: Model, base: Model, calibration: Calibration) -> Model:
-    """A checkpoint in the workspace. One sublayer's weights are in memory at a time."""
+    """Write a trained checkpoint into the workspace, with one sublayer in memory at a time."""
     provenances = [Provenance.read(each.source.folder) for each in (model, base)]
     stage = "Training layer by layer"
     layers = SequentialPipeline(calibration, base, Detail.FLOAT_OUTPUTS, stage, "layers")

@@ -52,7 +52,7 @@ class Training(Generic[E]):
 
 
 def has_bf16(device: torch.device) -> bool:
-    """In hardware. Emulated, it is many times slower than float32."""
+    """Whether the hardware has it. Emulated, bf16 is many times slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return bool(torch.cpu._is_avx512_bf16_supported()) and torch.backends.mkldnn.is_available()
@@ -76,7 +76,7 @@ def _micro_batches(examples: Sequence[E], size: int) -> list[Sequence[E]]:
 
 @torch.no_grad()
 def mean_loss(loss: Loss[E] | Pipeline[E], examples: Sequence[E], micro_batch: int) -> float:
-    """For each token. In float32, as it decides which state is kept."""
+    """The loss for each token, without autocast, since it decides which state is kept."""
     batches = _micro_batches(examples, micro_batch)
     if isinstance(loss, Pipeline):
         parts = loss.measure(batches)

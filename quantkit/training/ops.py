@@ -21,7 +21,7 @@ from quantkit.runtime.parallel.layout import divide_stages
 _BLOCK_WEIGHTS = 1 << 21  # in float32 at a time, on a CPU
 _HELD_BYTES = 2_000_000  # a smaller tensor takes longer to map than to multiply
 _LOGITS = 1 << 23  # in memory at a time
-_KEPT_BYTES = 10**9  # of weights and activations. Beyond it, these are computed again going back
+_KEPT_BYTES = 10**9  # of weights and activations. Beyond it, the backward pass recomputes them
 Criterion = Callable[[Tensor, slice], Tensor]
 """The summed loss of some logits, which are those of these rows."""
 
@@ -68,16 +68,14 @@ class _PackedProduct(torch.autograd.Function):
 
 
 class TrainingOps(ReferenceOps):
-    """It rounds activations and the KV cache where the checkpoint says so, as a server would.
+    """Fake-quantizes activations and the KV cache where the checkpoint says, as a server would.
 
     In a group it is this rank's stage of the model, and reads no other weights.
     """
 
-    def __init__(
-        self, model: Model, device: torch.device, group: ProcessGroup = SINGLE_PROCESS
-    ) -> None:
+    def __init__(self, model: Model, group: ProcessGroup = SINGLE_PROCESS) -> None:
         tables = [] if group.rank else [model.spec.embedding]
-        super().__init__(model.load(*tables, device=device), device=device)
+        super().__init__(model.load(*tables, device=group.device), device=group.device)
         self.model, self.spec, self.group = model, model.spec, group
         self._stage = divide_stages(model.spec, group.size)[group.rank]
         self._held: dict[str, Tensor] = {}
@@ -125,14 +123,12 @@ class TrainingOps(ReferenceOps):
         spec, batch = self.spec, pack([Chunk(row) for row in rows], self.device)
         x = spec.embedding.forward(self, batch) if x is None else x
         kept = self.model.files.size + len(x) * _kept_bytes(spec)
-        again = torch.is_grad_enabled() and kept > _KEPT_BYTES
+        recompute = torch.is_grad_enabled() and kept > _KEPT_BYTES
         for sublayer in self.sublayers:
             run = partial(sublayer.forward, self, batch=batch)
-            x = (
-                checkpoint(run, x, use_reentrant=False, preserve_rng_state=False)
-                if again
-                else run(x)
-            )
+            if recompute:  # gradient checkpointing
+                run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
+            x = run(x)
         return normalize(self, spec.head.norm, x) if self.group.is_last else x
 
     def head_loss(self, hidden: Tensor, criterion: Criterion) -> Tensor:

@@ -24,7 +24,7 @@ from quantkit.data.samples import Samples, draw_samples
 from quantkit.distributed.group import ProcessGroup
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.card import write_card
-from quantkit.evaluation.quality import QualityReport, check_kernels, evaluate_checkpoints
+from quantkit.evaluation.quality import QualityReport, check_kernels, evaluate_checkpoint
 from quantkit.evaluation.windows import vocabulary_digest
 from quantkit.formats import compressed
 from quantkit.formats.source import write_metadata
@@ -86,12 +86,12 @@ def _open_base(job: Job) -> Model:
     return base
 
 
-def _write(model: Model, learnt: dict[str, Tensor], given: Model, job: Job) -> Path:
-    """Stage `model` with some tensors replaced, and the other files of `given`."""
+def _write(job: Job, model: Model, learnt: dict[str, Tensor]) -> Path:
+    """Stage `model` with some tensors replaced, and the provenance of the given checkpoint."""
     folder, patch = job.workspace.stage(), job.workspace.folder / "learnt.weights"
     patch.write_bytes(save(learnt))
     write_checkpoint(folder, model.source, [patch])
-    copy_provenance(given.source.folder, folder)
+    copy_provenance(job.model.source.folder, folder)
     return folder
 
 
@@ -107,11 +107,19 @@ def _describe(job: Job, base: Model, report: QualityReport, record: dict[str, An
         report=report,
         sizes=(base.files.size, Model(folder).files.size),
         errors={},
-        provenance={
-            k: v for k, v in metadata.items() if k not in ("format_version", "source", "ancestor")
-        },
+        provenance=metadata,
         treatment="pruned, " * ("pruned" in metadata) + "quantized and trained",
     )
+
+
+def _check_shared_folder(job: Job) -> None:
+    """The first stage leaves a model in the workspace, of which every rank reads its layers."""
+    seen = job.group.is_driver or (job.workspace.folder.parent / "run.json").exists()
+    if not all(found := job.group.gather(seen)):
+        raise QuantkitError(
+            f"Rank {found.index(False)} cannot see {job.workspace.folder}, where the layers "
+            "that it trains will be. Give -o a folder on a file system that all hosts share."
+        )
 
 
 def _first_stage(
@@ -121,7 +129,7 @@ def _first_stage(
     group, workspace = job.group, job.workspace
 
     def measure(name: str, model: Model) -> float:
-        loss = job.loss(Student(model, teacher, group.device, group))
+        loss = job.loss(Student(model, teacher, group))
         return float(group.once(workspace, name, lambda: mean_loss(loss, held_out, 1)))
 
     job.progress("Measuring the checkpoint", 0, 1)
@@ -155,7 +163,7 @@ def _draw(job: Job, data: str, count: int) -> tuple[Samples, int]:
 def _prepare(
     job: Job, sample_count: int, layer_samples: int
 ) -> tuple[Model, dict[str, Any] | None, int]:
-    """The driver's checks. It gives the base, and what `_draw` does if there is data."""
+    """The driver's checks. Returns the base, and the results of `_draw` if there is data."""
     _check_storage(job.model)
     base = _open_base(job)
     divide_stages(base.spec, job.group.size)  # it may have fewer layers
@@ -178,20 +186,19 @@ def _publish(
     record: dict[str, Any],
 ) -> dict[str, Any]:
     """Write `model` with what it has learnt, unless that harms general text. Gives the result."""
-    given, group, before, after = job.model, job.group, result.loss_before, result.loss_after
-    folder = _write(model, learnt, given, job)
-    report, old = evaluate_checkpoints(
-        base, [folder, given.source.folder], job.progress, group.threads, group.device_option
-    )
-    if report.kl > old.kl:
+    folder = _write(job, model, learnt)
+    before, after = result.loss_before, result.loss_after
+    report = evaluate_checkpoint(base, folder, job.progress, job.group, job.model)
+    assert report.previous
+    if report.kl > (old := report.previous).kl:
         _log.warning(
             f"On this data the KL went from {before:.4f} to {after:.4f}, but on general text "
             f"it rose from {old.kl:.4f} to {report.kl:.4f}. So the weights are written as "
             "they came. Give more varied --data, or none."
         )
-        _write(given, {}, given, job)
+        _write(job, job.model, {})
         report, result = old, replace(result, loss_after=before, best_step=0)
-    elif model is given and not result.best_step:
+    elif model is job.model and not result.best_step:
         job.warn_of_no_gain()
     _describe(job, base, report, record | {"kl_before": before, "kl_after": result.loss_after})
     job.workspace.publish()
@@ -210,30 +217,21 @@ def run_qat(job: Job) -> FinetuneResult:
     data, split = samples.digest if samples else None, [seen, for_checks, job.seq_len]
     with job.claim(method="qat", base=file_stamps(base), data=data, sizes=split) as job:
         if group.size > 1 and not group.on_driver(obstacle, job.model, base):
-            job.check_shared_folder()
+            _check_shared_folder(job)
         samples = samples or write_samples(group, job.workspace, base, job.progress, **sizes)
         rows = [tuple(row) for row in samples.rows]
         random.Random(f"qat {job.seed}").shuffle(rows)
         rows, held_out = job.hold_out(rows, for_checks * together)
-        teacher = Teacher(base, held_out, group.device, group)
+        teacher = Teacher(base, held_out, group)
         # With enough data, the second stage sees text that the first has not fitted.
         first, second = rows[-for_layers * together :], rows[: seen * together]
         model, before, now = _first_stage(job, base, teacher, first, held_out)
-        student = Student(model, teacher, group.device, group)
+        student = Student(model, teacher, group)
         rate = job.learning_rate or _RATE * min(max(now, 0.0) / _AT_KL, 2.0) ** 0.5
-        settings = {"steps": steps, "batch": job.batch_size * together, "micro_batch": together}
-        outcome, learnt = job.train(student, rate, second, held_out, **settings)
+        settings = {"batch": job.batch_size * together, "micro_batch": together}
+        outcome, learnt = job.train(student, rate, steps, (second, held_out), **settings)
         del student, teacher
         gc.collect()  # their weights must be gone before the quality report loads its own
-        result = FinetuneResult(
-            out=job.workspace.out,
-            method="qat",
-            steps=steps,
-            best_step=outcome.best_step,
-            examples=len(rows),
-            tokens=sum(map(len, rows)),
-            loss_before=before,
-            loss_after=outcome.best_loss,
-        )
+        result = job.result(steps, replace(outcome, first_loss=before), rows)
         record = job.record(samples.origin, steps, rate)
         return FinetuneResult(**group.on_driver(_publish, job, base, model, learnt, result, record))

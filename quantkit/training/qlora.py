@@ -37,14 +37,9 @@ class Adapters(TrainingOps):
     """The layers of a site share one `down`, so q, k and v cost what one fused layer would."""
 
     def __init__(
-        self,
-        model: Model,
-        rank: int,
-        seed: int,
-        device: torch.device,
-        group: ProcessGroup = SINGLE_PROCESS,
+        self, model: Model, rank: int, seed: int, group: ProcessGroup = SINGLE_PROCESS
     ) -> None:
-        super().__init__(model, device, group)
+        super().__init__(model, group)
         self.spec = with_adapters(model.spec, {site.name: rank for site in model.spec.sites})
         self.trained: dict[str, Tensor] = {}
         generator = torch.Generator().manual_seed(seed % 2**64)
@@ -53,8 +48,8 @@ class Adapters(TrainingOps):
             noise = torch.rand(rank, down.inputs, generator=generator) * 2 - 1
             if (down, up) not in ours:  # drawn all the same, so that stages start as one process
                 continue
-            self.trained[down.name] = (noise / down.inputs**0.5).to(device).requires_grad_()
-            self.trained[up.name] = torch.zeros(up.outputs, rank, device=device).requires_grad_()
+            self.trained[down.name] = (noise / down.inputs**0.5).to(self.device).requires_grad_()
+            self.trained[up.name] = torch.zeros(up.outputs, rank).to(self.device).requires_grad_()
 
     def linear(self, x: Tensor, projection: Projection) -> Tensor:
         if projection.name in self.trained:
@@ -68,8 +63,7 @@ class Adapters(TrainingOps):
         return self.hidden([example.tokens[:-1] for example in examples], x)
 
     def loss(self, examples: Sequence[Example], x: Tensor | None = None) -> tuple[Tensor, float]:
-        rows = [example.tokens[:-1] for example in examples]
-        starts = accumulate(map(len, rows), initial=0)
+        starts = accumulate((len(example.tokens) - 1 for example in examples), initial=0)
         pairs = [
             (start + place - 1, example.tokens[place])
             for start, example in zip(starts, examples, strict=False)
@@ -80,13 +74,13 @@ class Adapters(TrainingOps):
         def cross_entropy(logits: Tensor, part: slice) -> Tensor:
             return functional.cross_entropy(logits, targets[part], reduction="sum")
 
-        return self.head_loss(self.hidden(rows, x)[places], cross_entropy), len(pairs)
+        return self.head_loss(self.forward_stage(examples, x)[places], cross_entropy), len(pairs)
 
     def learnt(self) -> dict[str, Tensor]:
         return self.trained
 
     def save(self, folder: Path, learnt: Mapping[str, Tensor], record: dict[str, Any]) -> None:
-        """For the checkpoint as it is, channel scales included, which is how peft will load it."""
+        """The adapter fits the checkpoint with its channel scales folded in, as peft loads it."""
         modules: dict[str, Lora] = {}
         for site in self.spec.sites:
             down, up = (learnt[part.name] for part in site.adapter or ())
@@ -97,14 +91,9 @@ class Adapters(TrainingOps):
         write_adapter(folder, modules, base["name"], base["revision"], transposed)
         if provenance.channel_scales:
             shutil.copyfile(provenance.folder / SCALES_FILE, folder / SCALES_FILE)
-        metadata = {
-            key: provenance.metadata.get(key) for key in ("source", "channel_scales", "pruned")
-        }
-        metadata |= {
-            "embedding_sample": ancestor(self.model)["embedding_sample"],
-            "training": record,
-        }
-        write_metadata(folder, metadata)
+        kept = {key: provenance.metadata.get(key) for key in ("source", "channel_scales", "pruned")}
+        sample = ancestor(self.model)["embedding_sample"]
+        write_metadata(folder, kept | {"embedding_sample": sample, "training": record})
 
 
 def _read(job: Job) -> list[tuple[Sequence[int], Sequence[int]]]:
@@ -121,40 +110,25 @@ def _read(job: Job) -> list[tuple[Sequence[int], Sequence[int]]]:
 
 
 def run_qlora(job: Job) -> FinetuneResult:
-    model, group, out = job.model, job.group, job.workspace.out
+    model, group = job.model, job.group
     drawn = [Example(*map(tuple, pair)) for pair in group.on_driver(_read, job)]
     count = min(math.ceil(_HELD_OUT_FRACTION * len(drawn)), _MOST_HELD_OUT)
     examples, held_out = job.hold_out(drawn, count)
     usual = math.ceil(_PASSES * len(examples) / job.batch_size)
     steps = job.steps or min(max(usual, _FEWEST_STEPS), _MOST_STEPS)
     rate = job.learning_rate or _RATE_BY_ROOT_WIDTH / model.spec.width**0.5
-    adapters = Adapters(model, job.lora_rank or _LORA_RANK, job.seed, group.device, group)
+    adapters = Adapters(model, job.rank or _LORA_RANK, job.seed, group)
     # The state has each weight four times, and is replaced by a new file.
     stage_bytes = sum(tensor.nbytes for tensor in adapters.trained.values())
     group.on_driver(job.workspace.require_space, 8 * group.size * stage_bytes)
     with job.claim(method="qlora", data=hashlib.sha256(repr(drawn).encode()).hexdigest()) as job:
-        outcome, learnt = job.train(
-            adapters,
-            rate,
-            examples,
-            held_out,
-            steps=steps,
-            batch=job.batch_size,
-            micro_batch=max(1, job.seq_len // max(len(example.tokens) for example in drawn)),
-        )
+        micro_batch = max(1, job.seq_len // max(len(example.tokens) for example in drawn))
+        sizes = {"batch": job.batch_size, "micro_batch": micro_batch}
+        outcome, learnt = job.train(adapters, rate, steps, (examples, held_out), **sizes)
         if group.is_driver:
             if not outcome.best_step:
                 job.warn_of_no_gain()
             record = job.record(data_name(str(job.data)), steps, rate)
             adapters.save(job.workspace.stage(), learnt, record | vars(outcome))
             job.workspace.publish()
-    return FinetuneResult(
-        out=out,
-        method="qlora",
-        steps=steps,
-        best_step=outcome.best_step,
-        examples=len(examples),
-        tokens=sum(len(example.tokens) for example in examples),
-        loss_before=outcome.first_loss,
-        loss_after=outcome.best_loss,
-    )
+    return job.result(steps, outcome, [example.tokens for example in examples])

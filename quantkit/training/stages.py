@@ -56,11 +56,8 @@ class _Stage(torch.nn.Module, Generic[E]):
     def forward(self, x: Tensor, *, number: Tensor) -> Tensor:
         examples, group = self.batches[int(number)], self.group
         if not examples:
-            x = (
-                x
-                if group.rank
-                else torch.zeros(self.shape, device=group.device, requires_grad=True)
-            )
+            if not group.rank:
+                x = torch.zeros(self.shape, device=group.device, requires_grad=True)
             return (x.sum()[None] if group.is_last else x) * 0
         tokens, _ = self.learner.activation_shape(examples)
         arrived = x[:tokens] if group.rank else None

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.optim import Optimizer
 
-from quantkit.distributed.group import SINGLE_PROCESS, ProcessGroup
+from quantkit.distributed.group import ProcessGroup
 from quantkit.formats.files import sync
 
 _log = logging.getLogger(__name__)
@@ -35,19 +35,18 @@ def _pending(path: Path) -> Path:
     return path.with_name(path.name + ".draft")
 
 
+@dataclass
 class State:
     """All that the optimisers keep for a parameter must be tensors."""
 
-    def __init__(
-        self,
-        parameters: Mapping[str, Tensor],
-        optimizers: Sequence[Optimizer],
-        settings: Mapping[str, Any],
-        group: ProcessGroup = SINGLE_PROCESS,
-    ) -> None:
-        self.step, self._group = 0, group
-        self._parameters, self._optimizers = parameters, optimizers
-        digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
+    _parameters: Mapping[str, Tensor]
+    _optimizers: Sequence[Optimizer]
+    _settings: Mapping[str, Any]  # a saved state is used only if it has the same
+    _group: ProcessGroup
+    step: int = 0
+
+    def __post_init__(self) -> None:
+        digest = hashlib.sha256(json.dumps(self._settings).encode()).hexdigest()
         self._stamp = {"format_version": str(_VERSION), "settings": digest}
         self._best: dict[str, Tensor] = {}
         self._outcome = Outcome(math.nan, math.nan, 0)

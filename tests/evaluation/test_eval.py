@@ -14,6 +14,7 @@ from tiny import byte_tokenizer, save_tiny, transformers_logits
 import quantkit
 from quantkit import QuantkitError
 from quantkit.data.documents import read_documents
+from quantkit.distributed.group import ProcessGroup
 from quantkit.evaluation import scorer, statistics
 from quantkit.evaluation.card import CHART, write_card
 from quantkit.evaluation.quality import evaluate_checkpoint, held_out_windows
@@ -182,7 +183,7 @@ def test_mistakes_show_before_any_weights_are_read(tiny, text, tmp_path):
 def test_the_quality_report_matches_transformers_and_goes_on_the_card(tiny, noisy, tmp_path):
     rows = [window.tokens for window in held_out_windows(Tokenizer(noisy), 512)]
     p, q = (torch.cat([log_probs(model, row) for row in rows]) for model in (tiny(), noisy))
-    report = evaluate_checkpoint(Model(tiny()), noisy, silent, threads=1)
+    report = evaluate_checkpoint(Model(tiny()), noisy, silent, ProcessGroup(threads=1))
     assert report.tokens == len(p)
     assert report.kl == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=0.01)
     same = (p.argmax(-1) == q.argmax(-1)).float()

@@ -41,7 +41,7 @@ def test_weights_come_back_whole(scheme):
     assert {name: tuple(t.shape) for name, t in tensors.items()} == layout(scheme, 21, 128)
     layer = StoredLayer("layer", 21, 128, lambda key: tensors[key].shape, tensors.__getitem__)
     config = write_config({"layer": scheme}, [], kv_scales=False)
-    restored = Quantization.read(config).coding(layer).decode(layer.read)
+    restored = Quantization(config).coding(layer).decode(layer.read)
     assert torch.equal(restored.dequantize(), weight.dequantize())
     assert restored.input_scale == weight.input_scale
 
@@ -60,7 +60,7 @@ def test_a_mixed_config_is_valid_and_reads_back():
     schemes = {f"model.layers.{i}.mlp.up_proj": scheme for i, scheme in enumerate(SCHEMES)}
     config = write_config(schemes, ["lm_head"], kv_scales=True)
     assert QuantizationConfig.model_validate(config).format == "mixed-precision"
-    quantization = Quantization.read(config)
+    quantization = Quantization(config)
     assert {name: quantization.scheme(name) for name in schemes} == schemes
     assert quantization.scheme("lm_head") is None
     assert quantization.kv_scales
@@ -77,7 +77,7 @@ def test_what_cannot_be_run_is_refused_by_name(change, named):
     config = write_config({"layer": SCHEMES[0]}, [], kv_scales=False)
     config["config_groups"]["group_0"]["weights"] |= change
     with pytest.raises(QuantkitError, match=named):
-        Quantization.read(config)
+        Quantization(config)
 
 
 def test_a_quantized_head_is_named_among_the_targets():

@@ -58,7 +58,7 @@ def gather(rank, folder, rows):
             for s in first, second:
                 seen += [s.hessian(), s.cross, s.magnitude, s.peak, s.sample]
             seen += second.kv_peaks.values()
-        own.close()
+        own.forget(own.index)
     return seen
 
 

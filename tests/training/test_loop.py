@@ -114,7 +114,7 @@ def test_state_of_other_settings_or_cut_short_is_not_used(tmp_path, caplog, chan
 
 
 def test_checkpointing_keeps_the_gradients_and_drops_the_activations(tiny, monkeypatch):
-    ops = TrainingOps(Model(tiny()), torch.device("cpu"))
+    ops = TrainingOps(Model(tiny()))
     gradients, counts = [], []
     for limit in (10**9, 0):
         monkeypatch.setattr("quantkit.training.ops._KEPT_BYTES", limit)

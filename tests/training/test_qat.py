@@ -19,14 +19,13 @@ from quantkit.training.distillation import Student, Teacher
 from quantkit.training.finetune import finetune
 from quantkit.training.rounding import learn_rounding
 
-CPU = torch.device("cpu")
 BLANK = QualityReport(kl=0, kl_stderr=0, top1=0, perplexity=0, base_perplexity=0, tokens=0, text="")
 
 
 @pytest.fixture
 def heal(tmp_path, text, monkeypatch):
     """A short `qat`, with no quality report."""
-    monkeypatch.setattr(qat, "evaluate_checkpoints", lambda *args: [BLANK, BLANK])
+    monkeypatch.setattr(qat, "evaluate_checkpoint", lambda *args: replace(BLANK, previous=BLANK))
 
     def call(model, **options):
         defaults = {"out": tmp_path / "healed", "data": str(text), "steps": 12, "seq_len": 64}
@@ -57,7 +56,7 @@ def test_learnt_codes_beat_the_nearest_on_correlated_inputs(sign):
 
 
 def test_the_gradient_of_a_scale_is_the_slope_of_the_loss(tiny, convert):
-    student = Student(Model(convert(tiny(), "rtn")), Teacher(Model(tiny()), [], CPU), CPU)
+    student = Student(Model(convert(tiny(), "rtn")), Teacher(Model(tiny()), []))
     student.loss([tuple(TOKENS)])[0].backward()
     for name in ("model.layers.0.mlp.up_proj.weight_scale", "model.norm.weight"):
         powers, losses = student.trained[name], []
@@ -95,13 +94,13 @@ def test_transformers_computes_what_training_measured(
 @pytest.mark.parametrize("recipe", ["rtn", "fp8"])
 def test_the_saved_scales_and_norms_are_those_that_were_simulated(tmp_path, convert, recipe):
     source = save_tiny(tmp_path / "source", "gemma3", torch.bfloat16)
-    model, teacher = Model(convert(source, recipe)), Teacher(Model(source), [], CPU)
-    student = Student(model, teacher, CPU)
+    model, teacher = Model(convert(source, recipe)), Teacher(Model(source), [])
+    student = Student(model, teacher)
     for powers in student.trained.values():
         powers.data.normal_(0, 0.05, generator=torch.Generator().manual_seed(0))
     copy = shutil.copytree(model.source.folder, tmp_path / "copy")
     rewrite(copy, lambda stored: stored.update(student.learnt()))
-    assert Student(Model(copy), teacher, CPU).hidden([TOKENS]).equal(student.hidden([TOKENS]))
+    assert Student(Model(copy), teacher).hidden([TOKENS]).equal(student.hidden([TOKENS]))
 
 
 @pytest.mark.parametrize("bf16", [False, True])
@@ -127,7 +126,9 @@ def test_training_that_does_harm_returns_the_weights_as_they_came(tiny, convert,
 
 
 def test_a_gain_that_costs_general_text_is_not_kept(tiny, convert, heal, monkeypatch, caplog):
-    monkeypatch.setattr(qat, "evaluate_checkpoints", lambda *args: [replace(BLANK, kl=0.2), BLANK])
+    monkeypatch.setattr(
+        qat, "evaluate_checkpoint", lambda *args: replace(BLANK, kl=0.2, previous=BLANK)
+    )
     given = convert(tiny(), "rtn")
     assert same_weights(given, heal(given).out)
     assert "more varied --data" in caplog.text

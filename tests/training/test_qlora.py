@@ -16,7 +16,6 @@ from quantkit.training import loop, ops
 from quantkit.training.finetune import finetune
 from quantkit.training.qlora import Adapters
 
-CPU = torch.device("cpu")
 SMOOTHED_INT8 = Recipe(scheme={"bits": 8}, passes=[{"smoothquant": {"strength": 0.8}}])
 
 
@@ -41,7 +40,7 @@ def test_the_loss_and_gradients_are_peft_s(tiny, convert, tmp_path, monkeypatch,
     if again:
         monkeypatch.setattr(ops, "_KEPT_BYTES", 0)
     checkpoint = convert(tiny("qwen2"), "rtn")
-    ours = Adapters(Model(checkpoint), 4, 0, CPU)
+    ours = Adapters(Model(checkpoint), 4, 0)
     for tensor in ours.trained.values():
         tensor.data.normal_(0, 0.1, generator=torch.Generator().manual_seed(1))
     ours.save(tmp_path, ours.trained, {})

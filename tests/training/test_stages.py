@@ -1,5 +1,6 @@
 """`finetune --pp`, against one process."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -34,10 +35,10 @@ def gradients(rank, method, folder, base, lengths):
     rows = [[tuple(random_tokens(n, seed=n)) for n in some] for some in lengths]
     with open_group(given_ranks()[1], "cpu", 1) as group:
         if method == "qat":
-            teacher = Teacher(Model(base), [], group.device, group)
-            learner, batches = Student(Model(folder), teacher, group.device, group), rows
+            teacher = Teacher(Model(base), [], group)
+            learner, batches = Student(Model(folder), teacher, group), rows
         else:
-            learner = Adapters(Model(folder), 4, 0, group.device, group)
+            learner = Adapters(Model(folder), 4, 0, group)
             batches = [[Example(row, tuple(range(2, len(row)))) for row in some] for some in rows]
         for name, x in learner.trained.items():  # from zeros, half of the gradients would be 0
             generator = torch.Generator().manual_seed(sum(name.encode()))
@@ -85,7 +86,8 @@ def tuned(rank, model, method, data, kill=False, **options):
     blank = QualityReport(
         kl=0, kl_stderr=0, top1=0, perplexity=0, base_perplexity=0, tokens=0, text=""
     )
-    qat.evaluate_checkpoints, qat.write_card = lambda *a, **k: (blank, blank), lambda *a, **k: None
+    report = dataclasses.replace(blank, previous=blank)
+    qat.evaluate_checkpoint, qat.write_card = lambda *a, **k: report, lambda *a, **k: None
     loop.has_bf16, loop._SAVE_SECONDS = lambda device: False, -1 if rank == 0 else 1e9
     steps, take_step, replace = [], loop._take_step, Path.replace
     loop._take_step = lambda training, step: steps.append(step) or take_step(training, step)

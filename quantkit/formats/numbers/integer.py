@@ -28,9 +28,8 @@ class Integer(NumberFormat):
 
     def unpack(self, packed: Tensor, columns: int) -> Tensor:
         unsigned = packed.reshape(-1).view(torch.uint8)
-        if (
-            self.bits == 4
-        ):  # spreading nibbles within int16 is several times as fast as interleaving
+        if self.bits == 4:
+            # Spreading nibbles within int16 is several times as fast as interleaving.
             wide = unsigned.to(torch.int16)
             for piece in wide.split(1 << 19):  # each stays in cache through its passes
                 piece.bitwise_or_(piece << 4).bitwise_and_(0x0F0F).view(torch.uint8).sub_(8)

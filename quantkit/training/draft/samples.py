@@ -12,12 +12,13 @@ from safetensors.torch import save
 from torch import Tensor
 from torch.nn import functional
 
+from quantkit.data.tokens import chat_affixes
 from quantkit.formats.files import write_whole
 from quantkit.formats.tensors import TensorFiles
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.params import SamplingParams
 from quantkit.runtime.request import Request
-from quantkit.training.draft.seed_prompts import DistillationPrompt, chat_affixes
+from quantkit.training.draft.seed_prompts import DistillationPrompt
 
 SAMPLE_TOKENS = 256  # at most, after the chat template's prefix
 _TOP = 8  # likeliest tokens kept at each position

@@ -9,9 +9,8 @@ from itertools import count, cycle, islice
 
 import yaml
 
-from quantkit.calibration.seed_prompts import SeedPrompt, choose_seed_prompts
-from quantkit.calibration.self_written import seed_prompt_tokens
-from quantkit.data.tokens import common_start, window_prefix
+from quantkit.calibration.seed_prompts import choose_seed_prompts
+from quantkit.data.tokens import chat_affixes, common_start, window_prefix
 from quantkit.errors import QuantkitError
 from quantkit.models.tokenizer import Tokenizer
 
@@ -26,17 +25,6 @@ class DistillationPrompt:
     user_tokens: int = 0  # that the model may add to the user's turn
     suffix: Sequence[int] = ()  # closes that turn, and opens the reply
     greedy: bool = False  # of the reply
-
-
-def chat_affixes(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """The template's tokens before a user's first message, and those between it and the reply."""
-    if not tokenizer.has_chat_template:
-        return tokenizer.encode("Question:"), tokenizer.encode("\nAnswer:", special=False)
-    one, other = (
-        tokenizer.encode_chat([{"role": "user", "content": word}], fixed_date=True)
-        for word in ("one", "two")
-    )
-    return common_start(one, other), common_start(one[::-1], other[::-1])[::-1]
 
 
 def user_turns(rng: random.Random) -> Iterator[tuple[str, int]]:
@@ -60,10 +48,9 @@ def _built_in_prompts(tokenizer: Tokenizer, rng: random.Random) -> Iterator[Dist
     for i in count(1):
         if i % _PLAIN_EVERY[tokenizer.has_chat_template]:
             text, user_tokens = next(turns)
-            tokens = seed_prompt_tokens(tokenizer, SeedPrompt(text, chat=True))
-            yield DistillationPrompt(tokens, user_tokens, suffix)
+            yield DistillationPrompt(chat_affixes(tokenizer, text)[0], user_tokens, suffix)
         else:  # its first words are drawn as freely as a user's, or all such texts would be alike
-            yield DistillationPrompt(seed_prompt_tokens(tokenizer, next(plain)), user_tokens=16)
+            yield DistillationPrompt(next(plain).tokens(tokenizer), user_tokens=16)
 
 
 def _without_reply(chat: list[int], suffix: list[int]) -> list[int]:

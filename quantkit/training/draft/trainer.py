@@ -122,10 +122,8 @@ class HeadTrainer:
             return torch.cat(parts).to(self._device)
 
         chunks = [Chunk(part.tolist()) for part in gather("tokens", 1).split(counts) if len(part)]
-        batch, later = (
-            pack(chunks, self._device, gather("hidden_states", 0).float()),
-            1 + self._ahead,
-        )
+        batch = pack(chunks, self._device, gather("hidden_states", 0).float())
+        later = 1 + self._ahead
         features = gather("hidden_states", later).float()
         return _Lesson(batch, features, gather("likeliest", later), gather("logits", later))
 
@@ -173,9 +171,8 @@ class HeadTrainer:
         """The intake starts as the best linear guess, and the MLP as adding nothing."""
         spec, start, scales = self._spec, self._parameters, self._scales
         for name, shape in spec.stored_shapes().items():
-            start[name] = torch.full(
-                shape, float(name.endswith("norm.weight")), device=self._device
-            )
+            fill = torch.ones if name.endswith("norm.weight") else torch.zeros
+            start[name] = fill(shape, device=self._device)
         # This one stays as it is, which spares the gradient of the widest layers' inputs.
         self._fixed = {name: start.pop(name) for name in spec.input_projection.norm.tensor_names}
         parts = (samples[i : i + BATCH] for i in range(0, len(samples), BATCH))
@@ -184,10 +181,8 @@ class HeadTrainer:
         in_spread, self._spread = torch.split(moments.spread, 2 * spec.width)
 
         intake, mlp = spec.input_projection.projection.name, spec.sublayers[-1]
-        start[f"{intake}.weight"], start[f"{intake}.bias"] = (
-            moments.best_guess(),
-            mean / self._spread,
-        )
+        start[f"{intake}.weight"] = moments.best_guess()
+        start[f"{intake}.bias"] = mean / self._spread
         attention = spec.attention.sites if spec.attention else ()
         for name in (intake, *(site.name for site in (*attention[1:], mlp.sites[1]))):
             scales[f"{name}.weight"], scales[f"{name}.bias"] = self._spread[:, None], self._spread
