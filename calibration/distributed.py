@@ -14,7 +14,7 @@ from torch import Tensor
 
 from quantkit.calibration.activations import BATCH_TOKENS, Rows, batch_rows
 from quantkit.calibration.runner import Runner
-from quantkit.calibration.statistics import Detail, Statistics
+from quantkit.calibration.statistics import Statistics, StatsLevel
 from quantkit.distributed.group import ProcessGroup
 from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.models.layers import Projection, Site
@@ -41,12 +41,12 @@ class ShardedRunner(Runner):
     """
 
     def __init__(
-        self, group: ProcessGroup, spec: ModelSpec, rows: Rows, detail: Detail, folder: Path
+        self, group: ProcessGroup, spec: ModelSpec, rows: Rows, level: StatsLevel, folder: Path
     ) -> None:
         *starts, self._total = accumulate(map(len, rows), initial=0)
         own = [i for i, at in enumerate(starts) if at * group.size // self._total == group.rank]
         batches = batch_rows([rows[i] for i in own], BATCH_TOKENS, group.device)
-        super().__init__(spec, batches, detail, folder, group.device)
+        super().__init__(spec, batches, level, folder, group.device)
         self._group, self._before = group, starts[own[0]] if own else 0
 
     def resume(self, index: int) -> bool:
@@ -88,4 +88,4 @@ class ShardedRunner(Runner):
             weights.linears |= {name: _from_message(*layer) for name, layer in layers.items()}
 
     def _statistics(self, site: Site, targets: int) -> Statistics:
-        return Statistics(site.inputs, targets, self._total, self.detail, self.device, self._before)
+        return Statistics(site.inputs, targets, self._total, self.level, self.device, self._before)

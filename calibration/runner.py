@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from quantkit.calibration.activations import ActivationCache
-from quantkit.calibration.statistics import Detail, Statistics, relative_error
+from quantkit.calibration.statistics import Statistics, StatsLevel, relative_error
 from quantkit.kernels.evaluate import evaluate
 from quantkit.kernels.graph import Graph, Node, Tracer
 from quantkit.kernels.reference import ReferenceOps
@@ -27,11 +27,11 @@ from quantkit.models.weights import Weights
 _EMPHASIS_FLOOR = 0.02  # of the weight of a row's median token
 
 
-def cache_bytes(spec: ModelSpec, tokens: int, detail: Detail) -> int:
+def cache_bytes(spec: ModelSpec, tokens: int, level: StatsLevel) -> int:
     """The most disk that a runner takes. Hidden states are there before and after a sublayer."""
-    streams = 2 if detail >= Detail.FLOAT_OUTPUTS else 1
+    streams = 2 if level >= StatsLevel.FLOAT_OUTPUTS else 1
     inner = max(sum(site.inputs for site in sub.sites[1:]) for sub in spec.sublayers)
-    return 4 * tokens * (2 * streams * spec.width + inner) if detail else 0
+    return 4 * tokens * (2 * streams * spec.width + inner) if level else 0
 
 
 def _emphasis(normed_next: Tensor, batch: Batch[Tensor]) -> Tensor:
@@ -64,17 +64,17 @@ class Runner:
     """For each sublayer in turn, `observe` its sites if statistics are wanted, and then `advance`.
 
     `original` weights are the float model's, and `changed` ones those as quantized so far. With
-    `Detail.FLOAT_OUTPUTS`, the float model's hidden states are carried beside the others.
+    `StatsLevel.FLOAT_OUTPUTS`, the float model's hidden states are carried beside the others.
     """
 
     spec: ModelSpec
     batches: Sequence[Batch[Tensor]]
-    detail: Detail
+    level: StatsLevel
     folder: Path
     device: torch.device
 
     def __post_init__(self) -> None:
-        self.paired = self.detail >= Detail.FLOAT_OUTPUTS
+        self.paired = self.level >= StatsLevel.FLOAT_OUTPUTS
         self.index = 0  # of the sublayer that comes next
         self._inputs: dict[Site, ActivationCache] = {}  # of its sites that have been observed
 
@@ -186,7 +186,7 @@ class Runner:
 
     def _statistics(self, site: Site, targets: int) -> Statistics:
         tokens = sum(len(batch.tokens) for batch in self.batches)
-        return Statistics(site.inputs, targets, tokens, self.detail, self.device)
+        return Statistics(site.inputs, targets, tokens, self.level, self.device)
 
     def _ops(self, weights: Weights) -> ReferenceOps:
         return ReferenceOps(weights, device=self.device)
@@ -196,7 +196,7 @@ def run_unchanged(
     model: Model, batches: Sequence[Batch[Tensor]], folder: Path, device: torch.device
 ) -> Iterator[ActivationCache]:
     """The hidden states after the embedding and after each sublayer, for the caller to clear."""
-    runner = Runner(model.spec, batches, Detail.NONE, folder, device)
+    runner = Runner(model.spec, batches, StatsLevel.NONE, folder, device)
     runner.start(model.load(model.spec.embedding, device=device))
     for sublayer in model.spec.sublayers:
         runner.advance(model.load(sublayer, device=device))

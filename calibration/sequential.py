@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quantkit.calibration.activations import Rows
 from quantkit.calibration.distributed import ShardedRunner
-from quantkit.calibration.statistics import Detail
+from quantkit.calibration.statistics import StatsLevel
 from quantkit.distributed.group import ProcessGroup
 from quantkit.formats.files import sync
 from quantkit.formats.workspace import Workspace
@@ -50,7 +50,12 @@ class SequentialPipeline:
     """
 
     def __init__(
-        self, calibration: Calibration, model: Model, detail: Detail, stage: str, folder: str = "."
+        self,
+        calibration: Calibration,
+        model: Model,
+        level: StatsLevel,
+        stage: str,
+        folder: str = ".",
     ) -> None:
         """`stage` is its name in progress reports, and `folder` lies within the workspace."""
         rows, self._workspace, self._group, self._progress = calibration
@@ -59,7 +64,7 @@ class SequentialPipeline:
         self.folder.mkdir(exist_ok=True)
         self.records = dict(self._finished())  # by sublayer: its error and its notes
         self.runner = (
-            ShardedRunner(self._group, model.spec, rows, detail, self.folder) if detail else None
+            ShardedRunner(self._group, model.spec, rows, level, self.folder) if level else None
         )
 
     def __iter__(self) -> Iterator[Sublayer]:

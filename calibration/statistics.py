@@ -11,7 +11,7 @@ SAMPLE_TOKENS = 1024
 _STRIP = 192  # rows of the Hessian in one product
 
 
-class Detail(IntEnum):
+class StatsLevel(IntEnum):
     """Which statistics a pass needs from calibration. Each level includes those below it."""
 
     NONE = 0
@@ -31,7 +31,7 @@ class Statistics:
         width: int,
         targets: int,
         total: int,
-        detail: Detail,
+        level: StatsLevel,
         device: torch.device,
         before: int = 0,
     ) -> None:
@@ -39,9 +39,9 @@ class Statistics:
         self.tokens = before
         self.peak = torch.zeros(width, device=device)  # max |x| of each channel
         self.magnitude = torch.zeros(width, device=device)  # the sum of |x|
-        wide = width if detail >= Detail.HESSIAN else 0
+        wide = width if level >= StatsLevel.HESSIAN else 0
         self._lower = torch.zeros(wide, wide, device=device)
-        paired = detail >= Detail.FLOAT_OUTPUTS
+        paired = level >= StatsLevel.FLOAT_OUTPUTS
         self.cross = torch.zeros(targets * paired, width, device=device)  # the sum of target' x
         # The peaks of what entered a KV cache on the way here, by the name of its scale.
         self.kv_peaks: dict[str, Tensor] = {}

@@ -154,7 +154,7 @@ class RecipeSettings(Settings):
         return self
 
     def as_json(self) -> dict[str, Any]:
-        """The keys that say something."""
+        """Without the keys that are unset or empty."""
         keys = self.model_dump(mode="json", exclude_none=True)
         return {key: value for key, value in keys.items() if value != []}
 

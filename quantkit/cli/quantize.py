@@ -33,7 +33,7 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
     plan, spec = request.plan.spend({}), request.model.spec
     needs = estimate(request)
     sites = Counter(plan.scheme(site) for site in plan.spec.sites)
-    passes = ["prune"] * bool(plan.cut) + [step.name for step in plan.passes]
+    passes = ["prune"] * bool(plan.pruning) + [step.name for step in plan.passes]
     samples = request.samples if request.plan.needs_data else 0
     if as_json:
         terminal.print_json(
@@ -59,7 +59,7 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
         {
             "Model": f"{model} ({spec.family}, {spec.parameters / 1e6:,.1f}M weights)",
             "Recipe": f"{request.recipe.name} ({', '.join(passes)}), on {request.device}",
-            "Pruning": str(plan.cut) if plan.cut else None,
+            "Pruning": str(plan.pruning) if plan.pruning else None,
             "Weights": weights + (" (calibration will choose)" * request.plan.needs_ranking),
             "KV cache": "calibrated FP8 scales" if plan.kv_scales else "no scales",
             "Calibration": f"{samples} x {request.seq_len} tokens {origin}" if samples else "none",

@@ -50,7 +50,7 @@ def _reply(tokenizer: Tokenizer, chat: Conversation) -> tuple[list[int], int]:
 
 
 def _check_turns(chat: Conversation) -> None:
-    """A gap would teach the model to answer nothing, or to give one answer whatever is asked."""
+    """An empty turn would teach the model to answer nothing, or to ignore what is asked."""
     for turn in chat:
         empty = not (turn["content"].strip() or turn.get("tool_calls"))
         if empty and turn["role"] in ("user", "assistant"):
@@ -63,7 +63,7 @@ def _check_turns(chat: Conversation) -> None:
 
 
 def _chat_examples(tokenizer: Tokenizer, chat: Conversation) -> list[Example]:
-    """One, unless the template rewrites earlier replies, as those that drop thinking do."""
+    """One example, unless the template rewrites earlier replies, as those that drop thinking do."""
     _check_turns(chat)
     examples: list[Example] = []
     for turn in range(1, len(chat)):

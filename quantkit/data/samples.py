@@ -69,16 +69,16 @@ def cut_passages(documents: Iterable[Document], size: int) -> Iterator[Passage]:
 def _draw(
     passages: Iterable[Passage], count: int, row_size: int, rng: random.Random
 ) -> list[Passage]:
-    """One pass, in the order of the data. Odds go by length, so that headings seldom get in."""
+    """Reservoir sampling, weighted by length so that headings seldom get in. Order is kept."""
 
-    def lot(entry: tuple[int, Passage]) -> tuple[bool, float]:
+    def priority(entry: tuple[int, Passage]) -> tuple[bool, float]:
         passage = entry[1]
         text = passage.content
         size = len(text) if isinstance(text, str) else sum(len(turn["content"]) for turn in text)
         weight = min(size, row_size) if passage.in_row else size
         return passage.in_row and not passage.first, rng.expovariate(weight)
 
-    drawn = heapq.nsmallest(count, enumerate(passages), key=lot)
+    drawn = heapq.nsmallest(count, enumerate(passages), key=priority)
     return [passage for _, passage in sorted(drawn, key=lambda entry: entry[0])]
 
 
@@ -102,7 +102,7 @@ def draw_samples(
     rng = random.Random(f"samples {seed}")
     row_size = _CHARACTERS_PER_TOKEN * seq_len
     passages = cut_passages(read_documents(data, column), max(1 << 15, 4 * row_size))
-    windows: list[tuple[int, float, int, list[int]]] = []  # rank, lot, place in the data, tokens
+    windows: list[tuple[int, float, int, list[int]]] = []  # rank, tie-break, place, tokens
     seen: set[int] = set()
     for passage in _draw(passages, samples, row_size, rng):
         ids = encode_body(tokenizer, passage.content, prefix)

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, FiniteFloat, PositiveInt, ValidationError
 
 from quantkit.errors import QuantkitError
-from quantkit.formats.files import check_version, read_json, write_whole
+from quantkit.formats.files import check_version, read_json, write_atomic
 
 _VERSION = 1
 
@@ -71,6 +71,6 @@ def write_baseline(path: Path, baseline: Baseline) -> None:
     rows = ",\n".join(f"    {json.dumps(window)}" for window in content.pop("windows"))
     head = "".join(f'  "{key}": {json.dumps(value)},\n' for key, value in content.items())
     try:
-        write_whole(path, f'{{\n{head}  "windows": [\n{rows}\n  ]\n}}\n'.encode())
+        write_atomic(path, f'{{\n{head}  "windows": [\n{rows}\n  ]\n}}\n'.encode())
     except OSError as error:
         raise QuantkitError(f"Cannot write {path}: {error.strerror}. Name another file.") from None

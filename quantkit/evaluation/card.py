@@ -30,7 +30,7 @@ quantkit chat FOLDER     # or: quantkit serve FOLDER
 
 | | Original | This checkpoint |
 |---|---:|---:|
-| Size of the weights | {before:,.1f} MB | {after:,.1f} MB ({share:.0%}) |
+| Size of the weights | {before:,.1f} MB | {after:,.1f} MB ({fraction:.0%}) |
 | KL divergence from the original, nats a token | | {report.kl:.4f}{error} |
 | Same likeliest token as the original | | {report.top1:.1%} |
 | Perplexity | {report.base_perplexity:.2f} | {report.perplexity:.2f} |
@@ -120,7 +120,7 @@ def write_card(
         base=base,
         before=sizes[0] / 1e6,
         after=sizes[1] / 1e6,
-        share=sizes[1] / sizes[0],
+        fraction=sizes[1] / sizes[0],
         report=report,
         error="" if report.kl_stderr is None else f" ± {report.kl_stderr:.4f}",
         chart=_CHART_SECTION if errors else "",

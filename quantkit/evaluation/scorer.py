@@ -84,7 +84,7 @@ class Scorer:
             yield Reference(self._open(_head_of(base), "float"), file, base.spec.width)
 
     def hidden(self, base: Model) -> Iterator[Tensor]:
-        """With a float KV cache, so that a smaller cache in a model under test counts as a loss."""
+        """The base's final states, with a float KV cache so that a quantized one counts as loss."""
         for _, slices in self._run(base, self._open(base, "float"), "Running the base model"):
             yield from (rows for rows, _ in slices)
 

@@ -31,13 +31,13 @@ def perplexity(losses: Sequence[float], tokens: Sequence[int]) -> Estimate:
     return exp(loss), None if error is None else exp(loss) * error
 
 
-def quantile(windows: Sequence[Sequence[float]], share: float) -> Estimate:
-    """Woodruff's error: that of the share of tokens below the quantile, mapped back to values."""
+def quantile(windows: Sequence[Sequence[float]], fraction: float) -> Estimate:
+    """Woodruff's error: that of the fraction of tokens below the quantile, mapped to values."""
     values = np.concatenate([np.asarray(window) for window in windows])
-    value = float(np.quantile(values, share))
+    value = float(np.quantile(values, fraction))
     below = [float((np.asarray(window) <= value).sum()) for window in windows]
     _, error = mean(below, [len(window) for window in windows])
     if error is None:
         return value, None
-    low, high = np.quantile(values, np.clip([share - 2 * error, share + 2 * error], 0, 1))
+    low, high = np.quantile(values, np.clip([fraction - 2 * error, fraction + 2 * error], 0, 1))
     return value, float(high - low) / 4

@@ -31,7 +31,7 @@ _REFUSED = (
     "arrow_config",
     "kasa_config",
 )
-# Starts that take their low-rank part out of the model's own weights.
+# Initialisations that take their low-rank part out of the model's own weights.
 _CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "astra", "lora_ga")
 MERGE = "Merge it into the float model with peft's `merge_and_unload`, and quantize that."
 

@@ -94,7 +94,7 @@ def _not_a_model(name: str, folder: Path) -> str:
 
 
 class _NoBar(tqdm):
-    """For the small files, or every command would start with three empty bars."""
+    """Hides the progress of small downloads, or every command would start with empty bars."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]

@@ -46,7 +46,7 @@ class Workspace:
 
     @property
     def free_bytes(self) -> int:
-        """Counting what an earlier attempt has already written."""
+        """The free disk space, plus what an earlier attempt has already written."""
         return shutil.disk_usage(self._nearest_folder()).free + folder_bytes(self.folder)
 
     def require_space(self, needed: int, fewer: str | None = None) -> None:
@@ -146,7 +146,7 @@ class Workspace:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _move_in(self) -> None:
-        """File by file. A stop takes them out again, or they would be in the next attempt's way."""
+        """Move file by file. A stop removes them again, or they would block the next attempt."""
         self._check_room()
         names = sorted((path.name for path in self.staged.iterdir()), key=_CONFIGS.__contains__)
         try:

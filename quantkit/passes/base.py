@@ -4,7 +4,7 @@ from abc import abstractmethod
 from enum import IntEnum
 from typing import ClassVar
 
-from quantkit.calibration.statistics import Detail
+from quantkit.calibration.statistics import StatsLevel
 from quantkit.passes.problem import Problem
 from quantkit.passes.settings import Settings
 
@@ -13,7 +13,7 @@ class Stage(IntEnum):
     """Each builds on those before it, and a recipe has at most one pass of each."""
 
     PRUNE = 0
-    AIM = 1
+    COMPENSATE = 1
     SCALE = 2
     CLIP = 3
     ROUND = 4
@@ -22,7 +22,7 @@ class Stage(IntEnum):
 class Pass(Settings):
     name: ClassVar[str]
     stage: ClassVar[Stage]
-    detail: ClassVar[Detail]
+    stats_level: ClassVar[StatsLevel]
 
     @abstractmethod
     def apply(self, problem: Problem) -> None:

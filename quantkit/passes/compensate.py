@@ -1,4 +1,4 @@
-"""Aiming a site at the float model's outputs, so that it undoes the errors made before it.
+"""Error compensation: refitting a site to the float model's outputs, to undo earlier errors.
 
 The idea is that of QEP, GPTAQ and Qronos.
 """
@@ -8,15 +8,15 @@ from typing import ClassVar
 import torch
 from pydantic import Field
 
-from quantkit.calibration.statistics import Detail
+from quantkit.calibration.statistics import StatsLevel
 from quantkit.passes.base import Pass, Stage
 from quantkit.passes.problem import Problem
 
 
 class Compensate(Pass):
     name: ClassVar = "compensate"
-    stage: ClassVar = Stage.AIM
-    detail: ClassVar = Detail.FLOAT_OUTPUTS
+    stage: ClassVar = Stage.COMPENSATE
+    stats_level: ClassVar = StatsLevel.FLOAT_OUTPUTS
 
     strength: float = Field(default=0.5, ge=0, le=1)  # all the way fits the samples' noise
 

@@ -36,7 +36,7 @@ class Problem:
     """The weight and statistics stay in the source's basis. What is stored is weight * scales."""
 
     name: str
-    weight: Tensor  # [N, K]: what rounding aims at
+    weight: Tensor  # [N, K]: the target of rounding
     scheme: Scheme | None  # None leaves the site in float
     dtype: torch.dtype
     observed: Statistics | None
@@ -54,7 +54,7 @@ class Problem:
 
     @property
     def statistics(self) -> Statistics:
-        assert self.observed is not None, "a pass needs more than its `detail` says"
+        assert self.observed is not None, "a pass needs more than its `stats_level` says"
         return self.observed
 
     def final_grid(self) -> Grid:

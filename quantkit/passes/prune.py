@@ -6,13 +6,13 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from quantkit.calibration.statistics import Detail
+from quantkit.calibration.statistics import StatsLevel
 from quantkit.passes.base import Pass, Stage
 from quantkit.passes.compensate import Compensate
 from quantkit.passes.problem import Problem
 from quantkit.passes.settings import mistake
 
-_ROUNDS = 48  # two channels that stand in for each other must seldom leave in the same one
+_ROUNDS = 48  # enough that two channels which stand in for each other seldom leave together
 
 
 class Prune(Pass):
@@ -20,9 +20,9 @@ class Prune(Pass):
 
     name: ClassVar = "prune"
     stage: ClassVar = Stage.PRUNE
-    detail: ClassVar = Detail.FLOAT_OUTPUTS
+    stats_level: ClassVar = StatsLevel.FLOAT_OUTPUTS
 
-    channels: float = Field(default=0.25, ge=0, lt=1)  # the share of every MLP's
+    channels: float = Field(default=0.25, ge=0, lt=1)  # the fraction that every MLP loses
     layers: int = Field(default=0, ge=0)
 
     @model_validator(mode="before")
@@ -56,9 +56,9 @@ def drop_columns(problem: Problem, count: int) -> Tensor:
         costs = (weight.square().sum(0) / inverse.diagonal()).where(kept, torch.inf)
         leaving = costs.argsort(stable=True)[: min(step, count - done)]
         rows = inverse[leaving]
-        shares = torch.linalg.solve(rows[:, leaving], rows)
-        weight.addmm_(weight[:, leaving], shares, alpha=-1)
-        inverse.addmm_(rows.T, shares, alpha=-1)
+        update = torch.linalg.solve(rows[:, leaving], rows)
+        weight.addmm_(weight[:, leaving], update, alpha=-1)
+        inverse.addmm_(rows.T, update, alpha=-1)
         kept[leaving] = False
     problem.weight[:, order] = weight.mul_(kept)
     return order[kept].sort().values

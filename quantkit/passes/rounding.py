@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 from pydantic import Field
 
-from quantkit.calibration.statistics import Detail
+from quantkit.calibration.statistics import StatsLevel
 from quantkit.passes.base import Pass, Stage
 from quantkit.passes.grid import in_groups
 from quantkit.passes.problem import Problem
@@ -18,7 +18,7 @@ class Rtn(Pass):
 
     name: ClassVar = "rtn"
     stage: ClassVar = Stage.ROUND
-    detail: ClassVar = Detail.NONE
+    stats_level: ClassVar = StatsLevel.NONE
 
     def apply(self, problem: Problem) -> None:
         grid = problem.final_grid()
@@ -35,7 +35,7 @@ class Gptq(Pass):
 
     name: ClassVar = "gptq"
     stage: ClassVar = Stage.ROUND
-    detail: ClassVar = Detail.HESSIAN
+    stats_level: ClassVar = StatsLevel.HESSIAN
 
     damping: float = Field(default=0.01, ge=0, le=100)  # of the mean of the Hessian's diagonal
     act_order: bool = True
@@ -52,14 +52,14 @@ class Gptq(Pass):
             size = len(block)
             feedback = lower[start:, start : start + size] / channel_scales[start:]
             feedback = (feedback / feedback.diagonal()).T
-            aims = torch.addmm(block, feedback[:, size:], errors[start + size :])
+            targets = torch.addmm(block, feedback[:, size:], errors[start + size :])
             for j in reversed(range(size)):
                 column = columns[start + j]
                 group = column // group_size
-                aim = aims[j].addmv_(block[j + 1 :].T, feedback[j, j + 1 : size])
-                number.round_(aim.div_(scales[group]).clamp_(low[group], high[group]))
+                target = targets[j].addmv_(block[j + 1 :].T, feedback[j, j + 1 : size])
+                number.round_(target.div_(scales[group]).clamp_(low[group], high[group]))
                 if problem.kept is not None:
-                    aim.mul_(problem.kept[:, column])
-                block[j].addcmul_(aim, scales[group], value=-1)
-            steps[order[start : start + size]] = aims.half()
+                    target.mul_(problem.kept[:, column])
+                block[j].addcmul_(target, scales[group], value=-1)
+            steps[order[start : start + size]] = targets.half()
         problem.result = grid.encode(in_groups(steps.T, grid.scheme))

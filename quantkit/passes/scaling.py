@@ -1,4 +1,4 @@
-"""Passes that scale a site's input channels. Each prices its candidates on statistics alone."""
+"""Passes that scale a site's input channels. Each searches on calibration statistics alone."""
 
 from collections.abc import Callable, Iterable
 from typing import ClassVar
@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from quantkit.calibration.statistics import Detail
+from quantkit.calibration.statistics import StatsLevel
 from quantkit.formats.weight import Scheme
 from quantkit.kernels.reference import fake_quantize
 from quantkit.passes.base import Pass, Stage
@@ -17,7 +17,7 @@ from quantkit.passes.problem import Problem
 
 _SEARCH_ROWS = 512
 _LARGEST_SCALE = 1e3
-# What a search is priced on when its site stays in float.
+# The schemes that a search assumes when its site stays in float.
 _INT4 = Scheme(4, symmetric=False)
 _W8A8 = Scheme(8, activations="dynamic")
 
@@ -27,7 +27,7 @@ def _choose(
     inputs: Tensor,
     weights: Tensor,
     powers: Iterable[tuple[float, float]],
-    price: Callable[[Tensor], Tensor],
+    cost: Callable[[Tensor], Tensor],
 ) -> None:
     """Take the cheapest of the scales inputs^a / weights^b."""
     if problem.fold is None:
@@ -37,7 +37,7 @@ def _choose(
     inputs, weights = (size.clamp(min=1e-3 * size.median() + 1e-20).log() for size in tied)
     exponents = (a * inputs - b * weights for a, b in powers)
     candidates = [(x - x.mean()).exp().clamp(1 / _LARGEST_SCALE, _LARGEST_SCALE) for x in exponents]
-    problem.scales = problem.fold.snap(min(candidates, key=lambda scales: price(scales).item()))
+    problem.scales = problem.fold.snap(min(candidates, key=lambda scales: cost(scales).item()))
 
 
 def _some_rows(problem: Problem) -> Tensor:
@@ -54,7 +54,7 @@ class SmoothQuant(Pass):
 
     name: ClassVar = "smoothquant"
     stage: ClassVar = Stage.SCALE
-    detail: ClassVar = Detail.RANGES
+    stats_level: ClassVar = StatsLevel.RANGES
 
     strength: float | None = Field(default=None, ge=0, le=1)  # None searches at each site
 
@@ -64,7 +64,7 @@ class SmoothQuant(Pass):
         input_energy = sample.square().sum(0)
         weight_energy = problem.weight.square().mean(0)
 
-        def price(scales: Tensor) -> Tensor:
+        def cost(scales: Tensor) -> Tensor:
             """The noise in the outputs, taking the errors of channels to be independent."""
             noise = _rounding_error(rows, scales, scheme).square_().mean(0) @ input_energy
             if scheme.activations:
@@ -76,15 +76,15 @@ class SmoothQuant(Pass):
 
         searched = [(0.0, 0.0), *((i / 20, 1 - i / 20) for i in range(4, 21))]
         powers = searched if self.strength is None else [(self.strength, 1 - self.strength)]
-        _choose(problem, peak, problem.weight.abs().amax(0), powers, price)
+        _choose(problem, peak, problem.weight.abs().amax(0), powers, cost)
 
 
 class Awq(Pass):
-    """Gives the weights of busy channels more of the grid, then clips (Lin et al., 2023)."""
+    """Scales up the weights of salient channels, then clips (Lin et al., 2023)."""
 
     name: ClassVar = "awq"
     stage: ClassVar = Stage.SCALE
-    detail: ClassVar = Detail.HESSIAN
+    stats_level: ClassVar = StatsLevel.HESSIAN
 
     clip: bool = True
 
@@ -92,16 +92,16 @@ class Awq(Pass):
         scheme, rows = problem.scheme or _INT4, _some_rows(problem)
         hessian = problem.statistics.hessian()
 
-        def price(scales: Tensor) -> Tensor:
+        def cost(scales: Tensor) -> Tensor:
             error = _rounding_error(rows, scales, scheme)
             return (error @ hessian).mul_(error).sum()
 
         sizes = in_groups(problem.weight.abs(), scheme)
         relative = sizes.div_(sizes.amax(-1, keepdim=True).clamp(min=1e-20)).mean(0).flatten()
         powers = [(0.0, 0.0), *((i / 20, 1 - i / 20) for i in range(20))]
-        _choose(problem, problem.statistics.magnitude, relative, powers, price)
+        _choose(problem, problem.statistics.magnitude, relative, powers, cost)
         if self.clip and problem.scheme:
-            # Each group is judged by its own share of the output: a block of the diagonal.
+            # Each group's error is weighted by its own diagonal block of the Hessian.
             scales = in_groups(problem.scales, scheme)
             blocks = hessian.view(*scales.shape, *scales.shape).diagonal(0, 0, 2).permute(2, 0, 1)
             blocks = (blocks / scales[:, :, None] / scales[:, None, :]).contiguous()
@@ -109,17 +109,17 @@ class Awq(Pass):
 
 
 class Equalize(Pass):
-    """AWQ's idea, priced on the error that is left after GPTQ's feedback."""
+    """AWQ's scale search, on the error that is left after GPTQ's error feedback."""
 
     name: ClassVar = "equalize"
     stage: ClassVar = Stage.SCALE
-    detail: ClassVar = Detail.HESSIAN
+    stats_level: ClassVar = StatsLevel.HESSIAN
 
     def apply(self, problem: Problem) -> None:
         scheme, rows, costs = problem.scheme or _INT4, _some_rows(problem), problem.factor.costs
 
-        def price(scales: Tensor) -> Tensor:
+        def cost(scales: Tensor) -> Tensor:
             return _rounding_error(rows, scales, scheme).square_().sum(0) @ costs
 
         powers = [(0, 0), (0.25, 0), (0.5, 0), (0.25, 0.25), (0.5, 0.5), (0.25, 0.5), (0.4, 0.6)]
-        _choose(problem, costs.sqrt(), problem.weight.square().mean(0).sqrt(), powers, price)
+        _choose(problem, costs.sqrt(), problem.weight.square().mean(0).sqrt(), powers, cost)

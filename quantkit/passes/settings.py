@@ -11,8 +11,8 @@ from pydantic_core import PydanticCustomError
 def suggest(word: object, known: Iterable[str]) -> str:
     known = list(known)
     nearest = get_close_matches(str(word).lower(), known, 1, 0.5)
-    guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
-    return f"{guess}The choices are: {', '.join(known) or 'none'}."
+    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return f"{hint}The choices are: {', '.join(known) or 'none'}."
 
 
 def mistake(text: str, at: str | int | None = None) -> PydanticCustomError:

@@ -7,7 +7,7 @@ from quantkit.calibration.activations import BATCH_TOKENS
 from quantkit.calibration.runner import cache_bytes
 from quantkit.calibration.self_written import pool_bytes
 from quantkit.calibration.sensitivity import SENSITIVITY_TOKENS
-from quantkit.calibration.statistics import SAMPLE_TOKENS, Detail
+from quantkit.calibration.statistics import SAMPLE_TOKENS, StatsLevel
 from quantkit.formats import compressed
 from quantkit.models.layers import Projection
 from quantkit.models.spec import Sublayer
@@ -44,13 +44,13 @@ def _sublayer_memory(plan: Plan, sublayer: Sublayer, slice_tokens: int) -> float
     first, second = sublayer.sites[0], sublayer.sites[-1]
     sizes = [first.parameters, second.parameters]
     source = (plan.spec.dtype.itemsize + 4) * sum(sizes)  # as stored, and in float32
-    if plan.detail == Detail.NONE:
+    if plan.stats_level == StatsLevel.NONE:
         return source + 14 * max(sizes)
     coded = 5 * sizes[0]  # the first site's codes, and their values in float32
     wide, narrow = (
-        4 * site.inputs**2 * (plan.detail >= Detail.HESSIAN) for site in (second, first)
+        4 * site.inputs**2 * (plan.stats_level >= StatsLevel.HESSIAN) for site in (second, first)
     )
-    cross = 4 * sizes[1] * (plan.detail >= Detail.FLOAT_OUTPUTS)
+    cross = 4 * sizes[1] * (plan.stats_level >= StatsLevel.FLOAT_OUTPUTS)
     held = source + coded + wide + cross + 4 * SAMPLE_TOKENS * second.inputs
     return max(
         source + 2 * narrow + 14 * sizes[0],  # solving the first: a factor, and working copies
@@ -72,16 +72,17 @@ def estimate(request: Request, tokens: int = 0) -> Estimate:
     head = spec.vocabulary * spec.width
     stages = [_sublayer_memory(plan, sublayer, slice_tokens) for sublayer in spec.sublayers]
     stages.append(layers + (spec.dtype.itemsize + 4) * head)  # the quality report
-    if plan.cut:
-        pruning = Plan(original, (plan.cut.step,), schemes={})
+    if plan.pruning:
+        pruning_plan = Plan(original, (plan.pruning.step,), schemes={})
         mlp = original.sublayers[-1]
         inverse = 4 * mlp.sites[-1].inputs ** 2
-        stages.append(_sublayer_memory(pruning, mlp, slice_tokens) + inverse)
+        stages.append(_sublayer_memory(pruning_plan, mlp, slice_tokens) + inverse)
     if request.data is None and request.plan.needs_data:
         stages.append(source + head + pool_bytes(original, request.samples, request.seq_len))
 
-    cached = cache_bytes(original, tokens, plan.cut.step.detail if plan.cut else plan.detail)
+    level = plan.pruning.step.stats_level if plan.pruning else plan.stats_level
+    cached = cache_bytes(original, tokens, level)
     ranking = 4 * min(tokens, SENSITIVITY_TOKENS) * spec.width * (len(spec.sublayers) + 1)
     disk = max(layers + max(cached, output), ranking if request.plan.needs_ranking else 0)
-    disk += spec.parameters * spec.dtype.itemsize if plan.cut else 0  # the pruned float model
+    disk += spec.parameters * spec.dtype.itemsize if plan.pruning else 0  # the pruned float model
     return Estimate(source, output, int(max(stages)), disk)

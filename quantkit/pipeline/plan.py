@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quantkit.calibration.sensitivity import measure_sensitivity
 from quantkit.calibration.sequential import Calibration
-from quantkit.calibration.statistics import Detail
+from quantkit.calibration.statistics import StatsLevel
 from quantkit.errors import QuantkitError
 from quantkit.formats.weight import Scheme
 from quantkit.models.layers import Projection, Site
@@ -20,7 +20,7 @@ from quantkit.passes.grid import Grid
 from quantkit.passes.prune import Prune
 from quantkit.passes.rounding import Rtn
 from quantkit.phrases import name_some
-from quantkit.pipeline.cut import Cut
+from quantkit.pipeline.pruned_shape import PrunedShape
 from quantkit.pipeline.schemes import assign_schemes, channel_group
 from quantkit.recipe import RecipeSettings
 
@@ -33,15 +33,15 @@ class Plan:
     passes: tuple[Pass, ...]  # the last one rounds
     schemes: Mapping[str, Scheme]  # by module; the rest stay in float
     kv_scales: bool = False
-    cut: Cut | None = None  # it comes first, so `spec` is that of the pruned model
+    pruning: PrunedShape | None = None  # it comes first, so `spec` is that of the pruned model
     spare_bits: float = 0  # still to be spent on raising 4-bit sites to 8
 
     @property
-    def detail(self) -> Detail:
+    def stats_level(self) -> StatsLevel:
         """What calibration must gather."""
         ranges = self.kv_scales or any(s.activations == "static" for s in self.schemes.values())
-        least = Detail.RANGES if ranges else Detail.NONE
-        return max(least, *(step.detail for step in self.passes))
+        least = StatsLevel.RANGES if ranges else StatsLevel.NONE
+        return max(least, *(step.stats_level for step in self.passes))
 
     @property
     def needs_ranking(self) -> bool:
@@ -49,12 +49,12 @@ class Plan:
 
     @property
     def needs_data(self) -> bool:
-        return self.detail > Detail.NONE or self.needs_ranking or self.cut is not None
+        return self.stats_level > StatsLevel.NONE or self.needs_ranking or self.pruning is not None
 
     @property
     def treatment(self) -> str:
         """What is done to the model, in the words of its card."""
-        return "quantized" if not self.cut else "pruned" + " and quantized" * bool(self.schemes)
+        return "quantized" if not self.pruning else "pruned" + " and quantized" * bool(self.schemes)
 
     def scheme(self, site: Site) -> Scheme | None:
         """The scheme that all of the site's quantized layers share."""
@@ -100,11 +100,11 @@ def make_plan(model: Model, recipe: RecipeSettings) -> Plan:
         )
     stages = [step.stage for step in recipe.passes]
     passes = recipe.passes if Stage.ROUND in stages else (*recipe.passes, Rtn())
-    cut = None
+    pruning = None
     if isinstance(passes[0], Prune):
-        cut = Cut(passes[0], spec, channel_group(spec, recipe))
-        spec, passes = cut.spec(model.source.config), passes[1:]
-    plan = Plan(spec, passes, assign_schemes(spec, recipe), recipe.kv_cache is not None, cut)
+        pruning = PrunedShape(passes[0], spec, channel_group(spec, recipe))
+        spec, passes = pruning.spec(model.source.config), passes[1:]
+    plan = Plan(spec, passes, assign_schemes(spec, recipe), recipe.kv_cache is not None, pruning)
     if recipe.mean_bits:
         spare = recipe.mean_bits * sum(map(plan.size, spec.sites)) - plan.bits
         if spare < 0:

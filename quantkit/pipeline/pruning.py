@@ -21,9 +21,9 @@ from quantkit.models.model import Model
 from quantkit.models.spec import Sublayer
 from quantkit.models.weights import Linear
 from quantkit.passes.prune import drop_columns
-from quantkit.pipeline.cut import Cut
 from quantkit.pipeline.plan import Plan
-from quantkit.pipeline.sublayer import SublayerJob
+from quantkit.pipeline.pruned_shape import PrunedShape
+from quantkit.pipeline.sublayer import SublayerQuantizer
 
 _log = logging.getLogger(__name__)
 
@@ -35,16 +35,21 @@ class Pruned:
     record: dict[str, Any]  # for the metadata file
 
 
-class _PruneJob(SublayerJob):
+class _SublayerPruner(SublayerQuantizer):
     """Pruned weights are zeros during calibration, and are removed only when they are stored."""
 
     def __init__(
-        self, model: Model, cut: Cut, dropped: list[int], sublayer: Sublayer, device: torch.device
+        self,
+        model: Model,
+        shape: PrunedShape,
+        dropped: list[int],
+        sublayer: Sublayer,
+        device: torch.device,
     ) -> None:
-        super().__init__(model, Plan(model.spec, (cut.step,), schemes={}), sublayer, device)
-        self.cut, self.removed = cut, sublayer.layer in dropped
+        super().__init__(model, Plan(model.spec, (shape.step,), schemes={}), sublayer, device)
+        self.shape, self.removed = shape, sublayer.layer in dropped
         self.new_layer = sublayer.layer - sum(layer < sublayer.layer for layer in dropped)
-        self.channels: Tensor | None = None  # that stay
+        self.channels: Tensor | None = None  # the indices of those that stay
 
     def _solve(self, site: Site, statistics: Statistics | None) -> Tensor:
         problem = self._problem(site, site.projections, statistics)
@@ -53,9 +58,9 @@ class _PruneJob(SublayerJob):
             if problem.is_last:
                 linears[site.projections[0].name] = Linear(problem.weight.zero_())
             return problem.scales
-        self.cut.step.apply(problem)
-        if isinstance(self.sublayer.block, Mlp) and problem.is_last and self.cut.step.channels:
-            self.channels = drop_columns(problem, site.inputs - self.cut.channels)
+        self.shape.step.apply(problem)
+        if isinstance(self.sublayer.block, Mlp) and problem.is_last and self.shape.step.channels:
+            self.channels = drop_columns(problem, site.inputs - self.shape.channels)
         parts = problem.weight.to(self.dtype).split([p.outputs for p in site.projections])
         for projection, weight in zip(site.projections, parts, strict=True):
             linears[projection.name] = Linear(weight, linears[projection.name].bias)
@@ -86,19 +91,19 @@ def _narrow(mlp: Mlp, linears: dict[str, Linear], channels: Tensor) -> None:
     linears[name] = Linear(linears[name].dense[:, channels], linears[name].bias)
 
 
-def prune(model: Model, cut: Cut, calibration: Calibration) -> Pruned:
+def prune(model: Model, shape: PrunedShape, calibration: Calibration) -> Pruned:
     dropped: list[int] = []
-    if cut.step.layers:
+    if shape.step.layers:
         measure = partial(measure_influence, model, calibration)
         influence = calibration.group.on_driver(calibration.workspace.once, "layers", measure)
-        dropped = sorted(torch.tensor(influence).argsort(stable=True)[: cut.step.layers].tolist())
+        dropped = sorted(torch.tensor(influence).argsort(stable=True)[: shape.step.layers].tolist())
         _log.info(f"Removing the layers that change least: {', '.join(map(str, dropped))}.")
 
-    layers = SequentialPipeline(calibration, model, cut.step.detail, "Pruning", "pruned")
+    layers = SequentialPipeline(calibration, model, shape.step.stats_level, "Pruning", "pruned")
     for sublayer in layers:
-        pruner = _PruneJob(model, cut, dropped, sublayer, calibration.group.device)
+        pruner = _SublayerPruner(model, shape, dropped, sublayer, calibration.group.device)
         layers.save(sublayer, pruner.run(layers.runner))
-    config = cut.config(model.source.config, dropped)
+    config = shape.config(model.source.config, dropped)
     if not calibration.group.is_driver:  # a worker's model is only ever a config
         write_json(layers.folder / "config.json", config)
         return Pruned(layers.folder, {}, {})
@@ -108,6 +113,6 @@ def prune(model: Model, cut: Cut, calibration: Calibration) -> Pruned:
     write_checkpoint(layers.folder, model.source, layers.files("weights"), inside, config)
     # An adapter fits only the choice of channels that it was trained on.
     choice = str([record.get("channels") for record in layers.records.values()])
-    record: dict[str, Any] = {"mlp_channels": cut.channels, "removed_layers": dropped}
+    record: dict[str, Any] = {"mlp_channels": shape.channels, "removed_layers": dropped}
     record["sha256"] = hashlib.sha256(choice.encode()).hexdigest()
     return Pruned(layers.folder, layers.errors, record)

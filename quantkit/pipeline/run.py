@@ -162,7 +162,7 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
             short = Model(workspace.folder, context=seq_len)
             plan = make_plan(short, RecipeSettings(**run["recipe"]))
         calibration = Calibration(used.rows, workspace, group, progress)
-        pruned = prune(short, plan.cut, calibration) if plan.cut else None
+        pruned = prune(short, plan.pruning, calibration) if plan.pruning else None
         if pruned:
             short = Model(pruned.folder, context=seq_len)
             plan = replace(plan, spec=short.spec)

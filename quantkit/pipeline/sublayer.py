@@ -30,7 +30,7 @@ from quantkit.pipeline.plan import Plan
 _log = logging.getLogger(__name__)
 
 
-class SublayerJob:
+class SublayerQuantizer:
     def __init__(self, model: Model, plan: Plan, sublayer: Sublayer, device: torch.device) -> None:
         self.model, self.plan, self.sublayer = model, plan, sublayer
         self.original = model.load(sublayer, device=device)
@@ -167,9 +167,9 @@ class SublayerJob:
 
 
 def quantize_layers(model: Model, plan: Plan, calibration: Calibration) -> SequentialPipeline:
-    layers = SequentialPipeline(calibration, model, plan.detail, "Quantizing")
+    layers = SequentialPipeline(calibration, model, plan.stats_level, "Quantizing")
     for sublayer in layers:
-        quantizer = SublayerJob(model, plan, sublayer, calibration.group.device)
+        quantizer = SublayerQuantizer(model, plan, sublayer, calibration.group.device)
         layers.save(sublayer, quantizer.run(layers.runner))
     static = {site: e for record in layers.records.values() for site, e in record["static"].items()}
     if static:

@@ -43,7 +43,7 @@ class Teacher:
 
 
 class Student(TrainingOps):
-    """Each scale and gain is the stored one times e to a learnt power, rounded as it is stored.
+    """Each scale and gain is the stored one times exp(a learnt value), rounded as it is stored.
 
     The teacher is in stages too, and its hidden states travel beside the student's.
     """

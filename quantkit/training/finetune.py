@@ -15,9 +15,9 @@ from quantkit.formats.workspace import Workspace
 from quantkit.models.model import Model
 from quantkit.progress import Progress, silent
 from quantkit.runtime.parallel.layout import divide_stages
-from quantkit.training.job import FinetuneOptions, FinetuneResult, Job
 from quantkit.training.qat import run_qat
 from quantkit.training.qlora import run_qlora
+from quantkit.training.run import FinetuneOptions, FinetuneResult, FinetuneRun
 
 _log = logging.getLogger(__name__)
 _BATCH_SIZES = {"qat": 1, "qlora": 4}
@@ -71,5 +71,7 @@ def run_rank(
     worker = ["-m", "quantkit.training", json.dumps([pp, device, threads])]
     with open_group(pp, device, threads, worker) as group:
         options = group.broadcast(checked)
-        job = Job(workspace=Workspace(options["out"]), group=group, progress=progress, **options)
-        return run_qat(job) if job.method == "qat" else run_qlora(job)
+        run = FinetuneRun(
+            workspace=Workspace(options["out"]), group=group, progress=progress, **options
+        )
+        return run_qat(run) if run.method == "qat" else run_qlora(run)

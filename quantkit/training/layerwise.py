@@ -6,7 +6,7 @@ from torch import Tensor
 
 from quantkit.calibration.runner import Runner
 from quantkit.calibration.sequential import Calibration, SequentialPipeline, SublayerOutput
-from quantkit.calibration.statistics import Detail, Statistics
+from quantkit.calibration.statistics import Statistics, StatsLevel
 from quantkit.formats import compressed
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.formats.writer import write_checkpoint
@@ -82,7 +82,7 @@ def learn_layers(model: Model, base: Model, calibration: Calibration) -> Model:
     """Write a trained checkpoint into the workspace, with one sublayer in memory at a time."""
     provenances = [Provenance.read(each.source.folder) for each in (model, base)]
     stage = "Training layer by layer"
-    layers = SequentialPipeline(calibration, base, Detail.FLOAT_OUTPUTS, stage, "layers")
+    layers = SequentialPipeline(calibration, base, StatsLevel.FLOAT_OUTPUTS, stage, "layers")
     assert layers.runner
     for sublayer in layers:
         layers.save(sublayer, _learn_sublayer(model, base, provenances, layers.runner))

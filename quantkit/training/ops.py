@@ -147,7 +147,7 @@ class TrainingOps(ReferenceOps):
         return straight_through((hidden * torch.cat(gradients)).sum(), total)
 
     def scale_powers(self, projection: Projection) -> Tensor | None:
-        """What a layer's scales are learnt through, if they are."""
+        """The learnt log-multipliers of a layer's scales, if it has any."""
         return None
 
     def unpack(self, projection: Projection) -> Tensor | QuantizedWeight:

@@ -19,7 +19,7 @@ from torch import Tensor
 from quantkit.calibration.runner import cache_bytes
 from quantkit.calibration.self_written import write_samples
 from quantkit.calibration.sequential import Calibration
-from quantkit.calibration.statistics import Detail
+from quantkit.calibration.statistics import StatsLevel
 from quantkit.data.samples import Samples, draw_samples
 from quantkit.distributed.group import ProcessGroup
 from quantkit.errors import QuantkitError
@@ -35,14 +35,14 @@ from quantkit.models.provenance import Provenance
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.parallel.layout import divide_stages
 from quantkit.training.distillation import Row, Student, Teacher
-from quantkit.training.job import FinetuneResult, Job
 from quantkit.training.layerwise import learn_layers, obstacle
 from quantkit.training.loop import mean_loss
+from quantkit.training.run import FinetuneResult, FinetuneRun
 
 _log = logging.getLogger(__name__)
 _STEPS = 48
 _MOST_LAYER_SAMPLES = 128
-_RATE, _AT_KL = 0.002, 0.1  # a smaller error takes smaller steps
+_RATE, _AT_KL = 0.002, 0.1  # the learning rate at that KL. A smaller error takes smaller steps
 
 
 def _check_storage(model: Model) -> None:
@@ -62,43 +62,43 @@ def _check_storage(model: Model) -> None:
             )
 
 
-def _open_base(job: Job) -> Model:
-    model, recorded = job.model.source.name, Provenance.read(job.model.source.folder).source
+def _open_base(run: FinetuneRun) -> Model:
+    model, recorded = run.model.source.name, Provenance.read(run.model.source.folder).source
     fix = "Give the float model that it was made from, with --base."
-    if job.base is not None:
-        base = Model(job.base, job.base_revision, job.seq_len)
+    if run.base is not None:
+        base = Model(run.base, run.base_revision, run.seq_len)
     elif recorded is None:
         raise QuantkitError(f"{model} does not record its source. {fix}")
     else:
         try:
-            base = Model(*recorded, job.seq_len)
+            base = Model(*recorded, run.seq_len)
         except QuantkitError as error:
             raise QuantkitError(f"Cannot open the source of {model}: {error} {fix}") from None
         _log.info(f"Learning from {base.source.name}.")
-    if vocabulary_digest(Tokenizer(base.source.folder)) != vocabulary_digest(job.tokenizer):
+    if vocabulary_digest(Tokenizer(base.source.folder)) != vocabulary_digest(run.tokenizer):
         raise QuantkitError(f"{base.source.name} has another tokenizer than {model}. {fix}")
     if base.quantization.has_codes:
         raise QuantkitError(f"{base.source.name} is itself quantized. {fix}")
-    if base.spec.context < job.seq_len:
+    if base.spec.context < run.seq_len:
         raise QuantkitError(
             f"{base.source.name} reads at most {base.spec.context} tokens. Lower --seq-len."
         )
     return base
 
 
-def _write(job: Job, model: Model, learnt: dict[str, Tensor]) -> Path:
+def _write(run: FinetuneRun, model: Model, learnt: dict[str, Tensor]) -> Path:
     """Stage `model` with some tensors replaced, and the provenance of the given checkpoint."""
-    folder, patch = job.workspace.stage(), job.workspace.folder / "learnt.weights"
+    folder, patch = run.workspace.stage(), run.workspace.folder / "learnt.weights"
     patch.write_bytes(save(learnt))
     write_checkpoint(folder, model.source, [patch])
-    copy_provenance(job.model.source.folder, folder)
+    copy_provenance(run.model.source.folder, folder)
     return folder
 
 
-def _describe(job: Job, base: Model, report: QualityReport, record: dict[str, Any]) -> None:
-    folder = job.workspace.staged
+def _describe(run: FinetuneRun, base: Model, report: QualityReport, record: dict[str, Any]) -> None:
+    folder = run.workspace.staged
     metadata: dict[str, Any] = {"source": source_record(base)}
-    metadata |= Provenance.read(job.model.source.folder).metadata
+    metadata |= Provenance.read(run.model.source.folder).metadata
     metadata["training"] = [*metadata.get("training", ()), record]
     write_metadata(folder, metadata)
     write_card(
@@ -112,73 +112,73 @@ def _describe(job: Job, base: Model, report: QualityReport, record: dict[str, An
     )
 
 
-def _check_shared_folder(job: Job) -> None:
+def _check_shared_folder(run: FinetuneRun) -> None:
     """The first stage leaves a model in the workspace, of which every rank reads its layers."""
-    seen = job.group.is_driver or (job.workspace.folder.parent / "run.json").exists()
-    if not all(found := job.group.gather(seen)):
+    seen = run.group.is_driver or (run.workspace.folder.parent / "run.json").exists()
+    if not all(found := run.group.gather(seen)):
         raise QuantkitError(
-            f"Rank {found.index(False)} cannot see {job.workspace.folder}, where the layers "
+            f"Rank {found.index(False)} cannot see {run.workspace.folder}, where the layers "
             "that it trains will be. Give -o a folder on a file system that all hosts share."
         )
 
 
 def _first_stage(
-    job: Job, base: Model, teacher: Teacher, rows: Sequence[Row], held_out: Sequence[Row]
+    run: FinetuneRun, base: Model, teacher: Teacher, rows: Sequence[Row], held_out: Sequence[Row]
 ) -> tuple[Model, float, float]:
     """The model to go on with, and the held-out KL before and now."""
-    group, workspace = job.group, job.workspace
+    group, workspace = run.group, run.workspace
 
     def measure(name: str, model: Model) -> float:
-        loss = job.loss(Student(model, teacher, group))
+        loss = run.loss(Student(model, teacher, group))
         return float(group.once(workspace, name, lambda: mean_loss(loss, held_out, 1)))
 
-    job.progress("Measuring the checkpoint", 0, 1)
-    before = measure("before", job.model)
-    job.progress("Measuring the checkpoint", 1, 1)
-    if reason := group.on_driver(obstacle, job.model, base):
+    run.progress("Measuring the checkpoint", 0, 1)
+    before = measure("before", run.model)
+    run.progress("Measuring the checkpoint", 1, 1)
+    if reason := group.on_driver(obstacle, run.model, base):
         _log.info(f"Only the checkpoint's scales and norms will learn, as {reason}.")
-        return job.model, before, before
+        return run.model, before, before
     # The driver works alone, since sums in another order would make --pp change the codes.
-    alone = Calibration(rows, workspace, ProcessGroup(device=group.device), job.progress)
-    model = group.on_driver(learn_layers, job.model, base, alone)
+    alone = Calibration(rows, workspace, ProcessGroup(device=group.device), run.progress)
+    model = group.on_driver(learn_layers, run.model, base, alone)
     group.check_copies(model)
     if (now := measure("after-layers", model)) < before:
         _log.info(f"Layer by layer, the held-out KL went from {before:.4f} to {now:.4f}.")
         return model, before, now
     _log.info(f"The new codes have a held-out KL of {now:.4f}, so the old stay, at {before:.4f}.")
-    return job.model, before, before
+    return run.model, before, before
 
 
-def _draw(job: Job, data: str, count: int) -> tuple[Samples, int]:
+def _draw(run: FinetuneRun, data: str, count: int) -> tuple[Samples, int]:
     """The samples, and how many of them make one example: short rows go several at a time."""
     draw = partial(
-        draw_samples, data, job.tokenizer, seq_len=job.seq_len, seed=job.seed, column=job.column
+        draw_samples, data, run.tokenizer, seq_len=run.seq_len, seed=run.seed, column=run.column
     )
     samples = draw(samples=count)
-    job.hold_out([tuple(row) for row in samples.rows], 1)  # too little data must show at once
-    together = job.seq_len * len(samples.rows) // samples.tokens
+    run.hold_out([tuple(row) for row in samples.rows], 1)  # too little data must show at once
+    together = run.seq_len * len(samples.rows) // samples.tokens
     return draw(samples=count * together) if together > 1 else samples, together
 
 
 def _prepare(
-    job: Job, sample_count: int, layer_samples: int
+    run: FinetuneRun, sample_count: int, layer_samples: int
 ) -> tuple[Model, dict[str, Any] | None, int]:
     """The driver's checks. Returns the base, and the results of `_draw` if there is data."""
-    _check_storage(job.model)
-    base = _open_base(job)
-    divide_stages(base.spec, job.group.size)  # it may have fewer layers
-    check_kernels(job.group.device_option)
-    samples, together = (None, 1) if job.data is None else _draw(job, job.data, sample_count)
+    _check_storage(run.model)
+    base = _open_base(run)
+    divide_stages(base.spec, run.group.size)  # it may have fewer layers
+    check_kernels(run.group.device_option)
+    samples, together = (None, 1) if run.data is None else _draw(run, run.data, sample_count)
     if samples:
-        for model in (job.model, base):
+        for model in (run.model, base):
             model.check_ids(samples.highest_id)
-    streams = cache_bytes(base.spec, layer_samples * job.seq_len, Detail.FLOAT_OUTPUTS)
-    job.workspace.require_space(streams + 3 * job.model.files.size)
+    streams = cache_bytes(base.spec, layer_samples * run.seq_len, StatsLevel.FLOAT_OUTPUTS)
+    run.workspace.require_space(streams + 3 * run.model.files.size)
     return base, asdict(samples) if samples else None, together
 
 
 def _publish(
-    job: Job,
+    run: FinetuneRun,
     base: Model,
     model: Model,
     learnt: dict[str, Tensor],
@@ -186,9 +186,9 @@ def _publish(
     record: dict[str, Any],
 ) -> dict[str, Any]:
     """Write `model` with what it has learnt, unless that harms general text. Gives the result."""
-    folder = _write(job, model, learnt)
+    folder = _write(run, model, learnt)
     before, after = result.loss_before, result.loss_after
-    report = evaluate_checkpoint(base, folder, job.progress, job.group, job.model)
+    report = evaluate_checkpoint(base, folder, run.progress, run.group, run.model)
     assert report.previous
     if report.kl > (old := report.previous).kl:
         _log.warning(
@@ -196,42 +196,42 @@ def _publish(
             f"it rose from {old.kl:.4f} to {report.kl:.4f}. So the weights are written as "
             "they came. Give more varied --data, or none."
         )
-        _write(job, job.model, {})
+        _write(run, run.model, {})
         report, result = old, replace(result, loss_after=before, best_step=0)
-    elif model is job.model and not result.best_step:
-        job.warn_of_no_gain()
-    _describe(job, base, report, record | {"kl_before": before, "kl_after": result.loss_after})
-    job.workspace.publish()
+    elif model is run.model and not result.best_step:
+        run.warn_of_no_gain()
+    _describe(run, base, report, record | {"kl_before": before, "kl_after": result.loss_after})
+    run.workspace.publish()
     return asdict(replace(result, kl_before=old.kl, kl=report.kl, top1=report.top1))
 
 
-def run_qat(job: Job) -> FinetuneResult:
-    group, steps = job.group, job.steps or _STEPS
-    seen = steps * job.batch_size
+def run_qat(run: FinetuneRun) -> FinetuneResult:
+    group, steps = run.group, run.steps or _STEPS
+    seen = steps * run.batch_size
     for_layers, for_checks = min(seen, _MOST_LAYER_SAMPLES), min(max(steps // 12, 2), 16)
-    sizes = {"samples": seen + for_layers + for_checks, "seq_len": job.seq_len, "seed": job.seed}
-    base, drawn, together = group.on_driver(_prepare, job, sizes["samples"], for_layers)
+    sizes = {"samples": seen + for_layers + for_checks, "seq_len": run.seq_len, "seed": run.seed}
+    base, drawn, together = group.on_driver(_prepare, run, sizes["samples"], for_layers)
     samples = Samples(**drawn) if drawn else None
     group.check_copies(base)
 
-    data, split = samples.digest if samples else None, [seen, for_checks, job.seq_len]
-    with job.claim(method="qat", base=file_stamps(base), data=data, sizes=split) as job:
-        if group.size > 1 and not group.on_driver(obstacle, job.model, base):
-            _check_shared_folder(job)
-        samples = samples or write_samples(group, job.workspace, base, job.progress, **sizes)
+    data, split = samples.digest if samples else None, [seen, for_checks, run.seq_len]
+    with run.claim(method="qat", base=file_stamps(base), data=data, sizes=split) as run:
+        if group.size > 1 and not group.on_driver(obstacle, run.model, base):
+            _check_shared_folder(run)
+        samples = samples or write_samples(group, run.workspace, base, run.progress, **sizes)
         rows = [tuple(row) for row in samples.rows]
-        random.Random(f"qat {job.seed}").shuffle(rows)
-        rows, held_out = job.hold_out(rows, for_checks * together)
+        random.Random(f"qat {run.seed}").shuffle(rows)
+        rows, held_out = run.hold_out(rows, for_checks * together)
         teacher = Teacher(base, held_out, group)
         # With enough data, the second stage sees text that the first has not fitted.
         first, second = rows[-for_layers * together :], rows[: seen * together]
-        model, before, now = _first_stage(job, base, teacher, first, held_out)
+        model, before, now = _first_stage(run, base, teacher, first, held_out)
         student = Student(model, teacher, group)
-        rate = job.learning_rate or _RATE * min(max(now, 0.0) / _AT_KL, 2.0) ** 0.5
-        settings = {"batch": job.batch_size * together, "micro_batch": together}
-        outcome, learnt = job.train(student, rate, steps, (second, held_out), **settings)
+        rate = run.learning_rate or _RATE * min(max(now, 0.0) / _AT_KL, 2.0) ** 0.5
+        settings = {"batch": run.batch_size * together, "micro_batch": together}
+        outcome, learnt = run.train(student, rate, steps, (second, held_out), **settings)
         del student, teacher
         gc.collect()  # their weights must be gone before the quality report loads its own
-        result = job.result(steps, replace(outcome, first_loss=before), rows)
-        record = job.record(samples.origin, steps, rate)
-        return FinetuneResult(**group.on_driver(_publish, job, base, model, learnt, result, record))
+        result = run.result(steps, replace(outcome, first_loss=before), rows)
+        record = run.record(samples.origin, steps, rate)
+        return FinetuneResult(**group.on_driver(_publish, run, base, model, learnt, result, record))

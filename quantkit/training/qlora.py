@@ -23,8 +23,8 @@ from quantkit.models.identity import ancestor, source_record
 from quantkit.models.layers import Projection
 from quantkit.models.model import Model
 from quantkit.models.provenance import SCALES_FILE, Provenance
-from quantkit.training.job import FinetuneResult, Job
 from quantkit.training.ops import TrainingOps
+from quantkit.training.run import FinetuneResult, FinetuneRun
 
 _LORA_RANK = 16
 _PASSES = 2  # over the data, within these bounds on the steps
@@ -96,39 +96,39 @@ class Adapters(TrainingOps):
         write_metadata(folder, kept | {"embedding_sample": sample, "training": record})
 
 
-def _read(job: Job) -> list[tuple[Sequence[int], Sequence[int]]]:
+def _read(run: FinetuneRun) -> list[tuple[Sequence[int], Sequence[int]]]:
     """The tokens and the targets of each example."""
-    if job.data is None:
+    if run.data is None:
         raise QuantkitError("qlora learns from examples. Give --data.")
-    most = (job.steps or _MOST_STEPS) * job.batch_size + _MOST_HELD_OUT
+    most = (run.steps or _MOST_STEPS) * run.batch_size + _MOST_HELD_OUT
     drawn = read_examples(
-        job.data, job.tokenizer, most=most, seq_len=job.seq_len, seed=job.seed, column=job.column
+        run.data, run.tokenizer, most=most, seq_len=run.seq_len, seed=run.seed, column=run.column
     )
-    job.model.check_ids(max(max(example.tokens) for example in drawn))
-    Provenance.read(job.model.source.folder)  # a missing file must not show only at the end
+    run.model.check_ids(max(max(example.tokens) for example in drawn))
+    Provenance.read(run.model.source.folder)  # a missing file must not show only at the end
     return [(example.tokens, example.targets) for example in drawn]
 
 
-def run_qlora(job: Job) -> FinetuneResult:
-    model, group = job.model, job.group
-    drawn = [Example(*map(tuple, pair)) for pair in group.on_driver(_read, job)]
+def run_qlora(run: FinetuneRun) -> FinetuneResult:
+    model, group = run.model, run.group
+    drawn = [Example(*map(tuple, pair)) for pair in group.on_driver(_read, run)]
     count = min(math.ceil(_HELD_OUT_FRACTION * len(drawn)), _MOST_HELD_OUT)
-    examples, held_out = job.hold_out(drawn, count)
-    usual = math.ceil(_PASSES * len(examples) / job.batch_size)
-    steps = job.steps or min(max(usual, _FEWEST_STEPS), _MOST_STEPS)
-    rate = job.learning_rate or _RATE_BY_ROOT_WIDTH / model.spec.width**0.5
-    adapters = Adapters(model, job.rank or _LORA_RANK, job.seed, group)
+    examples, held_out = run.hold_out(drawn, count)
+    usual = math.ceil(_PASSES * len(examples) / run.batch_size)
+    steps = run.steps or min(max(usual, _FEWEST_STEPS), _MOST_STEPS)
+    rate = run.learning_rate or _RATE_BY_ROOT_WIDTH / model.spec.width**0.5
+    adapters = Adapters(model, run.rank or _LORA_RANK, run.seed, group)
     # The state has each weight four times, and is replaced by a new file.
     stage_bytes = sum(tensor.nbytes for tensor in adapters.trained.values())
-    group.on_driver(job.workspace.require_space, 8 * group.size * stage_bytes)
-    with job.claim(method="qlora", data=hashlib.sha256(repr(drawn).encode()).hexdigest()) as job:
-        micro_batch = max(1, job.seq_len // max(len(example.tokens) for example in drawn))
-        sizes = {"batch": job.batch_size, "micro_batch": micro_batch}
-        outcome, learnt = job.train(adapters, rate, steps, (examples, held_out), **sizes)
+    group.on_driver(run.workspace.require_space, 8 * group.size * stage_bytes)
+    with run.claim(method="qlora", data=hashlib.sha256(repr(drawn).encode()).hexdigest()) as run:
+        micro_batch = max(1, run.seq_len // max(len(example.tokens) for example in drawn))
+        sizes = {"batch": run.batch_size, "micro_batch": micro_batch}
+        outcome, learnt = run.train(adapters, rate, steps, (examples, held_out), **sizes)
         if group.is_driver:
             if not outcome.best_step:
-                job.warn_of_no_gain()
-            record = job.record(data_name(str(job.data)), steps, rate)
-            adapters.save(job.workspace.stage(), learnt, record | vars(outcome))
-            job.workspace.publish()
-    return job.result(steps, outcome, [example.tokens for example in examples])
+                run.warn_of_no_gain()
+            record = run.record(data_name(str(run.data)), steps, rate)
+            adapters.save(run.workspace.stage(), learnt, record | vars(outcome))
+            run.workspace.publish()
+    return run.result(steps, outcome, [example.tokens for example in examples])

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 from quantkit.calibration.activations import batch_rows
 from quantkit.calibration.runner import Runner
 from quantkit.calibration.sensitivity import measure_sensitivity
-from quantkit.calibration.statistics import Detail
+from quantkit.calibration.statistics import StatsLevel
 from quantkit.models.model import Model
 from quantkit.progress import silent
 
@@ -15,7 +15,7 @@ EOS = 2  # also the pad token
 ROWS = [[*random_tokens(4, 1), EOS], [EOS, *random_tokens(39, 2)], random_tokens(200, 3)]
 
 
-def gather(folder, rows, work, detail=Detail.HESSIAN, slice_tokens=1024):
+def gather(folder, rows, work, detail=StatsLevel.HESSIAN, slice_tokens=1024):
     """The statistics of every site of the float model, by the name of its first layer."""
     model, found = Model(folder), {}
     runner = Runner(model.spec, batch_rows(rows, slice_tokens, CPU), detail, work, CPU)
@@ -68,8 +68,8 @@ def test_every_row_reaches_every_site(tiny, tmp_path, changed):
 @pytest.mark.parametrize("variant", ["llama-mqa-bias", "gemma3", "gpt2"])
 def test_with_nothing_quantized_the_weights_already_meet_their_targets(tiny, tmp_path, variant):
     model = Model(tiny(variant))
-    whole = gather(tiny(variant), ROWS, tmp_path, Detail.FLOAT_OUTPUTS)
-    apart = gather(tiny(variant), ROWS, tmp_path, Detail.FLOAT_OUTPUTS, slice_tokens=1)
+    whole = gather(tiny(variant), ROWS, tmp_path, StatsLevel.FLOAT_OUTPUTS)
+    apart = gather(tiny(variant), ROWS, tmp_path, StatsLevel.FLOAT_OUTPUTS, slice_tokens=1)
     for sublayer in model.spec.sublayers:
         [projection] = sublayer.sites[-1].projections
         expected = model.linear(projection).dense @ whole[projection.name].hessian()

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from tiny import FAMILIES, SMOL, save_tiny, transformers_logits
 
 from quantkit import Recipe
-from quantkit.calibration.statistics import Detail, Statistics
+from quantkit.calibration.statistics import Statistics, StatsLevel
 from quantkit.formats import compressed
 from quantkit.formats.weight import Scheme
 from quantkit.models.model import Model
@@ -31,7 +31,7 @@ def random_problem(act_order=True, width=224):
     )
     x = (x + x @ mixing / 8) * torch.linspace(0.3, 3, width)[torch.arange(width) * 5 % width]
     target = x @ weight.T + 5 * miss
-    statistics = Statistics(width, 24, len(x), Detail.FLOAT_OUTPUTS, x.device)
+    statistics = Statistics(width, 24, len(x), StatsLevel.FLOAT_OUTPUTS, x.device)
     for rows in zip(x.split(250), target.split(250), strict=True):
         statistics.add(*rows)
     options = {"is_last": True, "damping": 0.01, "act_order": act_order}

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from tiny import FAMILIES, random_tokens, save_tiny
 
 from quantkit import QuantkitError, Recipe
-from quantkit.calibration.statistics import Detail, Statistics
+from quantkit.calibration.statistics import Statistics, StatsLevel
 from quantkit.cli import main
 from quantkit.models.model import Model
 from quantkit.passes.problem import Problem
@@ -32,7 +32,7 @@ def test_the_columns_that_stay_are_the_least_squares_fit():
     x, weight = (torch.randn(rows, 24, generator=generator) for rows in (400, 8))
     x[:, 3] = 2 * x[:, 7]  # either can stand in for the other, and only one may go
     weight[:, [3, 7]] *= 5
-    statistics = Statistics(24, 0, len(x), Detail.HESSIAN, x.device)
+    statistics = Statistics(24, 0, len(x), StatsLevel.HESSIAN, x.device)
     statistics.add(x)
     problem = Problem(
         "site", weight.clone(), None, torch.float32, statistics, None, True, 1e-4, True

@@ -18,7 +18,7 @@ from quantkit import QuantkitError, Recipe, quantize
 from quantkit.calibration import distributed
 from quantkit.calibration.distributed import ShardedRunner
 from quantkit.calibration.runner import Runner
-from quantkit.calibration.statistics import Detail, Statistics
+from quantkit.calibration.statistics import Statistics, StatsLevel
 from quantkit.distributed.group import given_ranks, open_group
 from quantkit.formats.workspace import Workspace
 from quantkit.models.model import Model
@@ -29,7 +29,7 @@ def sharded(rank, model, recipe="int4", kill=None, **options):
     advance, advanced = Runner.advance, []
 
     def watched(self, *args):
-        if not self.detail:  # it ranks sites or layers, which rank 0 does alone
+        if not self.level:  # it ranks sites or layers, which rank 0 does alone
             return advance(self, *args)
         if kill == (rank, self.index):
             os.kill(os.getpid(), signal.SIGKILL)
@@ -49,7 +49,7 @@ def gather(rank, folder, rows):
         open_group(given_ranks()[1], "cpu", 1) as group,
         group.claim(Workspace(f"ranks-{group.size}"), {}) as workspace,
     ):
-        own = ShardedRunner(group, model.spec, rows, Detail.FLOAT_OUTPUTS, workspace.folder)
+        own = ShardedRunner(group, model.spec, rows, StatsLevel.FLOAT_OUTPUTS, workspace.folder)
         own.start(model.load(model.spec.embedding))
         for sublayer in model.spec.sublayers[:2]:
             weights = model.load(sublayer)

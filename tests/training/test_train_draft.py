@@ -168,7 +168,7 @@ def test_a_base_model_with_a_short_context_trains(run, tmp_path):
 def test_a_model_that_never_replies_is_not_called_a_success(tiny, run, tmp_path):
     folder = shutil.copytree(tiny(), tmp_path / "silent")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(272)]}))
-    with pytest.raises(QuantkitError, match="nothing to guess"):
+    with pytest.raises(QuantkitError, match="nothing to predict"):
         run(folder, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
 

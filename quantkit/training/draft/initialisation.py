@@ -1,4 +1,4 @@
-"""Where a draft head's training starts: as far as linear algebra gets, with no gradient."""
+"""Closed-form starting weights for a draft head: ridge regression, and an induction head."""
 
 from collections.abc import Iterable
 
@@ -7,14 +7,14 @@ from torch import Tensor
 
 from quantkit.models.layers import Attention
 
-_RIDGE = 1500  # tokens' worth of doubt in a fit
+_RIDGE = 1500  # the penalty, in tokens' worth of variance
 _DAMPING = 0.1  # added to unit variances before whitening
 
 
 def ridge(covariance: Tensor, cross: Tensor, tokens: int) -> Tensor:
     """The [outputs, inputs] weights of least squares, for inputs of about unit variance."""
-    doubt = torch.eye(len(covariance), device=cross.device) * _RIDGE / tokens
-    weights: Tensor = torch.linalg.solve(covariance + doubt, cross)
+    penalty = torch.eye(len(covariance), device=cross.device) * _RIDGE / tokens
+    weights: Tensor = torch.linalg.solve(covariance + penalty, cross)
     return weights.T
 
 
@@ -25,7 +25,7 @@ def _whitener(covariance: Tensor) -> Tensor:
 
 
 class Moments:
-    """Of rows that hold a token's embedding, its features, and the later state to be guessed.
+    """Means and correlations of rows of [embedding | hidden state | later state to predict].
 
     Matrices made here act on standardised channels: (x - mean) / spread.
     """
@@ -43,12 +43,12 @@ class Moments:
         self.spread = variance.clamp(min=0.01 * variance.median().item() + 1e-6).sqrt()
         self._correlation = covariance / self.spread.outer(self.spread)
         self._width = width
-        self._token, self._features, self._later = (
+        self._token, self._hidden, self._later = (
             slice(i * width, (i + 1) * width) for i in range(3)
         )
 
-    def best_guess(self) -> Tensor:
-        """Of the later state, from [embedding | features]."""
+    def least_squares(self) -> Tensor:
+        """The weights that best predict the later state from [embedding | hidden state]."""
         inputs = self._correlation[: 2 * self._width]
         return ridge(inputs[:, : 2 * self._width], inputs[:, self._later], self._tokens)
 
@@ -57,7 +57,7 @@ class Moments:
 
         Replies repeat their prompt and themselves, and gradients take far more text than we have
         to discover that. A token and the state that it leads to are correlated, and that state
-        is the next row's features. So the canonical directions of the two make queries and keys.
+        is the next row's input. So the canonical directions of the two make queries and keys.
         """
         of, dims = self._correlation, attention.head_dim
         left, right = (_whitener(of[part, part]) for part in (self._token, self._later))
@@ -65,9 +65,9 @@ class Moments:
         q, k, values = weights = of.new_zeros(3, attention.heads, dims, 2 * self._width)
         # RoPE turns the first channels, so those get the weakest pairs.
         order = torch.arange(dims).flip(0) % self._width
-        q[..., self._token], k[..., self._features] = (left @ u).T[order], (v @ right)[order]
+        q[..., self._token], k[..., self._hidden] = (left @ u).T[order], (v @ right)[order]
         # Two heads in three fetch the token, and the third the state, by principal components.
-        for part, wanted in ((self._token, True), (self._features, False)):
+        for part, wanted in ((self._token, True), (self._hidden, False)):
             sizes, axes = torch.linalg.eigh(of[part, part])
             components = (axes * (sizes + _DAMPING).rsqrt()).T.flip(0)
             heads = [head for head in range(attention.heads) if (head % 3 < 2) == wanted]

@@ -111,7 +111,7 @@ class _Run:
             if not any(sample.reply[:-1].any() for sample in results[-1]):
                 raise QuantkitError(
                     f"{source.name} ends its text at once after these prompts, which leaves "
-                    "nothing to guess. Give --data with requests, or with unfinished text."
+                    "nothing to predict. Give --data with requests, or with unfinished text."
                 )
         self.progress(_WRITING, total, total)
         return results

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from quantkit.data.tokens import chat_affixes
-from quantkit.formats.files import write_whole
+from quantkit.formats.files import write_atomic
 from quantkit.formats.tensors import TensorFiles
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.params import SamplingParams
@@ -47,7 +47,7 @@ def save_samples(path: Path, samples: Sequence[DistillationSample]) -> None:
     columns = zip(*(vars(sample).values() for sample in samples), strict=True)
     tensors = dict(zip(_STORED, map(torch.cat, columns), strict=True))
     lengths = torch.tensor([len(sample.tokens) for sample in samples])
-    write_whole(path, save(tensors | {"lengths": lengths}))
+    write_atomic(path, save(tensors | {"lengths": lengths}))
 
 
 def read_samples(path: Path) -> list[DistillationSample]:

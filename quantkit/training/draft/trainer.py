@@ -1,4 +1,4 @@
-"""Teaching one draft head to guess what its target did, from the target's samples."""
+"""Training one draft head by distillation, on the target's hidden states and top logits."""
 
 import random
 from collections.abc import Sequence
@@ -22,40 +22,40 @@ from quantkit.training.loop import Training
 
 BATCH = 12  # samples in a step
 _RATE, _VECTOR_RATE, _DECAY = 0.03, 0.02, 0.05
-_INTAKE_RATE = 0.005  # it starts near its best, so larger steps would mostly add noise
-_FEATURE_LOSS = 400.0  # its weight beside the cross-entropy, which says far less for each token
-_SHARPEN = 0.7  # the temperature of the targets: a draft is mostly judged on its first choice
-_UNLIKELY = 0.02  # targets below this share are dropped
-_COMMON, _SAMPLED = 512, 512  # tokens in every softmax, and others that stand for the rest
+_INPUT_RATE = 0.005  # the input projection starts near its best, so larger steps add noise
+_REGRESSION_WEIGHT = 400.0  # of EAGLE's loss on hidden states, beside the cross-entropy
+_TEMPERATURE = 0.7  # sharpens the targets, since acceptance mostly turns on the top token
+_UNLIKELY = 0.02  # targets below this probability are dropped
+_COMMON, _SAMPLED = 512, 512  # sampled softmax: tokens always in it, and those drawn
 _FITTED_ROWS = 256  # samples in the least-squares start
 _SHARPNESS = 20.0  # attention starts by scoring this times a cosine
-_BOLDNESS = 2.5  # least squares hedges, and a first choice gains by trusting what was fetched
+_LOOKUP_GAIN = 2.5  # least squares shrinks attention's output more than suits the top token
 
 
 def frequent_tokens(samples: Sequence[DistillationSample], vocabulary: int, count: int) -> Tensor:
-    """Most first, by the number of texts in which the model found them likely.
+    """The draft vocabulary, by the number of texts in which the model found a token likely.
 
     Tokenizers number their tokens roughly by frequency, which settles it for the rare ones.
     """
     mass = 1 / (1 + torch.arange(vocabulary) / count)
     for each in samples:
-        ids, shares = each.likeliest[1:].flatten().long(), each.logits[1:].softmax(1).flatten()
-        mass += torch.zeros(vocabulary).scatter_reduce(0, ids, shares, "amax")
+        ids, probs = each.likeliest[1:].flatten().long(), each.logits[1:].softmax(1).flatten()
+        mass += torch.zeros(vocabulary).scatter_reduce(0, ids, probs, "amax")
     return mass.argsort(descending=True, stable=True)[:count]
 
 
 @dataclass(frozen=True)
-class _Lesson:
-    """What a head reads, and for each of its rows what the target made of a later token."""
+class _TrainingBatch:
+    """A head's inputs, and for each of their rows the target's outputs at the place to predict."""
 
-    batch: Batch[Tensor]
-    features: Tensor
+    inputs: Batch[Tensor]
+    hidden_states: Tensor
     likeliest: Tensor
     logits: Tensor
 
 
 class HeadTrainer:
-    """The head guesses `ahead` places beyond the next token. `tokens` is from `frequent_tokens`.
+    """The head drafts `ahead` places beyond the next token. `tokens` is from `frequent_tokens`.
 
     Hidden states have channels of very different sizes. So each tensor is trained as a parameter
     times a fixed scale that evens them out, and one learning rate suits every model.
@@ -94,7 +94,7 @@ class HeadTrainer:
     ) -> Training[DistillationSample]:
         self._start(examples[:_FITTED_ROWS], seed)
         matrices = [
-            {"params": [tensor], "lr": _INTAKE_RATE if "intake" in name else _RATE}
+            {"params": [tensor], "lr": _INPUT_RATE if "intake" in name else _RATE}
             for name, tensor in self._parameters.items()
             if tensor.dim() == 2
         ]
@@ -113,7 +113,7 @@ class HeadTrainer:
             seed=seed,
         )
 
-    def _lesson(self, samples: Sequence[DistillationSample]) -> _Lesson:
+    def _collate(self, samples: Sequence[DistillationSample]) -> _TrainingBatch:
         counts = [max(0, len(each.tokens) - 1 - self._ahead) for each in samples]
 
         def gather(field: str, start: int) -> Tensor:
@@ -122,10 +122,10 @@ class HeadTrainer:
             return torch.cat(parts).to(self._device)
 
         chunks = [Chunk(part.tolist()) for part in gather("tokens", 1).split(counts) if len(part)]
-        batch = pack(chunks, self._device, gather("hidden_states", 0).float())
+        inputs = pack(chunks, self._device, gather("hidden_states", 0).float())
         later = 1 + self._ahead
-        features = gather("hidden_states", later).float()
-        return _Lesson(batch, features, gather("likeliest", later), gather("logits", later))
+        states = gather("hidden_states", later).float()
+        return _TrainingBatch(inputs, states, gather("likeliest", later), gather("logits", later))
 
     def _unit(self, x: Tensor) -> Tensor:
         """The target's last norm without its gain: all that matters of a hidden state."""
@@ -140,21 +140,22 @@ class HeadTrainer:
         return ReferenceOps(Weights(self._table | own, linears), device=self._device)
 
     def _loss(self, samples: Sequence[DistillationSample]) -> tuple[Tensor, float]:
-        lesson, spec, ops = self._lesson(samples), self._spec, self._ops()
-        x = spec.forward(ops, lesson.batch).float()
-        guessed, actual = (self._unit(each) / self._spread for each in (x, lesson.features))
-        miss = functional.smooth_l1_loss(guessed, actual, reduction="sum") / spec.width
-        surprise = self._cross_entropy(normalize(ops, spec.head.norm, x), lesson)
-        return surprise + _FEATURE_LOSS * miss, len(x)
+        batch, spec, ops = self._collate(samples), self._spec, self._ops()
+        x = spec.forward(ops, batch.inputs).float()
+        predicted, actual = (self._unit(each) / self._spread for each in (x, batch.hidden_states))
+        regression = functional.smooth_l1_loss(predicted, actual, reduction="sum") / spec.width
+        classification = self._cross_entropy(normalize(ops, spec.head.norm, x), batch)
+        return classification + _REGRESSION_WEIGHT * regression, len(x)
 
-    def _cross_entropy(self, x: Tensor, lesson: _Lesson) -> Tensor:
-        """Over the whole shortlist, this would cost as much as the head. So it takes the common
-        tokens, those that this lesson wants, and a sample of the rest, weighted to stand for all.
+    def _cross_entropy(self, x: Tensor, batch: _TrainingBatch) -> Tensor:
+        """Sampled softmax, since the whole draft vocabulary would cost as much as the head.
+
+        It takes the common tokens, this batch's targets, and a weighted sample of the rest.
         """
-        ranks, count = self._rank[lesson.likeliest], len(self._rows)
-        shares = (lesson.logits / _SHARPEN).softmax(1)
-        shares = shares * ((shares > _UNLIKELY) & (ranks < count))
-        ranks = ranks * (shares > 0)
+        ranks, count = self._rank[batch.likeliest], len(self._rows)
+        probs = (batch.logits / _TEMPERATURE).softmax(1)
+        probs = probs * ((probs > _UNLIKELY) & (ranks < count))
+        ranks = ranks * (probs > 0)
         sure = torch.arange(count, device=x.device) < _COMMON
         sure[ranks] = True
         rest = (~sure).nonzero()[:, 0].tolist()
@@ -164,11 +165,11 @@ class HeadTrainer:
         taken = weights > 0
         logits = functional.linear(x, self._rows[taken]).float() + weights[taken].log()
         columns = (taken.cumsum(0) - 1)[ranks]
-        return -(logits.log_softmax(1).gather(1, columns) * shares).sum()
+        return -(logits.log_softmax(1).gather(1, columns) * probs).sum()
 
     @torch.no_grad()
     def _start(self, samples: Sequence[DistillationSample], seed: int) -> None:
-        """The intake starts as the best linear guess, and the MLP as adding nothing."""
+        """The input projection starts at the least-squares fit, and the MLP as adding nothing."""
         spec, start, scales = self._spec, self._parameters, self._scales
         for name, shape in spec.stored_shapes().items():
             fill = torch.ones if name.endswith("norm.weight") else torch.zeros
@@ -176,17 +177,17 @@ class HeadTrainer:
         # This one stays as it is, which spares the gradient of the widest layers' inputs.
         self._fixed = {name: start.pop(name) for name in spec.input_projection.norm.tensor_names}
         parts = (samples[i : i + BATCH] for i in range(0, len(samples), BATCH))
-        moments = Moments(map(self._pairs, map(self._lesson, parts)), spec.width, self._device)
+        moments = Moments(map(self._pairs, map(self._collate, parts)), spec.width, self._device)
         in_mean, mean = torch.split(moments.mean, 2 * spec.width)
         in_spread, self._spread = torch.split(moments.spread, 2 * spec.width)
 
-        intake, mlp = spec.input_projection.projection.name, spec.sublayers[-1]
-        start[f"{intake}.weight"] = moments.best_guess()
-        start[f"{intake}.bias"] = mean / self._spread
+        projection, mlp = spec.input_projection.projection.name, spec.sublayers[-1]
+        start[f"{projection}.weight"] = moments.least_squares()
+        start[f"{projection}.bias"] = mean / self._spread
         attention = spec.attention.sites if spec.attention else ()
-        for name in (intake, *(site.name for site in (*attention[1:], mlp.sites[1]))):
+        for name in (projection, *(site.name for site in (*attention[1:], mlp.sites[1]))):
             scales[f"{name}.weight"], scales[f"{name}.bias"] = self._spread[:, None], self._spread
-        for name in (intake, *(site.name for site in attention[:1])):
+        for name in (projection, *(site.name for site in attention[:1])):
             scales[f"{name}.weight"] = scales.get(f"{name}.weight", 1) / in_spread
             self._centres[name] = in_mean
         scales[f"{mlp.norms[0].name}.weight"] = 1 / self._spread.hypot(mean)
@@ -198,24 +199,26 @@ class HeadTrainer:
         if shift:
             start[f"{spec.head.norm.name}.bias"] = shift[0]
         if spec.attention and isinstance(block := spec.attention.block, SelfAttention):
-            self._start_attention(block, moments, self._lesson(samples[: 5 * BATCH]))
+            self._start_attention(block, moments, self._collate(samples[: 5 * BATCH]))
         start |= {name: x.contiguous().clone().requires_grad_() for name, x in start.items()}
 
-    def _start_attention(self, block: SelfAttention, moments: Moments, lesson: _Lesson) -> None:
-        """What the lookup fetches is fitted to what the intake misses."""
+    def _start_attention(
+        self, block: SelfAttention, moments: Moments, batch: _TrainingBatch
+    ) -> None:
+        """Start as an induction head, whose output is fitted to the input projection's residual."""
         attention, start = block.attention, self._parameters
         start[f"{block.qkv.name}.weight"] = moments.lookup(attention)
         start[f"{attention.name}.q_norm.weight"] *= _SHARPNESS * attention.head_dim**-0.5
-        ops, rows, inputs = self._ops(), self._pairs(lesson), 2 * self._spec.width
-        fetched = block.attend(ops, project(ops, block.qkv, rows[:, :inputs]), lesson.batch)
+        ops, rows, inputs = self._ops(), self._pairs(batch), 2 * self._spec.width
+        fetched = block.attend(ops, project(ops, block.qkv, rows[:, :inputs]), batch.inputs)
         rows = (rows - moments.mean) / moments.spread
-        missed = rows[:, inputs:] - rows[:, :inputs] @ moments.best_guess().T
+        missed = rows[:, inputs:] - rows[:, :inputs] @ moments.least_squares().T
         fit = ridge(fetched.T @ fetched / len(rows), fetched.T @ missed / len(rows), len(rows))
-        start[f"{block.out.name}.weight"] = _BOLDNESS * fit
+        start[f"{block.out.name}.weight"] = _LOOKUP_GAIN * fit
 
-    def _pairs(self, lesson: _Lesson) -> Tensor:
-        """Rows of [embedding | features | later state], each normalised."""
-        assert lesson.batch.hidden_states is not None
+    def _pairs(self, batch: _TrainingBatch) -> Tensor:
+        """Rows of [embedding | hidden state | later state], each normalised."""
+        assert batch.inputs.hidden_states is not None
         ops = ReferenceOps(Weights(self._table), device=self._device)
-        parts = self._spec.embedding.forward(ops, lesson.batch), lesson.batch.hidden_states
-        return torch.cat([self._unit(x) for x in (*parts, lesson.features)], 1)
+        parts = self._spec.embedding.forward(ops, batch.inputs), batch.inputs.hidden_states
+        return torch.cat([self._unit(x) for x in (*parts, batch.hidden_states)], 1)

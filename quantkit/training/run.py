@@ -70,7 +70,7 @@ class FinetuneOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job(FinetuneOptions):
+class FinetuneRun(FinetuneOptions):
     """One rank's run, with checked options."""
 
     batch_size: int
@@ -96,7 +96,7 @@ class Job(FinetuneOptions):
         return [example for example in examples if example not in taken], held
 
     @contextmanager
-    def claim(self, **identity: object) -> Iterator["Job"]:
+    def claim(self, **identity: object) -> Iterator["FinetuneRun"]:
         """This run, in the rank's own workspace.
 
         `identity` holds all that decides the result and that the loop cannot see.

@@ -15,7 +15,7 @@ def mlp_width(spec: ModelSpec) -> int:
     return max(sub.block.down.inputs for sub in spec.sublayers if isinstance(sub.block, Mlp))
 
 
-class Cut:
+class PrunedShape:
     def __init__(self, step: Prune, spec: ModelSpec, group: int) -> None:
         """Every MLP keeps the same number of `channels`, which is a multiple of `group`."""
         width, depth = mlp_width(spec), spec.depth
