@@ -55,19 +55,12 @@ class Run:
             self.answers = [each.token_ids for each in sorted(outputs, key=lambda each: each.index)]
 
 
-def compare(speculating: Engine, batches: list[list[list[int]]], params: SamplingParams) -> str:
+def compare(
+    plain: Engine, speculating: Engine, batches: list[list[list[int]]], params: SamplingParams
+) -> str:
     """The figures of a row."""
+    plain.reset()
     speculating.reset()
-    plain = Engine(
-        speculating.worker,
-        speculating.tokenizer,
-        speculating.defaults,
-        vocabulary=speculating.vocabulary,
-        context=speculating.context,
-        max_requests=speculating.max_requests,
-        idle_blocks=None,
-        speculator=None,
-    )
     half = len(speculating.worker.pool) // 2  # each has its own half of the KV pool
     speculating.scheduler.cache.pool.size = plain.scheduler.cache.pool.touched = half
     tokens, seconds = 0, [0.0, 0.0]
@@ -92,7 +85,7 @@ def compare(speculating: Engine, batches: list[list[list[int]]], params: Samplin
 
 
 def scramble(draft: str, folder: Path) -> Path:
-    """A copy that costs as much to run and guesses nothing: its tokens have changed embeddings."""
+    """A copy that costs as much to run and is never right: its tokens have changed embeddings."""
     model = EngineConfig(draft).model
     table = model.stored_name(f"{model.spec.embedding.tokens.name}.weight")
     shutil.copytree(model.source.folder, folder)
@@ -125,16 +118,17 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             draft = name.removeprefix("useless:")
             speculate = name if draft == name else scramble(draft, Path(scratch) / "useless")
-            engine = EngineConfig(
-                options.model, threads=options.threads, speculate=speculate
-            ).start()
+            config = EngineConfig(options.model, threads=options.threads, speculate=speculate)
+            engine = config.start()
+            plain = Engine(engine.worker, config, proposer=None, idle_limit=None)
             for clients in options.clients:
                 batches = [
                     [prompts[(first + i) % len(prompts)] for i in range(clients)]
                     for first in range(0, len(prompts), clients)
                 ]
-                print(f"| {name} | {clients} | {compare(engine, batches, params)} |", flush=True)
-            del engine
+                figures = compare(plain, engine, batches, params)
+                print(f"| {name} | {clients} | {figures} |", flush=True)
+            del engine, plain, config
 
 
 if __name__ == "__main__":

@@ -22,14 +22,15 @@ class Load:
 
     clients: int
     requests: int
-    prompt: Lengths
-    output: Lengths
+    input_len: Lengths
+    output_len: Lengths
     seed: int = 0
 
     def check(self, context: int) -> None:
-        if self.prompt[1] + self.output[1] > context:
+        prompt, output = self.input_len[1], self.output_len[1]
+        if prompt + output > context:
             raise QuantkitError(
-                f"{self.prompt[1]} tokens in and {self.output[1]} out do not fit the context of "
+                f"{prompt} tokens in and {output} out do not fit the context of "
                 f"{context}. Lower them, or check --max-model-len and --kv-memory."
             )
 
@@ -64,7 +65,9 @@ def measure(engine: Engine, load: Load, progress: Progress = silent) -> Report:
     """The engine must be new, since its counts are reported."""
     load.check(engine.context)
     rng = random.Random(load.seed)
-    sizes = [(rng.randint(*load.prompt), rng.randint(*load.output)) for _ in range(load.requests)]
+    sizes = [
+        (rng.randint(*load.input_len), rng.randint(*load.output_len)) for _ in range(load.requests)
+    ]
     unsent = sizes[::-1]
     prompt_tokens, output_tokens = map(sum, zip(*sizes, strict=True))
 

@@ -14,16 +14,18 @@ from typing import TYPE_CHECKING
 
 from quantkit.errors import QuantkitError
 from quantkit.kernels.backend import MAX_STEP_TOKENS
-from quantkit.models.tokenizer import Tokenizer
+from quantkit.models.ops import BLOCK_TOKENS
 from quantkit.runtime.cache.manager import CacheManager
 from quantkit.runtime.params import SamplingParams, with_defaults
 from quantkit.runtime.request import Request, Sequence
 from quantkit.runtime.scheduler import Scheduler, StepPlan
+from quantkit.runtime.speculation.proposer import Proposer
 from quantkit.runtime.speculation.speculator import Speculator
 from quantkit.runtime.worker import StepResult, Worker
 
 if TYPE_CHECKING:
     from quantkit.distributed.worker_group import WorkerGroup
+    from quantkit.runtime.startup import EngineConfig
 
 Prompt = str | abc.Sequence[int]
 
@@ -55,10 +57,6 @@ def check_length(length: int, params: SamplingParams, context: int) -> None:
         )
 
 
-def _ignore(seconds: float) -> None:
-    """For an engine whose latencies nobody records."""
-
-
 class Engine:
     workers: "WorkerGroup | None" = None  # if the model is on several ranks
     return_hidden_states = False  # in `Sequence.hidden_states`, for an engine with no speculator
@@ -66,23 +64,20 @@ class Engine:
     def __init__(
         self,
         worker: Worker,
-        tokenizer: Tokenizer,
-        defaults: SamplingParams,
-        *,
-        vocabulary: int,
-        context: int,
-        max_requests: int,
-        idle_blocks: int | None,
-        speculator: Speculator | None,
+        config: "EngineConfig",
+        proposer: Proposer | None,
+        idle_limit: int | None,
     ) -> None:
-        self.speculator = speculator
-        self.worker, self.tokenizer, self.defaults = worker, tokenizer, defaults
-        self.vocabulary, self.context, self.max_requests = vocabulary, context, max_requests
+        """A `proposer` is profiled on the worker's KV pool. `idle_limit` is as in `BlockPool`."""
+        self.worker, self.tokenizer, self.defaults = worker, config.tokenizer, config.defaults
+        self.vocabulary, self.max_requests = config.model.spec.vocabulary, config.max_running
+        self.context = min(config.model.spec.context, len(worker.pool) * BLOCK_TOKENS)
+        self.speculator = proposer and Speculator(worker, proposer, self.tokenizer, self.context)
         self.failure: EngineStoppedError | None = None
         # Called with the seconds from arrival to a first token, and from each token to the next.
-        self.on_first_token: Callable[[float], None] = _ignore
-        self.on_next_token: Callable[[float], None] = _ignore
-        self._idle_blocks = idle_blocks
+        self.on_first_token: Callable[[float], None] = lambda seconds: None
+        self.on_next_token: Callable[[float], None] = lambda seconds: None
+        self._idle_limit = idle_limit
         self._inbox: deque[tuple[Request, bool]] = deque()  # with True to add it, False to abort it
         self._woken = threading.Event()
         self._unfinished: dict[Request, int] = {}  # with the count of its unfinished sequences
@@ -143,7 +138,7 @@ class Engine:
     def step(self) -> list[Request]:
         """Run one step, if there is work, and return the requests that have new outputs.
 
-        A fault that no one request explains fails them all, and all that come later.
+        An error that is not the fault of one request fails them all, and all that come later.
         """
         changed: list[Request] = []
         try:
@@ -167,8 +162,8 @@ class Engine:
 
     def _read_inbox(self, changed: list[Request]) -> None:
         while self._inbox:
-            request, start = self._inbox.popleft()
-            if not start:
+            request, add = self._inbox.popleft()
+            if not add:
                 self._close(request)
             elif self.failure:
                 request.outputs.append(self.failure)
@@ -182,12 +177,13 @@ class Engine:
         """Schedule a step, or as many as a pipeline has room for, and add draft tokens."""
         scheduler, in_flight = self.scheduler, self._in_flight
         while len(in_flight) < scheduler.max_in_flight and (plan := scheduler.schedule()).chunks:
-            self.worker.move(plan.swaps)
+            self.worker.swap_blocks(plan.swaps)
             if self.speculator:
                 self.speculator.propose(plan, scheduler)
             self._launch(plan)
 
     def _launch(self, plan: StepPlan[Sequence]) -> None:
+        """Queue the step. A pipeline's engine also starts it on the earlier stages."""
         self._in_flight.append(plan)
 
     def _finish_step(self, changed: list[Request]) -> None:
@@ -261,5 +257,5 @@ class Engine:
         return requests
 
     def _new_scheduler(self) -> Scheduler[Sequence]:
-        cache = CacheManager(len(self.worker.pool), len(self.worker.swap), self._idle_blocks)
+        cache = CacheManager(len(self.worker.pool), self.worker.swap_slots, self._idle_limit)
         return Scheduler(cache, MAX_STEP_TOKENS, self.max_requests)

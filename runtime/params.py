@@ -15,7 +15,8 @@ _MAX_LOGPROBS = 20
 _MAX_STOPS = 64
 _MAX_STOP_LENGTH = 1024
 
-_RANGES: dict[str, tuple[type, float, float]] = {
+Ranges = dict[str, tuple[type, float, float]]  # for each field: its type, least and most
+_RANGES: Ranges = {
     "max_tokens": (Integral, 0, math.inf),
     "temperature": (Real, 0, math.inf),
     "top_k": (Integral, -1, math.inf),
@@ -37,12 +38,20 @@ _FROM_CONFIG = {
 }
 
 
-def check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
+def _check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
     number: Any = value if isinstance(value, kind) and not isinstance(value, bool) else math.nan
     if not (low <= number <= high and number < 1e300):
         noun = "a whole number" if kind is Integral else "a number"
         span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise QuantkitError(f"{name} must be {noun} {span}, not {value!r:.40}.")
+
+
+def check_fields(options: object, ranges: Ranges) -> None:
+    """Check the numeric fields of a dataclass. One may be None only if that is its default."""
+    for name, limits in ranges.items():
+        value = getattr(options, name)
+        if value is not None or getattr(type(options), name) is not None:
+            _check_number(name, value, *limits)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,16 +80,13 @@ class SamplingParams:
         for name, empty in (("logit_bias", dict[int, float]()), ("stop_token_ids", ())):
             if getattr(self, name) is None:  # as vLLM's callers write it
                 object.__setattr__(self, name, empty)
-        for name, limits in _RANGES.items():
-            value = getattr(self, name)
-            if value is not None or getattr(SamplingParams, name) is not None:
-                check_number(name, value, *limits)
+        check_fields(self, _RANGES)
         if not isinstance(self.logit_bias, Mapping):
             raise QuantkitError("logit_bias must be a dict from token ids to numbers.")
         if not isinstance(self.stop_token_ids, Iterable):
             raise QuantkitError("stop_token_ids must be a list of token ids.")
         for bias in self.logit_bias.values():
-            check_number("A logit_bias", bias, Real, -100, 100)
+            _check_number("A logit_bias", bias, Real, -100, 100)
         stops = stop_strings(self)
         if len(stops) > _MAX_STOPS or not all(
             isinstance(stop, str) and len(stop) <= _MAX_STOP_LENGTH for stop in stops

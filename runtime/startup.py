@@ -2,16 +2,16 @@
 
 import logging
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
+from typing import Any, Self
 
 import torch
 
 from quantkit.errors import QuantkitError
-from quantkit.kernels.backend import MAX_STEP_TOKENS, Backend
+from quantkit.kernels.backend import MAX_STEP_TOKENS
 from quantkit.kernels.select import open_backend
 from quantkit.models.adapter import open_model
 from quantkit.models.model import Model
@@ -19,18 +19,21 @@ from quantkit.models.ops import BLOCK_TOKENS, blocks_for
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.phrases import format_bytes
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.memory import free_on, parse_size
-from quantkit.runtime.params import SamplingParams, check_number, read_defaults
+from quantkit.runtime.memory import parse_size
+from quantkit.runtime.params import Ranges, SamplingParams, check_fields, read_defaults
 from quantkit.runtime.speculation.loading import Loader, find_proposer
 from quantkit.runtime.speculation.policy import FIRST_TRIAL_STEPS
 from quantkit.runtime.speculation.proposer import LearnedProposer
-from quantkit.runtime.speculation.speculator import Speculator
 from quantkit.runtime.worker import Worker
 
 _log = logging.getLogger(__name__)
 
 _DEFAULT_REQUESTS = 64
-_MOST_REQUESTS = MAX_STEP_TOKENS // 2  # so that prompts keep half of a step
+_RANGES: Ranges = {
+    **dict.fromkeys(("threads", "tp", "pp"), (Integral, 1, math.inf)),
+    "max_model_len": (Integral, 2, math.inf),
+    "max_requests": (Integral, 1, MAX_STEP_TOKENS // 2),  # so that prompts keep half of a step
+}
 # A pool that the user did not size grows by at most this for the sake of cached prefixes.
 _IDLE_BYTES = 96_000_000
 _SWAP_BYTES = 2_000_000_000  # the swap pool is half the KV pool, and at most this
@@ -52,8 +55,8 @@ def _warm_up(engine: Engine) -> None:
     engine.reset()
     if counts.drafted_tokens >= FIRST_TRIAL_STEPS and not counts.accepted_tokens:
         _log.warning(
-            "The proposer guessed no token of a short sample, so it may be of no use to this "
-            "model. It will be tried now and then, and used if it pays."
+            "No draft token was accepted in a short sample, so the proposer may be of no use to "
+            "this model. It will be tried now and then, and used if it pays."
         )
 
 
@@ -76,17 +79,19 @@ class EngineConfig:
     sp: bool = False
 
     def __post_init__(self) -> None:
-        for option, low, high in (
-            ("threads", 1, math.inf),
-            ("max_model_len", 2, math.inf),
-            ("max_requests", 1, _MOST_REQUESTS),
-        ):
-            if getattr(self, option) is not None:
-                check_number(option, getattr(self, option), Integral, low, high)
+        check_fields(self, _RANGES)
         if self.kv_memory is not None:
             parse_size(self.kv_memory)
-        for option in ("tp", "pp"):
-            check_number(option, getattr(self, option), Integral, 1, math.inf)
+
+    @classmethod
+    def take_from(cls, arguments: dict[str, Any]) -> Self:
+        """Remove `model` and the engine's options from a call's `arguments`, and leave the rest."""
+        options = {field.name: arguments.pop(field.name) for field in fields(cls)[1:]}
+        return cls(arguments.pop("model"), **options)
+
+    @property
+    def max_running(self) -> int:
+        return self.max_requests or _DEFAULT_REQUESTS
 
     @property
     def _distributed(self) -> bool:
@@ -105,7 +110,7 @@ class EngineConfig:
         return read_defaults(self.model.source.folder)
 
     def run_worker(self) -> None:
-        """On any rank but the first, work for that one, and end the process when it ends."""
+        """On a worker rank, run the worker loop and exit when the driver ends. Else do nothing."""
         if self._distributed:
             from quantkit.distributed.launch import Place
             from quantkit.runtime.parallel.start import run_worker
@@ -123,20 +128,13 @@ class EngineConfig:
 
             return start_driver(self, loader)
         backend = open_backend(self.model, self.device, self.threads, self.kv_cache)
-        free, make_worker = partial(free_on, backend.device), partial(Worker, backend)
-        return self.assemble(backend, loader, self.threads, free, make_worker, Engine)
+        return self.assemble(Engine, Worker(backend), loader, self.threads)
 
     def assemble(
-        self,
-        backend: Backend,
-        loader: Loader | None,
-        threads: int | None,
-        free: Callable[[], int],
-        make_worker: Callable[[int, int], Worker],
-        make_engine: Callable[..., Engine],
+        self, engine_type: type[Engine], worker: Worker, loader: Loader | None, threads: int | None
     ) -> Engine:
-        """Add the proposer and the KV pool to a loaded model. `free` gives the bytes left."""
-        spec, max_requests = self.model.spec, self.max_requests or _DEFAULT_REQUESTS
+        """Load the proposer beside the worker's model, size the KV pool, and make the engine."""
+        spec, backend = self.model.spec, worker.backend
         kv_cache = "auto" if self.kv_cache == "fp8" else self.kv_cache  # FP8 if a draft has scales
         open_draft = partial(
             open_backend, device=str(backend.device), threads=threads, kv_cache=kv_cache
@@ -145,12 +143,12 @@ class EngineConfig:
         learned = proposer if isinstance(proposer, LearnedProposer) else None
         block_bytes = backend.block_bytes + (proposer.block_bytes if proposer else 0)
         on_cpu = backend.device.type == "cpu"
-        idle_blocks = _IDLE_BYTES // block_bytes if self.kv_memory is None and on_cpu else None
-        usable = max_requests * blocks_for(spec.context) * block_bytes
-        blocks = self._pool_blocks(backend.device, block_bytes, usable, free())
+        idle_limit = _IDLE_BYTES // block_bytes if self.kv_memory is None and on_cpu else None
+        usable = self.max_running * blocks_for(spec.context) * block_bytes
+        blocks = self._pool_blocks(backend.device, block_bytes, usable, worker.free_bytes())
         pool = format_bytes(blocks * block_bytes)
         try:
-            worker = make_worker(blocks, min(blocks // 2, _SWAP_BYTES // block_bytes))
+            worker.allocate(blocks, min(blocks // 2, _SWAP_BYTES // block_bytes))
             if learned:
                 learned.allocate(worker)
         except RuntimeError as error:  # how torch reports a failed allocation
@@ -159,8 +157,8 @@ class EngineConfig:
             raise QuantkitError(
                 f"There is no room for a KV pool of {pool}. Give a smaller --kv-memory."
             ) from None
-        context = min(spec.context, blocks * BLOCK_TOKENS)
-        if context < (self.max_model_len or 0):
+        engine = engine_type(worker, self, proposer, idle_limit)
+        if (context := engine.context) < (self.max_model_len or 0):
             bound = "model" if context == spec.context else "KV pool"
             _log.warning("The %s holds only %d tokens, so that is the context.", bound, context)
         _log.info(
@@ -175,16 +173,6 @@ class EngineConfig:
             )
         if proposer:
             _log.info("Speculating with %s.", proposer.name)
-        engine = make_engine(
-            worker,
-            self.tokenizer,
-            self.defaults,
-            vocabulary=spec.vocabulary,
-            context=context,
-            max_requests=max_requests,
-            idle_blocks=idle_blocks,
-            speculator=Speculator(worker, proposer, self.tokenizer, context) if proposer else None,
-        )
         if learned:
             _warm_up(engine)
         return engine

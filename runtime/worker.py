@@ -9,6 +9,7 @@ from torch import Tensor
 
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, Backend
 from quantkit.runtime.cache.manager import Swap
+from quantkit.runtime.memory import free_on
 from quantkit.runtime.params import SamplingParams
 from quantkit.runtime.request import Sequence
 from quantkit.runtime.sampling.device import sample_on_device
@@ -24,10 +25,6 @@ _ANY = SamplingInput(SamplingParams(), None, None)  # for a row whose token is n
 def indexable(tensor: Tensor) -> Any:
     """On the CPU, rows are copied by NumPy: torch would wake a thread pool of its own."""
     return tensor if tensor.is_cuda else tensor.numpy()
-
-
-def _swap_pool(pool: Tensor, slots: int) -> Tensor:
-    return torch.empty(slots, *pool.shape[1:], dtype=pool.dtype, pin_memory=pool.is_cuda)
 
 
 def _copy(to: Tensor, source: Tensor) -> None:
@@ -54,18 +51,27 @@ def _on_device(logits: Tensor, batch: list[SamplingInput]) -> Callable[[int], Sa
 
 
 class Worker:
-    def __init__(self, backend: Backend, blocks: int, swap_slots: int) -> None:
+    """Holds a back end and, after `allocate`, its KV pool and the swap pool in host memory."""
+
+    def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.pool = backend.allocate(blocks)
-        self.swap = _swap_pool(self.pool, swap_slots)
         self._row_sampler = _on_host if backend.device.type == "cpu" else _on_device
-        self._swapped = [(self.pool, self.swap)]
+        self._swapped: list[tuple[Tensor, Tensor]] = []  # each pool, with its swap pool
 
-    def swap_too(self, pool: Tensor) -> None:
-        """Swap the rows of another pool, indexed by the same blocks, along with the KV pool's."""
-        self._swapped.append((pool, _swap_pool(pool, len(self.swap))))
+    def free_bytes(self) -> int:
+        return free_on(self.backend.device)
 
-    def move(self, swaps: abc.Sequence[Swap]) -> None:
+    def allocate(self, blocks: int, swap_slots: int) -> None:
+        self.pool, self.swap_slots = self.backend.allocate(blocks), swap_slots
+        self.add_swap_pool(self.pool)
+
+    def add_swap_pool(self, pool: Tensor) -> None:
+        """From now on, swap the rows of `pool`, which has one for each block of the KV pool."""
+        shape = self.swap_slots, *pool.shape[1:]
+        swap = torch.empty(shape, dtype=pool.dtype, pin_memory=pool.is_cuda)
+        self._swapped.append((pool, swap))
+
+    def swap_blocks(self, swaps: abc.Sequence[Swap]) -> None:
         for out, block, slot in swaps:
             for pool, swap in self._swapped:
                 if out:

@@ -50,9 +50,10 @@ def on_threads(model, layout):
     with ThreadPoolExecutor(layout.size) as pool:
         first, *others = pool.map(join, range(layout.size))
         loops = [pool.submit(work, *each) for each in others]
-        executor = Executor(*first, model.spec.vocabulary)
+        executor = Executor(*first)
         try:
-            yield DriverWorker(executor, 8, 0).backend
+            DriverWorker(executor).allocate(8, 0)
+            yield executor
         finally:
             executor.send(_NO_COMMAND)
             for loop in loops:

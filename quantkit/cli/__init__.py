@@ -42,7 +42,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> object:
         terminal.set_up()
         try:
-            with signals.prevailing():
+            with signals.signal_overrides_errors():
                 return super().invoke(ctx)
         except QuantkitError as error:
             terminal.error(str(error))

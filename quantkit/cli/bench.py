@@ -59,23 +59,14 @@ def _show(report: "Report") -> None:
 @options.seed(default=0)
 @options.engine
 @options.json
-def command(
-    model: str,
-    concurrency: int,
-    requests: int | None,
-    input_len: tuple[int, int],
-    output_len: tuple[int, int],
-    seed: int,
-    as_json: bool,
-    **given: Any,
-) -> None:
+def command(concurrency: int, requests: int | None, as_json: bool, **given: Any) -> None:
     """Measure the latency and throughput of MODEL on random prompts."""
     from quantkit.runtime.bench import Load, measure
     from quantkit.runtime.startup import EngineConfig
 
-    config = EngineConfig(model, **given)
+    config = EngineConfig.take_from(given)
     requests = requests or max(4, 2 * concurrency)
-    load = Load(min(concurrency, requests), requests, input_len, output_len, seed)
+    load = Load(min(concurrency, requests), requests, **given)
     load.check(config.model.spec.context)
     engine = config.start()
     with terminal.show_progress() as progress:

@@ -51,21 +51,14 @@ def _fit(engine: "Engine", opening: Messages, turns: Messages) -> tuple[Messages
 @options.temperature
 @options.seed()
 @options.engine
-def command(
-    model: str,
-    system: str | None,
-    max_tokens: int | None,
-    temperature: float | None,
-    seed: int | None,
-    **given: Any,
-) -> None:
+def command(system: str | None, **given: Any) -> None:
     """Talk with MODEL. Each line that you type is one message."""
     from quantkit.cli.answers import answer, choose_params
     from quantkit.runtime.startup import EngineConfig
     from quantkit.runtime.sync_engine import SyncEngine
 
-    config = EngineConfig(model, **given)
-    params = choose_params(config, max_tokens, temperature, seed)
+    config = EngineConfig.take_from(given)
+    params = choose_params(config, **given)
     opening = [] if system is None else [{"role": "system", "content": system}]
     # Fails now, not after loading, if there is no template or it takes no system message.
     config.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])

@@ -1,6 +1,5 @@
 """`quantkit export`: a model for another runtime."""
 
-from dataclasses import asdict
 from typing import Any
 
 import click
@@ -42,12 +41,9 @@ def command(model: str, kind: str, out: str, as_json: bool, **given: Any) -> Non
 
     with terminal.show_progress() as progress:
         result = export(model, kind, out, progress=progress, **given)
-    if as_json:
-        terminal.print_json(asdict(result))
-        return
     facts = {"Wrote": f"{result.out} ({kind}, {format_bytes(result.output_bytes)})"}
     if found := result.comparison:
         facts["Ran in"] = f"{found.runtime}, for {found.tokens} tokens"
         facts["KL"] = f"{found.kl:.2g} nats a token from quantkit's own run"
         facts["Top-1"] = f"the same likeliest token {found.top1:.1%} of the time"
-    terminal.print_facts(facts)
+    terminal.print_result(result, as_json, facts)

@@ -1,7 +1,6 @@
 """`quantkit finetune`: QAT and QLoRA."""
 
 import shlex
-from dataclasses import asdict
 from typing import Any
 
 import click
@@ -43,9 +42,6 @@ def command(model: str, as_json: bool, **given: Any) -> None:
         result = finetune(model, progress=progress, **given)
     if given_ranks()[0]:  # only the driver prints
         return
-    if as_json:
-        terminal.print_json(asdict(result))
-        return
     out, change = str(result.out), f"{result.loss_before:.4f} -> {result.loss_after:.4f}"
     facts = {
         "Wrote": f"{out} ({result.method})",
@@ -59,4 +55,4 @@ def command(model: str, as_json: bool, **given: Any) -> None:
         facts["KL"] = f"{change} from the original, on held-out examples"
         facts["General text"] = f"KL {result.kl_before:.4f} -> {result.kl:.4f}"
         facts["Try it"] = shlex.join(["quantkit", "chat", out])
-    terminal.print_facts(facts)
+    terminal.print_result(result, as_json, facts)

@@ -19,24 +19,15 @@ from quantkit.cli import options, terminal
 @options.seed()
 @options.engine
 @options.json
-def command(
-    model: str,
-    prompt: str,
-    chat: bool,
-    max_tokens: int,
-    temperature: float | None,
-    seed: int | None,
-    as_json: bool,
-    **given: Any,
-) -> None:
+def command(prompt: str, chat: bool, as_json: bool, **given: Any) -> None:
     """Continue PROMPT with MODEL, or answer it with --chat."""
     from quantkit.cli.answers import answer, choose_params
     from quantkit.runtime.engine import check_length
     from quantkit.runtime.startup import EngineConfig
     from quantkit.runtime.sync_engine import SyncEngine
 
-    config = EngineConfig(model, **given)
-    params = choose_params(config, max_tokens, temperature, seed)
+    config = EngineConfig.take_from(given)
+    params = choose_params(config, **given)
     if chat:
         ids = config.tokenizer.encode_chat([{"role": "user", "content": prompt}])
     else:
@@ -54,7 +45,7 @@ def command(
     if engine.speculator:
         note += f" {counts.accepted_tokens} of {counts.drafted_tokens} drafted tokens accepted."
     if result.finish_reason == "length":
-        note += f" Cut short by {'--max-tokens' if count == max_tokens else 'the context'}."
+        note += f" Cut short by {'--max-tokens' if count == params.max_tokens else 'the context'}."
     elif not (chat or result.text.strip()):
         note += " The model had nothing to add. To ask a chat model a question, give --chat."
     terminal.note(note)

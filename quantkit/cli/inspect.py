@@ -1,7 +1,6 @@
 """`quantkit inspect`: what a model is, without running it."""
 
 from collections import Counter
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from quantkit.cli import options, terminal
@@ -107,28 +106,20 @@ def _show_graphs(graphs: dict[str, Any]) -> None:
 @options.device
 @options.ranks
 @options.json
-def command(
-    model: str,
-    graph: bool,
-    revision: str | None,
-    device: str,
-    tp: int,
-    pp: int,
-    sp: bool,
-    as_json: bool,
-) -> None:
+def command(model: str, graph: bool, device: str, as_json: bool, **given: Any) -> None:
     """Show the shape, quantization and size of MODEL, and with --tp or --pp each rank's shard."""
     from quantkit.kernels.report import describe_graphs
     from quantkit.models.model import Model
     from quantkit.runtime.parallel.estimate import estimate_rank
     from quantkit.runtime.parallel.layout import Layout
 
-    layout, opened = Layout(tp, pp, sp), Model(model, revision)
+    layout = Layout(given["tp"], given["pp"], given["sp"])
+    opened = Model(model, given["revision"])
     planning = layout.size > 1 and not opened.source.has_weights
     # A model on the Hub is described without downloading its weights.
     facts = _describe(opened, config_only=planning or bool(opened.source.revision))
     if layout.size > 1:
-        facts["ranks"] = [asdict(estimate_rank(opened, layout, r)) for r in range(layout.size)]
+        facts["ranks"] = [estimate_rank(opened, layout, rank) for rank in range(layout.size)]
     if graph:
         facts["graph"] = describe_graphs(opened, device)
     if as_json:

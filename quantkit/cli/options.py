@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import click
@@ -85,12 +85,7 @@ def count(*names: str, least: int = 1, most: int | None = None, **settings: Any)
 
 
 def _group(*options: Decorator) -> Decorator:
-    def decorate(command: Any) -> Any:
-        for each in reversed(options):
-            command = each(command)
-        return command
-
-    return decorate
+    return lambda command: reduce(lambda inner, each: each(inner), reversed(options), command)
 
 
 # A command calls these with its own default, or with `required`.
@@ -188,7 +183,7 @@ engine = _group(
     option(
         "--speculate",
         metavar="ngram|PATH",
-        help="Guess tokens ahead for speed, with no change to answers: by looking them up in the "
+        help="Draft tokens ahead for speed, with no change to answers: by looking them up in the "
         "prompt, or with a smaller model or heads from train-draft.",
     ),
     adapter,

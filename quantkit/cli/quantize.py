@@ -122,15 +122,11 @@ def command(model: str, dry_run: bool, as_json: bool, **given: Any) -> None:
         result = quantize(model, progress=progress, distributed=True, **given)
     if rank:  # only the driver prints
         return
-    if as_json:
-        terminal.print_json(asdict(result))
-        return
-    terminal.print_facts(
-        {
-            "Wrote": f"{result.out} ({result.recipe})",
-            "Size": _sizes(result.source_bytes, result.output_bytes),
-            "KL": f"{result.kl:.4f} nats a token from the original, on held-out text",
-            "Top-1": f"the same likeliest token {result.top1:.1%} of the time",
-            "Try it": shlex.join(["quantkit", "chat", str(result.out)]),
-        }
-    )
+    facts = {
+        "Wrote": f"{result.out} ({result.recipe})",
+        "Size": _sizes(result.source_bytes, result.output_bytes),
+        "KL": f"{result.kl:.4f} nats a token from the original, on held-out text",
+        "Top-1": f"the same likeliest token {result.top1:.1%} of the time",
+        "Try it": shlex.join(["quantkit", "chat", str(result.out)]),
+    }
+    terminal.print_result(result, as_json, facts)

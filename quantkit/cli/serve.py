@@ -23,15 +23,7 @@ from quantkit.cli import options
     "--max-queue", least=0, default=512, help="Most requests that wait. More get status 429."
 )
 @options.engine
-def command(
-    model: str,
-    host: str,
-    port: int,
-    api_key: str | None,
-    served_model_name: str | None,
-    max_queue: int,
-    **given: Any,
-) -> None:
+def command(api_key: str | None, served_model_name: str | None, **given: Any) -> None:
     """Serve MODEL over HTTP, with OpenAI's API.
 
     On Ctrl-C or SIGTERM it finishes the requests in progress, and exits.
@@ -39,11 +31,6 @@ def command(
     from quantkit.runtime.server.serve import serve
     from quantkit.runtime.startup import EngineConfig
 
-    serve(
-        EngineConfig(model, **given),
-        host=host,
-        port=port,
-        name=served_model_name or model,
-        api_key=os.environ.get("QUANTKIT_API_KEY") if api_key is None else api_key,
-        max_queue=max_queue,
-    )
+    config = EngineConfig.take_from(given)
+    api_key = os.environ.get("QUANTKIT_API_KEY") if api_key is None else api_key
+    serve(config, name=served_model_name or str(config.name), api_key=api_key, **given)

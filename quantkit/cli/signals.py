@@ -28,8 +28,8 @@ def install() -> None:
 
 
 @contextmanager
-def prevailing() -> Iterator[None]:
-    """C code may turn `Stopped` into an error of its own, which is then beside the point."""
+def signal_overrides_errors() -> Iterator[None]:
+    """C code may turn `Stopped` into an error of its own, which must not be reported."""
     try:
         yield
     except Exception:

@@ -16,6 +16,7 @@ import textwrap
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import IO, Any
 
 from rich import progress as bars
@@ -107,7 +108,9 @@ def print_line(text: str = "") -> None:
 
 
 def print_json(result: Mapping[str, Any]) -> None:
-    write(json.dumps(_finite(result), indent=2, default=str) + "\n")
+    # JSON has no NaN or infinity, so a ruined model's scores become null.
+    finite = json.loads(json.dumps(result, default=str), parse_constant=lambda name: None)
+    write(json.dumps(finite, indent=2) + "\n")
 
 
 def print_facts(facts: Mapping[str, str | None]) -> None:
@@ -118,6 +121,14 @@ def print_facts(facts: Mapping[str, str | None]) -> None:
                 "\n", "\n" + " " * _LABEL_WIDTH
             )
             write(f"{label:<{_LABEL_WIDTH}}{text}\n")
+
+
+def print_result(result: Any, as_json: bool, facts: Mapping[str, str | None]) -> None:
+    """The fields of the dataclass `result` for --json, and otherwise the `facts`."""
+    if as_json:
+        print_json(asdict(result))
+    else:
+        print_facts(facts)
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
@@ -205,12 +216,3 @@ def _wrapped(text: str, stream: IO[str], indent: int = 0) -> str:
 def _discard(stream: IO[str]) -> None:
     """Or Python would fail again, when it flushes the stream at exit."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so a ruined model's scores become null."""
-    if isinstance(value, Mapping):
-        return {key: _finite(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_finite(each) for each in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

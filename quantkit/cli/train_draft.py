@@ -1,7 +1,6 @@
 """`quantkit train-draft`: draft heads for speculative decoding."""
 
 import shlex
-from dataclasses import asdict
 from typing import Any
 
 import click
@@ -35,16 +34,12 @@ def command(model: str, as_json: bool, **given: Any) -> None:
 
     with terminal.show_progress() as progress:
         result = train_draft(model, progress=progress, **given)
-    if as_json:
-        terminal.print_json(asdict(result))
-        return
     first, *later = (f"{rate:.1%}" for rate in result.acceptance_by_place)
-    terminal.print_facts(
-        {
-            "Wrote": f"{result.out} ({result.method}, from {result.training_tokens:,} tokens)",
-            "Acceptance": f"{first} of first guesses, then {' and '.join(later)}, "
-            f"on {result.held_out_tokens:,} held-out tokens",
-            "Tokens a step": f"{result.tokens_per_step:.2f} with {1 + len(later)} guesses",
-            "Try it": shlex.join(["quantkit", "chat", model, "--speculate", str(result.out)]),
-        }
-    )
+    facts = {
+        "Wrote": f"{result.out} ({result.method}, from {result.training_tokens:,} tokens)",
+        "Acceptance": f"{first} of first draft tokens, then {' and '.join(later)}, "
+        f"on {result.held_out_tokens:,} held-out tokens",
+        "Tokens a step": f"{result.tokens_per_step:.2f} with {1 + len(later)} draft tokens",
+        "Try it": shlex.join(["quantkit", "chat", model, "--speculate", str(result.out)]),
+    }
+    terminal.print_result(result, as_json, facts)

@@ -40,10 +40,13 @@ class Heartbeat:
         ]
         if between_hosts:
             self._threads.append(threading.Thread(target=self._beat, daemon=True))
+
+    def start(self) -> None:
         for thread in self._threads:
             thread.start()
 
     def announce_draining(self) -> None:
+        """The driver has been told to stop, and needs the workers until its requests finish."""
         self._send(_Status.DRAINING)
 
     def end(self, cause: str) -> None:

@@ -15,12 +15,11 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from itertools import count
 from pathlib import Path
-from types import TracebackType
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import torch
 
@@ -36,7 +35,8 @@ _log = logging.getLogger(__name__)
 _ARRIVAL = timedelta(minutes=30)  # other hosts may be downloading the model
 _QUIET_SECONDS = 10
 _UNUSED_TAG = 1
-_joined = count()  # worker groups of this process: torchrun's store outlives them, and their keys
+_HEARTBEAT = "heartbeat"  # the first group. Until it is up, only polling sees a rank die
+_joined = count()  # gives each WorkerGroup its own keys in torchrun's store, which outlives it
 
 
 class RankError(QuantkitError):
@@ -51,7 +51,7 @@ def _one_host(place: Place) -> bool:
     return place.local_size == place.size or address == "localhost"
 
 
-class WorkerGroup:
+class WorkerGroup(AbstractContextManager["WorkerGroup"]):
     """Joins the ranks of a launcher, if there is one. Else this process is the driver of `size`.
 
     It then starts the workers as `python ARGUMENTS`, each of which must make a `WorkerGroup` too.
@@ -63,7 +63,6 @@ class WorkerGroup:
         self._failed, self._left = threading.Event(), False
         self._groups: list[Any] = []
         self._local: LocalRanks | None = None
-        self._heartbeat: Heartbeat | None = None
         given = Place.given()
         if given and given.size != size:
             raise QuantkitError(
@@ -77,7 +76,7 @@ class WorkerGroup:
             if not given:
                 self._local = LocalRanks(place, arguments)
             self._open_store()
-            connections = connect_to_driver(self.group("heartbeat", range(size)))
+            connections = connect_to_driver(self.group(_HEARTBEAT, range(size)))
         except BaseException as error:
             self._clear_up(timeout=0)
             if self._orphaned():
@@ -90,7 +89,8 @@ class WorkerGroup:
                     "joins them."
                 ) from None
             raise
-        self._heartbeat = Heartbeat(connections, place.local_size < size, self._ended)
+        self.heartbeat = Heartbeat(connections, place.local_size < size, self._ended)
+        self.heartbeat.start()
 
     def connect(self, terms: Mapping[str, object], depth: int = 0) -> ControlChannel:
         """The control channel, once all ranks are found to agree on the version and the `terms`."""
@@ -140,25 +140,17 @@ class WorkerGroup:
             return RankError(self.failure)
         return error
 
-    def announce_draining(self) -> None:
-        """The driver has been told to stop, and needs the workers until its work is done."""
-        if self._heartbeat:
-            self._heartbeat.announce_draining()
-
-    def is_draining(self, within: float) -> bool:
-        return self._heartbeat is not None and self._heartbeat.draining.wait(within)
-
     def leave(self, error: BaseException | None = None) -> None:
         """An `error` ends every rank. The driver waits for the workers that it started."""
-        if self._left or not self._heartbeat:
+        if self._left:
             return
         self._left = True
         cause = self.failure or ""
         if error and not cause:
             reason = str(error) if isinstance(error, QuantkitError) else repr(error)
             cause = f"Rank {self.rank} has stopped: {reason}"
-        self._heartbeat.end(cause)
-        self._heartbeat.join()
+        self.heartbeat.end(cause)
+        self.heartbeat.join()
         self._clear_up(timeout=5)
 
     def exit(self, status: int) -> NoReturn:
@@ -170,10 +162,7 @@ class WorkerGroup:
                 stream.flush()
         os._exit(status)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         cause = error and self.explain(error)
         self.leave(cause)
         if self.rank and isinstance(cause, QuantkitError) and self.place.store:
@@ -202,7 +191,7 @@ class WorkerGroup:
         while not self._store.check([f"here/{name}/{rank}" for rank in ranks]):
             if self.failure:
                 raise RankError(self.failure)
-            if self._local and not self._heartbeat and (rank := self._local.ended()):
+            if name == _HEARTBEAT and self._local and (rank := self._local.ended()):
                 raise RankError(f"Rank {rank} ended as it started. Its output is above, if any.")
             if time.monotonic() > deadline or self._orphaned():
                 raise RankError("Not all ranks arrived. Run the same command on every host.")
@@ -236,8 +225,7 @@ class WorkerGroup:
                     _log.error(cause)
                 self.exit(1)
             self._failed.set()
-            if self._heartbeat:
-                self._heartbeat.end(cause)
+            self.heartbeat.end(cause)
             self._interrupt_waits()
         self.on_end()
 

@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 
 def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
@@ -73,12 +74,7 @@ class BlockPool:
 
     def lookup(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks that hold the longest cached run of `hashes`."""
-        found = []
-        for digest in hashes:
-            if digest not in self._blocks:
-                break
-            found.append(self._blocks[digest])
-        return found
+        return [self._blocks[digest] for digest in takewhile(self._blocks.__contains__, hashes)]
 
     def cache(self, block: int, digest: bytes) -> int:
         """Add a full block to the prefix cache. Returns it, or an equal one to hold instead."""

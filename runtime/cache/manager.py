@@ -92,7 +92,7 @@ class CacheManager:
         return Chunk(tokens, start, blocks, outputs)
 
     def roll_back(self, sequence: CachedSequence, length: int) -> None:
-        """Forget what was computed past `length` tokens. That leaves at most so many computed."""
+        """Discard what was computed past `length` tokens, such as rejected draft tokens."""
         self.pool.release(sequence.blocks[blocks_for(length) :])
         del sequence.blocks[blocks_for(length) :]
         sequence.computed = length

@@ -44,8 +44,8 @@ class DistributedEngine(Engine):
     worker: DriverWorker
     workers: WorkerGroup
 
-    def __init__(self, worker: DriverWorker, *arguments: Any, **options: Any) -> None:
-        super().__init__(worker, *arguments, **options)
+    def __init__(self, worker: DriverWorker, *arguments: Any) -> None:
+        super().__init__(worker, *arguments)
         self.workers = worker.backend.workers
         self.workers.on_end = self._woken.set
         self.wake()  # in case a rank has ended already

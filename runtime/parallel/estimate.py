@@ -1,7 +1,5 @@
 """What each rank would hold and send, from a model's config alone."""
 
-from dataclasses import dataclass
-
 from quantkit.formats.weight import Scheme
 from quantkit.kernels.served import head_needs_floats
 from quantkit.models.layers import Projection
@@ -13,20 +11,6 @@ _FLOAT = 4  # bytes, of an activation that travels
 _GROUP = 4  # bytes, of a scale and its zero point
 
 
-@dataclass(frozen=True)
-class RankCost:
-    rank: int
-    stage: int
-    first_layer: int
-    last_layer: int
-    heads: int
-    kv_heads: int
-    weight_bytes: int
-    kv_bytes_per_token: int  # in 16 bits
-    collectives_per_step: int
-    traffic_bytes_per_step: int  # that it sends, for each sequence that the step decodes
-
-
 def _bytes(layer: Projection, scheme: Scheme | None, float_bytes: int) -> int:
     if scheme is None:
         return layer.outputs * layer.inputs * float_bytes
@@ -34,7 +18,8 @@ def _bytes(layer: Projection, scheme: Scheme | None, float_bytes: int) -> int:
     return layer.outputs * (layer.inputs * scheme.bits // 8 + groups * _GROUP)
 
 
-def estimate_rank(model: Model, layout: Layout, rank: int) -> RankCost:
+def estimate_rank(model: Model, layout: Layout, rank: int) -> dict[str, int]:
+    """A row of `inspect`'s table of ranks, under its JSON keys."""
     spec, tp, float_bytes = model.spec, layout.tp, model.spec.dtype.itemsize
 
     def scheme_of(layer: Projection) -> Scheme | None:
@@ -63,15 +48,15 @@ def estimate_rank(model: Model, layout: Layout, rank: int) -> RankCost:
     if slices.has_head:  # rank 0 hands out the hidden state, and gets logits back
         sent += len(slices.tokens) * _FLOAT if rank else row * (tp - 1)
     attentions = [each for sub in slices.sublayers for each in sub.block.attentions]
-    return RankCost(
-        rank=rank,
-        stage=slices.stage,
-        first_layer=slices.sublayers[0].layer,
-        last_layer=slices.sublayers[-1].layer,
-        heads=max(each.heads for each in attentions),
-        kv_heads=max(each.kv_heads for each in attentions),
-        weight_bytes=weights,
-        kv_bytes_per_token=sum(2 * each.kv_width for each in attentions),
-        collectives_per_step=sums * (1 + layout.sp),
-        traffic_bytes_per_step=sent,
-    )
+    return {
+        "rank": rank,
+        "stage": slices.stage,
+        "first_layer": slices.sublayers[0].layer,
+        "last_layer": slices.sublayers[-1].layer,
+        "heads": max(each.heads for each in attentions),
+        "kv_heads": max(each.kv_heads for each in attentions),
+        "weight_bytes": weights,
+        "kv_bytes_per_token": sum(2 * each.kv_width for each in attentions),  # in 16 bits
+        "collectives_per_step": sums * (1 + layout.sp),
+        "traffic_bytes_per_step": sent,  # for each sequence that the step decodes
+    }

@@ -2,24 +2,19 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from quantkit.distributed.channel import ControlChannel
 from quantkit.distributed.worker_group import WorkerGroup
-from quantkit.kernels.backend import MAX_LOGIT_ROWS
 from quantkit.models.ops import Chunk
 from quantkit.runtime.cache.manager import Swap
-from quantkit.runtime.parallel.layout import divide_tokens
 from quantkit.runtime.parallel.stage import Stage
 from quantkit.runtime.parallel.worker_loop import Command
 from quantkit.runtime.worker import Worker
 
 
 class Executor:
-    def __init__(
-        self, workers: WorkerGroup, stage: Stage, channel: ControlChannel, vocabulary: int
-    ) -> None:
+    def __init__(self, workers: WorkerGroup, stage: Stage, channel: ControlChannel) -> None:
         self.workers, self.layout = workers, stage.layout
         self._stage, self._channel = stage, channel
         own, layout = stage.backend, stage.layout
@@ -30,10 +25,7 @@ class Executor:
         self.device, self.kv_type = own.device, own.kv_type
         self.allocate, self.embed = own.allocate, own.embed
         self.block_bytes = self.measure()[0]
-        self._tokens = divide_tokens(vocabulary, layout.tp)
-        rows = MAX_LOGIT_ROWS * (layout.tp > 1)
-        self._logits = torch.empty(rows, vocabulary, dtype=torch.float32, device=self.device)
-        self._started = 0
+        self._started = 0  # steps that `start` has begun and `forward` has yet to finish
 
     def send(self, command: Command, *arguments: object, last_stage: bool = False) -> None:
         """To every worker, or to those of the driver's own stage. It does not wait for them."""
@@ -63,21 +55,23 @@ class Executor:
         if self.layout.tp == 1:
             return self._stage.backend.logits(hidden)
         self.send(Command.LOGITS, len(hidden), last_stage=True)
-        self._stage.gather_logits(hidden, self._tokens, logits := self._logits[: len(hidden)])
-        return logits
+        return self._stage.gather_logits(hidden)
 
 
 class DriverWorker(Worker):
-    """Every rank has a pool of as many blocks, for its own layers and heads."""
+    """Has every rank allocate and swap the same blocks, each for its own layers and heads."""
 
     backend: Executor
 
-    def __init__(self, backend: Executor, blocks: int, swap_slots: int) -> None:
-        backend.send(Command.ALLOCATE, blocks, swap_slots)
-        super().__init__(backend, blocks, swap_slots)
-        backend.measure()  # so that a rank with no room fails now
+    def free_bytes(self) -> int:
+        return self.backend.measure()[1]
 
-    def move(self, swaps: Sequence[Swap]) -> None:
+    def allocate(self, blocks: int, swap_slots: int) -> None:
+        self.backend.send(Command.ALLOCATE, blocks, swap_slots)
+        super().allocate(blocks, swap_slots)
+        self.backend.measure()  # so that a rank with no room fails now
+
+    def swap_blocks(self, swaps: Sequence[Swap]) -> None:
         if swaps:
             self.backend.send(Command.SWAP, *swaps)
-            super().move(swaps)
+            super().swap_blocks(swaps)

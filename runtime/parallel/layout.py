@@ -14,7 +14,7 @@ from quantkit.models.spec import ModelSpec
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks go stage by stage, starting with the last: rank 0 picks the tokens, by the head."""
+    """Ranks are numbered stage by stage, from the last, since the driver needs the head."""
 
     tp: int = 1
     pp: int = 1

@@ -12,6 +12,7 @@ from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.models.layers import Projection
 from quantkit.models.model import DerivedModel, Model
 from quantkit.models.ops import TpGroup
+from quantkit.models.sharding import Slice
 from quantkit.models.weights import Linear
 from quantkit.runtime.parallel.layout import Slices
 from quantkit.runtime.parallel.shard_spec import ParallelSublayer, ShardSpec
@@ -26,7 +27,7 @@ def _around(span: range, step: int) -> range:
 def _read_window(
     model: Model, layer: Projection, rows: range, columns: range
 ) -> QuantizedWeight | None:
-    """Unpack only these whole words and groups. None if the layer's do not lie in even rows."""
+    """Unpack only these whole words and groups. None if the packing is irregular."""
     coding = model.coding(layer)
     assert coding, "a float layer has no words"
     if coding.groups is not None or rows.stop > layer.outputs or columns.stop > layer.inputs:
@@ -85,10 +86,7 @@ class ShardModel(DerivedModel):
             return self.base.linear(projection, device)
         if scheme and not scheme.permuted:
             bias = self.base.tensor(f"{projection.name}.bias").float() if cut.bias else None
-            weights = [
-                self._codes(cut.whole, rows, cut.columns, scheme, device) for rows in cut.rows
-            ]
-            parts = [Linear(weight) for weight in weights]
+            parts = [Linear(self._codes(cut, rows, scheme, device)) for rows in cut.rows]
         else:  # a permuted layer is dequantized, and of a float one only the slice is read
             layer = self.base.linear(cut.whole)
             bias, kept = layer.bias, layer.matrix[:, cut.columns.start : cut.columns.stop]
@@ -99,13 +97,9 @@ class ShardModel(DerivedModel):
         return Linear(Linear.stack(parts).weight, bias)
 
     def _codes(
-        self,
-        layer: Projection,
-        rows: range,
-        columns: range,
-        scheme: Scheme,
-        device: torch.device | str,
+        self, cut: Slice, rows: range, scheme: Scheme, device: torch.device | str
     ) -> QuantizedWeight:
+        layer, columns = cut.whole, cut.columns
         stored = self.base.scheme(layer)
         group = stored.group_size if stored else None
         window = _around(rows, _WORD), _around(columns, math.lcm(group or 1, _WORD))

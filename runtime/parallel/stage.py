@@ -13,11 +13,12 @@ from torch import Tensor
 from quantkit.distributed.channel import Connection, connect_to_driver
 from quantkit.distributed.tp_group import LibraryTpGroup, OrderedTpGroup, own_rows
 from quantkit.distributed.worker_group import WorkerGroup
+from quantkit.kernels.backend import MAX_LOGIT_ROWS
 from quantkit.kernels.select import forced_build, open_backend
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
 from quantkit.runtime.memory import free_on
-from quantkit.runtime.parallel.layout import Layout, Slices
+from quantkit.runtime.parallel.layout import Layout, Slices, divide_tokens
 from quantkit.runtime.parallel.shard import ShardModel
 from quantkit.runtime.worker import indexable
 
@@ -55,6 +56,9 @@ class Stage:
                     self._next = Connection(hop, 1, layout.pp)
                 else:
                     self._previous = Connection(hop, 0)
+        self._vocabularies = divide_tokens(model.spec.vocabulary, layout.tp)  # of the TP ranks
+        rows = MAX_LOGIT_ROWS if layout.tp > 1 and not workers.rank else 0
+        self._logits = torch.empty(rows, model.spec.vocabulary, dtype=torch.float32, device=device)
         shard = ShardModel(model, slices, tp_group)
         self.backend = open_backend(shard, str(device), threads, kv_cache)
 
@@ -63,12 +67,12 @@ class Stage:
         return self.backend.block_bytes, free_on(self._device) // self._ranks_on_device
 
     def start(self, chunks: Sequence[Chunk]) -> None:
-        """A last stage that has the embedding sends the first its input."""
+        """A tied embedding is held by the last stage, which then sends the first its input."""
         if self._slices.embedding and self._slices.stage:
             self._next.send_tensor(_copy_of(self._embed(chunks), self._own_tokens(chunks)))
 
     def run(self, chunks: Sequence[Chunk]) -> Tensor:
-        """Before the last stage, the chunks must want all their hidden states."""
+        """In any stage but the last, every token of the chunks must be an output."""
         slices, count = self._slices, sum(len(chunk.tokens) for chunk in chunks)
         part = own_rows(count, self._part, self.layout.tp)
         rows = part if slices.stage else self._own_tokens(chunks)
@@ -86,16 +90,17 @@ class Stage:
             self._next.send_tensor(_copy_of(hidden, part))
         return hidden
 
-    def gather_logits(self, hidden: Tensor, slices: Sequence[range], into: Tensor) -> None:
-        """On the driver, while the rest of its TP group `send_logits` for their `slices`."""
-        hidden = _copy_of(hidden, range(len(hidden)))
+    def gather_logits(self, hidden: Tensor) -> Tensor:
+        """The driver joins its logits with those that the rest of its TP group `send_logits`."""
+        hidden, logits = _copy_of(hidden, range(len(hidden))), self._logits[: len(hidden)]
         for connection in self._tp_connections:
             connection.send_tensor(hidden)
         parts = [self.backend.logits(hidden)]
-        for connection, tokens in zip(self._tp_connections, slices[1:], strict=True):
+        for connection, tokens in zip(self._tp_connections, self._vocabularies[1:], strict=True):
             parts.append(connection.receive_tensor(hidden.new_empty(len(hidden), len(tokens))))
-        for part, tokens in zip(parts, slices, strict=True):
-            indexable(into)[:, tokens.start : tokens.stop] = indexable(part)
+        for part, tokens in zip(parts, self._vocabularies, strict=True):
+            indexable(logits)[:, tokens.start : tokens.stop] = indexable(part)
+        return logits
 
     def send_logits(self, count: int) -> None:
         (driver,) = self._tp_connections
@@ -110,7 +115,7 @@ class Stage:
         return [row for row, token in enumerate(tokens) if token in self._slices.tokens]
 
     def _embed(self, chunks: Sequence[Chunk]) -> Tensor:
-        """The rows of other ranks' tokens are wrong."""
+        """Vocabulary-parallel embedding. The rows of other ranks' tokens are to be ignored."""
         own = self._slices.tokens
 
         def local(chunk: Chunk) -> Chunk:

@@ -32,7 +32,7 @@ def _plain(option: Any) -> str | int:
 
 
 class _Rank:
-    """It finds the user's mistakes before any other rank is started or waited for."""
+    """This rank's settings, validated before any other rank is started or waited for."""
 
     def __init__(self, config: EngineConfig) -> None:
         self.config, model = config, config.model
@@ -90,15 +90,9 @@ def start_driver(config: EngineConfig, loader: Loader | None) -> Engine:
     rank = _checked(config)
     workers = WorkerGroup(rank.layout.size, rank.arguments())
     try:
-        executor = Executor(workers, *rank.connect(workers), config.model.spec.vocabulary)
-        return config.assemble(
-            executor,
-            loader,
-            rank.threads,
-            free=lambda: executor.measure()[1],
-            make_worker=lambda blocks, slots: DriverWorker(executor, blocks, slots),
-            make_engine=PipelineEngine if config.pp > 1 else DistributedEngine,
-        )
+        worker = DriverWorker(Executor(workers, *rank.connect(workers)))
+        engine_type = PipelineEngine if config.pp > 1 else DistributedEngine
+        return config.assemble(engine_type, worker, loader, rank.threads)
     except BaseException as error:
         cause = RankError(workers.failure) if workers.failure else workers.explain(error)
         workers.leave(cause)

@@ -14,7 +14,7 @@ from quantkit.runtime.cache.manager import Swap
 from quantkit.runtime.parallel.stage import Stage
 from quantkit.runtime.worker import Worker
 
-_SIGNALLED_TOGETHER = 2  # seconds
+_DRAIN_NOTICE_SECONDS = 2  # how long a signalled worker waits to hear that the driver is draining
 
 
 class Command(StrEnum):
@@ -45,13 +45,14 @@ def defer_signals_to_driver(workers: WorkerGroup) -> None:
     def watch() -> None:
         while os.read(reader, 1)[0] not in ending:
             pass
-        if not workers.is_draining(within=_SIGNALLED_TOGETHER):
+        if not workers.heartbeat.draining.wait(_DRAIN_NOTICE_SECONDS):
             workers.exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
 
 
 def worker_loop(stage: Stage, channel: ControlChannel) -> NoReturn:
+    worker = Worker(stage.backend)
     started: deque[list[Chunk]] = deque()
     while True:
         command, *arguments = channel.broadcast()
@@ -59,9 +60,9 @@ def worker_loop(stage: Stage, channel: ControlChannel) -> NoReturn:
             case Command.MEASURE:
                 channel.gather(stage.memory())
             case Command.ALLOCATE:
-                worker = Worker(stage.backend, *arguments)
+                worker.allocate(*arguments)
             case Command.SWAP:
-                worker.move([Swap(*swap) for swap in arguments])
+                worker.swap_blocks([Swap(*swap) for swap in arguments])
             case Command.START:
                 # The next stage needs every hidden state, and the driver has its own of the last.
                 chunks = [

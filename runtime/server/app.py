@@ -8,7 +8,7 @@ thread by `AsyncEngine`. There `serve` calls `Engine.step`. Outputs come back th
 import asyncio
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -36,6 +36,7 @@ from quantkit.runtime.server.protocol import (
 MAX_BODY_BYTES = 4_000_000
 _QUICK_BYTES = 20_000  # a larger body is tokenized in another thread, so that streams keep flowing
 B = TypeVar("B", bound=Body)
+Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 class _RequireKey:
@@ -88,25 +89,25 @@ class _Routes:
             "max_model_len": self._engine.context,
         }
 
-    async def completions(self, http_request: Request) -> Response:
-        return await self._handle(http_request, CompletionBody, self._generate)
+    def generate(self, body: CompletionBody | ChatBody) -> Response:
+        tokenizer = self._engine.tokenizer
+        prompts = body.engine_inputs(tokenizer)
+        formatter: Formatter
+        if isinstance(body, ChatBody):
+            new_turn = not body.continue_final_message
+            formatter = ChatFormatter(tokenizer, self._name, body)
+        else:
+            new_turn, formatter = False, CompletionFormatter(tokenizer, self._name, body)
+        request = self._engine.make_request(prompts, stream=bool(body.stream), chat=new_turn)
+        return GenerationResponse(self._async_engine, request, formatter)
 
-    async def chat(self, http_request: Request) -> Response:
-        return await self._handle(http_request, ChatBody, self._generate)
+    def tokenize(self, body: TokenizeBody) -> Response:
+        ids = body.encode(self._engine.tokenizer)
+        return _json({"tokens": ids, "count": len(ids), "max_model_len": self._engine.context})
 
-    async def tokenize(self, http_request: Request) -> Response:
-        def answer(body: TokenizeBody) -> Response:
-            ids = body.encode(self._engine.tokenizer)
-            return _json({"tokens": ids, "count": len(ids), "max_model_len": self._engine.context})
-
-        return await self._handle(http_request, TokenizeBody, answer)
-
-    async def detokenize(self, http_request: Request) -> Response:
-        def answer(body: DetokenizeBody) -> Response:
-            ids = self._engine.check_ids(body.tokens, "tokens")
-            return _json({"prompt": self._engine.tokenizer.decode(ids)})
-
-        return await self._handle(http_request, DetokenizeBody, answer)
+    def detokenize(self, body: DetokenizeBody) -> Response:
+        ids = self._engine.check_ids(body.tokens, "tokens")
+        return _json({"prompt": self._engine.tokenizer.decode(ids)})
 
     async def models(self) -> Response:
         return _json({"object": "list", "data": [self._card]})
@@ -122,33 +123,20 @@ class _Routes:
     async def metrics(self) -> Response:
         return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _handle(
-        self, http_request: Request, kind: type[B], answer: Callable[[B], Response]
-    ) -> Response:
-        raw = await _read(http_request)
+    def with_body(self, kind: type[B], answer: Callable[[B], Response]) -> Endpoint:
+        """An endpoint that reads a body of this `kind`, checks its model, and calls `answer`."""
 
-        def work() -> Response:
+        def work(raw: bytes) -> Response:
             body = kind.parse(raw)
             self._check_name(body.model or self._name)
             return answer(body)
 
-        if len(raw) <= _QUICK_BYTES:
-            return work()
-        return await asyncio.wrap_future(self._tokenizer_thread.submit(work))
+        async def endpoint(http_request: Request) -> Response:
+            if len(raw := await _read(http_request)) <= _QUICK_BYTES:
+                return work(raw)
+            return await asyncio.wrap_future(self._tokenizer_thread.submit(work, raw))
 
-    def _generate(self, body: CompletionBody | ChatBody) -> Response:
-        tokenizer, stream = self._engine.tokenizer, bool(body.stream)
-        prompts = body.engine_inputs(tokenizer)
-        formatter: Formatter
-        if isinstance(body, ChatBody):
-            new_turn = not body.continue_final_message
-            formatter = ChatFormatter(tokenizer, self._name, body.n or 1, stream)
-        else:
-            new_turn, echo = False, body.prompts if body.echo else ()
-            formatter = CompletionFormatter(tokenizer, self._name, body.n or 1, stream, echo)
-        request = self._engine.make_request(prompts, stream=stream, chat=new_turn)
-        usage = bool(body.stream_options and body.stream_options.include_usage)
-        return GenerationResponse(self._async_engine, request, formatter, usage)
+        return endpoint
 
     def _check_name(self, name: str) -> None:
         if name != self._name:
@@ -163,10 +151,10 @@ class _Routes:
 
 def make_app(async_engine: AsyncEngine, name: str, api_key: str | None) -> ASGIApp:
     app, routes = FastAPI(openapi_url=None), _Routes(async_engine, name)
-    app.post("/v1/completions")(routes.completions)
-    app.post("/v1/chat/completions")(routes.chat)
-    app.post("/tokenize")(routes.tokenize)
-    app.post("/detokenize")(routes.detokenize)
+    app.post("/v1/completions")(routes.with_body(CompletionBody, routes.generate))
+    app.post("/v1/chat/completions")(routes.with_body(ChatBody, routes.generate))
+    app.post("/tokenize")(routes.with_body(TokenizeBody, routes.tokenize))
+    app.post("/detokenize")(routes.with_body(DetokenizeBody, routes.detokenize))
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
     app.api_route("/health", methods=["GET", "HEAD"])(routes.health)

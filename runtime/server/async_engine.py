@@ -69,12 +69,9 @@ class AsyncEngine:
 class GenerationResponse(Response):
     """Runs a request, streamed or not, and aborts it if its client disconnects."""
 
-    def __init__(
-        self, async_engine: AsyncEngine, request: Request, formatter: Formatter, include_usage: bool
-    ) -> None:
+    def __init__(self, async_engine: AsyncEngine, request: Request, formatter: Formatter) -> None:
         super().__init__()
-        self._async_engine, self._request = async_engine, request
-        self._formatter, self._include_usage = formatter, include_usage
+        self._async_engine, self._request, self._formatter = async_engine, request, formatter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         outputs = self._async_engine.generate(self._request)
@@ -105,7 +102,7 @@ class GenerationResponse(Response):
             async for pieces in outputs:
                 body = "".join(map(formatter.event, pieces)).encode()
                 await send({"type": "http.response.body", "body": body, "more_body": True})
-            last = f"data: {formatter.response([])}\n\n" if self._include_usage else ""
+            last = f"data: {formatter.response([])}\n\n" if formatter.include_usage else ""
         except (QuantkitError, EngineStoppedError) as error:
             last = f"data: {explain(error).body}\n\n"
         await send({"type": "http.response.body", "body": f"{last}data: [DONE]\n\n".encode()})

@@ -11,8 +11,8 @@ from typing import Any
 
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.detokenizer import Utf8Decoder
-from quantkit.runtime.engine import Prompt
 from quantkit.runtime.params import Completion, TokenLogprob
+from quantkit.runtime.server.protocol import CompletionBody, Generation
 
 Json = dict[str, Any]
 dumps = json.JSONEncoder(separators=(",", ":")).encode  # ASCII, so no client finds a line break
@@ -31,11 +31,12 @@ class Formatter(ABC):
     id_prefix: str
     objects: tuple[str, str]  # the `object` of a whole response, and of a streamed chunk
 
-    def __init__(self, tokenizer: Tokenizer, model: str, n: int, stream: bool) -> None:
-        self._tokenizer, self._n, self._stream = tokenizer, n, stream
+    def __init__(self, tokenizer: Tokenizer, model: str, body: Generation) -> None:
+        self._tokenizer, self._n, self._stream = tokenizer, body.n or 1, bool(body.stream)
+        self.include_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "object": self.objects[stream],
+            "object": self.objects[self._stream],
             "created": int(time.time()),
             "model": model,
         }
@@ -94,12 +95,9 @@ class CompletionFormatter(Formatter):
     id_prefix = "cmpl"
     objects = ("text_completion", "text_completion")
 
-    def __init__(
-        self, tokenizer: Tokenizer, model: str, n: int, stream: bool, echo: Sequence[Prompt]
-    ) -> None:
-        """`echo` has the prompts if they are to be repeated, and is empty otherwise."""
-        super().__init__(tokenizer, model, n, stream)
-        self._echo = echo
+    def __init__(self, tokenizer: Tokenizer, model: str, body: CompletionBody) -> None:
+        super().__init__(tokenizer, model, body)
+        self._echo = body.prompts if body.echo else []
         self._offsets: dict[int, int] = defaultdict(int)
         self._decoders: dict[int, codecs.IncrementalDecoder] = defaultdict(
             lambda: Utf8Decoder("replace")

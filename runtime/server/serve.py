@@ -93,7 +93,7 @@ class Server(uvicorn.Server):
             listener.listen(_BACKLOG)
 
     def run_engine(self) -> bool:
-        """Returns after `stop`, once the accepted requests have ended. False if a fault came."""
+        """Returns after `stop`, once the accepted requests have ended. False after a failure."""
         engine, notify = self._engine, self._async_engine.notify
         http = threading.Thread(target=self._run_http, name="http", daemon=True)
         http.start()
@@ -123,7 +123,7 @@ class Server(uvicorn.Server):
         if not self._engine.failure:
             _log.info("Finishing the requests in progress. A second signal stops at once.")
             if self._engine.workers:
-                self._engine.workers.announce_draining()
+                self._engine.workers.heartbeat.announce_draining()
         self._linger = asyncio.create_task(self._drop_stalled_clients())
 
     async def _drop_stalled_clients(self) -> None:

@@ -141,7 +141,7 @@ class Eagle(DraftModel):
         slots = len(worker.pool) * BLOCK_TOKENS
         hidden_states = torch.empty(slots + 1, self._spec.width, device=self._backend.device)
         hidden_states[-1] = 0
-        worker.swap_too(hidden_states[:-1].view(len(worker.pool), -1))
+        worker.add_swap_pool(hidden_states[:-1].view(len(worker.pool), -1))
         self._target_hidden = indexable(hidden_states)
 
     def run_target(self, target: Backend, chunks: list[Chunk]) -> Tensor:

@@ -41,7 +41,7 @@ def split_logits(model, layout):
         return logits_of(backend)
 
 
-def shares(model, layout):
+def shards(model, layout):
     for rank in range(layout.size):
         slices = Slices(model.spec, layout, rank, model.scheme)
         yield slices, ShardModel(model, slices, None)
@@ -134,7 +134,7 @@ def test_slices_hold_the_very_weights_of_the_whole(uneven, quantized, tmp_path, 
         method = "awq" if kind == "awq" else "gptq"
         model = Model(with_random_words(tmp_path, method, kind == "act-order"))
     for layout in Layout(tp=2), Layout(tp=6):  # whose single heads halve a group
-        for slices, shard in shares(model, layout):
+        for slices, shard in shards(model, layout):
             for cut in slices.by_module.values():
                 rows = [row for span in cut.rows for row in span]
                 layer = shard.linear(cut.projection)
@@ -153,7 +153,7 @@ def test_a_rank_unpacks_only_its_slice(uneven, quantized, monkeypatch):
     monkeypatch.setattr(Integer, "unpack", counted)
     model.load(*model.spec.sublayers)
     whole = sum(unpacked)
-    for slices, shard in shares(model, Layout(tp=3)):
+    for slices, shard in shards(model, Layout(tp=3)):
         unpacked.clear()
         shard.load(*slices.sublayers)
         assert 0.25 * whole < sum(unpacked) < 0.4 * whole
@@ -163,7 +163,7 @@ def test_a_damaged_scale_is_reported_by_the_rank_that_reads_it(quantized, tmp_pa
     folder = shutil.copytree(quantized(), tmp_path / "damaged")
     name = "model.layers.0.mlp.up_proj.weight_scale"
     rewrite(folder, lambda stored: stored[name][-1].fill_(torch.nan))
-    _, (_, shard) = shares(Model(folder), Layout(tp=2))
+    _, (_, shard) = shards(Model(folder), Layout(tp=2))
     with pytest.raises(QuantkitError, match=f"{name} .* is not finite"):
         shard.load(*shard.spec.parts)
 

@@ -85,7 +85,7 @@ def test_it_comes_near_the_best_fixed_length(machine, free_rows, accuracy, jitte
 @pytest.mark.parametrize("draft_cost", [0.02, 0.35, 1.0])
 def test_a_useless_draft_costs_little_from_the_first_request_on(machine, caplog, draft_cost):
     machine.start(accuracy=0, draft_cost=draft_cost)
-    assert "guessed no token" in caplog.text
+    assert "No draft token was accepted" in caplog.text
     assert machine.speed_up() > 0.96
     assert machine.speed_up(6) > 0.96
 

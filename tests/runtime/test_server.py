@@ -68,7 +68,7 @@ class Running:
     @contextmanager
     def paused(self, after=0):
         """Holds the engine inside a step, once `after` more have run. Yields whether it is held."""
-        held, resume, move = threading.Event(), threading.Event(), self.engine.worker.move
+        held, resume, move = threading.Event(), threading.Event(), self.engine.worker.swap_blocks
         target = self.engine.scheduler.counts.steps + after + 1
 
         def gate(swaps):
@@ -77,11 +77,11 @@ class Running:
                 resume.wait(60)
             return move(swaps)
 
-        self.engine.worker.move = gate
+        self.engine.worker.swap_blocks = gate
         try:
             yield held.is_set
         finally:
-            del self.engine.worker.move
+            del self.engine.worker.swap_blocks
             resume.set()
 
 

@@ -195,6 +195,6 @@ def test_the_command_ends_with_the_acceptance_rate(tiny, tmp_path):
     before = torch.get_rng_state()
     facts = json.loads(CliRunner().invoke(main, [*words, str(tmp_path / "a"), "--json"]).stdout)
     printed = CliRunner().invoke(main, [*words, str(tmp_path / "b")])
-    assert f"{facts['acceptance_rate']:.1%} of first guesses" in printed.stdout
+    assert f"{facts['acceptance_rate']:.1%} of first draft tokens" in printed.stdout
     assert "Writing training text" in printed.stderr
     assert torch.equal(torch.get_rng_state(), before)
