@@ -38,7 +38,22 @@ class LLM:
         pp: int = 1,
         sp: bool = False,
     ) -> None:
-        self._sync = SyncEngine(EngineConfig.take_from(dict(locals())).start())
+        config = EngineConfig(
+            model,
+            revision=revision,
+            device=device,
+            threads=threads,
+            kv_cache=kv_cache,
+            kv_memory=kv_memory,
+            max_model_len=max_model_len,
+            max_requests=max_requests,
+            speculate=speculate,
+            adapter=adapter,
+            tp=tp,
+            pp=pp,
+            sp=sp,
+        )
+        self._sync = SyncEngine(config.start())
 
     def generate(
         self,

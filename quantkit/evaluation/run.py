@@ -159,5 +159,19 @@ def evaluate(
     progress: Progress | None = None,
 ) -> Evaluation:
     """Score a model on `data`, as it would be served. The options are those of `quantkit eval`."""
-    options: dict[str, Any] = locals() | {"progress": progress or silent}
-    return evaluate_all([options.pop("model")], **options)[0]
+    return evaluate_all(
+        [model],
+        data,
+        base=base,
+        column=column,
+        seq_len=seq_len,
+        stride=stride,
+        windows=windows,
+        revision=revision,
+        base_revision=base_revision,
+        adapter=adapter,
+        device=device,
+        threads=threads,
+        kv_cache=kv_cache,
+        progress=progress or silent,
+    )[0]

@@ -109,10 +109,24 @@ def quantize(
     With `distributed`, the ranks of torchrun each take a shard of the samples. Every rank must make
     the call, rank 0's options decide, and all get the result.
     """
-    options = dict(locals())
-    del options["threads"], options["progress"], options["distributed"]
     rank, size = given_ranks() if distributed else (0, 1)
-    request = None if rank else Request(**options)
+    request = None  # only the driver's counts
+    if rank == 0:
+        request = Request(
+            model,
+            recipe,
+            out=out,
+            data=data,
+            column=column,
+            samples=samples,
+            seq_len=seq_len,
+            group_size=group_size,
+            kv=kv,
+            bits=bits,
+            seed=seed,
+            revision=revision,
+            device=device,
+        )
     with open_group(size, device, threads) as group:
         return _run(request, group, progress if request and progress else silent)
 
