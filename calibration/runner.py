@@ -141,7 +141,9 @@ class Runner:
             known.clear()
             # A post-norm hides the size of the output, so it cannot undo the stream's drift.
             target, normed_next = (
-                (output, output) if sublayer.post_norm else (exact - hidden, exact)
+                (output, output)
+                if sublayer.post_norm
+                else ((exact - hidden) / sublayer.scale, exact)
             )
             statistics.add(
                 x, target if bias is None else target - bias, _emphasis(normed_next, batch)

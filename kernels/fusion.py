@@ -32,6 +32,15 @@ def finish_in_linear(node: Node, shared: Container[Node]) -> Node | None:
     return replace(linear, width=node.width, attrs={**linear.attrs, **node.attrs})
 
 
+def add_in_source(able: Container[str], node: Node, shared: Container[Node]) -> Node | None:
+    """The kernels of the ops that are `able` to add a residual to their result."""
+    if node.op != "add" or (source := node.inputs["y"]).op not in able:
+        return None
+    if source in shared or "y" in source.inputs:
+        return None
+    return replace(source, inputs={**source.inputs, "y": node.inputs["x"]})
+
+
 def rotate_in_attention(node: Node, shared: Container[Node]) -> Node | None:
     """Keys turn on their way into the cache, and queries as they are loaded."""
     if node.op not in ("cache", "attend") or (rotate := node.inputs["x"]).op != "rotate":

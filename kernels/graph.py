@@ -97,6 +97,9 @@ class Tracer:
         width = x.width // 2 if activation.gated else x.width
         return Node("activate", width, {"x": x}, {"activation": activation})
 
+    def soft_cap(self, x: Node, cap: float) -> Node:
+        return Node("soft_cap", x.width, {"x": x}, {"cap": cap})
+
     def add(self, x: Node, y: Node) -> Node:
         return Node("add", x.width, {"x": x, "y": y})
 

@@ -64,14 +64,22 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
     """[sequences, tokens, heads, head_dim] each. The queries are the last of the tokens."""
     queries, keys = q.shape[1], k.shape[1]
     window, mask = attention.window or keys, None
-    if queries != keys or window < keys:
-        positions = torch.arange(keys, device=q.device)
+    positions = torch.arange(keys, device=q.device)
+    if scaling := attention.query_scaling:
+        steps = positions[keys - queries :, None, None] // scaling.interval
+        q = q * (1 + scaling.beta * steps.float().log1p())
+    if queries != keys or window < keys or attention.soft_cap:
         age = positions[keys - queries :, None] - positions
         mask = (age >= 0) & (age < window)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    mixed = functional.scaled_dot_product_attention(
-        q, k, v, mask, is_causal=mask is None, scale=attention.scale, enable_gqa=True
-    )
+    if (cap := attention.soft_cap) and mask is not None:  # torch's fused attention has none
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+        scores = cap * torch.tanh(q @ k.mT * (attention.scale / cap))
+        mixed = scores.masked_fill(~mask, -torch.inf).softmax(-1) @ v
+    else:
+        mixed = functional.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=mask is None, scale=attention.scale, enable_gqa=True
+        )
     return mixed.transpose(1, 2).flatten(2).flatten(0, 1)
 
 
@@ -118,6 +126,9 @@ class ReferenceOps:
             return _ACTIVATIONS[activation.function](x)
         gate, up = x.chunk(2, -1)
         return _ACTIVATIONS[activation.function](gate) * up
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return cap * torch.tanh(x / cap)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y

@@ -23,9 +23,9 @@ TOLERANCES = {torch.float32: 2e-3, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 class Compiled:
     def __init__(self, case, target=HERE, dtype=torch.float16):
-        self.cache = PagedCache(target, [case.attention] * 2, case.kv_type, KV_SCALES)
+        self.cache = PagedCache(target, case.attentions, case.kv_type, KV_SCALES)
         self.cache.allocate(BLOCKS).fill_(0xFF)  # NaN in every float type
-        self.step = Step(target, case.attention, 512, VOCABULARY, CONTEXT)
+        self.step = Step(target, case.attentions[0], 512, VOCABULARY, CONTEXT)
         self.program = Program(trace(case), case.weights, target, dtype, 512, self.step, self.cache)
 
     def __call__(self, x, chunks):
@@ -40,7 +40,7 @@ def check_on_gpu(case, target=HERE, dtype=torch.float16):
     compiled = Compiled(case, target, dtype)
     shapes = {compiled.step.load(chunks, BLOCKS) for chunks in case.steps}
     compile_together(call for shape in shapes for call in compiled.program.launches(shape))
-    cache = ReferenceCache([case.attention] * 2, case.kv_type, KV_SCALES)
+    cache = ReferenceCache(case.attentions, case.kv_type, KV_SCALES)
     cache.allocate(BLOCKS)
     reference = ReferenceOps(case.weights, cache)
     ops = {node.op for node in compiled.program.graph.nodes}

@@ -6,6 +6,7 @@ A case is a function of `ops`, so the same lines are traced for the kernels and 
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -19,7 +20,15 @@ from quantkit.kernels.cpu.program import Program
 from quantkit.kernels.eager import ReferenceCache
 from quantkit.kernels.graph import Graph, Tracer
 from quantkit.kernels.reference import ReferenceOps, fake_quantize
-from quantkit.models.layers import Activation, Attention, Norm, Projection, Rope, Table
+from quantkit.models.layers import (
+    Activation,
+    Attention,
+    Norm,
+    Projection,
+    QueryScaling,
+    Rope,
+    Table,
+)
 from quantkit.models.ops import Chunk, normalize, pack
 from quantkit.models.weights import Linear, Weights
 
@@ -72,7 +81,7 @@ class Case:
     run: Callable  # (ops, x, batch) -> result
     weights: Source = field(default_factory=Source)
     steps: list = field(default_factory=lambda: row_steps(1, 2, 3, 4, 5, 6, 7, 8, 13, 67))
-    attention: Attention = field(default_factory=lambda: Attention("unused", 1, 1, 1, 16, 1.0))
+    attentions: Sequence[Attention] = (Attention("unused", 1, 1, 1, 16, 1.0),) * 2
     kv_type: str = "float"
     inputs: Callable = torch.randn
     # Of the largest output. A value that falls on a rounding tie can move a whole step.
@@ -240,6 +249,23 @@ def activate(activation, gated, size):
     )
 
 
+@case(size=[1, 30, 3000])
+def soft_cap(size):
+    def inputs(*shape):
+        return torch.randn(shape) * size
+
+    return Case(75, lambda ops, x, _: ops.soft_cap(x, 30.0), inputs=inputs)
+
+
+@case()
+def scaled_residual():
+    def run(ops, x, _):
+        residual, branch = ops.split(x, [75, 75])
+        return ops.add(residual, ops.affine(branch, 0.26, 0.0))
+
+    return Case(150, run)
+
+
 @case(form=["f32", "f16", "bf16"], width=[3, 64, 75])
 def lookup_affine_and_add(form, width):
     tokens, positions = Table("tokens", VOCABULARY, width), Table("positions", CONTEXT, width)
@@ -306,16 +332,28 @@ def attention(kv_type, shape):
     rope = Rope(tuple(torch.rand(turned // 2).tolist()), 1.1, CONTEXT) if turned else None
     layer = int(heads % 2 == 0)
     mix = Attention("attention", layer, heads, kv_heads, head_dim, head_dim**-0.5, rope, window)
+    return attention_case(kv_type, mix)
 
-    def run(ops, x, batch):
-        q, k, v = ops.split(x, mix.widths)
-        if rope:
-            table = ops.rotary_table(rope)
-            q, k = (ops.rotate(each, table, batch.positions, head_dim) for each in (q, k))
-        return ops.attend(q, k, v, mix, batch)
 
-    steps = attention_steps()
-    return Case(sum(mix.widths), run, steps=steps, attention=mix, kv_type=kv_type, tolerance=1e-4)
+def attend(ops, x, batch, mix):
+    q, k, v = ops.split(x, mix.widths)
+    if mix.rope:
+        table = ops.rotary_table(mix.rope)
+        q, k = (ops.rotate(each, table, batch.positions, mix.head_dim) for each in (q, k))
+    return ops.attend(q, k, v, mix, batch)
+
+
+def attention_case(kv_type, mix):
+    run, steps = partial(attend, mix=mix), attention_steps()
+    return Case(
+        sum(mix.widths), run, steps=steps, attentions=[mix] * 2, kv_type=kv_type, tolerance=1e-4
+    )
+
+
+@case(kv_type=["float", "int8", "fp8"])
+def attention_with_a_soft_cap_and_scaled_queries(kv_type):
+    extras = {"soft_cap": 1.5, "query_scaling": QueryScaling(0.4, 50)}
+    return attention_case(kv_type, Attention("attention", 0, 4, 2, 16, 0.25, **extras))
 
 
 def make_case(name):
@@ -329,7 +367,7 @@ def trace(case):
 
 
 def compile_for_cpu(case, kernels):
-    cache = PagedCache([case.attention] * 2, case.kv_type, KV_SCALES, VOCABULARY, CONTEXT)
+    cache = PagedCache(case.attentions, case.kv_type, KV_SCALES, VOCABULARY, CONTEXT)
     cache.allocate(BLOCKS).fill_(0xFF)  # NaN in every float type, as a stale block may hold
     tied = {name: packing.pack([case.weights.linears[name]], False, Arena()) for name in case.tied}
     return Program(trace(case), case.weights, kernels, 512, cache, tied)
@@ -342,14 +380,17 @@ def run_program(program, x, chunks, threads):
 
 
 def check_case(name, build, each_row=True):
+    check(make_case(name), build, each_row)
+
+
+def check(case, build, each_row=True):
     """`build` compiles a case into a function of (x, chunks, threads).
 
     Its results must match the reference, and, with `each_row`, equal to the bit those of each row
     run alone on one thread.
     """
-    case = make_case(name)
     together, alone = build(case), each_row and build(case)
-    cache = ReferenceCache([case.attention] * 2, case.kv_type, KV_SCALES)
+    cache = ReferenceCache(case.attentions, case.kv_type, KV_SCALES)
     cache.allocate(BLOCKS)
     reference = Int8Inputs(case.weights, cache)
     for chunks in case.steps:

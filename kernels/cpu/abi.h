@@ -3,9 +3,11 @@
 #include <cstdint>
 
 // Raise it with any change here, or to the layout of weights or the cache.
-constexpr int kLayoutVersion = 3;
+constexpr int kLayoutVersion = 4;
 
-enum class Kind : int32_t { lookup, affine, add, activate, norm, quantize, linear, cache, attend };
+enum class Kind : int32_t {
+  lookup, affine, add, activate, soft_cap, norm, quantize, linear, cache, attend
+};
 enum class Type : int32_t { f32, f16, bf16, fp8, int8, int4 };
 enum class Activation : int32_t { none, silu, gelu, gelu_tanh, relu };
 enum class Scaling : int32_t { none, group, token, fixed };  // what shares a scale in 8 bits
@@ -26,6 +28,7 @@ struct Op {
   const float *bias;
   const float *scales;  // for each output of a float matrix
   float scale, shift;   // of affine; `scale` also multiplies attention scores
+  float cap;            // of soft_cap, or on attention scores; 0 is none
   int32_t by_position;  // lookup indexes by position, not token
 
   int32_t norm_width, centered;
@@ -40,6 +43,8 @@ struct Op {
 
   int64_t cache_offset, head_bytes;  // where the layer starts in a block, and each KV head's size
   int32_t heads, kv_heads, head_dim, window;
+  int32_t query_interval;  // queries are times 1 + beta ln(1 + position / interval), if it is set
+  float query_beta;
   const float *rotary;
   int32_t rotary_width;
   float k_scale, v_scale;

@@ -3,8 +3,10 @@
 from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
 from enum import IntEnum
 
-LAYOUT_VERSION = 3
-Kind = IntEnum("Kind", "lookup affine add activate norm quantize linear cache attend", start=0)
+LAYOUT_VERSION = 4
+Kind = IntEnum(
+    "Kind", "lookup affine add activate soft_cap norm quantize linear cache attend", start=0
+)
 Type = IntEnum("Type", "f32 f16 bf16 fp8 int8 int4", start=0)
 Activation = IntEnum("Activation", "none silu gelu gelu_tanh relu", start=0)
 Scaling = IntEnum("Scaling", "none group token fixed", start=0)
@@ -24,13 +26,14 @@ class Op(Structure):
         *_fields(Rows, "x y out"),
         *_fields(c_int32, "type"),
         *_fields(c_void_p, "weights bias scales"),
-        *_fields(c_float, "scale shift"),
+        *_fields(c_float, "scale shift cap"),
         *_fields(c_int32, "by_position norm_width centered"),
         *_fields(c_float, "eps"),
         *_fields(c_int32, "activation gated scaling group"),
         *_fields(c_float, "input_scale"),
         *_fields(c_int64, "cache_offset head_bytes"),
-        *_fields(c_int32, "heads kv_heads head_dim window"),
+        *_fields(c_int32, "heads kv_heads head_dim window query_interval"),
+        *_fields(c_float, "query_beta"),
         *_fields(c_void_p, "rotary"),
         *_fields(c_int32, "rotary_width"),
         *_fields(c_float, "k_scale v_scale"),

@@ -46,7 +46,10 @@ template <class T, int ROWS> class Tile {
       end_[r] = position + 1;
       out_[r] = op.out[row] + column;
       rotate(op, op.x[row] + column, dims, position, queries_[r]);
-      for (int d = 0; d < dims; d++) queries_[r][d] *= scale;
+      float factor = scale;
+      if (op.query_interval)
+        factor *= 1 + op.query_beta * std::log1p(float(position / op.query_interval));
+      for (int d = 0; d < dims; d++) queries_[r][d] *= factor;
     }
   }
 
@@ -118,10 +121,12 @@ template <class T, int ROWS> class Tile {
       return (position >= begin_[r]) & (position < end_[r]);
     };
     const int first = first_ / kLanes * kLanes;
+    const float cap = op_.cap;
     vf top = splat(-INFINITY), total = {};
     for (int token = first; token < last_; token += kLanes) {
       vf scores = load<vf>(scores_[r] + token);
       if constexpr (kScaled) scores *= load<vf>(slot(token).key_scales() + token % kBlock);
+      if (cap) scores = soft_cap(scores, cap);
       scores = visible(token) ? scores : splat(-INFINITY);
       store(scores_[r] + token, scores);
       top = max(top, scores);

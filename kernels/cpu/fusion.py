@@ -6,7 +6,12 @@ from functools import partial
 
 from quantkit.kernels.cpu.abi import Scaling, Type
 from quantkit.kernels.cpu.packing import code_type, kernel_group
-from quantkit.kernels.fusion import finish_in_linear, rotate_in_attention, stack_linears
+from quantkit.kernels.fusion import (
+    add_in_source,
+    finish_in_linear,
+    rotate_in_attention,
+    stack_linears,
+)
 from quantkit.kernels.graph import Node
 from quantkit.kernels.optimise import Rule
 from quantkit.models.weights import WeightSource
@@ -52,5 +57,6 @@ def rules(weights: WeightSource) -> list[Rule]:
         partial(_round_inputs, weights),
         _round_in_norm,
         finish_in_linear,
+        partial(add_in_source, ("affine",)),
         rotate_in_attention,
     ]

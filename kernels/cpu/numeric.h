@@ -70,6 +70,9 @@ INLINE vf exp(vf x) {
   return x < -60.0f ? vf{} : vf(vu(series) + (vu(power) << 23));
 }
 
+// cap * tanh(x / cap).
+INLINE vf soft_cap(vf x, float cap) { return cap - 2 * cap / (1.0f + exp(x * (2 / cap))); }
+
 INLINE vf activate(vf x, Activation activation) {
   switch (activation) {
     case Activation::none: break;

@@ -164,7 +164,7 @@ class Program:
             case "lookup":
                 by_position = node.inputs["index"].op == "positions"
                 return self._table(node.attrs["table"]) | {"by_position": by_position}
-            case "affine":
+            case "affine" | "soft_cap":
                 return dict(node.attrs)
             case "norm":
                 norm = node.attrs["norm"]
@@ -192,6 +192,7 @@ class Program:
                 assert self._cache, "attention needs a cache"
                 attention = node.attrs["attention"]
                 k_scale, v_scale = self._cache.scales[attention.layer]
+                scaling = attention.query_scaling
                 return {
                     **self._cache.places[attention.layer],
                     "heads": attention.heads,
@@ -199,6 +200,9 @@ class Program:
                     "head_dim": attention.head_dim,
                     "window": attention.window or 0,
                     "scale": attention.scale,
+                    "cap": attention.soft_cap or 0,
+                    "query_interval": scaling.interval if scaling else 0,
+                    "query_beta": scaling.beta if scaling else 0,
                     "rotary": self._constant(node, "table"),
                     "rotary_width": 2 * len(attention.rope.frequencies) if attention.rope else 0,
                     "k_scale": k_scale,

@@ -116,8 +116,9 @@ inline void lookup_row(const Op &op, int row, int index) {
 inline void elementwise_row(const Op &op, int row) {
   fill(op.out[row], op.outputs, [&](int i, int left) {
     vf x = widen(op.x[row] + i, left);
-    if (op.kind == Kind::affine) return x * op.scale + op.shift;
-    if (op.kind == Kind::add) return x + widen(op.y[row] + i, left);
+    if (op.kind == Kind::soft_cap) return soft_cap(x, op.cap);
+    if (op.kind == Kind::affine) x = x * op.scale + op.shift;
+    if (op.y.data) return x + widen(op.y[row] + i, left);
     x = activate(x, op.activation);
     return op.gated ? x * widen(op.x[row] + op.outputs + i, left) : x;
   });

@@ -44,11 +44,13 @@ class PagedAttention:
 
     def launches(self, layer: Attention, q: Tensor, out: Tensor, shape: Shape) -> Iterator[Launch]:
         target, step = self._target, self._step
-        common: dict[str, Any] = self._cache.arguments(layer) | {
+        cached = self._cache.arguments(layer)
+        common: dict[str, Any] = cached | {
             "q": q,
             "out": out,
             "tables": step.tables,
             "scale": float(layer.scale),
+            "cap": layer.soft_cap and layer.soft_cap / (layer.scale * cached["k_scale"]),
             "Q_STRIDE": q.stride(0),
             "OUT_STRIDE": out.stride(0),
             "WINDOW": layer.window,

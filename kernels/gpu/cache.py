@@ -82,6 +82,8 @@ def rotate_and_cache(
     V_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     PAIRS: tl.constexpr,
+    QUERY_BETA: tl.constexpr,
+    QUERY_INTERVAL: tl.constexpr,
     ROWS: tl.constexpr,
     GROUP_LANES: tl.constexpr,
     KIND: tl.constexpr,
@@ -110,6 +112,8 @@ def rotate_and_cache(
     present, heads = (row < rows) & (member < GROUP), (kv_head * GROUP + member) * HEAD_DIM
     turn = tl.load(positions + row, present, 0)
     queries = _turned(q + row * Q_STRIDE + heads, present, table, turn, HEAD_DIM, LANES, PAIRS)
+    if QUERY_INTERVAL is not None:
+        queries *= 1 + QUERY_BETA * tl.log((1 + turn // QUERY_INTERVAL).to(tl.float32))
     queries = numeric.saturate(queries, numeric.HALF_MAX).to(tl.float16)
     tl.store(out + row * OUT_STRIDE + heads + channel, queries, present & (channel < HEAD_DIM))
 
@@ -200,6 +204,8 @@ class PagedCache:
             "V_STRIDE": v.stride(0),
             "OUT_STRIDE": out.stride(0),
             "PAIRS": 0 if table is None else table.shape[1] // 2,
+            "QUERY_BETA": attention.query_scaling and float(attention.query_scaling.beta),
+            "QUERY_INTERVAL": attention.query_scaling and attention.query_scaling.interval,
             "rows": rows,
             "ROWS": tile,
             "GROUP_LANES": members,

@@ -52,6 +52,7 @@ def attend(
     partials: tl.tensor,
     masses: tl.tensor,
     scale: tl.tensor,
+    cap: tl.tensor,  # the soft cap, if any, in the units of scores before their scales
     k_scale: tl.tensor,
     v_scale: tl.tensor,
     Q_STRIDE: tl.constexpr,
@@ -119,6 +120,8 @@ def attend(
             if KIND == "int8":
                 steps = scales + block * (BLOCK_STRIDE // 4) + place
                 scores *= 128 * tl.load(steps, written, 0.0)[None, :]
+            if cap is not None:
+                scores = numeric.soft_cap(scores, cap)
             if phase:
                 age = position - (at + key)[None, :]
                 seen = age >= 0

@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import torch
 
-from quantkit.kernels.fusion import finish_in_linear, stack_linears
+from quantkit.kernels.fusion import add_in_source, finish_in_linear, stack_linears
 from quantkit.kernels.gpu.packing import runs_in_8_bits
 from quantkit.kernels.gpu.target import Target
 from quantkit.kernels.graph import Node
@@ -14,7 +14,8 @@ from quantkit.kernels.optimise import Rule
 from quantkit.models.layers import Projection
 from quantkit.models.weights import WeightSource
 
-ROW_OPS = ("lookup", "affine", "norm", "activate", "add", "quantize")  # all are the row kernel
+# All of these are the row kernel.
+ROW_OPS = ("lookup", "affine", "norm", "activate", "soft_cap", "add", "quantize")
 
 
 @dataclass(frozen=True)
@@ -74,14 +75,6 @@ def _round_in_source(node: Node, shared: Container[Node]) -> Node | None:
     return replace(source, attrs={**source.attrs, **node.attrs}) if able else None
 
 
-def _add_in_norm(node: Node, shared: Container[Node]) -> Node | None:
-    if node.op != "add" or (norm := node.inputs["y"]).op != "norm":
-        return None
-    if norm in shared or "y" in norm.inputs:
-        return None
-    return replace(norm, inputs={**norm.inputs, "y": node.inputs["x"]})
-
-
 def _rotate_in_cache(node: Node, shared: Container[Node]) -> Node | None:
     """One kernel turns q and k, caches k and v, and leaves q in float16 for attention."""
     if node.op != "attend":
@@ -100,7 +93,7 @@ def rules(weights: WeightSource, target: Target, dtype: torch.dtype) -> list[Rul
     return [
         partial(stack_linears, weights),
         finish_in_linear,
-        _add_in_norm,
+        partial(add_in_source, ("norm", "affine")),
         _round_inputs(weights, target, dtype),
         _round_in_source,
         _rotate_in_cache,

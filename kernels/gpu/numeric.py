@@ -22,6 +22,12 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def soft_cap(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """cap * tanh(x / cap)."""
+    return cap - 2 * cap / (1 + tl.exp(tl.minimum(x * (2 / cap), 80.0)))
+
+
+@triton.jit
 def saturate(x: tl.tensor, limit: tl.constexpr) -> tl.tensor:
     return tl.minimum(tl.maximum(x, -limit), limit)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from quantkit.formats.numbers.fp8 import FP8
 from quantkit.kernels.gpu.fusion import Rounding
 from quantkit.kernels.gpu.launch import Launch, take_turn
-from quantkit.kernels.gpu.numeric import activate, encode_fp8, round_to_fp8, round_to_int8
+from quantkit.kernels.gpu.numeric import activate, encode_fp8, round_to_fp8, round_to_int8, soft_cap
 from quantkit.kernels.gpu.target import Target, ceil_div, power_of_two
 from quantkit.models.layers import Activation, Norm
 
@@ -29,6 +29,7 @@ def row_op(
     eps: tl.tensor,
     scale: tl.tensor,
     shift: tl.tensor,
+    cap: tl.tensor,
     input_scale: tl.tensor,
     X_STRIDE: tl.constexpr,
     Y_STRIDE: tl.constexpr,
@@ -64,6 +65,8 @@ def row_op(
             values += tl.load(bias + lane, mask, 0.0)
     if scale is not None:
         values = values * scale + shift
+    if cap is not None:
+        values = soft_cap(values, cap)
     if y is not None:
         values += tl.load(y + row * Y_STRIDE + column, mask, 0.0)
     if GRID is not None:
@@ -93,6 +96,7 @@ def launch_rows(
     bias: Tensor | None = None,
     scale: float | None = None,
     shift: float | None = None,
+    cap: float | None = None,
     y: Tensor | None = None,
     rounding: Rounding | None = None,
     out_scales: Tensor | None = None,
@@ -111,6 +115,7 @@ def launch_rows(
         "eps": norm and float(norm.eps),
         "scale": None if scale is None else float(scale),
         "shift": None if shift is None else float(shift),
+        "cap": None if cap is None else float(cap),
         "input_scale": rounding and rounding.input_scale,
         "X_STRIDE": x.stride(0),
         "Y_STRIDE": 0 if y is None else y.stride(0),

@@ -71,7 +71,14 @@ class _Folder(Target):
 
         require_memory("transformers", 4 * self.spec.parameters + self.model.files.size)
         transformers.utils.logging.disable_progress_bar()  # it would garble ours
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+        auto = transformers.AutoModelForCausalLM
+        if (
+            type(transformers.AutoConfig.from_pretrained(path))
+            not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        ):
+            auto = transformers.AutoModelForImageTextToText
+        # Its default attention ignores soft caps.
+        loaded: Any = auto.from_pretrained(path, dtype=torch.float32, attn_implementation="eager")
         tokens = sample_tokens(self.model)
         logits = loaded.eval()(torch.tensor([tokens])).logits[0]
         return Trial(f"transformers {transformers.__version__}", tokens, logits, len(tokens))

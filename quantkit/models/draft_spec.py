@@ -97,7 +97,8 @@ def _head_spec(target: ModelSpec, shape: HeadShape, at: str, tokens: int) -> Dra
             site("attention.in", 2 * width, 3 * heads * dims),
             Attention(name, 0, heads, heads, dims, dims**-0.5, rope, shape.window),
             site("attention.out", heads * dims, width),
-            *(Norm(f"{name}.{x}_norm", dims, last.eps) for x in "qk"),
+            Norm(f"{name}.q_norm", dims, last.eps),
+            Norm(f"{name}.k_norm", dims, last.eps),
         )
         attention = Sublayer(name, 0, projection.norm, block)
     up, down = site("mlp.in", width, 2 * shape.inner), site("mlp.out", shape.inner, width)

@@ -53,6 +53,7 @@ class Norm:
     eps: float
     centered: bool = False  # LayerNorm, with a bias, in place of RMSNorm
     offset: float = 0.0  # the gain is the stored weight plus this
+    scale: float = 1.0  # and then times this
 
     @property
     def tensor_names(self) -> list[str]:
@@ -89,6 +90,14 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class QueryScaling:
+    """Llama 4's attention temperature: queries are times 1 + beta ln(1 + position // interval)."""
+
+    beta: float
+    interval: int
+
+
+@dataclass(frozen=True)
 class Attention:
     """Attention proper, with its KV cache. Query head h uses KV head h // (heads // kv_heads)."""
 
@@ -100,6 +109,8 @@ class Attention:
     scale: float
     rope: Rope | None = None
     window: int | None = None  # tokens that a query sees, counting itself
+    soft_cap: float | None = None  # on the scaled scores
+    query_scaling: QueryScaling | None = None
 
     @property
     def widths(self) -> tuple[int, int, int]:

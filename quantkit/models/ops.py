@@ -93,6 +93,9 @@ class Ops(Protocol[T]):
 
     def activate(self, x: T, activation: Activation) -> T: ...
 
+    def soft_cap(self, x: T, cap: float) -> T:
+        """cap * tanh(x / cap)."""
+
     def add(self, x: T, y: T) -> T: ...
 
     def rotate(self, x: T, table: T, positions: T, head_dim: int) -> T: ...
@@ -107,8 +110,8 @@ def normalize(ops: Ops[T], norm: Norm | None, x: T) -> T:
     if norm is None:
         return x
     gain = ops.parameter(f"{norm.name}.weight")
-    if norm.offset:
-        gain = ops.affine(gain, 1.0, norm.offset)
+    if norm.offset or norm.scale != 1:
+        gain = ops.affine(gain, norm.scale, norm.offset * norm.scale)
     bias = ops.parameter(f"{norm.name}.bias") if norm.centered else None
     return ops.norm(x, gain, bias, norm)
 

@@ -36,13 +36,14 @@ class Embedding:
 
 @dataclass(frozen=True)
 class Sublayer:
-    """One residual step of a decoder layer: `x + post_norm(block(norm(x)))`."""
+    """One residual step of a decoder layer: `x + scale * post_norm(block(norm(x)))`."""
 
     name: str  # such as layers.3.attention
     layer: int
     norm: Norm | None
     block: Block
     post_norm: Norm | None = None
+    scale: float = 1.0
 
     @property
     def norms(self) -> tuple[Norm, ...]:
@@ -67,7 +68,8 @@ class Sublayer:
     def branch(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
         """What it adds to the residual stream."""
         y = self.run_block(ops, normalize(ops, self.norm, x), batch)
-        return normalize(ops, self.post_norm, y)
+        y = normalize(ops, self.post_norm, y)
+        return y if self.scale == 1 else ops.affine(y, self.scale, 0.0)
 
     def run_block(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
         return self.block.forward(ops, x, batch)
@@ -77,6 +79,7 @@ class Sublayer:
 class Head:
     norm: Norm
     site: Site  # one projection, which has the token table's name when the two are tied
+    soft_cap: float | None = None  # on the logits
 
     @property
     def norms(self) -> tuple[Norm, ...]:
@@ -91,7 +94,11 @@ class Head:
         return self.site.projections[0]
 
     def forward(self, ops: Ops[T], x: T) -> T:
-        return project(ops, self.site, normalize(ops, self.norm, x))
+        return self.logits(ops, normalize(ops, self.norm, x))
+
+    def logits(self, ops: Ops[T], normalized: T) -> T:
+        logits = project(ops, self.site, normalized)
+        return ops.soft_cap(logits, self.soft_cap) if self.soft_cap else logits
 
 
 Part = Embedding | Sublayer | Head

@@ -39,7 +39,7 @@ class Teacher:
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
         with torch.autocast(self._ops.device.type, enabled=False):
-            return self._ops.linear(hidden, self._ops.spec.head.projection)
+            return self._ops.spec.head.logits(self._ops, hidden)
 
 
 class Student(TrainingOps):

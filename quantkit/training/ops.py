@@ -139,7 +139,7 @@ class TrainingOps(ReferenceOps):
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             part = hidden[rows].detach().requires_grad_(hidden.requires_grad)
-            loss = criterion(self.linear(part, self.spec.head.projection), rows)
+            loss = criterion(self.spec.head.logits(self, part), rows)
             gradients += torch.autograd.grad(loss, part) if part.requires_grad else ()
             total += loss.detach()
         if not gradients:

@@ -17,6 +17,7 @@ from op_table import (
 )
 
 from quantkit.formats.weight import Scheme
+from quantkit.kernels.gpu import program
 from quantkit.kernels.gpu.step import Shape
 from quantkit.models.layers import Activation
 from quantkit.models.ops import Chunk
@@ -156,3 +157,9 @@ def test_padding_rows_write_to_no_block():
 def test_a_chunk_out_of_range_is_refused(chunk):
     with pytest.raises(ValueError, match="out of range"):
         Compiled(make_case("lookup_affine_and_add-f32-3"))(torch.zeros(1, 3), [chunk])
+
+
+def test_a_node_with_no_kernel_runs_in_torch_and_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(program, "_LOWERED", {*program._LOWERED} - {"soft_cap"})
+    check_on_gpu(short("soft_cap-30"))
+    assert "no Triton kernel for soft_cap" in caplog.text

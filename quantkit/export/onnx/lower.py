@@ -9,7 +9,7 @@ from quantkit.export.onnx.builder import MICROSOFT, Builder
 from quantkit.export.onnx.linear import lower_linear
 from quantkit.export.target import WRITING
 from quantkit.kernels.graph import Graph, Node
-from quantkit.models.layers import Attention
+from quantkit.models.layers import Attention, QueryScaling
 from quantkit.models.spec import ModelSpec
 from quantkit.models.weights import Linear, WeightSource
 from quantkit.progress import Progress
@@ -61,7 +61,7 @@ class Lowering:
             case "tokens":
                 return TOKENS
             case "positions":
-                return self._positions()
+                return self._positions
             case "lookup":
                 name = attrs["table"].tensor_name
                 stored = builder.tensor(name, self._weights.tensor(name))
@@ -69,6 +69,9 @@ class Lowering:
             case "affine":
                 y = op("Mul", x, builder.real(attrs["scale"]))
                 return op("Add", y, builder.real(attrs["shift"])) if attrs["shift"] else y
+            case "soft_cap":
+                cap = builder.real(attrs["cap"])
+                return op("Mul", op("Tanh", op("Div", x, cap)), cap)
             case "add":
                 return op("Add", x, given["y"])
             case "norm" | "add_norm":
@@ -136,6 +139,8 @@ class Lowering:
 
     def _attend(self, node: Node, qkv: list[str]) -> str:
         attention, table = node.attrs["attention"], node.inputs.get("table")
+        if attention.query_scaling:
+            qkv[0] = self._op("Mul", qkv[0], self._query_factors(attention.query_scaling))
         return self._op(
             "GroupQueryAttention",
             *qkv,
@@ -147,9 +152,17 @@ class Lowering:
             num_heads=attention.heads,
             kv_num_heads=attention.kv_heads,
             scale=attention.scale,
+            softcap=float(attention.soft_cap or 0),
             do_rotary=int(table is not None),
             local_window_size=attention.window or -1,
         )
+
+    def _query_factors(self, scaling: QueryScaling) -> str:
+        """[batch, length, 1]."""
+        op, number, real = self._op, self._number, self._builder.real
+        steps = op("Add", op("Div", self._positions, number(scaling.interval)), number(1))
+        logs = op("Log", self._builder.cast(op("Unsqueeze", steps, number([2])), TensorProto.FLOAT))
+        return op("Add", op("Mul", logs, real(scaling.beta)), real(1.0))
 
     def _cos_and_sin(self, table: Node) -> list[str]:
         if table not in self._rotary:
@@ -173,6 +186,7 @@ class Lowering:
     def _length_of(self, x: str) -> str:
         return self._op("Gather", self._op("Shape", x), self._number(1))
 
+    @cached_property
     def _positions(self) -> str:
         """As GroupQueryAttention counts them: a prompt that is padded on the right starts at 0."""
         op, number, new = self._op, self._number, self._length_of(TOKENS)

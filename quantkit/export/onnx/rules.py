@@ -29,11 +29,11 @@ def _fuse_attention(node: Node, shared: Container[Node]) -> Node | None:
     """One operator splits q, k and v, turns them, extends the cache and attends."""
     if node.op != "attend":
         return None
-    cache = node.inputs["cache"]
+    cache, attention = node.inputs["cache"], node.attrs["attention"]
     q, k, v, turning = node.inputs["x"], cache.inputs["x"], cache.inputs["y"], {}
-    if q.op == "rotate" and len(node.attrs["attention"].rope.frequencies) % _ROTARY_MULTIPLE == 0:
+    if q.op == "rotate" and len(attention.rope.frequencies) % _ROTARY_MULTIPLE == 0:
         q, k, turning = q.inputs["x"], k.inputs["x"], {"table": q.inputs["table"]}
-    packed = all(part.op == "slice" for part in (q, k, v))
+    packed = all(part.op == "slice" for part in (q, k, v)) and not attention.query_scaling
     parts = {"q": q.inputs["x"]} if packed else {"q": q, "k": k, "v": v}
     return replace(node, inputs=parts | turning)
 

@@ -19,6 +19,9 @@ class SelfAttention(Block):
     out: Site
     q_norm: Norm | None = None
     k_norm: Norm | None = None
+    # A norm over all heads needs them all, so each rank of a TP group computes the whole of q and
+    # k. These are the channels of them that a shard then keeps.
+    kept: tuple[range, range] | None = None
 
     def forward(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
         return project(ops, self.out, self.attend(ops, project(ops, self.qkv, x), batch))
@@ -26,8 +29,14 @@ class SelfAttention(Block):
     def attend(self, ops: Ops[T], qkv: T, batch: Batch[T]) -> T:
         """What lies between its two sites."""
         attention = self.attention
-        q, k, v = ops.split(qkv, attention.widths)
+        widths = [each.outputs for each in self.qkv.projections] if self.kept else attention.widths
+        q, k, v = ops.split(qkv, widths)
         q, k = normalize(ops, self.q_norm, q), normalize(ops, self.k_norm, k)
+        if self.kept:
+            q, k = (
+                ops.split(x, [span.start, len(span), width - span.stop])[1]
+                for x, span, width in zip((q, k), self.kept, widths, strict=False)
+            )
         if attention.rope:
             table = ops.rotary_table(attention.rope)
             q, k = (ops.rotate(each, table, batch.positions, attention.head_dim) for each in (q, k))
@@ -44,13 +53,16 @@ class SelfAttention(Block):
         heads, kv_heads = _divide_heads(whole, sharder.size, units)[sharder.rank]
         (q_width, k_width, _), size = whole.widths, whole.head_dim
         q, k = stretch(heads, size), stretch(kv_heads, size)
-        rows = [q, stretch(k, 1, q_width), stretch(k, 1, q_width + k_width)]
+        across_heads = sharder.size > 1 and self.q_norm and self.q_norm.width > size
+        q_rows, k_rows = (range(q_width), range(k_width)) if across_heads else (q, k)
+        rows = [q_rows, stretch(k_rows, 1, q_width), stretch(k, 1, q_width + k_width)]
         layer = next(sharder.cache_layers)
         return replace(
             self,
             qkv=sharder.by_outputs(self.qkv, rows),
             attention=replace(whole, layer=layer, heads=len(heads), kv_heads=len(kv_heads)),
             out=sharder.by_inputs(self.out, q),
+            kept=(q, k) if across_heads else None,
         )
 
 

@@ -68,7 +68,7 @@ class HeadTrainer:
         self._table = target.load(spec.embedding, device=device).tensors
         norm = target.spec.head.norm
         gain, *shift = (target.tensor(name).to(device, torch.float32) for name in norm.tensor_names)
-        self._last_norm = gain + norm.offset, *shift
+        self._last_norm = (gain + norm.offset) * norm.scale, *shift
         rows = head_rows(target, tokens).to(device, torch.float32)
         self._rows = rows - rows.mean(0)  # the same softmax from smaller logits, for bf16's sake
         self._rank = torch.full([spec.vocabulary], len(tokens), device=device)
