@@ -3,7 +3,7 @@
 import torch
 from checkpoints import TOKENS
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from tiny import load_in_transformers
 
 
 @torch.no_grad()
@@ -22,6 +22,6 @@ def adapted(model, **settings):
 @torch.no_grad()
 def save_adapter(base, folder, **settings):
     """Returns peft's logits with it."""
-    model = adapted(AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), **settings)
+    model = adapted(load_in_transformers(base), **settings)
     model.save_pretrained(folder)
     return model(input_ids=torch.tensor([TOKENS])).logits[0]

@@ -4,7 +4,13 @@ import copy
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECIAL = ["<|begin|>", "<|im_start|>", "<|im_end|>"]  # ids 0, 1 and 2; then one id for each byte
@@ -48,6 +54,23 @@ def _rope(kind, **settings):
     return {"rope_type": kind, "rope_theta": 500000.0, **settings}
 
 
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.125,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+_MINISTRAL = {
+    "head_dim": 16,
+    "rope_parameters": _rope(
+        "yarn",
+        factor=32.0,
+        original_max_position_embeddings=16,
+        mscale=1.0,
+        mscale_all_dim=1.0,
+        llama_4_scaling_beta=0.3,
+    ),
+}
 VARIANTS = {
     "llama": _variant("llama"),
     "llama-mha-tied": _variant("llama", num_key_value_heads=4, tie_word_embeddings=True),
@@ -88,8 +111,41 @@ VARIANTS = {
         "vision_config": _VISION,
         "mm_tokens_per_image": 4,
     },
+    "granite": _variant("granite", **_GRANITE),
+    "granitemoehybrid": _variant(
+        "granitemoehybrid",
+        **_GRANITE,
+        num_local_experts=0,
+        shared_intermediate_size=128,
+        layer_types=["attention"] * 2,
+        position_embedding_type="rope",
+        tie_word_embeddings=True,
+    ),
+    "smollm3": _variant("smollm3", num_hidden_layers=4),
+    "olmo3": _variant(
+        "olmo3",
+        sliding_window=8,
+        layer_types=["sliding_attention", "full_attention"],
+        rope_scaling=_rope("yarn", factor=4.0, original_max_position_embeddings=128),
+    ),
+    "gemma2": _variant(
+        "gemma2",
+        head_dim=32,
+        query_pre_attn_scalar=32,
+        sliding_window=8,
+        attn_logit_softcapping=1.5,
+        final_logit_softcapping=3.0,
+    ),
+    "ministral3": _variant("ministral3", **_MINISTRAL),
+    "mistral3": {
+        "model_type": "mistral3",
+        "text_config": _variant("ministral3", **_MINISTRAL),
+        "vision_config": {"model_type": "pixtral", **_VISION},
+        "tie_word_embeddings": False,
+    },
 }
-FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gpt2", "phi3", "gemma3", "gemma3-multimodal"]
+# The first variant of each model_type.
+FAMILIES = sorted({each["model_type"]: name for name, each in reversed(VARIANTS.items())}.values())
 
 
 def byte_tokenizer():
@@ -103,12 +159,24 @@ def byte_tokenizer():
     )
 
 
+def auto_class(config):
+    """Some multimodal models have no class for text alone."""
+    text = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForCausalLM if text else AutoModelForImageTextToText
+
+
+def load_in_transformers(name, **options):
+    """In float32, with the one attention that obeys soft caps."""
+    options = {"dtype": torch.float32, "attn_implementation": "eager"} | options
+    return auto_class(AutoConfig.from_pretrained(name)).from_pretrained(name, **options).eval()
+
+
 def save_tiny(folder, variant="llama", dtype=torch.float32, edit=None, shard="1GB", **settings):
     """Write a model with a byte tokenizer. `edit` may change the torch module first."""
     config = AutoConfig.for_model(**copy.deepcopy(VARIANTS[variant]) | settings)
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(config)
+        model = auto_class(config).from_config(config)
         # The stock gains and biases are ones and zeros, which would hide a lost norm or bias.
         for weight in model.parameters():
             if weight.dim() == 1:
@@ -128,7 +196,6 @@ def random_tokens(count, seed=0):
 
 
 @torch.no_grad()
-def transformers_logits(name, tokens):
+def transformers_logits(name, tokens, **options):
     """The oracle: [tokens, vocabulary] in float32."""
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
-    return model(torch.tensor([tokens])).logits[0]
+    return load_in_transformers(name, **options)(torch.tensor([tokens])).logits[0]

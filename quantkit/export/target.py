@@ -66,7 +66,9 @@ class Target(ABC):
         return [f"{name_some(at, 1)}: {text}" if at else text for text, at in self._notes.items()]
 
     def note(self, text: str, layer: Projection | None = None) -> None:
-        self._notes.setdefault(text, []).extend([layer.name] if layer else [])
+        layers = self._notes.setdefault(text, [])
+        if layer and layer.name not in layers:
+            layers.append(layer.name)
 
     def note_float_inputs(self, layer: Projection, instead: str) -> None:
         if (scheme := self.schemes.get(layer)) and scheme.activations:

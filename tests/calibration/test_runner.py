@@ -1,7 +1,6 @@
 import pytest
 import torch
-from tiny import random_tokens
-from transformers import AutoModelForCausalLM
+from tiny import load_in_transformers, random_tokens
 
 from quantkit.calibration.activations import batch_rows
 from quantkit.calibration.runner import Runner
@@ -31,7 +30,7 @@ def gather(folder, rows, work, detail=StatsLevel.HESSIAN, slice_tokens=1024):
 @torch.no_grad()
 def padded_inputs(folder, names, side):
     """What transformers feeds each layer in one padded batch, less the pads."""
-    model, seen = AutoModelForCausalLM.from_pretrained(folder).eval(), {}
+    model, seen = load_in_transformers(folder), {}
 
     def padded(rows, value):
         rows = [torch.tensor(row) for row in rows]
@@ -48,7 +47,7 @@ def padded_inputs(folder, names, side):
 
 
 @pytest.mark.parametrize(("slice_tokens", "side"), [(1, "left"), (1024, "right")])
-@pytest.mark.parametrize("variant", ["llama", "gemma3", "gpt2"])
+@pytest.mark.parametrize("variant", ["llama", "gemma3", "gpt2", "olmo3"])
 def test_statistics_count_every_token_and_no_pad(tiny, tmp_path, variant, slice_tokens, side):
     found = gather(tiny(variant), ROWS, tmp_path, slice_tokens=slice_tokens)
     for name, x in padded_inputs(tiny(variant), found, side).items():
@@ -65,7 +64,7 @@ def test_every_row_reaches_every_site(tiny, tmp_path, changed):
     assert not any(torch.allclose(before[name].hessian(), after[name].hessian()) for name in before)
 
 
-@pytest.mark.parametrize("variant", ["llama-mqa-bias", "gemma3", "gpt2"])
+@pytest.mark.parametrize("variant", ["llama-mqa-bias", "gemma3", "gpt2", "granite", "olmo3"])
 def test_with_nothing_quantized_the_weights_already_meet_their_targets(tiny, tmp_path, variant):
     model = Model(tiny(variant))
     whole = gather(tiny(variant), ROWS, tmp_path, StatsLevel.FLOAT_OUTPUTS)
@@ -84,7 +83,7 @@ def test_sensitivity_predicts_the_divergence_that_transformers_measures(tiny, tm
     model, rows = Model(tiny()), [random_tokens(64, seed) for seed in range(32)]
     options = {"seed": 0, "folder": tmp_path, "device": CPU, "progress": silent}
     predicted = measure_sensitivity(model, rows, change, **options)
-    oracle = AutoModelForCausalLM.from_pretrained(tiny()).requires_grad_(False)
+    oracle = load_in_transformers(tiny()).requires_grad_(False)
     p = oracle(torch.tensor(rows)).logits.double().log_softmax(-1)
     for site in model.spec.sites[-3:]:  # after the last attention, where no tokens interact
         weights = [oracle.get_submodule(part.name).weight for part in site.projections]

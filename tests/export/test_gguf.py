@@ -18,6 +18,8 @@ needs_llama_cpp = pytest.mark.skipif(
 )
 DOWN, STORED_DOWN = "model.layers.1.mlp.down_proj", "blk.1.ffn_down.weight"
 NO_WINDOW = {"sliding_window": None}
+IGNORED_WINDOWS = ("mistral", "qwen2", "phi3")
+IRREGULAR = {"layer_types": ["full_attention", "sliding_attention"]}  # as pruning can leave them
 
 
 def read(path):
@@ -103,6 +105,10 @@ def test_the_tokenizer_and_chat_template_go_with_it(tiny, export, copy):
         ("qwen2", {"head_dim": 32}, "head_dim of 32"),
         ("qwen3", {"rope_parameters": VARIANTS["llama-3"]["rope_parameters"]}, "'llama3'"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "attention scale"),
+        ("gemma2", {"query_pre_attn_scalar": 24}, "attention scale"),
+        ("gemma2", {"final_logit_softcapping": None}, "both soft caps"),
+        ("gemma2", IRREGULAR, "follow no period"),
+        ("smollm3", {"no_rope_layer_interval": 2}, "layers without RoPE"),
     ],
 )
 def test_what_llama_cpp_cannot_compute_is_refused(export, tmp_path, variant, settings, named):
@@ -131,7 +137,9 @@ def yarn(**settings):
 @pytest.mark.parametrize(
     ("variant", "settings"),
     [
-        *((name, {} if "gemma" in name or name == "gpt2" else NO_WINDOW) for name in VARIANTS),
+        *((name, NO_WINDOW if name.startswith(IGNORED_WINDOWS) else {}) for name in VARIANTS),
+        ("granitemoehybrid", {"position_embedding_type": "nope"}),
+        ("olmo3", {"tie_word_embeddings": True}),
         ("llama", yarn(beta_fast=8.0, attention_factor=1.3)),
         ("qwen3", yarn(attention_factor=1.3)),
     ],

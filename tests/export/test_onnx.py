@@ -67,9 +67,14 @@ def test_every_family_runs_on_its_codes(quantized, export, variant):
     out = export(quantized(variant), "onnx").out
     assert error(run(out), logits(export(quantized(variant), "dense").out)) < 0.03
     found = operators(out)
-    linears = (8, 1) if variant == "gpt2" else (9, 0)  # its head stays in float
-    assert (found["MatMulNBits"], found["MatMul"], found["GroupQueryAttention"]) == (*linears, 2)
-    assert sum(count for kind, count in found.items() if kind.startswith("Skip")) >= 4
+    depth = 4 if variant == "smollm3" else 2
+    linears = (8, 1) if variant == "gpt2" else (4 * depth + 1, 0)  # its head stays in float
+    assert (found["MatMulNBits"], found["MatMul"], found["GroupQueryAttention"]) == (
+        *linears,
+        depth,
+    )
+    fused = sum(count for kind, count in found.items() if kind.startswith("Skip"))
+    assert fused >= (1 if variant == "olmo3" else 4)  # there only the last norm follows a sum
 
 
 @pytest.mark.parametrize(

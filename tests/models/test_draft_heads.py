@@ -4,9 +4,8 @@ import pytest
 import torch
 from heads import SHAPES, save_untrained
 from safetensors.torch import load_file, save_file
-from tiny import FAMILIES, random_tokens, save_tiny, transformers_logits
+from tiny import FAMILIES, load_in_transformers, random_tokens, save_tiny, transformers_logits
 from torch.nn import functional
-from transformers import AutoModelForCausalLM
 
 from quantkit import QuantkitError, quantize
 from quantkit.kernels.cpu import library
@@ -39,7 +38,7 @@ def assert_near(actual, expected):
 @torch.no_grad()
 def as_documented(target, folder, head):
     """The formulas of docs/draft-heads.md, on transformers' embedding and head."""
-    model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
+    model = load_in_transformers(target)
     stored = load_file(folder / "draft.safetensors")
     own = {name.removeprefix(f"heads.{head}."): each.float() for name, each in stored.items()}
 

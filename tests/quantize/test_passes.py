@@ -1,6 +1,6 @@
 import pytest
 import torch
-from checkpoints import INT4, config, divergence, logits, tensors
+from checkpoints import INT4, TOKENS, config, divergence, logits, tensors
 from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 from hypothesis import given
 from hypothesis import strategies as st
@@ -135,10 +135,13 @@ def test_scaling_alone_keeps_the_logits(convert, uneven, variant, step):
     source = uneven[variant]
     out = convert(source, Recipe(passes=[step]))
     assert "quantization_config" not in config(out)
-    torch.testing.assert_close(logits(out), logits(source), atol=2e-3, rtol=1e-3)
+    # In float32, the outliers magnify transformers' own rounding beyond the tolerance.
+    found, expected = (transformers_logits(x, TOKENS, dtype=torch.float64) for x in (out, source))
+    torch.testing.assert_close(found, expected, atol=2e-3, rtol=1e-3)
     scales, sites = channel_scales(out), Model(source).spec.sites
     scaled = {site.name.rpartition(".")[2] for site in sites if site.projections[0].name in scales}
-    assert scaled == {"qkv", "o", "gate_up"} | (set() if variant == "gpt2" else {"down"})
+    nowhere_to_fold = {"gpt2": {"down"}, "olmo3": {"qkv", "gate_up"}}.get(variant, set())
+    assert scaled == {"qkv", "o", "gate_up", "down"} - nowhere_to_fold
 
 
 def test_query_heads_of_one_kv_head_share_their_scales(convert, uneven):

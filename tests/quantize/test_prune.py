@@ -19,12 +19,14 @@ def pruning(**settings):
 
 
 def mlps(model):
-    return [m for name, m in model.named_modules() if name.endswith("mlp") and "vision" not in name]
+    return [m for name, m in model.named_modules() if name.endswith("mlp") and "vis" not in name]
 
 
 def columns(mlp):
     """A view of the last projection as [outputs, channels]."""
-    return mlp.c_proj.weight.T if hasattr(mlp, "c_proj") else mlp.down_proj.weight
+    if hasattr(mlp, "c_proj"):
+        return mlp.c_proj.weight.T
+    return (mlp.down_proj if hasattr(mlp, "down_proj") else mlp.output_linear).weight
 
 
 def test_the_columns_that_stay_are_the_least_squares_fit():
@@ -49,7 +51,7 @@ def test_the_columns_that_stay_are_the_least_squares_fit():
 def test_idle_channels_go_and_transformers_sees_no_change(tmp_path, convert, family):
     def silence(model):
         for layer, mlp in enumerate(mlps(model)):
-            columns(mlp)[:, layer::2] = 0
+            columns(mlp)[:, layer % 2 :: 2] = 0
 
     source = save_tiny(tmp_path / "source", family, edit=silence)
     out = convert(source, pruning(channels=0.5))
@@ -73,6 +75,19 @@ def test_an_idle_layer_goes_and_the_others_keep_their_kind(tmp_path, convert, fa
     out = convert(source, pruning(layers=1))
     assert json.loads((out / "quantkit.json").read_text())["pruned"]["removed_layers"] == [0]
     assert not any(".2." in name for name in tensors(out))
+    torch.testing.assert_close(logits(out), logits(source), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["granitemoehybrid", "smollm3", "olmo3", "gemma2", "mistral3"])
+def test_settings_by_layer_follow_their_layers(tmp_path, convert, family):
+    def silence(model):
+        for name, weight in model.named_parameters():
+            if ".0." in name and any(part in name for part in ("o_proj", "down_proj", "output_l")):
+                weight.zero_()
+
+    source = save_tiny(tmp_path / "source", family, edit=silence)
+    out = convert(source, pruning(layers=1))
+    assert Model(out).spec.depth == Model(source).spec.depth - 1
     torch.testing.assert_close(logits(out), logits(source), atol=2e-3, rtol=0)
 
 

@@ -5,7 +5,8 @@ import torch
 from checkpoints import TOKENS, config, logits, served_logits
 from click.testing import CliRunner
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+from tiny import load_in_transformers
+from transformers import CompressedTensorsConfig
 
 from quantkit import LLM, QuantkitError, Recipe, SamplingParams
 from quantkit.cli import main
@@ -29,7 +30,7 @@ def chats(tmp_path):
 def load_with_peft(checkpoint, adapter, **options):
     dense = {"quantization_config": CompressedTensorsConfig(dequantize=True)}
     loading = dense if "quantization_config" in config(checkpoint) else {}
-    base = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32, **loading)
+    base = load_in_transformers(checkpoint, **loading)
     return PeftModel.from_pretrained(base, adapter, **options).eval()
 
 

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from quantkit.errors import QuantkitError
 from quantkit.export.gguf import blocks
-from quantkit.export.gguf.architecture import ARCHITECTURES, add_settings, check, query_gain
+from quantkit.export.gguf.architecture import ARCHITECTURES, check, query_gain
+from quantkit.export.gguf.settings import add_settings
 from quantkit.export.gguf.trial import run_llama_cpp
 from quantkit.export.gguf.vocabulary import Vocabulary
 from quantkit.export.target import WRITING, Target, Trial
@@ -110,26 +111,33 @@ class Gguf(Target):
         yield from self._norm("output_norm", spec.head.norm)
         if head in self.schemes:
             yield from self._linear("output", head)
-        elif not spec.tied:
+        elif not (spec.tied and self._architecture.ties):
             yield self._table("output", head.name)
 
     def _sublayer(self, block: str, sublayer: Sublayer) -> Iterator[_Entry]:
-        inner, layers = sublayer.block, sublayer.sites[0].projections
-        turned: dict[Projection, Tensor] = {}
+        inner, architecture = sublayer.block, self._architecture
+        layers = sublayer.sites[0].projections
+        rows: dict[str, Tensor] = {}  # of a layer, in the order that a tensor has them
         if isinstance(inner, SelfAttention):
             before, last, after = "attn_norm", "attn_output", "post_attention_norm"
             names = ["attn_q", "attn_k", "attn_v"] if len(layers) > 1 else ["attn_qkv"]
-            gain, size = query_gain(self.spec, inner.attention), inner.attention.head_dim
+            gain, size = (
+                query_gain(architecture, self.spec, inner.attention),
+                inner.attention.head_dim,
+            )
             yield from self._norm(f"{block}.attn_q_norm", inner.q_norm, gain)
             yield from self._norm(f"{block}.attn_k_norm", inner.k_norm)
-            if self._architecture.interleaved:
-                turned = {layer: _interleaved(layer.outputs, size) for layer in layers[:2]}
+            if architecture.interleaved:
+                rows = {names[i]: _interleaved(layers[i].outputs, size) for i in range(2)}
         else:
             before, last, after = "ffn_norm", "ffn_down", "post_ffw_norm"
-            names = ["ffn_gate", "ffn_up"][-len(layers) :]
+            names = ["ffn_up"] if architecture.fused else ["ffn_gate", "ffn_up"]
+            if len(layers) < len(names):
+                rows = dict(zip(names, torch.arange(layers[0].outputs).chunk(2), strict=True))
+                layers *= 2
         yield from self._norm(f"{block}.{before}", sublayer.norm)
-        for name, layer in zip([*names, last], sublayer.projections, strict=True):
-            yield from self._linear(f"{block}.{name}", layer, turned.get(layer))
+        for name, layer in zip([*names, last], layers + sublayer.sites[1].projections, strict=True):
+            yield from self._linear(f"{block}.{name}", layer, rows.get(name))
         yield from self._norm(f"{block}.{after}", sublayer.post_norm)
 
     def _norm(self, name: str, norm: Norm | None, factor: float = 1.0) -> Iterator[_Entry]:
@@ -173,7 +181,8 @@ class Gguf(Target):
             data = self._encode(layer, kind)
             return data if order is None else data[order.numpy()]
 
-        yield _Entry(f"{name}.weight", (layer.outputs, layer.inputs), kind, make)
+        shape = layer.outputs if order is None else len(order), layer.inputs
+        yield _Entry(f"{name}.weight", shape, kind, make)
         if layer.bias:
             bias = self.model.tensor(f"{layer.name}.bias").clone()
             yield _vector(f"{name}.bias", bias if order is None else bias[order])

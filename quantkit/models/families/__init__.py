@@ -1,12 +1,9 @@
 """From config.json to a `ModelSpec`. Each family is one file here, and needs no listing."""
 
-import copy
 from collections.abc import Mapping
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
-
-from transformers import AutoConfig
 
 from quantkit.errors import QuantkitError
 from quantkit.models.families.base import FAMILIES, Family
@@ -26,6 +23,4 @@ def read_family(raw: Mapping[str, Any], context: int | None = None) -> Family:
             f"{raw.get('model_type')!r}) is not supported. Use a causal language model whose "
             f"model_type is one of: {', '.join(sorted(FAMILIES))}."
         )
-    # transformers fills in defaults, and reads old spellings such as rope_scaling.
-    settings = {key: copy.deepcopy(raw[key]) for key in raw if key != "quantization_config"}
-    return FAMILIES[raw["model_type"]](AutoConfig.for_model(**settings), context)
+    return FAMILIES[raw["model_type"]](raw, context)

@@ -1,10 +1,12 @@
 """What a family is: it reads a config, composes blocks, and maps them to tensor names."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
+from transformers import AutoConfig
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.coding import HEAD
@@ -35,6 +37,11 @@ def refuse(setting: str, value: object) -> QuantkitError:
     )
 
 
+def _read_float(entry: dict[str, Any]) -> object:
+    """JSON has no infinity, so transformers writes one as {"__float__": "Infinity"}."""
+    return float(entry["__float__"]) if "__float__" in entry else entry
+
+
 class Family(ABC):
     """A subclass names its `model_type` as a class keyword, which registers it."""
 
@@ -54,9 +61,12 @@ class Family(ABC):
     def __init_subclass__(cls, model_type: str) -> None:
         FAMILIES[model_type] = cls
 
-    def __init__(self, whole: Any, context: int | None) -> None:
-        """In a multimodal model, `whole` holds the `config` of the language model."""
-        self.whole, self.config = whole, whole.get_text_config()
+    def __init__(self, raw: Mapping[str, Any], context: int | None) -> None:
+        # transformers fills in defaults, and reads old spellings such as rope_scaling.
+        settings = json.loads(json.dumps(raw), object_hook=_read_float)
+        settings.pop("quantization_config", None)
+        self.raw, self.whole = raw, AutoConfig.for_model(**settings)
+        self.config = self.whole.get_text_config()  # in a multimodal model, a part of the whole
         for setting in self.refused:
             if value := getattr(self.config, setting, None):
                 raise refuse(setting, value)
@@ -79,8 +89,16 @@ class Family(ABC):
 
     def head(self) -> Head:
         table = self.embedding().tokens
-        name = table.name if self.whole.tie_word_embeddings else HEAD
+        name = table.name if self.is_tied() else HEAD
         return Head(self.final_norm(), Site(HEAD, (Projection(name, table.width, table.rows),)))
+
+    def is_tied(self) -> bool:
+        return bool(self.whole.tie_word_embeddings)
+
+    def positive(self, setting: str) -> float:
+        if not (value := getattr(self.config, setting) or 0) > 0:
+            raise QuantkitError(f"config.json sets {setting} to {value}. It must be above 0.")
+        return float(value)
 
     def activation(self, setting: str) -> ActivationFunction:
         if (name := getattr(self.config, setting)) not in _ACTIVATIONS:

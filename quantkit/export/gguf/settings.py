@@ -1,0 +1,102 @@
+"""The settings in a GGUF file's header that give a model's sizes and its RoPE."""
+
+import math
+from typing import Any
+
+import torch
+from gguf import GGUFWriter, RopeScalingType
+from torch import Tensor
+
+from quantkit.export.gguf.architecture import Architecture
+from quantkit.models.families import read_family
+from quantkit.models.layers import Rope
+from quantkit.models.model import Model
+
+_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+
+
+def _divisors(theta: float, rope: Rope) -> Tensor:
+    count = len(rope.frequencies)
+    return theta ** -(torch.arange(count) / count) / torch.tensor(rope.frequencies)
+
+
+def _add_rope(
+    writer: GGUFWriter, architecture: Architecture, settings: dict[str, Any], rope: Rope
+) -> dict[str, Tensor]:
+    kind, theta, magnitude = settings["rope_type"], settings["rope_theta"], rope.magnitude
+    writer.add_rope_freq_base(theta)
+    writer.add_rope_dimension_count(2 * len(rope.frequencies))
+    usual = all(settings.get(key, value) in (value, None) for key, value in _YARN_DEFAULTS.items())
+    yarn = kind == "yarn" and usual and settings.get("factor") and architecture.yarn
+    tensors = {}
+    if kind == "linear" or yarn:
+        writer.add_rope_scaling_type(RopeScalingType(kind))
+        writer.add_rope_scaling_factor(settings["factor"])
+        magnitude /= 1 + 0.1 * math.log(settings["factor"]) if yarn else 1  # llama.cpp's own share
+    elif kind != "default" and not architecture.factors:
+        raise architecture.refuse(f"these settings of the rope_type {kind!r}")
+    elif kind == "longrope":
+        if architecture.name != "phi3":  # which looks for the factors without being told
+            writer.add_rope_scaling_type(RopeScalingType.LONGROPE)
+        for reach in ("long", "short"):
+            tensors[f"rope_factors_{reach}.weight"] = torch.tensor(settings[f"{reach}_factor"])
+    elif kind != "default":
+        names = ["factors_long", "factors_short"] if architecture.name == "phi3" else ["freqs"]
+        tensors = {f"rope_{name}.weight": _divisors(theta, rope) for name in names}
+    if yarn or kind == "longrope" or "llama_4_scaling_beta" in settings:
+        writer.add_rope_scaling_orig_ctx_len(settings["original_max_position_embeddings"])
+    if not math.isclose(magnitude, 1):
+        writer.add_rope_scaling_attn_factors(magnitude)
+    return tensors
+
+
+def _add_window_pattern(
+    writer: GGUFWriter, architecture: Architecture, sliding: list[bool]
+) -> None:
+    """Older builds of llama.cpp read only a period, so a list is kept for pruned models."""
+    key = f"{writer.arch}.attention.sliding_window_pattern"
+    period = [*sliding, False].index(False) + 1
+    if sliding == [(layer + 1) % period != 0 for layer in range(len(sliding))]:
+        writer.add_uint32(key, period)
+    elif architecture.window_list:
+        writer.add_array(key, sliding)
+    else:
+        raise architecture.refuse("sliding windows that follow no period")
+
+
+def add_settings(writer: GGUFWriter, model: Model, architecture: Architecture) -> dict[str, Tensor]:
+    """Returns the tensors that RoPE needs beside them."""
+    spec, first = model.spec, model.spec.uniform_attention("GGUF")
+    writer.add_block_count(spec.depth)
+    writer.add_context_length(spec.context)
+    writer.add_vocab_size(spec.vocabulary)
+    writer.add_embedding_length(spec.width)
+    writer.add_feed_forward_length(spec.sites[-1].inputs)
+    writer.add_head_count(first.heads)
+    writer.add_head_count_kv(first.kv_heads)
+    writer.add_key_length(first.head_dim)
+    writer.add_value_length(first.head_dim)
+    norm = spec.head.norm
+    (writer.add_layer_norm_eps if norm.centered else writer.add_layer_norm_rms_eps)(norm.eps)
+    architecture.add_extras(writer, spec)
+    windows = [each.window for each in spec.attentions]
+    if architecture.windows and any(windows):
+        writer.add_sliding_window(max(filter(None, windows)))
+        _add_window_pattern(writer, architecture, [window is not None for window in windows])
+    # Layers with no window come first, since only theirs can be scaled.
+    ropes = [x.rope for x in sorted(spec.attentions, key=lambda x: bool(x.window)) if x.rope]
+    if not ropes:
+        return {}
+    settings = read_family(model.source.config).config.rope_parameters
+    if "rope_type" not in settings:  # each type of layer has its own
+        local, settings = settings.get("sliding_attention"), settings.get("full_attention")
+        if all(windows) or not settings:
+            settings = local
+        if any(windows):
+            rebased = local["rope_theta"] != settings["rope_theta"]
+            if local["rope_type"] != "default" or (rebased and not architecture.local_base):
+                raise architecture.refuse(
+                    f"these settings of {local['rope_type']!r} RoPE in a window"
+                )
+            writer.add_float32(f"{architecture.name}.rope.freq_base_swa", local["rope_theta"])
+    return _add_rope(writer, architecture, settings, ropes[0])

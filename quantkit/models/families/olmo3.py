@@ -1,0 +1,26 @@
+"""OLMo 3: norms after each block in place of before it, and over the whole of q and of k."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from quantkit.models.blocks.attention import SelfAttention
+from quantkit.models.families.llama import Llama
+from quantkit.models.spec import Sublayer
+
+
+class Olmo3(Llama, model_type="olmo3"):
+    windowed = True
+
+    def sublayers(self, layer: int) -> Sequence[Sublayer]:
+        names = (f"layers.{layer}.post_{x}_layernorm" for x in ("attention", "feedforward"))
+        return [
+            replace(sublayer, norm=None, post_norm=self.norm(name))
+            for sublayer, name in zip(super().sublayers(layer), names, strict=True)
+        ]
+
+    def self_attn(self, layer: int) -> SelfAttention:
+        block, at = super().self_attn(layer), f"layers.{layer}.self_attn"
+        q, k, _ = block.attention.widths
+        return replace(
+            block, q_norm=self.norm(f"{at}.q_norm", q), k_norm=self.norm(f"{at}.k_norm", k)
+        )
