@@ -143,6 +143,21 @@ VARIANTS = {
         "vision_config": {"model_type": "pixtral", **_VISION},
         "tie_word_embeddings": False,
     },
+    "qwen3_vl": {
+        "model_type": "qwen3_vl",
+        "text_config": _SIZES
+        | {"head_dim": 32, "rope_parameters": _rope("default", mrope_section=[6, 5, 5])},
+        "vision_config": {
+            "depth": 1,
+            "hidden_size": 32,
+            "intermediate_size": 32,
+            "num_heads": 2,
+            "out_hidden_size": 64,
+            "num_position_embeddings": 16,
+            "patch_size": 2,
+            "deepstack_visual_indexes": [0],
+        },
+    },
 }
 # The first variant of each model_type.
 FAMILIES = sorted({each["model_type"]: name for name, each in reversed(VARIANTS.items())}.values())

@@ -82,6 +82,7 @@ ARCHITECTURES = {  # by model_type
     "phi3": Architecture("phi3", fused=True, square=True, factors=True),
     "qwen2": Architecture("qwen2", biases=("qkv",), square=True),
     "qwen3": _QWEN3,
+    "qwen3_vl": _QWEN3,
     "smollm3": Architecture("smollm3", interleaved=True, nope_every=4),
 }
 
