@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# A process for each core, so each takes one thread. Work stealing keeps a file's tests together.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/cpu/*.cpp kernels/cpu/*.h)
 
-.PHONY: demo test lint test-wheel extras clean
+.PHONY: demo test check lint test-wheel extras clean
 
 demo: .venv/.installed
 	rm -rf out/demo
@@ -11,7 +13,10 @@ demo: .venv/.installed
 	$(BIN)/quantkit generate out/demo "Why is the sky blue?" --chat --max-tokens 100 --temperature 0
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
+
+check: lint
+	$(PYTEST) -m "not slow"
 
 lint: extras
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 """Every pair of features together, through `quantize` and `LLM`, against transformers and peft."""
 
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from itertools import combinations, product
 from pathlib import Path
@@ -11,10 +11,11 @@ from adapters import adapted
 from checkpoints import tensors, without_report
 from drafting import counts_of, engine_of, load, save_proposer
 from pairwise import covering_rows
-from tiny import FAMILIES, random_tokens, save_tiny
+from tiny import VARIANTS, random_tokens, save_tiny
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from quantkit import QuantkitError, SamplingParams, quantize
+from quantkit.models.families import read_family
 from quantkit.models.model import Model
 from quantkit.runtime import startup
 from quantkit.runtime.speculation import speculator
@@ -24,9 +25,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 RECIPES = sorted(each.stem for each in (Path(__file__).parents[1] / "recipes").glob("*.yaml"))
 RANKS = {"one": {}, "tp": {"tp": 2}, "pp": {"pp": 2}}
+# Between them these have every kind of sublayer, so a family that brings none adds no row.
+BLOCKS = ["gpt2", "gemma2", "granitemoehybrid", "ministral3", "olmo3", "qwen3"]
 FACTORS = {  # those with the most values first, which gives the fewest rows
     "recipe": ["float", *RECIPES],
-    "family": [name for name in FAMILIES if name != "gemma3-multimodal"],
+    "blocks": BLOCKS,
     "proposer": ["none", "ngram", "draft", "medusa", "eagle"],
     "kv": ["float", "int8", "fp8", "calibrated"],  # the last is FP8 with `quantize --kv fp8`
     "ranks": [*RANKS],
@@ -60,13 +63,34 @@ def test_every_pair_is_in_a_row_that_runs_or_is_itself_refused():
             assert any(len(reasons(row)) == (pair in REFUSED) for row in rows), pair
 
 
+def kinds(part):
+    """The classes in a part of a spec, and the optional things that each has or lacks."""
+    if isinstance(part, tuple):
+        return {kind for each in part for kind in kinds(each)}
+    if not is_dataclass(part):
+        return set()
+    found = set()
+    for field in fields(part):
+        value = getattr(part, field.name)
+        usual = value is None or value is False or value == field.default
+        found |= {(type(part).__name__, field.name, usual), *kinds(value)}
+    return found
+
+
+def test_the_rows_have_every_kind_of_block():
+    def of(variants):
+        return kinds(tuple(read_family(VARIANTS[name]).spec().sublayers for name in variants))
+
+    assert of(VARIANTS) - of(BLOCKS) == {("Rope", "short_context", False)}  # only frequencies
+
+
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     """In bfloat16 as published models are, and with an MLP of which `prune` can take a quarter."""
 
     @cache
     def make(family):
-        wider = {} if family == "gpt2" else {"intermediate_size": 256}
+        wider = {setting: 256 for setting in VARIANTS[family] if "intermediate_size" in setting}
         return save_tiny(tmp_path_factory.mktemp(family), family, torch.bfloat16, **wider)
 
     return make
@@ -90,7 +114,9 @@ def in_transformers(folder):
         weight = ours.linear(layer).dense
         stored[f"{layer.name}.weight"] = weight.T if layer.transposed else weight
     vars(config).pop("quantization_config", None)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, attn_implementation="eager"
+    ).eval()
     assert set(model.load_state_dict(stored, strict=False).missing_keys) <= {"lm_head.weight"}
     return model
 
@@ -158,7 +184,7 @@ def answers_of(llm, row):
 @pytest.mark.usefixtures("forked_ranks")
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: "-".join(row.values()))
 def test_features_work_together_or_are_refused_at_the_start(row, original, tmp_path, monkeypatch):
-    base = original(row["family"])
+    base = original(row["blocks"])
     folder = checkpoint_of(base, row, tmp_path)
     oracle, adapter = in_transformers(base if row["adapter"] == "original" else folder), None
     if row["adapter"] != "none":
