@@ -23,6 +23,7 @@ from quantkit.models.layers import (
 from quantkit.models.ops import Batch, Chunk, Collective, TpGroup
 from quantkit.models.weights import Weights
 
+_CAPPED_QUERIES = 256
 _ACTIVATIONS: dict[ActivationFunction, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -60,6 +61,16 @@ def _rotary_table(rope: Rope, device: torch.device) -> Tensor:
     return (torch.cat([angles.cos(), angles.sin()], 1) * rope.magnitude).to(device)
 
 
+def _attend_capped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, cap: float) -> Tensor:
+    """Some queries at a time, so that the scores do not grow with the square of the length."""
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    parts = [
+        (cap * torch.tanh(some @ k.mT)).masked_fill(~seen, -torch.inf).softmax(-1) @ v
+        for some, seen in zip(q.split(_CAPPED_QUERIES, 2), mask.split(_CAPPED_QUERIES), strict=True)
+    ]
+    return torch.cat(parts, 2)
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
     """[sequences, tokens, heads, head_dim] each. The queries are the last of the tokens."""
     queries, keys = q.shape[1], k.shape[1]
@@ -73,9 +84,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
         mask = (age >= 0) & (age < window)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     if (cap := attention.soft_cap) and mask is not None:  # torch's fused attention has none
-        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-        scores = cap * torch.tanh(q @ k.mT * (attention.scale / cap))
-        mixed = scores.masked_fill(~mask, -torch.inf).softmax(-1) @ v
+        mixed = _attend_capped(q * (attention.scale / cap), k, v, mask, cap)
     else:
         mixed = functional.scaled_dot_product_attention(
             q, k, v, mask, is_causal=mask is None, scale=attention.scale, enable_gqa=True
