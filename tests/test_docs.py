@@ -5,6 +5,7 @@ import os
 import re
 import runpy
 import shlex
+import textwrap
 from pathlib import Path
 from string import Template
 
@@ -134,6 +135,11 @@ def test_links_and_source_paths_resolve(page):
     folders = "benchmarks|calibration|docs|kernels|quantkit|recipes|runtime|tests"
     for path in re.findall(rf"`((?:{folders})/[\w./-]*)`", prose(page)):
         assert (ROOT / path).exists(), path
+
+
+def test_the_example_of_a_family_is_its_whole_file():
+    source = (ROOT / "quantkit/models/families/qwen3_vl.py").read_text(encoding="utf-8")
+    assert textwrap.indent(source, "   ") in (ROOT / "docs/architecture.md").read_text("utf-8")
 
 
 def test_the_readme_lists_every_page():
