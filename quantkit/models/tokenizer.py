@@ -1,27 +1,25 @@
-"""Text to token ids and back. transformers loads the tokenizer and renders its chat template."""
+"""Text to token ids and back. transformers only renders the chat template."""
 
 import inspect
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+import tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.files import read_json
 from quantkit.models.chat import FIXED_DATE, ChatEncoder, encode_text, flatten
+from quantkit.models.tokenizer_conversion import BYTE_LETTERS
+from quantkit.models.tokenizer_files import Loaded, load_from_files, mistral_file
 from quantkit.phrases import first_line
 
 Message = Mapping[str, Any]
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
-
-# Byte-level vocabularies spell printable bytes as themselves, and the others from U+0100 upwards.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_SPELLED = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
+_SPELLED = {letter: byte for byte, letter in BYTE_LETTERS.items()}
 
 
 def _end_ids(folder: Path, own: int | None) -> frozenset[int]:
@@ -38,29 +36,28 @@ def _end_ids(folder: Path, own: int | None) -> frozenset[int]:
 class Tokenizer:
     """Never truncates or pads, whatever its files say. Threads may share one."""
 
-    def __init__(self, folder: str | Path) -> None:
-        folder = Path(folder)
-        if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
-            raise QuantkitError(
-                f"{folder} has no tokenizer. Copy in the tokenizer.json and "
-                "tokenizer_config.json that the model was trained with."
-            )
+    def __init__(
+        self, folder: str | Path, load: Callable[[Path], Loaded] = load_from_files
+    ) -> None:
+        self._folder = folder = Path(folder)
         try:
-            self._loaded = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=False, local_files_only=True
-            )
-            self._core = self._loaded.backend_tokenizer
+            loaded = load(folder)
+        except QuantkitError:
+            raise
         except Exception as error:  # the tokenizers library raises bare Exceptions
             reason = first_line(error)
             raise QuantkitError(
                 f"Cannot load the tokenizer in {folder} ({reason}). It needs a sound "
-                "tokenizer.json, and no code of its own. Copy or download the model again."
+                "tokenizer.json and tokenizer_config.json, and no code of its own. Copy or "
+                "download the model again."
             ) from None
+        self._core, self._roles = loaded.core, loaded.roles
         self._core.no_truncation()
         self._core.no_padding()
-        self.bos_id: int | None = self._loaded.bos_token_id
-        self.eos_ids = _end_ids(folder, self._loaded.eos_token_id)
-        self.has_chat_template = bool(self._loaded.chat_template)
+        self.bos_id = self.role_id("bos_token")
+        self.eos_ids = _end_ids(folder, self.role_id("eos_token"))
+        self.chat_template = loaded.chat_template
+        self.has_chat_template = bool(self.chat_template)
         added = self._core.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
         self._pieces: dict[int, bytes] = {}
@@ -68,6 +65,14 @@ class Tokenizer:
         # SentencePiece puts a space before a text, and takes it off again when decoding.
         spelled = b"".join(map(self.piece, self._anchor))
         self.pads_start = spelled != self.decode(self._anchor).encode()
+
+    def role_id(self, role: str) -> int | None:
+        """The id of the special token that has a role, such as "pad_token"."""
+        return self._core.token_to_id(self._roles[role]) if role in self._roles else None
+
+    def description(self) -> dict[str, Any]:
+        """Every step, in the form of tokenizer.json."""
+        return dict(json.loads(self._core.to_str()))
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """With `special`, add what the tokenizer adds to a text, but never a second BOS."""
@@ -93,13 +98,13 @@ class Tokenizer:
         chat = self._chat
         safe = [chat.protect(m, m["role"] == "assistant") for m in map(flatten, messages)]
         try:
-            template = FIXED_DATE + self._loaded.get_chat_template() if fixed_date else None
-            rendered = self._loaded.apply_chat_template(
+            template = FIXED_DATE + self._renderer.get_chat_template() if fixed_date else None
+            rendered = self._renderer.apply_chat_template(
                 safe,
                 chat_template=template,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
-                **chat.protect(template_kwargs),
+                **self._roles | chat.protect(template_kwargs),
             )
         except Exception as error:  # a template is a program, and can fail in any way
             reason = first_line(error).rstrip(".")
@@ -109,11 +114,17 @@ class Tokenizer:
         return chat.encode(rendered)
 
     def require_chat_template(self) -> None:
-        if not self.has_chat_template:
+        if self.has_chat_template:
+            return
+        if path := mistral_file(self._folder):
             raise QuantkitError(
-                "This model has no chat template, so it can only continue plain text. Give it a "
-                "plain prompt, or use an instruction-tuned model."
+                f"This model has no chat template, and Mistral's {path.name} holds none. Install "
+                "mistral-common 1.13 or later, which writes one, or copy in a chat_template.jinja."
             )
+        raise QuantkitError(
+            "This model has no chat template, so it can only continue plain text. Give it a "
+            "plain prompt, or use an instruction-tuned model."
+        )
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens are spelled out."""
@@ -143,10 +154,16 @@ class Tokenizer:
 
     @cached_property
     def _chat(self) -> ChatEncoder:
-        return ChatEncoder(self._core, str(self._loaded.chat_template))
+        return ChatEncoder(self._core, str(self.chat_template))
+
+    @cached_property
+    def _renderer(self) -> Any:
+        """It only makes text, so it needs no vocabulary."""
+        empty = tokenizers.Tokenizer(tokenizers.models.BPE())
+        return PreTrainedTokenizerFast(tokenizer_object=empty, chat_template=self.chat_template)
 
     @cached_property
     def _reserved(self) -> frozenset[str]:
         """Names that would reach transformers, not the template: one replaces the template."""
-        names = inspect.signature(self._loaded.apply_chat_template).parameters
+        names = inspect.signature(self._renderer.apply_chat_template).parameters
         return frozenset({*names, "messages", "conversations"} - {"continue_final_message"})

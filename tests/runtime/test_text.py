@@ -136,6 +136,8 @@ def test_a_tokenizers_own_code_never_runs(tmp_path):
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    assert Tokenizer(tmp_path).encode("a") == byte_tokenizer().encode("a")
+    (tmp_path / "tokenizer.json").rename(tmp_path / "vocab.json")  # which has no splitting rules
     with pytest.raises(QuantkitError, match="no code of its own"):
         Tokenizer(tmp_path)
     assert not (tmp_path / "ran").exists()

@@ -1,16 +1,15 @@
 """A Hugging Face tokenizer in the terms of llama.cpp's, which knows its splitting rules by name."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from gguf import GGUFWriter, TokenType
-from transformers import AutoTokenizer
 
 from quantkit.errors import QuantkitError
 from quantkit.models.tokenizer import Tokenizer
+from quantkit.models.tokenizer_conversion import SPACE
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -35,7 +34,8 @@ _SPLITTERS = {
     (_cased_words(r"\p{N}", ""),): "tekken",
     (_cased_words(r"\p{N}{1,3}", f"{_CONTRACTIONS}?"),): "gpt-4o",
 }
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece spells it
+# A Split's behavior and invert. The patterns above match all text, so none is ever removed.
+_KEEPS_MATCHES = {("Isolated", False), ("Isolated", True), ("Removed", True)}
 _PHI_3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 _NEVER = -1e9  # the score of a piece that no merge makes
 
@@ -55,17 +55,22 @@ def _steps(stage: Any) -> Iterator[dict[str, Any]]:
         yield stage
 
 
+def _rule(step: dict[str, Any]) -> str:
+    """A Split's pattern, or the type of another step."""
+    if step["type"] != "Split" or "Regex" not in step["pattern"]:
+        return str(step["type"])
+    if (step["behavior"], step["invert"]) not in _KEEPS_MATCHES:
+        return f"Split ({step['behavior']})"
+    return str(step["pattern"]["Regex"]).replace("\r", r"\r").replace("\n", r"\n")
+
+
 def _splitter(description: dict[str, Any]) -> str:
     steps = list(_steps(description["pre_tokenizer"]))
     if any(
         step.get("add_prefix_space") or step.get("individual_digits") is False for step in steps
     ):
         raise _refuse("a pre-tokenizer that adds a space, or keeps digits together")
-    rules = tuple(
-        step.get("pattern", {}).get("Regex", step["type"])
-        for step in steps
-        if step.get("use_regex", True)
-    )
+    rules = tuple(_rule(step) for step in steps if step.get("use_regex", True))
     if rules not in _SPLITTERS or steps[-1]["type"] != "ByteLevel":
         raise _refuse(f"the pre-tokenizer {' then '.join(rules) or 'None'}")
     name = _SPLITTERS[rules]
@@ -78,16 +83,20 @@ class Vocabulary:
 
     def __init__(self, folder: Path, size: int, note: Callable[[str], None]) -> None:
         self.tokenizer = Tokenizer(folder)
-        self._loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        description = json.loads(self._loaded.backend_tokenizer.to_str())
+        description = self.tokenizer.description()
         model, self._added = description["model"], description["added_tokens"]
         if model["type"] != "BPE":
             raise _refuse(f"a {model['type']} model")
         self._splitter = None if model.get("byte_fallback") else _splitter(description)
         self._merges: list[list[str]] = model["merges"]
-        normalizers = {step["type"] for step in _steps(description["normalizer"])}
+        normalizers = {
+            step["type"]
+            for step in _steps(description["normalizer"])
+            # llama.cpp's SentencePiece spells spaces so itself.
+            if self._splitter or step.get("content", step.get("prepend")) != SPACE
+        }
         self._composes = "NFC" in normalizers
-        if other := normalizers - ({"NFC"} if self._splitter else {"Prepend", "Replace"}):
+        if other := normalizers - ({"NFC"} if self._splitter else set()):
             note(f"The tokenizer's normalizer {', '.join(sorted(other))} is left out.")
         self._tokens = [f"[PAD{i}]" for i in range(size)]
         self._types = [TokenType.UNUSED] * size
@@ -98,7 +107,7 @@ class Vocabulary:
             i, text = token["id"], token["content"]
             if token["special"]:
                 self._set(i, text, TokenType.CONTROL)
-            elif self._splitter or _SPACE not in text or text not in model["vocab"]:
+            elif self._splitter or SPACE not in text or text not in model["vocab"]:
                 self._set(i, text, TokenType.USER_DEFINED)  # matched in the text as it is typed
 
     def _set(self, i: int, text: str, kind: TokenType) -> None:
@@ -126,18 +135,22 @@ class Vocabulary:
             writer.add_token_scores([float(ranks.get(piece, _NEVER)) for piece in self._tokens])
             writer.add_add_space_prefix(self.tokenizer.pads_start)
         self._add_special_ids(writer)
-        if template := self._loaded.chat_template:
-            if isinstance(template, dict):
-                template = [{"name": name, "template": text} for name, text in template.items()]
+        template = self.tokenizer.chat_template
+        if isinstance(template, dict):
+            writer.add_chat_template([{"name": n, "template": t} for n, t in template.items()])
+        elif template:
             writer.add_chat_template(template)
 
     def _add_special_ids(self, writer: GGUFWriter) -> None:
-        tokenizer, loaded = self.tokenizer, self._loaded
+        tokenizer = self.tokenizer
         plain, whole = tokenizer.encode("a", special=False), tokenizer.encode("a")
-        ends = sorted(tokenizer.eos_ids, key=lambda i: (i != loaded.eos_token_id, i))
+        ends = sorted(tokenizer.eos_ids, key=lambda i: (i != tokenizer.role_id("eos_token"), i))
         # llama.cpp stops at three ids, and at control tokens with the usual names of ends.
         ids: dict[str, int | None] = dict(zip(("eos", "eot", "eom"), ends, strict=False))
-        ids |= {"unknown": loaded.unk_token_id, "padding": loaded.pad_token_id}
+        ids |= {
+            "unknown": tokenizer.role_id("unk_token"),
+            "padding": tokenizer.role_id("pad_token"),
+        }
         # With none stated, it would take token 11 for the beginning.
         bos = ids.get("eos") if tokenizer.bos_id is None else tokenizer.bos_id
         ids["bos"] = whole[0] if whole[0] != plain[0] else bos
