@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from quantkit.evaluation.run import open_models
 from quantkit.evaluation.scorer import Scorer
 from quantkit.evaluation.windows import Windows, cut_windows
 from quantkit.models.tokenizer import Tokenizer
+from quantkit.models.tokenizer_files import load_by_class
 from quantkit.progress import Progress
 
 _log = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ _ERRORS = 2  # standard errors that count as noise
 _LEAST_NOISE_CAP = 0.01  # so that a tolerance of 0 still allows for noise
 _MAD_TO_DEVIATION = 1.4826  # for a normal distribution
 _DIGITS = 5  # of a stored loss
+_Cut = Callable[[], AbstractContextManager[Windows]]
 
 
 @dataclass(frozen=True)
@@ -136,15 +139,23 @@ class Gate:
         chosen |= {"seq_len": seq_len, "stride": chosen["stride"] or seq_len}
         settings = Settings.model_validate(chosen)
         kv_cache = self.kv_cache or (old.kv_cache if old else "auto")
-        with cut_windows(
-            read_documents(data, settings.column, held_out=True),
-            Tokenizer(model.source.folder),
-            seq_len=seq_len,
-            stride=settings.stride,
-            count=settings.windows,
-        ) as windows:
+        folder = model.source.folder
+
+        def cut(tokenizer: Tokenizer) -> AbstractContextManager[Windows]:
+            documents = read_documents(data, settings.column, held_out=True)
+            return cut_windows(
+                documents,
+                tokenizer,
+                seq_len=seq_len,
+                stride=settings.stride,
+                count=settings.windows,
+            )
+
+        with cut(Tokenizer(folder)) as windows:
             if old and must_match:
-                self._require_same(old, windows, data)
+                self._require_same(
+                    old, windows, data, lambda: cut(Tokenizer(folder, load_by_class))
+                )
             scorer = Scorer(windows, self.progress, self.device, self.threads)
             scores = scorer.score(model, kv_cache, None, "Scoring")
         return Baseline.model_construct(  # unchecked, since a broken model's loss may be NaN
@@ -154,6 +165,7 @@ class Gate:
             data_on_hub=on_hub,
             data_sha256=windows.data_digest,
             tokenizer_sha256=windows.tokenizer_digest,
+            token_ids_sha256=windows.ids_digest,
             kv_cache=kv_cache,
             settings=settings,
             windows=[
@@ -162,13 +174,42 @@ class Gate:
             ],
         )
 
-    def _require_same(self, old: Baseline, windows: Windows, data: str | Path) -> None:
+    def _require_same(self, old: Baseline, windows: Windows, data: str | Path, recut: _Cut) -> None:
         if windows.data_digest != old.data_sha256:
             cause = f"the data in {data} is not the text that the baseline was recorded on"
             raise _not_comparable(cause, "Give that text as --data")
         if windows.tokenizer_digest != old.tokenizer_sha256:
-            cause = f"the tokenizer or chat template of {self.model} is not that of {old.model}"
-            raise _not_comparable(cause, "Check a model with the same one")
+            self._explain_tokenizer(old, windows, recut)
         if [window.scored for window in windows] != [window.tokens for window in old.windows]:
             cause = f"the windows in {self.path} do not follow from its settings"
             raise _not_comparable(cause, "Restore the file")
+
+    def _explain_tokenizer(self, old: Baseline, windows: Windows, recut: _Cut) -> None:
+        """Raise the cause of a changed tokenizer digest, unless the model and ids are the same.
+
+        A baseline of quantkit 0.2.0 has no digest of the ids alone. `recut` reads the tokenizer
+        as that version did, and if this gives the baseline's digest, it gives its ids too.
+        """
+        if old.token_ids_sha256 is None:
+            recorded = None
+            with suppress(QuantkitError), recut() as before:
+                if before.tokenizer_digest == old.tokenizer_sha256:
+                    recorded = before.ids_digest
+            if recorded == windows.ids_digest:
+                return
+            if recorded:
+                raise QuantkitError(
+                    "Not comparable: the baseline is from an earlier quantkit, which split text "
+                    "by transformers' tokenizer class. quantkit now splits it as the model's "
+                    "tokenizer.json says, which gives other token ids for this data. The tokenizer "
+                    "itself has not changed. Record the baseline again with --update, on a model "
+                    "that you trust."
+                )
+        cause = f"the tokenizer or chat template of {self.model} is not that of {old.model}"
+        if old.token_ids_sha256 is None:
+            cause += ", or the earlier quantkit that recorded it split text into other token ids"
+        elif old.token_ids_sha256 == windows.ids_digest:
+            cause += ": the data has the same token ids, but the vocabulary differs"
+        else:
+            cause += ": it gives the data other token ids"
+        raise _not_comparable(cause, "Check a model with the same one")

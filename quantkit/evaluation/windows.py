@@ -35,6 +35,7 @@ class Windows:
     spans: list[Span]
     data_digest: str  # of the documents as read, so the same under any encoding or line ends
     tokenizer_digest: str  # of its vocabulary, and of the ids that it gave
+    ids_digest: str  # of the ids alone
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -126,8 +127,10 @@ def cut_windows(
                 spans = [spans[i * len(spans) // count] for i in range(count)]
         if not spans:
             raise QuantkitError("The data has too few tokens to predict any. Give a longer text.")
-        file.seek(0)
-        ids = hashlib.file_digest(
-            file, lambda: hashlib.sha256(vocabulary_digest(tokenizer).encode())
-        )
-        yield Windows(file, prefix, spans, digest.hexdigest(), ids.hexdigest())
+
+        def digest_ids(after: str) -> str:
+            file.seek(0)
+            return hashlib.file_digest(file, lambda: hashlib.sha256(after.encode())).hexdigest()
+
+        with_vocabulary, alone = digest_ids(vocabulary_digest(tokenizer)), digest_ids(str(prefix))
+        yield Windows(file, prefix, spans, digest.hexdigest(), with_vocabulary, alone)
