@@ -35,11 +35,11 @@ def quantize(name: str, recipe: str, data: Path, out: Path) -> None:
     import torch
     from datasets import Dataset
     from llmcompressor import oneshot
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
     if not torch.cuda.is_available():  # its AWQ pins memory, which only a GPU allows
         torch.Tensor.pin_memory = lambda tensor: tensor
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(name)
     texts = [json.loads(line)["text"] for line in data.read_text(encoding="utf-8").splitlines()]
     samples = Dataset.from_dict(dict(tokenizer(texts, truncation=True, max_length=SAMPLE_TOKENS)))
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

@@ -41,10 +41,10 @@ class Row:
 def transformers_in_turn(base: str, chats: Sequence[Chat], limit: int, threads: int) -> Row:
     """Both float types answer the first client, and the faster goes on."""
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
     torch.set_num_threads(threads)
-    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(base)
 
     def answer(model: Any, chat: Chat, limit: int) -> tuple[int, float]:
         start = time.perf_counter()

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from arguments import script_parser
 from torch.nn.functional import kl_div, nll_loss
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import quantkit
 
@@ -32,7 +32,10 @@ ROWS = {
 
 def read_windows(model: str, path: Path, count: int) -> torch.Tensor:
     """Evenly spaced through the file."""
-    tokenizer, text = AutoTokenizer.from_pretrained(model), path.read_text(encoding="utf-8")
+    tokenizer, text = (
+        PreTrainedTokenizerFast.from_pretrained(model),
+        path.read_text(encoding="utf-8"),
+    )
     ids = torch.tensor(tokenizer.encode(text, add_special_tokens=False, verbose=False))
     count = min(count, len(ids) // WINDOW_TOKENS)
     if not count:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from arguments import script_parser
 from datasets import load_dataset
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 PASSAGES, PASSAGE_TOKENS = 64, 560  # so that each fills a sample of 512 when it is tokenized again
 
@@ -22,7 +22,7 @@ def read_rows(config: str, split: str) -> list[str]:
 
 
 def cut_passages(text: str) -> list[str]:
-    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer = PreTrainedTokenizerFast.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     ids = tokenizer.encode(text, verbose=False)
     step = len(ids) // PASSAGES
     return [tokenizer.decode(ids[i * step : i * step + PASSAGE_TOKENS]) for i in range(PASSAGES)]

@@ -34,7 +34,7 @@ class Baseline(BaseModel):
     data_on_hub: bool
     data_sha256: str
     tokenizer_sha256: str
-    token_ids_sha256: str | None = None  # quantkit 0.2.0 neither writes nor reads it
+    token_ids_sha256: str | None = None  # quantkit 0.1.0 neither writes nor reads it
     kv_cache: Literal["auto", "float", "fp8", "int8"]
     settings: Settings
     windows: Annotated[list[WindowLoss], Field(min_length=1)]

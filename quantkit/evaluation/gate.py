@@ -187,7 +187,7 @@ class Gate:
     def _explain_tokenizer(self, old: Baseline, windows: Windows, recut: _Cut) -> None:
         """Raise the cause of a changed tokenizer digest, unless the model and ids are the same.
 
-        A baseline of quantkit 0.2.0 has no digest of the ids alone. `recut` reads the tokenizer
+        A baseline of quantkit 0.1.0 has no digest of the ids alone. `recut` reads the tokenizer
         as that version did, and if this gives the baseline's digest, it gives its ids too.
         """
         if old.token_ids_sha256 is None:

@@ -56,7 +56,7 @@ def mistral_file(folder: Path) -> Path | None:
 
 
 def load_by_class(folder: Path) -> Loaded:
-    """As AutoTokenizer has it, which is how quantkit 0.2.0 read every tokenizer."""
+    """As AutoTokenizer has it, which is how quantkit 0.1.0 read every tokenizer."""
     from transformers import AutoTokenizer
 
     auto = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)

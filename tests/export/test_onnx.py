@@ -6,9 +6,11 @@ import onnx
 import onnxruntime
 import onnxruntime_genai as genai
 import pytest
+import sentencepiece
 import torch
 from checkpoints import TOKENS, logits
 from tiny import FAMILIES, VARIANTS, save_tiny, transformers_logits
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from quantkit import QuantkitError
@@ -163,3 +165,17 @@ def test_genai_answers_a_chat_as_transformers_does(tiny, export, variant):
     tokens = generator.get_sequence(0).tolist()
     likeliest = transformers_logits(tiny(variant), tokens).argmax(-1).tolist()
     assert tokens[len(prompt) :] == likeliest[len(prompt) - 1 : -1] != []
+
+
+def test_a_tokenizer_model_becomes_a_tokenizer_json(tiny, export, copy):
+    folder, text = copy(tiny()), "the cat sat on the mat"
+    for path in folder.glob("tokenizer*.json"):
+        path.unlink()
+    with (folder / "tokenizer.model").open("wb") as file:
+        sizes = {"vocab_size": 40, "hard_vocab_limit": False, "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter([text]), model_writer=file, **sizes
+        )
+    expected = sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
+    written = Tokenizer.from_file(str(export(folder, "onnx").out / "tokenizer.json"))
+    assert written.encode(text).ids == expected.encode(text, add_bos=True)

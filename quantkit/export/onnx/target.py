@@ -60,6 +60,16 @@ class Onnx(Target):
             )
         self.note_kv_scales()
         self.note_foreign()
+        self._tokenizer: Tokenizer | None = None
+        try:
+            self._tokenizer = Tokenizer(model.source.folder)
+        except QuantkitError as error:
+            self.note(f"onnxruntime-genai will take only token ids. {error}")
+        if self._tokenizer and "'Digits'" in str(self._tokenizer.description()["pre_tokenizer"]):
+            self.note(
+                "onnxruntime-genai skips this tokenizer's splitting of digits, so some texts get "
+                "other ids there. Give it ids from the tokenizers library."
+            )
 
     def write(self, path: Path, progress: Progress) -> None:
         spec, tracer = self.spec, Tracer()
@@ -68,7 +78,10 @@ class Onnx(Target):
         with (path / _DATA).open("wb") as data:
             lowered = Lowering(Builder(data), self._weights).model(graph, spec, progress)
         (path / _GRAPH).write_bytes(lowered.SerializeToString())
-        copy_companions(self.model.source.folder, path, {"genai_config.json": self._genai_config()})
+        folder, written = self.model.source.folder, {"genai_config.json": self._genai_config()}
+        if self._tokenizer and not (folder / "tokenizer.json").exists():  # genai reads no other
+            written["tokenizer.json"] = self._tokenizer.description()
+        copy_companions(folder, path, written)
 
     def run(self, path: Path, threads: int) -> Trial:
         if not find_spec("onnxruntime"):
@@ -102,11 +115,8 @@ class Onnx(Target):
         spec, folder, attention = self.spec, self.model.source.folder, self._attention
         generation = read_json(folder / "generation_config.json", optional=True)
         stated = self.model.source.config | generation
-        try:
-            ends = sorted(Tokenizer(folder).eos_ids)
-        except QuantkitError as error:
-            self.note(f"onnxruntime-genai will take only token ids. {error}")
-            ends = np.ravel(stated.get("eos_token_id") or []).tolist()
+        ends = np.ravel(stated.get("eos_token_id") or []).tolist()
+        ends = sorted(self._tokenizer.eos_ids) if self._tokenizer else ends
         ids = {key: stated.get(key) for key in ("bos_token_id", "pad_token_id")}
         ids = {key: token for key, token in ids.items() if isinstance(token, int) and token >= 0}
         if ends:
