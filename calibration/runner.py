@@ -134,20 +134,14 @@ class Runner:
                 continue
             exact = exact + evaluate(float_ops, trace.branch, known, batch)
             exact_after.append(exact)
-            output, bias = (
-                known[trace.linear(site)],
-                original.linears[site.projections[0].name].bias,
-            )
+            if sublayer.post_norm:  # which hides the output's size, so that cannot undo the drift
+                target = normed_next = known[trace.linear(site)]
+            else:
+                target, normed_next = (exact - hidden) / sublayer.scale, exact
             known.clear()
-            # A post-norm hides the size of the output, so it cannot undo the stream's drift.
-            target, normed_next = (
-                (output, output)
-                if sublayer.post_norm
-                else ((exact - hidden) / sublayer.scale, exact)
-            )
-            statistics.add(
-                x, target if bias is None else target - bias, _emphasis(normed_next, batch)
-            )
+            if (bias := original.linears[site.projections[0].name].bias) is not None:
+                target = target - bias
+            statistics.add(x, target, _emphasis(normed_next, batch))
         if cached:
             self._inputs[site] = cache
         return statistics

@@ -139,10 +139,8 @@ class Program:
             for part, into in zip(inputs.values(), columns, strict=True):
                 yield launch_rows(self._target, part, into, rows)
         elif node.op == "linear":
-            scales, activation = (
-                self._row_scales.get(node.inputs["x"]),
-                node.attrs.get("activation"),
-            )
+            scales = self._row_scales.get(node.inputs["x"])
+            activation = node.attrs.get("activation")
             x, y = inputs["x"], inputs.get("y")
             yield self._products.launch(self._packed[node], x, scales, activation, y, out, rows)
         elif node.op == "cache" and self._cache and self._step:

@@ -25,9 +25,11 @@ class Checkpoint:
     def __init__(self, source: Source, table: str, tied: bool, aliases: Mapping[str, str]) -> None:
         self.source, self.aliases, self._table, self._tied = source, aliases, table, tied
         stated = source.config.get("quantization_config") or {}
-        has_qweight = stated.get("quant_method") in qweight.METHODS
-        reader = qweight.Packing if has_qweight else compressed.Quantization
-        self.quantization: Format = reader(stated)
+        self.quantization: Format = (
+            qweight.Packing(stated)
+            if stated.get("quant_method") in qweight.METHODS
+            else compressed.Quantization(stated, self.alias)
+        )
         self._codings: dict[str, Coding | None] = {}
 
     @cached_property

@@ -1,7 +1,7 @@
 """The compressed-tensors format: its tensors, and its `quantization_config`."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -180,7 +180,9 @@ def _closeness(target: str, module: str) -> int:
 class Quantization:
     """What a `quantization_config` says. An empty one is that of a float model."""
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: Mapping[str, Any], alias: Callable[[str], str] = str) -> None:
+        """`alias` gives the other name that the config may have for a module."""
+        self._alias = alias
         if config and config.get("quant_method") != "compressed-tensors":
             raise unsupported(f"the quant_method {config.get('quant_method')!r}")
         if config.get("transform_config"):
@@ -213,7 +215,10 @@ class Quantization:
         return coding.evened(layer, "weight_g_idx" if group.indexed else None)
 
     def _group(self, module: str) -> _Group | None:
-        if not self.targets or any(_closeness(target, module) for target in self.ignore):
+        def closeness(target: str) -> int:
+            return max(_closeness(target, module), _closeness(target, self._alias(module)))
+
+        if not self.targets or any(map(closeness, self.ignore)):
             return None
-        target, group = max(self.targets, key=lambda entry: _closeness(entry[0], module))
-        return group if _closeness(target, module) else None
+        target, group = max(self.targets, key=lambda entry: closeness(entry[0]))
+        return group if closeness(target) else None

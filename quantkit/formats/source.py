@@ -10,7 +10,9 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from quantkit.errors import QuantkitError
+from quantkit.formats.coding import HEAD
 from quantkit.formats.files import check_version, read_json, write_json
+from quantkit.formats.tensors import TensorFiles
 from quantkit.phrases import first_line
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -79,7 +81,18 @@ def _read_config(folder: Path) -> dict[str, Any]:
         if ours and (folder / name).is_file():
             beside = read_json(folder / name)
             config["quantization_config"] = {"quant_method": method} | beside | stated
+    # transformers saves a multimodal config as tied by default, and unties a head that is stored.
+    text = config.get("text_config")
+    if isinstance(text, dict) and text.get("tie_word_embeddings") is False and _has_head(folder):
+        config["tie_word_embeddings"] = False
     return config
+
+
+def _has_head(folder: Path) -> bool:
+    """As far as the files that are here tell."""
+    whole = [folder / WEIGHTS] if (folder / WEIGHTS).is_file() else []
+    names = TensorFiles(whole).entries or read_json(folder / INDEX, optional=True).get("weight_map")
+    return any(f"{HEAD}." in name for name in names or ())
 
 
 def _not_a_model(name: str, folder: Path) -> str:

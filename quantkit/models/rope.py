@@ -1,5 +1,6 @@
 """Rotary position settings, read from a transformers config."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -18,6 +19,17 @@ def longest_context(config: Any) -> int:
     if settings.get("rope_type") == "yarn" and settings.get("factor"):
         return max(stated, int(settings["factor"] * settings["original_max_position_embeddings"]))
     return stated
+
+
+def check_layer_types(config: Any, raw: Mapping[str, Any]) -> None:
+    """Where each type of layer has its own RoPE, transformers drops scaling that names none."""
+    stated, read = raw.get("rope_parameters") or {}, getattr(config, "rope_parameters", None) or {}
+    kind = stated.get("rope_type", "default")
+    if kind != "default" and "full_attention" in read and "full_attention" not in stated:
+        raise QuantkitError(
+            f"config.json has {kind} rope_parameters, but does not say for which layers. Move them "
+            'under a key "full_attention", beside the settings of "sliding_attention".'
+        )
 
 
 def read_rope(config: Any, head_dim: int, context: int, layer_type: str) -> Rope:

@@ -3,11 +3,15 @@
 import copy
 
 import pytest
-from tiny import VARIANTS
+import torch
+from checkpoints import config, edit_json, logits, served_logits, without_report
+from tiny import VARIANTS, save_tiny
 
-from quantkit import QuantkitError
+from quantkit import QuantkitError, quantize
 from quantkit.export.gguf.architecture import ARCHITECTURES
 from quantkit.models.families import FAMILIES, read_family
+
+YARN = VARIANTS["llama-yarn"]["rope_parameters"]
 
 
 def spec_of(variant, **settings):
@@ -23,6 +27,7 @@ def test_every_family_has_a_tiny_model_and_an_export_name():
     [
         ("granitemoehybrid", {"num_local_experts": 8}, "num_local_experts"),
         ("granitemoehybrid", {"layer_types": ["attention", "mamba"]}, "'mamba'"),
+        ("olmo3", {"rope_scaling": None, "rope_parameters": YARN}, "for which layers"),
         ("granite", {"logits_scaling": 0}, "logits_scaling"),
         ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
@@ -40,3 +45,21 @@ def test_mistral3_is_tied_as_its_text_config_says(tied):
     stated["text_config"]["tie_word_embeddings"] = tied
     spec = read_family(stated).spec()
     assert (spec.tied, spec.attentions[0].query_scaling) == (tied, None)
+
+
+@pytest.mark.parametrize(("stored_head", "shard"), [(False, "1GB"), (True, "1GB"), (True, "60kB")])
+def test_where_the_two_flags_disagree_a_stored_head_unties(tmp_path, stored_head, shard):
+    save_tiny(tmp_path, "mistral3", shard=shard, tie_word_embeddings=not stored_head)
+    expected = logits(tmp_path)
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+    assert config(tmp_path)["text_config"]["tie_word_embeddings"] is False
+    torch.testing.assert_close(served_logits(tmp_path, None), expected, atol=0.02, rtol=0)
+
+
+def test_a_quantization_config_may_use_the_older_names_of_modules(tiny, tmp_path):
+    with without_report():
+        out = quantize(tiny("mistral3"), "rtn", out=tmp_path / "out").out
+    expected, stated = served_logits(out, None), config(out)["quantization_config"]
+    stated["ignore"][stated["ignore"].index("lm_head")] = "language_model.lm_head"
+    edit_json(out / "config.json", quantization_config=stated)
+    assert torch.equal(served_logits(out, None), expected)

@@ -88,7 +88,7 @@ def add_settings(writer: GGUFWriter, model: Model, architecture: Architecture) -
     if not ropes:
         return {}
     settings = read_family(model.source.config).config.rope_parameters
-    if "rope_type" not in settings:  # each type of layer has its own
+    if settings.keys() & {"full_attention", "sliding_attention"}:  # each type of layer has its own
         local, settings = settings.get("sliding_attention"), settings.get("full_attention")
         if all(windows) or not settings:
             settings = local

@@ -121,10 +121,8 @@ class Gguf(Target):
         if isinstance(inner, SelfAttention):
             before, last, after = "attn_norm", "attn_output", "post_attention_norm"
             names = ["attn_q", "attn_k", "attn_v"] if len(layers) > 1 else ["attn_qkv"]
-            gain, size = (
-                query_gain(architecture, self.spec, inner.attention),
-                inner.attention.head_dim,
-            )
+            gain = query_gain(architecture, self.spec, inner.attention)
+            size = inner.attention.head_dim
             yield from self._norm(f"{block}.attn_q_norm", inner.q_norm, gain)
             yield from self._norm(f"{block}.attn_k_norm", inner.k_norm)
             if architecture.interleaved:

@@ -22,6 +22,7 @@ from quantkit.kernels.optimise import optimise
 from quantkit.kernels.served import ServedWeights
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
+from quantkit.models.tokenizer_files import mistral_file
 from quantkit.progress import Progress
 
 _GRAPH, _DATA = "model.onnx", "model.onnx.data"
@@ -79,7 +80,8 @@ class Onnx(Target):
             lowered = Lowering(Builder(data), self._weights).model(graph, spec, progress)
         (path / _GRAPH).write_bytes(lowered.SerializeToString())
         folder, written = self.model.source.folder, {"genai_config.json": self._genai_config()}
-        if self._tokenizer and not (folder / "tokenizer.json").exists():  # genai reads no other
+        # genai reads only this file, which may be missing, or corrected from Mistral's own.
+        if self._tokenizer and (mistral_file(folder) or not (folder / "tokenizer.json").exists()):
             written["tokenizer.json"] = self._tokenizer.description()
         copy_companions(folder, path, written)
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from quantkit.errors import QuantkitError
 from quantkit.formats.coding import HEAD
 from quantkit.models.layers import ActivationFunction, Norm, Projection, Site
-from quantkit.models.rope import longest_context
+from quantkit.models.rope import check_layer_types, longest_context
 from quantkit.models.spec import Embedding, Head, ModelSpec, Sublayer
 
 FAMILIES: dict[str, type["Family"]] = {}  # by model_type
@@ -75,6 +75,7 @@ class Family(ABC):
         for setting in _SIZES:
             if (size := getattr(self.config, setting, None)) is not None and size < 1:
                 raise QuantkitError(f"config.json sets {setting} to {size}. It must be 1 or more.")
+        check_layer_types(self.config, raw.get("text_config") or raw)
         longest = longest_context(self.config)
         self.context, self.width = min(context or longest, longest), self.config.hidden_size
 
@@ -108,8 +109,6 @@ class Family(ABC):
     def spec(self) -> ModelSpec:
         layers = range(self.config.num_hidden_layers)
         sublayers = tuple(sublayer for layer in layers for sublayer in self.sublayers(layer))
-        family, dtype = (
-            self.whole.model_type,
-            self.whole.dtype or self.config.dtype or torch.float32,
-        )
-        return ModelSpec(family, dtype, self.context, self.embedding(), sublayers, self.head())
+        family, embedding = self.whole.model_type, self.embedding()
+        dtype = self.whole.dtype or self.config.dtype or torch.float32
+        return ModelSpec(family, dtype, self.context, embedding, sublayers, self.head())

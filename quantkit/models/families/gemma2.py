@@ -26,10 +26,8 @@ class Gemma2(Llama, model_type="gemma2"):
         )
 
     def attention(self, layer: int) -> Attention:
-        scale, cap = (
-            self.positive("query_pre_attn_scalar") ** -0.5,
-            self.config.attn_logit_softcapping,
-        )
+        scale = self.positive("query_pre_attn_scalar") ** -0.5
+        cap = self.config.attn_logit_softcapping
         return replace(super().attention(layer), scale=scale, soft_cap=cap)
 
     def head(self) -> Head:

@@ -23,8 +23,8 @@ class GraniteMoeHybrid(Granite, model_type="granitemoehybrid"):
         return "full_attention"
 
     def rope(self, layer: int, head_dim: int) -> Rope | None:
-        rope = super().rope(layer, head_dim)
-        return rope if self.config.position_embedding_type == "rope" else None
+        rotary = self.config.position_embedding_type == "rope"
+        return super().rope(layer, head_dim) if rotary else None
 
     def has_bias(self, site: str) -> bool:
         return site in ("qkv", "o") and self.config.attention_bias
