@@ -21,7 +21,7 @@ from quantkit.runtime import startup
 from quantkit.runtime.speculation import speculator
 from quantkit.runtime.speculation.costs import Curve
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 
 RECIPES = sorted(each.stem for each in (Path(__file__).parents[1] / "recipes").glob("*.yaml"))
 RANKS = {"one": {}, "tp": {"tp": 2}, "pp": {"pp": 2}}

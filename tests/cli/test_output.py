@@ -50,6 +50,7 @@ def test_a_log_in_ascii_is_plain_and_has_whole_paths(name, line, home):
         assert Path(shlex.split(command)[-1]).is_dir()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(set(WITH_RESULTS) - {"train-draft"}))  # which is slow
 def test_a_terminal_gets_lines_that_fit_and_whole_paths(name, line, home):
     words = [word for word in line(name) if word != "--graph"]

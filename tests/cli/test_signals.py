@@ -11,6 +11,8 @@ from program import on_terminal
 
 from quantkit.cli import main
 
+pytestmark = pytest.mark.slow
+
 LOADING = "quantkit.models.model.Model.__init__"
 STEPPING = "quantkit.runtime.engine.Engine.step"
 BARS_SHOWN = "rich.live.Live.refresh"

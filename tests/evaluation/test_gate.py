@@ -16,7 +16,7 @@ GATE = Path(__file__).parent / "gate"
 TEXTS = Path(__file__).parents[2] / "docs/examples"
 TOLERANCE = "3%"  # from the spread over five seeds: see docs/quality.md
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.slow, pytest.mark.real]
 
 
 def quantkit(*arguments):

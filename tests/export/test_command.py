@@ -23,6 +23,7 @@ def command(model, kind, out, *options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", [name for name in FAMILIES if name != "gpt2"])
 def test_dense_weights_are_those_that_transformers_unpacks(quantized, export, variant):
     result = export(quantized(variant), "dense")

@@ -16,6 +16,8 @@ from quantkit.kernels.select import open_backend
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
 
+pytestmark = pytest.mark.slow
+
 CONTIGUOUS = [
     "awq",
     "awq-symmetric",

@@ -133,6 +133,7 @@ def yarn(**settings):
     return {"rope_parameters": VARIANTS["llama-yarn"]["rope_parameters"] | settings}
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize(
     ("variant", "settings"),
@@ -150,6 +151,7 @@ def test_llama_cpp_gives_our_logits(export, tmp_path, variant, settings):
     assert export(source, "gguf", compared=True).comparison.kl < 1e-5
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize(
     ("variant", "recipe"),

@@ -57,6 +57,7 @@ def operators(folder):
     return Counter(node.op_type for node in graph.node)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_prefill_and_cached_decoding_match_transformers(tiny, export, variant):
     out = export(tiny(variant), "onnx").out
@@ -64,6 +65,7 @@ def test_prefill_and_cached_decoding_match_transformers(tiny, export, variant):
     torch.testing.assert_close(run(out), logits(tiny(variant)), atol=2e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", FAMILIES)
 def test_every_family_runs_on_its_codes(quantized, export, variant):
     out = export(quantized(variant), "onnx").out
@@ -79,6 +81,7 @@ def test_every_family_runs_on_its_codes(quantized, export, variant):
     assert fused >= (1 if variant == "olmo3" else 4)  # there only the last norm follows a sum
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "operator"),
     [
@@ -148,6 +151,7 @@ def test_a_head_size_that_attention_cannot_take_is_refused(export, tmp_path):
         export(save_tiny(tmp_path / "source", head_dim=12), "onnx")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", FAMILIES)
 def test_genai_answers_a_chat_as_transformers_does(tiny, export, variant):
     model = genai.Model(str(export(tiny(variant), "onnx").out))

@@ -24,6 +24,8 @@ from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
 from quantkit.runtime import worker
 
+pytestmark = pytest.mark.slow
+
 TOKENS = random_tokens(16)
 ROOT = Path(__file__).parents[2]
 

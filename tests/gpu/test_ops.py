@@ -22,6 +22,8 @@ from quantkit.kernels.gpu.step import Shape
 from quantkit.models.layers import Activation
 from quantkit.models.ops import Chunk
 
+pytestmark = pytest.mark.slow
+
 
 def short(name):
     """The table's row counts suit the CPU's tiles. The GPU's have tests of their own below."""

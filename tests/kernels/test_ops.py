@@ -23,6 +23,7 @@ def test_the_kernels_were_built():
     assert "portable" in library.available()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("build", library.available())
 def test_op_matches_the_reference(build, name):

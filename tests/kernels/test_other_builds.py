@@ -14,6 +14,8 @@ from op_table import CASES, check_case, compile_for_cpu, run_program
 
 from quantkit.kernels.cpu import library
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]

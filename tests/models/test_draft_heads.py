@@ -69,6 +69,7 @@ def as_documented(target, folder, head):
     return model.lm_head(norm("norm", x))[:, stored["shortlist"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", SHAPES)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_back_end_runs_the_heads_of_every_family(tiny, tmp_path, family, method, monkeypatch):

@@ -52,6 +52,7 @@ class Pipeline(Rig):
             return super().run(sequence, chunk)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(150))
 def test_every_request_reads_its_own_tokens_and_ends(seed):
     rng = random.Random(seed)

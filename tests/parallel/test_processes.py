@@ -15,6 +15,8 @@ from tiny import random_tokens, save_tiny
 from quantkit import LLM, QuantkitError, SamplingParams
 from quantkit.models.model import Model
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [random_tokens(length, seed) for seed, length in enumerate((150, 3, 40, 17, 64, 33))]
 PROMPTS += [PROMPTS[0][:100], [5, 6, 7] * 9]
 GREEDY = SamplingParams(max_tokens=48, temperature=0, ignore_eos=True, logprobs=2)

@@ -14,6 +14,8 @@ import pytest
 
 from quantkit import LLM, SamplingParams
 
+pytestmark = pytest.mark.slow
+
 SHORT = {"prompt": "Hello", "max_tokens": 12, "temperature": 0}
 LONG = SHORT | {"max_tokens": 500, "ignore_eos": True, "n": 16}
 # Loaded by every Python process of a test. It ends any that sends or loads a pickled object.

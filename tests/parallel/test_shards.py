@@ -47,6 +47,7 @@ def shards(model, layout):
         yield slices, ShardModel(model, slices, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", [*FAMILIES, "llama-mqa-bias"])
 def test_every_family_matches_transformers_on_four_ranks(tiny, variant):
     expected = transformers_logits(tiny(variant), TOKENS)
@@ -55,6 +56,7 @@ def test_every_family_matches_transformers_on_four_ranks(tiny, variant):
         torch.testing.assert_close(actual, expected, atol=5e-3, rtol=0)  # the cache is 16-bit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [None, "reference"])
 @pytest.mark.parametrize(
     "layout", [Layout(2), Layout(3, sp=True), Layout(5), Layout(2, 3)], ids=str
@@ -66,6 +68,7 @@ def test_heads_that_do_not_divide_evenly(uneven, layout, build, monkeypatch):
     torch.testing.assert_close(actual, transformers_logits(uneven, TOKENS), atol=5e-3, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe", ["int4", "int4-64", "int4-row", "w8a8", "w8a8-static", "fp8", "mixed", "kv"]
 )
@@ -126,6 +129,7 @@ def with_random_words(folder, method, shuffled):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["int4-64", "int8-zeros", "int4-row", "awq", "gptq", "act-order"])
 def test_slices_hold_the_very_weights_of_the_whole(uneven, quantized, tmp_path, kind):
     if kind.startswith("int"):

@@ -25,6 +25,7 @@ def assert_agrees(model, adapter, expected, within=0.01):
     assert error < within
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_agrees_with_peft(tiny, tmp_path, family):
     assert_agrees(tiny(family), tmp_path, save_adapter(tiny(family), tmp_path))

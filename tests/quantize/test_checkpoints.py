@@ -47,6 +47,7 @@ def distance(actual, expected):
     return ((actual - expected).norm() / expected.norm()).item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_runs_in_transformers_and_on_our_kernels(convert, tiny, recipe):
     out = convert(tiny(), recipe)
@@ -54,6 +55,7 @@ def test_every_recipe_runs_in_transformers_and_on_our_kernels(convert, tiny, rec
     assert distance(served_logits(out), logits(out)) < 0.15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", [name for name in FAMILIES if name != "gpt2"])
 def test_transformers_reads_the_weights_that_we_do(convert, tiny, variant):
     out = convert(tiny(variant), "mixed", bits=6)
@@ -93,6 +95,7 @@ def test_a_tied_table_is_stored_once_even_if_the_source_has_two(convert, tmp_pat
     assert_tied(convert(source, "rtn"))
 
 
+@pytest.mark.slow
 @pytest.mark.real
 def test_a_real_model_stays_tied_and_gets_a_group_size_that_fits(convert):
     out = convert(SMOL, "rtn")

@@ -129,6 +129,7 @@ def channel_scales(folder):
     return load_file(folder / "quantkit.scales")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", SCALING)
 @pytest.mark.parametrize("variant", [*FAMILIES, "llama-mqa-bias"])
 def test_scaling_alone_keeps_the_logits(convert, uneven, variant, step):
@@ -177,6 +178,7 @@ def test_scales_reach_biases_and_layers_left_in_float(convert, tiny, ignored):
     assert divergence(source, out) < 5e-4  # what 8 bits lose in any case
 
 
+@pytest.mark.slow
 def test_each_method_loses_less_than_the_one_before(convert, uneven, text):
     source = uneven["llama"]
     tokens = Tokenizer(source).encode(text.read_text())[10:250]
@@ -198,6 +200,7 @@ def test_mixed_spends_its_bits_on_the_site_that_loses_most(convert, tmp_path):
     assert wide == ["layers.1.o"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", METHODS)
 def test_dead_channels_give_sound_scales_and_stay_dead(convert, tmp_path, recipe):
     def edit(model):
@@ -224,6 +227,7 @@ def huge_and_minute(model):
     mlp.down_proj.weight[1, :32] *= 1e-7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", METHODS)
 def test_extreme_values_keep_the_dtype_and_sound_scales(convert, tmp_path, recipe):
     source = save_tiny(tmp_path / "source", dtype=torch.bfloat16, edit=huge_and_minute)
@@ -269,6 +273,7 @@ def test_a_singular_hessian_gets_more_damping(convert, tiny, caplog):
     singular_run(convert, tiny(), caplog)
 
 
+@pytest.mark.slow
 @pytest.mark.real
 def test_a_singular_hessian_of_a_real_model_gets_more_damping(convert, caplog):
     singular_run(convert, SMOL, caplog)

@@ -47,6 +47,7 @@ def test_the_columns_that_stay_are_the_least_squares_fit():
     assert problem.weight.count_nonzero() == 8 * 18
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [*FAMILIES, "llama-mqa-bias"])
 def test_idle_channels_go_and_transformers_sees_no_change(tmp_path, convert, family):
     def silence(model):

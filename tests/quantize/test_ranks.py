@@ -23,6 +23,8 @@ from quantkit.distributed.group import given_ranks, open_group
 from quantkit.formats.workspace import Workspace
 from quantkit.models.model import Model
 
+pytestmark = pytest.mark.slow
+
 
 def sharded(rank, model, recipe="int4", kill=None, **options):
     """As the fixture `convert`. `kill` is a rank, and the sublayer during which it dies."""

@@ -98,6 +98,7 @@ def test_the_recorded_recipe_repeats_the_run(convert, tiny):
         assert contents(convert(tiny(), recipe)) == contents(first)
 
 
+@pytest.mark.slow
 def test_a_seed_decides_the_output_and_no_random_state_is_touched(tiny, tmp_path):
     def states():
         return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
@@ -159,6 +160,7 @@ def test_a_full_disk_during_the_save_loses_no_work(convert, tiny, tmp_path, monk
     assert contents(out) == contents(convert(tiny()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["options", "data", "weights", "damage"])
 def test_stale_or_damaged_work_is_never_reused(convert, tmp_path, text, change):
     source, out = save_tiny(tmp_path / "source"), tmp_path / "out"
@@ -205,6 +207,7 @@ def peak_memory(convert, source, *args, **options):
     return np.cumsum([size for size in sizes if abs(size) != mapping]).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["int4", "rtn"])
 def test_memory_does_not_grow_with_depth(convert, tmp_path, recipe):
     def peak(layers):
@@ -293,6 +296,7 @@ def test_a_dry_run_predicts_the_size_from_the_config(convert, tiny, config_only,
     assert plan["output_bytes"] == pytest.approx(size, rel=0.06)
 
 
+@pytest.mark.slow
 def test_a_dry_run_predicts_the_memory_of_the_widest_sublayer(convert, tmp_path):
     source = save_tiny(tmp_path / "source", intermediate_size=2048, num_hidden_layers=1)
     words = [source, "--samples", 2, "--seq-len", 64, "--data", "any", "--dry-run", "--json"]

@@ -70,6 +70,7 @@ def machine(tiny, monkeypatch):
     return Machine(tiny(), monkeypatch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("free_rows", "accuracy"), [(3, 0.7), (8, 0.7), (8, 0.95), (2, 0.5)])
 @pytest.mark.parametrize("jitter", [0, 0.15])
 def test_it_comes_near_the_best_fixed_length(machine, free_rows, accuracy, jitter):

@@ -54,6 +54,7 @@ def test_greedy_answers_match_transformers(tiny, variant):
     assert answer.text == tokenizer.decode(answer.token_ids, skip_special_tokens=True)
 
 
+@pytest.mark.slow
 def test_logits_are_bit_identical_however_a_request_is_run(setting, monkeypatch):
     folder, options = setting
     rows, sample = {}, worker.sample
@@ -279,6 +280,7 @@ def test_free_memory_respects_the_limit_of_a_parent_cgroup(tmp_path):
     assert memory.free_memory(tmp_path, tmp_path / "membership") == 2400
 
 
+@pytest.mark.slow
 def test_one_process_on_the_cpu_needs_no_server_triton_or_ranks(tiny):
     absent = ["datasets", "pydantic", "fastapi", "uvicorn", "prometheus_client", "triton"]
     absent += ["quantkit.runtime.parallel"]

@@ -55,6 +55,7 @@ def speculating(tmp_path, target, kind, lengths):
     return load(target, proposer, lengths, max_requests=100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ngram", "itself", "unrelated", "eagle", "medusa"])
 def test_answers_pass_a_chi_square_test(tmp_path, target, expected, monkeypatch, kind):
     llm = speculating(tmp_path, target, kind, (2,))
@@ -74,6 +75,7 @@ def test_choosing_rows_by_what_was_drafted_adds_no_bias(tmp_path, target, expect
     assert ANSWERS / 5 < counts_of(llm).drafted_tokens < 2 * ANSWERS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["unrelated", "eagle", "medusa"])
 def test_the_test_fails_without_the_residual(tmp_path, target, expected, monkeypatch, kind):
     monkeypatch.setattr(rejection, "residual", lambda p, q: p)

@@ -403,6 +403,7 @@ def test_a_port_in_use_is_reported_before_the_model_is_opened(served):
         )
 
 
+@pytest.mark.slow
 def test_the_command_listens_on_loopback_and_sigterm_finishes_requests(tiny):
     command = [sys.executable, "-m", "quantkit", "serve", str(tiny()), "--port", "0"]
     options = ["--threads", "1", "--max-requests", "1"]

@@ -65,6 +65,7 @@ def assert_drafts_accepted_and_rejected(llm):
     assert scheduler.cache.pool.held == scheduler.cache.swap.held == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_greedy_and_seeded_answers_are_those_of_plain_decoding(tiny, proposer, expected, kind):
     llm = load(tiny(), proposer(kind), lengths=(4, 1, 0, 16))
@@ -84,6 +85,7 @@ def test_preemption_changes_no_answer(tiny, proposer, expected, kind):
     assert_drafts_accepted_and_rejected(llm)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ngram", "similar", "eagle", "medusa"])
 @pytest.mark.parametrize("kv_cache", ["int8", "fp8"])
 def test_8_bit_caches_change_no_answer(tiny, proposer, int4, kind, kv_cache):
@@ -185,6 +187,7 @@ def test_nan_in_a_draft_or_after_a_rejected_token_fails_no_request(tiny, tmp_pat
         llm.generate([5], always)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["similar", "eagle", "medusa"])
 def test_the_reference_back_end_speculates_too(tiny, proposer, monkeypatch, kind):
     monkeypatch.setenv("QUANTKIT_KERNELS", "reference")
@@ -236,6 +239,7 @@ def from_scratch(kind, folder, target):
     return logits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["similar", "eagle", "medusa"])
 @pytest.mark.parametrize("blocks", [9, 60])
 def test_a_proposer_sees_its_whole_context_however_a_request_is_run(

@@ -79,6 +79,7 @@ def user(content):
     return [{"role": "user", "content": content}]
 
 
+@pytest.mark.slow
 @given(texts=st.lists(TEXTS | st.just("a<extra> the"), min_size=1, max_size=3), ask=st.booleans())
 def test_ordinary_text_and_chats_are_encoded_as_transformers_does(pair, texts, ask):
     ours, theirs = pair

@@ -11,10 +11,7 @@ from quantkit.training.ops import TrainingOps
 def test_the_loss_and_its_gradient_are_those_of_transformers(tiny, family):
     tokens = random_tokens(41)
     inputs, targets = tokens[:-1], torch.tensor(tokens[1:])
-    ops, oracle = (
-        TrainingOps(Model(tiny(family))),
-        load_in_transformers(tiny(family)),
-    )
+    ops, oracle = TrainingOps(Model(tiny(family))), load_in_transformers(tiny(family))
     name = f"{ops.spec.sublayers[0].norms[0].name}.weight"
     gain, stored = ops.parameter(name).clone().requires_grad_(), ops.parameter
     ops.parameter = lambda each: gain if each == name else stored(each)

@@ -68,6 +68,7 @@ def test_the_gradient_of_a_scale_is_the_slope_of_the_loss(tiny, convert):
         assert (losses[0] - losses[1]) / 0.02 == pytest.approx(powers.grad.norm().item(), rel=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "recipe"),
     [
@@ -134,6 +135,7 @@ def test_a_gain_that_costs_general_text_is_not_kept(tiny, convert, heal, monkeyp
     assert "more varied --data" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop_at", [("Training layer by layer", 2), ("Training", 13)])
 def test_a_stopped_run_resumes_to_the_same_weights(tiny, convert, heal, tmp_path, stop_at):
     given, seen, options = convert(tiny(), "rtn"), [], {"steps": 34, "seq_len": 16}

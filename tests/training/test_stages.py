@@ -27,6 +27,8 @@ from quantkit.training.finetune import finetune
 from quantkit.training.qlora import Adapters
 from quantkit.training.stages import Pipeline
 
+pytestmark = pytest.mark.slow
+
 
 def gradients(rank, method, folder, base, lengths):
     """The gradient, the loss, the order of forward and backward passes, and the tensors read."""

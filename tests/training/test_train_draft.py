@@ -62,6 +62,7 @@ def right_guesses(heads, backends, text, place):
     return 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", SHAPES)
 def test_training_raises_the_acceptance_that_it_reports(tiny, run, method):
     brief, result = run(method=method), run(method=method, steps=96)
@@ -88,6 +89,7 @@ def test_training_raises_the_acceptance_that_it_reports(tiny, run, method):
     assert 1 < measured.tokens_per_step < 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_learns_in_bf16(tiny, monkeypatch, family):
     monkeypatch.setattr(loop, "has_bf16", lambda device: True)
@@ -135,6 +137,7 @@ def stopped(run, stage, at, **options):
         run(progress=progress, **options)
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_heads(run, tmp_path):
     options, seen = {"method": "medusa", "steps": 20, "out": tmp_path / "out"}, []
     expected = run(method="medusa", steps=20).out
