@@ -225,7 +225,7 @@ def test_a_folder_of_splits_gives_one_of_them(tmp_path):
         ("a.txt", b"one\n" + "Привет".encode("cp1251"), None, "line 2.*not UTF-8"),
         ("a.xlsx", b"PK\x03\x04\x14\0\0\0\x08\0", None, "not plain text"),
         ("a.parquet", b"PAR1 cut short", None, "Cannot read"),
-        ("a.txt.gz", gzip.compress(b"words" * 99)[:-9], None, "Cannot read"),
+        ("a.txt.gz", gzip.compress(b"words" * 99, mtime=0)[:-9], None, "Cannot read"),
     ],
 )
 def test_a_fault_is_named(tmp_path, name, content, column, message):
