@@ -17,7 +17,7 @@ from quantkit.cli import main
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
-HUB = re.compile(r"(HuggingFaceTB|openai-community)/[\w.-]+")
+HUB = re.compile(r"(HuggingFaceTB|ibm-granite|openai-community)/[\w.-]+")
 FILE = re.compile(r"[\w.-]+(/[\w.-]+)+|[\w.-]+\.(txt|jsonl?|yaml|gguf|py)")
 # We cannot check their options, nor tell what they read from what they write.
 OTHERS = re.compile(r"cat|curl|echo|lm_eval|pip|pytest|source|llama-\w+")
