@@ -1,9 +1,11 @@
 """Fusion rules that suit every back end."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
+from quantkit.errors import QuantkitError
 from quantkit.kernels.graph import Node
+from quantkit.models.layers import FeedForward
 from quantkit.models.weights import WeightSource
 
 
@@ -16,6 +18,16 @@ def stack_linears(weights: WeightSource, node: Node, shared: Container[Node]) ->
     if len(sources) > 1 or len({(weights.scheme(each), each.bias) for each in projections}) > 1:
         return None
     return Node("linear", node.width, parts[0].inputs, {"projections": projections})
+
+
+def check_experts(weights: WeightSource, experts: Sequence[FeedForward]) -> None:
+    """An expert's gate and up are always stacked."""
+    for site in (expert.gate_up for expert in experts):
+        if len(set(map(weights.scheme, site.projections))) > 1:
+            raise QuantkitError(
+                f"The gate and up of {site.name} have different schemes, which the kernels cannot "
+                "fuse. Run `quantkit quantize` on the float model that this one was made from."
+            )
 
 
 def finish_in_linear(node: Node, shared: Container[Node]) -> Node | None:

@@ -5,7 +5,16 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
-from quantkit.models.layers import Activation, Attention, Norm, Projection, Rope, Table
+from quantkit.models.layers import (
+    Activation,
+    Attention,
+    FeedForward,
+    Norm,
+    Projection,
+    Rope,
+    Routing,
+    Table,
+)
 from quantkit.models.ops import Batch, Collective, TpGroup
 from quantkit.models.spec import Embedding, ModelSpec
 
@@ -46,6 +55,10 @@ class Graph:
 
 
 def _describe(value: Any) -> str:
+    if isinstance(value, Routing):
+        return f"{value.scoring} top {value.top_k}"
+    if isinstance(value, tuple) and isinstance(value[0], FeedForward):
+        return f"{len(value)} of {value[0].down.inputs} channels"
     if isinstance(value, tuple):
         return "+".join(map(_describe, value))
     if isinstance(value, Activation):
@@ -109,7 +122,18 @@ class Tracer:
 
     def attend(self, q: Node, k: Node, v: Node, attention: Attention, batch: Batch[Node]) -> Node:
         cache = Node("cache", 0, {"x": k, "y": v}, {"attention": attention})
-        return Node("attend", q.width, {"x": q, "cache": cache}, {"attention": attention})
+        sinks = {"sinks": self.parameter(attention.sinks.name)} if attention.sinks else {}
+        return Node("attend", q.width, {"x": q, "cache": cache} | sinks, {"attention": attention})
+
+    def route(
+        self, x: Node, routing: Routing, bias: Node | None = None, gain: Node | None = None
+    ) -> Node:
+        inputs = {role: node for role, node in (("x", x), ("bias", bias), ("gain", gain)) if node}
+        return Node("route", 2 * routing.top_k, inputs, {"routing": routing})
+
+    def experts(self, x: Node, routes: Node, experts: tuple[FeedForward, ...]) -> Node:
+        inputs = {"x": x, "routes": routes}
+        return Node("experts", experts[0].down.outputs, inputs, {"experts": experts})
 
     def collective(self, op: Collective, x: Node, group: TpGroup, batch: Batch[Node]) -> Node:
         return Node(op, x.width, {"x": x}, {"tp_group": group})

@@ -1,6 +1,6 @@
 """`Ops` in plain, differentiable torch: for calibration, and as the oracle of other back ends."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import groupby
 from typing import Protocol
@@ -15,15 +15,17 @@ from quantkit.models.layers import (
     Activation,
     ActivationFunction,
     Attention,
+    FeedForward,
     Norm,
     Projection,
     Rope,
+    Routing,
     Table,
 )
-from quantkit.models.ops import Batch, Chunk, Collective, TpGroup
+from quantkit.models.ops import Batch, Chunk, Collective, TpGroup, feed_forward
 from quantkit.models.weights import Weights
 
-_CAPPED_QUERIES = 256
+_PLAIN_QUERIES = 256
 _ACTIVATIONS: dict[ActivationFunction, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -61,17 +63,31 @@ def _rotary_table(rope: Rope, device: torch.device) -> Tensor:
     return (torch.cat([angles.cos(), angles.sin()], 1) * rope.magnitude).to(device)
 
 
-def _attend_capped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, cap: float) -> Tensor:
+def by_expert(routes: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each of `count` experts, the rows that are routed to it, and their weights [rows, 1]."""
+    chosen, weights = routes.chunk(2, -1)
+    experts = chosen.detach().long().flatten()
+    for pairs in experts.argsort(stable=True).split(experts.bincount(minlength=count).tolist()):
+        rows = pairs // chosen.shape[1]
+        yield rows, weights[rows, pairs % chosen.shape[1], None]
+
+
+def _attend_plainly(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, cap: float | None, sinks: Tensor | None
+) -> Tensor:
     """Some queries at a time, so that the scores do not grow with the square of the length."""
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    parts = [
-        (cap * torch.tanh(some @ k.mT)).masked_fill(~seen, -torch.inf).softmax(-1) @ v
-        for some, seen in zip(q.split(_CAPPED_QUERIES, 2), mask.split(_CAPPED_QUERIES), strict=True)
-    ]
+    parts = []
+    for some, seen in zip(q.split(_PLAIN_QUERIES, 2), mask.split(_PLAIN_QUERIES), strict=True):
+        scores = some @ k.mT
+        scores = (cap * torch.tanh(scores / cap) if cap else scores).masked_fill(~seen, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
+        parts.append(scores.softmax(-1)[..., : k.shape[2]] @ v)
     return torch.cat(parts, 2)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention, sinks: Tensor | None) -> Tensor:
     """[sequences, tokens, heads, head_dim] each. The queries are the last of the tokens."""
     queries, keys = q.shape[1], k.shape[1]
     window, mask = attention.window or keys, None
@@ -79,12 +95,13 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
     if scaling := attention.query_scaling:
         steps = positions[keys - queries :, None, None] // scaling.interval
         q = q * (1 + scaling.beta * steps.float().log1p())
-    if queries != keys or window < keys or attention.soft_cap:
+    plain = attention.soft_cap or attention.sinks  # torch's fused attention has neither
+    if queries != keys or window < keys or plain:
         age = positions[keys - queries :, None] - positions
         mask = (age >= 0) & (age < window)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    if (cap := attention.soft_cap) and mask is not None:  # torch's fused attention has none
-        mixed = _attend_capped(q * (attention.scale / cap), k, v, mask, cap)
+    if plain and mask is not None:
+        mixed = _attend_plainly(q * attention.scale, k, v, mask, attention.soft_cap, sinks)
     else:
         mixed = functional.scaled_dot_product_attention(
             q, k, v, mask, is_causal=mask is None, scale=attention.scale, enable_gqa=True
@@ -134,6 +151,10 @@ class ReferenceOps:
         if not activation.gated:
             return _ACTIVATIONS[activation.function](x)
         gate, up = x.chunk(2, -1)
+        if activation.function == "clamped_swiglu":
+            limit = activation.limit
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+            return gate * torch.sigmoid(activation.alpha * gate) * (up + 1)
         return _ACTIVATIONS[activation.function](gate) * up
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
@@ -152,6 +173,7 @@ class ReferenceOps:
         self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, batch: Batch[Tensor]
     ) -> Tensor:
         qkv = [x.view(len(x), -1, attention.head_dim) for x in (q, k, v)]
+        sinks = self.parameter(attention.sinks.name) if attention.sinks else None
         results, row = [], 0
         for length, run in groupby(batch.chunks, lambda chunk: len(chunk.tokens)):
             chunks = list(run)  # of one length, so that without a cache they go in one call
@@ -159,12 +181,36 @@ class ReferenceOps:
             q, k, v = (x[rows].view(len(chunks), length, *x.shape[1:]) for x in qkv)
             row = rows.stop
             if self.cache is None:
-                results.append(_attend(q, k, v, attention))
+                results.append(_attend(q, k, v, attention, sinks))
                 continue
             for i, chunk in enumerate(chunks):
                 keys, values = self.cache.extend(attention, chunk, k[i], v[i])
-                results.append(_attend(q[i, None], keys[None], values[None], attention))
+                results.append(_attend(q[i, None], keys[None], values[None], attention, sinks))
         return torch.cat(results) if len(results) > 1 else results[0]
+
+    def route(
+        self, x: Tensor, routing: Routing, bias: Tensor | None = None, gain: Tensor | None = None
+    ) -> Tensor:
+        scores = x.softmax(-1) if routing.scoring == "softmax" else x.sigmoid()
+        merit = scores if bias is None else scores + bias
+        if routing.top_groups < routing.groups:
+            groups = torch.unflatten(merit, -1, (routing.groups, -1))
+            losers = routing.groups - routing.top_groups
+            worst = groups.topk(2).values.sum(-1).topk(losers, largest=False).indices
+            merit = groups.scatter(1, worst[..., None].expand(-1, -1, groups.shape[2]), -torch.inf)
+        chosen = merit.flatten(1).topk(routing.top_k).indices
+        weights = scores.gather(1, chosen)
+        if routing.renormalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        weights = weights * (routing.scale if gain is None else routing.scale * gain[chosen])
+        return torch.cat([chosen.float(), weights], -1)
+
+    def experts(self, x: Tensor, routes: Tensor, experts: tuple[FeedForward, ...]) -> Tensor:
+        y = x.new_zeros(len(x), experts[0].down.outputs)
+        for expert, (rows, weights) in zip(experts, by_expert(routes, len(experts)), strict=True):
+            if len(rows):
+                y.index_add_(0, rows, weights * feed_forward(self, expert, x[rows]))
+        return y
 
     def collective(self, op: Collective, x: Tensor, group: TpGroup, batch: Batch[Tensor]) -> Tensor:
         x, rows = x.contiguous(), len(batch.tokens)

@@ -11,7 +11,7 @@ from adapters import adapted
 from checkpoints import tensors, without_report
 from drafting import counts_of, engine_of, load, save_proposer
 from pairwise import covering_rows
-from tiny import VARIANTS, random_tokens, save_tiny
+from tiny import DENSE_VARIANTS, VARIANTS, random_tokens, save_tiny
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from quantkit import QuantkitError, SamplingParams, quantize
@@ -81,7 +81,7 @@ def test_the_rows_have_every_kind_of_block():
     def of(variants):
         return kinds(tuple(read_family(VARIANTS[name]).spec().sublayers for name in variants))
 
-    assert of(VARIANTS) - of(BLOCKS) == {("Rope", "short_context", False)}  # only frequencies
+    assert of(DENSE_VARIANTS) - of(BLOCKS) == {("Rope", "short_context", False)}  # only frequencies
 
 
 @pytest.fixture(scope="module")

@@ -71,6 +71,24 @@ _MINISTRAL = {
         llama_4_scaling_beta=0.3,
     ),
 }
+_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 64}
+_QWEN3_MOE = {
+    "head_dim": 32,
+    "num_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+}
+_QWEN3_VL = {"head_dim": 32, "rope_parameters": _rope("default", mrope_section=[6, 5, 5])}
+_QWEN3_VISION = {
+    "depth": 1,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "num_position_embeddings": 16,
+    "patch_size": 2,
+    "deepstack_visual_indexes": [0],
+}
 VARIANTS = {
     "llama": _variant("llama"),
     "llama-mha-tied": _variant("llama", num_key_value_heads=4, tie_word_embeddings=True),
@@ -145,22 +163,48 @@ VARIANTS = {
     },
     "qwen3_vl": {
         "model_type": "qwen3_vl",
-        "text_config": _SIZES
-        | {"head_dim": 32, "rope_parameters": _rope("default", mrope_section=[6, 5, 5])},
-        "vision_config": {
-            "depth": 1,
-            "hidden_size": 32,
-            "intermediate_size": 32,
-            "num_heads": 2,
-            "out_hidden_size": 64,
-            "num_position_embeddings": 16,
-            "patch_size": 2,
-            "deepstack_visual_indexes": [0],
-        },
+        "text_config": _SIZES | _QWEN3_VL,
+        "vision_config": _QWEN3_VISION,
     },
+    "granitemoe": _variant("granitemoe", **_GRANITE, **_EXPERTS, tie_word_embeddings=True),
+    "mixtral": _variant("mixtral", **_EXPERTS, sliding_window=8),
+    "qwen3_moe": _variant("qwen3_moe", **_QWEN3_MOE, norm_topk_prob=True),
+    "qwen3_moe-mixed": _variant("qwen3_moe", **_QWEN3_MOE, mlp_only_layers=[1]),
+    "qwen3_vl_moe": {
+        "model_type": "qwen3_vl_moe",
+        "text_config": _SIZES | _QWEN3_MOE | _QWEN3_VL | {"moe_intermediate_size": 96},
+        "vision_config": _QWEN3_VISION,
+    },
+    "glm4_moe": _variant(
+        "glm4_moe",
+        head_dim=32,
+        attention_bias=True,
+        use_qk_norm=True,
+        moe_intermediate_size=32,
+        n_routed_experts=9,
+        n_shared_experts=2,
+        num_experts_per_tok=3,
+        n_group=3,
+        topk_group=2,
+        routed_scaling_factor=1.5,
+    ),
+    "minimax_m2": _variant("minimax_m2", **_EXPERTS, head_dim=32, partial_rotary_factor=0.5),
+    "gpt_oss": _variant(
+        "gpt_oss",
+        **_EXPERTS,
+        head_dim=16,
+        sliding_window=8,
+        swiglu_limit=1.0,
+        rope_parameters=_rope(
+            "yarn", factor=4.0, original_max_position_embeddings=128, truncate=False
+        ),
+    ),
 }
 # The first variant of each model_type.
 FAMILIES = sorted({each["model_type"]: name for name, each in reversed(VARIANTS.items())}.values())
+MIXTURES = [name for name, each in VARIANTS.items() if "'num_experts_per_tok'" in str(each)]
+DENSE_VARIANTS = [name for name in VARIANTS if name not in MIXTURES]
+DENSE_FAMILIES = [name for name in FAMILIES if name not in MIXTURES]
 
 
 def byte_tokenizer():
@@ -198,6 +242,9 @@ def save_tiny(folder, variant="llama", dtype=torch.float32, edit=None, shard="1G
                 weight.add_(0.2 * torch.randn_like(weight))
             else:
                 weight.normal_(0, 0.1)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(0, 0.1)
         if edit:
             edit(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)

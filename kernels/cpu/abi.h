@@ -3,13 +3,13 @@
 #include <cstdint>
 
 // Raise it with any change here, or to the layout of weights or the cache.
-constexpr int kLayoutVersion = 4;
+constexpr int kLayoutVersion = 5;
 
 enum class Kind : int32_t {
-  lookup, affine, add, activate, soft_cap, norm, quantize, linear, cache, attend
+  lookup, affine, add, activate, soft_cap, norm, quantize, linear, cache, attend, route, experts
 };
 enum class Type : int32_t { f32, f16, bf16, fp8, int8, int4 };
-enum class Activation : int32_t { none, silu, gelu, gelu_tanh, relu };
+enum class Activation : int32_t { none, silu, gelu, gelu_tanh, relu, clamped_swiglu };
 enum class Scaling : int32_t { none, group, token, fixed };  // what shares a scale in 8 bits
 
 struct Rows {
@@ -21,7 +21,7 @@ struct Rows {
 struct Op {
   Kind kind;
   int32_t inputs, outputs;  // channels in a row
-  Rows x, y, out;           // y is the other addend, the residual, or the values to cache
+  Rows x, y, out;           // y is the other addend, the residual, the values to cache, or routes
 
   Type type;            // of `weights`
   const void *weights;  // a table, a packed matrix or a norm's gain
@@ -36,6 +36,7 @@ struct Op {
 
   Activation activation;
   int32_t gated;
+  float limit, alpha;  // of the clamped SwiGLU
 
   Scaling scaling;
   int32_t group;  // inputs in an int8 group; 0 rounds to FP8 and leaves floats
@@ -48,6 +49,12 @@ struct Op {
   const float *rotary;
   int32_t rotary_width;
   float k_scale, v_scale;
+  const float *sinks;
+
+  // A router's fields are `Routing`'s. Its `bias` and `scales` have an entry for each expert.
+  int32_t experts, top_k, sigmoid, renormalize, groups, top_groups;
+  const Op *layers;     // of each expert in turn: gate and up, then down
+  Rows inner, results;  // what those two give, with a row for each choice of each token
 };
 
 struct Cache {

@@ -3,12 +3,14 @@
 from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
 from enum import IntEnum
 
-LAYOUT_VERSION = 4
+LAYOUT_VERSION = 5
 Kind = IntEnum(
-    "Kind", "lookup affine add activate soft_cap norm quantize linear cache attend", start=0
+    "Kind",
+    "lookup affine add activate soft_cap norm quantize linear cache attend route experts",
+    start=0,
 )
 Type = IntEnum("Type", "f32 f16 bf16 fp8 int8 int4", start=0)
-Activation = IntEnum("Activation", "none silu gelu gelu_tanh relu", start=0)
+Activation = IntEnum("Activation", "none silu gelu gelu_tanh relu clamped_swiglu", start=0)
 Scaling = IntEnum("Scaling", "none group token fixed", start=0)
 
 
@@ -29,7 +31,9 @@ class Op(Structure):
         *_fields(c_float, "scale shift cap"),
         *_fields(c_int32, "by_position norm_width centered"),
         *_fields(c_float, "eps"),
-        *_fields(c_int32, "activation gated scaling group"),
+        *_fields(c_int32, "activation gated"),
+        *_fields(c_float, "limit alpha"),
+        *_fields(c_int32, "scaling group"),
         *_fields(c_float, "input_scale"),
         *_fields(c_int64, "cache_offset head_bytes"),
         *_fields(c_int32, "heads kv_heads head_dim window query_interval"),
@@ -37,6 +41,10 @@ class Op(Structure):
         *_fields(c_void_p, "rotary"),
         *_fields(c_int32, "rotary_width"),
         *_fields(c_float, "k_scale v_scale"),
+        *_fields(c_void_p, "sinks"),
+        *_fields(c_int32, "experts top_k sigmoid renormalize groups top_groups"),
+        *_fields(c_void_p, "layers"),
+        *_fields(Rows, "inner results"),
     )
 
 

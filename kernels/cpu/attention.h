@@ -45,6 +45,7 @@ template <class T, int ROWS> class Tile {
       begin_[r] = op.window ? std::max(0, position + 1 - op.window) : 0;
       end_[r] = position + 1;
       out_[r] = op.out[row] + column;
+      heads_[r] = column / dims;
       rotate(op, op.x[row] + column, dims, position, queries_[r]);
       float factor = scale;
       if (op.query_interval)
@@ -55,6 +56,16 @@ template <class T, int ROWS> class Tile {
 
   int first_segment() const { return begin_[0] / kSegment; }
   int segments() const { return ceil_div(end_[ROWS - 1], kSegment); }
+
+  // A sink is a first token whose value is zero.
+  void start(Partial *partials) const {
+    for (int r = 0; r < ROWS; r++) {
+      partials[r].total = op_.sinks ? 1 : 0;
+      if (!op_.sinks) continue;
+      partials[r].top = op_.sinks[heads_[r]];
+      std::fill_n(partials[r].values, round_up(op_.head_dim, kLanes), 0.0f);
+    }
+  }
 
   void attend(int segment, Partial *partials) {
     base_ = segment * kSegment;
@@ -170,6 +181,7 @@ template <class T, int ROWS> class Tile {
   Sequence own_, following_;
   int begin_[ROWS], end_[ROWS];  // the positions that each query sees
   int base_, first_, last_;      // the segment's start, and the tokens in it that any query sees
+  int heads_[ROWS];
   float *out_[ROWS];
   alignas(64) float queries_[ROWS][kMaxHeadDim], scores_[ROWS][kSegment];
 };
@@ -206,7 +218,7 @@ inline void attend(const Op &op, const Cache &cache, const Step &step, Partial *
   worker.parallel_for(tasks, [&](int task) {
     with_tile(task, [&](auto &tile, int rows) {
       Partial whole[kRows], own[kRows];
-      for (int r = 0; r < rows; r++) whole[r].total = 0;
+      tile.start(whole);
       for (int segment = tile.first_segment(); segment < tile.segments(); segment++) {
         Partial *next = spread ? spread + (int64_t(task) * step.segments + segment) * kRows : own;
         if (!spread) tile.attend(segment, own);

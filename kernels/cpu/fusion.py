@@ -1,6 +1,6 @@
 """The CPU's fusion rules. After them, every node but `slice` and `concat` is one kernel."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,6 +14,7 @@ from quantkit.kernels.fusion import (
 )
 from quantkit.kernels.graph import Node
 from quantkit.kernels.optimise import Rule
+from quantkit.models.layers import Projection
 from quantkit.models.weights import WeightSource
 
 
@@ -29,19 +30,21 @@ class Rounding:
         return f"{f'int8/{self.group}' if self.group else 'fp8'} {self.scaling.name} scale"
 
 
-def _round_inputs(weights: WeightSource, node: Node, shared: Container[Node]) -> Node | None:
+def input_rounding(weights: WeightSource, projections: Sequence[Projection]) -> Rounding | None:
     """Integer weights always take int8 inputs: by group, unless their scheme says otherwise."""
-    if node.op != "linear":
-        return None
-    x, projections = node.inputs["x"], node.attrs["projections"]
     scheme = weights.scheme(projections[0])
     if scheme is None or (code_type(scheme) == Type.fp8 and not scheme.activations):
         return None
-    group = 0 if code_type(scheme) == Type.fp8 else kernel_group(scheme, x.width)
+    group = 0 if code_type(scheme) == Type.fp8 else kernel_group(scheme, projections[0].inputs)
     if scheme.activations == "static":
-        rounding = Rounding(Scaling.fixed, group, max(map(weights.input_scale, projections)))
-    else:
-        rounding = Rounding(Scaling.token if scheme.activations else Scaling.group, group)
+        return Rounding(Scaling.fixed, group, max(map(weights.input_scale, projections)))
+    return Rounding(Scaling.token if scheme.activations else Scaling.group, group)
+
+
+def _round_inputs(weights: WeightSource, node: Node, shared: Container[Node]) -> Node | None:
+    if node.op != "linear" or not (rounding := input_rounding(weights, node.attrs["projections"])):
+        return None
+    x = node.inputs["x"]
     return replace(node, inputs={"x": Node("quantize", x.width, {"x": x}, {"rounding": rounding})})
 
 

@@ -1,8 +1,9 @@
 // The C interface. This file is compiled once for each instruction set.
 #include "attention.h"
 #include "ceilings.h"
-#include "linear.h"
+#include "experts.h"
 #include "pack.h"
+#include "route.h"
 #include "sampling.h"
 
 #ifdef _OPENMP
@@ -23,12 +24,14 @@ void run_row(const Op &op, const Step &step, int row) {
   }
   if (op.kind == Kind::norm) return norm_row(op, row);
   if (op.kind == Kind::quantize) return quantize_row(op, op.x[row], row);
+  if (op.kind == Kind::route) return route_row(op, row);
   elementwise_row(op, row);
 }
 
 void run_op(const Op &op, int rows, const Cache *cache, const Step &step, Partial *spread,
-            Worker &worker) {
+            Dispatch &dispatch, Worker &worker) {
   if (op.kind == Kind::linear) return linear(op, rows, worker);
+  if (op.kind == Kind::experts) return experts(op, rows, dispatch, worker);
   if (op.kind == Kind::cache) return write_cache(op, *cache, step, worker);
   if (op.kind == Kind::attend) return attend(op, *cache, step, spread, worker);
   worker.parallel_for(ceil_div(rows, kRows), [&](int tile) {
@@ -46,7 +49,10 @@ EXPORT int qk_run(const Op *ops, int count, int rows, const Cache *cache, const 
   // These only grow, so a warm step allocates nothing.
   static thread_local Step kept_step;
   static thread_local std::vector<Partial> partials;
+  static thread_local std::vector<Dispatch> kept_dispatches;
   const Step &step = kept_step;
+  if (kept_dispatches.size() < size_t(count)) kept_dispatches.resize(count);
+  Dispatch *dispatches = kept_dispatches.data();
   threads = std::clamp(threads, 1, kMaxThreads);
   if (cache) {
     if (!kept_step.read(*cache, words, chunks) || step.rows.size() != size_t(rows)) return 1;
@@ -67,7 +73,7 @@ EXPORT int qk_run(const Op *ops, int count, int rows, const Cache *cache, const 
   {
     Worker worker(pool, 0);
 #endif
-    for (int i = 0; i < count; i++) run_op(ops[i], rows, cache, step, spread, worker);
+    for (int i = 0; i < count; i++) run_op(ops[i], rows, cache, step, spread, dispatches[i], worker);
   }
   return 0;
 }

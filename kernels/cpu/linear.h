@@ -15,8 +15,8 @@ inline void finish_block(const Op &op, int row, int n_block, const float *sums) 
   };
   const int width = op.gated ? kBlockN / 2 : kBlockN;
   for (int i = 0; i < width; i += kLanes) {
-    vf x = activate(column(i), op.activation);
-    if (op.gated) x *= column(width + i);
+    vf x = column(i);
+    x = op.gated ? activate_gated(x, column(width + i), op) : activate(x, op.activation);
     if (op.y.data) x += load<vf>(op.y[row] + n_block * width + i);
     store(op.out[row] + n_block * width + i, x);
   }
@@ -90,7 +90,7 @@ void multiply_unpacked(const Op &op, int n_block, int n_blocks, int first, int l
     finish_block(op, row, n_block, sums + (row - first) * kBlockN);
 }
 
-inline void linear(const Op &op, int rows, Worker &worker) {
+inline auto *kernel_for(const Op &op, int rows) {
   auto *kernel = multiply_block<Floats<float>>;
   if (op.type == Type::f16) kernel = multiply_block<Floats<Half>>;
   if (op.type == Type::bf16) kernel = multiply_block<Floats<Bf16>>;
@@ -102,8 +102,21 @@ inline void linear(const Op &op, int rows, Worker &worker) {
     if constexpr (kWideSums)
       if (op.type == Type::int4 && rows > 3 * kRows) kernel = multiply_unpacked<G>;
   });
-  const int n_blocks = ceil_div(op.outputs, op.gated ? kBlockN / 2 : kBlockN);
-  const int m_block = round_up(ceil_div(rows, ceil_div(rows, kBlockM)), kRows);
+  return kernel;
+}
+
+inline int count_n_blocks(const Op &op) {
+  return ceil_div(op.outputs, op.gated ? kBlockN / 2 : kBlockN);
+}
+
+// The size of the fewest near-equal M blocks that hold these rows.
+inline int m_block_for(int rows) {
+  return round_up(ceil_div(rows, ceil_div(rows, kBlockM)), kRows);
+}
+
+inline void linear(const Op &op, int rows, Worker &worker) {
+  auto *kernel = kernel_for(op, rows);
+  const int n_blocks = count_n_blocks(op), m_block = m_block_for(rows);
   worker.parallel_for(ceil_div(rows, m_block) * n_blocks, [&](int task) {
     int first = task / n_blocks * m_block;
     kernel(op, task % n_blocks, n_blocks, first, std::min(rows, first + m_block));

@@ -75,7 +75,8 @@ INLINE vf soft_cap(vf x, float cap) { return cap - 2 * cap / (1.0f + exp(x * (2 
 
 INLINE vf activate(vf x, Activation activation) {
   switch (activation) {
-    case Activation::none: break;
+    case Activation::none:
+    case Activation::clamped_swiglu: break;
     case Activation::silu: return x / (1.0f + exp(-x));
     case Activation::gelu_tanh: return x / (1.0f + exp(x * (-1.59576912f - 0.07135482f * x * x)));
     case Activation::relu: return max(x, vf{});
@@ -83,4 +84,10 @@ INLINE vf activate(vf x, Activation activation) {
       for (int i = 0; i < kLanes; i++) x[i] *= 0.5f * std::erfc(x[i] * -0.70710678f);
   }
   return x;
+}
+
+INLINE vf activate_gated(vf gate, vf up, const Op &op) {
+  if (op.activation != Activation::clamped_swiglu) return activate(gate, op.activation) * up;
+  gate = min(gate, splat(op.limit));
+  return gate / (1.0f + exp(gate * -op.alpha)) * (clamp(up, op.limit) + 1.0f);
 }

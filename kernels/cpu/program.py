@@ -15,13 +15,14 @@ from torch import Tensor
 from quantkit.kernels.collectives import COLLECTIVES, bind, scattered
 from quantkit.kernels.cpu import abi
 from quantkit.kernels.cpu.cache import PagedCache
-from quantkit.kernels.cpu.fusion import rules
+from quantkit.kernels.cpu.fusion import input_rounding, rules
 from quantkit.kernels.cpu.memory import Arena
 from quantkit.kernels.cpu.packing import BLOCK_N, FLOAT_TYPES, Packed, pack
 from quantkit.kernels.evaluate import run_in_torch, without_kernels
+from quantkit.kernels.fusion import check_experts
 from quantkit.kernels.graph import NO_KERNEL, Graph, Node
 from quantkit.kernels.optimise import optimise, plan_buffers
-from quantkit.models.layers import Table
+from quantkit.models.layers import Activation, FeedForward, Projection, Table
 from quantkit.models.ops import Chunk
 from quantkit.models.weights import WeightSource
 
@@ -33,8 +34,12 @@ _TILE_ROWS = 8  # the most that any build keeps together
 def row_bytes(node: Node) -> int:
     if (rounding := node.attrs.get("rounding")) and (group := int(rounding.group)):
         return -(-node.width // group) * (group + 16)  # rows.h's Group
-    # Linear kernels write whole N blocks. One more line keeps rows out of each other's cache sets.
-    return node.width and -(-node.width // BLOCK_N) * BLOCK_N * 4 + 64
+    return node.width and 4 * _stride(node.width)
+
+
+def _stride(width: int) -> int:
+    """Linear kernels write whole N blocks. A line more keeps rows in different cache sets."""
+    return -(-width // BLOCK_N) * BLOCK_N + 16
 
 
 class Program:
@@ -55,13 +60,13 @@ class Program:
         plan = plan_buffers(graph, row_bytes)
         rows = -(-max_rows // _TILE_ROWS) * _TILE_ROWS
         buffers = [torch.empty(rows * size // 4) for size in plan.row_bytes]
-        self._kept = list(buffers)  # everything that the ops point into
+        self._kept: list[object] = [*buffers]  # everything that the ops point into
+        self._scratch: dict[tuple[str, int, int], Tensor] = {}
         self._views: dict[Node, Tensor] = {}
         for node, home in plan.homes.items():
             stride = row_bytes(node) // 4  # less than the width, in int8
             shape = (plan.short.get(node, max_rows), min(node.width, stride))
             self._views[node] = buffers[home].as_strided(shape, (stride, 1))
-        self.buffer_bytes = sum(buffer.nbytes for buffer in buffers)
         self.waited = 0.0  # seconds of the last run that went on other things than kernels
         self._cuts: list[tuple[ctypes.Array[abi.Op], Node]] = []  # each follows its ops
         ops: list[abi.Op] = []
@@ -74,6 +79,7 @@ class Program:
             elif node.op in KERNELS:
                 ops += self._lower(node)
         self._ops = (abi.Op * len(ops))(*ops)
+        self.buffer_bytes = sum(each.nbytes for each in (*buffers, *self._scratch.values()))
         self._run = library.qk_run
         self._layout = ctypes.addressof(cache.layout) if cache else None
         self.inputs = [self._view(node) for node in graph.nodes if node.op == "input"]
@@ -117,8 +123,8 @@ class Program:
     def _keep(self, tensor: Tensor | None) -> int | None:
         if tensor is None:
             return None
-        self._kept.append(tensor.contiguous())
-        return self._kept[-1].data_ptr()
+        self._kept.append(kept := tensor.contiguous())
+        return kept.data_ptr()
 
     def _constant(self, node: Node, role: str) -> int | None:
         return self._keep(node.inputs[role].attrs["value"]) if role in node.inputs else None
@@ -138,11 +144,7 @@ class Program:
                 fields["out"] = _rows(self._view(node))
             if rounding := node.attrs.get("rounding"):
                 fields |= vars(rounding)
-            if activation := node.attrs.get("activation"):
-                fields |= {
-                    "activation": abi.Activation[activation.function],
-                    "gated": activation.gated,
-                }
+            fields |= _activation(node.attrs.get("activation"))
             yield abi.Op(kind=abi.Kind[node.op], outputs=node.width, **fields)
 
     def _table(self, table: Table) -> dict[str, Any]:
@@ -158,6 +160,40 @@ class Program:
         rows = self._weights.tensor(table.tensor_name)
         rows = rows if rows.dtype in FLOAT_TYPES else rows.float()
         return {"type": FLOAT_TYPES[rows.dtype], "weights": self._keep(rows)}
+
+    def _linear(
+        self, layers: Sequence[Projection], activation: Activation | None
+    ) -> dict[str, Any]:
+        gated = bool(activation and activation.gated)
+        packed = pack([self._weights.linear(each) for each in layers], gated, self._arena)
+        self.packed.append(packed)
+        return {
+            "inputs": layers[0].inputs,
+            "type": packed.type,
+            "group": packed.group,
+            "weights": self._keep(packed.weights),
+            "bias": self._keep(packed.bias),
+            "scales": self._keep(packed.scales),
+        }
+
+    def _expert(self, expert: FeedForward) -> Iterator[abi.Op]:
+        first = expert.gate_up, expert.activation, expert.down.inputs
+        for site, activation, outputs in first, (expert.down, None, expert.down.outputs):
+            fields = self._linear(site.projections, activation) | _activation(activation)
+            if rounding := input_rounding(self._weights, site.projections):
+                fields |= vars(rounding)
+            yield abi.Op(kind=abi.Kind.linear, outputs=outputs, **fields)
+
+    def _experts(self, node: Node) -> dict[str, Any]:
+        experts, routes = node.attrs["experts"], node.inputs["routes"]
+        check_experts(self._weights, experts)
+        top_k, ops = routes.width // 2, [op for each in experts for op in self._expert(each)]
+        self._kept.append(layers := (abi.Op * len(ops))(*ops))
+        fields = {"y": _rows(self._view(routes)), "layers": ctypes.addressof(layers)}
+        for role, width in ("inner", experts[0].down.inputs), ("results", node.width):
+            shape = self._max_rows * top_k, _stride(width)  # all layers take turns with one buffer
+            fields[role] = _rows(self._scratch.setdefault((role, *shape), torch.empty(shape)))
+        return fields | {"experts": len(experts), "top_k": top_k}
 
     def _settings(self, node: Node) -> dict[str, Any]:
         match node.op:
@@ -176,18 +212,14 @@ class Program:
                     "eps": norm.eps,
                 }
             case "linear":
-                layers = [self._weights.linear(each) for each in node.attrs["projections"]]
-                gated = "activation" in node.attrs and node.attrs["activation"].gated
-                packed = pack(layers, gated, self._arena)
-                self.packed.append(packed)
-                return {
-                    "inputs": node.inputs["x"].width,
-                    "type": packed.type,
-                    "group": packed.group,
-                    "weights": self._keep(packed.weights),
-                    "bias": self._keep(packed.bias),
-                    "scales": self._keep(packed.scales),
-                }
+                return self._linear(node.attrs["projections"], node.attrs.get("activation"))
+            case "route":
+                routing = dict(vars(node.attrs["routing"]))
+                routing["sigmoid"] = routing.pop("scoring") == "sigmoid"
+                bias, gain = (self._constant(node, role) for role in ("bias", "gain"))
+                return routing | {"bias": bias, "scales": gain}
+            case "experts":
+                return self._experts(node)
             case "cache" | "attend":
                 assert self._cache, "attention needs a cache"
                 attention = node.attrs["attention"]
@@ -207,8 +239,14 @@ class Program:
                     "rotary_width": 2 * len(attention.rope.frequencies) if attention.rope else 0,
                     "k_scale": k_scale,
                     "v_scale": v_scale,
+                    "sinks": self._constant(node, "sinks"),
                 }
         return {}
+
+
+def _activation(activation: Activation | None) -> dict[str, Any]:
+    fields = dict(vars(activation)) if activation else {"function": "none"}
+    return {"activation": abi.Activation[fields.pop("function")], **fields}
 
 
 def _rows(view: Tensor) -> abi.Rows:

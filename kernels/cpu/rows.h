@@ -119,7 +119,7 @@ inline void elementwise_row(const Op &op, int row) {
     if (op.kind == Kind::soft_cap) return soft_cap(x, op.cap);
     if (op.kind == Kind::affine) x = x * op.scale + op.shift;
     if (op.y.data) return x + widen(op.y[row] + i, left);
-    x = activate(x, op.activation);
-    return op.gated ? x * widen(op.x[row] + op.outputs + i, left) : x;
+    if (!op.gated) return activate(x, op.activation);
+    return activate_gated(x, widen(op.x[row] + op.outputs + i, left), op);
   });
 }

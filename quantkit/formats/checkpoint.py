@@ -1,7 +1,7 @@
 """The one reader of checkpoints: files, tensor names and layouts. It knows no architecture."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from quantkit.errors import QuantkitError
 from quantkit.formats import compressed, qweight
 from quantkit.formats.coding import HEAD, Coding, Format, Shape, StoredLayer
 from quantkit.formats.source import Source
+from quantkit.formats.stack import Stack
 from quantkit.formats.tensors import TensorFiles
 from quantkit.phrases import name_some
 
@@ -20,10 +21,19 @@ class Checkpoint:
     """It downloads and opens the weight files only when they are first needed.
 
     `table` names the token embedding, by which it tells whether the files use the `aliases`.
+    `stacks` are the 3-D tensors that the files may have in place of one for each expert.
     """
 
-    def __init__(self, source: Source, table: str, tied: bool, aliases: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        table: str,
+        tied: bool,
+        aliases: Mapping[str, str],
+        stacks: Sequence[Stack] = (),
+    ) -> None:
         self.source, self.aliases, self._table, self._tied = source, aliases, table, tied
+        self.stacks = stacks
         stated = source.config.get("quantization_config") or {}
         self.quantization: Format = (
             qweight.Packing(stated)
@@ -35,6 +45,17 @@ class Checkpoint:
     @cached_property
     def files(self) -> TensorFiles:
         return TensorFiles(self.source.shards())
+
+    @cached_property
+    def _stacked(self) -> dict[str, tuple[Stack, int, int]]:
+        """By name, each tensor that is stored within a stack, and its place there."""
+        return {
+            name: (stack, expert, part)
+            for stack in reversed(self.stacks)  # of two that fit, the first wins
+            if self._stored_shape(stack.name) == stack.shape
+            for expert, names in enumerate(stack.members)
+            for part, name in enumerate(names)
+        }
 
     def alias(self, name: str) -> str:
         for usual, alias in self.aliases.items():
@@ -50,13 +71,38 @@ class Checkpoint:
             return f"{HEAD}.weight"  # of a tied pair, some writers keep the other name
         return stored
 
+    def holder(self, name: str) -> str:
+        """The stored tensor that holds this one: itself, or a stack."""
+        return self.stored_name(self._stacked[name][0].name if name in self._stacked else name)
+
+    def as_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Under the names to write. Float experts are stacked where the files or loaders do so."""
+        rest, stacked = dict(tensors), {}
+        for stack in self.stacks:
+            first, names = stack.members[0][0], [name for each in stack.members for name in each]
+            found = self._stacked.get(first)
+            wanted = found[0] is stack if found else stack.required
+            # Codes of 8 bits are called weights too, and have scales beside them.
+            if wanted and all(name in rest and f"{name}_scale" not in rest for name in names):
+                stacked[stack.name] = stack.join({name: rest.pop(name) for name in names})
+        return {self.stored_name(name): tensor for name, tensor in (rest | stacked).items()}
+
     def shape(self, name: str) -> Shape | None:
+        if name in self._stacked:
+            return self._stacked[name][0].member_shape
+        return self._stored_shape(name)
+
+    def _stored_shape(self, name: str) -> Shape | None:
         entry = self.files.entries.get(self.stored_name(name))
         return entry.shape if entry else None
 
     def tensor(self, name: str) -> Tensor:
         """As stored, and mapped from its file."""
-        return self.files.read(self.stored_name(name))
+        stored = self.files.read(self.holder(name))
+        if name not in self._stacked:
+            return stored
+        stack, expert, part = self._stacked[name]
+        return stack.take(stored, expert, part)
 
     def coding(self, module: str, outputs: int, inputs: int) -> Coding | None:
         """How a linear layer is stored, if it is quantized."""
@@ -88,7 +134,9 @@ class Checkpoint:
     def require(self, shapes: Iterable[tuple[str, Shape]]) -> None:
         """Refuse files that lack one of these tensors, or that disagree with the config."""
         missing = []
-        for name, shape in shapes:
+        unread = (s for s in self.stacks if s.members[0][0] not in self._stacked)
+        misshapen = [(s.name, s.shape) for s in unread if self._stored_shape(s.name)]
+        for name, shape in (*misshapen, *shapes):
             if (stored := self.shape(name)) is None:
                 missing.append(name)
             elif stored != shape and not math.prod(stored) == math.prod(shape) == 1:

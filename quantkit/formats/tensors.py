@@ -1,13 +1,27 @@
 """Reading tensors from a set of safetensors files."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
 
 
 @dataclass(frozen=True)
@@ -15,6 +29,19 @@ class Entry:
     file: Path
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it: BF16, I32, F8_E4M3
+    span: range  # of its bytes in the file
+
+
+def _read_header(file: Path) -> dict[str, Entry]:
+    """In the order of their places in the file."""
+    with safe_open(file, "pt") as checked, file.open("rb") as raw:
+        header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
+        start, entries = raw.tell(), {}
+        for name in checked.offset_keys():
+            stated = header[name]
+            span = range(*(start + offset for offset in stated["data_offsets"]))
+            entries[name] = Entry(file, tuple(stated["shape"]), stated["dtype"], span)
+    return entries
 
 
 class TensorFiles:
@@ -25,10 +52,7 @@ class TensorFiles:
         self.size = sum(file.stat().st_size for file in files)
         for file in files:
             try:
-                with safe_open(file, "pt") as handle:
-                    for name in handle.offset_keys():
-                        part = handle.get_slice(name)
-                        self.entries[name] = Entry(file, tuple(part.get_shape()), part.get_dtype())
+                self.entries |= _read_header(file)
             except (SafetensorError, OSError) as error:
                 raise QuantkitError(
                     f"{file} is truncated or damaged ({error}). Copy or download it again."
@@ -36,6 +60,11 @@ class TensorFiles:
 
     def read(self, name: str) -> Tensor:
         """Each tensor has a mapping of its own, so its pages leave memory when it is dropped."""
-        with safe_open(self.entries[name].file, "pt") as handle:
+        entry = self.entries[name]
+        # The library parses the whole header for each mapping, and experts make a header long.
+        if (dtype := _DTYPES.get(entry.dtype)) and entry.span.start % dtype.itemsize == 0:
+            data = torch.from_file(str(entry.file), False, entry.span.stop, dtype=torch.uint8)
+            return data[entry.span.start :].view(dtype).view(entry.shape)
+        with safe_open(entry.file, "pt") as handle:
             tensor: Tensor = handle.get_tensor(name)
         return tensor

@@ -1,7 +1,6 @@
 """The one writer of checkpoints. It copies tensors between files, and never holds them all."""
 
 import json
-import math
 import shutil
 import struct
 from collections.abc import Container, Mapping, Sequence
@@ -21,10 +20,6 @@ def _item_bytes(entry: Entry) -> int:
     return int(entry.dtype.partition("_")[0].lstrip("BFIUCOL") or 8) // 8
 
 
-def _bytes(entry: Entry) -> int:
-    return math.prod(entry.shape) * _item_bytes(entry)
-
-
 def _write_shard(path: Path, files: TensorFiles, names: Sequence[str]) -> None:
     """The safetensors library writes only from a dict of all the tensors."""
     names = sorted(names, key=lambda name: -_item_bytes(files.entries[name]))  # keeps each aligned
@@ -32,7 +27,7 @@ def _write_shard(path: Path, files: TensorFiles, names: Sequence[str]) -> None:
     offset = 0
     for name in names:
         entry = files.entries[name]
-        span = [offset, offset := offset + _bytes(entry)]
+        span = [offset, offset := offset + len(entry.span)]
         header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -49,7 +44,7 @@ def write_weights(
     shards: list[list[str]] = []
     room = -1
     for name in names:
-        size = _bytes(files.entries[name])
+        size = len(files.entries[name].span)
         if size > room:
             shards.append([])
             room = shard_bytes
@@ -63,7 +58,7 @@ def write_weights(
         home = f"model-{number:05}-of-{len(shards):05}.safetensors"
         _write_shard(folder / home, files, shard)
         homes |= dict.fromkeys(shard, home)
-    total = sum(_bytes(files.entries[name]) for name in names)
+    total = sum(len(files.entries[name].span) for name in names)
     write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
 
 

@@ -6,7 +6,7 @@ Each `name` is that of the module in transformers, unless a comment says otherwi
 from dataclasses import dataclass, field
 from typing import Literal
 
-ActivationFunction = Literal["silu", "gelu", "gelu_tanh", "relu"]
+ActivationFunction = Literal["silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,15 @@ class Site:
     name: str  # as recipes know it, such as layers.3.qkv
     projections: tuple[Projection, ...]
     adapter: tuple[Projection, Projection] | None = None  # LoRA's A and B
+    experts: str | None = None  # in a routed expert, the name of all its layer's: layers.3.experts
+    # A pooled site only gathers the layers of others that read one input, as all experts do. They
+    # share its channel scales.
+    pooled: bool = False
+
+    @property
+    def unit(self) -> str:
+        """The name of all that must share its scheme. Servers take one for a layer's experts."""
+        return self.experts or self.name
 
     @property
     def inputs(self) -> int:
@@ -42,6 +51,14 @@ class Site:
     @property
     def parameters(self) -> int:
         return self.inputs * self.outputs
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A small stored tensor."""
+
+    name: str  # of the tensor
+    width: int
 
 
 @dataclass(frozen=True)
@@ -58,6 +75,10 @@ class Norm:
     @property
     def tensor_names(self) -> list[str]:
         return [f"{self.name}.weight", *([f"{self.name}.bias"] if self.centered else [])]
+
+    @property
+    def vectors(self) -> tuple[Vector, ...]:
+        return tuple(Vector(name, self.width) for name in self.tensor_names)
 
 
 @dataclass(frozen=True)
@@ -77,6 +98,36 @@ class Table:
 class Activation:
     function: ActivationFunction
     gated: bool  # reads [gate | up], and gives function(gate) * up
+    # gpt-oss's clamped SwiGLU keeps the gate under `limit`, and up within it on both sides. Then it
+    # gives gate * sigmoid(alpha * gate) * (up + 1).
+    limit: float = 0.0
+    alpha: float = 0.0
+
+    @property
+    def linear_in_up(self) -> bool:
+        return self.gated and self.function != "clamped_swiglu"
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    gate_up: Site  # only up, if the activation is not gated
+    activation: Activation
+    down: Site
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a router's logits choose a token's experts, and weight their outputs."""
+
+    experts: int
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    renormalize: bool = True  # the chosen weights add up to 1
+    scale: float = 1.0  # and are then times this
+    # As in DeepSeek-V3, only experts of the best `top_groups` are chosen. A group counts as its two
+    # best experts.
+    groups: int = 1
+    top_groups: int = 1
 
 
 @dataclass(frozen=True)
@@ -111,6 +162,7 @@ class Attention:
     window: int | None = None  # tokens that a query sees, counting itself
     soft_cap: float | None = None  # on the scaled scores
     query_scaling: QueryScaling | None = None
+    sinks: Vector | None = None  # a score for each head, which joins its softmax and has no value
 
     @property
     def widths(self) -> tuple[int, int, int]:

@@ -35,7 +35,8 @@ class Model:
             family = read_family(source.config, context)
             self.spec = spec = family.spec()
             table = spec.embedding.tokens.tensor_name
-            self.checkpoint = Checkpoint(source, table, spec.tied, family.aliases)
+            stacks = family.stacks(spec)
+            self.checkpoint = Checkpoint(source, table, spec.tied, family.aliases, stacks)
         except QuantkitError:
             raise
         except Exception as error:  # any setting can have any type, and validators raise many kinds
@@ -66,8 +67,7 @@ class Model:
             if isinstance(part, Embedding):
                 yield from ((table.tensor_name, (table.rows, table.width)) for table in part.tables)
                 continue
-            for norm in part.norms:
-                yield from ((name, (norm.width,)) for name in norm.tensor_names)
+            yield from ((vector.name, (vector.width,)) for vector in part.vectors)
             for projection in part.projections:
                 if projection.name != self.spec.embedding.tokens.name:
                     for key, shape in self._layout(projection).items():
@@ -87,7 +87,8 @@ class Model:
 
     def tensor(self, name: str) -> Tensor:
         """As stored, and mapped from its file."""
-        return self.files.read(self.stored_name(name))
+        _ = self.files  # which checks them first
+        return self.checkpoint.tensor(name)
 
     def coding(self, projection: Projection) -> Coding | None:
         """How a layer is stored, if it is quantized."""
@@ -122,14 +123,14 @@ class Model:
         return keys, values
 
     def load(self, *parts: Part, device: torch.device | str = "cpu") -> Weights:
-        """Norms in float32. Tables and linear layers as they are stored."""
+        """Vectors in float32. Tables and linear layers as they are stored."""
         weights = Weights()
         for part in parts:
             if isinstance(part, Embedding):
                 for table in part.tables:
                     weights.tensors[table.tensor_name] = self.tensor(table.tensor_name).to(device)
                 continue
-            for name in (name for norm in part.norms for name in norm.tensor_names):
+            for name in (vector.name for vector in part.vectors):
                 weights.tensors[name] = self.tensor(name).to(device, torch.float32, copy=True)
             for projection in part.projections:
                 weights.linears[projection.name] = self.linear(projection, device)

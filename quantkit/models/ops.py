@@ -7,7 +7,17 @@ from typing import Generic, Literal, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from quantkit.models.layers import Activation, Attention, Norm, Projection, Rope, Site, Table
+from quantkit.models.layers import (
+    Activation,
+    Attention,
+    FeedForward,
+    Norm,
+    Projection,
+    Rope,
+    Routing,
+    Site,
+    Table,
+)
 
 T = TypeVar("T")
 Collective = Literal["all_reduce", "reduce_scatter", "all_gather"]
@@ -103,6 +113,15 @@ class Ops(Protocol[T]):
     def attend(self, q: T, k: T, v: T, attention: Attention, batch: Batch[T]) -> T:
         """Causal attention within each sequence. Where there is a cache, k and v go into it."""
 
+    def route(self, x: T, routing: Routing, bias: T | None = None, gain: T | None = None) -> T:
+        """From a router's logits to [tokens, chosen experts | their weights].
+
+        An expert's `bias` counts only in the choice, and its `gain` multiplies its weight.
+        """
+
+    def experts(self, x: T, routes: T, experts: tuple[FeedForward, ...]) -> T:
+        """The weighted sum of the outputs of each token's experts."""
+
     def collective(self, op: Collective, x: T, group: TpGroup, batch: Batch[T]) -> T: ...
 
 
@@ -123,3 +142,12 @@ def project(ops: Ops[T], site: Site, x: T) -> T:
         down, up = site.adapter
         y = ops.add(y, ops.linear(ops.linear(x, down), up))
     return y
+
+
+def expand(ops: Ops[T], layers: FeedForward, x: T) -> T:
+    """What `down` reads."""
+    return ops.activate(project(ops, layers.gate_up, x), layers.activation)
+
+
+def feed_forward(ops: Ops[T], layers: FeedForward, x: T) -> T:
+    return project(ops, layers.down, expand(ops, layers, x))

@@ -11,7 +11,7 @@ from itertools import count, pairwise
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.weight import GROUP_MULTIPLE, Scheme
-from quantkit.models.layers import Projection, Site
+from quantkit.models.layers import Projection, Site, Vector
 
 SchemeOf = Callable[[Projection], Scheme | None]
 _SLACK = 1.05  # a rank may get this much more, for the sake of a coarser cut
@@ -71,6 +71,7 @@ class Sharder:
     def __init__(self, rank: int, size: int, scheme_of: SchemeOf) -> None:
         self.rank, self.size, self._scheme_of = rank, size, scheme_of
         self.slices: dict[str, Slice] = {}
+        self.spans: dict[str, range] = {}  # of the vectors that were cut, by name
         self.cache_layers = count()  # a pipeline stage caches only its own layers
 
     def group_units(self, site: Site) -> tuple[int, ...]:
@@ -78,6 +79,14 @@ class Sharder:
         scheme = self._scheme_of(site.projections[0])
         group = scheme and not scheme.permuted and scheme.group_size
         return (group, 64, GROUP_MULTIPLE) if group else ()
+
+    def whole(self, layer: Projection) -> Projection:
+        """One that every rank holds."""
+        return self._cut(layer)
+
+    def part(self, vector: Vector, span: range) -> Vector:
+        self.spans[vector.name] = span
+        return replace(vector, width=len(span))
 
     def by_outputs(self, site: Site, rows: Sequence[range]) -> Site:
         """Column parallelism, in Megatron's words."""
@@ -87,7 +96,7 @@ class Sharder:
             parts.append(self._cut(each, inside))
             first += each.outputs
         adapter = site.adapter and (self._cut(site.adapter[0]), self._cut(site.adapter[1], rows))
-        return Site(site.name, tuple(parts), adapter)
+        return replace(site, projections=tuple(parts), adapter=adapter)
 
     def by_inputs(self, site: Site, columns: range) -> Site:
         """Row parallelism, in Megatron's words."""
@@ -96,9 +105,10 @@ class Sharder:
         for each in site.projections:  # so that a bad cut shows before any loading
             self.slices[each.name].regrouped(self._scheme_of(each))
         if site.adapter is None:
-            return Site(site.name, parts)
+            return replace(site, projections=parts)
         down, up = site.adapter
-        return Site(site.name, parts, (self._cut(down, columns=columns), self._cut(up, bias=bias)))
+        adapter = self._cut(down, columns=columns), self._cut(up, bias=bias)
+        return replace(site, projections=parts, adapter=adapter)
 
     def _cut(
         self,

@@ -11,7 +11,8 @@ import torch
 
 from quantkit.errors import QuantkitError
 from quantkit.models.blocks.base import Block, OutputRows
-from quantkit.models.layers import Attention, Norm, Projection, Site, Table
+from quantkit.models.blocks.experts import Experts
+from quantkit.models.layers import Attention, Norm, Projection, Site, Table, Vector
 from quantkit.models.ops import Batch, Ops, T, normalize, project
 
 
@@ -50,17 +51,28 @@ class Sublayer:
         return tuple(norm for norm in (self.norm, *self.block.norms, self.post_norm) if norm)
 
     @property
+    def vectors(self) -> tuple[Vector, ...]:
+        """All its small tensors, with those of its norms."""
+        return *(each for norm in self.norms for each in norm.vectors), *self.block.vectors
+
+    @property
     def sites(self) -> tuple[Site, ...]:
         return self.block.sites
 
     @property
+    def experts(self) -> Experts | None:
+        return next(self.block.find(Experts), None)
+
+    @property
     def projections(self) -> tuple[Projection, ...]:
-        """With those of its adapters."""
-        return tuple(p for site in self.sites for p in site.projections + (site.adapter or ()))
+        """With those of its adapters, and those that stay in float."""
+        layers = (p for site in self.sites for p in site.projections + (site.adapter or ()))
+        return *layers, *self.block.float_layers
 
     def fold_target(self, site: Site) -> Norm | OutputRows | None:
         """What can divide a site's inputs by channel scales, at no cost when the model runs."""
-        return self.norm if site == self.sites[0] else self.block.fold_target(site)
+        first = site.name == self.block.calibrated[0].name
+        return self.norm if first else self.block.fold_target(site)
 
     def forward(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
         return ops.add(x, self.branch(ops, x, batch))
@@ -84,6 +96,10 @@ class Head:
     @property
     def norms(self) -> tuple[Norm, ...]:
         return (self.norm,)
+
+    @property
+    def vectors(self) -> tuple[Vector, ...]:
+        return self.norm.vectors
 
     @property
     def projections(self) -> tuple[Projection, ...]:
@@ -167,10 +183,26 @@ class ModelSpec:
         return sum(site.parameters for site in self.sites)
 
     @property
+    def active_parameters(self) -> int:
+        """Those of the sites that one token goes through."""
+        idle = sum(
+            (len(each.routed) - each.routing.top_k)
+            * sum(s.parameters for s in each.routed[0].sites)
+            for each in self.experts
+        )
+        return self.site_parameters - idle
+
+    @property
+    def experts(self) -> tuple[Experts, ...]:
+        return tuple(each for sublayer in self.sublayers if (each := sublayer.experts))
+
+    @property
     def parameters(self) -> int:
         """The count of weights in tables and linear layers."""
         tables = sum(table.rows * table.width for table in self.embedding.tables)
-        return tables + (0 if self.tied else self.head.site.parameters) + self.site_parameters
+        floats = sum(p.inputs * p.outputs for sub in self.sublayers for p in sub.block.float_layers)
+        head = 0 if self.tied else self.head.site.parameters
+        return tables + floats + head + self.site_parameters
 
     @property
     def attentions(self) -> tuple[Attention, ...]:

@@ -70,7 +70,7 @@ def round_to_int8(weight: Tensor) -> QuantizedWeight:
 class Weights:
     """Any part of a model, for the reference ops to run."""
 
-    tensors: dict[str, Tensor] = field(default_factory=dict)  # norms and tables, by tensor name
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # vectors and tables, by tensor name
     linears: dict[str, Linear] = field(default_factory=dict)  # by module name
     # By module name, what has multiplied its columns and divided its inputs since it was loaded.
     channel_scales: dict[str, Tensor] = field(default_factory=dict)

@@ -72,9 +72,8 @@ class ShardModel(DerivedModel):
         self._slices = slices
 
     def tensor(self, name: str) -> Tensor:
-        tensor, tokens = self.base.tensor(name), self._slices.tokens
-        is_table = name == self.spec.embedding.tokens.tensor_name
-        return tensor[tokens.start : tokens.stop] if is_table else tensor
+        tensor, span = self.base.tensor(name), self._slices.spans.get(name)
+        return tensor if span is None else tensor[span.start : span.stop]
 
     def scheme(self, projection: Projection) -> Scheme | None:
         cut = self._slices.by_module[projection.name]

@@ -8,7 +8,7 @@ import pytest
 import torch
 from checkpoints import config, divergence, logits, rewrite, tensors
 from click.testing import CliRunner
-from tiny import FAMILIES
+from tiny import DENSE_FAMILIES
 
 from quantkit import QuantkitError
 from quantkit.cli import main
@@ -24,7 +24,7 @@ def command(model, kind, out, *options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", [name for name in FAMILIES if name != "gpt2"])
+@pytest.mark.parametrize("variant", [name for name in DENSE_FAMILIES if name != "gpt2"])
 def test_dense_weights_are_those_that_transformers_unpacks(quantized, export, variant):
     result = export(quantized(variant), "dense")
     assert "quantization_config" not in config(result.out)

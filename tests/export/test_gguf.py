@@ -6,7 +6,7 @@ import gguf
 import pytest
 import torch
 from checkpoints import TOKENS, logits, rewrite, tensors
-from tiny import FAMILIES, TEMPLATE, VARIANTS, save_tiny
+from tiny import DENSE_FAMILIES, DENSE_VARIANTS, TEMPLATE, VARIANTS, save_tiny
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from tokenizers.trainers import BpeTrainer
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -138,7 +138,7 @@ def yarn(**settings):
 @pytest.mark.parametrize(
     ("variant", "settings"),
     [
-        *((name, NO_WINDOW if name.startswith(IGNORED_WINDOWS) else {}) for name in VARIANTS),
+        *((name, NO_WINDOW if name.startswith(IGNORED_WINDOWS) else {}) for name in DENSE_VARIANTS),
         ("granitemoehybrid", {"position_embedding_type": "nope"}),
         ("olmo3", {"tie_word_embeddings": True}),
         ("llama", yarn(beta_fast=8.0, attention_factor=1.3)),
@@ -155,7 +155,11 @@ def test_llama_cpp_gives_our_logits(export, tmp_path, variant, settings):
 @needs_llama_cpp
 @pytest.mark.parametrize(
     ("variant", "recipe"),
-    [*((name, "int4") for name in FAMILIES), ("llama-mqa-bias", "int4-sym"), ("llama", "mixed")],
+    [
+        *((name, "int4") for name in DENSE_FAMILIES),
+        ("llama-mqa-bias", "int4-sym"),
+        ("llama", "mixed"),
+    ],
 )
 def test_llama_cpp_runs_the_codes(quantized, export, tmp_path, variant, recipe):
     settings = {"sliding_window": 512} if variant in ("mistral", "qwen2", "phi3") else {}

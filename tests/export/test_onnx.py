@@ -9,7 +9,7 @@ import pytest
 import sentencepiece
 import torch
 from checkpoints import TOKENS, logits
-from tiny import FAMILIES, VARIANTS, save_tiny, transformers_logits
+from tiny import DENSE_FAMILIES, DENSE_VARIANTS, save_tiny, transformers_logits
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -58,7 +58,7 @@ def operators(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", DENSE_VARIANTS)
 def test_prefill_and_cached_decoding_match_transformers(tiny, export, variant):
     out = export(tiny(variant), "onnx").out
     onnx.checker.check_model(out / "model.onnx", full_check=True)
@@ -66,7 +66,7 @@ def test_prefill_and_cached_decoding_match_transformers(tiny, export, variant):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", FAMILIES)
+@pytest.mark.parametrize("variant", DENSE_FAMILIES)
 def test_every_family_runs_on_its_codes(quantized, export, variant):
     out = export(quantized(variant), "onnx").out
     assert error(run(out), logits(export(quantized(variant), "dense").out)) < 0.03
@@ -152,7 +152,7 @@ def test_a_head_size_that_attention_cannot_take_is_refused(export, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", FAMILIES)
+@pytest.mark.parametrize("variant", DENSE_FAMILIES)
 def test_genai_answers_a_chat_as_transformers_does(tiny, export, variant):
     model = genai.Model(str(export(tiny(variant), "onnx").out))
     tokenizer, messages = genai.Tokenizer(model), [{"role": "user", "content": "Hello"}]

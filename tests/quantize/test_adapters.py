@@ -6,7 +6,7 @@ import shutil
 import pytest
 from adapters import save_adapter
 from checkpoints import logits, served_logits
-from tiny import FAMILIES, save_tiny
+from tiny import DENSE_FAMILIES, save_tiny
 
 from quantkit import QuantkitError, Recipe, evaluate
 from quantkit.models.adapter import open_model
@@ -26,7 +26,7 @@ def assert_agrees(model, adapter, expected, within=0.01):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", DENSE_FAMILIES)
 def test_every_family_agrees_with_peft(tiny, tmp_path, family):
     assert_agrees(tiny(family), tmp_path, save_adapter(tiny(family), tmp_path))
 

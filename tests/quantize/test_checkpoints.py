@@ -5,7 +5,7 @@ import pytest
 import torch
 from checkpoints import INT4, TOKENS, config, divergence, logits, rewrite, tensors
 from safetensors.torch import load_file
-from tiny import FAMILIES, SMOL, save_tiny
+from tiny import DENSE_FAMILIES, SMOL, save_tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from quantkit import QuantkitError, Recipe
@@ -56,7 +56,7 @@ def test_every_recipe_runs_in_transformers_and_on_our_kernels(convert, tiny, rec
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", [name for name in FAMILIES if name != "gpt2"])
+@pytest.mark.parametrize("variant", [name for name in DENSE_FAMILIES if name != "gpt2"])
 def test_transformers_reads_the_weights_that_we_do(convert, tiny, variant):
     out = convert(tiny(variant), "mixed", bits=6)
     torch.testing.assert_close(logits(out), reference_logits(out), atol=1e-4, rtol=1e-4)

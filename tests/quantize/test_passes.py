@@ -5,7 +5,7 @@ from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_in
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from tiny import FAMILIES, SMOL, save_tiny, transformers_logits
+from tiny import DENSE_FAMILIES, SMOL, save_tiny, transformers_logits
 
 from quantkit import Recipe
 from quantkit.calibration.statistics import Statistics, StatsLevel
@@ -119,7 +119,7 @@ def add_outliers(model):
 
 @pytest.fixture(scope="module")
 def uneven(tmp_path_factory):
-    variants = [*FAMILIES, "llama-mqa-bias"]
+    variants = [*DENSE_FAMILIES, "llama-mqa-bias"]
     return {
         name: save_tiny(tmp_path_factory.mktemp(name), name, edit=add_outliers) for name in variants
     }
@@ -131,7 +131,7 @@ def channel_scales(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("step", SCALING)
-@pytest.mark.parametrize("variant", [*FAMILIES, "llama-mqa-bias"])
+@pytest.mark.parametrize("variant", [*DENSE_FAMILIES, "llama-mqa-bias"])
 def test_scaling_alone_keeps_the_logits(convert, uneven, variant, step):
     source = uneven[variant]
     out = convert(source, Recipe(passes=[step]))

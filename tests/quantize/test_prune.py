@@ -4,7 +4,7 @@ import pytest
 import torch
 from checkpoints import config, divergence, logits, tensors
 from click.testing import CliRunner
-from tiny import FAMILIES, random_tokens, save_tiny
+from tiny import DENSE_FAMILIES, random_tokens, save_tiny
 
 from quantkit import QuantkitError, Recipe
 from quantkit.calibration.statistics import Statistics, StatsLevel
@@ -48,7 +48,7 @@ def test_the_columns_that_stay_are_the_least_squares_fit():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [*FAMILIES, "llama-mqa-bias"])
+@pytest.mark.parametrize("family", [*DENSE_FAMILIES, "llama-mqa-bias"])
 def test_idle_channels_go_and_transformers_sees_no_change(tmp_path, convert, family):
     def silence(model):
         for layer, mlp in enumerate(mlps(model)):

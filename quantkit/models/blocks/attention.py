@@ -57,10 +57,12 @@ class SelfAttention(Block):
         q_rows, k_rows = (range(q_width), range(k_width)) if across_heads else (q, k)
         rows = [q_rows, stretch(k_rows, 1, q_width), stretch(k, 1, q_width + k_width)]
         layer = next(sharder.cache_layers)
+        sinks = whole.sinks and sharder.part(whole.sinks, heads)
+        own = replace(whole, layer=layer, heads=len(heads), kv_heads=len(kv_heads), sinks=sinks)
         return replace(
             self,
             qkv=sharder.by_outputs(self.qkv, rows),
-            attention=replace(whole, layer=layer, heads=len(heads), kv_heads=len(kv_heads)),
+            attention=own,
             out=sharder.by_inputs(self.out, q),
             kept=(q, k) if across_heads else None,
         )

@@ -1,15 +1,17 @@
 """What a block must say about itself, so that no other code needs to know its kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self, TypeVar
 
 from torch import Tensor
 
-from quantkit.models.layers import Attention, Norm, Projection, Site
+from quantkit.models.layers import Attention, Norm, Projection, Site, Vector
 from quantkit.models.ops import Batch, Ops, T
 from quantkit.models.sharding import Sharder
+
+_Field = TypeVar("_Field")
 
 
 @dataclass(frozen=True)
@@ -35,31 +37,66 @@ class OutputRows:
 
 @dataclass(frozen=True)
 class Block(ABC):
-    """The part of a sublayer between its norms. Its `Site` and `Norm` fields are its weights."""
+    """The part of a sublayer between its norms.
+
+    Its weights are its `Site`, `Projection`, `Norm` and `Vector` fields, and those of any blocks
+    that it holds.
+    """
+
+    def find(self, kind: type[_Field]) -> Iterator[_Field]:
+        """Itself, its fields and those of the blocks within it that are of this kind, in order."""
+        if isinstance(self, kind):
+            yield self
+        for value in vars(self).values():
+            for each in value if isinstance(value, tuple) else (value,):
+                if isinstance(each, Block):
+                    yield from each.find(kind)
+                elif isinstance(each, kind):
+                    yield each
 
     @property
     def sites(self) -> tuple[Site, ...]:
         """In the order that they run. The first reads the input, and the last gives the output."""
-        return tuple(each for each in vars(self).values() if isinstance(each, Site))
+        return tuple(self.find(Site))
+
+    @property
+    def calibrated(self) -> tuple[Site, ...]:
+        """Its sites, with any pooled one before the first of those whose layers it gathers."""
+        return self.sites
+
+    @property
+    def float_layers(self) -> tuple[Projection, ...]:
+        """Those in no site, such as a router. They are never quantized."""
+        return tuple(self.find(Projection))
+
+    @property
+    def vectors(self) -> tuple[Vector, ...]:
+        return *self.find(Vector), *(each.sinks for each in self.attentions if each.sinks)
 
     @property
     def norms(self) -> tuple[Norm, ...]:
-        return tuple(each for each in vars(self).values() if isinstance(each, Norm))
+        return tuple(self.find(Norm))
 
     @property
     def attentions(self) -> tuple[Attention, ...]:
         """What it keeps for a sequence: a KV cache for each of these."""
-        return tuple(each for each in vars(self).values() if isinstance(each, Attention))
+        return tuple(self.find(Attention))
 
     def map_sites(self, change: Callable[[Site], Site]) -> Self:
-        sites = {key: change(each) for key, each in vars(self).items() if isinstance(each, Site)}
-        return replace(self, **sites)
+        def changed(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(changed, value))
+            if isinstance(value, Block):
+                return value.map_sites(change)
+            return change(value) if isinstance(value, Site) else value
+
+        return replace(self, **{key: changed(value) for key, value in vars(self).items()})
 
     @abstractmethod
     def forward(self, ops: Ops[T], x: T, batch: Batch[T]) -> T: ...
 
     @abstractmethod
-    def fold_target(self, site: Site) -> OutputRows | None:
+    def fold_target(self, site: Site) -> Norm | OutputRows | None:
         """Where the channel scales of a site other than the first can be folded, if anywhere."""
 
     @abstractmethod

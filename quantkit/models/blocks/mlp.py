@@ -4,24 +4,20 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from quantkit.models.blocks.base import Block, OutputRows
-from quantkit.models.layers import Activation, Site
-from quantkit.models.ops import Batch, Ops, T, project
+from quantkit.models.layers import FeedForward, Site
+from quantkit.models.ops import Batch, Ops, T, feed_forward
 from quantkit.models.sharding import Sharder, divide, stretch
 
 
 @dataclass(frozen=True)
-class Mlp(Block):
-    gate_up: Site  # only up, if the activation is not gated
-    activation: Activation
-    down: Site
-
+class Mlp(Block, FeedForward):
     def forward(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
-        return project(ops, self.down, ops.activate(project(ops, self.gate_up, x), self.activation))
+        return feed_forward(ops, self, x)
 
     def fold_target(self, site: Site) -> OutputRows | None:
-        """The rows of up. Without a gate they pass through the activation, which no scale can."""
+        """The rows of up, unless they pass through the activation, which no scale can."""
         up = OutputRows(self.gate_up.projections[-1], (1, 1, self.down.inputs))
-        return up if self.activation.gated else None
+        return up if self.activation.linear_in_up else None
 
     def shard(self, sharder: Sharder) -> Self:
         inner, units = self.down.inputs, sharder.group_units(self.down) or (128, 64, 32, 8)

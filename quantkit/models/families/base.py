@@ -10,6 +10,7 @@ from transformers import AutoConfig
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.coding import HEAD
+from quantkit.formats.stack import Stack
 from quantkit.models.layers import ActivationFunction, Norm, Projection, Site
 from quantkit.models.rope import check_layer_types, longest_context
 from quantkit.models.spec import Embedding, Head, ModelSpec, Sublayer
@@ -58,8 +59,9 @@ class Family(ABC):
     mlp_width_setting: ClassVar[str] = "intermediate_size"
     layer_settings: ClassVar[Sequence[str]] = ("layer_types",)
 
-    def __init_subclass__(cls, model_type: str) -> None:
-        FAMILIES[model_type] = cls
+    def __init_subclass__(cls, model_type: str | None = None) -> None:
+        if model_type:
+            FAMILIES[model_type] = cls
 
     def __init__(self, raw: Mapping[str, Any], context: int | None) -> None:
         # transformers fills in defaults, and reads old spellings such as rope_scaling.
@@ -78,6 +80,10 @@ class Family(ABC):
         check_layer_types(self.config, raw.get("text_config") or raw)
         longest = longest_context(self.config)
         self.context, self.width = min(context or longest, longest), self.config.hidden_size
+
+    def stacks(self, spec: ModelSpec) -> Sequence[Stack]:
+        """The 3-D tensors in which checkpoints may keep its experts."""
+        return ()
 
     @abstractmethod
     def embedding(self) -> Embedding: ...
@@ -100,6 +106,9 @@ class Family(ABC):
         if not (value := getattr(self.config, setting) or 0) > 0:
             raise QuantkitError(f"config.json sets {setting} to {value}. It must be above 0.")
         return float(value)
+
+    def count(self, setting: str) -> int:
+        return int(self.positive(setting))
 
     def activation(self, setting: str) -> ActivationFunction:
         if (name := getattr(self.config, setting)) not in _ACTIVATIONS:

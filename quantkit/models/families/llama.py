@@ -1,9 +1,11 @@
 """Llama. Most other families subclass it, and override what differs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from quantkit.models.blocks.attention import SelfAttention
+from quantkit.models.blocks.base import Block
 from quantkit.models.blocks.mlp import Mlp
 from quantkit.models.families.base import Family, refuse
 from quantkit.models.layers import Activation, Attention, Norm, Projection, Rope, Site, Table
@@ -32,7 +34,7 @@ class Llama(Family, model_type="llama"):
         first, second = (f"layers.{layer}.{x}_layernorm" for x in ("input", "post_attention"))
         return (
             Sublayer(f"layers.{layer}.attention", layer, self.norm(first), self.self_attn(layer)),
-            Sublayer(f"layers.{layer}.mlp", layer, self.norm(second), self.mlp(layer)),
+            Sublayer(f"layers.{layer}.mlp", layer, self.norm(second), self.feed_forward(layer)),
         )
 
     def final_norm(self) -> Norm:
@@ -43,17 +45,33 @@ class Llama(Family, model_type="llama"):
         qkv = self.site(layer, "qkv", self.width, *attention.widths)
         return SelfAttention(qkv, attention, self.site(layer, "o", attention.widths[0], self.width))
 
+    def with_qk_norms(
+        self, layer: int, block: SelfAttention, across_heads: bool = False
+    ) -> SelfAttention:
+        """Norms on each head of q and k, or over the whole of each."""
+        attention = block.attention
+        q_norm, k_norm = (
+            self.norm(
+                f"layers.{layer}.self_attn.{x}_norm", n if across_heads else attention.head_dim
+            )
+            for x, n in zip("qk", attention.widths, strict=False)
+        )
+        return replace(block, q_norm=q_norm, k_norm=k_norm)
+
     def attention(self, layer: int) -> Attention:
         heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
         if heads % kv_heads:
             raise refuse("num_key_value_heads", kv_heads)
         size = getattr(self.config, "head_dim", None) or self.width // heads
-        name, rope = f"{self.prefix}layers.{layer}.self_attn", self.rope(layer, size)
+        name, rope = self.in_layer(layer, "self_attn"), self.rope(layer, size)
         if rope and 2 * len(rope.frequencies) != size and not self.partial_rotary:
             raise refuse("partial_rotary_factor", 2 * len(rope.frequencies) / size)
         sliding = self.windowed and self.layer_type(layer) == "sliding_attention"
         window = self.config.sliding_window if sliding else None
         return Attention(name, layer, heads, kv_heads, size, size**-0.5, rope, window)
+
+    def feed_forward(self, layer: int) -> Block:
+        return self.mlp(layer)
 
     def mlp(self, layer: int) -> Mlp:
         inner = getattr(self.config, self.mlp_width_setting)
@@ -78,8 +96,11 @@ class Llama(Family, model_type="llama"):
     def norm(self, module: str, width: int | None = None) -> Norm:
         return Norm(self.prefix + module, width or self.width, self.config.rms_norm_eps)
 
+    def in_layer(self, layer: int, module: str) -> str:
+        return f"{self.prefix}layers.{layer}.{module}"
+
     def site(self, layer: int, name: str, inputs: int, *outputs: int) -> Site:
-        modules = [f"{self.prefix}layers.{layer}.{module}" for module in self.modules[name]]
+        modules = [self.in_layer(layer, module) for module in self.modules[name]]
         sizes = zip(modules, outputs if len(modules) > 1 else [sum(outputs)], strict=True)
         parts = (Projection(module, inputs, size, self.has_bias(name)) for module, size in sizes)
         return Site(f"layers.{layer}.{name}", tuple(parts))

@@ -19,8 +19,4 @@ class Olmo3(Llama, model_type="olmo3"):
         ]
 
     def self_attn(self, layer: int) -> SelfAttention:
-        block, at = super().self_attn(layer), f"layers.{layer}.self_attn"
-        q, k, _ = block.attention.widths
-        return replace(
-            block, q_norm=self.norm(f"{at}.q_norm", q), k_norm=self.norm(f"{at}.k_norm", k)
-        )
+        return self.with_qk_norms(layer, super().self_attn(layer), across_heads=True)

@@ -1,0 +1,54 @@
+"""The mixture-of-experts block."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from quantkit.models.blocks.base import Block, OutputRows
+from quantkit.models.blocks.mlp import Mlp
+from quantkit.models.layers import Projection, Routing, Site, Vector
+from quantkit.models.ops import Batch, Ops, T
+from quantkit.models.sharding import Sharder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts(Block):
+    """A router sends each token to a few of the `routed` experts. All go through a `shared` one."""
+
+    router: Projection
+    routing: Routing
+    bias: Vector | None = None  # on the scores by which experts are chosen
+    gain: Vector | None = None  # on the weight of each expert
+    shared: Mlp | None = None
+    routed: tuple[Mlp, ...]
+
+    @property
+    def pooled(self) -> Site:
+        """Every layer that reads the experts' input."""
+        mlps = (*self.routed, self.shared) if self.shared else self.routed
+        layers = (layer for mlp in mlps for layer in mlp.gate_up.projections)
+        return Site(self.routed[0].down.unit, (*layers, self.router), pooled=True)
+
+    @property
+    def calibrated(self) -> tuple[Site, ...]:
+        return self.pooled, *self.sites
+
+    def forward(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
+        y = ops.experts(x, self.route(ops, x), self.routed)
+        return ops.add(y, self.shared.forward(ops, x, batch)) if self.shared else y
+
+    def route(self, ops: Ops[T], x: T) -> T:
+        bias, gain = (ops.parameter(each.name) if each else None for each in (self.bias, self.gain))
+        return ops.route(ops.linear(x, self.router), self.routing, bias, gain)
+
+    def fold_target(self, site: Site) -> OutputRows | None:
+        mlps = (self.shared, *self.routed) if self.shared else self.routed
+        return next((mlp.fold_target(site) for mlp in mlps if mlp.down.name == site.name), None)
+
+    def shard(self, sharder: Sharder) -> Self:
+        """Each rank has a part of every expert, so all have equal work whatever the routing."""
+        return replace(
+            self,
+            router=sharder.whole(self.router),
+            shared=self.shared and self.shared.shard(sharder),
+            routed=tuple(expert.shard(sharder) for expert in self.routed),
+        )
