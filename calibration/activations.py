@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,7 +34,7 @@ def spread_rows(rows: Rows, tokens: int) -> Rows:
 class ActivationCache:
     """A float32 [tokens, width] for each batch, in a file, so that memory does not grow with them.
 
-    Reads copy, since mapped pages would stay resident.
+    Reads copy, and no mapping outlasts a call, since mapped pages would stay resident.
     """
 
     def __init__(self, path: Path, width: int, batches: Sequence[Batch[Tensor]]) -> None:
@@ -50,6 +51,20 @@ class ActivationCache:
     def append(self, x: Tensor) -> None:
         with self._path.open("ab") as file:
             file.write(x.cpu().contiguous().numpy().data)
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """These rows, counted over all batches."""
+        return self._mapped().index_select(0, rows.cpu()).to(rows.device)
+
+    def scatter_add(self, rows: Tensor, x: Tensor) -> Tensor:
+        """Add to these distinct rows, and return what they were."""
+        mapped, index = self._mapped(), rows.cpu()
+        before = mapped.index_select(0, index)
+        mapped.index_copy_(0, index, before + x.cpu())
+        return before.to(rows.device)
+
+    def _mapped(self) -> Tensor:
+        return torch.from_numpy(np.memmap(self._path, np.float32, "r+")).view(-1, self._width)
 
     def __iter__(self) -> Iterator[Tensor]:
         if not self._batches:

@@ -43,11 +43,11 @@ class ShardedRunner(Runner):
     def __init__(
         self, group: ProcessGroup, spec: ModelSpec, rows: Rows, level: StatsLevel, folder: Path
     ) -> None:
-        *starts, self._total = accumulate(map(len, rows), initial=0)
-        own = [i for i, at in enumerate(starts) if at * group.size // self._total == group.rank]
+        *starts, total = accumulate(map(len, rows), initial=0)
+        own = [i for i, at in enumerate(starts) if at * group.size // total == group.rank]
         batches = batch_rows([rows[i] for i in own], BATCH_TOKENS, group.device)
         super().__init__(spec, batches, level, folder, group.device)
-        self._group, self._before = group, starts[own[0]] if own else 0
+        self._group = group
 
     def resume(self, index: int) -> bool:
         return all(self._group.all_gather(super().resume(index)))
@@ -58,8 +58,9 @@ class ShardedRunner(Runner):
 
     def observe(self, site: Site, original: Weights, changed: Weights) -> Statistics:
         """Only the driver's result covers all the samples."""
-        if place := self.sublayer.sites.index(site):
-            self._broadcast(changed, self.sublayer.sites[place - 1].projections)
+        sites = self.sublayer.block.calibrated
+        if place := [each.name for each in sites].index(site.name):
+            self._broadcast(changed, sites[place - 1].projections)
         else:  # nothing has changed yet
             self._broadcast(original, self.sublayer.projections)
             if not self._group.is_driver:
@@ -79,13 +80,17 @@ class ShardedRunner(Runner):
         return error
 
     def _broadcast(self, weights: Weights, projections: Iterable[Projection]) -> None:
-        """The norms, tables and channel scales, and these linear layers."""
+        """The norms and tables, and these linear layers with their channel scales."""
         if self._group.is_driver:
             layers = {p.name: _to_message(weights.linears[p.name]) for p in projections}
-            self._group.broadcast([weights.tensors, weights.channel_scales, layers])
+            scales = {name: x for name, x in weights.channel_scales.items() if name in layers}
+            self._group.broadcast([weights.tensors, scales, layers])
         else:
-            weights.tensors, weights.channel_scales, layers = self._group.broadcast()
+            weights.tensors, scales, layers = self._group.broadcast()
+            weights.channel_scales |= scales
             weights.linears |= {name: _from_message(*layer) for name, layer in layers.items()}
 
-    def _statistics(self, site: Site, targets: int) -> Statistics:
-        return Statistics(site.inputs, targets, self._total, self.level, self.device, self._before)
+    def _statistics(self, site: Site, targets: int, tokens: int) -> Statistics:
+        counts = self._group.all_gather(tokens)
+        before = sum(counts[: self._group.rank])
+        return Statistics(site.inputs, targets, sum(counts), self.level, self.device, before)

@@ -5,7 +5,7 @@ sublayer is traced, and run as far as one site's input at a time. That input is 
 next stretch starts from it, so no product is computed twice.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from quantkit.calibration.activations import ActivationCache
+from quantkit.calibration.experts import ExpertRunner
 from quantkit.calibration.statistics import Statistics, StatsLevel, relative_error
 from quantkit.kernels.evaluate import evaluate
 from quantkit.kernels.graph import Graph, Node, Tracer
@@ -30,8 +31,13 @@ _EMPHASIS_FLOOR = 0.02  # of the weight of a row's median token
 def cache_bytes(spec: ModelSpec, tokens: int, level: StatsLevel) -> int:
     """The most disk that a runner takes. Hidden states are there before and after a sublayer."""
     streams = 2 if level >= StatsLevel.FLOAT_OUTPUTS else 1
-    inner = max(sum(site.inputs for site in sub.sites[1:]) for sub in spec.sublayers)
-    return 4 * tokens * (2 * streams * spec.width + inner) if level else 0
+
+    def inner(sublayer: Sublayer) -> int:
+        dense = sum(site.inputs for site in sublayer.block.calibrated[1:] if not site.experts)
+        routed = (3 * streams - 1) * spec.width + sublayer.sites[-1].inputs
+        return dense + routed * bool(sublayer.experts)
+
+    return 4 * tokens * (2 * streams * spec.width + max(map(inner, spec.sublayers))) if level else 0
 
 
 def _emphasis(normed_next: Tensor, batch: Batch[Tensor]) -> Tensor:
@@ -51,17 +57,20 @@ class _Trace:
         self.branch = sublayer.branch(tracer, self.input, tracer.batch)
         nodes = Graph(self.branch).nodes
         self._linears = {n.attrs["projections"][0]: n for n in nodes if n.op == "linear"}
+        self.experts = next((node for node in nodes if node.op == "experts"), None)
 
     def linear(self, site: Site) -> Node:
         return self._linears[site.projections[0]]
 
     def input_of(self, site: Site) -> Node:
-        return self.linear(site).inputs["x"]
+        return (self.experts if self.experts and site.pooled else self.linear(site)).inputs["x"]
 
 
 @dataclass(eq=False)
 class Runner:
     """For each sublayer in turn, `observe` its sites if statistics are wanted, and then `advance`.
+
+    The sites come in the order of `Block.calibrated`.
 
     `original` weights are the float model's, and `changed` ones those as quantized so far. With
     `StatsLevel.FLOAT_OUTPUTS`, the float model's hidden states are carried beside the others.
@@ -72,11 +81,15 @@ class Runner:
     level: StatsLevel
     folder: Path
     device: torch.device
+    on_routes: Callable[[Tensor], object] | None = (
+        None  # shown each batch's, if nothing is observed
+    )
 
     def __post_init__(self) -> None:
         self.paired = self.level >= StatsLevel.FLOAT_OUTPUTS
         self.index = 0  # of the sublayer that comes next
         self._inputs: dict[Site, ActivationCache] = {}  # of its sites that have been observed
+        self._experts: ExpertRunner | None = None  # once the first of its experts has been
 
     @property
     def sublayer(self) -> Sublayer:
@@ -110,19 +123,26 @@ class Runner:
 
         For the last site, they are the outputs that would bring the stream back to the float one.
         """
+        if site.experts:
+            return self._observe_expert(site, original, changed)
         sublayer, trace = self.sublayer, _Trace(self.sublayer, self.spec.width)
         ops, float_ops, last = self._ops(changed), self._ops(original), site == sublayer.sites[-1]
-        statistics = self._statistics(site, self.spec.width if last else site.inputs)
+        tokens = sum(len(batch.tokens) for batch in self.batches)
+        statistics = self._statistics(site, self.spec.width if last else site.inputs, tokens)
         cache = ActivationCache(self.folder / f"{site.name}.activations", site.inputs, self.batches)
         exact_before, exact_after = (self.hidden_states(self.index + i, "float") for i in (0, 1))
         cache.clear()
         exact_after.clear()
-        exact_states, cached = iter(exact_before), site != sublayer.sites[0]  # a norm is cheap
+        exact_states = iter(exact_before)
+        cached = not site.pooled and site != sublayer.sites[0]  # a norm is cheap
+        pooled_scales = changed.channel_scales.get(site.projections[0].name)
         for batch, known in self._known(trace, changed):
             hidden, x = known[trace.input], evaluate(ops, trace.input_of(site), known, batch)
             for node in (node for node in known if node.op == "cache"):
                 statistics.add_kv(node.attrs["attention"], *known[node])
             known.clear()
+            if pooled_scales is not None:  # statistics are in the source's basis
+                x = x * pooled_scales
             if cached:
                 cache.append(x)
             if not self.paired:
@@ -146,14 +166,62 @@ class Runner:
             self._inputs[site] = cache
         return statistics
 
+    def _observe_expert(self, site: Site, original: Weights, changed: Weights) -> Statistics:
+        self._experts = experts = self._experts or self._route(original, changed)
+        statistics = experts.observe(site, self._ops(changed), self._statistics)
+        if self.paired and site.name == self.sublayer.sites[-1].name:
+            trace, ops = _Trace(self.sublayer, self.spec.width), self._ops(original)
+            before, after = (self.hidden_states(self.index + i, "float") for i in (0, 1))
+            after.clear()
+            assert trace.experts
+            for batch, exact, y in zip(self.batches, before, experts.exact_output, strict=True):
+                known = {trace.input: exact, trace.experts: y}
+                after.append(exact + evaluate(ops, trace.branch, known, batch))
+        return statistics
+
+    def _route(self, original: Weights, changed: Weights) -> ExpertRunner:
+        """Take the samples as far as the sublayer's routed experts."""
+        sublayer, trace = self.sublayer, _Trace(self.sublayer, self.spec.width)
+        ops, float_ops, node = self._ops(changed), self._ops(original), trace.experts
+        assert node
+        routed, inputs = node.attrs["experts"], (node.inputs["x"], node.inputs["routes"])
+        experts = ExpertRunner(
+            routed, self.batches, self.folder, float_ops if self.paired else None
+        )
+        exact_states = iter(self.hidden_states(self.index, "float"))
+        for batch, known in self._known(trace, changed):
+            if not self.paired:
+                experts.append(*(evaluate(ops, each, known, batch) for each in inputs))
+                continue
+            float_known = {trace.input: next(exact_states)}
+            exact_x, routes = (evaluate(float_ops, each, float_known, batch) for each in inputs)
+            experts.append(evaluate(ops, inputs[0], known, batch), routes)
+            known[node] = float_known[node] = nothing = torch.zeros_like(exact_x)
+            if sublayer.post_norm:  # as in a dense last site
+                experts.append_float(exact_x, nothing, torch.ones_like(nothing[:, :1]))
+                continue
+            exact = float_known[trace.input] + evaluate(float_ops, trace.branch, float_known, batch)
+            hidden = known[trace.input] + evaluate(ops, trace.branch, known, batch)
+            experts.append_float(
+                exact_x, (exact - hidden) / sublayer.scale, _emphasis(exact, batch)
+            )
+        return experts
+
     def advance(self, changed: Weights, original: Weights | None = None) -> float:
         """Finish the sublayer. With `original`, return its relative error on the first row."""
         trace, after = _Trace(self.sublayer, self.spec.width), self.hidden_states(self.index + 1)
         after.clear()
         error = 0.0  # a rank may have no rows
+        if self._experts:
+            self._experts.finish(self._ops(changed))
+        outputs = iter(self._experts.output if self._experts else ())
         for batch, known in self._known(trace, changed):
             hidden = known[trace.input]
+            if trace.experts and self._experts:
+                known[trace.experts] = next(outputs)
             added = evaluate(self._ops(changed), trace.branch, known, batch)
+            if trace.experts and self.on_routes:
+                self.on_routes(known[trace.experts.inputs["routes"]])
             if original and batch is self.batches[0]:
                 row = pack(batch.chunks[:1], self.device)
                 exact = self.sublayer.branch(self._ops(original), hidden[: len(row.tokens)], row)
@@ -161,6 +229,9 @@ class Runner:
             after.append(hidden + added)
         while self._inputs:
             self._inputs.popitem()[1].clear()
+        if self._experts:
+            self._experts.clear()
+            self._experts = None
         self.index += 1
         return error
 
@@ -180,8 +251,7 @@ class Runner:
         names = ("quantized", "float") if self.paired else ("quantized",)
         return [self.hidden_states(index, name) for name in names]
 
-    def _statistics(self, site: Site, targets: int) -> Statistics:
-        tokens = sum(len(batch.tokens) for batch in self.batches)
+    def _statistics(self, site: Site, targets: int, tokens: int) -> Statistics:
         return Statistics(site.inputs, targets, tokens, self.level, self.device)
 
     def _ops(self, weights: Weights) -> ReferenceOps:
@@ -189,10 +259,14 @@ class Runner:
 
 
 def run_unchanged(
-    model: Model, batches: Sequence[Batch[Tensor]], folder: Path, device: torch.device
+    model: Model,
+    batches: Sequence[Batch[Tensor]],
+    folder: Path,
+    device: torch.device,
+    on_routes: Callable[[Tensor], object] | None = None,
 ) -> Iterator[ActivationCache]:
     """The hidden states after the embedding and after each sublayer, for the caller to clear."""
-    runner = Runner(model.spec, batches, StatsLevel.NONE, folder, device)
+    runner = Runner(model.spec, batches, StatsLevel.NONE, folder, device, on_routes)
     runner.start(model.load(model.spec.embedding, device=device))
     for sublayer in model.spec.sublayers:
         runner.advance(model.load(sublayer, device=device))

@@ -37,6 +37,8 @@ class _Taps(ReferenceOps):
         self.taps: dict[str, Tensor] = {}
 
     def linear(self, x: Tensor, projection: Projection) -> Tensor:
+        if projection.name not in self.changes:  # a router
+            return super().linear(x, projection)
         tap = self.taps[projection.name] = x.new_zeros(len(x), 1, requires_grad=True)
         return super().linear(x, projection) + tap * (x.detach() @ self.changes[projection.name].T)
 
@@ -63,11 +65,11 @@ def measure_sensitivity(
     device: torch.device,
     progress: Progress,
 ) -> dict[str, float]:
-    """By site name, the KL divergence from adding `change(projection, weight)` to its weights."""
+    """By `Site.unit`, the KL divergence from adding `change(projection, weight)` to the weights."""
     spec, depth = model.spec, len(model.spec.sublayers)
     batches = batch_rows(spread_rows(rows, SENSITIVITY_TOKENS), _BATCH_TOKENS, device)
     tokens = sum(len(batch.tokens) for batch in batches)
-    divergence = dict.fromkeys((site.name for site in spec.sites), 0.0)
+    divergence = dict.fromkeys((site.unit for site in spec.sites), 0.0)
 
     def backward(sublayer: Sublayer, inputs: ActivationCache, gradients: list[Tensor]) -> None:
         sites, weights = sublayer.sites, model.load(sublayer, device=device)
@@ -76,10 +78,10 @@ def measure_sensitivity(
         ops = _Taps(weights, changes, device)
         for batch, x, gradient in zip(batches, inputs, gradients, strict=True):
             sublayer.forward(ops, x.requires_grad_(), batch).backward(gradient)
-            for site in sites:
-                taps = [ops.taps[part.name].grad for part in site.projections]
+            for site in (site for site in sites if site.projections[0].name in ops.taps):
+                taps = [ops.taps.pop(part.name).grad for part in site.projections]
                 products = torch.stack([tap for tap in taps if tap is not None]).sum(0)
-                divergence[site.name] += products.square().sum().item() / (2 * tokens)
+                divergence[site.unit] += products.square().sum().item() / (2 * tokens)
             assert x.grad is not None
             gradient.copy_(x.grad)
 

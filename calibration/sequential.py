@@ -82,7 +82,7 @@ class SequentialPipeline:
                 yield spec.sublayers[index]
             elif runner:
                 original, changed = Weights(), Weights()
-                for site in runner.sublayer.sites:
+                for site in runner.sublayer.block.calibrated:
                     runner.observe(site, original, changed)
                 runner.advance(changed)
             if runner:

@@ -36,7 +36,7 @@ class Statistics:
         before: int = 0,
     ) -> None:
         """`targets` is a width too. Of `total` tokens, other ranks count the first `before`."""
-        self.tokens = before
+        self.tokens, self.total, self.level = before, total, level
         self.peak = torch.zeros(width, device=device)  # max |x| of each channel
         self.magnitude = torch.zeros(width, device=device)  # the sum of |x|
         wide = width if level >= StatsLevel.HESSIAN else 0
@@ -74,6 +74,19 @@ class Statistics:
         self._sampled.append(sample)
         for name, each in kv_peaks.items():
             self._raise_peak(name, each)
+
+    def shrink_towards(self, prior: "Statistics", tokens: float) -> None:
+        """Count the `prior` as so many more tokens. With none of its own, it becomes the prior."""
+        share = tokens / max(self.total, 1)
+        torch.maximum(self.peak, prior.peak, out=self.peak)
+        self.magnitude.add_(prior.magnitude, alpha=tokens / prior.total)
+        if len(self.sample) < SAMPLE_TOKENS // 8:
+            self._sampled.append(prior.sample[::8])
+        # Its own tokens have an emphasis, so the two are compared by their energy.
+        own, theirs = (float(each._lower.trace()) for each in (self, prior))
+        weight = share * own / theirs if own and theirs else 1.0
+        self._lower.add_(prior._lower, alpha=weight)
+        self.cross.add_(prior.cross, alpha=weight)
 
     def _raise_peak(self, name: str, peak: Tensor) -> None:
         self.kv_peaks[name] = peak.maximum(self.kv_peaks.get(name, peak))

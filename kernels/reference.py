@@ -210,6 +210,7 @@ class ReferenceOps:
         for expert, (rows, weights) in zip(experts, by_expert(routes, len(experts)), strict=True):
             if len(rows):
                 y.index_add_(0, rows, weights * feed_forward(self, expert, x[rows]))
+                self.weights.forget_floats(expert)
         return y
 
     def collective(self, op: Collective, x: Tensor, group: TpGroup, batch: Batch[Tensor]) -> Tensor:

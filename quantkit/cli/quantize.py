@@ -71,6 +71,12 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
     )
 
 
+def _experts(changed: float | None, fewest: int | None) -> str | None:
+    facts = [] if changed is None else [f"{changed:.1%} of the routers' choices changed"]
+    facts += [] if fewest is None else [f"the rarest saw {fewest:,} calibration tokens"]
+    return "; ".join(facts) or None
+
+
 @options.subcommand("quantize", "Write a quantized checkpoint, and say what it lost.")
 @options.model
 @options.option(
@@ -127,6 +133,7 @@ def command(model: str, dry_run: bool, as_json: bool, **given: Any) -> None:
         "Size": _sizes(result.source_bytes, result.output_bytes),
         "KL": f"{result.kl:.4f} nats a token from the original, on held-out text",
         "Top-1": f"the same likeliest token {result.top1:.1%} of the time",
+        "Experts": _experts(result.routing_changed, result.fewest_expert_tokens),
         "Try it": shlex.join(["quantkit", "chat", str(result.out)]),
     }
     terminal.print_result(result, as_json, facts)

@@ -34,7 +34,7 @@ quantkit chat FOLDER     # or: quantkit serve FOLDER
 | KL divergence from the original, nats a token | | {report.kl:.4f}{error} |
 | Same likeliest token as the original | | {report.top1:.1%} |
 | Perplexity | {report.base_perplexity:.2f} | {report.perplexity:.2f} |
-
+{experts}
 Measured on the saved files, through quantkit's kernels, on {report.tokens:,} tokens of
 {report.text}. The sample is small, and ± is one standard error.
 To measure on your own text, run `quantkit eval FOLDER --base {base} --data FILE`.
@@ -81,6 +81,15 @@ def _draw(errors: Mapping[str, float], path: Path) -> None:
     figure.savefig(path, metadata={"Software": None})
 
 
+def _expert_rows(report: QualityReport, fewest_tokens: int | None) -> str:
+    rows = ""
+    if report.routing_changed is not None:
+        rows += f"| Choices of an expert that changed | | {report.routing_changed:.1%} |\n"
+    if fewest_tokens is not None:
+        rows += f"| Fewest calibration tokens that an expert saw | | {fewest_tokens:,} |\n"
+    return rows
+
+
 def write_card(
     folder: Path,
     *,
@@ -90,6 +99,7 @@ def write_card(
     errors: Mapping[str, float],
     provenance: Mapping[str, Any],
     treatment: str = "quantized",
+    fewest_expert_tokens: int | None = None,
 ) -> None:
     """`sizes` are bytes before and after. `errors` are relative, in the order of the sublayers."""
     coded = "quantized" in treatment
@@ -122,6 +132,7 @@ def write_card(
         after=sizes[1] / 1e6,
         fraction=sizes[1] / sizes[0],
         report=report,
+        experts=_expert_rows(report, fewest_expert_tokens),
         error="" if report.kl_stderr is None else f" ± {report.kl_stderr:.4f}",
         chart=_CHART_SECTION if errors else "",
         provenance=yaml.safe_dump(plain, sort_keys=False, allow_unicode=True, width=1000),

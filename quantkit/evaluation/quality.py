@@ -18,6 +18,7 @@ from quantkit.data.tokens import encode_body, window_prefix
 from quantkit.distributed.group import ProcessGroup
 from quantkit.errors import QuantkitError
 from quantkit.evaluation import statistics
+from quantkit.evaluation.routing import Choices
 from quantkit.evaluation.scorer import Scorer, Scores
 from quantkit.evaluation.windows import Window
 from quantkit.kernels.select import choose_build, serving_device
@@ -27,6 +28,7 @@ from quantkit.progress import Progress
 
 _log = logging.getLogger(__name__)
 _PASSAGE_TOKENS = 384  # at most, which bounds the cost whatever the tokenizer
+_MIXTURE_BATCH = 4096  # tokens. Each batch turns every expert into float32 anew
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +42,7 @@ class QualityReport:
     base_perplexity: float
     tokens: int
     text: str  # what was scored, for people
+    routing_changed: float | None = None  # the fraction of the choices of an expert that differ
     previous: "QualityReport | None" = None  # of the checkpoint that this one was trained from
 
 
@@ -51,11 +54,14 @@ def held_out_windows(tokenizer: Tokenizer, context: int) -> list[Window]:
 
 
 @torch.no_grad()
-def last_states(model: Model, rows: Rows, progress: Progress, stage: str) -> Iterator[Tensor]:
+def last_states(
+    model: Model, rows: Rows, progress: Progress, stage: str, choices: Choices | None = None
+) -> Iterator[Tensor]:
     """Final hidden states, run a sublayer at a time since a float model may not fit in memory."""
     cpu, depth = torch.device("cpu"), len(model.spec.sublayers)
     with tempfile.TemporaryDirectory() as folder:
-        caches = run_unchanged(model, batch_rows(rows, 1, cpu), Path(folder), cpu)
+        batches = batch_rows(rows, _MIXTURE_BATCH if model.spec.experts else 1, cpu)
+        caches = run_unchanged(model, batches, Path(folder), cpu, choices)
         for done, cache in enumerate(caches):
             progress(stage, done, depth)
             if done == depth:
@@ -92,12 +98,17 @@ def evaluate_checkpoint(
         windows = held_out_windows(Tokenizer(model.source.folder), model.spec.context)
         scorer = Scorer(windows, progress, group.device_option, group.threads)
         inputs = [window.tokens[:-1] for window in windows]
-        hidden = last_states(base, inputs, progress, "Running the original")
+        before, after = Choices(), Choices()
+        hidden = last_states(base, inputs, progress, "Running the original", before)
         with scorer.reference(base, hidden) as reference:
             report = _report(scorer.score(model, "auto", reference, "Scoring the checkpoint"))
             if old:
                 scores = scorer.score(old, "auto", reference, "Scoring the one before it")
                 report = replace(report, previous=_report(scores))
+        # The kernels do not show their routes, so the checkpoint runs as the original did.
+        if len(model.spec.experts) == len(base.spec.experts) > 0:
+            list(last_states(model, inputs, progress, "Comparing the routing", after))
+            report = replace(report, routing_changed=after.changed_from(before))
     except (QuantkitError, MemoryError) as error:
         raise QuantkitError(f"Scoring failed. {str(error) or 'Free some memory.'} {kept}") from None
     if not math.isfinite(report.kl):

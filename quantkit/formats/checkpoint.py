@@ -82,8 +82,8 @@ class Checkpoint:
             first, names = stack.members[0][0], [name for each in stack.members for name in each]
             found = self._stacked.get(first)
             wanted = found[0] is stack if found else stack.required
-            # Codes of 8 bits are called weights too, and have scales beside them.
-            if wanted and all(name in rest and f"{name}_scale" not in rest for name in names):
+            coded = any(f"{name.rpartition('.')[0]}.weight_scale" in rest for name in names)
+            if wanted and not coded and all(name in rest for name in names):
                 stacked[stack.name] = stack.join({name: rest.pop(name) for name in names})
         return {self.stored_name(name): tensor for name, tensor in (rest | stacked).items()}
 

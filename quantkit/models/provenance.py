@@ -25,7 +25,9 @@ class Provenance:
 
     folder: Path
     metadata: Mapping[str, Any]
-    channel_scales: Mapping[str, Tensor]  # by module
+    channel_scales: Mapping[
+        str, Tensor
+    ]  # by module, or by the pooled site of modules that share them
 
     @staticmethod
     def read(folder: Path) -> "Provenance":
@@ -51,14 +53,16 @@ class Provenance:
     def factors(self, sublayer: Sublayer, since: "Provenance") -> dict[str, tuple[Tensor, Tensor]]:
         """By module, what takes the rows [N, 1] and columns [K] of that relative's to ours."""
 
+        pooled = (site for site in sublayer.block.calibrated if site.pooled)
+        shared = {projection.name: site.name for site in pooled for projection in site.projections}
+
         def columns(projection: Projection) -> Tensor:
-            ones = torch.ones(projection.inputs)
-            ours, theirs = (
-                each.channel_scales.get(projection.name, ones) for each in (self, since)
-            )
+            ones, name = torch.ones(projection.inputs), shared.get(projection.name, projection.name)
+            ours, theirs = (each.channel_scales.get(name, ones) for each in (self, since))
             return ours / theirs
 
-        layers = (projection for site in sublayer.sites for projection in site.projections)
+        layers = [projection for site in sublayer.sites for projection in site.projections]
+        layers += sublayer.block.float_layers
         factors = {p.name: (torch.ones(p.outputs, 1), columns(p)) for p in layers}
         for site in sublayer.sites:  # what multiplies its columns divides the rows that feed it
             if isinstance(target := sublayer.fold_target(site), OutputRows):

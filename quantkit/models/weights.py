@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quantkit.formats.weight import QuantizedWeight, Scheme
-from quantkit.models.layers import Projection
+from quantkit.models.layers import FeedForward, Projection
 
 _ROUNDED_ROWS = 256  # at a time, so that their float32 copy stays in cache
 
@@ -74,6 +74,11 @@ class Weights:
     linears: dict[str, Linear] = field(default_factory=dict)  # by module name
     # By module name, what has multiplied its columns and divided its inputs since it was loaded.
     channel_scales: dict[str, Tensor] = field(default_factory=dict)
+
+    def forget_floats(self, expert: FeedForward) -> None:
+        """Drop an expert's float32 copies. Those of a whole layer's would take too much memory."""
+        for layer in (*expert.gate_up.projections, *expert.down.projections):
+            vars(self.linears[layer.name]).pop("dense", None)
 
 
 class WeightSource(Protocol):

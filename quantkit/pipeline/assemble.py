@@ -32,7 +32,8 @@ def assemble(
     provenance: Mapping[str, Any],
 ) -> None:
     stored = model.files.entries
-    known = {model.stored_name(name) for name, _ in model.shapes()}
+    holders = {name: model.checkpoint.holder(name) for name, _ in model.shapes()}
+    known = set(holders.values())
     tied_head = model.stored_name(f"{HEAD}.weight") if model.spec.tied else None
     others = [name for name in stored if name not in known]
     dropped = [name for name in others if name == tied_head or _DERIVED.search(name)]
@@ -53,6 +54,7 @@ def assemble(
     if plan.schemes or plan.kv_scales:
         modules = [p.name for p in model.spec.site_projections]
         dense = [module for module in modules if plan.schemes and module not in plan.schemes]
+        dense += [p.name for sub in model.spec.sublayers for p in sub.block.float_layers]
         ignore = [HEAD, *dense, *model.foreign_modules(foreign)]
         config["quantization_config"] = compressed.write_config(
             plan.schemes, ignore, plan.kv_scales
@@ -65,4 +67,5 @@ def assemble(
     }
     write_metadata(folder, metadata)
     replaced = {model.stored_name(f"{module}.weight") for module in plan.schemes}
+    replaced |= {holder for name, holder in holders.items() if holder != model.stored_name(name)}
     write_checkpoint(folder, model.source, layers.files("weights"), {*replaced, *dropped}, config)

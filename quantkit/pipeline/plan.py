@@ -1,6 +1,7 @@
 """A recipe fitted to one model. Only the choice of bits in mixed precision needs its weights."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -14,7 +15,7 @@ from quantkit.errors import QuantkitError
 from quantkit.formats.weight import Scheme
 from quantkit.models.layers import Projection, Site
 from quantkit.models.model import Model
-from quantkit.models.spec import ModelSpec
+from quantkit.models.spec import ModelSpec, Sublayer
 from quantkit.passes.base import Pass, Stage
 from quantkit.passes.grid import Grid
 from quantkit.passes.prune import Prune
@@ -45,7 +46,7 @@ class Plan:
 
     @property
     def needs_ranking(self) -> bool:
-        return 0 < self.spare_bits < 4 * sum(map(self.size, self._narrow_sites))
+        return 0 < self.spare_bits < 4 * sum(self._narrow_units.values())
 
     @property
     def needs_data(self) -> bool:
@@ -76,20 +77,35 @@ class Plan:
 
     def spend(self, divergence: Mapping[str, float]) -> "Plan":
         """Greedily raise to 8 bits the sites with most KL for their size, while bits are spare."""
-        schemes, spare = dict(self.schemes), self.spare_bits
-        for site in sorted(
-            self._narrow_sites, key=lambda s: -divergence.get(s.name, 0) / self.size(s)
-        ):
-            if 4 * self.size(site) <= spare:
-                spare -= 4 * self.size(site)
-                for name in (p.name for p in site.projections if p.name in schemes):
-                    # vLLM's kernels take 8 bits only without zero points.
-                    schemes[name] = replace(schemes[name], bits=8, symmetric=True)
+        sizes, spare, raised = self._narrow_units, self.spare_bits, set()
+        for unit in sorted(sizes, key=lambda unit: -divergence.get(unit, 0) / sizes[unit]):
+            if 4 * sizes[unit] <= spare:
+                spare -= 4 * sizes[unit]
+                raised.add(unit)
+        schemes = dict(self.schemes)
+        for site in (site for site in self.spec.sites if site.unit in raised):
+            for name in (p.name for p in site.projections if p.name in schemes):
+                # vLLM's kernels take 8 bits only without zero points.
+                schemes[name] = replace(schemes[name], bits=8, symmetric=True)
         return replace(self, schemes=schemes, spare_bits=0)
 
     @property
-    def _narrow_sites(self) -> list[Site]:
-        return [site for site in self.spec.sites if (s := self.scheme(site)) and s.bits == 4]
+    def _narrow_units(self) -> Counter[str]:
+        """The sizes of what has 4 bits, by `Site.unit`."""
+        sizes: Counter[str] = Counter()
+        for site in self.spec.sites:
+            if (scheme := self.scheme(site)) and scheme.bits == 4:
+                sizes[site.unit] += self.size(site)
+        return sizes
+
+
+def _unscalable(sublayer: Sublayer) -> list[str]:
+    """The sites that have nowhere to fold channel scales. One expert stands for all."""
+    sites = sublayer.block.calibrated
+    pooled = {layer.name for site in sites if site.pooled for layer in site.projections}
+    own = [site for site in sites if site.pooled or site.projections[0].name not in pooled]
+    by_unit = {(site.unit, site.pooled): site for site in own}
+    return [site.unit for site in by_unit.values() if not sublayer.fold_target(site)]
 
 
 def make_plan(model: Model, recipe: RecipeSettings) -> Plan:
@@ -113,7 +129,7 @@ def make_plan(model: Model, recipe: RecipeSettings) -> Plan:
                 "Raise --bits, or remove an override."
             )
         plan = replace(plan, spare_bits=spare)
-    unscaled = [s.name for sub in spec.sublayers for s in sub.sites if not sub.fold_target(s)]
+    unscaled = [name for sublayer in spec.sublayers for name in _unscalable(sublayer)]
     if Stage.SCALE in stages and unscaled:
         _log.info(f"{name_some(unscaled)} get no channel scales: nothing before them can take one.")
     if any(p.transposed and p.name in plan.schemes for p in spec.site_projections):

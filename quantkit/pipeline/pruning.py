@@ -52,7 +52,7 @@ class _SublayerPruner(SublayerQuantizer):
         self.channels: Tensor | None = None  # the indices of those that stay
 
     def _solve(self, site: Site, statistics: Statistics | None) -> Tensor:
-        problem = self._problem(site, site.projections, statistics)
+        problem = self._problem(site, self._weight(site.projections), statistics)
         linears = self.changed.linears
         if self.removed:
             if problem.is_last:

@@ -24,7 +24,7 @@ from quantkit.pipeline.estimate import estimate
 from quantkit.pipeline.plan import allocate_bits, make_plan
 from quantkit.pipeline.pruning import prune
 from quantkit.pipeline.request import PathLike, Request
-from quantkit.pipeline.sublayer import quantize_layers
+from quantkit.pipeline.sublayer import fewest_expert_tokens, quantize_layers
 from quantkit.progress import Progress, silent
 from quantkit.recipe import Recipe, RecipeSettings
 from quantkit.runtime.memory import free_memory
@@ -45,6 +45,10 @@ class QuantizeResult:
     calibration_tokens: int
     kl: float  # from the original, in nats a token
     top1: float  # the fraction of tokens where the likeliest is the original's
+    # Of a mixture of experts: the fewest calibration tokens that were routed to one expert, and the
+    # fraction of the routers' choices that differ from the original's.
+    fewest_expert_tokens: int | None = None
+    routing_changed: float | None = None
 
 
 def _read_data(request: Request) -> Samples | None:
@@ -190,6 +194,7 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
         assemble(folder, short, plan, layers, provenance)
         source_bytes, output_bytes = base.files.size, Model(folder).files.size
         report = evaluate_checkpoint(base, folder, progress, group)
+        fewest = fewest_expert_tokens(layers)
         write_card(
             folder,
             source=base.source,
@@ -197,6 +202,7 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
             sizes=(source_bytes, output_bytes),
             errors=pruned.errors if pruned and not plan.schemes else layers.errors,
             treatment=plan.treatment,
+            fewest_expert_tokens=fewest,
             provenance={"command": request.command, **provenance},
         )
         workspace.publish()
@@ -210,6 +216,8 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
             calibration_tokens=used.tokens,
             kl=report.kl,
             top1=report.top1,
+            fewest_expert_tokens=fewest,
+            routing_changed=report.routing_changed,
         )
         group.broadcast(asdict(result))
         return result

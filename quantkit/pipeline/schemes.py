@@ -32,11 +32,12 @@ def _matches(pattern: str, name: str) -> bool:
 def _select(spec: ModelSpec, patterns: Iterable[str], key: str) -> set[str]:
     """The modules that the patterns name, by their own name or their site's."""
     names = {p.name: site.name for site in spec.sites for p in site.projections}
+    # These always stay in float, but recipes written for other tools say so.
+    floats = [HEAD, *(p.name for sub in spec.sublayers for p in sub.block.float_layers)]
     selected: set[str] = set()
     for pattern in patterns:
         found = {n for n, site in names.items() if _matches(pattern, n) or _matches(pattern, site)}
-        # The head always stays in float, but recipes written for other tools say so.
-        if not found and not (key == "ignore" and _matches(pattern, HEAD)):
+        if not found and not (key == "ignore" and any(_matches(pattern, n) for n in floats)):
             known = [*names, *names.values(), *{name.rpartition(".")[2] for name in names}]
             [nearest] = get_close_matches(pattern, known, 1, 0)
             raise QuantkitError(
@@ -44,11 +45,23 @@ def _select(spec: ModelSpec, patterns: Iterable[str], key: str) -> set[str]:
                 f"Mend or remove it; the nearest name is {nearest}."
             )
         selected |= found
+    return _with_fellow_experts(spec, selected, key)
+
+
+def _with_fellow_experts(spec: ModelSpec, selected: set[str], key: str) -> set[str]:
+    for block in spec.experts:
+        modules = {p.name for mlp in block.routed for site in mlp.sites for p in site.projections}
+        if modules & selected and modules - selected:
+            _log.warning(
+                f"`{key}` names only part of {block.routed[0].down.unit}. Servers take one scheme "
+                "for all of a layer's experts, so it applies to all of them."
+            )
+            selected |= modules
     return selected
 
 
 def _names(sites: Sequence[Site]) -> str:
-    return name_some([site.name for site in sites])
+    return name_some(list(dict.fromkeys(site.unit for site in sites)))
 
 
 def _fitting(sites: Sequence[Site]) -> list[int]:
@@ -77,7 +90,9 @@ def _fit(settings: SchemeSettings, sites: list[Site]) -> Scheme:
 def assign_schemes(spec: ModelSpec, recipe: RecipeSettings) -> dict[str, Scheme]:
     """By module. Those that it leaves out stay in float."""
     ignored = _select(spec, recipe.ignore, "ignore")
-    chosen = dict.fromkeys(spec.sites, recipe.scheme)
+    # Neither transformers nor most of vLLM's kernels take experts with zero points.
+    for_experts = recipe.scheme and recipe.scheme.model_copy(update={"symmetric": True})
+    chosen = {site: for_experts if site.experts else recipe.scheme for site in spec.sites}
     for override in recipe.overrides:
         selected = _select(spec, override.sites, "sites")
         sites = [site for site in spec.sites if any(p.name in selected for p in site.projections)]
@@ -87,6 +102,11 @@ def assign_schemes(spec: ModelSpec, recipe: RecipeSettings) -> dict[str, Scheme]
                 f"An override names only part of {_names(partly)}. "
                 "Servers fuse the layers of a site, so it applies to all of them."
             )
+    if for_experts != recipe.scheme and any(s.experts and chosen[s] is for_experts for s in chosen):
+        _log.info(
+            "Routed experts get no zero points, which other runtimes cannot load. "
+            "To give them some, name `experts` in an override."
+        )
     wanted: dict[SchemeSettings, list[Site]] = {}
     for site, settings in chosen.items():
         if settings and any(p.name not in ignored for p in site.projections):

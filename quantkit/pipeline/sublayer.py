@@ -1,6 +1,7 @@
 """Quantizing a model one sublayer at a time: each site goes through the plan's passes."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -21,13 +22,15 @@ from quantkit.models.layers import Projection, Site
 from quantkit.models.model import Model
 from quantkit.models.spec import Sublayer
 from quantkit.models.weights import Linear, Weights
-from quantkit.passes.base import Stage
+from quantkit.passes.base import Pass, Stage
 from quantkit.passes.fold import make_fold
 from quantkit.passes.problem import Problem
 from quantkit.passes.rounding import Gptq
 from quantkit.pipeline.plan import Plan
+from quantkit.pipeline.priors import shrink
 
 _log = logging.getLogger(__name__)
+_POOLED_ROWS = 2048  # of all the experts', on which their shared channel scales are chosen
 
 
 class SublayerQuantizer:
@@ -41,6 +44,10 @@ class SublayerQuantizer:
         if self.dtype == torch.float32:
             self.dtype = model.tensor(f"{sublayer.projections[0].name}.weight").dtype
         self._squared_error = self._squared_size = 0.0
+        self._tensors: dict[str, Tensor] = {}  # to store, by the spec's names
+        routed = sublayer.experts.routed if sublayer.experts else ()
+        self._experts = {site.name: expert for expert in routed for site in expert.sites}
+        self._pooled: Statistics | None = None
 
     def run(self, runner: Runner | None) -> SublayerOutput:
         for name, tensor in self._float_tensors(self.original).items():
@@ -49,8 +56,14 @@ class SublayerQuantizer:
                     f"{name} in {self.model.source.name} holds NaN or infinity. "
                     "Copy or download the model again."
                 )
-        for site in self.sublayer.sites:
-            self._run_site(site, runner)
+        for site in self.sublayer.block.calibrated:
+            statistics = runner.observe(site, self.original, self.changed) if runner else None
+            if site.pooled:
+                self._run_pooled(site, statistics)
+            elif site.experts:
+                self._run_expert(site, statistics)
+            else:
+                self._run_site(site, statistics)
         if runner:
             self.output.error = runner.advance(self.changed, self.original)
         else:
@@ -58,8 +71,32 @@ class SublayerQuantizer:
         self._store_weights()
         return self.output
 
-    def _run_site(self, site: Site, runner: Runner | None) -> None:
-        statistics = runner.observe(site, self.original, self.changed) if runner else None
+    def _run_pooled(self, site: Site, statistics: Statistics | None) -> None:
+        """Choose and fold the channel scales that the experts and their router share."""
+        self._pooled, linears = statistics, self.original.linears
+        floats = self.sublayer.block.float_layers
+        stride = -(-site.outputs // _POOLED_ROWS)
+        rows = [linears[p.name].matrix[::stride] for p in site.projections if p not in floats]
+        problem = self._problem(site, torch.cat(rows).float(), statistics)
+        for step in self._passes(site):
+            if step.stage == Stage.SCALE:
+                step.apply(problem)
+        if problem.fold and (problem.scales != 1).any():
+            problem.fold.apply(problem.scales)
+            self.output.channel_scales[site.name] = problem.scales.cpu().clone()
+            self.changed.channel_scales |= {p.name: problem.scales for p in site.projections}
+            self._scale_floats([p for p in site.projections if p in floats], problem.scales)
+
+    def _run_expert(self, site: Site, statistics: Statistics | None) -> None:
+        expert, notes = self._experts[site.name], self.output.notes
+        if statistics and self._pooled:
+            notes["fewest_tokens"] = min(statistics.total, notes.get("fewest_tokens", math.inf))
+            shrink(statistics, site, expert, self._pooled, self.changed)
+        self._solve(site, statistics)
+        if not statistics:  # or the runner does so, when it has done with the expert
+            self.original.forget_floats(expert)
+
+    def _run_site(self, site: Site, statistics: Statistics | None) -> None:
         target = self.sublayer.fold_target(site)
         scales = self._solve(site, statistics)
         if statistics and self.plan.kv_scales:
@@ -68,20 +105,28 @@ class SublayerQuantizer:
             for name, peaks in statistics.kv_peaks.items():
                 self._store(name, self._scale(peaks, FP8))
 
-    def _problem(
-        self, site: Site, projections: Sequence[Projection], statistics: Statistics | None
-    ) -> Problem:
+    def _passes(self, site: Site) -> list[Pass]:
+        """A site that is ignored stays as it is, unless the recipe does nothing but scale."""
+        scales_only = not self.plan.schemes
+        scheme, passes = self.plan.scheme(site), self.plan.passes
+        return [step for step in passes if scheme or (step.stage == Stage.SCALE and scales_only)]
+
+    def _weight(self, projections: Sequence[Projection]) -> Tensor:
+        return torch.cat([self.original.linears[p.name].dense for p in projections])
+
+    def _problem(self, site: Site, weight: Tensor, statistics: Statistics | None) -> Problem:
         if statistics:
             self._check_range(site, statistics.peak.max().item())
         solver = next((step for step in self.plan.passes if isinstance(step, Gptq)), Gptq())
+        last = self._experts[site.name].down if site.experts else self.sublayer.sites[-1]
         return Problem(
             site.name,
-            torch.cat([self.original.linears[p.name].dense for p in projections]).contiguous(),
+            weight.contiguous(),
             self.plan.scheme(site),
             self.dtype,
             statistics,
             make_fold(self.sublayer.fold_target(site), self.changed, self.dtype),
-            is_last=site == self.sublayer.sites[-1],
+            is_last=site.name == last.name,
             damping=solver.damping,
             act_order=solver.act_order,
         )
@@ -90,20 +135,19 @@ class SublayerQuantizer:
         """Put the site's new weights into `changed`, and return its channel scales."""
         scheme, linears = self.plan.scheme(site), self.original.linears
         coded = [p for p in site.projections if not scheme or p.name in self.plan.schemes]
-        problem = self._problem(site, coded, statistics)
-        for step in self.plan.passes:
-            # A site that is ignored stays as it is, unless the recipe does nothing but scale.
-            if scheme or (step.stage == Stage.SCALE and not self.plan.schemes):
-                step.apply(problem)
+        problem = self._problem(site, self._weight(coded), statistics)
+        # A pooled site may have chosen them already.
+        problem.scales = self.changed.channel_scales.get(coded[0].name, problem.scales)
+        for step in self._passes(site):
+            step.apply(problem)
         scales, result = problem.scales, problem.result
-        if problem.fold and (scales != 1).any():
-            problem.fold.apply(scales)
-            for name in (p.name for p in site.projections):
-                self.changed.channel_scales[name] = scales
-                self.output.channel_scales[name] = scales.cpu().clone()
-                if name not in self.plan.schemes:
-                    weight = (linears[name].dense * scales).to(self.dtype)
-                    self.changed.linears[name] = Linear(weight, linears[name].bias)
+        if (scales != 1).any():
+            self._scale_floats(site.projections, scales)
+            if problem.fold:
+                problem.fold.apply(scales)
+                for name in (p.name for p in site.projections):
+                    self.changed.channel_scales[name] = scales
+                    self.output.channel_scales[name] = scales.cpu().clone()
         if result is not None:
             if result.scheme.activations == "static":
                 result = replace(result, input_scale=self._input_scale(problem, result))
@@ -115,6 +159,11 @@ class SublayerQuantizer:
                 part = result.rows(start, start := start + p.outputs)
                 self.changed.linears[p.name] = Linear(part, linears[p.name].bias)
         return scales
+
+    def _scale_floats(self, projections: Sequence[Projection], scales: Tensor) -> None:
+        for name in (p.name for p in projections if p.name not in self.plan.schemes):
+            layer = self.original.linears[name]
+            self.changed.linears[name] = Linear((layer.dense * scales).to(self.dtype), layer.bias)
 
     def _check_range(self, site: Site, peak: float) -> None:
         if not peak < torch.inf:
@@ -156,14 +205,14 @@ class SublayerQuantizer:
             if isinstance(linear.weight, QuantizedWeight):
                 for key, tensor in compressed.encode(linear.weight).items():
                     self._store(f"{module}.{key}", tensor)
+        self.output.tensors = self.model.checkpoint.as_stored(self._tensors)
 
     def _store(self, name: str, tensor: Tensor) -> None:
         if name.endswith("_scale") and not tensor.isfinite().all():
             raise QuantkitError(
                 f"{name} overflows {self.dtype}. Save the model in bfloat16 or float32 first."
             )
-        copy = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        self.output.tensors[self.model.stored_name(name)] = copy
+        self._tensors[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def quantize_layers(model: Model, plan: Plan, calibration: Calibration) -> SequentialPipeline:
@@ -179,3 +228,9 @@ def quantize_layers(model: Model, plan: Plan, calibration: Calibration) -> Seque
             f"{static[worst]:.0%}. If the KL is high, use dynamic ones, as `smoothquant` does."
         )
     return layers
+
+
+def fewest_expert_tokens(layers: SequentialPipeline) -> int | None:
+    """None if no expert was calibrated."""
+    counts = (record.get("fewest_tokens") for record in layers.records.values())
+    return min((count for count in counts if count is not None), default=None)
