@@ -28,6 +28,7 @@ struct Partial {
   }
 };
 constexpr int64_t kPartialStride = sizeof(Partial) / sizeof(float);
+constexpr int kQueryStride = kMaxHeadDim + 16;  // a line more keeps queries in different cache sets
 
 template <class T, int ROWS> class Tile {
  public:
@@ -120,7 +121,7 @@ template <class T, int ROWS> class Tile {
         panels.next[p] = reinterpret_cast<const char *>(block.values());
       }
       Sums<ROWS, PANELS> sums;
-      sums.template add<T>(queries_[0], kMaxHeadDim, panels, 0, op_.head_dim);
+      sums.template add<T>(queries_[0], kQueryStride, panels, 0, op_.head_dim);
       sums.write(scores_[0] + token, kSegment);
     }
   }
@@ -183,7 +184,7 @@ template <class T, int ROWS> class Tile {
   int base_, first_, last_;      // the segment's start, and the tokens in it that any query sees
   int heads_[ROWS];
   float *out_[ROWS];
-  alignas(64) float queries_[ROWS][kMaxHeadDim], scores_[ROWS][kSegment];
+  alignas(64) float queries_[ROWS][kQueryStride], scores_[ROWS][kSegment];
 };
 
 // With too few tiles to keep every thread busy, their segments are shared out too.

@@ -7,7 +7,7 @@
 #include "thread_pool.h"
 #include "tile.h"
 
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
 static_assert(kBlock == kPanel, "a block of keys is one panel");
 
 template <class T> struct Slot {

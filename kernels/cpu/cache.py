@@ -12,7 +12,7 @@ from quantkit.kernels.cpu.packing import PANEL
 from quantkit.models.layers import Attention
 from quantkit.models.ops import BLOCK_TOKENS
 
-_MAX_HEAD_DIM = 256
+_MAX_HEAD_DIM = 512
 _TYPES = {"float": abi.Type.f16, "fp8": abi.Type.fp8, "int8": abi.Type.int8}
 _PAGE = 4096
 

@@ -48,7 +48,7 @@ def test_a_node_with_no_kernel_runs_in_torch_and_says_so(monkeypatch, caplog):
 
 
 def test_layers_may_differ_in_the_shape_of_their_heads():
-    first, second = Attention("a", 0, 6, 2, 24, 0.2), Attention("b", 1, 2, 1, 40, 0.1, window=30)
+    first, second = Attention("a", 0, 6, 2, 24, 0.2), Attention("b", 1, 2, 1, 512, 0.04, window=30)
 
     def run(ops, x, batch):
         parts = ops.split(x, [sum(first.widths), sum(second.widths)])
@@ -57,6 +57,6 @@ def test_layers_may_differ_in_the_shape_of_their_heads():
         )
 
     torch.manual_seed(0)
-    case = Case(400, run, steps=attention_steps(), attentions=[first, second], tolerance=1e-4)
+    case = Case(2288, run, steps=attention_steps(), attentions=[first, second], tolerance=1e-4)
     kernels = library.load(library.available()[0])
     check(case, lambda case: partial(run_program, compile_for_cpu(case, kernels)))
