@@ -25,7 +25,7 @@ class Compiled:
     def __init__(self, case, target=HERE, dtype=torch.float16):
         self.cache = PagedCache(target, case.attentions, case.kv_type, KV_SCALES)
         self.cache.allocate(BLOCKS).fill_(0xFF)  # NaN in every float type
-        self.step = Step(target, case.attentions[0], 512, VOCABULARY, CONTEXT)
+        self.step = Step(target, case.attentions, 512, VOCABULARY, CONTEXT)
         self.program = Program(trace(case), case.weights, target, dtype, 512, self.step, self.cache)
 
     def __call__(self, x, chunks):

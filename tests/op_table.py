@@ -5,7 +5,7 @@ A case is a function of `ops`, so the same lines are traced for the kernels and 
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -28,6 +28,7 @@ from quantkit.models.layers import (
     QueryScaling,
     Rope,
     Table,
+    Vector,
 )
 from quantkit.models.ops import Chunk, normalize, pack
 from quantkit.models.weights import Linear, Weights
@@ -99,6 +100,7 @@ def case(**choices):
         for values in itertools.product(*choices.values()):
             name = "-".join([make.__name__, *(str(v).replace(" ", "") for v in values)])
             CASES[name] = lambda values=values: make(**dict(zip(choices, values, strict=True)))
+        return make
 
     return register
 
@@ -354,6 +356,32 @@ def attention_case(kv_type, mix):
 def attention_with_a_soft_cap_and_scaled_queries(kv_type):
     extras = {"soft_cap": 1.5, "query_scaling": QueryScaling(0.4, 50)}
     return attention_case(kv_type, Attention("attention", 0, 4, 2, 16, 0.25, **extras))
+
+
+@case(kv_type=["float", "int8"], window=[None, 21])
+def attention_with_sinks(kv_type, window):
+    """From a sink that takes nothing to one that takes nearly all."""
+    mix = Attention("attention", 0, 6, 2, 16, 0.25, window=window, sinks=Vector("sinks", 6))
+    weights = Source({"sinks": torch.tensor([-90.0, 0.5, 3.0, 6.0, -1.0, 90.0])})
+    return replace(attention_case(kv_type, mix), weights=weights)
+
+
+@case(kv_type=["float", "int8", "fp8"])
+def attention_in_layers_of_two_shapes(kv_type, head_dim=160):
+    """As in Gemma 4, the global layer has fewer KV heads, and longer ones."""
+    rope = Rope(tuple(torch.rand(64).tolist()), 1.0, CONTEXT)
+    layers = [
+        Attention("windowed", 0, 4, 2, 24, 0.2, window=21),
+        Attention("global", 1, 3, 1, head_dim, 0.04, rope),
+    ]
+    widths = [sum(layer.widths) for layer in layers]
+
+    def run(ops, x, batch):
+        parts = zip(ops.split(x, widths), layers, strict=True)
+        return ops.concat([attend(ops, part, batch, layer) for part, layer in parts])
+
+    steps = attention_steps()[:5]
+    return Case(sum(widths), run, steps=steps, attentions=layers, kv_type=kv_type, tolerance=1e-4)
 
 
 def make_case(name):

@@ -44,7 +44,7 @@ class Layer:
         self.tables = [part.tolist() for part in torch.randperm(sum(counts)).split(counts)]
         self._skipped = skip // cache.block_bytes
         self._blocks = len(cache.allocate(self._skipped + sum(counts)).fill_(0xFF))  # all NaN
-        self._step = Step(target, self.attention, self.max_rows, spec.vocabulary, spec.context)
+        self._step = Step(target, [self.attention], self.max_rows, spec.vocabulary, spec.context)
         tracer = Tracer()
         graph = Graph(self.compute(tracer, tracer.input(first.block.qkv.outputs), tracer.batch))
         self.program = Program(

@@ -14,8 +14,8 @@ from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, KvScales, 
 from quantkit.kernels.gpu.cache import PagedCache
 from quantkit.kernels.gpu.launch import compile_together
 from quantkit.kernels.gpu.program import Program
-from quantkit.kernels.gpu.step import Shape, Step, bucket, buckets
-from quantkit.kernels.gpu.target import Target
+from quantkit.kernels.gpu.step import Shape, Step
+from quantkit.kernels.gpu.target import Target, bucket, buckets
 from quantkit.kernels.graph import trace_body, trace_embedding, trace_head
 from quantkit.kernels.served import ServedWeights
 from quantkit.models.model import Model
@@ -45,13 +45,14 @@ class GpuBackend:
         spec, weights = model.spec, ServedWeights(model)
         self.name = f"Triton kernels on {target.name}"
         self._target, self.device, self.kv_type = target, target.device, kv_type
-        attention = spec.uniform_attention("The GPU back end") if spec.attentions else None
         if self.device.type == "cuda":  # a closed model may still hold the GPU's memory
             gc.collect()
             torch.cuda.empty_cache()
         try:
             self._cache = PagedCache(target, spec.attentions, kv_type, kv_scales)
-            self._step = Step(target, attention, MAX_STEP_TOKENS, spec.vocabulary, spec.context)
+            self._step = Step(
+                target, spec.attentions, MAX_STEP_TOKENS, spec.vocabulary, spec.context
+            )
             common = weights, target, spec.dtype
             self._head = None
             if spec.head in spec.parts:

@@ -2,9 +2,11 @@
 
 A block is codes [layers, keys | values, KV heads, tokens, channels]. With int8 codes, which are
 stored plus 128, float32 scales follow in the same order, one for each token and head.
+Each layer may have its own number of heads and of channels.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -22,7 +24,7 @@ from quantkit.models.layers import Attention
 from quantkit.models.ops import BLOCK_TOKENS
 
 TOKENS = tl.constexpr(BLOCK_TOKENS)
-_MAX_HEAD_DIM = 256
+_MAX_HEAD_DIM = 512
 _TILE = 8192  # query channels of one program
 
 
@@ -125,6 +127,10 @@ def rotate_and_cache(
     tl.store(vectors + SIDE * CHANNELS, _encode(values, v_scale, steps + SIDE, live, KIND), mask)
 
 
+def _channels(attention: Attention) -> int:
+    return ceil_div(attention.head_dim, 16) * 16  # loads are of 16 bytes
+
+
 class PagedCache:
     def __init__(
         self,
@@ -136,19 +142,19 @@ class PagedCache:
         self._target, self._kind = target, kind
         self._scales = scales if kind == "fp8" else [(1.0, 1.0)] * len(attentions)
         self._dtype = torch.float16 if kind == "float" else torch.uint8
-        # The back end has checked that every layer's heads have one shape.
-        kv_heads, head_dim = max(((x.kv_heads, x.head_dim) for x in attentions), default=(0, 0))
-        if head_dim > _MAX_HEAD_DIM:
+        if (head_dim := max((x.head_dim for x in attentions), default=0)) > _MAX_HEAD_DIM:
             raise QuantkitError(
                 f"The GPU kernels take heads of up to {_MAX_HEAD_DIM} channels, and this model's "
                 f"have {head_dim}. Set QUANTKIT_KERNELS=reference to run it slowly on the CPU."
             )
-        self._channels = ceil_div(head_dim, 16) * 16  # loads are of 16 bytes
-        vectors = 2 * kv_heads * BLOCK_TOKENS  # in a layer of a block
-        self._code_bytes = vectors * self._channels * self._dtype.itemsize
-        self._scale_bytes = vectors * 4 if kind == "int8" else 0
-        self._first_scale = len(attentions) * self._code_bytes if kind == "int8" else 0
-        self.block_bytes = len(attentions) * (self._code_bytes + self._scale_bytes)
+        vectors = [2 * layer.kv_heads * BLOCK_TOKENS for layer in attentions]  # in a block
+        codes = [n * _channels(layer) for n, layer in zip(vectors, attentions, strict=True)]
+        # In bytes from the start of a block, for each layer.
+        *self._code_starts, end = accumulate((n * self._dtype.itemsize for n in codes), initial=0)
+        self._scale_starts = [0] * len(attentions)
+        if kind == "int8":
+            *self._scale_starts, end = accumulate((4 * n for n in vectors), initial=end)
+        self.block_bytes = end
         self.allocate(0)
 
     def allocate(self, blocks: int) -> Tensor:
@@ -158,12 +164,12 @@ class PagedCache:
         return self.pool
 
     def arguments(self, attention: Attention) -> dict[str, Any]:
-        """What a kernel needs to find a layer. Layers differ in no compiled constant."""
+        """What a kernel needs to find a layer. Those of one shape share their compiled code."""
         flat, layer = self.pool.flatten(), attention.layer
         k_scale, v_scale = self._scales[layer]
         return {
-            "codes": flat[layer * self._code_bytes :].view(self._dtype),
-            "scales": flat[self._first_scale + layer * self._scale_bytes :].view(torch.float32),
+            "codes": flat[self._code_starts[layer] :].view(self._dtype),
+            "scales": flat[self._scale_starts[layer] :].view(torch.float32),
             "k_scale": k_scale,
             "v_scale": v_scale,
             "KIND": self._kind,
@@ -171,8 +177,8 @@ class PagedCache:
             "KV_HEADS": attention.kv_heads,
             "GROUP": attention.heads // attention.kv_heads,
             "HEAD_DIM": attention.head_dim,
-            "CHANNELS": self._channels,
-            "LANES": power_of_two(self._channels),
+            "CHANNELS": _channels(attention),
+            "LANES": power_of_two(_channels(attention)),
         }
 
     def launch(

@@ -1,6 +1,6 @@
 """FlashAttention over the paged cache: a tile of queries meets its keys a tile at a time.
 
-Scores are in powers of two. The tasks are those of step.py, and the layout is that of cache.py.
+Scores are in powers of two. The tasks are those of tasks.py, and the layout is that of cache.py.
 """
 
 import triton
@@ -9,9 +9,10 @@ import triton.language as tl
 from quantkit.kernels.gpu import numeric
 from quantkit.kernels.gpu.cache import TOKENS
 from quantkit.kernels.gpu.launch import take_turn
-from quantkit.kernels.gpu.step import TASK_WORDS
+from quantkit.kernels.gpu.tasks import TASK_WORDS
 
 _TASK_WORDS = tl.constexpr(TASK_WORDS)
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -51,6 +52,7 @@ def attend(
     scales: tl.tensor,
     partials: tl.tensor,
     masses: tl.tensor,
+    sinks: tl.tensor,
     scale: tl.tensor,
     cap: tl.tensor,  # the soft cap, if any, in the units of scores before their scales
     k_scale: tl.tensor,
@@ -78,7 +80,8 @@ def attend(
     kv_head, channel = tl.program_id(0), tl.arange(0, LANES)[None, :]
     query = first + tl.arange(0, QUERIES)
     rows = (row + query // GROUP)[:, None]
-    columns = ((kv_head * GROUP + query % GROUP) * HEAD_DIM)[:, None] + channel
+    head = kv_head * GROUP + query % GROUP
+    columns = (head * HEAD_DIM)[:, None] + channel
     present = (query < count)[:, None] & (channel < HEAD_DIM)
     queries = tl.load(q + rows * Q_STRIDE + columns, present, 0.0)
     position = (start + query // GROUP)[:, None]
@@ -102,9 +105,12 @@ def attend(
     SIDE: tl.constexpr = KV_HEADS * TOKENS
     key = tl.arange(0, KEYS)
     place = kv_head * TOKENS + key % TOKENS
-    scale *= k_scale * 1.4426950408889634
+    scale *= k_scale * _LOG2_E
     peak = tl.full((QUERIES,), -1e30, tl.float32)  # finite, as a split may hold no key of a query's
     mass = tl.zeros((QUERIES,), tl.float32)
+    if sinks is not None:  # a sink is a key of the first split, whose value is zero
+        peak = tl.where(split == 0, tl.load(sinks + head) * _LOG2_E, peak)
+        mass += tl.where(split == 0, 1.0, 0.0)
     sums = tl.zeros((QUERIES, LANES), tl.float32)
     for phase in tl.static_range(FIRST_PHASE, 2):
         for at in range(edge if phase else low, end if phase else edge, KEYS):

@@ -85,7 +85,8 @@ def _rotate_in_cache(node: Node, shared: Container[Node]) -> Node | None:
         if (rotate := inputs[role]).op == "rotate":
             inputs |= {role: rotate.inputs["x"], "table": rotate.inputs["table"]}
     attrs = {**store.attrs, "rounding": Rounding(torch.float16)}
-    return replace(node, inputs={"x": Node("cache", node.width, inputs, attrs)})
+    sinks = {role: x for role, x in node.inputs.items() if role == "sinks"}
+    return replace(node, inputs={"x": Node("cache", node.width, inputs, attrs), **sinks})
 
 
 def rules(weights: WeightSource, target: Target, dtype: torch.dtype) -> list[Rule]:

@@ -15,8 +15,8 @@ from quantkit.kernels.gpu.fusion import ROW_OPS, Rounding, rules
 from quantkit.kernels.gpu.packing import Packed, pack
 from quantkit.kernels.gpu.replay import record
 from quantkit.kernels.gpu.rows import launch_rows
-from quantkit.kernels.gpu.step import Shape, Step, bucket
-from quantkit.kernels.gpu.target import Target, ceil_div
+from quantkit.kernels.gpu.step import Shape, Step
+from quantkit.kernels.gpu.target import Target, bucket, ceil_div
 from quantkit.kernels.gpu.tiling import Products
 from quantkit.kernels.graph import NO_KERNEL, Graph, Node
 from quantkit.kernels.optimise import optimise, plan_buffers
@@ -117,8 +117,8 @@ class Program:
             case "attend" if not self._attention:
                 assert self._cache, "attention needs a cache"
                 assert self._step, "attention needs a step"
-                layer_shape = node.attrs["attention"]
-                self._attention = PagedAttention(self._target, self._cache, self._step, layer_shape)
+                layers = [x.attrs["attention"] for x in self.graph.nodes if x.op == "attend"]
+                self._attention = PagedAttention(self._target, self._cache, self._step, layers)
 
     def _lower(self, node: Node, shape: Shape) -> Iterator[Callable[[], None]]:
         inputs: dict[str, Any] = {role: self._views[x] for role, x in node.inputs.items()}
@@ -146,4 +146,4 @@ class Program:
         elif node.op == "cache" and self._cache and self._step:
             yield self._cache.launch(node.attrs["attention"], self._step, out, rows, **inputs)
         elif node.op == "attend" and self._attention:
-            yield from self._attention.launches(node.attrs["attention"], inputs["x"], out, shape)
+            yield from self._attention.launches(node.attrs["attention"], out, shape, **inputs)

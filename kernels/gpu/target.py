@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+_BUCKET_STEP = 128
+
 
 @dataclass(frozen=True)
 class Target:
@@ -55,3 +57,12 @@ def ceil_div(count: int, size: int) -> int:
 def power_of_two(count: int) -> int:
     """The least that is no less than `count`."""
     return 1 << max(count - 1, 0).bit_length()
+
+
+def bucket(count: int) -> int:
+    """Tiles are of these sizes too, so padding to them costs little."""
+    return count and min(power_of_two(count), ceil_div(count, _BUCKET_STEP) * _BUCKET_STEP)
+
+
+def buckets(most: int) -> list[int]:
+    return sorted({bucket(count) for count in range(1, most + 1)})

@@ -22,6 +22,7 @@ from quantkit.kernels.gpu.backend import GpuBackend
 from quantkit.kernels.gpu.launch import compile_together
 from quantkit.kernels.gpu.step import Shape
 from quantkit.kernels.gpu.target import Target
+from quantkit.kernels.gpu.tasks import TaskCounts
 from quantkit.models.families import read_family
 from quantkit.models.weights import Linear, int8_scheme
 
@@ -166,7 +167,8 @@ def compile_for(capability, models, every_layer):
         backend.allocate(100_000)
         launches = [x for program, shape in backend.usual_steps() for x in program.launches(shape)]
         # Counts of 1 and multiples of 16 are what Triton would specialise on.
-        small = [variants(backend._body.launches(Shape(n, n, n))) for n in (1, 4, 16)]
+        shapes = [Shape(n, (TaskCounts(n, n),) * len(backend._step.planners)) for n in (1, 4, 16)]
+        small = [variants(backend._body.launches(shape)) for shape in shapes]
         steady = small[0] == small[1] == small[2] <= variants(launches)
         print(json.dumps({"sm": capability, "model": name, "steady": steady}))
         keys = (str(variants([x]) if every_layer else configuration(x)) for x in launches)

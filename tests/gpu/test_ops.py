@@ -11,6 +11,7 @@ from op_table import (
     Case,
     Source,
     add_linears,
+    attention_in_layers_of_two_shapes,
     grid_inputs,
     make_case,
     row_steps,
@@ -126,13 +127,22 @@ def test_a_bfloat16_model_may_exceed_the_float16_range(as_on_a_gpu, form):
     check_on_gpu(case, as_on_a_gpu, torch.bfloat16)
 
 
-def test_a_long_context_is_split_between_programs():
-    case = make_case("attention-float-(7,1,24,18,None)")
+@pytest.mark.parametrize(
+    "name", ["attention-float-(7,1,24,18,None)", "attention_with_sinks-float-None"]
+)
+def test_a_long_context_is_split_between_programs(name):
+    case = make_case(name)
     blocks = range(BLOCKS)
     steps = [[Chunk([0] * n, start, blocks)] for start, n in [(0, 500), (500, 1), (501, 5)]]
     compiled = check_on_gpu(replace(case, steps=steps))
-    tasks = compiled.step.short_tasks.cpu()
+    tasks = compiled.step.short_tasks[0].cpu()
     assert tasks[6] > 1  # the first task's count of splits
+
+
+def test_heads_may_have_512_channels():
+    torch.manual_seed(0)
+    case = attention_in_layers_of_two_shapes("float", 512)
+    check_on_gpu(replace(case, steps=case.steps[:3]))
 
 
 def test_keys_older_than_the_window_need_not_exist():
