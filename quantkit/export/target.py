@@ -50,7 +50,7 @@ class Target(ABC):
         read = {model.stored_name(name) for name, _ in model.shapes()}
         read.add(model.stored_name(f"{HEAD}.weight"))  # some writers store a tied one too
         self.foreign = model.foreign_modules(n for n in model.files.entries if n not in read)
-        self._notes: dict[str, list[str]] = {}
+        self._notes: dict[str, dict[str, None]] = {}  # each with its layers, in order
 
     @abstractmethod
     def write(self, path: Path, progress: Progress) -> None:
@@ -63,12 +63,13 @@ class Target(ABC):
     @property
     def notes(self) -> list[str]:
         """Each way in which the export differs from the checkpoint."""
-        return [f"{name_some(at, 1)}: {text}" if at else text for text, at in self._notes.items()]
+        notes = self._notes.items()
+        return [f"{name_some(list(at), 1)}: {text}" if at else text for text, at in notes]
 
     def note(self, text: str, layer: Projection | None = None) -> None:
-        layers = self._notes.setdefault(text, [])
-        if layer and layer.name not in layers:
-            layers.append(layer.name)
+        layers = self._notes.setdefault(text, {})
+        if layer:
+            layers[layer.name] = None
 
     def note_float_inputs(self, layer: Projection, instead: str) -> None:
         if (scheme := self.schemes.get(layer)) and scheme.activations:

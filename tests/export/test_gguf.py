@@ -6,7 +6,7 @@ import gguf
 import pytest
 import torch
 from checkpoints import TOKENS, logits, rewrite, tensors
-from tiny import DENSE_FAMILIES, DENSE_VARIANTS, TEMPLATE, VARIANTS, save_tiny
+from tiny import FAMILIES, MIXTURES, TEMPLATE, VARIANTS, save_tiny
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from tokenizers.trainers import BpeTrainer
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -18,8 +18,18 @@ needs_llama_cpp = pytest.mark.skipif(
 )
 DOWN, STORED_DOWN = "model.layers.1.mlp.down_proj", "blk.1.ffn_down.weight"
 NO_WINDOW = {"sliding_window": None}
-IGNORED_WINDOWS = ("mistral", "qwen2", "phi3")
+IGNORED_WINDOWS = ("mistral", "mixtral", "qwen2", "phi3")
 IRREGULAR = {"layer_types": ["full_attention", "sliding_attention"]}  # as pruning can leave them
+EXPORTABLE = [name for name in VARIANTS if name != "qwen3_moe-mixed"]
+TRUNCATED = {"truncate": True}
+GPT_OSS = {"swiglu_limit": 7.0}
+
+
+def held(variant):
+    """The settings that bring a tiny variant within what llama.cpp computes."""
+    if variant == "gpt_oss":
+        return GPT_OSS | {"rope_parameters": VARIANTS[variant]["rope_parameters"] | TRUNCATED}
+    return NO_WINDOW if variant.startswith(IGNORED_WINDOWS) else {}
 
 
 def read(path):
@@ -109,6 +119,11 @@ def test_the_tokenizer_and_chat_template_go_with_it(tiny, export, copy):
         ("gemma2", {"final_logit_softcapping": None}, "both soft caps"),
         ("gemma2", IRREGULAR, "follow no period"),
         ("smollm3", {"no_rope_layer_interval": 2}, "layers without RoPE"),
+        ("qwen3_moe", {"norm_topk_prob": False}, "not renormalised"),
+        ("qwen3_moe", {"mlp_only_layers": [1]}, "without experts, as layer 1"),
+        ("mixtral", {"hidden_act": "relu"}, "activation relu"),
+        ("glm4_moe", {"n_shared_experts": 0}, "without a shared expert"),
+        ("gpt_oss", {}, "swiglu_limit of 1.0"),
     ],
 )
 def test_what_llama_cpp_cannot_compute_is_refused(export, tmp_path, variant, settings, named):
@@ -138,7 +153,9 @@ def yarn(**settings):
 @pytest.mark.parametrize(
     ("variant", "settings"),
     [
-        *((name, NO_WINDOW if name.startswith(IGNORED_WINDOWS) else {}) for name in DENSE_VARIANTS),
+        *((name, held(name)) for name in EXPORTABLE),
+        ("glm4_moe", {"norm_topk_prob": False, "topk_group": 3}),
+        ("minimax_m2", {"tie_word_embeddings": True}),
         ("granitemoehybrid", {"position_embedding_type": "nope"}),
         ("olmo3", {"tie_word_embeddings": True}),
         ("llama", yarn(beta_fast=8.0, attention_factor=1.3)),
@@ -156,15 +173,17 @@ def test_llama_cpp_gives_our_logits(export, tmp_path, variant, settings):
 @pytest.mark.parametrize(
     ("variant", "recipe"),
     [
-        *((name, "int4") for name in DENSE_FAMILIES),
+        *((name, "int4") for name in FAMILIES),
         ("llama-mqa-bias", "int4-sym"),
         ("llama", "mixed"),
     ],
 )
 def test_llama_cpp_runs_the_codes(quantized, export, tmp_path, variant, recipe):
-    settings = {"sliding_window": 512} if variant in ("mistral", "qwen2", "phi3") else {}
+    settings = {"sliding_window": 512} if variant in IGNORED_WINDOWS else held(variant)
     folder = quantized(save_tiny(tmp_path / "source", variant, **settings), recipe)
-    assert export(folder, "gguf", compared=True).comparison.kl < 1e-3
+    # Activations are rounded there, which sends a token or two to other experts.
+    limit = 5e-3 if variant in MIXTURES else 1e-3
+    assert export(folder, "gguf", compared=True).comparison.kl < limit
 
 
 def trained(folder, splitter):

@@ -12,6 +12,8 @@ from quantkit.models.blocks.mlp import Mlp
 from quantkit.models.layers import ActivationFunction, Attention
 from quantkit.models.spec import ModelSpec
 
+_CLAMPED_SWIGLU = 7.0, 1.702  # the limit and alpha that llama.cpp has built in
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -30,6 +32,9 @@ class Architecture:
     window_list: bool = False  # takes any pattern of layers with a window, and not only a period
     local_base: bool = False  # layers with a window may have a RoPE base of their own
     nope_every: int = 0  # the period of its layers that have no RoPE
+    mlp_norm: str = "ffn_norm"  # its name for the norm before the MLP or the experts
+    experts: bool = False  # in every layer, with their weights renormalised
+    deepseek: bool = False  # it reads how to route, takes dense first layers, needs a shared expert
     add_extras: Callable[[GGUFWriter, ModelSpec], None] = lambda writer, spec: None
 
     def refuse(self, what: str) -> QuantkitError:
@@ -67,22 +72,32 @@ _GEMMA = Architecture("gemma", "gelu_tanh", yarn=False, windows=True)
 _GEMMA3 = replace(_GEMMA, name="gemma3", scaled_by_width_at=62, window_list=True, local_base=True)
 _GRANITE = replace(_LLAMA, name="granite", reads_scale=True, add_extras=_add_multipliers)
 _MISTRAL3 = replace(_LLAMA, name="mistral3", add_extras=_add_query_scaling)
+_QWEN3_MOE = Architecture("qwen3moe", experts=True)
+_GLM = Architecture("glm4moe", biases=("qkv",), mlp_norm="post_attention_norm", experts=True)
+_GPT_OSS = replace(_GLM, name="gpt-oss", activation="clamped_swiglu", biases=_SITES, ties=False)
 ARCHITECTURES = {  # by model_type
     "gemma2": replace(_GEMMA, name="gemma2", scaled_by_width_at=46, add_extras=_add_soft_caps),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
+    "glm4_moe": replace(_GLM, deepseek=True),
     "gpt2": Architecture("gpt2", "gelu_tanh", biases=_SITES, fused=True),
+    "gpt_oss": replace(_GPT_OSS, windows=True),
     "granite": _GRANITE,
+    "granitemoe": replace(_GRANITE, name="granitemoe", experts=True),
     "granitemoehybrid": _GRANITE,
     "llama": _LLAMA,
+    "minimax_m2": Architecture("minimax-m2", ties=False, experts=True),
     "ministral3": _MISTRAL3,
     "mistral": _LLAMA,
     "mistral3": _MISTRAL3,
+    "mixtral": replace(_LLAMA, experts=True),
     "olmo3": Architecture("olmo2", ties=False, square=True, windows=True),
     "phi3": Architecture("phi3", fused=True, square=True, factors=True),
     "qwen2": Architecture("qwen2", biases=("qkv",), square=True),
     "qwen3": _QWEN3,
+    "qwen3_moe": _QWEN3_MOE,
     "qwen3_vl": _QWEN3,
+    "qwen3_vl_moe": _QWEN3_MOE,
     "smollm3": Architecture("smollm3", interleaved=True, nope_every=4),
 }
 
@@ -94,12 +109,32 @@ def query_gain(architecture: Architecture, spec: ModelSpec, attention: Attention
     return 1.0 if architecture.reads_scale else attention.scale * math.sqrt(size)
 
 
+def _check_experts(spec: ModelSpec, architecture: Architecture) -> None:
+    dense = [each.layer for each in spec.sublayers if isinstance(each.block, Mlp)]
+    if dense and not (architecture.deepseek and spec.experts):
+        raise architecture.refuse(f"a layer without experts, as layer {dense[0]} is")
+    block = spec.experts[0]
+    if len(block.routed) < 2:
+        raise architecture.refuse("a mixture of one expert")
+    if architecture.deepseek and not block.shared:
+        raise architecture.refuse("a mixture without a shared expert")
+    if not (architecture.deepseek or block.routing.renormalize):
+        raise architecture.refuse("routing weights that are not renormalised (norm_topk_prob)")
+    activation = block.routed[0].activation
+    if activation.limit and (activation.limit, activation.alpha) != _CLAMPED_SWIGLU:
+        raise architecture.refuse(
+            f"a swiglu_limit of {activation.limit} with a swiglu_alpha of {activation.alpha}"
+        )
+
+
 def check(spec: ModelSpec, architecture: Architecture, note: Callable[[str], None]) -> None:
+    if architecture.experts:
+        _check_experts(spec, architecture)
     for site in spec.sites:
         if site.projections[0].bias and site.name.rpartition(".")[2] not in architecture.biases:
             raise architecture.refuse(f"the bias of {site.projections[0].name}")
     blocks = [sublayer.block for sublayer in spec.sublayers]
-    for activation in {block.activation.function for block in blocks if isinstance(block, Mlp)}:
+    for activation in {mlp.activation.function for block in blocks for mlp in block.find(Mlp)}:
         if (activation, architecture.activation) == ("gelu", "gelu_tanh"):
             note("llama.cpp approximates this model's exact GELU with tanh.")
         elif activation != architecture.activation:

@@ -1,16 +1,19 @@
 """The settings in a GGUF file's header that give a model's sizes and its RoPE."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from gguf import GGUFWriter, RopeScalingType
+from gguf import ExpertGatingFuncType, GGUFWriter, RopeScalingType
 from torch import Tensor
 
 from quantkit.export.gguf.architecture import Architecture
+from quantkit.models.blocks.mlp import Mlp
 from quantkit.models.families import read_family
 from quantkit.models.layers import Rope
 from quantkit.models.model import Model
+from quantkit.models.spec import ModelSpec
 
 _YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 
@@ -64,14 +67,36 @@ def _add_window_pattern(
         raise architecture.refuse("sliding windows that follow no period")
 
 
-def add_settings(writer: GGUFWriter, model: Model, architecture: Architecture) -> dict[str, Tensor]:
+def _add_experts(writer: GGUFWriter, architecture: Architecture, spec: ModelSpec) -> None:
+    block = spec.experts[0]
+    routing, width = block.routing, block.routed[0].down.inputs
+    writer.add_expert_count(routing.experts)
+    writer.add_expert_used_count(routing.top_k)
+    writer.add_expert_feed_forward_length(width)
+    writer.add_expert_gating_func(ExpertGatingFuncType[routing.scoring.upper()])
+    if routing.top_groups < routing.groups:
+        writer.add_expert_group_count(routing.groups)
+        writer.add_expert_group_used_count(routing.top_groups)
+    if architecture.deepseek and block.shared:
+        writer.add_expert_weights_norm(routing.renormalize)
+        writer.add_expert_weights_scale(routing.scale)
+        writer.add_expert_shared_count(block.shared.down.inputs // width)
+        writer.add_leading_dense_block_count(spec.depth - len(spec.experts))
+
+
+def add_settings(
+    writer: GGUFWriter, model: Model, architecture: Architecture, note: Callable[[str], None]
+) -> dict[str, Tensor]:
     """Returns the tensors that RoPE needs beside them."""
     spec, first = model.spec, model.spec.uniform_attention("GGUF")
     writer.add_block_count(spec.depth)
     writer.add_context_length(spec.context)
     writer.add_vocab_size(spec.vocabulary)
     writer.add_embedding_length(spec.width)
-    writer.add_feed_forward_length(spec.sites[-1].inputs)
+    mlp = next(each for sublayer in spec.sublayers for each in sublayer.block.find(Mlp))
+    writer.add_feed_forward_length(mlp.down.inputs)  # an expert's, unless dense layers come first
+    if spec.experts:
+        _add_experts(writer, architecture, spec)
     writer.add_head_count(first.heads)
     writer.add_head_count_kv(first.kv_heads)
     writer.add_key_length(first.head_dim)
@@ -99,4 +124,10 @@ def add_settings(writer: GGUFWriter, model: Model, architecture: Architecture) -
                     f"these settings of {local['rope_type']!r} RoPE in a window"
                 )
             writer.add_float32(f"{architecture.name}.rope.freq_base_swa", local["rope_theta"])
+    if settings.get("truncate") is False and not architecture.factors:
+        note(
+            "llama.cpp rounds the ends of YaRN's ramp to whole channels, which this model does "
+            "not (truncate is false), so some of its RoPE frequencies differ."
+        )
+        settings = settings | {"truncate": True}
     return _add_rope(writer, architecture, settings, ropes[0])
