@@ -55,6 +55,7 @@ class _Trace:
         tracer = Tracer()
         self.input = tracer.input(width)
         self.branch = sublayer.branch(tracer, self.input, tracer.batch)
+        self.output = sublayer.join(tracer, self.input, self.branch)
         nodes = Graph(self.branch).nodes
         self._linears = {n.attrs["projections"][0]: n for n in nodes if n.op == "linear"}
         self.experts = next((node for node in nodes if node.op == "experts"), None)
@@ -153,7 +154,7 @@ class Runner:
                 statistics.add(x, evaluate(float_ops, trace.input_of(site), known, batch))
                 continue
             exact = exact + evaluate(float_ops, trace.branch, known, batch)
-            exact_after.append(exact)
+            exact_after.append(evaluate(float_ops, trace.output, known, batch))
             if sublayer.post_norm:  # which hides the output's size, so that cannot undo the drift
                 target = normed_next = known[trace.linear(site)]
             else:
@@ -176,7 +177,7 @@ class Runner:
             assert trace.experts
             for batch, exact, y in zip(self.batches, before, experts.exact_output, strict=True):
                 known = {trace.input: exact, trace.experts: y}
-                after.append(exact + evaluate(ops, trace.branch, known, batch))
+                after.append(evaluate(ops, trace.output, known, batch))
         return statistics
 
     def _route(self, original: Weights, changed: Weights) -> ExpertRunner:
@@ -226,7 +227,7 @@ class Runner:
                 row = pack(batch.chunks[:1], self.device)
                 exact = self.sublayer.branch(self._ops(original), hidden[: len(row.tokens)], row)
                 error = relative_error(added[: len(exact)], exact)
-            after.append(hidden + added)
+            after.append(evaluate(self._ops(changed), trace.output, known, batch))
         while self._inputs:
             self._inputs.popitem()[1].clear()
         if self._experts:

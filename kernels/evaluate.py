@@ -27,7 +27,7 @@ def evaluate(ops: ReferenceOps, node: Node, known: dict[Node, Any], batch: Batch
         case "concat":
             value = ops.concat(list(given.values()))
         case "norm":
-            value = ops.norm(given["x"], given["gain"], given.get("bias"), node.attrs["norm"])
+            value = ops.norm(given["x"], given.get("gain"), given.get("bias"), node.attrs["norm"])
         case "linear":
             value = ops.linear(given["x"], *node.attrs["projections"])
         case "cache":  # the reference ops write the cache as they attend

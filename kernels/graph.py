@@ -70,6 +70,10 @@ def _describe(value: Any) -> str:
     return ".".join(value.name.split(".")[-3:]) if hasattr(value, "name") else str(value)
 
 
+def _present(**inputs: Node | None) -> dict[str, Node]:
+    return {role: node for role, node in inputs.items() if node}
+
+
 class Tracer:
     """`Ops` that record in place of computing."""
 
@@ -91,9 +95,8 @@ class Tracer:
     def affine(self, x: Node, scale: float, shift: float) -> Node:
         return Node("affine", x.width, {"x": x}, {"scale": scale, "shift": shift})
 
-    def norm(self, x: Node, gain: Node, bias: Node | None, norm: Norm) -> Node:
-        inputs = {"x": x, "gain": gain} | ({"bias": bias} if bias else {})
-        return Node("norm", x.width, inputs, {"norm": norm})
+    def norm(self, x: Node, gain: Node | None, bias: Node | None, norm: Norm) -> Node:
+        return Node("norm", x.width, _present(x=x, gain=gain, bias=bias), {"norm": norm})
 
     def linear(self, x: Node, projection: Projection) -> Node:
         return Node("linear", projection.outputs, {"x": x}, {"projections": (projection,)})
@@ -116,6 +119,9 @@ class Tracer:
     def add(self, x: Node, y: Node) -> Node:
         return Node("add", x.width, {"x": x, "y": y})
 
+    def multiply(self, x: Node, y: Node) -> Node:
+        return Node("multiply", x.width, {"x": x, "y": y})
+
     def rotate(self, x: Node, table: Node, positions: Node, head_dim: int) -> Node:
         inputs = {"x": x, "table": table, "positions": positions}
         return Node("rotate", x.width, inputs, {"head_dim": head_dim})
@@ -128,7 +134,7 @@ class Tracer:
     def route(
         self, x: Node, routing: Routing, bias: Node | None = None, gain: Node | None = None
     ) -> Node:
-        inputs = {role: node for role, node in (("x", x), ("bias", bias), ("gain", gain)) if node}
+        inputs = _present(x=x, bias=bias, gain=gain)
         return Node("route", 2 * routing.top_k, inputs, {"routing": routing})
 
     def experts(self, x: Node, routes: Node, experts: tuple[FeedForward, ...]) -> Node:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from quantkit.kernels.backend import MAX_STEP_TOKENS
@@ -49,15 +50,36 @@ def _fold_constants(graph: Graph, read: Callable[[str], Tensor]) -> Graph:
             value = getattr(ops, node.op)(**inputs, **node.attrs)
         else:
             return None
-        return Node("constant", 0, attrs={"value": value})
+        return _constant(value)
 
     return _rewrite(graph, rule)
+
+
+def _constant(value: Tensor) -> Node:
+    return Node("constant", 0, attrs={"value": value})
+
+
+def _simplify(node: Node, shared: Container[Node]) -> Node | None:
+    """Spares the back ends a few forms of ops."""
+    x, y = node.inputs.get("x"), node.inputs.get("y")
+    if node.op == "norm" and "gain" not in node.inputs:
+        ones = _constant(torch.ones(node.attrs["norm"].width, dtype=torch.float32))
+        return replace(node, inputs={**node.inputs, "gain": ones})
+    if node.op == "multiply" and x and y and y.op == "constant":
+        return Node("affine", x.width, {"x": x}, {"scale": y.attrs["value"].item(), "shift": 0.0})
+    if node.op == "slice" and x and x.op == "concat":
+        start = 0
+        for part in x.inputs.values():
+            if (start, part.width) == (node.attrs["start"], node.width):
+                return part
+            start += part.width
+    return None
 
 
 def optimise(graph: Graph, read: Callable[[str], Tensor], rules: Sequence[Rule]) -> Graph:
     """`read` gives stored tensors by name. Each of a back end's `rules` sweeps the graph once."""
     graph = _fold_constants(_merge_repeats(graph), read)
-    for rule in rules:
+    for rule in _simplify, *rules:
         graph = _rewrite(graph, rule)
     return graph
 

@@ -129,7 +129,7 @@ class ReferenceOps:
     def affine(self, x: Tensor, scale: float, shift: float) -> Tensor:
         return x * scale + shift
 
-    def norm(self, x: Tensor, gain: Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
+    def norm(self, x: Tensor, gain: Tensor | None, bias: Tensor | None, norm: Norm) -> Tensor:
         runs = x.unflatten(-1, (-1, norm.width))
         if norm.centered:
             return functional.layer_norm(runs, [norm.width], gain, bias, norm.eps).flatten(-2)
@@ -162,6 +162,9 @@ class ReferenceOps:
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return x * y
 
     def rotate(self, x: Tensor, table: Tensor, positions: Tensor, head_dim: int) -> Tensor:
         cos, sin = table[positions, None].chunk(2, -1)

@@ -26,7 +26,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:
 RECIPES = sorted(each.stem for each in (Path(__file__).parents[1] / "recipes").glob("*.yaml"))
 RANKS = {"one": {}, "tp": {"tp": 2}, "pp": {"pp": 2}}
 # Between them these have every kind of sublayer, so a family that brings none adds no row.
-BLOCKS = ["gpt2", "gemma2", "granitemoehybrid", "ministral3", "olmo3", "qwen3"]
+BLOCKS = ["gpt2", "gemma2", "gemma4", "granitemoehybrid", "ministral3", "olmo3", "qwen3"]
 FACTORS = {  # those with the most values first, which gives the fewest rows
     "recipe": ["float", *RECIPES],
     "blocks": BLOCKS,

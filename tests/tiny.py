@@ -1,6 +1,7 @@
 """Tiny random models of every family, made and run by transformers."""
 
 import copy
+import re
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -77,6 +78,27 @@ _QWEN3_MOE = {
     "num_experts": 6,
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 64,
+}
+_GEMMA4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "sliding_window": 8,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "final_logit_softcapping": 3.0,
+    "use_bidirectional_attention": "vision",
+    "hidden_size_per_layer_input": 0,
+}
+_GEMMA4_VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "patch_size": 2,
+    "position_embedding_size": 16,
 }
 _QWEN3_VL = {"head_dim": 32, "rope_parameters": _rope("default", mrope_section=[6, 5, 5])}
 _QWEN3_VISION = {
@@ -166,6 +188,20 @@ VARIANTS = {
         "text_config": _SIZES | _QWEN3_VL,
         "vision_config": _QWEN3_VISION,
     },
+    "gemma4": _variant("gemma4_text", **_GEMMA4),
+    "gemma4-multimodal": {
+        "model_type": "gemma4",
+        "text_config": _SIZES | _GEMMA4,
+        "vision_config": _GEMMA4_VISION,
+    },
+    "gemma4-experts": _variant(
+        "gemma4_text",
+        **_GEMMA4,
+        enable_moe_block=True,
+        num_experts=6,
+        top_k_experts=2,
+        moe_intermediate_size=64,
+    ),
     "granitemoe": _variant("granitemoe", **_GRANITE, **_EXPERTS, tie_word_embeddings=True),
     "mixtral": _variant("mixtral", **_EXPERTS, sliding_window=8),
     "qwen3_moe": _variant("qwen3_moe", **_QWEN3_MOE, norm_topk_prob=True),
@@ -202,7 +238,8 @@ VARIANTS = {
 }
 # The first variant of each model_type.
 FAMILIES = sorted({each["model_type"]: name for name, each in reversed(VARIANTS.items())}.values())
-MIXTURES = [name for name, each in VARIANTS.items() if "'num_experts_per_tok'" in str(each)]
+_TOP_K = re.compile("num_experts_per_tok|top_k_experts")
+MIXTURES = [name for name, each in VARIANTS.items() if _TOP_K.search(str(each))]
 DENSE_VARIANTS = [name for name in VARIANTS if name not in MIXTURES]
 DENSE_FAMILIES = [name for name in FAMILIES if name not in MIXTURES]
 
@@ -245,6 +282,11 @@ def save_tiny(folder, variant="llama", dtype=torch.float32, edit=None, shard="1G
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(0, 0.1)
+            elif name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 0.9)
+        for module in model.modules():  # Gemma 4 has learnt its attention's scale into the gains
+            if type(module).__name__ == "Gemma4TextAttention":
+                module.q_norm.weight.mul_(module.head_dim**-0.5)
         if edit:
             edit(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)

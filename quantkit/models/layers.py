@@ -63,7 +63,7 @@ class Vector:
 
 @dataclass(frozen=True)
 class Norm:
-    """Normalises each run of `width` channels: the whole row, or one head of q or k."""
+    """Normalises each run of `width` channels: the whole row, or one head of q, k or v."""
 
     name: str
     width: int
@@ -71,10 +71,13 @@ class Norm:
     centered: bool = False  # LayerNorm, with a bias, in place of RMSNorm
     offset: float = 0.0  # the gain is the stored weight plus this
     scale: float = 1.0  # and then times this
+    gain: str | None = "weight"  # what its module calls the stored gain, if it has one
 
     @property
     def tensor_names(self) -> list[str]:
-        return [f"{self.name}.weight", *([f"{self.name}.bias"] if self.centered else [])]
+        """The gain's comes first."""
+        keys = self.gain, "bias" if self.centered else None
+        return [f"{self.name}.{key}" for key in keys if key]
 
     @property
     def vectors(self) -> tuple[Vector, ...]:

@@ -93,7 +93,7 @@ class Ops(Protocol[T]):
 
     def affine(self, x: T, scale: float, shift: float) -> T: ...
 
-    def norm(self, x: T, gain: T, bias: T | None, norm: Norm) -> T: ...
+    def norm(self, x: T, gain: T | None, bias: T | None, norm: Norm) -> T: ...
 
     def linear(self, x: T, projection: Projection) -> T: ...
 
@@ -107,6 +107,9 @@ class Ops(Protocol[T]):
         """cap * tanh(x / cap)."""
 
     def add(self, x: T, y: T) -> T: ...
+
+    def multiply(self, x: T, y: T) -> T:
+        """Elementwise, or by a `y` that is a parameter of one number."""
 
     def rotate(self, x: T, table: T, positions: T, head_dim: int) -> T: ...
 
@@ -128,8 +131,8 @@ class Ops(Protocol[T]):
 def normalize(ops: Ops[T], norm: Norm | None, x: T) -> T:
     if norm is None:
         return x
-    gain = ops.parameter(f"{norm.name}.weight")
-    if norm.offset or norm.scale != 1:
+    gain = ops.parameter(f"{norm.name}.{norm.gain}") if norm.gain else None
+    if gain is not None and (norm.offset or norm.scale != 1):
         gain = ops.affine(gain, norm.scale, norm.offset * norm.scale)
     bias = ops.parameter(f"{norm.name}.bias") if norm.centered else None
     return ops.norm(x, gain, bias, norm)

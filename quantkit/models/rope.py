@@ -9,7 +9,7 @@ from quantkit.errors import QuantkitError
 from quantkit.models.layers import Rope
 
 # "dynamic" is left out: its frequencies change as a sequence grows, which voids cached keys.
-_KINDS = ("default", "linear", "llama3", "yarn", "longrope")
+_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 
 def longest_context(config: Any) -> int:

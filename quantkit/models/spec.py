@@ -45,6 +45,7 @@ class Sublayer:
     block: Block
     post_norm: Norm | None = None
     scale: float = 1.0
+    stream_scale: Vector | None = None  # one stored number, which then multiplies that sum
 
     @property
     def norms(self) -> tuple[Norm, ...]:
@@ -53,7 +54,8 @@ class Sublayer:
     @property
     def vectors(self) -> tuple[Vector, ...]:
         """All its small tensors, with those of its norms."""
-        return *(each for norm in self.norms for each in norm.vectors), *self.block.vectors
+        own = (self.stream_scale,) if self.stream_scale else ()
+        return *(each for norm in self.norms for each in norm.vectors), *self.block.vectors, *own
 
     @property
     def sites(self) -> tuple[Site, ...]:
@@ -72,15 +74,20 @@ class Sublayer:
     def fold_target(self, site: Site) -> Norm | OutputRows | None:
         """What can divide a site's inputs by channel scales, at no cost when the model runs."""
         first = site.name == self.block.calibrated[0].name
-        return self.norm if first else self.block.fold_target(site)
+        return self.norm if first and self.norm else self.block.fold_target(site)
 
     def forward(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
-        return ops.add(x, self.branch(ops, x, batch))
+        return self.join(ops, x, self.branch(ops, x, batch))
+
+    def join(self, ops: Ops[T], x: T, branch: T) -> T:
+        """The residual stream after it."""
+        x = ops.add(x, branch)
+        return ops.multiply(x, ops.parameter(self.stream_scale.name)) if self.stream_scale else x
 
     def branch(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
         """What it adds to the residual stream."""
         y = self.run_block(ops, normalize(ops, self.norm, x), batch)
-        y = normalize(ops, self.post_norm, y)
+        y = normalize(ops, self.post_norm, self.block.finish(ops, y))
         return y if self.scale == 1 else ops.affine(y, self.scale, 0.0)
 
     def run_block(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:

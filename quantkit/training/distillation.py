@@ -55,7 +55,7 @@ class Student(TrainingOps):
         self._teacher = teacher
         norms = [norm for sub in self.sublayers for norm in sub.norms]
         norms += [model.spec.head.norm] if group.is_last else []
-        self._offsets = {f"{norm.name}.weight": norm.offset for norm in norms}
+        self._offsets = {norm.tensor_names[0]: norm.offset for norm in norms if norm.gain}
         coded = (p for sub in self.sublayers for p in sub.projections if model.scheme(p))
         self.trained = {
             name: torch.zeros(self.stored(name).shape, device=self.device, requires_grad=True)

@@ -30,6 +30,7 @@ def test_every_family_has_a_tiny_model():
         ("granite", {"logits_scaling": 0}, "logits_scaling"),
         ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("mistral3", {"text_config": VARIANTS["qwen2"]}, "text_config.model_type"),
     ],
 )

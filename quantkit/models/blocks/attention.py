@@ -19,6 +19,8 @@ class SelfAttention(Block):
     out: Site
     q_norm: Norm | None = None
     k_norm: Norm | None = None
+    v_norm: Norm | None = None
+    v_from_k: bool = False  # `qkv` has no v, and the values are the keys before their norm
     # A norm over all heads needs them all, so each rank of a TP group computes the whole of q and
     # k. These are the channels of them that a shard then keeps.
     kept: tuple[range, range] | None = None
@@ -30,7 +32,8 @@ class SelfAttention(Block):
         """What lies between its two sites."""
         attention = self.attention
         widths = [each.outputs for each in self.qkv.projections] if self.kept else attention.widths
-        q, k, v = ops.split(qkv, widths)
+        q, k, *own = ops.split(qkv, widths[:2] if self.v_from_k else widths)
+        v = normalize(ops, self.v_norm, k if self.v_from_k else own[0])
         q, k = normalize(ops, self.q_norm, q), normalize(ops, self.k_norm, k)
         if self.kept:
             q, k = (
@@ -42,8 +45,10 @@ class SelfAttention(Block):
             q, k = (ops.rotate(each, table, batch.positions, attention.head_dim) for each in (q, k))
         return ops.attend(q, k, v, attention, batch)
 
-    def fold_target(self, site: Site) -> OutputRows:
+    def fold_target(self, site: Site) -> OutputRows | None:
         """The rows of v, which come last whether or not q, k and v are one tensor."""
+        if site.name != self.out.name or self.v_norm or self.v_from_k:
+            return None
         each = self.attention
         shape = each.kv_heads, each.heads // each.kv_heads, each.head_dim
         return OutputRows(self.qkv.projections[-1], shape, cached_in=each)
@@ -56,6 +61,7 @@ class SelfAttention(Block):
         across_heads = sharder.size > 1 and self.q_norm and self.q_norm.width > size
         q_rows, k_rows = (range(q_width), range(k_width)) if across_heads else (q, k)
         rows = [q_rows, stretch(k_rows, 1, q_width), stretch(k, 1, q_width + k_width)]
+        rows = [span for span in rows if span.start < self.qkv.outputs]
         layer = next(sharder.cache_layers)
         sinks = whole.sinks and sharder.part(whole.sinks, heads)
         own = replace(whole, layer=layer, heads=len(heads), kv_heads=len(kv_heads), sinks=sinks)

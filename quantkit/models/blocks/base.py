@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from torch import Tensor
 
@@ -42,6 +42,10 @@ class Block(ABC):
     Its weights are its `Site`, `Projection`, `Norm` and `Vector` fields, and those of any blocks
     that it holds.
     """
+
+    partial_sums: ClassVar[int] = (
+        1  # results of the model's width that `forward` gives side by side
+    )
 
     def find(self, kind: type[_Field]) -> Iterator[_Field]:
         """Itself, its fields and those of the blocks within it that are of this kind, in order."""
@@ -95,9 +99,13 @@ class Block(ABC):
     @abstractmethod
     def forward(self, ops: Ops[T], x: T, batch: Batch[T]) -> T: ...
 
+    def finish(self, ops: Ops[T], sums: T) -> T:
+        """Its output, from what `forward` gives, once that is summed over the ranks."""
+        return sums
+
     @abstractmethod
     def fold_target(self, site: Site) -> Norm | OutputRows | None:
-        """Where the channel scales of a site other than the first can be folded, if anywhere."""
+        """Where within the block a site's channel scales can be folded, if anywhere."""
 
     @abstractmethod
     def shard(self, sharder: Sharder) -> Self:

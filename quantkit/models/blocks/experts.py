@@ -5,8 +5,8 @@ from typing import Self
 
 from quantkit.models.blocks.base import Block, OutputRows
 from quantkit.models.blocks.mlp import Mlp
-from quantkit.models.layers import Projection, Routing, Site, Vector
-from quantkit.models.ops import Batch, Ops, T
+from quantkit.models.layers import Norm, Projection, Routing, Site, Vector
+from quantkit.models.ops import Batch, Ops, T, normalize
 from quantkit.models.sharding import Sharder
 
 
@@ -14,6 +14,9 @@ from quantkit.models.sharding import Sharder
 class Experts(Block):
     """A router sends each token to a few of the `routed` experts. All go through a `shared` one."""
 
+    # If the router and the experts have a norm each, they no longer read one input.
+    router_norm: Norm | None = None
+    norm: Norm | None = None
     router: Projection
     routing: Routing
     bias: Vector | None = None  # on the scores by which experts are chosen
@@ -26,21 +29,26 @@ class Experts(Block):
         """Every layer that reads the experts' input."""
         mlps = (*self.routed, self.shared) if self.shared else self.routed
         layers = (layer for mlp in mlps for layer in mlp.gate_up.projections)
-        return Site(self.routed[0].down.unit, (*layers, self.router), pooled=True)
+        router = () if self.norm else (self.router,)
+        return Site(self.routed[0].down.unit, (*layers, *router), pooled=True)
 
     @property
     def calibrated(self) -> tuple[Site, ...]:
         return self.pooled, *self.sites
 
     def forward(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
-        y = ops.experts(x, self.route(ops, x), self.routed)
+        routes, x = self.route(ops, x), normalize(ops, self.norm, x)
+        y = ops.experts(x, routes, self.routed)
         return ops.add(y, self.shared.forward(ops, x, batch)) if self.shared else y
 
     def route(self, ops: Ops[T], x: T) -> T:
         bias, gain = (ops.parameter(each.name) if each else None for each in (self.bias, self.gain))
-        return ops.route(ops.linear(x, self.router), self.routing, bias, gain)
+        logits = ops.linear(normalize(ops, self.router_norm, x), self.router)
+        return ops.route(logits, self.routing, bias, gain)
 
-    def fold_target(self, site: Site) -> OutputRows | None:
+    def fold_target(self, site: Site) -> Norm | OutputRows | None:
+        if site.pooled:
+            return self.norm
         mlps = (self.shared, *self.routed) if self.shared else self.routed
         return next((mlp.fold_target(site) for mlp in mlps if mlp.down.name == site.name), None)
 

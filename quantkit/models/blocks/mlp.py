@@ -17,7 +17,7 @@ class Mlp(Block, FeedForward):
     def fold_target(self, site: Site) -> OutputRows | None:
         """The rows of up, unless they pass through the activation, which no scale can."""
         up = OutputRows(self.gate_up.projections[-1], (1, 1, self.down.inputs))
-        return up if self.activation.linear_in_up else None
+        return up if site.name == self.down.name and self.activation.linear_in_up else None
 
     def shard(self, sharder: Sharder) -> Self:
         inner, units = self.down.inputs, sharder.group_units(self.down) or (128, 64, 32, 8)

@@ -43,6 +43,12 @@ def _read_float(entry: dict[str, Any]) -> object:
     return float(entry["__float__"]) if "__float__" in entry else entry
 
 
+def _check_sizes(config: Any) -> None:
+    for setting in _SIZES:
+        if (size := getattr(config, setting, None)) is not None and size < 1:
+            raise QuantkitError(f"config.json sets {setting} to {size}. It must be 1 or more.")
+
+
 class Family(ABC):
     """A subclass names its `model_type` as a class keyword, which registers it."""
 
@@ -55,6 +61,10 @@ class Family(ABC):
         "final_logit_softcapping",
         "use_bidirectional_attention",
     )
+    # Settings of published configs that transformers does not read, though their makers' code may.
+    # Each has the one value that the family implements.
+    assumed: ClassVar[Mapping[str, object]] = {}
+    default_dtype: ClassVar[torch.dtype] = torch.float32
     # The settings that pruning rewrites: the MLP's width, and lists with an item for each layer.
     mlp_width_setting: ClassVar[str] = "intermediate_size"
     layer_settings: ClassVar[Sequence[str]] = ("layer_types",)
@@ -72,14 +82,18 @@ class Family(ABC):
         for setting in self.refused:
             if value := getattr(self.config, setting, None):
                 raise refuse(setting, value)
-        if not getattr(self.config, "is_causal", True):
-            raise refuse("is_causal", False)
-        for setting in _SIZES:
-            if (size := getattr(self.config, setting, None)) is not None and size < 1:
-                raise QuantkitError(f"config.json sets {setting} to {size}. It must be 1 or more.")
+        for setting, assumed in {"is_causal": True, **self.assumed}.items():
+            if (value := getattr(self.config, setting, assumed)) != assumed:
+                raise refuse(setting, value)
+        for layer in range(max(self.config.num_hidden_layers, 1)):
+            _check_sizes(self.layer_config(layer))
         check_layer_types(self.config, raw.get("text_config") or raw)
         longest = longest_context(self.config)
         self.context, self.width = min(context or longest, longest), self.config.hidden_size
+
+    def layer_config(self, layer: int) -> Any:
+        """The config with the sizes of this layer, in a family whose layers differ."""
+        return self.config
 
     def stacks(self, spec: ModelSpec) -> Sequence[Stack]:
         """The 3-D tensors in which checkpoints may keep its experts."""
@@ -119,5 +133,5 @@ class Family(ABC):
         layers = range(self.config.num_hidden_layers)
         sublayers = tuple(sublayer for layer in layers for sublayer in self.sublayers(layer))
         family, embedding = self.whole.model_type, self.embedding()
-        dtype = self.whole.dtype or self.config.dtype or torch.float32
+        dtype = self.whole.dtype or self.config.dtype or self.default_dtype
         return ModelSpec(family, dtype, self.context, embedding, sublayers, self.head())

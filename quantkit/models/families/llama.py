@@ -59,10 +59,11 @@ class Llama(Family, model_type="llama"):
         return replace(block, q_norm=q_norm, k_norm=k_norm)
 
     def attention(self, layer: int) -> Attention:
-        heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
+        config = self.layer_config(layer)
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         if heads % kv_heads:
             raise refuse("num_key_value_heads", kv_heads)
-        size = getattr(self.config, "head_dim", None) or self.width // heads
+        size = getattr(config, "head_dim", None) or self.width // heads
         name, rope = self.in_layer(layer, "self_attn"), self.rope(layer, size)
         if rope and 2 * len(rope.frequencies) != size and not self.partial_rotary:
             raise refuse("partial_rotary_factor", 2 * len(rope.frequencies) / size)
@@ -88,7 +89,7 @@ class Llama(Family, model_type="llama"):
         return kind
 
     def rope(self, layer: int, head_dim: int) -> Rope | None:
-        return read_rope(self.config, head_dim, self.context, self.layer_type(layer))
+        return read_rope(self.layer_config(layer), head_dim, self.context, self.layer_type(layer))
 
     def has_bias(self, site: str) -> bool:
         return getattr(self.config, "attention_bias" if site in ("qkv", "o") else "mlp_bias", False)
