@@ -37,11 +37,11 @@ class Step:
         self.planners = list(dict.fromkeys(Planner.of(target, layer) for layer in attentions))
         rows = bucket(max_rows)
         tasks = [each.most_tasks(rows) * TASK_WORDS for each in self.planners for _ in range(2)]
-        sizes = [rows, rows, rows, *tasks, rows * ceil_div(context, BLOCK_TOKENS)]
+        sizes = [1, rows, rows, rows, *tasks, rows * ceil_div(context, BLOCK_TOKENS)]
         sizes = [ceil_div(size, 4) * 4 for size in sizes]  # alignment is compiled into kernels
         self._starts = [0, *accumulate(sizes[:-1])]
         self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=target.device)
-        parts = self._words.split(sizes)
+        self.live, *parts = self._words.split(sizes)  # the count of rows that are not padding
         self.tokens, self.positions = parts[:2]
         self.slots = parts[2]  # a row's block plus one, so that a padding row has none
         self.short_tasks, self.long_tasks = parts[3:-1:2], parts[4:-1:2]  # for each planner
@@ -68,7 +68,7 @@ class Step:
             raise ValueError(f"{len(tokens)} rows are more than the {self._max_rows} of one call")
         if not (_within(tokens, self._vocabulary) and _within(tables, blocks)):
             raise ValueError("a chunk has a token or a block that is out of range")
-        parts, counts = [tokens, positions, slots], []
+        parts, counts = [array("i", [len(tokens)]), tokens, positions, slots], []
         for planner in self.planners:
             short, long = planner.tiles(spans)
             parts += [_flat(planner.split(short)), _flat(long)]
