@@ -12,6 +12,11 @@ def head_needs_floats(spec: ModelSpec) -> bool:
     return spec.head.norm.centered
 
 
+def keeps_float_head(model: Model) -> bool:
+    """An original is served exactly, even if it is published with codes."""
+    return model.checkpoint.is_original or head_needs_floats(model.spec)
+
+
 class ServedWeights:
     """A checkpoint's weights, with the dense head of a quantized model rounded to int8.
 
@@ -23,7 +28,7 @@ class ServedWeights:
         self._model, head = model, model.spec.head.projection
         self.tensor, self.input_scale = model.tensor, model.input_scale
         self._rounded = {*model.permuted_layers} if widen_permuted else set()
-        if model.is_quantized and not model.scheme(head) and not head_needs_floats(model.spec):
+        if model.is_quantized and not model.scheme(head) and not keeps_float_head(model):
             self._rounded.add(head)
 
     def scheme(self, projection: Projection) -> Scheme | None:

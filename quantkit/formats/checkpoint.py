@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.formats import compressed, qweight
+from quantkit.formats import compressed, mxfp4, qweight
 from quantkit.formats.coding import HEAD, Coding, Format, Shape, StoredLayer
 from quantkit.formats.source import Source
 from quantkit.formats.stack import Stack
@@ -35,12 +36,17 @@ class Checkpoint:
         self.source, self.aliases, self._table, self._tied = source, aliases, table, tied
         self.stacks = stacks
         stated = source.config.get("quantization_config") or {}
-        self.quantization: Format = (
-            qweight.Packing(stated)
-            if stated.get("quant_method") in qweight.METHODS
-            else compressed.Quantization(stated, self.alias)
-        )
+        self.quantization = self._read_format(stated)
+        # Whether no more exact model lies behind it. gpt-oss is published only in MXFP4.
+        self.is_original = not stated or stated.get("quant_method") == mxfp4.METHOD
         self._codings: dict[str, Coding | None] = {}
+
+    def _read_format(self, stated: Mapping[str, Any]) -> Format:
+        if stated.get("quant_method") in qweight.METHODS:
+            return qweight.Packing(stated)
+        if stated.get("quant_method") == mxfp4.METHOD:
+            return mxfp4.Mxfp4(stated, self.stacks)
+        return compressed.Quantization(stated, self.alias)
 
     @cached_property
     def files(self) -> TensorFiles:
@@ -146,11 +152,22 @@ class Checkpoint:
                 )
         if missing:
             raise QuantkitError(
-                f"{self.source.name} lacks {name_some(missing)}, which its config.json "
-                "calls for. Copy, download or quantize the model again."
+                f"{self.source.name} lacks {name_some(self._as_expected(missing))}, which its "
+                "config.json calls for. Copy, download or quantize the model again."
             )
         if self._tied:
             self._check_tied()
+
+    def _as_expected(self, missing: Sequence[str]) -> list[str]:
+        """A stack that loaders require goes by its own name, if all its members are missing."""
+        names = dict.fromkeys(missing)
+        for stack in self.stacks:
+            members = [name for each in stack.members for name in each]
+            if stack.required and all(name in names for name in members):
+                for name in members:
+                    del names[name]
+                names[stack.name] = None
+        return list(names)
 
     def _check_tied(self) -> None:
         """transformers unties a head that is stored with other values, whatever the config says."""

@@ -1,4 +1,4 @@
-"""Float experts that are stored as one 3-D tensor, read as a 2-D tensor for each."""
+"""Experts that are stored as one tensor, read as a tensor for each."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from quantkit.formats.coding import Shape
 
 @dataclass(frozen=True)
 class Stack:
-    """A tensor that holds the same weights, or the same biases, of all of a layer's experts."""
+    """A tensor that holds the same weights, biases or scales of all of a layer's experts."""
 
     name: str
     # For each expert, the names of the tensors whose outputs it joins: gate and up, or only down.

@@ -31,8 +31,11 @@ class Linear:
     @cached_property
     def dense(self) -> Tensor:
         """The weight in float32."""
-        weight = self.weight
-        return weight.dequantize() if isinstance(weight, QuantizedWeight) else weight.float()
+        return self.floats().float()
+
+    def floats(self) -> Tensor:
+        """As `matrix`, but it keeps no copy of what it decodes."""
+        return self.weight if isinstance(self.weight, Tensor) else self.weight.dequantize()
 
     @staticmethod
     def stack(parts: Sequence["Linear"]) -> "Linear":
@@ -78,7 +81,8 @@ class Weights:
     def forget_floats(self, expert: FeedForward) -> None:
         """Drop an expert's float32 copies. Those of a whole layer's would take too much memory."""
         for layer in (*expert.gate_up.projections, *expert.down.projections):
-            vars(self.linears[layer.name]).pop("dense", None)
+            if linear := self.linears.get(layer.name):  # training holds none here
+                vars(linear).pop("dense", None)
 
 
 class WeightSource(Protocol):

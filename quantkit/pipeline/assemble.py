@@ -51,6 +51,7 @@ def assemble(
         (folder / SCALES_FILE).write_bytes(save(scales))
 
     config = dict(model.source.config)
+    config.pop("quantization_config", None)  # that of an MXFP4 source
     if plan.schemes or plan.kv_scales:
         modules = [p.name for p in model.spec.site_projections]
         dense = [module for module in modules if plan.schemes and module not in plan.schemes]

@@ -110,7 +110,7 @@ def _unscalable(sublayer: Sublayer) -> list[str]:
 
 def make_plan(model: Model, recipe: RecipeSettings) -> Plan:
     spec = model.spec
-    if model.source.config.get("quantization_config"):
+    if not model.checkpoint.is_original:
         raise QuantkitError(
             f"{model.source.name} is already quantized. Give the float model that it was made from."
         )

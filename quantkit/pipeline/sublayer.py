@@ -42,7 +42,8 @@ class SublayerQuantizer:
         # Loaders cast scales to the config's dtype, so they must survive that.
         self.dtype = model.spec.dtype
         if self.dtype == torch.float32:
-            self.dtype = model.tensor(f"{sublayer.projections[0].name}.weight").dtype
+            layer = next(each for each in sublayer.projections if not model.scheme(each))
+            self.dtype = model.tensor(f"{layer.name}.weight").dtype
         self._squared_error = self._squared_size = 0.0
         self._tensors: dict[str, Tensor] = {}  # to store, by the spec's names
         routed = sublayer.experts.routed if sublayer.experts else ()
@@ -76,7 +77,9 @@ class SublayerQuantizer:
         self._pooled, linears = statistics, self.original.linears
         floats = self.sublayer.block.float_layers
         stride = -(-site.outputs // _POOLED_ROWS)
-        rows = [linears[p.name].matrix[::stride] for p in site.projections if p not in floats]
+        rows = [
+            linears[p.name].floats()[::stride].clone() for p in site.projections if p not in floats
+        ]
         problem = self._problem(site, torch.cat(rows).float(), statistics)
         for step in self._passes(site):
             if step.stage == Stage.SCALE:
@@ -200,11 +203,16 @@ class SublayerQuantizer:
 
     def _store_weights(self) -> None:
         for name, tensor in self._float_tensors(self.changed).items():
-            self._store(name, tensor.to(self.model.tensor(name).dtype))
+            stored = self.model.checkpoint.shape(name)  # an MXFP4 layer has no such tensor
+            self._store(name, tensor.to(self.model.tensor(name).dtype if stored else self.dtype))
         for module, linear in self.changed.linears.items():
-            if isinstance(linear.weight, QuantizedWeight):
+            if isinstance(linear.weight, Tensor):
+                continue
+            if module in self.plan.schemes:
                 for key, tensor in compressed.encode(linear.weight).items():
                     self._store(f"{module}.{key}", tensor)
+            else:  # the source's own codes, which the recipe leaves alone
+                self._store(f"{module}.weight", linear.floats().to(self.dtype))
         self.output.tensors = self.model.checkpoint.as_stored(self._tensors)
 
     def _store(self, name: str, tensor: Tensor) -> None:

@@ -1,7 +1,7 @@
 """What each rank would hold and send, from a model's config alone."""
 
 from quantkit.formats.weight import Scheme
-from quantkit.kernels.served import head_needs_floats
+from quantkit.kernels.served import keeps_float_head
 from quantkit.models.layers import Projection
 from quantkit.models.model import Model
 from quantkit.models.weights import int8_scheme
@@ -34,7 +34,7 @@ def estimate_rank(model: Model, layout: Layout, rank: int) -> dict[str, int]:
     )
     if slices.has_head:
         head = slices.head.projection
-        floats = head_needs_floats(spec) or not model.quantization.has_codes
+        floats = keeps_float_head(model) or not model.quantization.has_codes
         rounded = None if floats else int8_scheme(head.inputs)
         weights += _bytes(head, scheme_of(head) or rounded, float_bytes)
     if slices.embedding:

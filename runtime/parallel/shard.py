@@ -41,7 +41,7 @@ def _read_window(
     @cache
     def read(key: str) -> Tensor:
         tensor = model.tensor(f"{layer.name}.{key}")
-        for axis, (span, whole) in enumerate(axes if tensor.dim() == 2 else ()):
+        for axis, (span, whole) in enumerate(axes if tensor.dim() > 1 else ()):
             if (stored := tensor.shape[axis]) > 1:
                 tensor = tensor.narrow(
                     axis, span.start * stored // whole, len(span) * stored // whole

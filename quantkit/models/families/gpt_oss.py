@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+
+from quantkit.formats.mxfp4 import packed_stacks
 from quantkit.formats.stack import Stack
 from quantkit.models.families.mixture import Mixture
 from quantkit.models.layers import Activation, Attention, Vector
@@ -10,6 +13,7 @@ from quantkit.models.spec import ModelSpec
 
 
 class GptOss(Mixture, model_type="gpt_oss"):
+    default_dtype = torch.bfloat16  # the published configs state none
     windowed = True
     router_module = "mlp.router"
     stacks_required = True
@@ -26,6 +30,7 @@ class GptOss(Mixture, model_type="gpt_oss"):
         return site in ("router", "experts") or super().has_bias(site)
 
     def stacks(self, spec: ModelSpec) -> Sequence[Stack]:
-        weights = (replace(each, transposed=True) for each in self.stacks_of(spec, "weight"))
+        weights = [replace(each, transposed=True) for each in self.stacks_of(spec, "weight")]
+        packed = (stack for each in weights for stack in packed_stacks(each))
         biases = (replace(each, name=f"{each.name}_bias") for each in self.stacks_of(spec, "bias"))
-        return [replace(each, interleaved=True) for each in (*weights, *biases)]
+        return [replace(each, interleaved=True) for each in (*weights, *packed, *biases)]
