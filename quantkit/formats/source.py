@@ -39,8 +39,12 @@ COMPANIONS = (
 ADAPTER_CONFIG, DRAFT_CONFIG = "adapter_config.json", "draft.json"
 METADATA_FILE = "quantkit.json"  # our own record, beside a checkpoint or an adapter
 _METADATA_VERSION = 1
-# Older quantizers keep their settings in a file of their own, and AutoGPTQ names its weights.
-_SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# Some quantizers keep their settings in a file of their own, and AutoGPTQ names its weights.
+_SETTINGS_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
 _AUTO_GPTQ_WEIGHTS = "gptq_model-*.safetensors"
 
 

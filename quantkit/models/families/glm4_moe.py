@@ -1,6 +1,7 @@
 """GLM-4.5 and its successors: DeepSeek-V3's router, a shared expert and dense first layers."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 from quantkit.models.blocks.attention import SelfAttention
 from quantkit.models.blocks.experts import Experts
@@ -10,6 +11,7 @@ from quantkit.models.layers import Routing, Vector
 
 
 class Glm4Moe(Mixture, model_type="glm4_moe"):
+    assumed: ClassVar = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
     partial_rotary = True
     expert_width_setting = "moe_intermediate_size"
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 from quantkit.formats.stack import Stack
 from quantkit.models.families.mixture import Mixture
@@ -12,6 +13,8 @@ from quantkit.models.spec import ModelSpec
 
 
 class Qwen3Moe(Mixture, Qwen3, model_type="qwen3_moe"):
+    refused: ClassVar = (*Qwen3.refused, "qkv_bias", "shared_expert_intermediate_size")
+    assumed: ClassVar = {"use_qk_norm": True}
     expert_width_setting = "moe_intermediate_size"
 
     def is_sparse(self, layer: int) -> bool:
@@ -23,6 +26,7 @@ class Qwen3Moe(Mixture, Qwen3, model_type="qwen3_moe"):
 
 
 class Qwen3VlMoe(Qwen3Moe, Qwen3Vl, model_type="qwen3_vl_moe"):
+    assumed: ClassVar = {**Qwen3Moe.assumed, "norm_topk_prob": True}
     stacks_required = True
 
     def routing(self) -> Routing:
