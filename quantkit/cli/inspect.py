@@ -8,6 +8,20 @@ from quantkit.phrases import format_bytes
 
 if TYPE_CHECKING:
     from quantkit.models.model import Model
+    from quantkit.models.spec import ModelSpec
+
+
+def _experts(spec: "ModelSpec") -> dict[str, int] | None:
+    if not (blocks := spec.experts):
+        return None
+    first = blocks[0]
+    return {
+        "layers": len(blocks),
+        "routed": len(first.routed),
+        "per_token": first.routing.top_k,
+        "width": first.routed[0].down.inputs,
+        "shared_width": first.shared.down.inputs if first.shared else 0,
+    }
 
 
 def _describe(model: "Model", config_only: bool) -> dict[str, Any]:
@@ -24,6 +38,8 @@ def _describe(model: "Model", config_only: bool) -> dict[str, Any]:
         "model": model.source.name,
         "family": spec.family,
         "parameters": spec.parameters,
+        "active_parameters": spec.parameters - spec.site_parameters + spec.active_parameters,
+        "experts": _experts(spec),
         "layers": spec.depth,
         "width": spec.width,
         "heads": attention.heads,
@@ -41,13 +57,23 @@ def _describe(model: "Model", config_only: bool) -> dict[str, Any]:
     }
 
 
+def _experts_in_words(facts: dict[str, Any]) -> str | None:
+    if not (experts := facts["experts"]):
+        return None
+    routed = "{per_token} of {routed} a token, of width {width}, in {layers} layers"
+    shared = "\nand a shared one of width {shared_width}" if experts["shared_width"] else ""
+    return (routed + shared).format_map(experts)
+
+
 def _show_model(facts: dict[str, Any]) -> None:
     linears = (f"{count} x {scheme}" for scheme, count in facts["linear_layers"].items())
     terminal.print_facts(
         {
             "Model": facts["model"],
-            "Family": "{family}, {parameters:,} parameters".format_map(facts),
+            "Family": "{family}, {parameters:,} parameters".format_map(facts)
+            + (f", {facts['active_parameters']:,} active" if facts["experts"] else ""),
             "Shape": "{layers} layers of width {width}".format_map(facts),
+            "Experts": _experts_in_words(facts),
             "Attention": "{heads} heads of size {head_dim}, {kv_heads} KV heads".format_map(facts),
             "Vocabulary": f"{facts['vocabulary']:,}, {'tied' if facts['tied'] else 'untied'} head",
             "Context": f"{facts['context']:,} tokens",

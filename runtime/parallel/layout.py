@@ -5,7 +5,8 @@ token.
 """
 
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from functools import cache
+from itertools import accumulate, pairwise
 
 from quantkit.errors import QuantkitError
 from quantkit.models.sharding import SchemeOf, Sharder, divide
@@ -51,13 +52,31 @@ def divide_stages(spec: ModelSpec, stages: int) -> list[range]:
         raise QuantkitError(
             f"--pp is {stages}, and the model has {len(starts)} layers. Give at most that."
         )
-    layer = spec.site_parameters / len(starts)
-    head = spec.width * spec.vocabulary / layer  # its multiplies, in layers
-    counts = [1] * stages
-    for _ in range(len(starts) - stages):
-        counts[min(range(stages), key=lambda i: counts[i] + head * (i == stages - 1))] += 1
-    edges = [starts[sum(counts[:i])] for i in range(stages)]
-    return [range(*pair) for pair in pairwise([*edges, len(layers)])]
+    edges = [*starts, len(layers)]
+    parts = (replace(spec, sublayers=spec.sublayers[a:b]) for a, b in pairwise(edges))
+    work = [part.active_parameters for part in parts]  # a token's multiplies
+    work[-1] += spec.width * spec.vocabulary
+    return [range(edges[a], edges[b]) for a, b in pairwise(_balance(tuple(work), stages))]
+
+
+@cache
+def _balance(work: tuple[int, ...], stages: int) -> tuple[int, ...]:
+    """The edges of the runs whose largest sum is least, then their next largest, and so on."""
+    before = list(accumulate(work, initial=0))
+
+    @cache
+    def best(start: int, runs: int) -> tuple[list[int], tuple[int, ...]]:
+        """Of all from `start` on: the sums in falling order, and the edges."""
+        if runs == 1:
+            return [before[-1] - before[start]], (start, len(work))
+        options = []
+        for stop in range(len(work) - runs + 1, start, -1):  # a tie gives the first run more
+            sums, edges = best(stop, runs - 1)
+            sums = sorted([before[stop] - before[start], *sums], reverse=True)
+            options.append((sums, (start, *edges)))
+        return min(options, key=lambda option: option[0])
+
+    return best(0, stages)[1]
 
 
 def divide_tokens(vocabulary: int, tp: int) -> list[range]:

@@ -19,7 +19,7 @@ from quantkit.runtime.speculation.proposer import Proposer
 
 # Given a way to put a model on the kernels, it loads the weights.
 Loader = Callable[[Callable[[Model], Backend]], Proposer]
-_HEAD_FRACTION = 1 / 8  # a draft model's head, in weights, for each weight of its sublayers
+_HEAD_FRACTION = 1 / 8  # a draft model's head, in weights, for each weight that a token reads
 _MIN_DRAFT_VOCABULARY = 8192
 # White space as vocabularies spell it, around at most one character of an alphabet or punctuation.
 _BASIC = re.compile(r"[\s▁ĠĊĉ]*[\x00-\u20ff]?")
@@ -73,7 +73,7 @@ def _draft_vocabulary(draft: Model, model: Model, tokenizer: Tokenizer) -> list[
     But special ones can be anywhere, and SentencePiece puts single characters last.
     """
     spec = draft.spec
-    body = spec.site_parameters
+    body = spec.active_parameters
     count = max(int(body * _HEAD_FRACTION) // spec.width, _MIN_DRAFT_VOCABULARY)
     basic = (i for i, name in tokenizer.names().items() if _BASIC.fullmatch(name))
     shared = min(spec.vocabulary, model.spec.vocabulary)
