@@ -44,12 +44,20 @@ def _by_projection(model: Model, folder: Path, stored: Mapping[str, Lora]) -> di
     """Under the names of the spec, checked against its shapes."""
     known, modules = {p.name: p for p in model.spec.site_projections}, {}
     known |= {model.checkpoint.alias(name): each for name, each in known.items()}
+    routed = {p.name for site in model.spec.sites if site.experts for p in site.projections}
+    routed |= {block.router.name for block in model.spec.experts}
+    routed |= {model.checkpoint.alias(name) for name in routed}
     fix = "It is for another model, or for this one before it was pruned. Run it on that one."
     for name, module in stored.items():
         if _NOT_TEXT.match(name):
             continue
         if name.endswith(HEAD):
             raise QuantkitError(f"The adapter {folder} changes the head, {name}. {lora.MERGE}")
+        if name in routed:
+            raise QuantkitError(
+                f"The adapter {folder} changes {name}, and quantkit runs no adapter on routed "
+                f"experts or routers. {lora.MERGE}"
+            )
         if name not in known:
             raise QuantkitError(
                 f"The adapter {folder} has the layer {name}, and {model.source.name} has not. {fix}"

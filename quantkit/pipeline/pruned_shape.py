@@ -18,6 +18,11 @@ def mlp_width(spec: ModelSpec) -> int:
 class PrunedShape:
     def __init__(self, step: Prune, spec: ModelSpec, group: int) -> None:
         """Every MLP keeps the same number of `channels`, which is a multiple of `group`."""
+        if spec.experts:
+            raise QuantkitError(
+                f"prune does not work on a mixture of experts, which this {spec.family} model is. "
+                "Use a recipe without that pass."
+            )
         width, depth = mlp_width(spec), spec.depth
         channels = group * round(width * (1 - step.channels) / group) if step.channels else width
         if step.channels and not 0 < channels < width:

@@ -25,6 +25,8 @@ def obstacle(model: Model, base: Model) -> str | None:
     schemes = (model.scheme(p) for p in model.spec.site_projections)
     if not any(scheme and scheme.bits == 4 for scheme in schemes):
         return "it has no 4-bit weights"
+    if model.spec.experts:
+        return "experts cannot learn layer by layer"
     if model.spec.sites != base.spec.sites:
         return "its layers have other sizes than the base's"
     provenance, since = (Provenance.read(each.source.folder) for each in (model, base))

@@ -79,8 +79,11 @@ class TrainingOps(ReferenceOps):
         self.model, self.spec, self.group = model, model.spec, group
         self._stage = divide_stages(model.spec, group.size)[group.rank]
         self._held: dict[str, Tensor] = {}
+        # A process may have only so many mappings, and a large mixture has more tensors than that.
+        self._routed = {p.name for s in model.spec.sites if s.experts for p in s.projections}
         self._input_scale = cache(model.input_scale)
         self._kv_scales = cache(model.kv_scales)
+        self._kept_bytes = _kept_bytes(model.spec)
 
     @property
     def sublayers(self) -> list[Sublayer]:
@@ -90,7 +93,8 @@ class TrainingOps(ReferenceOps):
         """On a CPU a large tensor is mapped anew each time, so that its pages can leave memory."""
         if (tensor := self._held.get(name)) is None:
             tensor = self.model.tensor(name).to(self.device)
-            if not tensor.is_cpu or tensor.nbytes <= _HELD_BYTES:
+            routed = name.rpartition(".")[0] in self._routed
+            if not tensor.is_cpu or (tensor.nbytes <= _HELD_BYTES and not routed):
                 self._held[name] = tensor
         return tensor
 
@@ -122,7 +126,7 @@ class TrainingOps(ReferenceOps):
         """
         spec, batch = self.spec, pack([Chunk(row) for row in rows], self.device)
         x = spec.embedding.forward(self, batch) if x is None else x
-        kept = self.model.files.size + len(x) * _kept_bytes(spec)
+        kept = self.model.files.size + len(x) * self._kept_bytes
         recompute = torch.is_grad_enabled() and kept > _KEPT_BYTES
         for sublayer in self.sublayers:
             run = partial(sublayer.forward, self, batch=batch)
@@ -161,4 +165,6 @@ class TrainingOps(ReferenceOps):
 
 def _kept_bytes(spec: ModelSpec) -> int:
     """Roughly, what a backward pass needs of one token."""
-    return 4 * sum(2 * site.inputs + site.outputs for site in spec.sites)
+    sites = [site for site in spec.sites if not site.experts]
+    sites += [site for each in spec.experts for site in each.routed[0].sites * each.routing.top_k]
+    return 4 * sum(2 * site.inputs + site.outputs for site in sites)

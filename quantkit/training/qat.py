@@ -53,6 +53,11 @@ def _check_storage(model: Model) -> None:
         raise QuantkitError(
             f"{name} has no quantized weights to train. Run `quantkit quantize` on it first."
         )
+    if model.checkpoint.is_original:
+        raise QuantkitError(
+            f"{name} is the original, so there is no model for it to learn from. Run "
+            "`quantkit quantize` on it first, or use --method qlora."
+        )
     for projection, coding in codings.items():
         layout = compressed.layout(coding.scheme, projection.outputs, projection.inputs)
         if coding.groups is not None or dict(coding.shapes) != layout:
@@ -77,7 +82,7 @@ def _open_base(run: FinetuneRun) -> Model:
         _log.info(f"Learning from {base.source.name}.")
     if vocabulary_digest(Tokenizer(base.source.folder)) != vocabulary_digest(run.tokenizer):
         raise QuantkitError(f"{base.source.name} has another tokenizer than {model}. {fix}")
-    if base.quantization.has_codes:
+    if base.quantization.has_codes and not base.checkpoint.is_original:
         raise QuantkitError(f"{base.source.name} is itself quantized. {fix}")
     if base.spec.context < run.seq_len:
         raise QuantkitError(

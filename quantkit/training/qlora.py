@@ -1,6 +1,7 @@
 """LoRA adapters, trained beside weights that stay packed (Dettmers et al., 2023)."""
 
 import hashlib
+import logging
 import math
 import shutil
 from collections.abc import Mapping, Sequence
@@ -26,6 +27,7 @@ from quantkit.models.provenance import SCALES_FILE, Provenance
 from quantkit.training.ops import TrainingOps
 from quantkit.training.run import FinetuneResult, FinetuneRun
 
+_log = logging.getLogger(__name__)
 _LORA_RANK = 16
 _PASSES = 2  # over the data, within these bounds on the steps
 _FEWEST_STEPS, _MOST_STEPS = 40, 1000
@@ -34,13 +36,17 @@ _RATE_BY_ROOT_WIDTH = 0.02  # 8e-4 at a width of 576, and 3e-4 at 4096
 
 
 class Adapters(TrainingOps):
-    """The layers of a site share one `down`, so q, k and v cost what one fused layer would."""
+    """The layers of a site share one `down`, so q, k and v cost what one fused layer would.
+
+    Routed experts and routers get none.
+    """
 
     def __init__(
         self, model: Model, rank: int, seed: int, group: ProcessGroup = SINGLE_PROCESS
     ) -> None:
         super().__init__(model, group)
-        self.spec = with_adapters(model.spec, {site.name: rank for site in model.spec.sites})
+        ranks = {site.name: rank for site in model.spec.sites if not site.experts}
+        self.spec = with_adapters(model.spec, ranks)
         self.trained: dict[str, Tensor] = {}
         generator = torch.Generator().manual_seed(seed % 2**64)
         ours = {site.adapter for sub in self.sublayers for site in sub.sites}
@@ -82,7 +88,7 @@ class Adapters(TrainingOps):
     def save(self, folder: Path, learnt: Mapping[str, Tensor], record: dict[str, Any]) -> None:
         """The adapter fits the checkpoint with its channel scales folded in, as peft loads it."""
         modules: dict[str, Lora] = {}
-        for site in self.spec.sites:
+        for site in (site for site in self.spec.sites if site.adapter):
             down, up = (learnt[part.name] for part in site.adapter or ())
             ups = up.split([projection.outputs for projection in site.projections])
             modules |= {p.name: Lora(down, up) for p, up in zip(site.projections, ups, strict=True)}
@@ -117,6 +123,8 @@ def run_qlora(run: FinetuneRun) -> FinetuneResult:
     usual = math.ceil(_PASSES * len(examples) / run.batch_size)
     steps = run.steps or min(max(usual, _FEWEST_STEPS), _MOST_STEPS)
     rate = run.learning_rate or _RATE_BY_ROOT_WIDTH / model.spec.width**0.5
+    if model.spec.experts:
+        _log.info("The routed experts and their routers get no adapters, and stay as they are.")
     adapters = Adapters(model, run.rank or _LORA_RANK, run.seed, group)
     # The state has each weight four times, and is replaced by a new file.
     stage_bytes = sum(tensor.nbytes for tensor in adapters.trained.values())
