@@ -260,6 +260,23 @@ def soft_cap(size):
 
 
 @case()
+def multiply():
+    return Case(150, lambda ops, x, _: ops.multiply(*ops.split(x, [75, 75])))
+
+
+@case()
+def multiply_by_a_stored_number():
+    weights = Source(tensors={"scalar": torch.tensor([0.37])})
+    return Case(75, lambda ops, x, _: ops.multiply(x, ops.parameter("scalar")), weights)
+
+
+@case()
+def norm_with_no_gain():
+    norm = Norm("norm", 25, 1e-6, gain=None)
+    return Case(75, lambda ops, x, _: normalize(ops, norm, x))
+
+
+@case()
 def scaled_residual():
     def run(ops, x, _):
         residual, branch = ops.split(x, [75, 75])

@@ -3,10 +3,11 @@
 #include <cstdint>
 
 // Raise it with any change here, or to the layout of weights or the cache.
-constexpr int kLayoutVersion = 5;
+constexpr int kLayoutVersion = 6;
 
 enum class Kind : int32_t {
-  lookup, affine, add, activate, soft_cap, norm, quantize, linear, cache, attend, route, experts
+  lookup, affine, add, multiply, activate, soft_cap, norm, quantize, linear, cache, attend, route,
+  experts
 };
 enum class Type : int32_t { f32, f16, bf16, fp8, int8, int4 };
 enum class Activation : int32_t { none, silu, gelu, gelu_tanh, relu, clamped_swiglu };
@@ -21,7 +22,7 @@ struct Rows {
 struct Op {
   Kind kind;
   int32_t inputs, outputs;  // channels in a row
-  Rows x, y, out;           // y is the other addend, the residual, the values to cache, or routes
+  Rows x, y, out;           // y is the other operand, the residual, the values to cache, or routes
 
   Type type;            // of `weights`
   const void *weights;  // a table, a packed matrix or a norm's gain

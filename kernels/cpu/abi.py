@@ -3,10 +3,10 @@
 from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
 from enum import IntEnum
 
-LAYOUT_VERSION = 5
+LAYOUT_VERSION = 6
 Kind = IntEnum(
     "Kind",
-    "lookup affine add activate soft_cap norm quantize linear cache attend route experts",
+    "lookup affine add multiply activate soft_cap norm quantize linear cache attend route experts",
     start=0,
 )
 Type = IntEnum("Type", "f32 f16 bf16 fp8 int8 int4", start=0)

@@ -118,6 +118,7 @@ inline void elementwise_row(const Op &op, int row) {
     vf x = widen(op.x[row] + i, left);
     if (op.kind == Kind::soft_cap) return soft_cap(x, op.cap);
     if (op.kind == Kind::affine) x = x * op.scale + op.shift;
+    if (op.kind == Kind::multiply) return x * widen(op.y[row] + i, left);
     if (op.y.data) return x + widen(op.y[row] + i, left);
     if (!op.gated) return activate(x, op.activation);
     return activate_gated(x, widen(op.x[row] + op.outputs + i, left), op);

@@ -15,7 +15,7 @@ from quantkit.models.layers import Projection
 from quantkit.models.weights import WeightSource
 
 # All of these are the row kernel.
-ROW_OPS = ("lookup", "affine", "norm", "activate", "soft_cap", "add", "quantize")
+ROW_OPS = ("lookup", "affine", "norm", "activate", "soft_cap", "add", "multiply", "quantize")
 
 
 @dataclass(frozen=True)
@@ -89,11 +89,19 @@ def _rotate_in_cache(node: Node, shared: Container[Node]) -> Node | None:
     return replace(node, inputs={"x": Node("cache", node.width, inputs, attrs), **sinks})
 
 
+def _name_factor(node: Node, shared: Container[Node]) -> Node | None:
+    """To the row kernel, `y` is always something to add."""
+    if node.op != "multiply":
+        return None
+    return replace(node, inputs={"x": node.inputs["x"], "factor": node.inputs["y"]})
+
+
 def rules(weights: WeightSource, target: Target, dtype: torch.dtype) -> list[Rule]:
     """`dtype` is the model's own."""
     return [
         partial(stack_linears, weights),
         finish_in_linear,
+        _name_factor,
         partial(add_in_source, ("norm", "affine")),
         _round_inputs(weights, target, dtype),
         _round_in_source,

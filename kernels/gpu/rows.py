@@ -23,6 +23,7 @@ def row_op(
     index: tl.tensor,
     gain: tl.tensor,
     bias: tl.tensor,
+    factor: tl.tensor,
     y: tl.tensor,
     out: tl.tensor,
     out_scales: tl.tensor,
@@ -32,6 +33,7 @@ def row_op(
     cap: tl.tensor,
     input_scale: tl.tensor,
     X_STRIDE: tl.constexpr,
+    FACTOR_STRIDE: tl.constexpr,
     Y_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -67,6 +69,8 @@ def row_op(
         values = values * scale + shift
     if cap is not None:
         values = soft_cap(values, cap)
+    if factor is not None:
+        values *= tl.load(factor + row * FACTOR_STRIDE + column, mask, 0.0)
     if y is not None:
         values += tl.load(y + row * Y_STRIDE + column, mask, 0.0)
     if GRID is not None:
@@ -97,6 +101,7 @@ def launch_rows(
     scale: float | None = None,
     shift: float | None = None,
     cap: float | None = None,
+    factor: Tensor | None = None,
     y: Tensor | None = None,
     rounding: Rounding | None = None,
     out_scales: Tensor | None = None,
@@ -109,6 +114,7 @@ def launch_rows(
         "index": index,
         "gain": gain,
         "bias": bias,
+        "factor": factor,
         "y": y,
         "out": out.view(torch.uint8) if out.dtype == FP8.dtype else out,
         "out_scales": out_scales,
@@ -118,6 +124,7 @@ def launch_rows(
         "cap": None if cap is None else float(cap),
         "input_scale": rounding and rounding.input_scale,
         "X_STRIDE": x.stride(0),
+        "FACTOR_STRIDE": 0 if factor is None else factor.stride(0),
         "Y_STRIDE": 0 if y is None else y.stride(0),
         "OUT_STRIDE": out.stride(0),
         "WIDTH": width,
