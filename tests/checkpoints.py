@@ -8,9 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from tiny import random_tokens, transformers_logits
 
+from quantkit.kernels.reference import ReferenceOps
 from quantkit.kernels.select import open_backend
 from quantkit.models.adapter import open_model
-from quantkit.models.ops import Chunk
+from quantkit.models.model import Model
+from quantkit.models.ops import Chunk, pack
 
 INT4 = {"bits": 4, "symmetric": False, "group_size": 32}
 TOKENS = random_tokens(48)
@@ -62,6 +64,12 @@ def with_kv_scales(source, folder, scale):
 
 def logits(folder):
     return transformers_logits(folder, TOKENS)
+
+
+def reference_logits(folder):
+    model = Model(folder)
+    ops = ReferenceOps(model.load(*model.spec.parts))
+    return model.spec.head.forward(ops, model.spec.forward(ops, pack([Chunk(TOKENS)])))
 
 
 def with_pool(backend):

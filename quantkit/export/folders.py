@@ -18,22 +18,29 @@ from quantkit.formats.checkpoint import CODES
 from quantkit.formats.coding import HEAD
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.formats.writer import copy_provenance, write_checkpoint
+from quantkit.models.in_transformers import checkpoint_fault
 from quantkit.models.layers import Projection
 from quantkit.models.model import Model
+from quantkit.models.spec import Head, Sublayer
 from quantkit.progress import Progress
 
 
 class _Folder(Target):
-    """Rewrites the quantized layers, and copies every other tensor as it is."""
+    """Rewrites the quantized layers and all experts, and copies every other tensor as it is."""
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        modules = {model.stored_name(f"{p.name}.") for p in self.schemes}
-        biases = {model.stored_name(f"{p.name}.bias") for p in self.schemes if p.bias}
+        # Whether loaders want experts in stacks depends on whether they have codes.
+        experts = (site for site in self.spec.sites if site.experts)
+        self._rewritten = {*self.schemes, *(p for site in experts for p in site.projections)}
+        modules = {layer.name for layer in self._rewritten}
+        names = (name for name, _ in model.shapes() if name.rpartition(".")[0] in modules)
+        holders = set(map(model.checkpoint.holder, names))
+        prefixes = {model.stored_name(f"{module}.") for module in modules}
         self.copied = [
             name
             for name in model.files.entries
-            if name in biases or f"{name.rpartition('.')[0]}." not in modules
+            if name not in holders and f"{name.rpartition('.')[0]}." not in prefixes
         ]
         if coded := [name for name in self.copied if name.rpartition(".")[2] in CODES]:
             raise QuantkitError(
@@ -47,20 +54,28 @@ class _Folder(Target):
     def _encode(self, projection: Projection, weight: QuantizedWeight) -> dict[str, Tensor]:
         """By their names within the module."""
 
+    def _tensors(self, layer: Projection) -> dict[str, Tensor]:
+        weight = self.model.linear(layer).weight
+        tensors = {"weight": weight} if isinstance(weight, Tensor) else self._encode(layer, weight)
+        if layer.bias:
+            tensors["bias"] = self.model.tensor(f"{layer.name}.bias")
+        return {f"{layer.name}.{key}": tensor for key, tensor in tensors.items()}
+
+    def _piece(self, part: Sublayer | Head) -> bytes:
+        layers = (layer for layer in part.projections if layer in self._rewritten)
+        stored = self.model.checkpoint.as_stored(
+            {name: tensor for layer in layers for name, tensor in self._tensors(layer).items()}
+        )
+        return save({name: tensor.contiguous() for name, tensor in stored.items()})
+
     def write(self, path: Path, progress: Progress) -> None:
-        model, source = self.model, self.model.source
+        source, parts = self.model.source, (*self.spec.sublayers, self.spec.head)
         with tempfile.TemporaryDirectory(dir=path) as scratch:
-            pieces = [Path(scratch, str(index)) for index in range(len(self.schemes))]
-            for done, (piece, projection) in enumerate(zip(pieces, self.schemes, strict=True)):
+            pieces = [Path(scratch, str(index)) for index in range(len(parts))]
+            for done, (piece, part) in enumerate(zip(pieces, parts, strict=True)):
                 progress(WRITING, done, len(pieces) + 1)
-                weight = model.linear(projection).weight
-                assert isinstance(weight, QuantizedWeight)
-                tensors = {
-                    model.stored_name(f"{projection.name}.{key}"): tensor.contiguous()
-                    for key, tensor in self._encode(projection, weight).items()
-                }
-                piece.write_bytes(save(tensors))
-            dropped = model.files.entries.keys() - self.copied
+                piece.write_bytes(self._piece(part))
+            dropped = self.model.files.entries.keys() - self.copied
             write_checkpoint(path, source, pieces, dropped, self.config)
         copy_provenance(source.folder, path)
         progress(WRITING, len(pieces) + 1, len(pieces) + 1)
@@ -113,6 +128,9 @@ class CompressedTensors(_Folder):
                 "`quantkit quantize` writes compressed-tensors."
             )
         self.refuse_permuted("compressed-tensors")
+        self._fault = checkpoint_fault(model)
+        if self._fault:
+            self.note(self._fault.advice)
         head = self.spec.head.projection
         dense = [HEAD if p == head else p.name for p in self.projections if p not in self.schemes]
         self.config["quantization_config"] = compressed.write_config(
@@ -129,8 +147,8 @@ class CompressedTensors(_Folder):
         return compressed.encode(weight)
 
     def run(self, path: Path, threads: int) -> Trial:
-        if any(projection.transposed for projection in self.schemes):
-            raise NotRun("transformers gives a packed GPT-2 random weights. Use --format dense")
+        if self._fault:
+            raise NotRun(f"transformers cannot load {self._fault.what}")
         if not find_spec("compressed_tensors"):
             raise NotRun("compressed-tensors is not installed")
         return super().run(path, threads)

@@ -45,9 +45,11 @@ class Target(ABC):
 
     def __init__(self, model: Model) -> None:
         self.model, self.spec = model, model.spec
-        self.projections = (*self.spec.site_projections, self.spec.head.projection)
+        self.projections = [
+            layer for part in (*self.spec.sublayers, self.spec.head) for layer in part.projections
+        ]
         self.schemes = {p: scheme for p in self.projections if (scheme := model.scheme(p))}
-        read = {model.stored_name(name) for name, _ in model.shapes()}
+        read = {model.checkpoint.holder(name) for name, _ in model.shapes()}
         read.add(model.stored_name(f"{HEAD}.weight"))  # some writers store a tied one too
         self.foreign = model.foreign_modules(n for n in model.files.entries if n not in read)
         self._notes: dict[str, dict[str, None]] = {}  # each with its layers, in order

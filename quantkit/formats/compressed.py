@@ -1,10 +1,12 @@
 """The compressed-tensors format: its tensors, and its `quantization_config`."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from torch import Tensor
 from quantkit.formats.coding import HEAD, Coding, Read, Shape, StoredLayer, unsupported
 from quantkit.formats.weight import NUMBER_FORMATS, QuantizedWeight, Scheme
 
+_Value = TypeVar("_Value")
 _KV_SCHEME = {
     "num_bits": 8,
     "type": "float",
@@ -19,6 +22,7 @@ _KV_SCHEME = {
     "strategy": "tensor",
     "dynamic": False,
 }
+_EXPERT = re.compile(r"layers\.(\d+)\.(.*\.)?experts\.\d+\.")
 
 
 def _format(scheme: Scheme) -> str:
@@ -115,6 +119,24 @@ def _group_config(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
     }
 
 
+def _shortened(lists: Sequence[Sequence[str]]) -> list[list[str]]:
+    """Each list of modules, with one pattern for the layers whose experts are all in it.
+
+    Names would not do. transformers finds the experts' group by a pattern that says "experts", and
+    vLLM asks for experts.0.gate_proj whatever the files call it, under a prefix of its own.
+    """
+    layer_of = {name: int(at[1]) for each in lists for name in each if (at := _EXPERT.search(name))}
+    layers = [{layer_of[name] for name in names if name in layer_of} for names in lists]
+    homes = Counter(layer for each in layers for layer in each)
+    shortened = []
+    for names, own in zip(lists, layers, strict=True):
+        whole = {layer for layer in own if homes[layer] == 1}
+        numbers = "|".join(map(str, sorted(whole)))
+        patterns = [rf"re:(.*\.)?layers\.({numbers})\.(.*\.)?experts(\.|$)"] if whole else []
+        shortened.append([name for name in names if layer_of.get(name) not in whole] + patterns)
+    return shortened
+
+
 def write_config(
     schemes: Mapping[str, Scheme], ignore: Iterable[str], kv_scales: bool
 ) -> dict[str, Any]:
@@ -122,11 +144,12 @@ def write_config(
     modules: dict[Scheme, list[str]] = {}
     for name, scheme in schemes.items():
         modules.setdefault(scheme, []).append(name)
-    # Readers disagree on which group wins when targets overlap, so several groups list full names.
+    ignored, *targets = _shortened([list(ignore), *modules.values()])
+    # Readers disagree on which group wins when targets overlap, so those of several never do.
     every = ["Linear", *({HEAD} & schemes.keys())]  # to vLLM, a head is no Linear
     groups = [
         _group_config(scheme, names if len(modules) > 1 else every)
-        for scheme, names in modules.items()
+        for scheme, names in zip(modules, targets, strict=True)
     ]
     formats = {group["format"] for group in groups} or {"dense"}
     return {
@@ -134,7 +157,7 @@ def write_config(
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
-        "ignore": list(ignore),
+        "ignore": ignored,
         "kv_cache_scheme": dict(_KV_SCHEME) if kv_scales else None,
     }
 
@@ -170,11 +193,18 @@ def _read_group(group: Mapping[str, Any], stored_as: str | None) -> _Group:
     return _Group(scheme, packed, strategy == "tensor", indexed)
 
 
-def _closeness(target: str, module: str) -> int:
-    """An exact name beats a pattern, which beats the class name. 0 is no match."""
-    if target.startswith("re:"):
-        return 2 if re.match(target[3:], module) else 0
-    return 3 if target == module else int(target == "Linear")
+class _Targets(Generic[_Value]):
+    """Gives a module the value of its closest target: its name, a pattern, or else its class."""
+
+    def __init__(self, targets: Sequence[tuple[str, _Value]]) -> None:
+        self._named = dict(reversed(targets))  # of two that are as close, the first wins
+        self._patterns = [(re.compile(t[3:]), value) for t, value in targets if t.startswith("re:")]
+
+    def find(self, *names: str) -> _Value | None:
+        """For a module that goes by any of these names."""
+        named = (self._named[name] for name in names if name in self._named)
+        matched = (value for pattern, value in self._patterns if any(map(pattern.match, names)))
+        return next(chain(named, matched), self._named.get("Linear"))
 
 
 class Quantization:
@@ -193,15 +223,14 @@ class Quantization:
         kv = config.get("kv_cache_scheme")
         if kv and any(kv.get(key, value) != value for key, value in _KV_SCHEME.items()):
             raise unsupported(f"the kv_cache_scheme {kv}")
-        self.targets = tuple(
-            (target, _read_group(group, config.get("format")))
-            for group in (config.get("config_groups") or {}).values()
-            for target in group.get("targets", ())
-        )
-        self.ignore = tuple(config.get("ignore") or ())
-        self.has_codes, self.kv_scales = bool(self.targets), bool(kv)
-        for target in (*self.ignore, *dict(self.targets)):
-            _closeness(target, "")  # a broken pattern fails now, not at its first use
+        targets: list[tuple[str, _Group]] = []
+        for stated in (config.get("config_groups") or {}).values():
+            if names := stated.get("targets"):
+                group = _read_group(stated, config.get("format"))
+                targets += ((name, group) for name in names)
+        self._targets = _Targets(targets)
+        self._ignored = _Targets([(name, True) for name in config.get("ignore") or ()])
+        self.has_codes, self.kv_scales = bool(targets), bool(kv)
 
     def scheme(self, module: str) -> Scheme | None:
         group = self._group(module)
@@ -215,10 +244,5 @@ class Quantization:
         return coding.evened(layer, "weight_g_idx" if group.indexed else None)
 
     def _group(self, module: str) -> _Group | None:
-        def closeness(target: str) -> int:
-            return max(_closeness(target, module), _closeness(target, self._alias(module)))
-
-        if not self.targets or any(map(closeness, self.ignore)):
-            return None
-        target, group = max(self.targets, key=lambda entry: closeness(entry[0]))
-        return group if closeness(target) else None
+        names = module, self._alias(module)
+        return None if self._ignored.find(*names) else self._targets.find(*names)

@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 import torch
-from checkpoints import config, divergence, logits, rewrite, tensors
+from checkpoints import config, divergence, logits, reference_logits, rewrite, tensors
 from click.testing import CliRunner
-from tiny import DENSE_FAMILIES
+from tiny import DENSE_FAMILIES, MIXTURES
 
 from quantkit import QuantkitError
 from quantkit.cli import main
@@ -30,6 +30,30 @@ def test_dense_weights_are_those_that_transformers_unpacks(quantized, export, va
     assert "quantization_config" not in config(result.out)
     assert torch.equal(logits(result.out), logits(quantized(variant)))
     assert result.approximations == []
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        name if name == "gpt_oss" else pytest.param(name, marks=pytest.mark.slow)
+        for name in MIXTURES
+    ],
+)
+def test_a_dense_mixture_is_stored_as_its_original_and_gives_our_logits(
+    tiny, quantized, export, variant
+):
+    out = export(quantized(variant), "dense").out
+    assert tensors(out).keys() == tensors(tiny(variant)).keys()
+    expected = reference_logits(quantized(variant))
+    torch.testing.assert_close(logits(out), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("variant", ["mixtral", "gpt_oss"])
+def test_a_converted_mixture_keeps_its_tensors(quantized, export, variant):
+    result = export(quantized(variant), "compressed-tensors")
+    torch.testing.assert_close(tensors(result.out), tensors(quantized(variant)), atol=0, rtol=0)
+    assert torch.equal(reference_logits(result.out), reference_logits(quantized(variant)))
+    assert any("random weights" in note for note in result.approximations) == (variant == "gpt_oss")
 
 
 def test_a_dense_gpt2_loads_in_transformers(tiny, quantized, export):

@@ -67,6 +67,21 @@ def test_codes_are_kept(quantized, export, bf16, recipe, kind, moved):
     assert any("fp16" in note for note in result.approximations) == bool(moved)
 
 
+def test_the_codes_of_experts_are_kept(quantized, export, tmp_path):
+    folder = quantized(save_tiny(tmp_path / "source", "granitemoe", torch.bfloat16), "int4")
+    found, dense = read(export(folder, "gguf").out), tensors(export(folder, "dense").out)
+    gate, up = dense["model.layers.1.block_sparse_moe.input_linear.weight"].chunk(2, 1)
+    down = dense["model.layers.1.block_sparse_moe.output_linear.weight"]
+    for name, expected in (("gate", gate), ("up", up), ("down", down)):
+        kind, values = found[f"blk.1.ffn_{name}_exps.weight"]
+        assert kind == "Q4_0"
+        assert torch.equal(values, expected)
+    assert (found["blk.1.attn_q.weight"][0], found["blk.1.ffn_gate_inp.weight"][0]) == (
+        "Q4_1",
+        "F32",
+    )
+
+
 @pytest.mark.parametrize("recipe", ["fp8", "int8-zeros"])
 def test_codes_with_no_block_type_are_reported(quantized, export, recipe):
     result = export(quantized("llama", recipe), "gguf")
@@ -136,6 +151,11 @@ def test_a_window_that_llama_cpp_ignores_is_reported(tiny, export):
     assert "sliding window, so beyond 8 tokens" in note
 
 
+def test_a_yarn_ramp_that_llama_cpp_rounds_is_reported(export, tmp_path):
+    [note] = export(save_tiny(tmp_path / "source", "gpt_oss", **GPT_OSS), "gguf").approximations
+    assert "truncate is false" in note
+
+
 def test_a_scale_beyond_fp16_leaves_no_file(quantized, export, copy, tmp_path):
     folder = copy(quantized())
     rewrite(folder, lambda stored: stored[f"{DOWN}.weight_scale"].mul_(1e8))
@@ -155,6 +175,7 @@ def yarn(**settings):
     [
         *((name, held(name)) for name in EXPORTABLE),
         ("glm4_moe", {"norm_topk_prob": False, "topk_group": 3}),
+        ("gemma4", {"attention_k_eq_v": False, "final_logit_softcapping": None}),
         ("minimax_m2", {"tie_word_embeddings": True}),
         ("granitemoehybrid", {"position_embedding_type": "nope"}),
         ("olmo3", {"tie_word_embeddings": True}),
@@ -174,6 +195,8 @@ def test_llama_cpp_gives_our_logits(export, tmp_path, variant, settings):
     ("variant", "recipe"),
     [
         *((name, "int4") for name in FAMILIES),
+        ("gemma4-experts", "int4"),
+        ("granitemoe", "int4-sym"),
         ("llama-mqa-bias", "int4-sym"),
         ("llama", "mixed"),
     ],

@@ -52,13 +52,17 @@ def error(found, expected):
     return (found - expected).norm() / expected.norm()
 
 
+def held(variants):
+    return [name for name in variants if not name.startswith("gemma4")]
+
+
 def operators(folder):
     graph = onnx.load(folder / "model.onnx", load_external_data=False).graph
     return Counter(node.op_type for node in graph.node)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", DENSE_VARIANTS)
+@pytest.mark.parametrize("variant", held(DENSE_VARIANTS))
 def test_prefill_and_cached_decoding_match_transformers(tiny, export, variant):
     out = export(tiny(variant), "onnx").out
     onnx.checker.check_model(out / "model.onnx", full_check=True)
@@ -66,7 +70,7 @@ def test_prefill_and_cached_decoding_match_transformers(tiny, export, variant):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", DENSE_FAMILIES)
+@pytest.mark.parametrize("variant", held(DENSE_FAMILIES))
 def test_every_family_runs_on_its_codes(quantized, export, variant):
     out = export(quantized(variant), "onnx").out
     assert error(run(out), logits(export(quantized(variant), "dense").out)) < 0.03
@@ -151,8 +155,15 @@ def test_a_head_size_that_attention_cannot_take_is_refused(export, tmp_path):
         export(save_tiny(tmp_path / "source", head_dim=12), "onnx")
 
 
+@pytest.mark.parametrize(("variant", "named"), [("gpt_oss", "of experts"), ("gemma4", "Gemma 4")])
+def test_what_is_not_written_as_onnx_is_refused_by_name(tiny, export, tmp_path, variant, named):
+    with pytest.raises(QuantkitError, match=named):
+        export(tiny(variant), "onnx")
+    assert not any(tmp_path.iterdir())
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", DENSE_FAMILIES)
+@pytest.mark.parametrize("variant", held(DENSE_FAMILIES))
 def test_genai_answers_a_chat_as_transformers_does(tiny, export, variant):
     model = genai.Model(str(export(tiny(variant), "onnx").out))
     tokenizer, messages = genai.Tokenizer(model), [{"role": "user", "content": "Hello"}]

@@ -8,6 +8,7 @@ from checkpoints import config, edit_json, logits, served_logits, without_report
 from tiny import VARIANTS, save_tiny
 
 from quantkit import QuantkitError, quantize
+from quantkit.export.gguf.architecture import ARCHITECTURES
 from quantkit.models.families import FAMILIES, read_family
 
 YARN = VARIANTS["llama-yarn"]["rope_parameters"]
@@ -17,8 +18,8 @@ def spec_of(variant, **settings):
     return read_family(copy.deepcopy(VARIANTS[variant]) | settings).spec()
 
 
-def test_every_family_has_a_tiny_model():
-    assert set(FAMILIES) == {each["model_type"] for each in VARIANTS.values()}
+def test_every_family_has_a_tiny_model_and_an_export_name():
+    assert set(FAMILIES) == set(ARCHITECTURES) == {each["model_type"] for each in VARIANTS.values()}
 
 
 @pytest.mark.parametrize(

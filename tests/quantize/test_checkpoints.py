@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from checkpoints import INT4, TOKENS, config, divergence, logits, rewrite, tensors
+from checkpoints import INT4, TOKENS, config, divergence, logits, reference_logits, rewrite, tensors
 from safetensors.torch import load_file
 from tiny import DENSE_FAMILIES, SMOL, save_tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
@@ -11,10 +11,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from quantkit import QuantkitError, Recipe
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.writer import write_weights
-from quantkit.kernels.reference import ReferenceOps
 from quantkit.kernels.select import open_backend
 from quantkit.models.model import Model
-from quantkit.models.ops import Chunk, pack
+from quantkit.models.ops import Chunk
 from quantkit.models.tokenizer import Tokenizer
 
 RECIPES = [
@@ -28,12 +27,6 @@ RECIPES = [
     "fp8",
     "kv-fp8",
 ]
-
-
-def reference_logits(folder):
-    model = Model(folder)
-    ops = ReferenceOps(model.load(*model.spec.parts))
-    return model.spec.head.forward(ops, model.spec.forward(ops, pack([Chunk(TOKENS)])))
 
 
 def served_logits(folder):

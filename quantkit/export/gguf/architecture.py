@@ -20,7 +20,7 @@ class Architecture:
     name: str
     activation: ActivationFunction = "silu"
     biases: tuple[str, ...] = ()  # the sites that may have them
-    fused: bool = False  # gate and up are one tensor
+    fused: bool = False  # q, k and v are one tensor, as are gate and up
     ties: bool = True  # it takes the embedding for a head that the file lacks
     square: bool = False  # the query heads must add up to the model's width
     reads_scale: bool = False  # of attention. Otherwise it goes by the size of a head
@@ -31,9 +31,10 @@ class Architecture:
     windows: bool = False
     window_list: bool = False  # takes any pattern of layers with a window, and not only a period
     local_base: bool = False  # layers with a window may have a RoPE base of their own
+    local_heads: bool = False  # and heads of their own shape. It takes no period, only a list
     nope_every: int = 0  # the period of its layers that have no RoPE
     mlp_norm: str = "ffn_norm"  # its name for the norm before the MLP or the experts
-    experts: bool = False  # in every layer, with their weights renormalised
+    experts: bool = False  # it must have them
     deepseek: bool = False  # it reads how to route, takes dense first layers, needs a shared expert
     add_extras: Callable[[GGUFWriter, ModelSpec], None] = lambda writer, spec: None
 
@@ -60,6 +61,11 @@ def _add_soft_caps(writer: GGUFWriter, spec: ModelSpec) -> None:
     writer.add_final_logit_softcapping(on_logits)
 
 
+def _add_gemma4(writer: GGUFWriter, spec: ModelSpec) -> None:
+    writer.add_final_logit_softcapping(spec.head.soft_cap or 0.0)
+    writer.add_uint32(f"{writer.arch}.embedding_length_per_layer_input", 0)
+
+
 def _add_query_scaling(writer: GGUFWriter, spec: ModelSpec) -> None:
     if scaling := spec.uniform_attention("GGUF").query_scaling:
         writer.add_attn_temperature_scale(scaling.beta)
@@ -70,6 +76,14 @@ _LLAMA = Architecture("llama", biases=_SITES, interleaved=True, factors=True)
 _QWEN3 = Architecture("qwen3")
 _GEMMA = Architecture("gemma", "gelu_tanh", yarn=False, windows=True)
 _GEMMA3 = replace(_GEMMA, name="gemma3", scaled_by_width_at=62, window_list=True, local_base=True)
+_GEMMA4 = replace(
+    _GEMMA3,
+    name="gemma4",
+    reads_scale=True,  # it is 1 in both
+    factors=True,
+    local_heads=True,
+    add_extras=_add_gemma4,
+)
 _GRANITE = replace(_LLAMA, name="granite", reads_scale=True, add_extras=_add_multipliers)
 _MISTRAL3 = replace(_LLAMA, name="mistral3", add_extras=_add_query_scaling)
 _QWEN3_MOE = Architecture("qwen3moe", experts=True)
@@ -79,6 +93,8 @@ ARCHITECTURES = {  # by model_type
     "gemma2": replace(_GEMMA, name="gemma2", scaled_by_width_at=46, add_extras=_add_soft_caps),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
+    "gemma4": _GEMMA4,
+    "gemma4_text": _GEMMA4,
     "glm4_moe": replace(_GLM, deepseek=True),
     "gpt2": Architecture("gpt2", "gelu_tanh", biases=_SITES, fused=True),
     "gpt_oss": replace(_GPT_OSS, windows=True),
@@ -128,7 +144,7 @@ def _check_experts(spec: ModelSpec, architecture: Architecture) -> None:
 
 
 def check(spec: ModelSpec, architecture: Architecture, note: Callable[[str], None]) -> None:
-    if architecture.experts:
+    if architecture.experts or spec.experts:
         _check_experts(spec, architecture)
     for site in spec.sites:
         if site.projections[0].bias and site.name.rpartition(".")[2] not in architecture.biases:

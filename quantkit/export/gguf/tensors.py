@@ -10,6 +10,7 @@ from quantkit.export.gguf.architecture import Architecture, query_gain
 from quantkit.models.blocks.attention import SelfAttention
 from quantkit.models.blocks.experts import Experts
 from quantkit.models.blocks.mlp import Mlp
+from quantkit.models.blocks.mlp_with_experts import MlpWithExperts
 from quantkit.models.layers import Norm, Projection, Table
 from quantkit.models.model import Model
 from quantkit.models.spec import Sublayer
@@ -82,17 +83,24 @@ class Tensors:
             yield TokenTable("output.weight", Table(head.name, head.outputs, head.inputs))
 
     def _sublayer(self, at: str, sublayer: Sublayer) -> Iterator[Entry]:
-        block = sublayer.block
-        if isinstance(block, SelfAttention):
-            before, after = "attn_norm", "post_attention_norm"
-            inner = self._attention(at, block)
-        else:
-            before, after = self._architecture.mlp_norm, "post_ffw_norm"
-            assert isinstance(block, Mlp | Experts)
-            inner = self._mlps(at, [block]) if isinstance(block, Mlp) else self._experts(at, block)
+        block, before, after = sublayer.block, self._architecture.mlp_norm, "post_ffw_norm"
+        match block:
+            case SelfAttention():
+                before, after = "attn_norm", "post_attention_norm"
+                inner = self._attention(at, block)
+            case Mlp():
+                inner = self._mlps(at, [block])
+            case Experts():
+                inner = self._experts(at, block)
+            case MlpWithExperts():
+                inner = self._mlp_with_experts(at, block)
+            case _:
+                raise self._architecture.refuse(sublayer.name)
         yield from self._norm(f"{at}.{before}", sublayer.norm)
         yield from inner
         yield from self._norm(f"{at}.{after}", sublayer.post_norm)
+        if sublayer.stream_scale:
+            yield self._floats(f"{at}.layer_output_scale.weight", sublayer.stream_scale.name)
 
     def _attention(self, at: str, block: SelfAttention) -> Iterator[Entry]:
         attention, (first, last) = block.attention, block.sites
@@ -101,8 +109,9 @@ class Tensors:
         yield from self._norm(f"{at}.attn_k_norm", block.k_norm)
         if attention.sinks:
             yield self._floats(f"{at}.attn_sinks.weight", attention.sinks.name)
-        names = ["q", "k", "v"] if len(first.projections) > 1 else ["qkv"]
-        for name, layer in zip(names, first.projections, strict=True):
+        # Where a layer of Gemma 4 lacks v, llama.cpp too takes the keys for the values.
+        names = ["qkv"] if self._architecture.fused else ["q", "k", "v"]
+        for name, layer in zip(names, first.projections, strict=False):
             turned = self._architecture.interleaved and name != "v"
             rows = _interleaved(layer.outputs, attention.head_dim) if turned else None
             yield from self._linear(f"{at}.attn_{name}", [layer], rows)
@@ -110,13 +119,26 @@ class Tensors:
 
     def _experts(self, at: str, block: Experts) -> Iterator[Entry]:
         router = block.router
-        for kind in ("weight", "bias") if router.bias else ("weight",):
-            yield self._floats(f"{at}.ffn_gate_inp.{kind}", f"{router.name}.{kind}")
+        yield Floats(f"{at}.ffn_gate_inp.weight", self._model.linear(router).matrix)
+        if router.bias:
+            yield self._floats(f"{at}.ffn_gate_inp.bias", f"{router.name}.bias")
         if block.bias:
             yield self._floats(f"{at}.exp_probs_b.bias", block.bias.name)
+        if block.gain:
+            yield self._floats(f"{at}.ffn_down_exps.scale", block.gain.name)
+        if block.router_norm:
+            yield self._floats(f"{at}.ffn_gate_inp.scale", block.router_norm.tensor_names[0])
+        yield from self._norm(f"{at}.pre_ffw_norm_2", block.norm)
         yield from self._mlps(at, block.routed, "_exps")
         if block.shared:
             yield from self._mlps(at, [block.shared], "_shexp")
+
+    def _mlp_with_experts(self, at: str, block: MlpWithExperts) -> Iterator[Entry]:
+        yield from self._norm(f"{at}.ffn_norm", block.mlp_norm)
+        yield from self._mlps(at, [block.mlp])
+        yield from self._norm(f"{at}.post_ffw_norm_1", block.mlp_post_norm)
+        yield from self._experts(at, block.experts)
+        yield from self._norm(f"{at}.post_ffw_norm_2", block.experts_post_norm)
 
     def _mlps(self, at: str, mlps: Sequence[Mlp], suffix: str = "") -> Iterator[Entry]:
         names = ["up"] if self._architecture.fused else ["gate", "up"]

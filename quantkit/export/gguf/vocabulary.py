@@ -37,6 +37,9 @@ _SPLITTERS = {
 # A Split's behavior and invert. The patterns above match all text, so none is ever removed.
 _KEEPS_MATCHES = {("Isolated", False), ("Isolated", True), ("Removed", True)}
 _PHI_3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
+# llama.cpp hides control tokens in a reply, and its parser of Gemma 4's replies must see these.
+_MARKED = "(channel|tool_call|tool_response)"
+_SHOWN = re.compile(rf'<\|{_MARKED}>|<{_MARKED}\|>|<\|"\|>')
 _NEVER = -1e9  # the score of a piece that no merge makes
 
 
@@ -105,7 +108,7 @@ class Vocabulary:
             self._set(i, piece, TokenType.BYTE if byte else TokenType.NORMAL)
         for token in self._added:
             i, text = token["id"], token["content"]
-            if token["special"]:
+            if token["special"] and not _SHOWN.fullmatch(text):
                 self._set(i, text, TokenType.CONTROL)
             elif self._splitter or SPACE not in text or text not in model["vocab"]:
                 self._set(i, text, TokenType.USER_DEFINED)  # matched in the text as it is typed

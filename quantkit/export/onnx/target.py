@@ -1,6 +1,7 @@
 """The ONNX folder: the graph, its external data, and the config of onnxruntime-genai."""
 
 import os
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from quantkit.kernels.graph import Graph, Tracer
 from quantkit.kernels.optimise import optimise
 from quantkit.kernels.served import ServedWeights
 from quantkit.models.model import Model
+from quantkit.models.spec import ModelSpec
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.models.tokenizer_files import mistral_file
 from quantkit.progress import Progress
@@ -32,9 +34,23 @@ _DECODED = 8  # tokens that the comparison feeds one at a time
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
 
 
+def _unheld(spec: ModelSpec) -> Iterator[str]:
+    if spec.experts:
+        yield "a mixture of experts"
+    if any(each.sinks for each in spec.attentions):
+        yield "attention sinks"
+    if any(each.stream_scale for each in spec.sublayers):
+        yield "Gemma 4's layer scalars and norms on the values"
+
+
 class Onnx(Target):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
+        if unheld := next(_unheld(self.spec), None):
+            raise QuantkitError(
+                f"{model.source.name} has {unheld}, which quantkit does not write as ONNX. "
+                "Use --format gguf or dense."
+            )
         self._weights = ServedWeights(model, widen_permuted=False)  # their inputs are gathered
         self._attention = attention = self.spec.uniform_attention("onnxruntime-genai")
         if attention.head_dim % _HEAD_MULTIPLE:
