@@ -45,14 +45,24 @@ def ceiling_rates(model: Model, ceilings: Ceilings) -> dict[str, float]:
             each = scheme.bits / 8 + scales
         return each * layer.inputs * layer.outputs
 
-    body = [layer for site in spec.sites for layer in site.projections]
-    weight_bytes = sum(map(size, [*body, spec.head.projection]))
+    routers = (layer for sublayer in spec.sublayers for layer in sublayer.block.float_layers)
+    dense = (layer for site in spec.sites if not site.experts for layer in site.projections)
+    dense_bytes = sum(map(size, [*routers, *dense, spec.head.projection]))
     kv_bytes = sum(2 * sum(attention.widths[1:]) for attention in spec.attentions)
-    products = sum(layer.inputs * layer.outputs for layer in body)
+    products = spec.active_parameters
+
+    def weight_bytes(rows: int) -> float:
+        """Of experts, those that so many tokens reach, if each is as likely as any other."""
+        total = dense_bytes
+        for block in spec.experts:
+            count, one = len(block.routed), block.routed[0]
+            reached = count * (1 - (1 - block.routing.top_k / count) ** rows)
+            total += reached * sum(size(layer) for site in one.sites for layer in site.projections)
+        return total
 
     def step(rows: int, outputs: int, cached: int) -> float:
         multiplying = rows * products + outputs * spec.width * spec.vocabulary
-        reading = (weight_bytes + cached * kv_bytes) / ceilings.bytes_per_second
+        reading = (weight_bytes(rows) + cached * kv_bytes) / ceilings.bytes_per_second
         return max(reading, multiplying / ceilings.multiply_adds_per_second)
 
     rates = {}

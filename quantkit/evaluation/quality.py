@@ -101,9 +101,9 @@ def evaluate_checkpoint(
         before, after = Choices(), Choices()
         hidden = last_states(base, inputs, progress, "Running the original", before)
         with scorer.reference(base, hidden) as reference:
-            report = _report(scorer.score(model, "auto", reference, "Scoring the checkpoint"))
+            report = _report(scorer.score_in_stages(model, reference, "Scoring the checkpoint"))
             if old:
-                scores = scorer.score(old, "auto", reference, "Scoring the one before it")
+                scores = scorer.score_in_stages(old, reference, "Scoring the one before it")
                 report = replace(report, previous=_report(scores))
         # The kernels do not show their routes, so the checkpoint runs as the original did.
         if len(model.spec.experts) == len(base.spec.experts) > 0:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from quantkit.errors import QuantkitError
 from quantkit.evaluation import statistics
+from quantkit.evaluation.stages import in_stages
 from quantkit.evaluation.windows import Window
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, Backend
 from quantkit.kernels.select import open_backend
@@ -25,6 +26,8 @@ from quantkit.models.model import DerivedModel, Model
 from quantkit.models.ops import Chunk, blocks_for
 from quantkit.phrases import format_bytes
 from quantkit.progress import Progress
+
+States = Sequence[Tensor] | None  # for a later stage of a model, what it reads for each window
 
 
 class WindowSet(Protocol):
@@ -92,12 +95,32 @@ class Scorer:
         """Fail now on missing weights or a wrong option, not after another model's long run."""
         self._open(_head_of(model), kv_cache)
 
-    def score(self, model: Model, kv_cache: str, reference: Reference | None, stage: str) -> Scores:
+    def score_in_stages(self, model: Model, reference: Reference, stage: str) -> Scores:
+        """As `score`, with part of a large model loaded at a time, and all hidden states held."""
+        *earlier, last = in_stages(model)
+        states = None
+        for part in earlier:
+            states = self._all_states(part, states, stage)
+        return self.score(last, "auto", reference, stage, states)
+
+    def _all_states(self, model: Model, states: States, stage: str) -> list[Tensor]:
+        whole = [replace(window, scored=len(window.tokens) - 1) for window in self.windows]
+        runs = replace(self, windows=whole)._run(model, self._open(model, "auto"), stage, states)
+        return [torch.cat([rows.clone() for rows, _ in slices]) for _, slices in runs]
+
+    def score(
+        self,
+        model: Model,
+        kv_cache: str,
+        reference: Reference | None,
+        stage: str,
+        states: States = None,
+    ) -> Scores:
         backend = self._open(model, kv_cache)
         scores = Scores(backend.name, backend.kv_type)
         if reference:
             reference.hidden.seek(0)
-        for window, slices in self._run(model, backend, stage):
+        for window, slices in self._run(model, backend, stage, states):
             loss = base_loss = agreement = 0.0
             divergences = array("f")
             for hidden, targets in slices:
@@ -122,14 +145,14 @@ class Scorer:
         return open_backend(model, self.device, self.threads, kv_cache)
 
     def _run(
-        self, model: Model, backend: Backend, stage: str
+        self, model: Model, backend: Backend, stage: str, states: States = None
     ) -> Iterator[tuple[Window, Iterator[tuple[Tensor, Tensor]]]]:
         model.check_ids(max(max(window.tokens) for window in self.windows))
         blocks = range(blocks_for(max(len(window.tokens) for window in self.windows)))
         backend.allocate(len(blocks))
         for done, window in enumerate(self.windows):
             self.progress(stage, done, len(self.windows))
-            yield window, _slices(backend, window, list(blocks))
+            yield window, _slices(backend, window, list(blocks), states[done] if states else None)
         self.progress(stage, len(self.windows), len(self.windows))
 
 
@@ -138,14 +161,17 @@ def _head_of(model: Model) -> Model:
     return DerivedModel(model, replace(model.spec, sublayers=model.spec.sublayers[:1]))
 
 
-def _slices(backend: Backend, window: Window, blocks: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
+def _slices(
+    backend: Backend, window: Window, blocks: list[int], states: Tensor | None
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Hidden states, few enough for one call of `logits`, with the tokens that they predict."""
     inputs, targets = window.tokens[:-1], torch.tensor(window.tokens[1:])[:, None]
     first = len(inputs) - window.scored
     for start in range(0, len(inputs), MAX_STEP_TOKENS):
         stop = min(start + MAX_STEP_TOKENS, len(inputs))
         outputs = max(0, stop - max(start, first))
-        hidden = backend.forward([Chunk(inputs[start:stop], start, blocks, outputs)])
+        chunk = Chunk(inputs[start:stop], start, blocks, outputs)
+        hidden = backend.forward([chunk], None if states is None else states[start:stop])
         for row in range(0, outputs, MAX_LOGIT_ROWS):
             rows = slice(row, row + MAX_LOGIT_ROWS)
             yield hidden[rows], targets[stop - outputs : stop][rows]

@@ -8,8 +8,10 @@ from quantkit.calibration.runner import cache_bytes
 from quantkit.calibration.self_written import pool_bytes
 from quantkit.calibration.sensitivity import SENSITIVITY_TOKENS
 from quantkit.calibration.statistics import SAMPLE_TOKENS, StatsLevel
+from quantkit.evaluation.stages import STAGE_BYTES
 from quantkit.formats import compressed
-from quantkit.models.layers import Projection
+from quantkit.models.blocks.mlp import Mlp
+from quantkit.models.layers import Projection, Site
 from quantkit.models.spec import Sublayer
 from quantkit.pipeline.plan import Plan
 from quantkit.pipeline.request import Request
@@ -41,7 +43,16 @@ def _stored_bytes(plan: Plan, projection: Projection) -> int:
 
 
 def _sublayer_memory(plan: Plan, sublayer: Sublayer, slice_tokens: int) -> float:
-    first, second = sublayer.sites[0], sublayer.sites[-1]
+    if not sublayer.experts:
+        return _pair_memory(plan, sublayer.sites[0], sublayer.sites[-1], slice_tokens)
+    # One expert is solved at a time. All are held as they are stored, as codes, and packed twice.
+    weights = (plan.spec.dtype.itemsize + 1) * sum(site.parameters for site in sublayer.sites)
+    weights += 2 * sum(_stored_bytes(plan, each) for each in sublayer.projections)
+    pairs = ((mlp.gate_up, mlp.down) for mlp in sublayer.block.find(Mlp))
+    return weights + max(_pair_memory(plan, *pair, slice_tokens) for pair in pairs)
+
+
+def _pair_memory(plan: Plan, first: Site, second: Site, slice_tokens: int) -> float:
     sizes = [first.parameters, second.parameters]
     source = (plan.spec.dtype.itemsize + 4) * sum(sizes)  # as stored, and in float32
     if plan.stats_level == StatsLevel.NONE:
@@ -71,7 +82,7 @@ def estimate(request: Request, tokens: int = 0) -> Estimate:
     slice_tokens = min(tokens, max(BATCH_TOKENS, request.seq_len))
     head = spec.vocabulary * spec.width
     stages = [_sublayer_memory(plan, sublayer, slice_tokens) for sublayer in spec.sublayers]
-    stages.append(layers + (spec.dtype.itemsize + 4) * head)  # the quality report
+    stages.append(min(layers, STAGE_BYTES) + (spec.dtype.itemsize + 4) * head)  # the quality report
     if plan.pruning:
         pruning_plan = Plan(original, (plan.pruning.step,), schemes={})
         mlp = original.sublayers[-1]

@@ -12,10 +12,10 @@ from matplotlib.image import imread
 from tiny import byte_tokenizer, save_tiny, transformers_logits
 
 import quantkit
-from quantkit import QuantkitError
+from quantkit import QuantkitError, quantize
 from quantkit.data.documents import read_documents
 from quantkit.distributed.group import ProcessGroup
-from quantkit.evaluation import scorer, statistics
+from quantkit.evaluation import scorer, stages, statistics
 from quantkit.evaluation.card import CHART, write_card
 from quantkit.evaluation.quality import evaluate_checkpoint, held_out_windows
 from quantkit.evaluation.windows import cut_windows
@@ -178,6 +178,15 @@ def test_mistakes_show_before_any_weights_are_read(tiny, text, tmp_path):
     ]:
         with pytest.raises(QuantkitError, match=message):
             evaluate(bare, data, **options, progress=pytest.fail)
+
+
+@pytest.mark.parametrize("variant", ["llama-mha-tied", "qwen3_moe"])
+def test_a_large_checkpoint_gets_the_same_report_in_stages(tiny, tmp_path, monkeypatch, variant):
+    whole = quantize(tiny(variant), "rtn", out=tmp_path / "out")
+    monkeypatch.setattr(stages, "STAGE_BYTES", 1)
+    assert len(stages.in_stages(Model(whole.out))) == 2
+    report = evaluate_checkpoint(Model(tiny(variant)), whole.out, silent, ProcessGroup(threads=1))
+    assert report.kl == pytest.approx(whole.kl, rel=1e-4)
 
 
 def test_the_quality_report_matches_transformers_and_goes_on_the_card(tiny, noisy, tmp_path):

@@ -5,7 +5,7 @@ from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_in
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from tiny import DENSE_FAMILIES, SMOL, save_tiny, transformers_logits
+from tiny import FAMILIES, SMOL, save_tiny, transformers_logits
 
 from quantkit import Recipe
 from quantkit.calibration.statistics import Statistics, StatsLevel
@@ -119,7 +119,7 @@ def add_outliers(model):
 
 @pytest.fixture(scope="module")
 def uneven(tmp_path_factory):
-    variants = [*DENSE_FAMILIES, "llama-mqa-bias"]
+    variants = [*FAMILIES, "llama-mqa-bias"]
     return {
         name: save_tiny(tmp_path_factory.mktemp(name), name, edit=add_outliers) for name in variants
     }
@@ -131,18 +131,24 @@ def channel_scales(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("step", SCALING)
-@pytest.mark.parametrize("variant", [*DENSE_FAMILIES, "llama-mqa-bias"])
+@pytest.mark.parametrize("variant", [*FAMILIES, "llama-mqa-bias"])
 def test_scaling_alone_keeps_the_logits(convert, uneven, variant, step):
     source = uneven[variant]
     out = convert(source, Recipe(passes=[step]))
     assert "quantization_config" not in config(out)
     # In float32, the outliers magnify transformers' own rounding beyond the tolerance.
-    found, expected = (transformers_logits(x, TOKENS, dtype=torch.float64) for x in (out, source))
+    exactly = {"dtype": torch.float64, "experts_implementation": "eager"}
+    found, expected = (transformers_logits(x, TOKENS, **exactly) for x in (out, source))
     torch.testing.assert_close(found, expected, atol=2e-3, rtol=1e-3)
     scales, sites = channel_scales(out), Model(source).spec.sites
-    scaled = {site.name.rpartition(".")[2] for site in sites if site.projections[0].name in scales}
-    nowhere_to_fold = {"gpt2": {"down"}, "olmo3": {"qkv", "gate_up"}}.get(variant, set())
-    assert scaled == {"qkv", "o", "gate_up", "down"} - nowhere_to_fold
+    scaled = {
+        site.name.rpartition(".")[2]
+        for site in sites
+        if site.projections[0].name in scales or (site.unit in scales and "gate_up" in site.name)
+    }
+    nowhere_to_fold = {"gpt2": {"down"}, "gpt_oss": {"down"}, "olmo3": {"qkv", "gate_up"}}
+    nowhere_to_fold |= {name: {"o"} for name in FAMILIES if name.startswith("gemma4")}
+    assert scaled == {"qkv", "o", "gate_up", "down"} - nowhere_to_fold.get(variant, set())
 
 
 def test_query_heads_of_one_kv_head_share_their_scales(convert, uneven):

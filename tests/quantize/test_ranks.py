@@ -104,6 +104,8 @@ def exactly(rank, *args, **options):
         ("llama", "prune", {"group_size": 32}),
         ("llama", Recipe(passes=[{"prune": {"layers": 1}}]), {}),
         ("qwen2", "awq", {}),
+        ("glm4_moe", "int4", {}),
+        ("gpt_oss", "smoothquant-static", {}),
         ("gpt2", "gptq", {}),
         ("gemma3", "smoothquant-static", {}),
         ("phi3-longrope", "fp8", {"kv": "fp8", "data": None, "samples": 1}),
