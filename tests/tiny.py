@@ -203,6 +203,13 @@ VARIANTS = {
         moe_intermediate_size=64,
     ),
     "granitemoe": _variant("granitemoe", **_GRANITE, **_EXPERTS, tie_word_embeddings=True),
+    "granitemoehybrid-experts": _variant(
+        "granitemoehybrid",
+        **_GRANITE,
+        **_EXPERTS,
+        shared_intermediate_size=128,
+        layer_types=["attention"] * 2,
+    ),
     "mixtral": _variant("mixtral", **_EXPERTS, sliding_window=8),
     "qwen3_moe": _variant("qwen3_moe", **_QWEN3_MOE, norm_topk_prob=True),
     "qwen3_moe-mixed": _variant("qwen3_moe", **_QWEN3_MOE, mlp_only_layers=[1]),

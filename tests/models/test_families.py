@@ -25,7 +25,6 @@ def test_every_family_has_a_tiny_model_and_an_export_name():
 @pytest.mark.parametrize(
     ("variant", "settings", "named"),
     [
-        ("granitemoehybrid", {"num_local_experts": 8}, "num_local_experts"),
         ("granitemoehybrid", {"layer_types": ["attention", "mamba"]}, "'mamba'"),
         ("olmo3", {"rope_scaling": None, "rope_parameters": YARN}, "for which layers"),
         ("granite", {"logits_scaling": 0}, "logits_scaling"),

@@ -30,7 +30,7 @@ def folder(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}, "MixtralForCausalLM"),
+        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"model_type": "custom", "auto_map": {"AutoConfig": "evil.Config"}}, "'custom'"),
         ({"hidden_act": "mish"}, "hidden_act"),

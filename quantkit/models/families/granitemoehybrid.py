@@ -1,16 +1,17 @@
-"""Granite 4.0's dense models, which have neither experts nor Mamba layers."""
+"""Granite 4.0 without Mamba layers: an MLP, and in some models experts beside it."""
 
+from dataclasses import replace
 from typing import ClassVar
 
+from quantkit.models.blocks.experts import Experts
 from quantkit.models.families.base import refuse
-from quantkit.models.families.granite import Granite
+from quantkit.models.families.granitemoe import GraniteMoe
 from quantkit.models.layers import Rope
 
 
-class GraniteMoeHybrid(Granite, model_type="granitemoehybrid"):
-    refused: ClassVar = (*Granite.refused, "num_local_experts")
+class GraniteMoeHybrid(GraniteMoe, model_type="granitemoehybrid"):
     modules: ClassVar = {
-        **Granite.modules,
+        **GraniteMoe.modules,
         "gate_up": ["shared_mlp.input_linear"],
         "down": ["shared_mlp.output_linear"],
     }
@@ -26,5 +27,12 @@ class GraniteMoeHybrid(Granite, model_type="granitemoehybrid"):
         rotary = self.config.position_embedding_type == "rope"
         return super().rope(layer, head_dim) if rotary else None
 
-    def has_bias(self, site: str) -> bool:
-        return site in ("qkv", "o") and self.config.attention_bias
+    def is_sparse(self, layer: int) -> bool:
+        return bool(self.config.num_local_experts)
+
+    def experts(self, layer: int) -> Experts:
+        at = f"layers.{layer}."
+        shared = self.mlp(layer).map_sites(
+            lambda site: replace(site, name=site.name.replace(at, f"{at}shared_expert."))
+        )
+        return replace(super().experts(layer), shared=shared if shared.down.inputs else None)
