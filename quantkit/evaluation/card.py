@@ -9,6 +9,7 @@ import yaml
 
 from quantkit.evaluation.quality import QualityReport
 from quantkit.formats.source import Source
+from quantkit.models.in_transformers import LoadingFault
 
 CHART = "error-by-sublayer.png"
 _COLOURS = ("#0072b2", "#d55e00")  # told apart under every common colour blindness
@@ -25,7 +26,7 @@ _CARD = """\
 ```sh
 quantkit chat FOLDER     # or: quantkit serve FOLDER
 ```
-
+{fault}
 ## What it lost
 
 | | Original | This checkpoint |
@@ -43,6 +44,14 @@ To measure on your own text, run `quantkit eval FOLDER --base {base} --data FILE
 
 ```yaml
 {provenance}```
+"""
+_FAULT_SECTION = """
+**{}**
+For transformers, and for tools that are built on it, write plain weights first:
+
+```sh
+quantkit export FOLDER --format dense -o DENSE_FOLDER
+```
 """
 _CHART_SECTION = f"""
 ## Error by sublayer
@@ -100,11 +109,12 @@ def write_card(
     provenance: Mapping[str, Any],
     treatment: str = "quantized",
     fewest_expert_tokens: int | None = None,
+    fault: LoadingFault | None = None,
 ) -> None:
     """`sizes` are bytes before and after. `errors` are relative, in the order of the sublayers."""
     coded = "quantized" in treatment
     metadata: dict[str, Any] = {
-        "library_name": "transformers",
+        "library_name": "quantkit" if fault else "transformers",
         "pipeline_tag": "text-generation",
         "tags": ["quantkit", "compressed-tensors"] if coded else ["quantkit"],
     }
@@ -127,6 +137,7 @@ def write_card(
         origin=origin,
         treatment=treatment,
         storage=" and stored as compressed-tensors" * coded,
+        fault=_FAULT_SECTION.format(fault) if fault else "",
         base=base,
         before=sizes[0] / 1e6,
         after=sizes[1] / 1e6,

@@ -35,13 +35,8 @@ class _Folder(Target):
         self._rewritten = {*self.schemes, *(p for site in experts for p in site.projections)}
         modules = {layer.name for layer in self._rewritten}
         names = (name for name, _ in model.shapes() if name.rpartition(".")[0] in modules)
-        holders = set(map(model.checkpoint.holder, names))
-        prefixes = {model.stored_name(f"{module}.") for module in modules}
-        self.copied = [
-            name
-            for name in model.files.entries
-            if name not in holders and f"{name.rpartition('.')[0]}." not in prefixes
-        ]
+        homes = {model.checkpoint.holder(name).rpartition(".")[0] for name in names}
+        self.copied = [name for name in model.files.entries if name.rpartition(".")[0] not in homes]
         if coded := [name for name in self.copied if name.rpartition(".")[2] in CODES]:
             raise QuantkitError(
                 f"{coded[0]} is quantized, but is not in a linear layer of the language model, so "
@@ -69,7 +64,7 @@ class _Folder(Target):
         return save({name: tensor.contiguous() for name, tensor in stored.items()})
 
     def write(self, path: Path, progress: Progress) -> None:
-        source, parts = self.model.source, (*self.spec.sublayers, self.spec.head)
+        source, parts = self.model.source, self.parts
         with tempfile.TemporaryDirectory(dir=path) as scratch:
             pieces = [Path(scratch, str(index)) for index in range(len(parts))]
             for done, (piece, part) in enumerate(zip(pieces, parts, strict=True)):

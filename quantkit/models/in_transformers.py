@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from quantkit.formats.weight import Scheme
-from quantkit.models.families import FAMILIES
+from quantkit.models.families.base import FAMILIES
 from quantkit.models.families.mixture import Mixture
 from quantkit.models.model import Model
 from quantkit.models.spec import ModelSpec

@@ -13,6 +13,7 @@ from quantkit.calibration.sequential import Calibration
 from quantkit.calibration.statistics import StatsLevel
 from quantkit.errors import QuantkitError
 from quantkit.formats.weight import Scheme
+from quantkit.models.in_transformers import LoadingFault, loading_fault
 from quantkit.models.layers import Projection, Site
 from quantkit.models.model import Model
 from quantkit.models.spec import ModelSpec, Sublayer
@@ -56,6 +57,10 @@ class Plan:
     def treatment(self) -> str:
         """What is done to the model, in the words of its card."""
         return "quantized" if not self.pruning else "pruned" + " and quantized" * bool(self.schemes)
+
+    @property
+    def loading_fault(self) -> LoadingFault | None:
+        return loading_fault(self.spec, self.schemes, self.kv_scales)
 
     def scheme(self, site: Site) -> Scheme | None:
         """The scheme that all of the site's quantized layers share."""
@@ -132,12 +137,8 @@ def make_plan(model: Model, recipe: RecipeSettings) -> Plan:
     unscaled = [name for sublayer in spec.sublayers for name in _unscalable(sublayer)]
     if Stage.SCALE in stages and unscaled:
         _log.info(f"{name_some(unscaled)} get no channel scales: nothing before them can take one.")
-    if any(p.transposed and p.name in plan.schemes for p in spec.site_projections):
-        _log.warning(
-            "Stock transformers cannot load a quantized GPT-2: it silently gives packed layers "
-            "random weights. Run this checkpoint with quantkit, or write plain weights for other "
-            "tools with `quantkit export --format dense`."
-        )
+    if plan.loading_fault:
+        _log.warning(plan.loading_fault.advice)
     return plan
 
 
@@ -158,4 +159,7 @@ def allocate_bits(model: Model, plan: Plan, calibration: Calibration, seed: int)
             model, rows, rounding_error, seed, workspace.folder, group.device, progress
         )
 
-    return plan.spend(group.on_driver(workspace.once, "ranking", measure))
+    spent = plan.spend(group.on_driver(workspace.once, "ranking", measure))
+    if group.is_driver and spent.loading_fault and not plan.loading_fault:
+        _log.warning(spent.loading_fault.advice)
+    return spent

@@ -203,6 +203,7 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
             errors=pruned.errors if pruned and not plan.schemes else layers.errors,
             treatment=plan.treatment,
             fewest_expert_tokens=fewest,
+            fault=plan.loading_fault,
             provenance={"command": request.command, **provenance},
         )
         workspace.publish()

@@ -30,6 +30,7 @@ from quantkit.formats import compressed
 from quantkit.formats.source import write_metadata
 from quantkit.formats.writer import copy_provenance, write_checkpoint
 from quantkit.models.identity import file_stamps, source_record
+from quantkit.models.in_transformers import checkpoint_fault
 from quantkit.models.model import Model
 from quantkit.models.provenance import Provenance
 from quantkit.models.tokenizer import Tokenizer
@@ -106,14 +107,16 @@ def _describe(run: FinetuneRun, base: Model, report: QualityReport, record: dict
     metadata |= Provenance.read(run.model.source.folder).metadata
     metadata["training"] = [*metadata.get("training", ()), record]
     write_metadata(folder, metadata)
+    trained = Model(folder)
     write_card(
         folder,
         source=base.source,
         report=report,
-        sizes=(base.files.size, Model(folder).files.size),
+        sizes=(base.files.size, trained.files.size),
         errors={},
         provenance=metadata,
         treatment="pruned, " * ("pruned" in metadata) + "quantized and trained",
+        fault=checkpoint_fault(trained),
     )
 
 

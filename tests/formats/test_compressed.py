@@ -2,6 +2,7 @@ import pytest
 import torch
 from compressed_tensors.compressors import unpack_from_int32
 from compressed_tensors.quantization import QuantizationConfig
+from compressed_tensors.utils.match import match_name
 
 from quantkit import QuantkitError
 from quantkit.formats.coding import StoredLayer
@@ -84,3 +85,20 @@ def test_a_quantized_head_is_named_among_the_targets():
     schemes = dict.fromkeys(["model.layers.0.mlp.up_proj", "lm_head"], Scheme(4, group_size=32))
     (group,) = write_config(schemes, [], kv_scales=False)["config_groups"].values()
     assert group["targets"] == ["Linear", "lm_head"]
+
+
+def test_the_experts_of_whole_layers_are_one_pattern():
+    def experts(layer):
+        return [f"model.layers.{layer}.block_sparse_moe.experts.{i}.w1" for i in range(12)]
+
+    shared, odd = "model.layers.1.mlp.shared_experts.up_proj", experts(3)[0]
+    schemes = dict.fromkeys([*experts(1), *experts(2), *experts(3)], SCHEMES[1])
+    schemes |= dict.fromkeys([*experts(11), shared, odd], SCHEMES[3])
+    config = write_config(schemes, experts(21), kv_scales=False)
+    quantization = Quantization(config)
+    assert {name: quantization.scheme(name) for name in schemes} == schemes
+    assert quantization.scheme(experts(21)[0]) is None
+    first, second = (group["targets"] for group in config["config_groups"].values())
+    assert (first[:-1], second[:-1], len(config["ignore"])) == (experts(3)[1:], [odd, shared], 1)
+    # vLLM has its own prefix and its own names for an expert's layers.
+    assert match_name("language_model.model.layers.2.moe.experts.0.gate_proj", first[-1])

@@ -58,7 +58,7 @@ def test_transformers_reads_the_weights_that_we_do(convert, tiny, variant):
 
 def test_gpt2_runs_here_and_warns_of_transformers(convert, tiny, caplog):
     out = convert(tiny("gpt2"))
-    assert "silently gives packed layers random weights" in caplog.text
+    assert "GPT-2: it silently gives packed layers random weights" in caplog.text
     assert distance(served_logits(out), logits(tiny("gpt2"))) < 0.3
 
 
