@@ -20,6 +20,8 @@ from quantkit.formats.weight import QuantizedWeight, Scheme
 
 METHOD = "mxfp4"
 _BLOCK = 32  # weights that share a scale
+# For each weight. A block's scale takes a byte in the files, and four on the kernels.
+STORED_BYTES, HELD_BYTES = 0.5 + 1 / _BLOCK, 1 + 4 / _BLOCK
 _DOUBLED = [sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)]
 # By byte, its two codes as one int16. The low nibble comes first.
 _PAIRS = torch.tensor([(low, high) for high in _DOUBLED for low in _DOUBLED], dtype=torch.int8)

@@ -9,9 +9,10 @@ from quantkit.calibration.self_written import pool_bytes
 from quantkit.calibration.sensitivity import SENSITIVITY_TOKENS
 from quantkit.calibration.statistics import SAMPLE_TOKENS, StatsLevel
 from quantkit.evaluation.stages import STAGE_BYTES
-from quantkit.formats import compressed
+from quantkit.formats import compressed, mxfp4
 from quantkit.models.blocks.mlp import Mlp
 from quantkit.models.layers import Projection, Site
+from quantkit.models.model import Model
 from quantkit.models.spec import Sublayer
 from quantkit.pipeline.plan import Plan
 from quantkit.pipeline.request import Request
@@ -40,6 +41,13 @@ def _stored_bytes(plan: Plan, projection: Projection) -> int:
     item_bytes = {"weight": 1, "weight_scale": float_bytes}  # the rest are packed in int32
     shapes = compressed.layout(scheme, projection.outputs, projection.inputs)
     return sum(math.prod(shape) * item_bytes.get(key, 4) for key, shape in shapes.items())
+
+
+def _source_bytes(model: Model) -> tuple[int, int]:
+    """On disk, and on the kernels. An original's only codes are MXFP4's."""
+    coded = sum(p.inputs * p.outputs for p in model.spec.site_projections if model.scheme(p))
+    floats = (model.spec.parameters - coded) * model.spec.dtype.itemsize
+    return floats + int(coded * mxfp4.STORED_BYTES), floats + int(coded * mxfp4.HELD_BYTES)
 
 
 def _sublayer_memory(plan: Plan, sublayer: Sublayer, slice_tokens: int) -> float:
@@ -77,7 +85,7 @@ def estimate(request: Request, tokens: int = 0) -> Estimate:
     tables = (spec.parameters - spec.site_parameters) * spec.dtype.itemsize
     layers = sum(_stored_bytes(plan, p) for p in spec.site_projections)
     original = request.model.spec
-    source, output = original.parameters * spec.dtype.itemsize, tables + layers
+    (source, loaded), output = _source_bytes(request.model), tables + layers
 
     slice_tokens = min(tokens, max(BATCH_TOKENS, request.seq_len))
     head = spec.vocabulary * spec.width
@@ -89,7 +97,7 @@ def estimate(request: Request, tokens: int = 0) -> Estimate:
         inverse = 4 * mlp.sites[-1].inputs ** 2
         stages.append(_sublayer_memory(pruning_plan, mlp, slice_tokens) + inverse)
     if request.data is None and request.plan.needs_data:
-        stages.append(source + head + pool_bytes(original, request.samples, request.seq_len))
+        stages.append(loaded + head + pool_bytes(original, request.samples, request.seq_len))
 
     level = plan.pruning.step.stats_level if plan.pruning else plan.stats_level
     cached = cache_bytes(original, tokens, level)

@@ -153,6 +153,29 @@ def test_quantizing_it_is_quantizing_its_decoded_weights(published, decoded, tmp
     torch.testing.assert_close(tensors(ours), tensors(theirs), rtol=0, atol=0)
 
 
+def test_a_dry_run_knows_its_size(published):
+    matrices = (x for name, x in tensors(published).items() if x.dim() > 1 and "bias" not in name)
+    stored = sum(x.nbytes for x in matrices)
+    assert run("quantize", published, "--dry-run")["source_bytes"] == stored
+
+
+@pytest.mark.slow
+def test_it_is_the_base_that_its_checkpoints_are_scored_against(published, decoded, tmp_path):
+    (data := tmp_path / "text.txt").write_text("Some text to score, 123. " * 20)
+    options = "--data", data, "--seq-len", 64, "--threads", 1
+    assert run("eval", published, "--base", decoded, *options)["kl"] < 2e-3
+    result = quantize(published, "int4", out=tmp_path / "out", samples=4, seq_len=32, threads=1)
+    assert 0 < result.kl < 0.2
+    assert 0 < run("eval", result.out, "--base", published, *options)["kl"] < 0.2
+
+
+def test_a_dense_export_has_the_same_weights_in_transformers(published, oracle, tmp_path):
+    run("export", published, "--format", "dense", "-o", tmp_path / "out")
+    assert not any(name.endswith(("_blocks", "_scales")) for name in tensors(tmp_path / "out"))
+    loaded = load_in_transformers(tmp_path / "out")
+    torch.testing.assert_close(loaded.state_dict(), oracle.state_dict(), rtol=0, atol=0)
+
+
 def with_scale(value):
     return lambda stored: stored[f"{GATE_UP}_scales"][4, 7].fill_(value)
 
