@@ -10,14 +10,17 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from quantkit.calibration.activations import BATCH_TOKENS, Rows, batch_rows
+from quantkit.calibration.carried import per_layer_input
 from quantkit.calibration.runner import Runner
 from quantkit.calibration.statistics import Statistics, StatsLevel
 from quantkit.distributed.group import ProcessGroup
 from quantkit.formats.weight import QuantizedWeight, Scheme
-from quantkit.models.layers import Projection, Site
+from quantkit.models.layers import Carried, Projection, Site
+from quantkit.models.model import Model
 from quantkit.models.spec import ModelSpec
 from quantkit.models.weights import Linear, Weights
 
@@ -47,7 +50,7 @@ class ShardedRunner(Runner):
         own = [i for i, at in enumerate(starts) if at * group.size // total == group.rank]
         batches = batch_rows([rows[i] for i in own], BATCH_TOKENS, group.device)
         super().__init__(spec, batches, level, folder, group.device)
-        self._group = group
+        self._group, self._rows = group, rows
 
     def resume(self, index: int) -> bool:
         return all(self._group.all_gather(super().resume(index)))
@@ -78,6 +81,14 @@ class ShardedRunner(Runner):
         error = super().advance(changed, original)
         self._group.barrier()  # a sublayer is done only once every rank can resume after it
         return error
+
+    def _per_layer_rows(self, model: Model, wanted: Carried) -> tuple[Tensor, Tensor]:
+        """The driver computes them for the tokens of all ranks."""
+        tokens = torch.tensor(
+            sorted({token for row in self._rows for token in row}), device=self.device
+        )
+        rows = per_layer_input(model, wanted, tokens) if self._group.is_driver else None
+        return tokens, self._group.broadcast(rows)
 
     def _broadcast(self, weights: Weights, projections: Iterable[Projection]) -> None:
         """The norms and tables, and these linear layers with their channel scales."""

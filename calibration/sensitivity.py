@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from quantkit.calibration.activations import ActivationCache, Rows, batch_rows, spread_rows
+from quantkit.calibration.carried import per_layer_input
 from quantkit.calibration.runner import run_unchanged
 from quantkit.errors import QuantkitError
 from quantkit.kernels.reference import ReferenceOps
 from quantkit.models.layers import Projection
 from quantkit.models.model import Model
+from quantkit.models.ops import Batch
 from quantkit.models.spec import Head, Sublayer
 from quantkit.models.weights import Weights
 from quantkit.progress import Progress
@@ -55,6 +57,16 @@ def _head_gradient(ops: ReferenceOps, head: Head, x: Tensor, generator: torch.Ge
     return torch.autograd.grad(loss, x)[0]
 
 
+def _lend(
+    ops: ReferenceOps, sublayer: Sublayer, inputs: ActivationCache, batches: list[Batch[Tensor]]
+) -> None:
+    """Put what a sublayer leaves for later ones into the batches, ready to take gradients."""
+    for batch, x in zip(batches, inputs, strict=True):
+        sublayer.forward(ops, x, batch)
+        for each in sublayer.block.leaves:
+            batch.carried[each] = batch.carried[each].detach().requires_grad_()
+
+
 @torch.inference_mode(False)  # which turns gradients on, whatever the caller has set
 def measure_sensitivity(
     model: Model,
@@ -71,13 +83,23 @@ def measure_sensitivity(
     tokens = sum(len(batch.tokens) for batch in batches)
     divergence = dict.fromkeys((site.unit for site in spec.sites), 0.0)
 
+    per_layer = set(spec.per_layer.inputs if spec.per_layer else ())
+
     def backward(sublayer: Sublayer, inputs: ActivationCache, gradients: list[Tensor]) -> None:
         sites, weights = sublayer.sites, model.load(sublayer, device=device)
         projections = (part for site in sites for part in site.projections)
         changes = {p.name: change(p, weights.linears[p.name].dense) for p in projections}
         ops = _Taps(weights, changes, device)
         for batch, x, gradient in zip(batches, inputs, gradients, strict=True):
-            sublayer.forward(ops, x.requires_grad_(), batch).backward(gradient)
+            for each in per_layer.intersection(sublayer.block.reads):
+                batch.carried[each] = per_layer_input(model, each, batch.tokens)
+            # Keys and values that it lent have gathered the gradients of the layers that used them.
+            lent = {each: batch.carried[each].grad for each in sublayer.block.leaves}
+            output = sublayer.forward(ops, x.requires_grad_(), batch)
+            results = [output, *(batch.carried.pop(each) for each in lent)]
+            torch.autograd.backward(results, [gradient, *lent.values()])
+            for each in per_layer.intersection(sublayer.block.reads):
+                del batch.carried[each]
             for site in (site for site in sites if site.projections[0].name in ops.taps):
                 taps = [ops.taps.pop(part.name).grad for part in site.projections]
                 products = torch.stack([tap for tap in taps if tap is not None]).sum(0)
@@ -89,6 +111,14 @@ def measure_sensitivity(
     for cache in run_unchanged(model, batches, folder, device):
         progress(_STAGE, len(caches), 4 * depth)  # going back costs three times as much
         caches.append(cache)
+    for sublayer, inputs in zip(spec.sublayers, caches, strict=False):
+        if sublayer.block.leaves:
+            _lend(
+                ReferenceOps(model.load(sublayer, device=device), device=device),
+                sublayer,
+                inputs,
+                batches,
+            )
     states = list(caches[-1])  # what the head reads. From here on they hold gradients
     caches.pop().clear()
     ops = ReferenceOps(model.load(spec.head, device=device), device=device)

@@ -78,6 +78,8 @@ class SequentialPipeline:
             _log.info(f"Resuming: {done} of {total} sublayers are already done.")
         for index in range(done, total):
             progress(self._stage, index, total)
+            if runner:
+                runner.embed_per_layer(self._model)
             if group.is_driver:
                 yield spec.sublayers[index]
             elif runner:

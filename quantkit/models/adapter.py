@@ -23,7 +23,9 @@ from quantkit.models.spec import ModelSpec
 from quantkit.models.weights import Linear
 
 _log = logging.getLogger(__name__)
-_NOT_TEXT = re.compile(r"(.*\.)?(vision_tower|visual|multi_modal_projector)\.")
+_NOT_TEXT = re.compile(
+    r"(.*\.)?((vision|audio)_tower|embed_(vision|audio)|visual|multi_modal_projector)\."
+)
 
 
 def with_adapters(spec: ModelSpec, ranks: Mapping[str, int], bias: bool = False) -> ModelSpec:
@@ -57,6 +59,11 @@ def _by_projection(model: Model, folder: Path, stored: Mapping[str, Lora]) -> di
             raise QuantkitError(
                 f"The adapter {folder} changes {name}, and quantkit runs no adapter on routed "
                 f"experts or routers. {lora.MERGE}"
+            )
+        if (own := model.spec.per_layer) and name == own.projection.name:
+            raise QuantkitError(
+                f"The adapter {folder} changes {name}, and quantkit runs no adapter on per-layer "
+                f"embeddings. {lora.MERGE}"
             )
         if name not in known:
             raise QuantkitError(

@@ -62,6 +62,14 @@ class Vector:
 
 
 @dataclass(frozen=True)
+class Carried:
+    """A row for each token, which reaches a sublayer by another way than the residual stream."""
+
+    name: str  # of no module
+    width: int
+
+
+@dataclass(frozen=True)
 class Norm:
     """Normalises each run of `width` channels: the whole row, or one head of q, k or v."""
 
@@ -166,6 +174,9 @@ class Attention:
     soft_cap: float | None = None  # on the scaled scores
     query_scaling: QueryScaling | None = None
     sinks: Vector | None = None  # a score for each head, which joins its softmax and has no value
+    # The module of a later layer that attends to these keys and values, and has none of its own.
+    # It is left out of comparisons, since that is the same cache.
+    borrower: str | None = field(default=None, compare=False)
 
     @property
     def widths(self) -> tuple[int, int, int]:

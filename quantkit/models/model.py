@@ -16,7 +16,7 @@ from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.weight import Scheme
 from quantkit.models.families import read_family
 from quantkit.models.layers import Attention, Projection
-from quantkit.models.spec import Embedding, ModelSpec, Part
+from quantkit.models.spec import Embedding, ModelSpec, Part, PerLayerEmbedding
 from quantkit.models.weights import Linear, Weights
 
 
@@ -64,8 +64,9 @@ class Model:
     def shapes(self) -> Iterator[tuple[str, Shape]]:
         """Every tensor that the forward pass reads. For a float model, from the config alone."""
         for part in self.spec.parts:
-            if isinstance(part, Embedding):
+            if isinstance(part, Embedding | PerLayerEmbedding):
                 yield from ((table.tensor_name, (table.rows, table.width)) for table in part.tables)
+            if isinstance(part, Embedding):
                 continue
             yield from ((vector.name, (vector.width,)) for vector in part.vectors)
             for projection in part.projections:
@@ -126,9 +127,10 @@ class Model:
         """Vectors in float32. Tables and linear layers as they are stored."""
         weights = Weights()
         for part in parts:
-            if isinstance(part, Embedding):
+            if isinstance(part, Embedding | PerLayerEmbedding):
                 for table in part.tables:
                     weights.tensors[table.tensor_name] = self.tensor(table.tensor_name).to(device)
+            if isinstance(part, Embedding):
                 continue
             for name in (vector.name for vector in part.vectors):
                 weights.tensors[name] = self.tensor(name).to(device, torch.float32, copy=True)

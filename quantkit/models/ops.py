@@ -1,7 +1,7 @@
 """The operations that every forward pass is written in, and the batch that it runs on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, Literal, Protocol, TypeVar
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from quantkit.models.layers import (
     Activation,
     Attention,
+    Carried,
     FeedForward,
     Norm,
     Projection,
@@ -46,6 +47,7 @@ class Batch(Generic[T]):
     positions: T
     chunks: Sequence[Chunk] = ()
     hidden_states: T | None = None  # [tokens, width], for a draft head or a shard
+    carried: dict[Carried, T] = field(default_factory=dict)  # filled as the forward pass goes
 
 
 def pack(
@@ -136,6 +138,11 @@ def normalize(ops: Ops[T], norm: Norm | None, x: T) -> T:
         gain = ops.affine(gain, norm.scale, norm.offset * norm.scale)
     bias = ops.parameter(f"{norm.name}.bias") if norm.centered else None
     return ops.norm(x, gain, bias, norm)
+
+
+def narrow(ops: Ops[T], x: T, span: range, width: int) -> T:
+    """Some of the `width` channels."""
+    return ops.split(x, [span.start, len(span), width - span.stop])[1]
 
 
 def project(ops: Ops[T], site: Site, x: T) -> T:

@@ -7,7 +7,7 @@ is a sum over the ranks.
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, pairwise
+from itertools import pairwise
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.weight import GROUP_MULTIPLE, Scheme
@@ -72,7 +72,7 @@ class Sharder:
         self.rank, self.size, self._scheme_of = rank, size, scheme_of
         self.slices: dict[str, Slice] = {}
         self.spans: dict[str, range] = {}  # of the vectors that were cut, by name
-        self.cache_layers = count()  # a pipeline stage caches only its own layers
+        self.heads: dict[str, tuple[range, range]] = {}  # its query and KV heads, by attention name
 
     def group_units(self, site: Site) -> tuple[int, ...]:
         """If a site's inputs are in groups, the multiples at which to cut them, best first."""

@@ -4,7 +4,7 @@ Each part has its forward pass, written against `Ops`. It names weights without 
 knows no back end, weight format or family.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from quantkit.errors import QuantkitError
 from quantkit.models.blocks.base import Block, OutputRows
 from quantkit.models.blocks.experts import Experts
-from quantkit.models.layers import Attention, Norm, Projection, Site, Table, Vector
+from quantkit.models.layers import Attention, Carried, Norm, Projection, Site, Table, Vector
 from quantkit.models.ops import Batch, Ops, T, normalize, project
 
 
@@ -33,6 +33,40 @@ class Embedding:
         if self.positions:
             x = ops.add(x, ops.lookup(self.positions, batch.positions))
         return x
+
+
+@dataclass(frozen=True)
+class PerLayerEmbedding:
+    """Each layer's own input for a token, from a table and a projection of the token's embedding.
+
+    Both have the channels of all the layers side by side.
+    """
+
+    embedding: Embedding
+    table: Table
+    projection: Projection  # which stays in float
+    norm: Norm
+    inputs: tuple[Carried, ...]  # by layer
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        return *self.embedding.tables, self.table
+
+    @property
+    def vectors(self) -> tuple[Vector, ...]:
+        return self.norm.vectors
+
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        return (self.projection,)
+
+    def forward(self, ops: Ops[T], batch: Batch[T]) -> dict[Carried, T]:
+        x = ops.linear(self.embedding.forward(ops, batch), self.projection)
+        x = normalize(ops, self.norm, ops.affine(x, self.projection.inputs**-0.5, 0.0))
+        own = ops.affine(ops.lookup(self.table, batch.tokens), self.norm.width**0.5, 0.0)
+        x = ops.affine(ops.add(x, own), 0.5**0.5, 0.0)
+        parts = ops.split(x, [each.width for each in self.inputs])
+        return dict(zip(self.inputs, parts, strict=True))
 
 
 @dataclass(frozen=True)
@@ -124,7 +158,7 @@ class Head:
         return ops.soft_cap(logits, self.soft_cap) if self.soft_cap else logits
 
 
-Part = Embedding | Sublayer | Head
+Part = Embedding | PerLayerEmbedding | Sublayer | Head
 
 
 @dataclass(frozen=True)
@@ -137,10 +171,12 @@ class ModelSpec:
     embedding: Embedding
     sublayers: tuple[Sublayer, ...]
     head: Head
+    per_layer: PerLayerEmbedding | None = field(default=None, kw_only=True)
 
     def forward(self, ops: Ops[T], batch: Batch[T]) -> T:
         """From tokens to the hidden states that the head reads."""
         x = self.first_states(ops, batch)
+        self.embed_per_layer(ops, batch)
         for sublayer in self.sublayers:
             x = sublayer.forward(ops, x, batch)
         return x
@@ -149,10 +185,16 @@ class ModelSpec:
         """What the first sublayer reads."""
         return self.embedding.forward(ops, batch)
 
+    def embed_per_layer(self, ops: Ops[T], batch: Batch[T]) -> None:
+        """Put the layers' own inputs into the batch, if they have any."""
+        if self.per_layer:
+            batch.carried.update(self.per_layer.forward(ops, batch))
+
     @property
     def parts(self) -> tuple[Part, ...]:
         """Those whose weights it needs."""
-        return self.embedding, *self.sublayers, self.head
+        parts = self.embedding, self.per_layer, *self.sublayers, self.head
+        return tuple(part for part in parts if part)
 
     @property
     def separate_embedding(self) -> Embedding | None:
@@ -186,6 +228,12 @@ class ModelSpec:
         return tuple(projection for site in self.sites for projection in site.projections)
 
     @property
+    def float_layers(self) -> tuple[Projection, ...]:
+        """The linear layers in no site, which recipes never quantize."""
+        own = self.per_layer.projections if self.per_layer else ()
+        return *own, *(layer for sub in self.sublayers for layer in sub.block.float_layers)
+
+    @property
     def site_parameters(self) -> int:
         return sum(site.parameters for site in self.sites)
 
@@ -207,7 +255,8 @@ class ModelSpec:
     def parameters(self) -> int:
         """The count of weights in tables and linear layers."""
         tables = sum(table.rows * table.width for table in self.embedding.tables)
-        floats = sum(p.inputs * p.outputs for sub in self.sublayers for p in sub.block.float_layers)
+        tables += self.per_layer.table.rows * self.per_layer.table.width if self.per_layer else 0
+        floats = sum(p.inputs * p.outputs for p in self.float_layers)
         head = 0 if self.tied else self.head.site.parameters
         return tables + floats + head + self.site_parameters
 

@@ -55,7 +55,7 @@ def assemble(
     if plan.schemes or plan.kv_scales:
         modules = [p.name for p in model.spec.site_projections]
         dense = [module for module in modules if plan.schemes and module not in plan.schemes]
-        dense += [p.name for sub in model.spec.sublayers for p in sub.block.float_layers]
+        dense += [p.name for p in model.spec.float_layers]
         ignore = [HEAD, *dense, *model.foreign_modules(foreign)]
         config["quantization_config"] = compressed.write_config(
             plan.schemes, ignore, plan.kv_scales

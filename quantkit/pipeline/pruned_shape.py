@@ -12,12 +12,13 @@ from quantkit.passes.prune import Prune
 
 
 def mlp_width(spec: ModelSpec) -> int:
-    return max(sub.block.down.inputs for sub in spec.sublayers if isinstance(sub.block, Mlp))
+    """As the config states it. Some layers may have a multiple of it."""
+    return min(sub.block.down.inputs for sub in spec.sublayers if isinstance(sub.block, Mlp))
 
 
 class PrunedShape:
     def __init__(self, step: Prune, spec: ModelSpec, group: int) -> None:
-        """Every MLP keeps the same number of `channels`, which is a multiple of `group`."""
+        """Of each `mlp_width` channels, every MLP keeps `channels`, a multiple of `group`."""
         if spec.experts:
             raise QuantkitError(
                 f"prune does not work on a mixture of experts, which this {spec.family} model is. "
@@ -39,7 +40,15 @@ class PrunedShape:
                 "This model scales attention by a layer's place (scale_attn_by_inverse_layer_idx), "
                 "so no layer can be removed. Prune `channels` alone."
             )
+        if step.layers and any(sublayer.stream_scale for sublayer in spec.sublayers):
+            raise QuantkitError(
+                "Each layer of this model scales the whole residual stream (layer_scalar), so none "
+                "can be removed. Prune `channels` alone."
+            )
         self.step, self.original, self.channels = step, spec, channels
+
+    def kept(self, mlp: Mlp) -> int:
+        return self.channels * mlp.down.inputs // mlp_width(self.original)
 
     def config(self, source: Mapping[str, Any], dropped: Collection[int]) -> dict[str, Any]:
         whole, family = copy.deepcopy(dict(source)), read_family(source)

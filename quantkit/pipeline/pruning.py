@@ -60,7 +60,9 @@ class _SublayerPruner(SublayerQuantizer):
             return problem.scales
         self.shape.step.apply(problem)
         if isinstance(self.sublayer.block, Mlp) and problem.is_last and self.shape.step.channels:
-            self.channels = drop_columns(problem, site.inputs - self.shape.channels)
+            self.channels = drop_columns(
+                problem, site.inputs - self.shape.kept(self.sublayer.block)
+            )
         parts = problem.weight.to(self.dtype).split([p.outputs for p in site.projections])
         for projection, weight in zip(site.projections, parts, strict=True):
             linears[projection.name] = Linear(weight, linears[projection.name].bias)

@@ -12,10 +12,11 @@ from quantkit.distributed.group import SINGLE_PROCESS, ProcessGroup
 from quantkit.formats.numbers.fp8 import FP8
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.kernels.reference import ReferenceOps, fake_quantize, straight_through
-from quantkit.models.layers import Attention, Projection
+from quantkit.models.layers import Attention, Projection, Table
 from quantkit.models.model import Model
 from quantkit.models.ops import Batch, Chunk, normalize, pack
 from quantkit.models.spec import ModelSpec, Sublayer
+from quantkit.models.weights import Weights
 from quantkit.runtime.parallel.layout import divide_stages
 
 _BLOCK_WEIGHTS = 1 << 21  # in float32 at a time, on a CPU
@@ -74,8 +75,7 @@ class TrainingOps(ReferenceOps):
     """
 
     def __init__(self, model: Model, group: ProcessGroup = SINGLE_PROCESS) -> None:
-        tables = [] if group.rank else [model.spec.embedding]
-        super().__init__(model.load(*tables, device=group.device), device=group.device)
+        super().__init__(Weights(), device=group.device)
         self.model, self.spec, self.group = model, model.spec, group
         self._stage = divide_stages(model.spec, group.size)[group.rank]
         self._held: dict[str, Tensor] = {}
@@ -100,6 +100,9 @@ class TrainingOps(ReferenceOps):
 
     def parameter(self, name: str) -> Tensor:
         return self.stored(name).float()
+
+    def lookup(self, table: Table, index: Tensor) -> Tensor:
+        return self.stored(table.tensor_name)[index].float()
 
     def linear(self, x: Tensor, projection: Projection) -> Tensor:
         scheme = self.model.scheme(projection)
@@ -126,6 +129,7 @@ class TrainingOps(ReferenceOps):
         """
         spec, batch = self.spec, pack([Chunk(row) for row in rows], self.device)
         x = spec.embedding.forward(self, batch) if x is None else x
+        spec.embed_per_layer(self, batch)
         kept = self.model.files.size + len(x) * self._kept_bytes
         recompute = torch.is_grad_enabled() and kept > _KEPT_BYTES
         for sublayer in self.sublayers:

@@ -40,9 +40,13 @@ def estimate_rank(model: Model, layout: Layout, rank: int) -> dict[str, int]:
     if slices.embedding:
         tables = slices.embedding.tables[spec.tied :]  # a tied one is read from the head
         weights += sum(table.rows * table.width for table in tables) * float_bytes
+    if own := slices.per_layer:
+        weights += sum(table.rows * table.width for table in own.tables) * float_bytes
+        weights += _bytes(own.projection, scheme_of(own.projection), float_bytes)
 
     row, sums = spec.width * _FLOAT, (len(slices.sublayers) + 1) * (tp > 1)
-    sent = sums * 2 * row * (tp - 1) // tp  # as a ring does it, with or without sp
+    summed = 1 + sum(sublayer.block.partial_sums for sublayer in slices.sublayers)
+    sent = summed * 2 * row * (tp - 1) // tp  # as a ring does it, with or without sp
     if not slices.has_head or (slices.embedding and slices.stage):
         sent += row // tp
     if slices.has_head:  # rank 0 hands out the hidden state, and gets logits back

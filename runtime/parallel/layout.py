@@ -10,7 +10,9 @@ from itertools import accumulate, pairwise
 
 from quantkit.errors import QuantkitError
 from quantkit.models.sharding import SchemeOf, Sharder, divide
-from quantkit.models.spec import ModelSpec
+from quantkit.models.spec import ModelSpec, PerLayerEmbedding
+
+UNCUT = "uncut."  # before the name of a tensor, for the whole of it where a rank also has a slice
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,15 @@ def divide_stages(spec: ModelSpec, stages: int) -> list[range]:
         raise QuantkitError(
             f"--pp is {stages}, and the model has {len(starts)} layers. Give at most that."
         )
+    blocks = [sublayer.block for sublayer in spec.sublayers]
+    made = {each: index for index, block in enumerate(blocks) for each in block.leaves}
+    ways = [(made[x], i) for i, block in enumerate(blocks) for x in block.reads if x in made]
+    starts = [start for start in starts if not any(a < start <= b for a, b in ways)]
+    if stages > len(starts):
+        raise QuantkitError(
+            f"--pp is {stages}, and the model's layers that share keys and values must be on one "
+            f"stage. Give at most {len(starts)}."
+        )
     edges = [*starts, len(layers)]
     parts = (replace(spec, sublayers=spec.sublayers[a:b]) for a, b in pairwise(edges))
     work = [part.active_parameters for part in parts]  # a token's multiplies
@@ -83,6 +94,13 @@ def divide_tokens(vocabulary: int, tp: int) -> list[range]:
     return divide(vocabulary, tp, (64, 8))
 
 
+def _on_every_rank(whole: PerLayerEmbedding, sharder: Sharder) -> PerLayerEmbedding:
+    """Each rank makes the per-layer inputs from the tokens, so they never travel."""
+    tokens = replace(whole.embedding.tokens, name=UNCUT + whole.embedding.tokens.name)
+    embedding = replace(whole.embedding, tokens=tokens)
+    return replace(whole, embedding=embedding, projection=sharder.whole(whole.projection))
+
+
 class Slices:
     """One rank's `sublayers`, `head` and `embedding`, and the slices behind them `by_module`."""
 
@@ -98,3 +116,4 @@ class Slices:
         table = replace(spec.embedding.tokens, rows=len(self.tokens))
         embeds = self.stage == layout.embedding_stage(spec)
         self.embedding = replace(spec.embedding, tokens=table) if embeds else None
+        self.per_layer = spec.per_layer and _on_every_rank(spec.per_layer, sharder)

@@ -14,7 +14,7 @@ from quantkit.models.model import DerivedModel, Model
 from quantkit.models.ops import TpGroup
 from quantkit.models.sharding import Slice
 from quantkit.models.weights import Linear
-from quantkit.runtime.parallel.layout import Slices
+from quantkit.runtime.parallel.layout import UNCUT, Slices
 from quantkit.runtime.parallel.shard_spec import ParallelSublayer, ShardSpec
 
 _WORD = 8  # the most codes that any format packs together
@@ -64,6 +64,7 @@ class ShardModel(DerivedModel):
         parts: dict[str, Any] = vars(whole.spec) | {
             "sublayers": tuple(sublayers),
             "head": slices.head,
+            "per_layer": slices.per_layer,
         }
         spec = ShardSpec(
             **parts, own_embedding=slices.embedding, has_head=slices.has_head, tp_group=group
@@ -72,7 +73,7 @@ class ShardModel(DerivedModel):
         self._slices = slices
 
     def tensor(self, name: str) -> Tensor:
-        tensor, span = self.base.tensor(name), self._slices.spans.get(name)
+        tensor, span = self.base.tensor(name.removeprefix(UNCUT)), self._slices.spans.get(name)
         return tensor if span is None else tensor[span.start : span.stop]
 
     def scheme(self, projection: Projection) -> Scheme | None:

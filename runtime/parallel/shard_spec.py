@@ -45,7 +45,8 @@ class ShardSpec(ModelSpec):
 
     @property
     def parts(self) -> tuple[Part, ...]:
-        parts = self.own_embedding, *self.sublayers, self.head if self.has_head else None
+        head = self.head if self.has_head else None
+        parts = self.own_embedding, self.per_layer, *self.sublayers, head
         return tuple(part for part in parts if part)
 
     @property

@@ -7,8 +7,8 @@ from typing import Self
 
 from quantkit.errors import QuantkitError
 from quantkit.models.blocks.base import Block, OutputRows
-from quantkit.models.layers import Attention, Norm, Site
-from quantkit.models.ops import Batch, Ops, T, normalize, project
+from quantkit.models.layers import Attention, Carried, Norm, Site
+from quantkit.models.ops import Batch, Ops, T, narrow, normalize, project
 from quantkit.models.sharding import Sharder, divide, stretch
 
 
@@ -21,9 +21,28 @@ class SelfAttention(Block):
     k_norm: Norm | None = None
     v_norm: Norm | None = None
     v_from_k: bool = False  # `qkv` has no v, and the values are the keys before their norm
+    lends_kv: bool = False  # later layers attend to its keys and values
     # A norm over all heads needs them all, so each rank of a TP group computes the whole of q and
     # k. These are the channels of them that a shard then keeps.
     kept: tuple[range, range] | None = None
+
+    @property
+    def shares_kv(self) -> bool:
+        """Whether it has an earlier layer's keys and values, so that `qkv` is only q."""
+        return self.attention.borrower is not None
+
+    @property
+    def reads(self) -> tuple[Carried, ...]:
+        return self._kv if self.shares_kv else ()
+
+    @property
+    def leaves(self) -> tuple[Carried, ...]:
+        return self._kv if self.lends_kv else ()
+
+    @property
+    def _kv(self) -> tuple[Carried, ...]:
+        name, width = self.attention.name, self.attention.widths[1]
+        return Carried(f"{name}.keys", width), Carried(f"{name}.values", width)
 
     def forward(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
         return project(ops, self.out, self.attend(ops, project(ops, self.qkv, x), batch))
@@ -32,22 +51,29 @@ class SelfAttention(Block):
         """What lies between its two sites."""
         attention = self.attention
         widths = [each.outputs for each in self.qkv.projections] if self.kept else attention.widths
-        q, k, *own = ops.split(qkv, widths[:2] if self.v_from_k else widths)
-        v = normalize(ops, self.v_norm, k if self.v_from_k else own[0])
-        q, k = normalize(ops, self.q_norm, q), normalize(ops, self.k_norm, k)
-        if self.kept:
-            q, k = (
-                ops.split(x, [span.start, len(span), width - span.stop])[1]
-                for x, span, width in zip((q, k), self.kept, widths, strict=False)
-            )
-        if attention.rope:
-            table = ops.rotary_table(attention.rope)
-            q, k = (ops.rotate(each, table, batch.positions, attention.head_dim) for each in (q, k))
-        return ops.attend(q, k, v, attention, batch)
+
+        def prepared(x: T, norm: Norm | None, part: int) -> T:
+            x = normalize(ops, norm, x)
+            if self.kept:
+                x = narrow(ops, x, self.kept[part], widths[part])
+            if attention.rope:
+                x = ops.rotate(
+                    x, ops.rotary_table(attention.rope), batch.positions, attention.head_dim
+                )
+            return x
+
+        if self.shares_kv:
+            q, (k, v) = qkv, (batch.carried[each] for each in self.reads)
+        else:
+            q, k, *own = ops.split(qkv, widths[:2] if self.v_from_k else widths)
+            v = normalize(ops, self.v_norm, k if self.v_from_k else own[0])
+            k = prepared(k, self.k_norm, 1)
+            batch.carried.update(zip(self.leaves, (k, v), strict=False))
+        return ops.attend(prepared(q, self.q_norm, 0), k, v, attention, batch)
 
     def fold_target(self, site: Site) -> OutputRows | None:
         """The rows of v, which come last whether or not q, k and v are one tensor."""
-        if site.name != self.out.name or self.v_norm or self.v_from_k:
+        if site.name != self.out.name or self.v_norm or self.v_from_k or self.shares_kv:
             return None
         each = self.attention
         shape = each.kv_heads, each.heads // each.kv_heads, each.head_dim
@@ -55,14 +81,16 @@ class SelfAttention(Block):
 
     def shard(self, sharder: Sharder) -> Self:
         whole, units = self.attention, sharder.group_units(self.out)
-        heads, kv_heads = _divide_heads(whole, sharder.size, units)[sharder.rank]
+        if not self.shares_kv:  # or it takes the heads that its rank has cached
+            sharder.heads[whole.name] = _divide_heads(whole, sharder.size, units)[sharder.rank]
+        heads, kv_heads = sharder.heads[whole.name]
         (q_width, k_width, _), size = whole.widths, whole.head_dim
         q, k = stretch(heads, size), stretch(kv_heads, size)
         across_heads = sharder.size > 1 and self.q_norm and self.q_norm.width > size
         q_rows, k_rows = (range(q_width), range(k_width)) if across_heads else (q, k)
         rows = [q_rows, stretch(k_rows, 1, q_width), stretch(k, 1, q_width + k_width)]
         rows = [span for span in rows if span.start < self.qkv.outputs]
-        layer = next(sharder.cache_layers)
+        layer = list(sharder.heads).index(whole.name)  # a pipeline stage caches only its own layers
         sinks = whole.sinks and sharder.part(whole.sinks, heads)
         own = replace(whole, layer=layer, heads=len(heads), kv_heads=len(kv_heads), sinks=sinks)
         return replace(

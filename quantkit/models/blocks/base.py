@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from torch import Tensor
 
-from quantkit.models.layers import Attention, Norm, Projection, Site, Vector
+from quantkit.models.layers import Attention, Carried, Norm, Projection, Site, Vector
 from quantkit.models.ops import Batch, Ops, T
 from quantkit.models.sharding import Sharder
 
@@ -84,7 +84,17 @@ class Block(ABC):
     @property
     def attentions(self) -> tuple[Attention, ...]:
         """What it keeps for a sequence: a KV cache for each of these."""
-        return tuple(self.find(Attention))
+        return tuple(each for each in self.find(Attention) if not each.borrower)
+
+    @property
+    def reads(self) -> tuple[Carried, ...]:
+        """What `forward` takes from the batch's `carried`."""
+        return ()
+
+    @property
+    def leaves(self) -> tuple[Carried, ...]:
+        """What `forward` puts there, for later sublayers."""
+        return ()
 
     def map_sites(self, change: Callable[[Site], Site]) -> Self:
         def changed(value: Any) -> Any:
