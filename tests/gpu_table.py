@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import torch
-from op_table import BLOCKS, CONTEXT, KV_SCALES, VOCABULARY, trace
+from op_table import BLOCKS, CONTEXT, KV_SCALES, VOCABULARY, assert_near, trace
 
 from quantkit.kernels.eager import ReferenceCache
 from quantkit.kernels.gpu.cache import PagedCache
@@ -19,6 +19,7 @@ HERE = Target.of(choose_device("auto"))
 AMPERE = replace(HERE, capability=80)  # no FP8 and no TMA, which any later GPU can do without
 # Of the largest output. Both operands of a product are rounded to the type.
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+_ON_TENSOR_CORES = {"linear", "attend", "experts"}
 
 
 class Compiled:
@@ -44,11 +45,10 @@ def check_on_gpu(case, target=HERE, dtype=torch.float16):
     cache.allocate(BLOCKS)
     reference = ReferenceOps(case.weights, cache)
     ops = {node.op for node in compiled.program.graph.nodes}
-    tolerance = max(case.tolerance, TOLERANCES[dtype] if ops & {"linear", "attend"} else 0)
+    tolerance = max(case.tolerance, TOLERANCES[dtype] if ops & _ON_TENSOR_CORES else 0)
     for chunks in case.steps:
         batch = pack(chunks)
         x = case.inputs(len(batch.tokens), case.width)
         expected = case.run(reference, x, batch)
-        atol = tolerance * expected.abs().max().clamp(min=1).item()
-        torch.testing.assert_close(compiled(x, chunks), expected, atol=atol, rtol=0)
+        assert_near(compiled(x, chunks), expected, tolerance, case.nan)
     return compiled

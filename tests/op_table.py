@@ -23,10 +23,13 @@ from quantkit.kernels.reference import ReferenceOps, fake_quantize
 from quantkit.models.layers import (
     Activation,
     Attention,
+    FeedForward,
     Norm,
     Projection,
     QueryScaling,
     Rope,
+    Routing,
+    Site,
     Table,
     Vector,
 )
@@ -35,6 +38,8 @@ from quantkit.models.weights import Linear, Weights
 
 VOCABULARY, CONTEXT, BLOCKS = 150, 700, 64
 KV_SCALES = [(0.02, 0.03), (0.004, 0.005)]  # the second layer's are small enough to saturate
+SWIGLU = Activation("silu", True)
+CLAMPED = Activation("clamped_swiglu", True, limit=1.5, alpha=1.702)
 OUT_OF_RANGE = [
     Chunk([VOCABULARY], 0, [0]),
     Chunk([-1], 0, [0]),
@@ -87,6 +92,7 @@ class Case:
     inputs: Callable = torch.randn
     # Of the largest output. A value that falls on a rounding tie can move a whole step.
     tolerance: float = 2e-5
+    nan: bool = False  # whether the reference may give NaN, as the kernels then must
     tied: Sequence[str] = ()  # tables that the CPU reads from the linear layer of that name
 
 
@@ -251,6 +257,13 @@ def activate(activation, gated, size):
     )
 
 
+@case(size=[1, 200])
+def clamped_swiglu(size):
+    return Case(
+        74, lambda ops, x, _: ops.activate(x, CLAMPED), inputs=lambda *n: torch.randn(n) * size
+    )
+
+
 @case(size=[1, 30, 3000])
 def soft_cap(size):
     def inputs(*shape):
@@ -309,6 +322,127 @@ def lookup_in_a_tied_head(head):
         return ops.add(ops.lookup(table, batch.tokens), x)
 
     return Case(table.width, run, weights, row_steps(1, 67), tied=["tokens"])
+
+
+ROUTINGS = {
+    "one_of_one": Routing(1, 1),
+    "all": Routing(5, 5, renormalize=False),
+    "softmax": Routing(37, 3, renormalize=False, scale=2.5),
+    "sigmoid": Routing(160, 8, "sigmoid"),
+    "groups": Routing(21, 5, "sigmoid", scale=1.5, groups=7, top_groups=3),
+    "most": Routing(512, 10),
+}
+
+
+@case(name=ROUTINGS, extras=[False, True])
+def route(name, extras):
+    """`extras` are a bias, which makes most merits negative, and a gain."""
+    count, top_k = ROUTINGS[name].experts, ROUTINGS[name].top_k
+    weights = Source({"bias": torch.randn(count) * 0.2 - 0.7, "gain": torch.rand(count) + 0.5})
+
+    def run(ops, x, _):
+        vectors = map(ops.parameter, ["bias", "gain"] if extras else [])
+        chosen, shares = ops.split(ops.route(x, ROUTINGS[name], *vectors), [top_k, top_k])
+        return ops.concat([ops.affine(chosen, 1 / count, 0.0), shares])  # one tolerance suits both
+
+    return Case(count, run, weights)
+
+
+def add_experts(weights, forms, width, inner, activation=SWIGLU, bias=False):
+    """`forms` has each expert's, for its first site and for its second."""
+
+    def site(name, form, parts, inputs, outputs):
+        layers = tuple(Projection(f"{name}.{i}", inputs, outputs, bias) for i in range(parts))
+        spread = 0.5 + torch.rand(1)
+        for layer in layers:
+            linear = weights.linears[layer.name] = random_linear(form, outputs, inputs, bias)
+            if linear.scheme and linear.scheme.activations == "static":
+                linear.weight.input_scale.mul_(spread)
+        return Site(name, layers)
+
+    return tuple(
+        FeedForward(
+            site(f"experts.{i}.gate_up", first, 1 + activation.gated, width, inner),
+            activation,
+            site(f"experts.{i}.down", second, 1, inner, width),
+        )
+        for i, (first, second) in enumerate(forms)
+    )
+
+
+def experts_case(forms, width, inner, top_k, activation=SWIGLU, bias=False):
+    """With a residual. Every row chooses the last expert, and none chooses expert 1."""
+    weights = Source()
+    layers = add_experts(weights, forms, width, inner, activation, bias)
+
+    def inputs(rows, _):
+        merit = torch.rand(rows, len(layers))
+        merit[:, 1], merit[:, -1] = -1, 2
+        chosen = merit.topk(top_k).indices.gather(1, torch.rand(rows, top_k).argsort())
+        shares, residual = torch.rand(rows, top_k), torch.randn(rows, width) / 4
+        return torch.cat([grid_inputs(rows, width), chosen, shares, residual], 1)
+
+    def run(ops, x, _):
+        x, routes, residual = ops.split(x, [width, 2 * top_k, width])
+        return ops.add(residual, ops.experts(x, routes, layers))
+
+    # What the second site reads is rounded too, and may fall on a tie.
+    schemes = [FORMS[second] for _, second in forms if isinstance(FORMS[second], Scheme)]
+    tolerance = max((1e-2 if x.kind == "float" else 3e-3 for x in schemes), default=2e-5)
+    steps = row_steps(1, 2, 5, 13, 67)
+    return Case(2 * (width + top_k), run, weights, steps, inputs=inputs, tolerance=tolerance)
+
+
+@case(form=FORMS)
+def experts(form):
+    group = getattr(FORMS[form], "group_size", None)
+    width, inner = (2 * group, group) if group else (75, 45)
+    return experts_case([(form, form)] * 5, width, inner, 2, bias=group != 32)
+
+
+@case(forms=[("int4/32", "f16"), ("f32", "w8a8-static"), ("fp8-static", "int8/64")])
+def experts_whose_sites_differ(forms):
+    return experts_case([forms] * 5, 96, 64, 3)
+
+
+@case(name=["clamped", "ungated"])
+def experts_with_another_activation(name):
+    activation = CLAMPED if name == "clamped" else Activation("relu", False)
+    return experts_case([("bf16", "bf16")] * 4, 33, 131, 2, activation, bias=True)
+
+
+@case(form=["f16", "int4/32"])
+def experts_with_every_row_on_one(form):
+    return replace(experts_case([(form, form)] * 3, 32, 32, 1), steps=row_steps(1, 64, 65, 150))
+
+
+def mixture_case(routing, width=16):
+    """From a router's logits on. They follow the experts' input in each row."""
+    weights = Source()
+    layers = add_experts(weights, [("f16", "f16")] * routing.experts, width, 8)
+
+    def run(ops, x, _):
+        x, logits = ops.split(x, [width, routing.experts])
+        return ops.experts(x, ops.route(logits, routing), layers)
+
+    return Case(width + routing.experts, run, weights, row_steps(1, 7, 40))
+
+
+@case()
+def mixture_of_512():
+    return mixture_case(Routing(512, 3))
+
+
+@case(name=["softmax", "groups"])
+def mixture_with_nan_logits(name):
+    """Such a row must choose experts that exist, and spoil no other."""
+
+    def inputs(rows, width):
+        x = torch.randn(rows, width)
+        x[::3] = torch.nan
+        return x
+
+    return replace(mixture_case(ROUTINGS[name]), inputs=inputs, nan=True)
 
 
 def attention_steps():
@@ -424,6 +558,11 @@ def run_program(program, x, chunks, threads):
     return program.output[: len(x)].clone()
 
 
+def assert_near(actual, expected, tolerance, nan):
+    atol = tolerance * expected.nan_to_num().abs().max().clamp(min=1).item()
+    torch.testing.assert_close(actual, expected, atol=atol, rtol=0, equal_nan=nan)
+
+
 def check_case(name, build, each_row=True):
     check(make_case(name), build, each_row)
 
@@ -442,8 +581,7 @@ def check(case, build, each_row=True):
         batch = pack(chunks)
         x = case.inputs(len(batch.tokens), case.width)
         expected, actual = case.run(reference, x, batch), together(x, chunks, threads=3)
-        tolerance = case.tolerance * expected.abs().max().clamp(min=1).item()
-        torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+        assert_near(actual, expected, case.tolerance, case.nan)
         if not alone:
             continue
         singles = [
@@ -452,4 +590,4 @@ def check(case, build, each_row=True):
             for i, token in enumerate(chunk.tokens)
         ]
         rows = [alone(x[i, None], [single], threads=1) for i, single in enumerate(singles)]
-        assert torch.equal(torch.cat(rows), actual)
+        assert_near(torch.cat(rows), actual, 0, case.nan)

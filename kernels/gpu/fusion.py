@@ -1,17 +1,18 @@
 """The GPU's fusion rules. Results are float32 unless a node has a `rounding`."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
 
-from quantkit.kernels.fusion import add_in_source, finish_in_linear, stack_linears
+from quantkit.errors import QuantkitError
+from quantkit.kernels.fusion import add_in_source, check_experts, finish_in_linear, stack_linears
 from quantkit.kernels.gpu.packing import runs_in_8_bits
 from quantkit.kernels.gpu.target import Target
 from quantkit.kernels.graph import Node
 from quantkit.kernels.optimise import Rule
-from quantkit.models.layers import Projection
+from quantkit.models.layers import FeedForward, Projection
 from quantkit.models.weights import WeightSource
 
 # All of these are the row kernel.
@@ -34,17 +35,34 @@ class Rounding:
         return f"8-bit {self.grid} {scale} in {stored}"
 
 
-def _operand(
+FLOAT32 = Rounding(torch.float32)
+
+
+def operand(
     weights: WeightSource, target: Target, dtype: torch.dtype, projections: tuple[Projection, ...]
-) -> Rounding | None:
+) -> Rounding:
     scheme, half = weights.scheme(projections[0]), target.half(dtype)
     if scheme is None and dtype == torch.float32:
-        return None
+        return FLOAT32
     if scheme is None or not scheme.activations:
         return Rounding(half)
     narrow = scheme.input_number.dtype
     scale = max(map(weights.input_scale, projections)) if scheme.activations == "static" else None
     return Rounding(narrow if runs_in_8_bits(scheme, target) else half, scheme.kind, scale)
+
+
+def _check_alike(weights: WeightSource, experts: Sequence[FeedForward]) -> None:
+    """One launch multiplies by a site of every expert."""
+    check_experts(weights, experts)
+    for sites in zip(*((expert.gate_up, expert.down) for expert in experts), strict=True):
+        schemes = [weights.scheme(site.projections[0]) or "float" for site in sites]
+        for site, scheme in zip(sites, schemes, strict=True):
+            if scheme != schemes[0]:
+                raise QuantkitError(
+                    "The GPU kernels need one scheme for all of a layer's experts, but "
+                    f"{sites[0].name} is {schemes[0]} and {site.name} is {scheme}. Use --device "
+                    "cpu, or run `quantkit quantize` on the float model that it was made from."
+                )
 
 
 def _round_inputs(weights: WeightSource, target: Target, dtype: torch.dtype) -> Rule:
@@ -53,14 +71,30 @@ def _round_inputs(weights: WeightSource, target: Target, dtype: torch.dtype) -> 
         return Node("quantize", x.width, {"x": x}, {"rounding": rounding})
 
     def rule(node: Node, shared: Container[Node]) -> Node | None:
-        if node.op != "linear":
+        if node.op == "linear":
+            rounding = operand(weights, target, dtype, node.attrs["projections"])
+        elif node.op == "experts":
+            _check_alike(weights, experts := node.attrs["experts"])
+            rounding = operand(weights, target, dtype, experts[0].gate_up.projections)
+            if rounding.input_scale is not None:  # each expert has its own, and rounds for itself
+                return None
+        else:
             return None
-        rounding = _operand(weights, target, dtype, node.attrs["projections"])
-        if rounding is None:
+        if rounding == FLOAT32:
             return None
         return replace(node, inputs={**node.inputs, "x": rounded(node.inputs["x"], rounding)})
 
     return rule
+
+
+def _route_in_float32(weights: WeightSource, node: Node, shared: Container[Node]) -> Node | None:
+    """A float router's input is not rounded: that would change close choices, and save little."""
+    if node.op != "route" or (router := node.inputs["x"]).op != "linear" or router in shared:
+        return None
+    if (x := router.inputs["x"]).op != "quantize" or weights.scheme(router.attrs["projections"][0]):
+        return None
+    router = replace(router, inputs={**router.inputs, "x": x.inputs["x"]})
+    return replace(node, inputs={**node.inputs, "x": router})
 
 
 def _round_in_source(node: Node, shared: Container[Node]) -> Node | None:
@@ -102,8 +136,9 @@ def rules(weights: WeightSource, target: Target, dtype: torch.dtype) -> list[Rul
         partial(stack_linears, weights),
         finish_in_linear,
         _name_factor,
-        partial(add_in_source, ("norm", "affine")),
+        partial(add_in_source, ("norm", "affine", "experts")),
         _round_inputs(weights, target, dtype),
+        partial(_route_in_float32, weights),
         _round_in_source,
         _rotate_in_cache,
     ]

@@ -2,14 +2,18 @@
 
 It computes the transpose, weights times inputs. Hopper takes only the left operand from registers,
 where decoded weights are, and that operand has at least 64 rows, which a decoding batch has not.
+
+With `routes` it is a grouped product: each tile takes the weights of one expert, and the rows that
+dispatch.py finds for it. Its results are stored by choice.
 """
 
 import triton
 import triton.language as tl
 
 from quantkit.kernels.gpu.decoding import decode
+from quantkit.kernels.gpu.dispatch import find_tile
 from quantkit.kernels.gpu.launch import take_turn
-from quantkit.kernels.gpu.numeric import activate
+from quantkit.kernels.gpu.numeric import activate, activate_gated
 
 
 @triton.jit
@@ -34,10 +38,20 @@ def linear(
     out: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
+    routes: tl.tensor,
+    live: tl.tensor,
+    tiles: tl.tensor,
+    order: tl.tensor,
     rows: tl.tensor,
     X_STRIDE: tl.constexpr,
     Y_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
+    ROUTES_STRIDE: tl.constexpr,
+    WEIGHTS_STRIDE: tl.constexpr,  # from one expert to the next
+    GROUPS_STRIDE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    READERS: tl.constexpr,  # consecutive choices that read one row of `x`
     FORM: tl.constexpr,
     GROUPS: tl.constexpr,  # in a run
     INPUTS: tl.constexpr,
@@ -45,6 +59,8 @@ def linear(
     WIDTH: tl.constexpr,  # of `out`
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
     SUM: tl.constexpr,  # the type of the sums
     ROWS: tl.constexpr,  # a tile is ROWS by OUTPUTS, and takes DEPTH inputs a step
     OUTPUTS: tl.constexpr,
@@ -63,6 +79,17 @@ def linear(
     depth = tl.arange(0, DEPTH)[None, :]
 
     take_turn(EARLY)
+    x_row, channel = row, output  # in `x` and its scales, and in `scales` and `bias`
+    if routes is not None:
+        busy, expert, row, exists = find_tile(
+            routes, live, tiles, order, rows, ROUTES_STRIDE, TOP_K, EXPERTS, ROWS
+        )
+        if not busy:
+            return
+        present, x_row, channel = exists[:, None], row // READERS, expert * PADDED + output
+        weights += expert.to(tl.int64) * WEIGHTS_STRIDE
+        if groups is not None:
+            groups += expert.to(tl.int64) * GROUPS_STRIDE
     sums = tl.zeros((OUTPUTS, ROWS), SUM)
     for i in range(STEPS):
         step = first_step + i
@@ -71,7 +98,7 @@ def linear(
             inputs, matrix = x.load([first_row, start]), weights.load([first_output, start])
         else:
             inputs = _load_run(
-                x + start + (row[:, None] * X_STRIDE + depth), present, INPUTS - start, RAGGED
+                x + start + (x_row[:, None] * X_STRIDE + depth), present, INPUTS - start, RAGGED
             )
             if FORM == "plain":
                 STRIDE: tl.constexpr = (INPUTS + 15) // 16 * 16
@@ -112,37 +139,34 @@ def linear(
                 part = parts + split * (ROWS * OUTPUTS)
                 result += tl.load(part, present, 0.0, cache_modifier=".cg")
         if scales is not None:
-            result *= tl.load(scales + output)[None, :]
+            result *= tl.load(scales + channel)[None, :]
         if x_scales is not None:
-            result *= tl.load(x_scales + row[:, None], present, 0.0)
+            result *= tl.load(x_scales + x_row[:, None], present, 0.0)
         if bias is not None:
-            result += tl.load(bias + output)[None, :]
-        _finish(result, y, out, row, present, Y_STRIDE, OUT_STRIDE, WIDTH, ACTIVATION, GATED)
+            result += tl.load(bias + channel)[None, :]
+        values = _activated(result, ACTIVATION, GATED, LIMIT, ALPHA)
+        COLUMNS: tl.constexpr = values.shape[1]
+        column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        mask = present & (column < WIDTH)
+        if y is not None:
+            values += tl.load(y + row[:, None] * Y_STRIDE + column, mask, 0.0)
+        tl.store(out + row[:, None] * OUT_STRIDE + column, values.to(out.dtype.element_ty), mask)
 
 
 @triton.jit
-def _finish(
+def _activated(
     result: tl.tensor,
-    y: tl.tensor,
-    out: tl.tensor,
-    row: tl.tensor,
-    present: tl.tensor,
-    Y_STRIDE: tl.constexpr,
-    OUT_STRIDE: tl.constexpr,
-    WIDTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
-) -> None:
-    ROWS: tl.constexpr = result.shape[0]
-    COLUMNS: tl.constexpr = result.shape[1] // 2 if GATED else result.shape[1]
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+) -> tl.tensor:
     if GATED:
+        ROWS: tl.constexpr = result.shape[0]
+        COLUMNS: tl.constexpr = result.shape[1] // 2
         eights = tl.reshape(result, (ROWS, COLUMNS // 8, 2, 8))
         gate, up = tl.split(tl.permute(eights, (0, 1, 3, 2)))
-        result = tl.reshape(activate(gate, ACTIVATION) * up, (ROWS, COLUMNS))
+        result = tl.reshape(activate_gated(gate, up, ACTIVATION, LIMIT, ALPHA), (ROWS, COLUMNS))
     elif ACTIVATION is not None:
         result = activate(result, ACTIVATION)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    mask = present & (column < WIDTH)
-    if y is not None:
-        result += tl.load(y + row[:, None] * Y_STRIDE + column, mask, 0.0)
-    tl.store(out + row[:, None] * OUT_STRIDE + column, result.to(out.dtype.element_ty), mask)
+    return result

@@ -1,10 +1,23 @@
 """Activations and 8-bit formats, in plain arithmetic that every GPU and the interpreter share."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
+from quantkit.models.layers import Activation
+
 HALF_MAX = tl.constexpr(65504.0)
 FP8_GAIN = tl.constexpr(256.0)  # an FP8 code's bits, laid over a float16's, are this much smaller
+
+
+def activation_arguments(activation: Activation | None) -> dict[str, Any]:
+    return {
+        "ACTIVATION": activation and activation.function,
+        "GATED": bool(activation and activation.gated),
+        "LIMIT": activation and float(activation.limit),
+        "ALPHA": activation and float(activation.alpha),
+    }
 
 
 @triton.jit
@@ -18,6 +31,18 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     else:
         tl.static_assert(KIND == "relu")
         x = tl.where(x < 0, 0.0, x)
+    return x
+
+
+@triton.jit
+def activate_gated(
+    gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr
+) -> tl.tensor:
+    if KIND == "clamped_swiglu":
+        gate = tl.minimum(gate, LIMIT)
+        x = gate / (1 + tl.exp(-ALPHA * gate)) * (saturate(up, LIMIT) + 1)
+    else:
+        x = activate(gate, KIND) * up
     return x
 
 

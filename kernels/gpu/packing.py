@@ -5,8 +5,9 @@ the order in which a thread needs them, so that they are decoded in the register
 """
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -27,6 +28,8 @@ _FORMS: dict[NumberFormat, Form] = {INT4: "int4", INT8: "int8", FP8: "fp8"}
 
 @dataclass(frozen=True)
 class Packed:
+    """In a `stack` of experts, each tensor has one more dimension, in front."""
+
     form: Form
     outputs: int  # with padding
     weights: Tensor  # plain: [outputs, inputs]. Otherwise int32 [runs, outputs, words]
@@ -106,3 +109,15 @@ def pack(layer: Linear, gated: bool, operand: torch.dtype, device: torch.device)
     per_run = RUN // math.gcd(scheme.group_size or RUN, RUN)
     groups = _in_runs(placed(_groups(weight, form, operand)), per_run).contiguous()
     return Packed(form, len(codes), words, groups, bias=bias)
+
+
+def stack(parts: Iterable[Packed], count: int) -> Packed:
+    """`count` layers of one form and size. Each is copied as it comes, so none is held twice."""
+    tensors: dict[str, Any] = {}
+    for i, part in enumerate(parts):
+        for name, value in vars(part).items():
+            if isinstance(value, Tensor):
+                if i == 0:
+                    tensors[name] = value.new_empty(count, *value.shape)
+                tensors[name][i] = value
+    return replace(part, **tensors)

@@ -11,9 +11,11 @@ from quantkit.kernels.collectives import COLLECTIVES, bind, scattered
 from quantkit.kernels.evaluate import run_in_torch, without_kernels
 from quantkit.kernels.gpu.attention import PagedAttention
 from quantkit.kernels.gpu.cache import PagedCache
-from quantkit.kernels.gpu.fusion import ROW_OPS, Rounding, rules
+from quantkit.kernels.gpu.experts import Mixture, Scratch
+from quantkit.kernels.gpu.fusion import FLOAT32, ROW_OPS, rules
 from quantkit.kernels.gpu.packing import Packed, pack
 from quantkit.kernels.gpu.replay import record
+from quantkit.kernels.gpu.route import launch_route
 from quantkit.kernels.gpu.rows import launch_rows
 from quantkit.kernels.gpu.step import Shape, Step
 from quantkit.kernels.gpu.target import Target, bucket, ceil_div
@@ -22,13 +24,13 @@ from quantkit.kernels.graph import NO_KERNEL, Graph, Node
 from quantkit.kernels.optimise import optimise, plan_buffers
 from quantkit.models.weights import Linear, WeightSource
 
-_LOWERED = (*NO_KERNEL, *COLLECTIVES, *ROW_OPS, "concat", "linear", "cache", "attend")
+_KERNELS = (*ROW_OPS, "concat", "linear", "cache", "attend", "route", "experts")
+_LOWERED = (*NO_KERNEL, *COLLECTIVES, *_KERNELS)
 _LINE = 128  # bytes. Rows start on one, as TMA and vector loads need
-_FLOAT32 = Rounding(torch.float32)
 
 
 def _stride_bytes(node: Node) -> int:
-    return ceil_div(node.width * node.attrs.get("rounding", _FLOAT32).dtype.itemsize, _LINE) * _LINE
+    return ceil_div(node.width * node.attrs.get("rounding", FLOAT32).dtype.itemsize, _LINE) * _LINE
 
 
 def row_bytes(node: Node) -> int:
@@ -52,11 +54,13 @@ class Program:
     ) -> None:
         self.graph = graph = optimise(traced, weights.tensor, rules(weights, target, dtype))
         self._target, self._device, self._step, self._cache = target, target.device, step, cache
-        self._products = Products(target)
+        self._dtype, self._products = dtype, Products(target)
+        self._scratch = Scratch(target.device, bucket(max_rows))
         self._attention: PagedAttention | None = None
         self._views: dict[Node, Tensor] = {}
         self._row_scales: dict[Node, Tensor] = {}
         self._packed: dict[Node, Packed] = {}
+        self._mixtures: dict[Node, Mixture] = {}
         self._tables: dict[Node, Tensor] = {}
         self._replays: dict[Shape, Callable[[], None]] = {}
         self._scattered = scattered(graph)
@@ -90,7 +94,7 @@ class Program:
         sizes = (rows * size for size in plan.row_bytes)
         buffers = [torch.zeros(size, dtype=torch.uint8, device=self._device) for size in sizes]
         for node, home in plan.homes.items():
-            rounding, count = node.attrs.get("rounding", _FLOAT32), plan.short.get(node, rows)
+            rounding, count = node.attrs.get("rounding", FLOAT32), plan.short.get(node, rows)
             end = count * _stride_bytes(node)
             matrix = buffers[home][:end].view(rounding.dtype).view(count, -1)
             self._views[node] = matrix[:, : node.width]
@@ -114,6 +118,10 @@ class Program:
                 gated = "activation" in node.attrs and node.attrs["activation"].gated
                 operand = self._views[node.inputs["x"]].dtype
                 self._packed[node] = pack(layer, gated, operand, self._device)
+            case "experts":
+                experts, top_k = node.attrs["experts"], node.inputs["routes"].width // 2
+                common = weights, self._target, self._dtype, self._scratch
+                self._mixtures[node] = Mixture(experts, top_k, *common)
             case "attend" if not self._attention:
                 assert self._cache, "attention needs a cache"
                 assert self._step, "attention needs a step"
@@ -143,6 +151,12 @@ class Program:
             activation = node.attrs.get("activation")
             x, y = inputs["x"], inputs.get("y")
             yield self._products.launch(self._packed[node], x, scales, activation, y, out, rows)
+        elif node.op == "route":
+            yield launch_route(self._target, node.attrs["routing"], out, rows, **inputs)
+        elif node.op == "experts":
+            scales, mixture = self._row_scales.get(node.inputs["x"]), self._mixtures[node]
+            live = self._step.live if self._step else None
+            yield from mixture.launches(self._products, out, rows, live, scales, **inputs)
         elif node.op == "cache" and self._cache and self._step:
             yield self._cache.launch(node.attrs["attention"], self._step, out, rows, **inputs)
         elif node.op == "attend" and self._attention:

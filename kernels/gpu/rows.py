@@ -8,9 +8,18 @@ import triton.language as tl
 from torch import Tensor
 
 from quantkit.formats.numbers.fp8 import FP8
+from quantkit.kernels.gpu.dispatch import Routes, expert_of, route_arguments
 from quantkit.kernels.gpu.fusion import Rounding
 from quantkit.kernels.gpu.launch import Launch, take_turn
-from quantkit.kernels.gpu.numeric import activate, encode_fp8, round_to_fp8, round_to_int8, soft_cap
+from quantkit.kernels.gpu.numeric import (
+    activate,
+    activate_gated,
+    activation_arguments,
+    encode_fp8,
+    round_to_fp8,
+    round_to_int8,
+    soft_cap,
+)
 from quantkit.kernels.gpu.target import Target, ceil_div, power_of_two
 from quantkit.models.layers import Activation, Norm
 
@@ -32,15 +41,22 @@ def row_op(
     shift: tl.tensor,
     cap: tl.tensor,
     input_scale: tl.tensor,
+    expert_scales: tl.tensor,  # in place of `input_scale`, where the rows are choices of `routes`
+    routes: tl.tensor,
     X_STRIDE: tl.constexpr,
     FACTOR_STRIDE: tl.constexpr,
     Y_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
+    ROUTES_STRIDE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
     RUN: tl.constexpr,  # channels of one program
     LANES: tl.constexpr,  # the same, as a power of two
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
     GRID: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -54,10 +70,11 @@ def row_op(
     else:
         x += tl.load(index + row).to(tl.int64) * X_STRIDE
     values = tl.load(x + column, mask, 0.0).to(tl.float32)
-    if ACTIVATION is not None:
-        values = activate(values, ACTIVATION)
     if GATED:
-        values *= tl.load(x + WIDTH + column, mask, 0.0)
+        up = tl.load(x + WIDTH + column, mask, 0.0)
+        values = activate_gated(values, up, ACTIVATION, LIMIT, ALPHA)
+    elif ACTIVATION is not None:
+        values = activate(values, ACTIVATION)
     if gain is not None:
         gains = tl.load(gain + lane, mask, 0.0)
         if bias is not None:
@@ -74,9 +91,12 @@ def row_op(
     if y is not None:
         values += tl.load(y + row * Y_STRIDE + column, mask, 0.0)
     if GRID is not None:
-        if input_scale is None:
-            LIMIT: tl.constexpr = 127.0 if GRID == "int" else 448.0
-            step = tl.maximum(tl.div_rn(tl.max(tl.where(mask, tl.abs(values), 0.0)), LIMIT), 1e-30)
+        if expert_scales is not None:
+            expert = expert_of(routes, row, True, ROUTES_STRIDE, TOP_K, EXPERTS)
+            step = tl.load(expert_scales + expert)
+        elif input_scale is None:
+            HIGH: tl.constexpr = 127.0 if GRID == "int" else 448.0
+            step = tl.maximum(tl.div_rn(tl.max(tl.where(mask, tl.abs(values), 0.0)), HIGH), 1e-30)
         else:
             step = input_scale
         tl.store(out_scales + row, step)
@@ -105,6 +125,8 @@ def launch_rows(
     y: Tensor | None = None,
     rounding: Rounding | None = None,
     out_scales: Tensor | None = None,
+    expert_scales: Tensor | None = None,
+    routes: Routes | None = None,
 ) -> Launch:
     width, grid = out.shape[1], rounding and rounding.grid
     run = norm.width if norm else width if grid else min(width, _RUN)
@@ -123,6 +145,7 @@ def launch_rows(
         "shift": None if shift is None else float(shift),
         "cap": None if cap is None else float(cap),
         "input_scale": rounding and rounding.input_scale,
+        "expert_scales": expert_scales,
         "X_STRIDE": x.stride(0),
         "FACTOR_STRIDE": 0 if factor is None else factor.stride(0),
         "Y_STRIDE": 0 if y is None else y.stride(0),
@@ -130,9 +153,9 @@ def launch_rows(
         "WIDTH": width,
         "RUN": run,
         "LANES": lanes,
-        "ACTIVATION": activation and activation.function,
-        "GATED": bool(activation and activation.gated),
         "GRID": grid,
         "num_warps": min(max(lanes // 256, 1), 16),
+        **activation_arguments(activation),
+        **route_arguments(routes),
     }
     return Launch(row_op, (rows, ceil_div(width, run)), arguments | target.early_start)

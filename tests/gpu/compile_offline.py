@@ -12,6 +12,7 @@ import re
 import subprocess
 import tempfile
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 import triton
@@ -46,19 +47,61 @@ GEMMA_4B = LLAMA_8B | {
     "num_key_value_heads": 4,
     "head_dim": 256,
 }
+QWEN3_30B = LLAMA_8B | {
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "head_dim": 128,
+    "num_key_value_heads": 4,
+    "num_hidden_layers": 1,
+}
+GEMMA_26B = GEMMA_4B | {
+    "model_type": "gemma4_text",
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "enable_moe_block": True,
+    "moe_intermediate_size": 704,
+    "num_experts": 32,  # of 128, so that their tiles have every height
+    "top_k_experts": 8,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "global_head_dim": 512,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+GPT_OSS_20B = {"model_type": "gpt_oss", "num_local_experts": 32, "num_hidden_layers": 2}
+GROUPS_OF_512 = QWEN3_30B | {
+    "model_type": "glm4_moe",
+    "n_routed_experts": 512,
+    "n_group": 8,
+    "topk_group": 4,
+    "first_k_dense_replace": 0,
+}
 MODELS = {
     "int4": (LLAMA_8B, Scheme(4, symmetric=False, group_size=128), "float"),
     "w8a8": (LLAMA_8B | {"dtype": "float16"}, Scheme(8, activations="dynamic"), "int8"),
     "fp8": (LLAMA_8B, Scheme(8, "float", activations="static"), "fp8"),
     "gemma": (GEMMA_4B, None, "float"),
     "gpt2": ({"model_type": "gpt2", "n_layer": 2}, None, "float"),
+    "experts-int4": (QWEN3_30B, Scheme(4, symmetric=False, group_size=128), "float"),
+    "gemma4-fp8": (GEMMA_26B, Scheme(8, "float", activations="static"), "float"),
+    "gpt-oss": (GPT_OSS_20B | {"dtype": "bfloat16"}, None, "float"),
 }
 MORE_MODELS = {
     "int4-float16": (LLAMA_8B | {"dtype": "float16"}, Scheme(4, group_size=32), "float"),
     "int8": (GEMMA_4B, Scheme(8, group_size=128), "int8"),
     "fp8-weights": (GEMMA_4B, Scheme(8, "float"), "fp8"),
+    "experts-w8a8": (GROUPS_OF_512, Scheme(8, activations="dynamic"), "int8"),
+    "gemma4-int8": (GEMMA_26B, Scheme(8, group_size=64), "int8"),
+    "gpt-oss-float32": (GPT_OSS_20B, None, "fp8"),
 }
-LAYER_SETTINGS = re.compile(r".*STRIDE|INPUTS|PADDED|WIDTH|SPLITS|ACTIVATION|GATED|y|out|bias")
+LAYER_SETTINGS = re.compile(
+    r".*STRIDE|INPUTS|PADDED|WIDTH|SPLITS|READERS|ACTIVATION|GATED|LIMIT|ALPHA|y|out|bias"
+)
 
 
 class Weightless:
@@ -73,9 +116,11 @@ class Weightless:
         tables = {f"{table.name}.weight": table for table in self.spec.embedding.tables}
         if table := tables.get(name):
             return torch.empty(table.rows, table.width, dtype=self.spec.dtype, device=META)
-        return torch.ones(self.spec.width)
+        return torch.ones(1 if name.endswith("layer_scalar") else self.spec.width)
 
     def scheme(self, projection):
+        if projection.name.endswith((".mlp.gate", ".router", ".router.proj")):
+            return None
         head = self._scheme and projection == self.spec.head.projection
         return int8_scheme(projection.inputs) if head else self._scheme
 
@@ -156,6 +201,7 @@ def describe(kernel):
         "instructions": sorted(set(re.findall(wanted, kernel.asm["ptx"]))),
         # Copies from registers to shared memory in the main loop, as opposed to direct ones.
         "restaged": len(re.findall(r"local_(?:alloc|store) %", loop[0])) if loop else 0,
+        "moves_pointers": bool(re.search(r"convert_layout .*tt\.ptr", kernel.asm["ttgir"])),
     }
 
 
@@ -168,8 +214,10 @@ def compile_for(capability, models, every_layer):
         launches = [x for program, shape in backend.usual_steps() for x in program.launches(shape)]
         # Counts of 1 and multiples of 16 are what Triton would specialise on.
         shapes = [Shape(n, (TaskCounts(n, n),) * len(backend._step.planners)) for n in (1, 4, 16)]
-        small = [variants(backend._body.launches(shape)) for shape in shapes]
-        steady = small[0] == small[1] == small[2] <= variants(launches)
+        small = [backend._body.launches(shape) for shape in shapes]
+        # A grouped product's tiles and splits follow its count of choices.
+        dense = [variants(x for x in each if not x.arguments.get("EXPERTS")) for each in small]
+        steady = dense[0] == dense[1] == dense[2] and variants(chain(*small)) <= variants(launches)
         print(json.dumps({"sm": capability, "model": name, "steady": steady}))
         keys = (str(variants([x]) if every_layer else configuration(x)) for x in launches)
         new = [x for x, key in zip(launches, keys, strict=True) if seen.setdefault(key, x) is x]

@@ -11,6 +11,8 @@ import pytest
 pytestmark = pytest.mark.slow
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most for one program
+DENSE = "row_op", "linear", "rotate_and_cache", "attend", "merge"
+KERNELS = (*DENSE, "route", "sort_choices", "combine")
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +46,7 @@ def has(kernel, *words):
 
 
 def test_every_kernel_fits_shared_memory_and_registers(kernels, sm):
-    for kernel in kernels("row_op", "linear", "rotate_and_cache", "attend", "merge"):
+    for kernel in kernels(*KERNELS):
         assert kernel["shared"] <= SHARED_BYTES[sm], kernel
         assert kernel["spilled"] <= 64, kernel  # bytes a thread
 
@@ -72,14 +74,29 @@ def test_loads_are_asynchronous_and_by_tma_on_hopper(kernels, sm):
     assert any(kernel["TMA"] == "True" for kernel in kernels("linear")) == (sm == 90)
 
 
+def test_grouped_products_and_the_longest_heads_are_among_them(kernels):
+    grouped = [kernel for kernel in kernels("linear") if kernel["routes"] != "None"]
+    assert {(x["FORM"], x["tiles"]) for x in grouped} >= {
+        (form, tiles) for form in ("plain", "int4") for tiles in ("None", "torch.int32")
+    }
+    assert {kernel["ROWS"] for kernel in grouped} == {"16", "32", "64", "128"}
+    assert {("512", "None"), ("64", "torch.float32")} <= {
+        (kernel["HEAD_DIM"], kernel["sinks"]) for kernel in kernels("attend")
+    }
+
+
 def test_decoded_weights_stay_in_registers(kernels):
     decoded = [kernel for kernel in kernels("linear") if kernel["FORM"] != "plain"]
     assert {"int4", "int8"} <= {kernel["FORM"] for kernel in decoded}
     assert [kernel for kernel in decoded if kernel["restaged"]] == []
 
 
+def test_a_product_passes_no_pointers_between_threads(kernels):
+    assert [kernel for kernel in kernels("linear") if kernel["moves_pointers"]] == []
+
+
 def test_a_kernel_that_starts_early_waits_before_it_copies_stores_or_ends(kernels, sm):
-    for kernel in kernels("row_op", "linear", "rotate_and_cache", "attend", "merge"):
+    for kernel in kernels(*KERNELS):
         assert kernel["waits"] == (kernel["launch_pdl"] == "True") == (sm == 90), kernel
 
 
