@@ -2,6 +2,7 @@
 
 import tempfile
 from abc import abstractmethod
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,6 @@ from quantkit.formats.writer import copy_provenance, write_checkpoint
 from quantkit.models.in_transformers import checkpoint_fault
 from quantkit.models.layers import Projection
 from quantkit.models.model import Model
-from quantkit.models.spec import Head, Sublayer
 from quantkit.progress import Progress
 
 
@@ -56,8 +56,8 @@ class _Folder(Target):
             tensors["bias"] = self.model.tensor(f"{layer.name}.bias")
         return {f"{layer.name}.{key}": tensor for key, tensor in tensors.items()}
 
-    def _piece(self, part: Sublayer | Head) -> bytes:
-        layers = (layer for layer in part.projections if layer in self._rewritten)
+    def _piece(self, projections: Sequence[Projection]) -> bytes:
+        layers = (layer for layer in projections if layer in self._rewritten)
         stored = self.model.checkpoint.as_stored(
             {name: tensor for layer in layers for name, tensor in self._tensors(layer).items()}
         )
@@ -69,7 +69,7 @@ class _Folder(Target):
             pieces = [Path(scratch, str(index)) for index in range(len(parts))]
             for done, (piece, part) in enumerate(zip(pieces, parts, strict=True)):
                 progress(WRITING, done, len(pieces) + 1)
-                piece.write_bytes(self._piece(part))
+                piece.write_bytes(self._piece(part.projections))
             dropped = self.model.files.entries.keys() - self.copied
             write_checkpoint(path, source, pieces, dropped, self.config)
         copy_provenance(source.folder, path)

@@ -12,7 +12,7 @@ from quantkit.errors import QuantkitError
 from quantkit.formats.coding import HEAD
 from quantkit.models.layers import Projection
 from quantkit.models.model import Model
-from quantkit.models.spec import Head, Sublayer
+from quantkit.models.spec import Embedding
 from quantkit.phrases import format_bytes, name_some
 from quantkit.progress import Progress
 from quantkit.runtime.memory import free_memory
@@ -46,7 +46,7 @@ class Target(ABC):
 
     def __init__(self, model: Model) -> None:
         self.model, self.spec = model, model.spec
-        self.parts: list[Sublayer | Head] = [*self.spec.sublayers, self.spec.head]
+        self.parts = [part for part in self.spec.parts if not isinstance(part, Embedding)]
         self.projections = [layer for part in self.parts for layer in part.projections]
         self.schemes = {p: scheme for p in self.projections if (scheme := model.scheme(p))}
         read = {model.checkpoint.holder(name) for name, _ in model.shapes()}

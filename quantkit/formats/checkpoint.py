@@ -1,7 +1,7 @@
 """The one reader of checkpoints: files, tensor names and layouts. It knows no architecture."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,13 +9,14 @@ from torch import Tensor
 
 from quantkit.errors import QuantkitError
 from quantkit.formats import compressed, mxfp4, qweight
-from quantkit.formats.coding import HEAD, Coding, Format, Shape, StoredLayer
+from quantkit.formats.coding import HEAD, Coding, Format, Shape, StoredLayer, unsupported
 from quantkit.formats.source import Source
 from quantkit.formats.stack import Stack
 from quantkit.formats.tensors import TensorFiles
 from quantkit.phrases import name_some
 
 CODES = ("qweight", "weight_packed", "weight_scale")  # a quantized module has one of these
+_FLOATS = ("F32", "F16", "BF16")
 
 
 class Checkpoint:
@@ -23,6 +24,8 @@ class Checkpoint:
 
     `table` names the token embedding, by which it tells whether the files use the `aliases`.
     `stacks` are the 3-D tensors that the files may have in place of one for each expert.
+    `renames` are parts of names, each with another that single tensors may have in its place.
+    The `optional` modules may be in float although the config says otherwise.
     """
 
     def __init__(
@@ -31,10 +34,12 @@ class Checkpoint:
         table: str,
         tied: bool,
         aliases: Mapping[str, str],
-        stacks: Sequence[Stack] = (),
+        stacks: Sequence[Stack],
+        renames: Mapping[str, str],
+        optional: Container[str],
     ) -> None:
         self.source, self.aliases, self._table, self._tied = source, aliases, table, tied
-        self.stacks = stacks
+        self.stacks, self._renames, self._optional = stacks, renames, optional
         stated = source.config.get("quantization_config") or {}
         self.quantization = self._read_format(stated)
         # Whether no more exact model lies behind it. gpt-oss is published only in MXFP4.
@@ -46,7 +51,7 @@ class Checkpoint:
             return qweight.Packing(stated)
         if stated.get("quant_method") == mxfp4.METHOD:
             return mxfp4.Mxfp4(stated, self.stacks)
-        return compressed.Quantization(stated, self.alias)
+        return compressed.Quantization(stated, self._config_names)
 
     @cached_property
     def files(self) -> TensorFiles:
@@ -69,6 +74,21 @@ class Checkpoint:
                 return alias + name.removeprefix(usual)
         return name
 
+    def _spellings(self, name: str) -> list[str]:
+        """Itself, and then with each choice of the renames."""
+        names = [name]
+        for usual, other in self._renames.items():
+            names += [each.replace(usual, other) for each in names if usual in each]
+        return names
+
+    def _config_names(self, module: str) -> list[str]:
+        return [*self._spellings(module), *self._spellings(self.alias(module))]
+
+    def _entry_name(self, name: str) -> str:
+        """Renamed tensors are read, but written under their `stored_name`, which all tools know."""
+        names = self._spellings(self.stored_name(name))
+        return next((each for each in names if each in self.files.entries), names[0])
+
     def stored_name(self, name: str) -> str:
         """What the files call a tensor or module. They use aliases throughout, or not at all."""
         entries = self.files.entries
@@ -79,7 +99,7 @@ class Checkpoint:
 
     def holder(self, name: str) -> str:
         """The stored tensor that holds this one: itself, or a stack."""
-        return self.stored_name(self._stacked[name][0].name if name in self._stacked else name)
+        return self._entry_name(self._stacked[name][0].name if name in self._stacked else name)
 
     def as_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Under the names to write. Float experts are stacked where the files or loaders do so."""
@@ -99,7 +119,7 @@ class Checkpoint:
         return self._stored_shape(name)
 
     def _stored_shape(self, name: str) -> Shape | None:
-        entry = self.files.entries.get(self.stored_name(name))
+        entry = self.files.entries.get(self._entry_name(name))
         return entry.shape if entry else None
 
     def tensor(self, name: str) -> Tensor:
@@ -120,8 +140,15 @@ class Checkpoint:
                 shape=lambda key: self.shape(f"{module}.{key}"),
                 read=lambda key: self.tensor(f"{module}.{key}"),
             )
-            self._codings[module] = self.quantization.coding(layer)
+            coding = self.quantization.coding(layer)
+            self._codings[module] = None if coding and self._left_in_float(module) else coding
         return self._codings.get(module)
+
+    def _left_in_float(self, module: str) -> bool:
+        if module not in self._optional or self.shape(f"{module}.weight_scale") is not None:
+            return False
+        entry = self.files.entries.get(self.holder(f"{module}.weight"))
+        return entry is not None and entry.dtype in _FLOATS
 
     def scale(self, name: str) -> float:
         """A calibrated scale, of activations or of a KV cache."""
@@ -139,6 +166,7 @@ class Checkpoint:
 
     def require(self, shapes: Iterable[tuple[str, Shape]]) -> None:
         """Refuse files that lack one of these tensors, or that disagree with the config."""
+        self._check_stacks()
         missing = []
         unread = (s for s in self.stacks if s.members[0][0] not in self._stacked)
         misshapen = [(s.name, s.shape) for s in unread if self._stored_shape(s.name)]
@@ -157,6 +185,12 @@ class Checkpoint:
             )
         if self._tied:
             self._check_tied()
+
+    def _check_stacks(self) -> None:
+        for stack in self.stacks:
+            for suffix in ("_scale", ".weight_scale"):
+                if self._stored_shape(name := stack.name + suffix) is not None:
+                    raise unsupported(f"experts that are quantized as one 3-D tensor ({name})")
 
     def _as_expected(self, missing: Sequence[str]) -> list[str]:
         """A stack that loaders require goes by its own name, if all its members are missing."""

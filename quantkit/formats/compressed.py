@@ -210,9 +210,11 @@ class _Targets(Generic[_Value]):
 class Quantization:
     """What a `quantization_config` says. An empty one is that of a float model."""
 
-    def __init__(self, config: Mapping[str, Any], alias: Callable[[str], str] = str) -> None:
-        """`alias` gives the other name that the config may have for a module."""
-        self._alias = alias
+    def __init__(
+        self, config: Mapping[str, Any], names: Callable[[str], Sequence[str]] = lambda name: [name]
+    ) -> None:
+        """`names` gives all those that the config may have for a module."""
+        self._names = names
         if config and config.get("quant_method") != "compressed-tensors":
             raise unsupported(f"the quant_method {config.get('quant_method')!r}")
         if config.get("transform_config"):
@@ -225,9 +227,9 @@ class Quantization:
             raise unsupported(f"the kv_cache_scheme {kv}")
         targets: list[tuple[str, _Group]] = []
         for stated in (config.get("config_groups") or {}).values():
-            if names := stated.get("targets"):
+            if listed := stated.get("targets"):
                 group = _read_group(stated, config.get("format"))
-                targets += ((name, group) for name in names)
+                targets += ((name, group) for name in listed)
         self._targets = _Targets(targets)
         self._ignored = _Targets([(name, True) for name in config.get("ignore") or ()])
         self.has_codes, self.kv_scales = bool(targets), bool(kv)
@@ -244,5 +246,5 @@ class Quantization:
         return coding.evened(layer, "weight_g_idx" if group.indexed else None)
 
     def _group(self, module: str) -> _Group | None:
-        names = module, self._alias(module)
+        names = self._names(module)
         return None if self._ignored.find(*names) else self._targets.find(*names)

@@ -35,8 +35,18 @@ class Model:
             family = read_family(source.config, context)
             self.spec = spec = family.spec()
             table = spec.embedding.tokens.tensor_name
-            stacks = family.stacks(spec)
-            self.checkpoint = Checkpoint(source, table, spec.tied, family.aliases, stacks)
+            # To transformers, routers and experts are no Linears, so a tool may pass them by.
+            experts = (p for site in spec.sites if site.experts for p in site.projections)
+            optional = {layer.name for layer in (*spec.float_layers, *experts)}
+            self.checkpoint = Checkpoint(
+                source,
+                table,
+                spec.tied,
+                family.aliases,
+                family.stacks(spec),
+                family.renames,
+                optional,
+            )
         except QuantkitError:
             raise
         except Exception as error:  # any setting can have any type, and validators raise many kinds

@@ -24,6 +24,7 @@ RECIPES = {
     "w8a8-static": {"scheme": {"bits": 8, "activations": "static"}},
     "fp8": {"scheme": {"bits": 8, "type": "float"}},
     "kv": {"scheme": INT4, "kv_cache": "fp8"},
+    "float-experts": {"scheme": INT4, "ignore": ["experts"]},
     "pruned": {"scheme": INT4, "passes": ["prune"]},
     "mixed": {
         "scheme": INT4,

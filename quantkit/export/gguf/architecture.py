@@ -63,7 +63,15 @@ def _add_soft_caps(writer: GGUFWriter, spec: ModelSpec) -> None:
 
 def _add_gemma4(writer: GGUFWriter, spec: ModelSpec) -> None:
     writer.add_final_logit_softcapping(spec.head.soft_cap or 0.0)
-    writer.add_uint32(f"{writer.arch}.embedding_length_per_layer_input", 0)
+    writer.add_embedding_length_per_layer_input(spec.per_layer.norm.width if spec.per_layer else 0)
+    blocks = [each.block for each in spec.sublayers if isinstance(each.block, SelfAttention)]
+    borrowed = [block.attention for block in blocks if block.shares_kv]
+    writer.add_shared_kv_layers(len(borrowed))
+    own = len(blocks) - len(borrowed)
+    if any(each.layer != own - (2 if each.window else 1) for each in borrowed):
+        raise ARCHITECTURES["gemma4"].refuse(
+            "shared KV caches, unless the last two are a sliding one and then a full one"
+        )
 
 
 def _add_query_scaling(writer: GGUFWriter, spec: ModelSpec) -> None:

@@ -117,7 +117,8 @@ class Gguf(Target):
         if isinstance(entry, Floats):
             return blocks.from_floats(entry.values, kind)
         if isinstance(entry, TokenTable):
-            return blocks.from_floats(self.model.tensor(entry.table.tensor_name), kind)
+            table = entry.table
+            return blocks.from_floats(self.model.tensor(table.tensor_name)[: table.rows], kind)
         rows = slice(None) if entry.rows is None else entry.rows.numpy()
         shape = gguf.quant_shape_to_byte_shape(entry.shape, kind)
         data = np.empty((len(entry.layers), *shape[-2:]), np.uint8)

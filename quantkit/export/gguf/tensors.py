@@ -1,7 +1,8 @@
 """Which of a model's tensors goes under which of llama.cpp's names."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from quantkit.models.blocks.attention import SelfAttention
 from quantkit.models.blocks.experts import Experts
 from quantkit.models.blocks.mlp import Mlp
 from quantkit.models.blocks.mlp_with_experts import MlpWithExperts
+from quantkit.models.blocks.per_layer_gate import PerLayerGate
 from quantkit.models.layers import Norm, Projection, Table
 from quantkit.models.model import Model
 from quantkit.models.spec import Sublayer
@@ -74,6 +76,11 @@ class Tensors:
         yield TokenTable("token_embd.weight", spec.embedding.tokens)
         if positions := spec.embedding.positions:
             yield self._floats("position_embd.weight", positions.tensor_name)
+        if per_layer := spec.per_layer:
+            table = replace(per_layer.table, rows=spec.vocabulary)  # no token reaches any further
+            yield TokenTable("per_layer_token_embd.weight", table)
+            yield from self._linear("per_layer_model_proj", per_layer.projections)
+            yield from self._norm("per_layer_proj_norm", per_layer.norm)
         for sublayer in spec.sublayers:
             yield from self._sublayer(f"blk.{sublayer.layer}", sublayer)
         yield from self._norm("output_norm", spec.head.norm)
@@ -94,6 +101,10 @@ class Tensors:
                 inner = self._experts(at, block)
             case MlpWithExperts():
                 inner = self._mlp_with_experts(at, block)
+            case PerLayerGate():
+                after = "post_norm"
+                gate = self._linear(f"{at}.inp_gate", block.gate.projections)
+                inner = chain(gate, self._linear(f"{at}.proj", block.out.projections))
             case _:
                 raise self._architecture.refuse(sublayer.name)
         yield from self._norm(f"{at}.{before}", sublayer.norm)
@@ -109,7 +120,7 @@ class Tensors:
         yield from self._norm(f"{at}.attn_k_norm", block.k_norm)
         if attention.sinks:
             yield self._floats(f"{at}.attn_sinks.weight", attention.sinks.name)
-        # Where a layer of Gemma 4 lacks v, llama.cpp too takes the keys for the values.
+        # A layer of Gemma 4 may lack v, or both k and v, and llama.cpp does without them too.
         names = ["qkv"] if self._architecture.fused else ["q", "k", "v"]
         for name, layer in zip(names, first.projections, strict=False):
             turned = self._architecture.interleaved and name != "v"

@@ -54,6 +54,8 @@ class Family(ABC):
 
     # Prefixes of module names, each with one that checkpoints may have in its place.
     aliases: ClassVar[Mapping[str, str]] = {}
+    # Parts of tensor names, each with what transformers has in memory, which some tools save.
+    renames: ClassVar[Mapping[str, str]] = {}
     # Settings that would change the mathematics in ways that the family does not implement.
     refused: ClassVar[Sequence[str]] = (
         "add_cross_attention",

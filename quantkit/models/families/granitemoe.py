@@ -1,5 +1,7 @@
 """Granite 3's mixtures of experts."""
 
+from typing import ClassVar
+
 from quantkit.models.families.granite import Granite
 from quantkit.models.families.mixture import Mixture
 
@@ -9,3 +11,8 @@ class GraniteMoe(Mixture, Granite, model_type="granitemoe"):
     experts_module = "block_sparse_moe.experts"
     stacked = "block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"
     stacks_required = True
+    renames: ClassVar = {
+        "moe.input_linear.weight": "moe.experts.gate_up_proj",
+        "moe.output_linear.weight": "moe.experts.down_proj",
+        ".router.layer": ".router",
+    }
