@@ -33,7 +33,7 @@ OTHERS = {
 GOALS = {("int4", 1): 2.5, ("int4", 16): 2.5, ("w8a8", 2048): 1.5}
 
 
-def _checked(
+def checked(
     bench: Bench,
     name: str,
     run: Callable[[Any, Any], Any],
@@ -68,7 +68,7 @@ def rows(bench: Bench) -> None:
         "scale and add": lambda ops, x: ops.add(x, ops.affine(x, 1.5, 0.25)),
     }
     for name, run in cases.items():
-        list(_checked(bench, name, run, weights, width, [3 if bench.dry else 512], 1e-4))
+        list(checked(bench, name, run, weights, width, [3 if bench.dry else 512], 1e-4))
 
 
 def _site(
@@ -89,7 +89,7 @@ def _site(
     # In 8 bits, an input near a tie may round the other way.
     rounds = bench.dtype == torch.bfloat16 or (scheme and scheme.activations)
     name, width = f"{form} {site.outputs} x {site.inputs}", site.inputs + residual * site.outputs
-    return _checked(bench, name, run, weights, width, counts, 2e-2 if rounds else 3e-3)
+    return checked(bench, name, run, weights, width, counts, 2e-2 if rounds else 3e-3)
 
 
 def _cublas(bench: Bench, site: Site, count: int) -> float:
