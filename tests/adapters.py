@@ -6,10 +6,19 @@ from peft import LoraConfig, get_peft_model
 from tiny import load_in_transformers
 
 
+def _targets(model):
+    """In a mixture, peft would take "all-linear" to mean the routed experts and routers too."""
+    modules = dict(model.named_modules())
+    if not any(name.endswith(".experts") for name in modules):
+        return "all-linear"
+    linear = (name for name, module in modules.items() if isinstance(module, torch.nn.Linear))
+    return [name for name in linear if ".layers." in name and "router" not in name]
+
+
 @torch.no_grad()
 def adapted(model, **settings):
     """A transformers model with a random adapter, which is the same for the same shapes."""
-    config = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings
+    config = {"r": 4, "lora_alpha": 6, "target_modules": _targets(model)} | settings
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = get_peft_model(model, LoraConfig(**config)).eval()

@@ -1,5 +1,6 @@
 """Every pair of features together, through `quantize` and `LLM`, against transformers and peft."""
 
+import re
 from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from itertools import combinations, product
@@ -11,8 +12,8 @@ from adapters import adapted
 from checkpoints import tensors, without_report
 from drafting import counts_of, engine_of, load, save_proposer
 from pairwise import covering_rows
-from tiny import DENSE_VARIANTS, VARIANTS, random_tokens, save_tiny
-from transformers import AutoConfig, AutoModelForCausalLM
+from tiny import MIXTURES, VARIANTS, random_tokens, save_tiny
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from quantkit import QuantkitError, SamplingParams, quantize
 from quantkit.models.families import read_family
@@ -24,9 +25,11 @@ from quantkit.runtime.speculation.costs import Curve
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 
 RECIPES = sorted(each.stem for each in (Path(__file__).parents[1] / "recipes").glob("*.yaml"))
+CODED = re.compile(r"\.(weight_\w+|(input|k|v)_scale)$")
 RANKS = {"one": {}, "tp": {"tp": 2}, "pp": {"pp": 2}}
 # Between them these have every kind of sublayer, so a family that brings none adds no row.
-BLOCKS = ["gpt2", "gemma2", "gemma4", "granitemoehybrid", "ministral3", "olmo3", "qwen3"]
+BLOCKS = ["gpt2", "gemma2", "granitemoehybrid", "ministral3", "olmo3"]
+BLOCKS += ["gemma4-experts", "glm4_moe", "gpt_oss"]
 FACTORS = {  # those with the most values first, which gives the fewest rows
     "recipe": ["float", *RECIPES],
     "blocks": BLOCKS,
@@ -36,7 +39,11 @@ FACTORS = {  # those with the most values first, which gives the fewest rows
     "adapter": ["none", "original", "checkpoint"],  # the weights that it was trained beside
     "kernels": ["C++", "reference", "Triton"],
 }
+NO_PRUNING = "prune does not work on a mixture"
 REFUSED = {
+    **{
+        frozenset({("recipe", "prune"), ("blocks", x)}): NO_PRUNING for x in BLOCKS if x in MIXTURES
+    },
     frozenset({("recipe", "prune"), ("adapter", "original")}): "before it was pruned",
 }
 COSTLY = {("kernels", "Triton"), ("ranks", "tp"), ("ranks", "pp")}
@@ -81,7 +88,7 @@ def test_the_rows_have_every_kind_of_block():
     def of(variants):
         return kinds(tuple(read_family(VARIANTS[name]).spec().sublayers for name in variants))
 
-    assert of(DENSE_VARIANTS) - of(BLOCKS) == {("Rope", "short_context", False)}  # only frequencies
+    assert of(VARIANTS) - of(BLOCKS) == {("Rope", "short_context", False)}  # only frequencies
 
 
 @pytest.fixture(scope="module")
@@ -109,16 +116,25 @@ def checkpoint_of(base, row, folder):
 
 def in_transformers(folder):
     """On decoded weights: transformers then rounds nothing, and takes a quantized GPT-2 too."""
-    config, stored, ours = AutoConfig.from_pretrained(folder), tensors(folder), Model(folder)
+    config, ours, weights = AutoConfig.from_pretrained(folder), Model(folder), {}
     for layer in ours.spec.site_projections:
-        weight = ours.linear(layer).dense
-        stored[f"{layer.name}.weight"] = weight.T if layer.transposed else weight
+        linear = ours.linear(layer)
+        weights[f"{layer.name}.weight"] = linear.dense.T if layer.transposed else linear.dense
+        weights |= {f"{layer.name}.bias": linear.bias} if layer.bias else {}
+    stored = {name: x for name, x in tensors(folder).items() if not CODED.search(name)}
+    stored = {name: x for name, x in stored.items() if name not in weights}
     vars(config).pop("quantization_config", None)
-    model = AutoModelForCausalLM.from_config(
-        config, dtype=torch.float32, attn_implementation="eager"
-    ).eval()
-    assert set(model.load_state_dict(stored, strict=False).missing_keys) <= {"lm_head.weight"}
-    return model
+    model, loading = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        None,
+        config=config,
+        state_dict=stored | ours.checkpoint.as_stored(weights),
+        dtype=torch.float32,
+        attn_implementation="eager",
+        output_loading_info=True,
+    )
+    assert not loading["missing_keys"]
+    model.name_or_path = str(folder)  # which peft records as an adapter's base
+    return model.eval()
 
 
 @torch.no_grad()
@@ -138,7 +154,10 @@ def scores_of(answers):
     return torch.tensor([score for each in listed for score in (each.logprob, *each.top.values())])
 
 
-def distance(scores, others):
+def distance(scores, others, row):
+    """The RMS error. Rounding sends a few tokens to other experts, so a mixture's is estimated."""
+    if row["blocks"] in MIXTURES:
+        return 1.48 * (scores - others).abs().median().item()  # as for a normal distribution
     return (scores - others).square().mean().sqrt().item()
 
 
@@ -185,6 +204,10 @@ def answers_of(llm, row):
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: "-".join(row.values()))
 def test_features_work_together_or_are_refused_at_the_start(row, original, tmp_path, monkeypatch):
     base = original(row["blocks"])
+    if NO_PRUNING in reasons(row):
+        with pytest.raises(QuantkitError, match=NO_PRUNING):
+            checkpoint_of(base, row, tmp_path)
+        return
     folder = checkpoint_of(base, row, tmp_path)
     oracle, adapter = in_transformers(base if row["adapter"] == "original" else folder), None
     if row["adapter"] != "none":
@@ -204,5 +227,6 @@ def test_features_work_together_or_are_refused_at_the_start(row, original, tmp_p
         answers = answers_of(llm, row)
     limit = allowance(row)
     if row["adapter"] == "original":  # peft ran it beside the weights before they were rounded
-        limit += 1.5 * distance(*(scores_in(in_transformers(x), answers) for x in (base, folder)))
-    assert distance(scores_of(answers), scores_in(oracle, answers)) < limit
+        before, after = (scores_in(in_transformers(x), answers) for x in (base, folder))
+        limit += 1.5 * distance(before, after, row)
+    assert distance(scores_of(answers), scores_in(oracle, answers), row) < limit

@@ -24,7 +24,6 @@ _REFUSED = (
     "modules_to_save",
     "trainable_token_indices",
     "layer_replication",
-    "target_parameters",
     "alora_invocation_tokens",
     "use_qalora",
     "use_bdlora",
@@ -54,6 +53,11 @@ def read_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / ADAPTER_CONFIG)
     if (kind := config.get("peft_type")) != "LORA":
         raise QuantkitError(f"{folder} has the peft_type {kind!r}, and only LORA is run. {MERGE}")
+    if targets := config.get("target_parameters"):
+        raise QuantkitError(
+            f"The adapter {folder} sets target_parameters to {targets!r}, as one on routed experts "
+            f"or routers does, and quantkit runs adapters only on other linear layers. {MERGE}"
+        )
     used = [key for key in _REFUSED if config.get(key)]
     if str(config.get("init_lora_weights")).lower().startswith(_CHANGES_BASE):
         used.append("init_lora_weights")

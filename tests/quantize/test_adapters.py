@@ -4,11 +4,13 @@ import json
 import shutil
 
 import pytest
+import torch
 from adapters import save_adapter
 from checkpoints import logits, served_logits
-from tiny import DENSE_FAMILIES, save_tiny
+from tiny import FAMILIES, save_tiny
 
 from quantkit import QuantkitError, Recipe, evaluate
+from quantkit.formats.lora import Lora, write_adapter
 from quantkit.models.adapter import open_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -26,7 +28,7 @@ def assert_agrees(model, adapter, expected, within=0.01):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", DENSE_FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "granitemoehybrid-experts", "gemma4-experts"])
 def test_every_family_agrees_with_peft(tiny, tmp_path, family):
     assert_agrees(tiny(family), tmp_path, save_adapter(tiny(family), tmp_path))
 
@@ -48,7 +50,7 @@ def test_settings_agree_with_peft(tiny, tmp_path, monkeypatch, settings, referen
     assert_agrees(tiny(), tmp_path, save_adapter(tiny(), tmp_path, **settings))
 
 
-@pytest.mark.parametrize("family", ["llama-mqa-bias", "phi3", "gemma3", "gpt2"])
+@pytest.mark.parametrize("family", ["llama-mqa-bias", "phi3", "gemma3", "gpt2", "glm4_moe"])
 def test_an_adapter_of_the_original_follows_the_channel_scales(tiny, convert, tmp_path, family):
     smoothed = convert(tiny(family), Recipe(passes=[{"smoothquant": {"strength": 0.8}}]))
     expected = save_adapter(tiny(family), tmp_path / "adapter", lora_bias=True)
@@ -149,3 +151,19 @@ def test_a_damaged_adapter_is_named(tiny, tmp_path, damage, message):
     damage(tmp_path)
     with pytest.raises(QuantkitError, match=message):
         open_model(tiny(), adapter=tmp_path)
+
+
+def test_peft_s_adapter_on_experts_is_refused_by_name(tiny, tmp_path):
+    save_adapter(tiny("qwen3_moe"), tmp_path, target_modules="all-linear")
+    with pytest.raises(QuantkitError, match=r"target_parameters .* routed experts"):
+        open_model(tiny("qwen3_moe"), adapter=tmp_path)
+
+
+@pytest.mark.parametrize(("module", "outputs"), [("mlp.experts.4.up_proj", 64), ("mlp.gate", 6)])
+def test_so_is_one_from_when_experts_and_routers_were_linear_layers(
+    tiny, tmp_path, module, outputs
+):
+    modules = {f"model.layers.1.{module}": Lora(torch.ones(2, 64), torch.ones(outputs, 2))}
+    write_adapter(tmp_path, modules, str(tiny("qwen3_moe")), None, transposed=False)
+    with pytest.raises(QuantkitError, match=rf"{module}, and .* routed experts or routers"):
+        open_model(tiny("qwen3_moe"), adapter=tmp_path)

@@ -155,3 +155,9 @@ def test_impossible_cuts_are_refused_from_the_config(tiny, convert, tmp_path, se
     (tmp_path / "config.json").write_text(json.dumps(config(tiny())))
     with pytest.raises(QuantkitError, match=message):
         convert(tmp_path, pruning(**settings))
+
+
+def test_a_mixture_is_refused_from_its_config_alone(tiny, tmp_path, convert):
+    (tmp_path / "config.json").write_text(json.dumps(config(tiny("qwen3_moe-mixed"))))
+    with pytest.raises(QuantkitError, match="prune does not work on a mixture of experts"):
+        convert(tmp_path, pruning(layers=1))

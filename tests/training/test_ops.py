@@ -1,13 +1,13 @@
 import pytest
 import torch
-from tiny import DENSE_FAMILIES, load_in_transformers, random_tokens
+from tiny import FAMILIES, load_in_transformers, random_tokens
 from torch.nn import functional
 
 from quantkit.models.model import Model
 from quantkit.training.ops import TrainingOps
 
 
-@pytest.mark.parametrize("family", DENSE_FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_loss_and_its_gradient_are_those_of_transformers(tiny, family):
     tokens = random_tokens(41)
     inputs, targets = tokens[:-1], torch.tensor(tokens[1:])

@@ -92,6 +92,22 @@ def test_transformers_computes_what_training_measured(
     assert (result.out / "quantkit.scales").exists() == (given / "quantkit.scales").exists()
 
 
+@pytest.mark.slow
+def test_a_mixture_learns_only_its_scales_and_norms(tmp_path, convert, heal, monkeypatch, caplog):
+    source, held = save_tiny(tmp_path / "source", "qwen3_moe", torch.bfloat16), []
+    monkeypatch.setattr(qat, "Teacher", lambda *args: held.extend(args[1]) or Teacher(*args))
+    caplog.set_level("INFO", "quantkit")
+    result = heal(given := convert(source, Recipe(scheme={"bits": 4})), steps=24)
+    assert "experts cannot learn layer by layer" in caplog.text
+    assert result.loss_after < result.loss_before
+    total = sum(divergence(source, result.out, list(row)) * len(row) for row in held)
+    assert total / sum(map(len, held)) == pytest.approx(result.loss_after, rel=0.05)
+    before, after = tensors(given), tensors(result.out)
+    changed = {name for name in before if not before[name].equal(after[name])}
+    assert "model.layers.1.mlp.experts.3.down_proj.weight_scale" in changed
+    assert all(name.endswith(("norm.weight", "weight_scale")) for name in changed)
+
+
 @pytest.mark.parametrize("recipe", ["rtn", "fp8"])
 def test_the_saved_scales_and_norms_are_those_that_were_simulated(tmp_path, convert, recipe):
     source = save_tiny(tmp_path / "source", "gemma3", torch.bfloat16)

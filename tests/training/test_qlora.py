@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from checkpoints import TOKENS, config, logits, served_logits
+from checkpoints import TOKENS, config, logits, served_logits, tensors
 from click.testing import CliRunner
 from peft import PeftModel
 from tiny import load_in_transformers
@@ -85,6 +85,20 @@ def test_peft_loads_it_and_agrees(tiny, convert, chats, tmp_path, monkeypatch, f
     monkeypatch.setenv("QUANTKIT_KERNELS", "reference")
     assert (served_logits(checkpoint, out) - expected).norm() < 0.01 * change
     assert (served_logits(tiny(family), out) - expected).norm() < 0.15 * change  # unscaled again
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "gpt_oss"])
+def test_a_mixture_learns_beside_its_routed_experts(tiny, convert, chats, tmp_path, family):
+    options = {"method": "qlora", "data": chats, "steps": 4, "learning_rate": 0.01}
+    result = finetune(convert(tiny(family), "rtn"), out=tmp_path / "adapter", **options)
+    assert result.loss_after < 0.9 * result.loss_before
+    adapted = "".join(tensors(result.out))
+    assert ".experts." not in adapted
+    assert ("shared_experts" in adapted) == (family == "glm4_moe")
+    with torch.no_grad():
+        expected = load_with_peft(tiny(family), result.out)(torch.tensor([TOKENS])).logits[0]
+    change = (expected - logits(tiny(family))).norm()
+    assert (served_logits(tiny(family), result.out) - expected).norm() < 0.01 * change
 
 
 def test_it_is_refused_on_another_model_of_the_same_shape(tiny, chats, tmp_path):

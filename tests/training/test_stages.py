@@ -111,8 +111,9 @@ def stored(folder):
 
 
 @pytest.mark.parametrize("method", ["qlora", "qat"])
-def test_two_stages_learn_what_one_process_does(convert, tiny, text, tmp_path, method):
-    arguments = convert(tiny(), "rtn"), method, text if method == "qlora" else None
+@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
+def test_two_stages_learn_what_one_process_does(convert, tiny, text, tmp_path, family, method):
+    arguments = convert(tiny(family), "rtn"), method, text if method == "qlora" else None
     [(alone, _)] = on_ranks([tmp_path], tuned, *arguments, out="alone", batch_size=3)
     (result, _), (told, _) = on_ranks([tmp_path] * 2, tuned, *arguments, batch_size=3)
     assert result == told

@@ -6,7 +6,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 from heads import SHAPES
-from tiny import DENSE_FAMILIES, save_tiny
+from tiny import FAMILIES, save_tiny
 
 from quantkit import QuantkitError
 from quantkit.cli import main
@@ -90,7 +90,7 @@ def test_training_raises_the_acceptance_that_it_reports(tiny, run, method):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", DENSE_FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_learns_in_bf16(tiny, monkeypatch, family):
     monkeypatch.setattr(loop, "has_bf16", lambda device: True)
     model, texts = Model(tiny(family)), greedy_texts(tiny(family), 16)
