@@ -35,7 +35,7 @@ class _Widened(Scheme):
         return f"MXFP4, held as {super().__str__()}"
 
 
-_SCHEME = _Widened(8, group_size=_BLOCK)
+SCHEME = _Widened(8, group_size=_BLOCK)
 
 
 def _layout(outputs: int, inputs: int) -> dict[str, Shape]:
@@ -67,7 +67,7 @@ def _unpack(module: str, read: Read) -> QuantizedWeight:
         raise _damaged(module, f"has the scale {highest}, which {meaning}")
     codes = _PAIRS.to(blocks.device)[blocks.flatten(1).int()].view(torch.int8)
     scales = _HALF_SCALES.to(blocks.device)[exponents.int()]
-    return QuantizedWeight(codes, scales, torch.zeros_like(scales, dtype=torch.int8), _SCHEME)
+    return QuantizedWeight(codes, scales, torch.zeros_like(scales, dtype=torch.int8), SCHEME)
 
 
 class Mxfp4:
@@ -89,14 +89,14 @@ class Mxfp4:
         }
 
     def scheme(self, module: str) -> Scheme | None:
-        return _SCHEME if module in self._modules else None
+        return SCHEME if module in self._modules else None
 
     def coding(self, layer: StoredLayer) -> Coding | None:
         if layer.name not in self._modules:
             return None
         if layer.inputs % _BLOCK:
             raise unsupported(f"MXFP4 on {layer.inputs} inputs, which make no whole blocks of 32")
-        return Coding(_SCHEME, _layout(layer.outputs, layer.inputs), partial(_unpack, layer.name))
+        return Coding(SCHEME, _layout(layer.outputs, layer.inputs), partial(_unpack, layer.name))
 
 
 def _matches(pattern: str, module: str) -> bool:

@@ -21,6 +21,11 @@ NO_WINDOW = {"sliding_window": None}
 IGNORED_WINDOWS = ("mistral", "mixtral", "qwen2", "phi3")
 IRREGULAR = {"layer_types": ["full_attention", "sliding_attention"]}  # as pruning can leave them
 EXPORTABLE = [name for name in VARIANTS if name != "qwen3_moe-mixed"]
+SHARED_OUT_OF_TURN = {
+    "num_hidden_layers": 3,
+    "num_kv_shared_layers": 1,
+    "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+}
 TRUNCATED = {"truncate": True}
 GPT_OSS = {"swiglu_limit": 7.0}
 
@@ -139,6 +144,8 @@ def test_the_tokenizer_and_chat_template_go_with_it(tiny, export, copy):
         ("mixtral", {"hidden_act": "relu"}, "activation relu"),
         ("glm4_moe", {"n_shared_experts": 0}, "without a shared expert"),
         ("gpt_oss", {}, "swiglu_limit of 1.0"),
+        ("mixtral", {"num_local_experts": 1, "num_experts_per_tok": 1}, "one expert"),
+        ("gemma4", SHARED_OUT_OF_TURN, "shared KV caches"),
     ],
 )
 def test_what_llama_cpp_cannot_compute_is_refused(export, tmp_path, variant, settings, named):

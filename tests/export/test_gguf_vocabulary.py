@@ -21,6 +21,12 @@ WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+LEAD, ENDING = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+CASED_WORDS = (
+    f"{LEAD}{UPPER}*{LOWER}+{ENDING}|{LEAD}{UPPER}+{LOWER}*{ENDING}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def split_by(pattern, behavior, invert=False):
@@ -54,6 +60,7 @@ def llama_cpp_ids(path):
     [
         (Sequence([Digits(individual_digits=True), ByteLevel(add_prefix_space=False)]), "smollm"),
         (split_by(WORDS, "removed", invert=True), "dbrx"),  # as Granite 4.0 has it
+        (split_by(CASED_WORDS, "isolated"), "gpt-4o"),  # that of gpt-oss and MiniMax
         (split_by(WORDS.replace("{1,3}", "").replace(r"\r\n", "\r\n"), "isolated"), "qwen2"),
     ],
 )
@@ -62,6 +69,16 @@ def test_the_splitting_is_that_of_tokenizer_json(export, tmp_path, splitter, nam
     path = export(tmp_path / "source", "gguf").out
     assert gguf.GGUFReader(path).fields["tokenizer.ggml.pre"].contents() == name
     assert llama_cpp_ids(path) == core.encode(TEXT).ids
+
+
+def test_the_markers_in_gemma_4_s_replies_are_not_hidden(export, tmp_path):
+    core = save_model(tmp_path / "source", ByteLevel(add_prefix_space=False))
+    kinds = {"<|tool_call>": "USER_DEFINED", "<channel|>": "USER_DEFINED", "<turn|>": "CONTROL"}
+    core.add_special_tokens(list(kinds))
+    core.save(str(tmp_path / "source" / "tokenizer.json"))
+    fields = gguf.GGUFReader(export(tmp_path / "source", "gguf").out).fields
+    types = fields["tokenizer.ggml.token_type"].contents()
+    assert {text: gguf.TokenType(types[core.token_to_id(text)]).name for text in kinds} == kinds
 
 
 def test_a_known_pattern_that_is_used_otherwise_is_refused(export, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import gguf
 import pytest
 import torch
 from checkpoints import (
@@ -174,6 +175,20 @@ def test_a_dense_export_has_the_same_weights_in_transformers(published, oracle, 
     assert not any(name.endswith(("_blocks", "_scales")) for name in tensors(tmp_path / "out"))
     loaded = load_in_transformers(tmp_path / "out")
     torch.testing.assert_close(loaded.state_dict(), oracle.state_dict(), rtol=0, atol=0)
+
+
+def test_a_gguf_export_keeps_the_blocks(published, oracle, tmp_path):
+    folder = shutil.copytree(published, tmp_path / "model")
+    edit_json(folder / "config.json", swiglu_limit=7.0)
+    result = run("export", folder, "--format", "gguf", "-o", tmp_path / "out")
+    found = {each.name: each for each in gguf.GGUFReader(tmp_path / "out").tensors}
+    gate_up, down = (oracle.get_parameter(name).mT for name in (GATE_UP, DOWN))
+    for name, expected in (("gate", gate_up[:, ::2]), ("up", gate_up[:, 1::2]), ("down", down)):
+        stack = found[f"blk.1.ffn_{name}_exps.weight"]
+        assert stack.tensor_type.name == "MXFP4"
+        assert torch.equal(torch.tensor(gguf.dequantize(stack.data, stack.tensor_type)), expected)
+    if shutil.which("llama-perplexity"):
+        assert result["comparison"]["kl"] < 5e-3
 
 
 def with_scale(value):

@@ -7,6 +7,7 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from torch import Tensor
 
+from quantkit.formats import mxfp4
 from quantkit.formats.numbers.fp8 import FP8
 from quantkit.formats.numbers.integer import INT4, INT8
 from quantkit.formats.weight import QuantizedWeight, Scheme
@@ -21,6 +22,8 @@ _ROWS = 1024  # of a table, rounded at a time
 
 def type_for(scheme: Scheme, inputs: int) -> Type | None:
     """The type that keeps a scheme's codes, if there is one."""
+    if scheme == mxfp4.SCHEME:
+        return Type.MXFP4
     kind = scheme.number.look_up(_CODE_TYPES, "GGUF")[scheme.symmetric]
     return None if (scheme.group_size or inputs) % BLOCK else kind
 
@@ -29,6 +32,17 @@ def _join(rows: int, *fields: Tensor) -> Bytes:
     """Each field is [blocks, its items]."""
     joined = torch.cat([field.contiguous().view(torch.uint8) for field in fields], -1)
     return joined.view(rows, -1).numpy()
+
+
+def _pack(nibbles: Tensor) -> Tensor:
+    """In a block, a byte holds codes j and j + 16."""
+    return nibbles[:, :16] | nibbles[:, 16:] << 4
+
+
+def from_mxfp4(pairs: Tensor, exponents: Tensor) -> Bytes:
+    """From gpt-oss's own tensors, in which a byte holds two neighbours."""
+    nibbles = torch.stack([pairs & 15, pairs >> 4], -1).view(-1, BLOCK)
+    return _join(len(pairs), exponents.reshape(-1, 1), _pack(nibbles))
 
 
 def from_codes(weight: QuantizedWeight, kind: Type) -> tuple[Bytes, float]:
@@ -41,9 +55,8 @@ def from_codes(weight: QuantizedWeight, kind: Type) -> tuple[Bytes, float]:
     if kind == Type.Q4_1:  # scale * unsigned code + offset
         exact.append(-(weight.zeros.reshape(-1, 1) + 8) * scales)
         moved = 15 / 8 * moved + (exact[1].half() - exact[1]).abs()
-    if kind != Type.Q8_0:  # a byte holds codes j and j + 16
-        unsigned = codes.view(torch.uint8) + 8
-        codes = unsigned[:, :16] | unsigned[:, 16:] << 4
+    if kind != Type.Q8_0:
+        codes = _pack(codes.view(torch.uint8) + 8)
     fields = (field.half().repeat_interleave(repeats, 0) for field in exact)
     # The step of a dead group may be far below fp16's range, and does not matter.
     steps = scales.abs().clamp(min=1e-3 * scales.abs().mean().item() + 1e-30)

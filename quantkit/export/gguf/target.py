@@ -23,6 +23,7 @@ from quantkit.models.model import Model
 from quantkit.progress import Progress
 
 _NEGLIGIBLE = 1e-6  # of a step
+_FILE_TYPES = {Type.F32: "ALL_F32", Type.MXFP4: "MOSTLY_MXFP4_MOE"}
 
 
 class Gguf(Target):
@@ -52,8 +53,7 @@ class Gguf(Target):
     def write(self, path: Path, progress: Progress) -> None:
         """The header lists every tensor first. Each is then made when it is due, and dropped."""
         writer, main = self._writer, self._main_type
-        label = "ALL_F32" if main == Type.F32 else f"MOSTLY_{main.name}"
-        writer.add_file_type(gguf.LlamaFileType[label])
+        writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES.get(main, f"MOSTLY_{main.name}")])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for entry, kind in self._entries:
             shape = gguf.quant_shape_to_byte_shape(entry.shape, kind)
@@ -130,6 +130,9 @@ class Gguf(Target):
         weight = self.model.linear(layer).weight
         if not isinstance(weight, QuantizedWeight):
             return blocks.from_floats(weight, kind)
+        if kind == Type.MXFP4:  # reading the weight has checked these two
+            stored = (self.model.tensor(f"{layer.name}.{key}") for key in ("blocks", "scales"))
+            return blocks.from_mxfp4(*stored)
         if kind == Type.F16:
             halves = weight.dequantize().half()
             data, fits = blocks.from_floats(halves, kind), bool(halves.isfinite().all())
