@@ -63,10 +63,10 @@ class TensorFiles:
         entry = self.entries[name]
         # The library parses the whole header for each mapping, and experts make a header long.
         if (dtype := _DTYPES.get(entry.dtype)) and entry.span.start % dtype.itemsize == 0:
-            data = torch.UntypedStorage.from_file(str(entry.file), False, entry.span.stop)
+            data = torch.from_file(str(entry.file), False, entry.span.stop, dtype=torch.uint8)
             # With a storage that starts where it does, bytes can be viewed as wider words.
-            own = data[entry.span.start : entry.span.stop]
-            return torch.empty(0, dtype=dtype).set_(own, 0, entry.shape)
+            own = data.untyped_storage()[entry.span.start :]
+            return torch.empty(0, dtype=dtype).set_(own).view(entry.shape)
         with safe_open(entry.file, "pt") as handle:
             tensor: Tensor = handle.get_tensor(name)
         return tensor
