@@ -50,6 +50,11 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def restate(folder, **changes):
+    stated = config(folder)["quantization_config"] | changes
+    edit_json(folder / "config.json", quantization_config=stated)
+
+
 def with_kv_scales(source, folder, scale):
     shutil.copytree(source, folder)
     names = [f"model.layers.{i}.self_attn.{side}_scale" for i in range(2) for side in "kv"]

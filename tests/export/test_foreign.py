@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from checkpoints import TOKENS, config, edit_json, logits, rewrite, tensors
+from checkpoints import TOKENS, config, logits, restate, rewrite, tensors
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
@@ -43,11 +43,6 @@ def assert_same(found, meant):
     assert len(found) == 14
     for name, weight in found.items():
         assert torch.equal(weight, meant[name]), name
-
-
-def restate(folder, **changes):
-    stated = config(folder)["quantization_config"] | changes
-    edit_json(folder / "config.json", quantization_config=stated)
 
 
 @pytest.mark.parametrize("case", CONTIGUOUS + PERMUTED)

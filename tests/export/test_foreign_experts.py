@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from checkpoints import config, edit_json, logits, reference_logits, rewrite, tensors
+from checkpoints import config, logits, reference_logits, restate, rewrite, tensors
 from tiny import MIXTURES, load_in_transformers
 
 from quantkit import QuantkitError
@@ -10,11 +10,6 @@ from quantkit.models.model import Model
 
 pytestmark = pytest.mark.slow
 IN_MEMORY = {".w1.": ".gate_proj.", ".w2.": ".down_proj.", ".w3.": ".up_proj."}
-
-
-def restate(folder, **changes):
-    stated = config(folder)["quantization_config"] | changes
-    edit_json(folder / "config.json", quantization_config=stated)
 
 
 def rename(stored):
