@@ -120,7 +120,9 @@ def main() -> None:
             speculate = name if draft == name else scramble(draft, Path(scratch) / "useless")
             config = EngineConfig(options.model, threads=options.threads, speculate=speculate)
             engine = config.start()
-            plain = Engine(engine.worker, config, proposer=None, idle_limit=None)
+            plain = Engine(
+                engine.worker, config, proposer=None, idle_limit=None, groups=config.groups
+            )
             for clients in options.clients:
                 batches = [
                     [prompts[(first + i) % len(prompts)] for i in range(clients)]

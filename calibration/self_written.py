@@ -10,6 +10,8 @@ from quantkit.calibration.seed_prompts import choose_seed_prompts
 from quantkit.data.samples import Samples
 from quantkit.distributed.group import ProcessGroup
 from quantkit.formats.workspace import Workspace
+from quantkit.kernels.backend import MAX_STEP_TOKENS
+from quantkit.kernels.layer_groups import LayerGroups
 from quantkit.models.model import Model
 from quantkit.models.ops import BLOCK_TOKENS
 from quantkit.models.spec import ModelSpec
@@ -25,8 +27,10 @@ _MOST_ROWS = 64  # at a time; beyond this, reading the weights once for all of t
 
 def _row_bytes(spec: ModelSpec, seq_len: int) -> int:
     """In an int8 cache, which holds twice the rows."""
-    token_bytes = sum(2 * layer.kv_heads * (layer.head_dim + 4) for layer in spec.attentions)
-    return token_bytes * (seq_len + 2 * BLOCK_TOKENS)
+    layers, groups = spec.attentions, LayerGroups.by_window(spec.attentions, seq_len)
+    _, token_bytes = groups.lay_out(layers, [2 * x.kv_heads * (x.head_dim + 4) for x in layers])
+    blocks = groups.peak_blocks(seq_len, MAX_STEP_TOKENS) + 2 * len(groups)
+    return token_bytes * BLOCK_TOKENS * blocks
 
 
 def pool_bytes(spec: ModelSpec, samples: int, seq_len: int) -> int:

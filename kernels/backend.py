@@ -20,7 +20,7 @@ class Backend(Protocol):
     name: str  # for people: which kernels run
     device: torch.device  # where the pool and the results are
     kv_type: KvType
-    block_bytes: int  # of one cache block: BLOCK_TOKENS positions of every layer, if any attends
+    block_bytes: int  # of one cache block: BLOCK_TOKENS positions of one group of layers
 
     def allocate(self, blocks: int) -> Tensor:
         """Make the KV pool, in place of any earlier one, and return it: uint8 [blocks, bytes].

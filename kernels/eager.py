@@ -9,10 +9,11 @@ from torch import Tensor
 from quantkit.formats.numbers.fp8 import FP8
 from quantkit.formats.numbers.integer import INT8
 from quantkit.kernels.backend import KvScales, KvType, output_rows
+from quantkit.kernels.layer_groups import ONE_GROUP, LayerGroups, first_block
 from quantkit.kernels.reference import ReferenceOps, fake_quantize
 from quantkit.models.layers import Attention
 from quantkit.models.model import Model
-from quantkit.models.ops import BLOCK_TOKENS, Chunk, pack
+from quantkit.models.ops import BLOCK_TOKENS, Chunk, blocks_for, pack
 
 _HALF_MAX = torch.finfo(torch.float16).max
 
@@ -31,21 +32,32 @@ def torch_threads(count: int) -> Iterator[None]:
 class ReferenceCache:
     """Rounds keys and values as each cache type does, and keeps the results in float32."""
 
-    def __init__(self, attentions: Sequence[Attention], kind: KvType, scales: KvScales) -> None:
-        self._kind, self._scales = kind, scales
+    def __init__(
+        self,
+        attentions: Sequence[Attention],
+        kind: KvType,
+        scales: KvScales,
+        groups: LayerGroups = ONE_GROUP,
+    ) -> None:
+        self._kind, self._scales, self._groups = kind, scales, groups
         self._sizes = [BLOCK_TOKENS * each.kv_width for each in attentions]  # floats in a block
-        self.block_bytes = 4 * sum(self._sizes)
+        self._starts, floats = groups.lay_out(attentions, self._sizes)
+        self.block_bytes = 4 * floats
 
     def allocate(self, blocks: int) -> Tensor:
         pool = torch.empty(blocks, self.block_bytes, dtype=torch.uint8)
-        self._layers = pool.view(torch.float32).split(self._sizes, 1) if self._sizes else ()
+        places = zip(self._starts, self._sizes, strict=True)
+        self._layers = [pool.view(torch.float32).narrow(1, *place) for place in places]
         return pool
 
     def extend(
         self, attention: Attention, chunk: Chunk, k: Tensor, v: Tensor
     ) -> tuple[Tensor, Tensor]:
-        positions = torch.arange(chunk.start + len(k))
-        blocks = torch.tensor(chunk.blocks)[positions // BLOCK_TOKENS]
+        table = self._groups.tables(chunk)[self._groups.of(attention)]
+        first, stop = first_block(attention.window, chunk.start), chunk.start + len(k)
+        positions = torch.arange(unseen := first * BLOCK_TOKENS, stop)
+        seen = torch.tensor(table.between(first, blocks_for(stop)))
+        blocks = seen[positions // BLOCK_TOKENS - first]
         slots = positions % BLOCK_TOKENS
         results = []
         for side, x in enumerate((k, v)):
@@ -56,17 +68,25 @@ class ReferenceCache:
             else:
                 x = fake_quantize(x, FP8, self._scales[attention.layer][side])
             plane = self._layers[attention.layer].unflatten(1, (2, -1, *x.shape[1:]))[:, side]
-            plane[blocks[chunk.start :], slots[chunk.start :]] = x
-            results.append(plane[blocks, slots])
+            plane[blocks[chunk.start - unseen :], slots[chunk.start - unseen :]] = x
+            # Zeros stand for the tokens before the window, whose blocks may be gone.
+            results.append(torch.cat([x.new_zeros(unseen, *x.shape[1:]), plane[blocks, slots]]))
         return results[0], results[1]
 
 
 class EagerBackend:
-    def __init__(self, model: Model, kv_type: KvType, kv_scales: KvScales, threads: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        kv_type: KvType,
+        kv_scales: KvScales,
+        threads: int,
+        groups: LayerGroups = ONE_GROUP,
+    ) -> None:
         self.name = f"reference (plain torch, slow) on {threads} thread{'s' * (threads > 1)}"
         self.device, self.kv_type = torch.device("cpu"), kv_type
         self._spec, self._threads = model.spec, threads
-        self._cache = ReferenceCache(model.spec.attentions, kv_type, kv_scales)
+        self._cache = ReferenceCache(model.spec.attentions, kv_type, kv_scales, groups)
         self._ops = ReferenceOps(model.load(*model.spec.parts), self._cache)
         self.block_bytes = self._cache.block_bytes
 

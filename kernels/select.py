@@ -14,6 +14,7 @@ from quantkit.kernels.cpu import library
 from quantkit.kernels.cpu.backend import CpuBackend
 from quantkit.kernels.cpu.threads import default_threads
 from quantkit.kernels.eager import EagerBackend
+from quantkit.kernels.layer_groups import ONE_GROUP, LayerGroups
 from quantkit.models.model import Model
 
 _log = logging.getLogger(__name__)
@@ -118,15 +119,22 @@ def serving_device(name: str) -> torch.device:
 
 
 def open_backend(
-    model: Model, device: str = "auto", threads: int | None = None, kv_cache: str = "auto"
+    model: Model,
+    device: str = "auto",
+    threads: int | None = None,
+    kv_cache: str = "auto",
+    groups: LayerGroups = ONE_GROUP,
 ) -> Backend:
-    """Load `model` onto the fastest kernels that `device` has."""
+    """Load `model` onto the fastest kernels that `device` has.
+
+    Its chunks need a block table for each of the `groups`, so by default one plain list of blocks.
+    """
     threads = choose_threads(threads)
     place, kv_type = serving_device(device), choose_kv_type(model, kv_cache)
     build = choose_build(place)
     scales = _fp8_scales(model) if kv_type == "fp8" else []
     if build == "reference":
-        return EagerBackend(model, kv_type, scales, threads)
+        return EagerBackend(model, kv_type, scales, threads, groups)
     if model.permuted_layers:
         _log.info(
             "This checkpoint's g_idx permutes its groups, so those layers are widened to int8 at "
@@ -136,5 +144,5 @@ def open_backend(
         from quantkit.kernels.gpu.backend import GpuBackend  # only this imports Triton
         from quantkit.kernels.gpu.target import Target
 
-        return GpuBackend(model, kv_type, scales, Target.of(place))
-    return CpuBackend(model, kv_type, scales, build, threads)
+        return GpuBackend(model, kv_type, scales, Target.of(place), groups)
+    return CpuBackend(model, kv_type, scales, build, threads, groups)

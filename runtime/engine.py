@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from quantkit.errors import QuantkitError
 from quantkit.kernels.backend import MAX_STEP_TOKENS
-from quantkit.models.ops import BLOCK_TOKENS
+from quantkit.kernels.layer_groups import LayerGroups
 from quantkit.runtime.cache.manager import CacheManager
 from quantkit.runtime.params import SamplingParams, with_defaults
 from quantkit.runtime.request import Request, Sequence
@@ -67,17 +67,20 @@ class Engine:
         config: "EngineConfig",
         proposer: Proposer | None,
         idle_limit: int | None,
+        groups: LayerGroups,
     ) -> None:
         """A `proposer` is profiled on the worker's KV pool. `idle_limit` is as in `BlockPool`."""
         self.worker, self.tokenizer, self.defaults = worker, config.tokenizer, config.defaults
         self.vocabulary, self.max_requests = config.model.spec.vocabulary, config.max_running
-        self.context = min(config.model.spec.context, len(worker.pool) * BLOCK_TOKENS)
-        self.speculator = proposer and Speculator(worker, proposer, self.tokenizer, self.context)
+        self.context = groups.longest(len(worker.pool), MAX_STEP_TOKENS, config.model.spec.context)
+        self.speculator = proposer and Speculator(
+            worker, proposer, self.tokenizer, self.context, len(groups)
+        )
         self.failure: EngineStoppedError | None = None
         # Called with the seconds from arrival to a first token, and from each token to the next.
         self.on_first_token: Callable[[float], None] = lambda seconds: None
         self.on_next_token: Callable[[float], None] = lambda seconds: None
-        self._idle_limit = idle_limit
+        self._idle_limit, self._groups = idle_limit, groups
         self._inbox: deque[tuple[Request, bool]] = deque()  # with True to add it, False to abort it
         self._woken = threading.Event()
         self._unfinished: dict[Request, int] = {}  # with the count of its unfinished sequences
@@ -257,5 +260,6 @@ class Engine:
         return requests
 
     def _new_scheduler(self) -> Scheduler[Sequence]:
-        cache = CacheManager(len(self.worker.pool), self.worker.swap_slots, self._idle_limit)
+        worker = self.worker
+        cache = CacheManager(len(worker.pool), worker.swap_slots, self._idle_limit, self._groups)
         return Scheduler(cache, MAX_STEP_TOKENS, self.max_requests)

@@ -12,10 +12,11 @@ import torch
 
 from quantkit.errors import QuantkitError
 from quantkit.kernels.backend import MAX_STEP_TOKENS
+from quantkit.kernels.layer_groups import LayerGroups
 from quantkit.kernels.select import open_backend
 from quantkit.models.adapter import open_model
 from quantkit.models.model import Model
-from quantkit.models.ops import BLOCK_TOKENS, blocks_for
+from quantkit.models.ops import BLOCK_TOKENS
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.phrases import format_bytes
 from quantkit.runtime.engine import Engine
@@ -102,6 +103,10 @@ class EngineConfig:
         return open_model(self.name, self.revision, self.max_model_len, self.adapter)
 
     @cached_property
+    def groups(self) -> LayerGroups:
+        return LayerGroups.by_window(self.model.spec.attentions, self.model.spec.context)
+
+    @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.model.source.folder)
 
@@ -127,7 +132,7 @@ class EngineConfig:
             from quantkit.runtime.parallel.start import start_driver
 
             return start_driver(self, loader)
-        backend = open_backend(self.model, self.device, self.threads, self.kv_cache)
+        backend = open_backend(self.model, self.device, self.threads, self.kv_cache, self.groups)
         return self.assemble(Engine, Worker(backend), loader, self.threads)
 
     def assemble(
@@ -141,10 +146,12 @@ class EngineConfig:
         )
         proposer = loader(open_draft) if loader else None
         learned = proposer if isinstance(proposer, LearnedProposer) else None
-        block_bytes = backend.block_bytes + (proposer.block_bytes if proposer else 0)
+        beside = proposer.block_bytes if proposer else 0
+        block_bytes = backend.block_bytes + beside
+        groups = self.groups.with_whole_first() if beside else self.groups  # which indexes that
         on_cpu = backend.device.type == "cpu"
         idle_limit = _IDLE_BYTES // block_bytes if self.kv_memory is None and on_cpu else None
-        usable = self.max_running * blocks_for(spec.context) * block_bytes
+        usable = self.max_running * groups.peak_blocks(spec.context, MAX_STEP_TOKENS) * block_bytes
         blocks = self._pool_blocks(backend.device, block_bytes, usable, worker.free_bytes())
         pool = format_bytes(blocks * block_bytes)
         try:
@@ -157,14 +164,21 @@ class EngineConfig:
             raise QuantkitError(
                 f"There is no room for a KV pool of {pool}. Give a smaller --kv-memory."
             ) from None
-        engine = engine_type(worker, self, proposer, idle_limit)
+        engine = engine_type(worker, self, proposer, idle_limit, groups)
         if (context := engine.context) < (self.max_model_len or 0):
             bound = "model" if context == spec.context else "KV pool"
             _log.warning("The %s holds only %d tokens, so that is the context.", bound, context)
+        tokens = blocks // len(groups) * BLOCK_TOKENS
         _log.info(
             "Kernels: %s. KV cache: %s, %s for %s tokens. Context: %s tokens.",
-            *(backend.name, backend.kv_type, pool, f"{blocks * BLOCK_TOKENS:,}", f"{context:,}"),
+            *(backend.name, backend.kv_type, pool, f"{tokens:,}", f"{context:,}"),
         )
+        if window := min(filter(None, groups.windows), default=0):
+            _log.info(
+                "Layers with a window of %s tokens free older ones, so longer sequences take less "
+                "for each token. The pool holds %d of the whole context.",
+                *(f"{window:,}", blocks // groups.peak_blocks(context, MAX_STEP_TOKENS)),
+            )
         if spec.short_context:
             _log.info(
                 "LongRoPE uses its long factors for every request. For the short ones, which suit "
@@ -187,9 +201,9 @@ class EngineConfig:
             if not on_cpu:
                 raise QuantkitError(f"{excess} on {device}. Give less, or leave it out.")
             _log.warning("%s. If the pool fills, the system may kill this process.", excess)
-        if size < block_bytes:
+        if size < (least := len(self.groups) * block_bytes):
             raise QuantkitError(
-                f"A KV pool of {size:,} bytes is too small: one block of {BLOCK_TOKENS} tokens "
-                f"takes {block_bytes:,}. Give a larger --kv-memory, such as 64MB."
+                f"A KV pool of {size:,} bytes is too small: {BLOCK_TOKENS} tokens take "
+                f"{least:,}. Give a larger --kv-memory, such as 64MB."
             )
         return size // block_bytes

@@ -43,10 +43,11 @@ def counts_of(llm):
 
 
 def load(folder, speculate=None, lengths=(4,), blocks=None, **options):
-    """With `lengths` of None, the engine's own policy decides."""
+    """With `lengths` of None, the engine's own policy decides. `blocks` is for each layer group."""
     if blocks:
         engine = engine_of(load(folder, speculate, **options))
         beside = getattr(engine.speculator and engine.speculator.proposer, "block_bytes", 0)
+        blocks *= len(engine.scheduler.cache.groups)
         options["kv_memory"] = blocks * (engine.worker.backend.block_bytes + beside)
     llm = LLM(folder, speculate=speculate, **{"threads": 1} | options)
     if speculate and lengths:

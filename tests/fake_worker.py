@@ -2,6 +2,7 @@
 
 import itertools
 
+from quantkit.kernels.layer_groups import LayerGroups
 from quantkit.runtime.cache.manager import CacheManager
 from quantkit.runtime.scheduler import ScheduledSequence, Scheduler
 
@@ -14,6 +15,10 @@ def digests(tokens):
     return result
 
 
+# The windows of each group of layers: none, all, mixed, and of two sizes.
+WINDOWS = [(None,), (1,), (17,), (None, 8), (None, None, 33), (40, 16)]
+
+
 class FakeSequence(ScheduledSequence):
     def __init__(self, prompt, new=1, priority=0, score=False):
         super().__init__(prompt, priority, 0 if score else len(prompt) - 1)
@@ -22,8 +27,10 @@ class FakeSequence(ScheduledSequence):
 
 
 class Rig:
-    def __init__(self, blocks, slots=0, budget=64, max_running=8, idle_limit=None):
-        cache = CacheManager(blocks, slots, idle_limit)
+    def __init__(self, blocks, slots=0, budget=64, max_running=8, idle_limit=None, windows=(None,)):
+        self.groups = LayerGroups(windows)
+        self.context = self.groups.longest(blocks, budget, 200)
+        cache = CacheManager(blocks, slots, idle_limit, self.groups, budget)
         self.pool, self.swap = cache.pool, cache.swap
         self.scheduler = Scheduler(cache, budget, max_running)
         self.cache = [[None] * 16 for _ in range(blocks)]
@@ -68,14 +75,20 @@ class Rig:
                     spare -= self.scheduler.extend(plan, i, token)
 
     def run(self, sequence, chunk):
-        seen = [self.cache[chunk.blocks[p // 16]][p % 16] for p in range(chunk.start)]
-        assert seen == digests(sequence.tokens[: chunk.start]), "the cache holds other tokens"
         stop = chunk.start + len(chunk.tokens)
         states = digests([*sequence.tokens[: chunk.start], *chunk.tokens])
-        for p in range(chunk.start, stop):
-            block = chunk.blocks[p // 16]
-            assert self.pool.references(block) == 1, "wrote a shared block"
-            self.cache[block][p % 16] = states[p]
+        for group, (table, window) in enumerate(
+            zip(chunk.tables, self.groups.windows, strict=True)
+        ):
+            blocks = dict(enumerate(table.blocks, table.first))
+            seen = range(max(chunk.start + 1 - (window or stop), 0), chunk.start)
+            read = {blocks[p // 16] for p in seen}
+            assert all(map(self.pool.references, read)), "read a freed block"
+            found = [self.cache[blocks[p // 16]][p % 16] for p in seen]
+            assert found == [(group, states[p]) for p in seen], "the cache holds other tokens"
+            for p in range(chunk.start, stop):
+                assert self.pool.references(blocks[p // 16]) == 1, "wrote a shared block"
+                self.cache[blocks[p // 16]][p % 16] = group, states[p]
         new = []
         for position in range(stop - chunk.outputs, stop):
             assert sequence.positions_due.pop(0) == position, "logits lost or repeated"

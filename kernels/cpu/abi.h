@@ -3,7 +3,7 @@
 #include <cstdint>
 
 // Raise it with any change here, or to the layout of weights or the cache.
-constexpr int kLayoutVersion = 6;
+constexpr int kLayoutVersion = 7;
 
 enum class Kind : int32_t {
   lookup, affine, add, multiply, activate, soft_cap, norm, quantize, linear, cache, attend, route,
@@ -44,6 +44,7 @@ struct Op {
   float input_scale;
 
   int64_t cache_offset, head_bytes;  // where the layer starts in a block, and each KV head's size
+  int32_t table;                     // which of a chunk's block tables is the layer's
   int32_t heads, kv_heads, head_dim, window;
   int32_t query_interval;  // queries are times 1 + beta ln(1 + position / interval), if it is set
   float query_beta;
@@ -62,6 +63,6 @@ struct Cache {
   char *pool;
   int64_t block_bytes;
   Type type;
-  int32_t blocks;
+  int32_t blocks, tables;       // in the pool, and of each chunk
   int32_t vocabulary, context;  // the bounds that a step is checked against
 };

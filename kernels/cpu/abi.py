@@ -3,7 +3,7 @@
 from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
 from enum import IntEnum
 
-LAYOUT_VERSION = 6
+LAYOUT_VERSION = 7
 Kind = IntEnum(
     "Kind",
     "lookup affine add multiply activate soft_cap norm quantize linear cache attend route experts",
@@ -36,7 +36,7 @@ class Op(Structure):
         *_fields(c_int32, "scaling group"),
         *_fields(c_float, "input_scale"),
         *_fields(c_int64, "cache_offset head_bytes"),
-        *_fields(c_int32, "heads kv_heads head_dim window query_interval"),
+        *_fields(c_int32, "table heads kv_heads head_dim window query_interval"),
         *_fields(c_float, "query_beta"),
         *_fields(c_void_p, "rotary"),
         *_fields(c_int32, "rotary_width"),
@@ -52,5 +52,5 @@ class Cache(Structure):
     _fields_ = (
         *_fields(c_void_p, "pool"),
         *_fields(c_int64, "block_bytes"),
-        *_fields(c_int32, "type blocks vocabulary context"),
+        *_fields(c_int32, "type blocks tables vocabulary context"),
     )

@@ -43,7 +43,7 @@ template <class T, int ROWS> class Tile {
       const int row = (first + r) / per_kv;
       const int column = (own_.head * per_kv + (first + r) % per_kv) * dims;
       const int position = step.rows[row].position;
-      begin_[r] = op.window ? std::max(0, position + 1 - op.window) : 0;
+      begin_[r] = oldest_seen(op, position);
       end_[r] = position + 1;
       out_[r] = op.out[row] + column;
       heads_[r] = column / dims;
@@ -93,7 +93,7 @@ template <class T, int ROWS> class Tile {
   static constexpr bool kScaled = std::is_same_v<T, int8_t>;
 
   struct Sequence {
-    const int32_t *blocks;
+    Table table;
     int head, last;
   };
 
@@ -101,12 +101,12 @@ template <class T, int ROWS> class Tile {
     const int tiles = int(step.tiles(op_).size()), per_kv = op_.heads / op_.kv_heads;
     const Queries queries = step.tiles(op_)[task % tiles];
     const Row &row = step.rows[(queries.first + queries.count - 1) / per_kv];
-    return {row.blocks, task / tiles, row.position};
+    return {row.tables[op_.table], task / tiles, row.position};
   }
 
-  // Past a sequence's end this is its last slot, which is masked later.
+  // Outside the blocks that a sequence holds this is the nearest of them, which is masked later.
   INLINE Slot<T> slot(const Sequence &in, int position) const {
-    return {op_, cache_, in.head, in.blocks[unsigned(std::min(position, in.last)) / kBlock]};
+    return {op_, cache_, in.head, in.table.at(std::min(position, in.last))};
   }
   INLINE Slot<T> slot(int token) const { return slot(own_, base_ + token); }
 

@@ -15,6 +15,7 @@ from quantkit.kernels.cpu.memory import loading
 from quantkit.kernels.cpu.program import Program
 from quantkit.kernels.cpu.threads import shared_thread_count
 from quantkit.kernels.graph import trace_body, trace_embedding, trace_head
+from quantkit.kernels.layer_groups import ONE_GROUP, LayerGroups
 from quantkit.kernels.served import ServedWeights
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
@@ -41,6 +42,7 @@ class CpuBackend:
         kv_scales: KvScales,
         build: str,
         threads: int,
+        groups: LayerGroups = ONE_GROUP,
     ) -> None:
         spec, weights, kernels = model.spec, ServedWeights(model), library.load(build)
         most = min(threads, kernels.qk_max_threads())
@@ -52,7 +54,9 @@ class CpuBackend:
         self.name = f"C++ {build} kernels on {most} thread{'s' * (most > 1)}"
         self._threads = shared_thread_count(most)
         self.device, self.kv_type = torch.device("cpu"), kv_type
-        self._cache = PagedCache(spec.attentions, kv_type, kv_scales, spec.vocabulary, spec.context)
+        self._cache = PagedCache(
+            spec.attentions, kv_type, kv_scales, spec.vocabulary, spec.context, groups
+        )
         self.block_bytes = self._cache.block_bytes
         tied = None
         if spec.head in spec.parts:  # it goes first: rounding it takes the most passing memory

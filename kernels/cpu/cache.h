@@ -1,7 +1,8 @@
 // The paged KV cache: its layout, and writing to it.
 //
-// A block holds [layer][KV head] slots. A slot is the keys as one panel, [dim][16 tokens]; then the
-// values as a panel for each 16 dims, [16 tokens][16 dims]; then, in int8, each token's two scales.
+// A block holds [layer][KV head] slots, for the layers of one group. A slot is the keys as one
+// panel, [dim][16 tokens]; then the values as a panel for each 16 dims, [16 tokens][16 dims]; then,
+// in int8, each token's two scales.
 #pragma once
 #include "step.h"
 #include "thread_pool.h"
@@ -59,7 +60,7 @@ template <class T> INLINE float put(const float *x, int dims, float scale, T *to
 
 template <class T> void cache_head(const Op &op, const Cache &cache, int row, Row at, int head) {
   const int dims = op.head_dim, token = at.position % kBlock;
-  const Slot<T> slot(op, cache, head, at.blocks[at.position / kBlock]);
+  const Slot<T> slot(op, cache, head, at.tables[op.table].at(at.position));
   float key[kMaxHeadDim];
   rotate(op, op.x[row] + head * dims, dims, at.position, key);
   float k_scale = put(key, dims, op.k_scale, slot.keys() + token, kBlock);

@@ -58,6 +58,7 @@ EXPORT int qk_run(const Op *ops, int count, int rows, const Cache *cache, const 
     if (!kept_step.read(*cache, words, chunks) || step.rows.size() != size_t(rows)) return 1;
     for (const Op *op = ops; op < ops + count; op++) {
       if (op->kind != Kind::attend) continue;
+      if (!step.covers(*op)) return 1;
       kept_step.tile(*op);
       partials.resize(std::max(partials.size(), spread_partials(*op, step, threads)));
     }

@@ -91,9 +91,11 @@ class Program:
             raise ValueError(f"{rows} rows are more than the {self._max_rows} of one call")
         words = array("i")
         for chunk in chunks:
-            words.extend((chunk.start, len(chunk.tokens), len(chunk.blocks)))
+            words.extend((chunk.start, len(chunk.tokens)))
             words.extend(chunk.tokens)
-            words.extend(chunk.blocks)
+            for table in self._cache.groups.tables(chunk) if self._cache else ():
+                words.extend((table.first, len(table.blocks)))
+                words.extend(table.blocks)
         address = words.buffer_info()[0]
         if self._cuts:
             self._run_cuts(rows, address, len(chunks), threads)

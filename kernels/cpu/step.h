@@ -7,9 +7,18 @@
 constexpr int kBlock = 16;     // tokens in a cache block
 constexpr int kSegment = 256;  // tokens in one softmax; see attention.h
 
+// A sequence's blocks for one group of layers. It has freed those before the `first`.
+struct Table {
+  const int32_t *blocks;
+  int first;
+
+  // For a position that was freed, this is the first block that was not.
+  int at(unsigned position) const { return blocks[std::max(int(position / kBlock) - first, 0)]; }
+};
+
 struct Row {
   int token, position;
-  const int32_t *blocks;
+  const Table *tables;
 };
 
 // Query vectors of one chunk that share their loads of a KV head. With S query heads to a KV head,
@@ -18,32 +27,58 @@ struct Queries {
   int first, count;
 };
 
+inline int oldest_seen(const Op &op, int position) {
+  return op.window ? std::max(0, position + 1 - op.window) : 0;
+}
+
 struct Step {
   std::vector<Row> rows;
+  std::vector<Table> tables;                 // of each chunk in turn
   std::vector<int> lengths;                  // of the chunks
   std::vector<std::vector<Queries>> tilings;  // by S, for the values of it that some op has
   int segments;                              // in the longest sequence
 
-  // `words` has, for each chunk: its start, its counts of tokens and blocks, then both lists.
+  // `words` has, for each chunk: its start, its count of tokens and the tokens. Then for each of
+  // its tables: its first, its count of blocks and the blocks.
   // False if any of them would reach outside a table or the pool.
   bool read(const Cache &cache, const int32_t *words, int chunks) {
     rows.clear();
     lengths.clear();
+    tables.resize(size_t(chunks) * cache.tables);
     for (auto &tiles : tilings) tiles.clear();
     segments = 0;
     for (int chunk = 0; chunk < chunks; chunk++) {
-      const int start = words[0], count = words[1], held = words[2];
-      const int32_t *tokens = words + 3, *blocks = tokens + count;
-      words = blocks + held;
-      if (start < 0 || start > std::min(cache.context, held * kBlock) - count) return false;
-      for (int i = 0; i < held; i++)
-        if (blocks[i] < 0 || blocks[i] >= cache.blocks) return false;
+      const int start = words[0], count = words[1];
+      const int32_t *tokens = words + 2;
+      words = tokens + count;
+      if (start < 0 || start > cache.context - count) return false;
+      Table *own = &tables[size_t(chunk) * cache.tables];
+      for (Table *table = own; table < own + cache.tables; table++) {
+        const int first = words[0], held = words[1];
+        *table = {words + 2, first};
+        words += 2 + held;
+        if (first < 0 || first > start / kBlock) return false;
+        if (first + held < ceil_div(start + count, kBlock)) return false;
+        for (int i = 0; i < held; i++)
+          if (table->blocks[i] < 0 || table->blocks[i] >= cache.blocks) return false;
+      }
       lengths.push_back(count);
       for (int i = 0; i < count; i++) {
         if (tokens[i] < 0 || tokens[i] >= cache.vocabulary) return false;
-        rows.push_back({tokens[i], start + i, blocks});
+        rows.push_back({tokens[i], start + i, own});
       }
       segments = std::max(segments, ceil_div(start + count, kSegment));
+    }
+    return true;
+  }
+
+  // Whether the chunks still have every block that an attention op sees.
+  bool covers(const Op &op) const {
+    const Row *row = rows.data();
+    for (int length : lengths) {
+      if (length && row->tables[op.table].first > oldest_seen(op, row->position) / kBlock)
+        return false;
+      row += length;
     }
     return true;
   }

@@ -60,6 +60,7 @@ class PagedAttention:
             "out": out,
             "sinks": sinks,
             "tables": step.tables,
+            "layer_group": step.groups.of(layer) if len(step.groups) > 1 else None,
             "scale": float(layer.scale),
             "cap": layer.soft_cap and layer.soft_cap / (layer.scale * cached["k_scale"]),
             "Q_STRIDE": x.stride(0),

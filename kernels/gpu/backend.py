@@ -17,6 +17,7 @@ from quantkit.kernels.gpu.program import Program
 from quantkit.kernels.gpu.step import Shape, Step
 from quantkit.kernels.gpu.target import Target, bucket, buckets
 from quantkit.kernels.graph import trace_body, trace_embedding, trace_head
+from quantkit.kernels.layer_groups import ONE_GROUP, LayerGroups
 from quantkit.kernels.served import ServedWeights
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
@@ -41,6 +42,7 @@ class GpuBackend:
         kv_type: KvType,
         kv_scales: KvScales,
         target: Target,
+        groups: LayerGroups = ONE_GROUP,
     ) -> None:
         spec, weights = model.spec, ServedWeights(model)
         self.name = f"Triton kernels on {target.name}"
@@ -49,9 +51,9 @@ class GpuBackend:
             gc.collect()
             torch.cuda.empty_cache()
         try:
-            self._cache = PagedCache(target, spec.attentions, kv_type, kv_scales)
+            self._cache = PagedCache(target, spec.attentions, kv_type, kv_scales, groups)
             self._step = Step(
-                target, spec.attentions, MAX_STEP_TOKENS, spec.vocabulary, spec.context
+                target, spec.attentions, MAX_STEP_TOKENS, spec.vocabulary, spec.context, groups
             )
             common = weights, target, spec.dtype
             self._head = None

@@ -1,12 +1,12 @@
 """The KV pool, and the kernel that applies RoPE and writes to it.
 
-A block is codes [layers, keys | values, KV heads, tokens, channels]. With int8 codes, which are
-stored plus 128, float32 scales follow in the same order, one for each token and head.
+A block has the layers of one group, each as codes [keys | values, KV heads, tokens, channels]. With
+int8 codes, which are stored plus 128, a layer's float32 scales follow, one for each token and head.
 Each layer may have its own number of heads and of channels.
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
+from operator import add
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from quantkit.kernels.gpu import numeric
 from quantkit.kernels.gpu.launch import Launch, take_turn
 from quantkit.kernels.gpu.step import Step
 from quantkit.kernels.gpu.target import Target, ceil_div, power_of_two
+from quantkit.kernels.layer_groups import ONE_GROUP, LayerGroups
 from quantkit.models.layers import Attention
 from quantkit.models.ops import BLOCK_TOKENS
 
@@ -138,6 +139,7 @@ class PagedCache:
         attentions: Sequence[Attention],
         kind: KvType,
         scales: KvScales,
+        groups: LayerGroups = ONE_GROUP,
     ) -> None:
         self._target, self._kind = target, kind
         self._scales = scales if kind == "fp8" else [(1.0, 1.0)] * len(attentions)
@@ -148,13 +150,16 @@ class PagedCache:
                 f"have {head_dim}. Set QUANTKIT_KERNELS=reference to run it slowly on the CPU."
             )
         vectors = [2 * layer.kv_heads * BLOCK_TOKENS for layer in attentions]  # in a block
-        codes = [n * _channels(layer) for n, layer in zip(vectors, attentions, strict=True)]
+        codes = [
+            n * _channels(layer) * self._dtype.itemsize
+            for n, layer in zip(vectors, attentions, strict=True)
+        ]
+        sizes = [size + 4 * n * (kind == "int8") for size, n in zip(codes, vectors, strict=True)]
         # In bytes from the start of a block, for each layer.
-        *self._code_starts, end = accumulate((n * self._dtype.itemsize for n in codes), initial=0)
+        self._code_starts, self.block_bytes = groups.lay_out(attentions, sizes)
         self._scale_starts = [0] * len(attentions)
         if kind == "int8":
-            *self._scale_starts, end = accumulate((4 * n for n in vectors), initial=end)
-        self.block_bytes = end
+            self._scale_starts = [*map(add, self._code_starts, codes)]
         self.allocate(0)
 
     def allocate(self, blocks: int) -> Tensor:
@@ -204,7 +209,7 @@ class PagedCache:
             "table": table,
             "out": out,
             "positions": step.positions,
-            "slots": step.slots,
+            "slots": step.slots[step.groups.of(attention)],
             "Q_STRIDE": q.stride(0),
             "K_STRIDE": k.stride(0),
             "V_STRIDE": v.stride(0),

@@ -42,12 +42,13 @@ def _load_vectors(
     return x
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["layer_group"])
 def attend(
     q: tl.tensor,
     out: tl.tensor,
     tasks: tl.tensor,
     tables: tl.tensor,
+    layer_group: tl.tensor,  # None if there is only one
     codes: tl.tensor,
     scales: tl.tensor,
     partials: tl.tensor,
@@ -74,6 +75,8 @@ def attend(
 ) -> None:
     """With `partials`, a task may be one split of its tile's keys, and `merge` must follow."""
     count, first, row, start, table, split, splits = _read_task(tasks)
+    if layer_group is not None:
+        table = tl.load(tables + table + layer_group)
     take_turn(EARLY)
     if count == 0:
         return

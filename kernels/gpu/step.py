@@ -13,6 +13,7 @@ import torch
 
 from quantkit.kernels.gpu.target import Target, bucket, buckets, ceil_div
 from quantkit.kernels.gpu.tasks import TASK_WORDS, Planner, Span, TaskCounts
+from quantkit.kernels.layer_groups import ONE_GROUP, LayerGroups, first_block
 from quantkit.models.layers import Attention
 from quantkit.models.ops import BLOCK_TOKENS, Chunk
 
@@ -32,43 +33,53 @@ class Step:
         max_rows: int,
         vocabulary: int,
         context: int,
+        groups: LayerGroups = ONE_GROUP,
     ) -> None:
         self._vocabulary, self._context, self._max_rows = vocabulary, context, max_rows
         self.planners = list(dict.fromkeys(Planner.of(target, layer) for layer in attentions))
-        rows = bucket(max_rows)
+        self.groups, rows = groups, bucket(max_rows)
         tasks = [each.most_tasks(rows) * TASK_WORDS for each in self.planners for _ in range(2)]
-        sizes = [1, rows, rows, rows, *tasks, rows * ceil_div(context, BLOCK_TOKENS)]
+        tables = rows * (groups.peak_blocks(context, max_rows) + len(groups))
+        sizes = [1, rows, rows, *[rows] * len(groups), *tasks, tables]
         sizes = [ceil_div(size, 4) * 4 for size in sizes]  # alignment is compiled into kernels
         self._starts = [0, *accumulate(sizes[:-1])]
         self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=target.device)
         self.live, *parts = self._words.split(sizes)  # the count of rows that are not padding
-        self.tokens, self.positions = parts[:2]
-        self.slots = parts[2]  # a row's block plus one, so that a padding row has none
-        self.short_tasks, self.long_tasks = parts[3:-1:2], parts[4:-1:2]  # for each planner
-        self.tables = parts[-1]
+        self.tokens, self.positions, *parts, self.tables = parts
+        # For each group, a row's block plus one, so that a padding row has none.
+        self.slots, parts = parts[: len(groups)], parts[len(groups) :]
+        self.short_tasks, self.long_tasks = parts[::2], parts[1::2]  # for each planner
 
     def load(self, chunks: Sequence[Chunk], blocks: int) -> Shape:
         """Send `chunks` to the device, whose pool has `blocks`."""
-        tokens, positions, slots, tables = (array("i") for _ in range(4))
+        tokens, positions, tables, origins = (array("i") for _ in range(4))
+        slots = [array("i") for _ in self.slots]
         spans: list[Span] = []
         for chunk in chunks:
             span = range(chunk.start, chunk.start + len(chunk.tokens))
             if span.start < 0 or span.stop > self._context:
                 raise ValueError("a chunk has a position that is out of range")
             if span and self.planners:
-                needed = ceil_div(span.stop, BLOCK_TOKENS)
-                if len(chunk.blocks) < needed:
-                    raise ValueError("a chunk has a position that is out of range of its blocks")
-                spans.append(Span(len(span), len(tokens), chunk.start, len(tables)))
-                tables.extend(array("i", chunk.blocks[:needed]))
-                slots.extend([chunk.blocks[position // BLOCK_TOKENS] + 1 for position in span])
+                spans.append(Span(len(span), len(tokens), chunk.start, len(origins)))
+                own = zip(self.groups.tables(chunk), self.groups.windows, slots, strict=True)
+                for table, window, written in own:
+                    first = first_block(window, span.start)
+                    seen = table.between(first, ceil_div(span.stop, BLOCK_TOKENS))
+                    origins.append(len(tables) - first)
+                    tables.extend(array("i", seen))
+                    written.extend([seen[at // BLOCK_TOKENS - first] + 1 for at in span])
             tokens.extend(chunk.tokens)
             positions.extend(span)
         if len(tokens) > self._max_rows:
             raise ValueError(f"{len(tokens)} rows are more than the {self._max_rows} of one call")
         if not (_within(tokens, self._vocabulary) and _within(tables, blocks)):
             raise ValueError("a chunk has a token or a block that is out of range")
-        parts, counts = [array("i", [len(tokens)]), tokens, positions, slots], []
+        if len(self.groups) == 1:
+            spans = [Span(*span[:-1], origins[span.table]) for span in spans]
+        else:  # layers of all groups share the tasks, so each looks up its own table
+            spans = [Span(*span[:-1], len(tables) + span.table) for span in spans]
+            tables.extend(origins)
+        parts, counts = [array("i", [len(tokens)]), tokens, positions, *slots], []
         for planner in self.planners:
             short, long = planner.tiles(spans)
             parts += [_flat(planner.split(short)), _flat(long)]

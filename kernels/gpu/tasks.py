@@ -20,7 +20,7 @@ class Span(NamedTuple):
     tokens: int
     row: int  # of its first token
     start: int  # the position of that token
-    table: int  # where its blocks are listed
+    table: int  # where its block 0 would be listed, or a list of that for several layer groups
 
 
 class Task(NamedTuple):

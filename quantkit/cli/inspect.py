@@ -24,6 +24,25 @@ def _experts(spec: "ModelSpec") -> dict[str, int] | None:
     }
 
 
+def _kv_windows(spec: "ModelSpec") -> dict[str, int] | None:
+    """What a sequence of the whole context holds in 16 bits, if some layers free their blocks."""
+    from quantkit.kernels.backend import MAX_STEP_TOKENS
+    from quantkit.kernels.layer_groups import LayerGroups
+    from quantkit.models.ops import BLOCK_TOKENS
+
+    layers, groups = spec.attentions, LayerGroups.by_window(spec.attentions, spec.context)
+    if not (windows := [each for layer in layers if (each := groups.windows[groups.of(layer)])]):
+        return None
+    _, token_bytes = groups.lay_out(layers, [2 * each.kv_width for each in layers])
+    blocks = groups.peak_blocks(spec.context, MAX_STEP_TOKENS)
+    return {
+        "layers": len(windows),
+        "tokens": max(windows),
+        "kv_bytes_per_token_beyond": token_bytes * groups.windows.count(None),
+        "kv_bytes_per_context": token_bytes * BLOCK_TOKENS * blocks,
+    }
+
+
 def _describe(model: "Model", config_only: bool) -> dict[str, Any]:
     from quantkit.kernels.cpu.library import available
 
@@ -52,6 +71,7 @@ def _describe(model: "Model", config_only: bool) -> dict[str, Any]:
         "linear_layers": dict(Counter(str(scheme or dtype) for scheme in schemes)),
         "kv_scales": model.quantization.kv_scales,
         "kv_bytes_per_token": sum(2 * each.kv_width for each in spec.attentions),
+        "window": _kv_windows(spec),
         "weight_bytes": on_disk,
         "kernels": [*available(), "reference"],
     }
@@ -63,6 +83,16 @@ def _experts_in_words(facts: dict[str, Any]) -> str | None:
     routed = "{per_token} of {routed} a token, of width {width}, in {layers} layers"
     shared = "\nand a shared one of width {shared_width}" if experts["shared_width"] else ""
     return (routed + shared).format_map(experts)
+
+
+def _window_in_words(facts: dict[str, Any]) -> str | None:
+    if not (window := facts["window"]):
+        return None
+    beyond, whole = (format_bytes(window[f"kv_bytes_per_{x}"]) for x in ("token_beyond", "context"))
+    return (
+        "{tokens:,} tokens, in {layers} layers".format_map(window)
+        + f"\nbeyond it a token takes {beyond} of KV cache, and the whole context {whole}"
+    )
 
 
 def _show_model(facts: dict[str, Any]) -> None:
@@ -80,6 +110,7 @@ def _show_model(facts: dict[str, Any]) -> None:
             "Linear layers": "\n".join(linears),
             "KV cache": f"{format_bytes(facts['kv_bytes_per_token'])} a token in 16 bits"
             + (", has FP8 scales" if facts["kv_scales"] else ""),
+            "Window": _window_in_words(facts),
             "On disk": facts["weight_bytes"] and format_bytes(facts["weight_bytes"]),
             "CPU kernels": ", ".join(facts["kernels"]),
         }

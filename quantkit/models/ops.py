@@ -29,6 +29,23 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
+@dataclass(slots=True)
+class BlockTable:
+    """A sequence's blocks for one group of layers. Those before the `first` were freed."""
+
+    first: int
+    blocks: list[int]  # position p is cached in blocks[p // BLOCK_TOKENS - first]
+
+    @property
+    def stop(self) -> int:
+        return self.first + len(self.blocks)
+
+    def between(self, first: int, stop: int) -> list[int]:
+        if first < self.first or stop > self.stop:
+            raise ValueError("a chunk has a position that is out of range of its blocks")
+        return self.blocks[first - self.first : stop - self.first]
+
+
 @dataclass(frozen=True, slots=True)
 class Chunk:
     """Consecutive tokens of one sequence."""
@@ -37,6 +54,11 @@ class Chunk:
     start: int = 0  # the position of the first; the cache holds all that come before it
     blocks: Sequence[int] = ()  # position p is cached in blocks[p // BLOCK_TOKENS]
     outputs: int = 1  # how many of the last tokens' hidden states are wanted
+    tables: Sequence[BlockTable] = ()  # in place of `blocks`, one for each group of layers
+
+    @property
+    def block_tables(self) -> Sequence[BlockTable]:
+        return self.tables or [BlockTable(0, list(self.blocks))]
 
 
 @dataclass(frozen=True)

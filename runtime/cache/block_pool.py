@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import takewhile
 
 
@@ -17,7 +17,8 @@ class BlockPool:
 
     A pool can be far larger than what is ever used, and its memory is touched only when written.
     So blocks never used have no record, and are taken last: once `idle_limit` blocks are idle,
-    the least recently used of them goes first.
+    the least recently used of them goes first. An idle block can be spared: it then does not count
+    towards that limit, and goes only when no other is left.
     """
 
     def __init__(self, size: int, idle_limit: int | None = None) -> None:
@@ -27,8 +28,12 @@ class BlockPool:
         self._references: dict[int, int] = {}
         self._empty: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._blocks: dict[bytes, int] = {}
-        self._hashes: dict[int, bytes] = {}
+        self._spared: dict[int, None] = {}
+        self._blocks: dict[Hashable, int] = {}
+        self._keys: dict[int, Hashable] = {}
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._blocks
 
     @property
     def held(self) -> int:
@@ -36,7 +41,7 @@ class BlockPool:
 
     @property
     def idle(self) -> int:
-        return len(self._idle)
+        return len(self._idle) + len(self._spared)
 
     @property
     def free(self) -> int:
@@ -53,34 +58,38 @@ class BlockPool:
             block = self.touched
             self.touched += 1
         else:
-            block, _ = self._idle.popitem(last=False)
-            del self._blocks[self._hashes.pop(block)]
+            block, _ = self._idle.popitem(last=False) if self._idle else self._spared.popitem()
+            del self._blocks[self._keys.pop(block)]
         self._references[block] = 1
         return block
 
     def add_reference(self, block: int) -> None:
         self._idle.pop(block, None)
+        self._spared.pop(block, None)
         self._references[block] = self.references(block) + 1
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def is_spared(self, block: int) -> bool:
+        return block in self._spared
+
+    def release(self, blocks: Sequence[int], spare: bool = False) -> None:
         for block in reversed(blocks):  # so that a prefix outlives what follows it
             self._references[block] -= 1
             if not self._references[block]:
                 del self._references[block]
-                if block in self._hashes:
-                    self._idle[block] = None
+                if block in self._keys:
+                    (self._spared if spare else self._idle)[block] = None
                 else:
                     self._empty.append(block)
 
-    def lookup(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks that hold the longest cached run of `hashes`."""
-        return [self._blocks[digest] for digest in takewhile(self._blocks.__contains__, hashes)]
+    def lookup(self, keys: Iterable[Hashable]) -> list[int]:
+        """The blocks that hold the longest cached run of `keys`."""
+        return [self._blocks[key] for key in takewhile(self._blocks.__contains__, keys)]
 
-    def cache(self, block: int, digest: bytes) -> int:
+    def cache(self, block: int, key: Hashable) -> int:
         """Add a full block to the prefix cache. Returns it, or an equal one to hold instead."""
-        first = self._blocks.setdefault(digest, block)
+        first = self._blocks.setdefault(key, block)
         if first == block:
-            self._hashes[block] = digest
+            self._keys[block] = key
         else:
             self.add_reference(first)
             self.release([block])

@@ -13,6 +13,10 @@ from quantkit.runtime.parallel.worker_loop import Command
 from quantkit.runtime.worker import Worker
 
 
+def _plain(chunk: Chunk) -> list[object]:
+    return [list(chunk.tokens), chunk.start, [[t.first, t.blocks] for t in chunk.block_tables]]
+
+
 class Executor:
     def __init__(self, workers: WorkerGroup, stage: Stage, channel: ControlChannel) -> None:
         self.workers, self.layout = workers, stage.layout
@@ -39,7 +43,7 @@ class Executor:
 
     def start(self, chunks: Sequence[Chunk]) -> None:
         """Set the earlier stages going. `forward` finishes steps in the order that they started."""
-        self.send(Command.START, *([list(c.tokens), c.start, list(c.blocks)] for c in chunks))
+        self.send(Command.START, *map(_plain, chunks))
         self._stage.start(chunks)
         self._started += 1
 

@@ -14,6 +14,7 @@ from quantkit.distributed.channel import Connection, connect_to_driver
 from quantkit.distributed.tp_group import LibraryTpGroup, OrderedTpGroup, own_rows
 from quantkit.distributed.worker_group import WorkerGroup
 from quantkit.kernels.backend import MAX_LOGIT_ROWS
+from quantkit.kernels.layer_groups import ONE_GROUP, LayerGroups
 from quantkit.kernels.select import forced_build, open_backend
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
@@ -36,6 +37,7 @@ class Stage:
         device: torch.device,
         threads: int,
         kv_cache: str,
+        groups: LayerGroups = ONE_GROUP,
     ) -> None:
         self.layout, self._device, self._width = layout, device, model.spec.width
         self._slices = slices = Slices(model.spec, layout, workers.rank, model.scheme)
@@ -60,7 +62,7 @@ class Stage:
         rows = MAX_LOGIT_ROWS if layout.tp > 1 and not workers.rank else 0
         self._logits = torch.empty(rows, model.spec.vocabulary, dtype=torch.float32, device=device)
         shard = ShardModel(model, slices, tp_group)
-        self.backend = open_backend(shard, str(device), threads, kv_cache)
+        self.backend = open_backend(shard, str(device), threads, kv_cache, groups)
 
     def memory(self) -> tuple[int, int]:
         """The bytes of one block of the KV pool, and this rank's part of those that are free."""

@@ -59,8 +59,8 @@ class _Rank:
             torch.cuda.set_device(self.device)
         # A pipeline's first stage must get its next command while the last is still busy.
         channel = workers.connect(self._terms, depth=2 * self.layout.pp + 2)
-        model = self.config.model
-        stage = Stage(workers, self.layout, model, self.device, self.threads, self.kv_cache)
+        model, groups = self.config.model, self.config.groups
+        stage = Stage(workers, self.layout, model, self.device, self.threads, self.kv_cache, groups)
         return stage, channel
 
     def arguments(self) -> list[str]:

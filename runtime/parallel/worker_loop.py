@@ -5,11 +5,11 @@ import signal
 import threading
 from collections import deque
 from enum import StrEnum, auto
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from quantkit.distributed.channel import ControlChannel
 from quantkit.distributed.worker_group import WorkerGroup
-from quantkit.models.ops import Chunk
+from quantkit.models.ops import BlockTable, Chunk
 from quantkit.runtime.cache.manager import Swap
 from quantkit.runtime.parallel.stage import Stage
 from quantkit.runtime.worker import Worker
@@ -23,7 +23,7 @@ class Command(StrEnum):
     MEASURE = auto()  # each worker answers with the bytes of a block, and those that are free
     ALLOCATE = auto()  # blocks, swap slots
     SWAP = auto()  # the swaps
-    START = auto()  # (tokens, start, blocks) of each chunk. A pipeline's last stage only queues it
+    START = auto()  # (tokens, start, tables) of each chunk. A pipeline's last stage only queues it
     FINISH = auto()  # that stage runs the oldest step in its queue
     LOGITS = auto()  # the count of the hidden states that follow
 
@@ -51,6 +51,12 @@ def defer_signals_to_driver(workers: WorkerGroup) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def _chunk(stage: Stage, tokens: list[int], start: int, tables: list[list[Any]]) -> Chunk:
+    """The next stage needs every hidden state, and the driver has its own of the last."""
+    outputs = 0 if stage.is_last else len(tokens)
+    return Chunk(tokens, start, (), outputs, [BlockTable(*table) for table in tables])
+
+
 def worker_loop(stage: Stage, channel: ControlChannel) -> NoReturn:
     worker = Worker(stage.backend)
     started: deque[list[Chunk]] = deque()
@@ -64,11 +70,7 @@ def worker_loop(stage: Stage, channel: ControlChannel) -> NoReturn:
             case Command.SWAP:
                 worker.swap_blocks([Swap(*swap) for swap in arguments])
             case Command.START:
-                # The next stage needs every hidden state, and the driver has its own of the last.
-                chunks = [
-                    Chunk(tokens, start, blocks, 0 if stage.is_last else len(tokens))
-                    for tokens, start, blocks in arguments
-                ]
+                chunks = [_chunk(stage, *each) for each in arguments]
                 stage.start(chunks)
                 if stage.is_last and stage.layout.pp > 1:
                     started.append(chunks)

@@ -1,7 +1,8 @@
 """Proposers that attend: a draft model, and an EAGLE head.
 
-The target's block table indexes their cache too, so a shared prefix is prefilled once. That cache
-is filled only when a draft is wanted, so prompts, and steps that do not draft, pay nothing for it.
+The block table of the target's first group of layers indexes their cache too, so a shared prefix is
+prefilled once. That cache is filled only when a draft is wanted, so prompts, and steps that do not
+draft, pay nothing for it. It may be filled from the start at any time, so that group frees nothing.
 """
 
 from collections import abc
@@ -66,10 +67,10 @@ class DraftModel(LearnedProposer):
     def after_step(self, plan: StepPlan[Sequence], hidden: Tensor, result: StepResult) -> None:
         for sequence, chunk, sampled in zip(plan.sequences, plan.chunks, result, strict=True):
             for i in range(blocks_for(chunk.start), blocks_for(chunk.start + len(chunk.tokens))):
-                self._filled[chunk.blocks[i]] = 0  # the target has begun this block anew
+                self._filled[sequence.blocks[i]] = 0  # the target has begun this block anew
             if (written := self._written.pop(sequence, 0)) and sampled:
                 stop = min(written, chunk.start + len(sampled))
-                self._mark(chunk.blocks, chunk.start, stop)
+                self._mark(sequence.blocks, chunk.start, stop)
 
     def _first_block(self, sequence: Sequence) -> int:
         """The first block that the next draft token depends on."""
@@ -149,7 +150,7 @@ class Eagle(DraftModel):
         for chunk in chunks:
             count = len(chunk.tokens)
             whole.append(chunk if chunk.outputs == count else replace(chunk, outputs=count))
-            slots += _slots(chunk.blocks, range(chunk.start, chunk.start + count))
+            slots += _slots(chunk.tables[0].blocks, range(chunk.start, chunk.start + count))
         hidden = target.forward(whole)
         self._target_hidden[slots] = rows = indexable(hidden)
         return hidden if whole == chunks else torch.as_tensor(rows[output_rows(chunks)])

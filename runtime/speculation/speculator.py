@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from quantkit.kernels.backend import MAX_STEP_TOKENS
-from quantkit.models.ops import BLOCK_TOKENS, Chunk
+from quantkit.models.ops import BLOCK_TOKENS, BlockTable, Chunk
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.params import SamplingParams
 from quantkit.runtime.request import Request, Sequence
@@ -32,7 +32,7 @@ def _kind(sequence: Sequence, draft_token: DraftToken) -> Hashable:
 
 class Speculator:
     def __init__(
-        self, worker: Worker, proposer: Proposer, tokenizer: Tokenizer, context: int
+        self, worker: Worker, proposer: Proposer, tokenizer: Tokenizer, context: int, groups: int
     ) -> None:
         """Profiles the target and the proposer on the KV pool, so that must hold nothing yet."""
         self.proposer = proposer
@@ -40,11 +40,12 @@ class Speculator:
         self._last_step: list[Sequence] = []
         greedy = SamplingParams(temperature=0)
         dummy = Sequence(Request(stream=False), [0], greedy, 0, tokenizer, context, chat=False)
+        tables = [BlockTable(0, [block]) for block in range(groups)]
 
         def profile(rows: int) -> None:
             size = min(context, BLOCK_TOKENS)
             counts = (min(size, rows - first) for first in range(0, rows, size))
-            chunks = [Chunk([0] * count, 0, [0], count) for count in counts]
+            chunks = [Chunk([0] * count, 0, (), count, tables) for count in counts]
             plan = StepPlan([], chunks, [dummy] * len(chunks))
             worker.sample(worker.backend.forward(chunks), plan)
 

@@ -13,10 +13,12 @@ from checkpoints import read_logits, with_pool, without_report
 from gpu_table import HERE
 from heads import save_untrained
 from tiny import random_tokens, save_tiny, transformers_logits
+from windows import read_in_windows
 
 from quantkit import LLM, SamplingParams
 from quantkit.kernels.gpu import program, replay
 from quantkit.kernels.gpu.backend import GpuBackend
+from quantkit.kernels.layer_groups import LayerGroups
 from quantkit.kernels.select import open_backend
 from quantkit.models.adapter import open_model
 from quantkit.models.draft import open_heads
@@ -101,6 +103,17 @@ def test_tokens_survive_swapping(tiny, monkeypatch):
     llm = LLM(tiny(), kv_memory=3 * GpuBackend(Model(tiny()), "float", [], HERE).block_bytes)
     assert [x.token_ids for x in llm.generate(prompts, params)] == [x.token_ids for x in expected]
     assert llm._sync.engine.scheduler.counts.swapped
+
+
+@pytest.mark.parametrize(("variant", "kv_cache"), [("mistral", "float"), ("gemma3", "int8")])
+def test_layers_with_a_window_read_only_the_blocks_that_they_keep(tiny, variant, kv_cache):
+    model, tokens = Model(tiny(variant)), random_tokens(36)
+    groups = LayerGroups.by_window(model.spec.attentions, model.spec.context)
+    logits = read_in_windows(
+        open_backend(model, kv_cache=kv_cache, groups=groups), groups, tokens, (33, 1, 2)
+    )
+    expected = transformers_logits(tiny(variant), tokens)
+    torch.testing.assert_close(logits, expected, atol=1e-2 if kv_cache == "float" else 0.06, rtol=0)
 
 
 def test_a_rejected_draft_leaves_no_trace_in_a_mixed_batch(tiny):

@@ -88,7 +88,8 @@ class Runner:
             self.ask(WRITE, moved(x.data_ptr()), len(content), send=content)
             ints, length = ctypes.cast(words, ctypes.POINTER(ctypes.c_int32)), 0
             for _ in range(chunks):
-                length += 3 + ints[length + 1] + ints[length + 2]
+                for _ in range(1 + layout.tables):  # its tokens, then each table
+                    length += 2 + ints[length + 1]
             words = self.copy(ctypes.string_at(words, 4 * length))
             status = self.ask(RUN, ops, count, rows, cache, words, chunks, threads, expect=8)
             size = 4 * rows * out.stride(0)

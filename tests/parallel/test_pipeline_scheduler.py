@@ -6,15 +6,15 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
-from fake_worker import Rig
+from fake_worker import WINDOWS, Rig
 
 from quantkit.runtime.parallel.scheduler import PipelineScheduler
 from quantkit.runtime.scheduler import StepPlan
 
 
 class Pipeline(Rig):
-    def __init__(self, blocks, stages, slots=0, max_running=8, prompt_tokens=24):
-        super().__init__(blocks, slots)
+    def __init__(self, blocks, stages, slots=0, max_running=8, prompt_tokens=24, windows=(None,)):
+        super().__init__(blocks * len(windows), slots * len(windows), windows=windows)
         limits = 64, max_running, stages, prompt_tokens
         self.scheduler = PipelineScheduler(self.scheduler.cache, *limits)
         self.flights = deque()
@@ -29,7 +29,10 @@ class Pipeline(Rig):
                     self.swapped[slot] = list(self.cache[block])
                 else:
                     self.cache[block] = list(self.swapped[slot])
-            plan.chunks = [replace(chunk, blocks=list(chunk.blocks)) for chunk in plan.chunks]
+            plan.chunks = [
+                replace(each, tables=[replace(t, blocks=t.blocks[:]) for t in each.tables])
+                for each in plan.chunks
+            ]
             self.flights.append(plan)
         self.in_flight = [[len(chunk.tokens) for chunk in each.chunks] for each in self.flights]
         plan, live, new = self.flights.popleft(), StepPlan(), []
@@ -57,13 +60,19 @@ class Pipeline(Rig):
 def test_every_request_reads_its_own_tokens_and_ends(seed):
     rng = random.Random(seed)
     blocks = rng.randint(2, 12)
-    rig = Pipeline(blocks, rng.randint(2, 4), rng.choice([0, 3, 12]), rng.randint(1, 6))
+    rig = Pipeline(
+        blocks,
+        rng.randint(2, 4),
+        rng.choice([0, 3, 12]),
+        rng.randint(1, 6),
+        windows=WINDOWS[seed % len(WINDOWS)],
+    )
     rig.drafts = iter(lambda: rng.choices([0, 1], k=rng.choice([0, 0, 2, 9])), None)
     accepted = set()
     for _ in range(25):
         prompt = [kind for kind in rng.choices([0, 1], k=6) for _ in range(16)]
-        prompt = prompt[: min(rng.choice([1, 15, 16, 17, 33, 48, 90]), blocks * 16 - 1)]
-        new = min(rng.randint(1, 40), blocks * 16 - len(prompt))
+        prompt = prompt[: min(rng.choice([1, 15, 16, 17, 33, 48, 90]), rig.context - 1)]
+        new = min(rng.randint(1, 40), rig.context - len(prompt))
         for _ in range(rng.randint(1, 2)):
             accepted.add(rig.add(prompt, new, rng.randint(-1, 1), rng.random() < 0.2))
         for _ in range(rng.randint(0, 12)):

@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from fake_worker import Rig
+from fake_worker import WINDOWS, Rig
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -19,9 +19,10 @@ class SchedulerMachine(RuleBasedStateMachine):
         budget=st.sampled_from([7, 16, 40, 200]),
         max_running=st.integers(1, 6),
         idle_limit=st.sampled_from([None, 2]),
+        windows=st.sampled_from([(None,), *WINDOWS]),
     )
-    def start(self, **options):
-        self.rig = Rig(**options)
+    def start(self, blocks, slots, windows, **options):
+        self.rig = Rig(blocks * len(windows), slots * len(windows), windows=windows, **options)
         self.accepted = set()
 
     @rule(
@@ -34,7 +35,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         copies=st.integers(1, 3),
     )
     def arrive(self, kinds, length, new, priority, score, copies):
-        context = self.rig.pool.size * 16
+        context = self.rig.context
         prompt = [kind for kind in kinds for _ in range(16)][: min(length, context - 1)]
         for _ in range(copies):
             new = min(new, context - len(prompt))
@@ -64,11 +65,17 @@ class SchedulerMachine(RuleBasedStateMachine):
     def every_block_is_accounted_for(self):
         scheduler = self.rig.scheduler
         assert len(scheduler.running) <= scheduler.max_running
-        assert all(len(t.blocks) == blocks_for(t.computed) for t in scheduler.running)
-        for pool, listed in (
-            (self.rig.pool, [block for sequence in scheduler.running for block in sequence.blocks]),
-            (self.rig.swap, [slot for sequence in scheduler.waiting for slot in sequence.slots]),
+        for sequence in scheduler.running:
+            for table, window in zip(sequence.tables, self.rig.groups.windows, strict=True):
+                assert table.stop == blocks_for(sequence.computed)
+                assert (
+                    len(table.blocks) <= blocks_for(window - 1) + 1 if window else not table.first
+                )
+        for pool, tables in (
+            (self.rig.pool, [table for sequence in scheduler.running for table in sequence.tables]),
+            (self.rig.swap, [table for sequence in scheduler.waiting for table in sequence.slots]),
         ):
+            listed = [block for table in tables for block in table.blocks]
             assert pool.held == len(set(listed))
             assert all(pool.references(block) == listed.count(block) for block in listed)
 
@@ -76,6 +83,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         if hasattr(self, "rig"):
             self.rig.drain()
             assert set(self.rig.finished) == self.accepted
+            assert not any(map(self.rig.pool.is_spared, range(self.rig.pool.size)))
             for pool in (self.rig.pool, self.rig.swap):
                 assert {pool.allocate() for _ in range(pool.size)} == set(range(pool.size))
 
@@ -160,3 +168,42 @@ def test_endless_distinct_prompts_touch_a_bounded_part_of_the_pool():
         rig.add([token] * 40, 5)
         rig.drain()
     assert rig.pool.touched <= 10 + 3
+
+
+def hit(rig, prompt, new=1):
+    """How much of a prompt was cached, and all the tokens once it is answered."""
+    before, sequence = rig.scheduler.counts.cached_tokens, rig.add(prompt, new)
+    rig.drain()
+    return rig.scheduler.counts.cached_tokens - before, sequence.tokens
+
+
+@pytest.mark.parametrize("windows", [(32,), (None, 32, 32)], ids=str)
+def test_a_chat_hits_its_last_turn_long_after_its_start_is_evicted(windows):
+    rig, chat = Rig(30 + 60 * (None in windows), windows=windows), []
+    for turn in range(8):
+        known = len(chat)
+        cached, chat = hit(rig, [*chat, *[turn + 2] * 50], 50)
+        assert cached == max(known - 1, 0) // 16 * 16
+
+
+@pytest.mark.parametrize("windows", [(32,), (None, 32, 32)], ids=str)
+@pytest.mark.parametrize("idle_limit", [None, 4])
+def test_the_window_at_a_prompts_end_outlasts_a_long_answer(windows, idle_limit):
+    """A system prompt is shared, and a chat template may drop an answer's reasoning."""
+    rig, system = Rig(20 + 60 * (None in windows), 0, 64, 8, idle_limit, windows), [2] * 100
+    hit(rig, [*system, *[3] * 20], 700)
+    assert hit(rig, [*system, *[4] * 20])[0] == 96
+
+
+def test_a_prefix_that_lost_its_window_keeps_it_once_a_second_prompt_parts_there():
+    rig, system = Rig(300, idle_limit=4, windows=(None, 32)), [2] * 100
+    assert [hit(rig, [*system, *[token] * 800])[0] for token in (3, 4, 5, 6)] == [0, 0, 96, 96]
+
+
+def test_long_sequences_run_side_by_side_in_what_their_windows_need():
+    rig = Rig(3 * 7, windows=(32,))
+    for token in range(3):
+        rig.add([token] * 500, 100)
+    rig.drain()
+    assert rig.tokens_run == 3 * 599
+    assert rig.scheduler.counts.steps < 130
