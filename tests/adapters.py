@@ -7,9 +7,9 @@ from tiny import load_in_transformers
 
 
 def _targets(model):
-    """In a mixture, peft would take "all-linear" to mean the routed experts and routers too."""
+    """peft's "all-linear" would take in routed experts, routers and per-layer embeddings too."""
     modules = dict(model.named_modules())
-    if not any(name.endswith(".experts") for name in modules):
+    if not any(name.endswith((".experts", ".per_layer_model_projection")) for name in modules):
         return "all-linear"
     linear = (name for name, module in modules.items() if isinstance(module, torch.nn.Linear))
     return [name for name in linear if ".layers." in name and "router" not in name]

@@ -29,7 +29,7 @@ CODED = re.compile(r"\.(weight_\w+|(input|k|v)_scale)$")
 RANKS = {"one": {}, "tp": {"tp": 2}, "pp": {"pp": 2}}
 # Between them these have every kind of sublayer, so a family that brings none adds no row.
 BLOCKS = ["gpt2", "gemma2", "granitemoehybrid", "ministral3", "olmo3"]
-BLOCKS += ["gemma4-experts", "glm4_moe", "gpt_oss"]
+BLOCKS += ["gemma4-experts", "gemma4-per-layer", "glm4_moe", "gpt_oss"]
 FACTORS = {  # those with the most values first, which gives the fewest rows
     "recipe": ["float", *RECIPES],
     "blocks": BLOCKS,

@@ -194,6 +194,20 @@ VARIANTS = {
         "text_config": _SIZES | _GEMMA4,
         "vision_config": _GEMMA4_VISION,
     },
+    "gemma4-per-layer": _variant(
+        "gemma4_text",
+        **_GEMMA4
+        | {
+            "attention_k_eq_v": False,
+            "layer_types": ["sliding_attention", *_GEMMA4["layer_types"] * 2],
+            "hidden_size_per_layer_input": 64,
+        },
+        num_hidden_layers=5,
+        num_key_value_heads=1,
+        num_kv_shared_layers=2,
+        use_double_wide_mlp=True,
+        vocab_size_per_layer_input=VOCABULARY,
+    ),
     "gemma4-experts": _variant(
         "gemma4_text",
         **_GEMMA4,

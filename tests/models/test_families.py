@@ -31,6 +31,8 @@ def test_every_family_has_a_tiny_model_and_an_export_name():
         ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4-per-layer", {"num_kv_shared_layers": 4}, "num_kv_shared_layers"),
+        ("gemma4-per-layer", {"vocab_size_per_layer_input": 9}, "vocab_size_per_layer_input"),
         ("mistral3", {"text_config": VARIANTS["qwen2"]}, "text_config.model_type"),
     ],
 )

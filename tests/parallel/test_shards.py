@@ -48,12 +48,25 @@ def shards(model, layout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", [*FAMILIES, "llama-mqa-bias"])
+@pytest.mark.parametrize("variant", [*FAMILIES, "llama-mqa-bias", "gemma4-experts"])
 def test_every_family_matches_transformers_on_four_ranks(tiny, variant):
     expected = transformers_logits(tiny(variant), TOKENS)
     for layout in Layout(tp=2, pp=2, sp=True), Layout(tp=4):
         actual = split_logits(Model(tiny(variant)), layout)
         torch.testing.assert_close(actual, expected, atol=5e-3, rtol=0)  # the cache is 16-bit
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [None, "reference"])
+def test_layers_that_share_keys_stay_on_one_stage(tmp_path, build, monkeypatch):
+    if build:
+        monkeypatch.setenv("QUANTKIT_KERNELS", build)
+    save_tiny(tmp_path, "gemma4-per-layer", num_key_value_heads=2)
+    model, expected = Model(tmp_path), transformers_logits(tmp_path, TOKENS)
+    for layout in Layout(tp=2, pp=2, sp=True), Layout(tp=4):
+        torch.testing.assert_close(split_logits(model, layout), expected, atol=5e-3, rtol=0)
+    with pytest.raises(QuantkitError, match=r"share keys and values.*at most 2"):
+        list(shards(model, Layout(pp=3)))
 
 
 @pytest.mark.slow

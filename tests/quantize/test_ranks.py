@@ -108,6 +108,7 @@ def exactly(rank, *args, **options):
         ("gpt_oss", "smoothquant-static", {}),
         ("gpt2", "gptq", {}),
         ("gemma3", "smoothquant-static", {}),
+        ("gemma4-per-layer", "int4", {"kv": "fp8"}),
         ("phi3-longrope", "fp8", {"kv": "fp8", "data": None, "samples": 1}),
     ],
 )

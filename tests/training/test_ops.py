@@ -7,8 +7,17 @@ from quantkit.models.model import Model
 from quantkit.training.ops import TrainingOps
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_loss_and_its_gradient_are_those_of_transformers(tiny, family):
+@pytest.mark.parametrize(
+    ("family", "recompute"),
+    [
+        *((name, False) for name in FAMILIES),
+        ("gemma4-per-layer", False),
+        ("gemma4-per-layer", True),
+    ],
+)
+def test_the_loss_and_its_gradient_are_those_of_transformers(tiny, family, recompute, monkeypatch):
+    if recompute:
+        monkeypatch.setattr("quantkit.training.ops._KEPT_BYTES", 0)
     tokens = random_tokens(41)
     inputs, targets = tokens[:-1], torch.tensor(tokens[1:])
     ops, oracle = TrainingOps(Model(tiny(family))), load_in_transformers(tiny(family))
