@@ -172,7 +172,8 @@ def command(model: str, graph: bool, device: str, as_json: bool, **given: Any) -
 
     layout = Layout(given["tp"], given["pp"], given["sp"])
     opened = Model(model, given["revision"])
-    planning = layout.size > 1 and not opened.source.has_weights
+    bare = [path.name for path in opened.source.folder.iterdir()] == ["config.json"]
+    planning = bare or (layout.size > 1 and not opened.source.has_weights)
     # A model on the Hub is described without downloading its weights.
     facts = _describe(opened, config_only=planning or bool(opened.source.revision))
     if layout.size > 1:

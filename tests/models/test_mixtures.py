@@ -78,6 +78,15 @@ def test_inspect_counts_the_weights_that_a_token_reads(tiny, variant):
     assert f"{top_k} of {stated.num_local_experts} a token" in table
 
 
+def test_a_config_is_enough_to_inspect(tiny, tmp_path):
+    shutil.copy(tiny("gpt_oss") / "config.json", tmp_path)
+    bare, whole = (
+        json.loads(CliRunner().invoke(main, ["inspect", str(folder), "--json"]).stdout)
+        for folder in (tmp_path, tiny("gpt_oss"))
+    )
+    assert bare == whole | {"model": str(tmp_path), "weight_bytes": None}
+
+
 def stack_experts(stored):
     def take(prefix, part):
         return torch.stack([stored.pop(f"{prefix}.{i}.{part}_proj.weight") for i in range(6)])
