@@ -74,7 +74,7 @@ class Engine:
         self.vocabulary, self.max_requests = config.model.spec.vocabulary, config.max_running
         self.context = groups.longest(len(worker.pool), MAX_STEP_TOKENS, config.model.spec.context)
         self.speculator = proposer and Speculator(
-            worker, proposer, self.tokenizer, self.context, len(groups)
+            worker, config.model.spec, proposer, self.tokenizer, self.context, len(groups)
         )
         self.failure: EngineStoppedError | None = None
         # Called with the seconds from arrival to a first token, and from each token to the next.

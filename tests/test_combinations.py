@@ -178,7 +178,7 @@ def prepare_kernels(row, monkeypatch):
         pytest.importorskip("interpreter").hasten(monkeypatch)
     if COSTLY & row.items():  # start-up's trials of a proposer take many times the steps of a row
         monkeypatch.setattr(startup, "_warm_up", lambda engine: None)
-        monkeypatch.setattr(speculator, "time_rows", lambda run: Curve({1: 1.0}))
+        monkeypatch.setattr(speculator, "time_rows", lambda *_: Curve({1: 1.0}))
 
 
 def answers_of(llm, row):

@@ -39,7 +39,7 @@ class DraftModel(LearnedProposer):
         self._filled = bytearray(len(worker.pool))
 
     def room(self, sequence: Sequence) -> int:
-        return self._spec.context + 1 - len(sequence.tokens)
+        return self.spec.context + 1 - len(sequence.tokens)
 
     def lag(self, sequence: Sequence) -> int:
         return sequence.computed - self._first_missing(sequence)
@@ -104,7 +104,7 @@ class DraftModel(LearnedProposer):
         return chunks
 
     def _run(self, chunks: dict[Sequence, Chunk], depth: int) -> Tensor:
-        known, runs = self._spec.vocabulary, []
+        known, runs = self.spec.vocabulary, []
         for sequence, chunk in chunks.items():
             if depth:
                 self._written[sequence] += 1
@@ -140,7 +140,7 @@ class Eagle(DraftModel):
     def allocate(self, worker: Worker) -> None:
         super().allocate(worker)
         slots = len(worker.pool) * BLOCK_TOKENS
-        hidden_states = torch.empty(slots + 1, self._spec.width, device=self._backend.device)
+        hidden_states = torch.empty(slots + 1, self.spec.width, device=self._backend.device)
         hidden_states[-1] = 0
         worker.add_swap_pool(hidden_states[:-1].view(len(worker.pool), -1))
         self._target_hidden = indexable(hidden_states)

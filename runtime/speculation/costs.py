@@ -1,5 +1,6 @@
 """What a pass costs by its rows: timed at start-up, and corrected as the engine runs."""
 
+import random
 from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quantkit.kernels.backend import MAX_STEP_TOKENS
+from quantkit.models.spec import ModelSpec
 
 _KNOTS = np.array([*range(1, 9), 10, 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 256, MAX_STEP_TOKENS])
 _TIMED = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128, 256)
@@ -60,8 +62,15 @@ class DraftCosts(NamedTuple):
             self.prefill.correct(lag + 1, seconds - decode + self.prefill.at[1], beside=1)
 
 
-def time_rows(run: Callable[[int], None]) -> Curve:
+def varied_tokens(spec: ModelSpec, rows: int) -> list[int]:
+    """For a pass to be timed. Equal tokens would all go to the same few experts."""
+    return random.Random(0).choices(range(spec.vocabulary), k=rows)
+
+
+def time_rows(run: Callable[[int], None], spec: ModelSpec) -> Curve:
     """The best of three runs. The first of a shape may touch new memory or capture a CUDA graph."""
+    # A mixture's time rises steeply at first, and bends once the rows have chosen most experts.
+    bend = max([8, *(2 * each.routing.experts // each.routing.top_k for each in spec.experts)])
 
     def timed(rows: int) -> float:
         started = perf_counter()
@@ -71,7 +80,7 @@ def time_rows(run: Callable[[int], None]) -> Curve:
     best: dict[int, float] = {}
     for rows in _TIMED:
         best[rows] = min(timed(rows), timed(rows))
-        if rows >= 8 and best[rows] > 2.5 * best[1]:
+        if rows >= bend and best[rows] > 2.5 * best[1]:
             break  # arithmetic is the limit by now, so the rest is a straight line
     # The third comes later, so that a busy moment does not spoil all three.
     return Curve({rows: min(seconds, timed(rows)) for rows, seconds in best.items()})

@@ -12,6 +12,7 @@ from quantkit.runtime.request import Sequence
 from quantkit.runtime.sampling.filters import Ids
 from quantkit.runtime.sampling.rejection import DraftToken
 from quantkit.runtime.scheduler import StepPlan
+from quantkit.runtime.speculation.costs import varied_tokens
 from quantkit.runtime.speculation.policy import MAX_DRAFT
 from quantkit.runtime.worker import StepResult, Worker
 
@@ -55,7 +56,7 @@ class LearnedProposer(Proposer):
 
     def __init__(self, name: str, backend: Backend, spec: ModelSpec, draft_vocabulary: Ids) -> None:
         self.name, self.draft_vocabulary = name, draft_vocabulary
-        self._backend, self._spec = backend, spec
+        self._backend, self.spec = backend, spec
 
     @abstractmethod
     def allocate(self, worker: Worker) -> None: ...
@@ -63,9 +64,10 @@ class LearnedProposer(Proposer):
     def profile(self, rows: int, decode: bool) -> None:
         """A pass to be timed: it drafts for so many sequences, or prefills so many tokens."""
         backend, given = self._backend, None
-        if self._spec.takes_hidden_states:
-            given = torch.ones(rows, self._spec.width, device=backend.device)
-        hidden = backend.forward([Chunk([0], 0, [0])] * rows, given)
+        if self.spec.takes_hidden_states:
+            given = torch.ones(rows, self.spec.width, device=backend.device)
+        chunks = [Chunk([token], 0, [0]) for token in varied_tokens(self.spec, rows)]
+        hidden = backend.forward(chunks, given)
         backend.logits(hidden[: MAX_LOGIT_ROWS if decode else 1]).cpu()
 
     def _sample(

@@ -1,6 +1,7 @@
 """Adds draft tokens to a step for as long as the policy says that they pay."""
 
 from collections.abc import Hashable
+from functools import partial
 from itertools import islice
 from time import perf_counter
 from weakref import WeakKeyDictionary
@@ -9,12 +10,13 @@ from torch import Tensor
 
 from quantkit.kernels.backend import MAX_STEP_TOKENS
 from quantkit.models.ops import BLOCK_TOKENS, BlockTable, Chunk
+from quantkit.models.spec import ModelSpec
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.params import SamplingParams
 from quantkit.runtime.request import Request, Sequence
 from quantkit.runtime.sampling.rejection import DraftToken
 from quantkit.runtime.scheduler import Scheduler, StepPlan
-from quantkit.runtime.speculation.costs import DraftCosts, time_rows
+from quantkit.runtime.speculation.costs import DraftCosts, time_rows, varied_tokens
 from quantkit.runtime.speculation.lookup import Lookup
 from quantkit.runtime.speculation.policy import MAX_DRAFT, Policy, Prospect
 from quantkit.runtime.speculation.pricing import Pricing
@@ -32,7 +34,13 @@ def _kind(sequence: Sequence, draft_token: DraftToken) -> Hashable:
 
 class Speculator:
     def __init__(
-        self, worker: Worker, proposer: Proposer, tokenizer: Tokenizer, context: int, groups: int
+        self,
+        worker: Worker,
+        spec: ModelSpec,
+        proposer: Proposer,
+        tokenizer: Tokenizer,
+        context: int,
+        groups: int,
     ) -> None:
         """Profiles the target and the proposer on the KV pool, so that must hold nothing yet."""
         self.proposer = proposer
@@ -43,17 +51,18 @@ class Speculator:
         tables = [BlockTable(0, [block]) for block in range(groups)]
 
         def profile(rows: int) -> None:
-            size = min(context, BLOCK_TOKENS)
-            counts = (min(size, rows - first) for first in range(0, rows, size))
-            chunks = [Chunk([0] * count, 0, (), count, tables) for count in counts]
+            size, tokens = min(context, BLOCK_TOKENS), varied_tokens(spec, rows)
+            parts = (tokens[first : first + size] for first in range(0, rows, size))
+            chunks = [Chunk(part, 0, (), len(part), tables) for part in parts]
             plan = StepPlan([], chunks, [dummy] * len(chunks))
             worker.sample(worker.backend.forward(chunks), plan)
 
         costs = None
         if isinstance(proposer, LearnedProposer):
-            decode = time_rows(lambda rows: proposer.profile(rows, decode=True))
-            costs = DraftCosts(decode, time_rows(lambda rows: proposer.profile(rows, decode=False)))
-        self._pricing = Pricing(time_rows(profile))
+            decode = time_rows(partial(proposer.profile, decode=True), proposer.spec)
+            prefill = time_rows(partial(proposer.profile, decode=False), proposer.spec)
+            costs = DraftCosts(decode, prefill)
+        self._pricing = Pricing(time_rows(profile, spec))
         # In the order that they are asked. A sequence's draft comes from the first that has one.
         self.policies: dict[Proposer, Policy] = {}
         if not proposer.copies:

@@ -5,11 +5,13 @@ import random
 from dataclasses import replace
 
 import pytest
-from drafting import counts_of, load
+from drafting import counts_of, engine_of, load
 from heads import save_untrained
 from tiny import random_tokens, save_tiny
 
 from quantkit import SamplingParams
+from quantkit.kernels.reference import ReferenceOps
+from quantkit.models.model import Model
 from quantkit.runtime import engine, startup
 from quantkit.runtime.sampling.sampler import Sampler
 from quantkit.runtime.speculation import costs, speculator
@@ -104,8 +106,25 @@ def test_the_slow_first_run_of_a_shape_is_not_taken_for_its_cost(machine):
         machine.now += max(1, rows / 64) + 100 * (rows not in seen)
         seen.add(rows)
 
-    curve = costs.time_rows(run)
+    curve = costs.time_rows(run, Model(machine.folder).spec)
     assert [curve.at[rows] for rows in (1, 20, 64, 512)] == pytest.approx([1, 1, 1, 8])
+
+
+def test_a_row_of_a_mixture_is_priced_by_the_experts_that_it_adds(tmp_path, monkeypatch):
+    """Here a pass takes a unit of time for each expert that it reads."""
+    folder = save_tiny(tmp_path, "mixtral", num_local_experts=32, num_hidden_layers=1)
+    read, experts = [], ReferenceOps.experts
+
+    def counted(ops, x, routes, routed):
+        read.append(len(routes[:, :2].unique()))
+        return experts(ops, x, routes, routed)
+
+    monkeypatch.setenv("QUANTKIT_KERNELS", "reference")
+    monkeypatch.setattr(ReferenceOps, "experts", counted)
+    monkeypatch.setattr(costs, "perf_counter", lambda: sum(read))
+    monkeypatch.setattr(startup, "_warm_up", lambda engine: None)
+    at = engine_of(load(folder, "ngram", None)).speculator._pricing.verify.at
+    assert 2 == at[1] < at[4] < at[32] <= 32
 
 
 def test_a_batch_drafts_where_rows_are_free(machine):
