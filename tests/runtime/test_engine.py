@@ -29,13 +29,13 @@ def llm(tiny):
     return load(tiny())
 
 
-@pytest.fixture(scope="module", params=["float", "mistral-int8", "int4-fp8"])
+@pytest.fixture(scope="module", params=["float", "gemma3-int8", "int4-fp8"])
 def setting(request, tiny, tmp_path_factory):
     """A folder and the options to load it with: each kind of weight, cache and attention."""
     if request.param == "float":
         return tiny(), {}
-    if request.param == "mistral-int8":
-        return tiny("mistral"), {"kv_cache": "int8"}
+    if request.param == "gemma3-int8":
+        return tiny("gemma3"), {"kv_cache": "int8"}
     root = tmp_path_factory.mktemp("int4")
     with without_report():
         quantkit.quantize(tiny(), "rtn", out=root / "rtn")
@@ -83,9 +83,10 @@ def test_logits_are_bit_identical_however_a_request_is_run(setting, monkeypatch)
     chunked = load(folder, max_requests=3, **options)
     engine_of(chunked).scheduler.budget = 7
     run(chunked)
-    squeezed = run(load(folder, blocks=8, **options))
-    assert squeezed.swapped
-    assert squeezed.dropped
+    swapping, recomputing = (load(folder, blocks=8, **options) for _ in range(2))
+    engine_of(recomputing).scheduler.cache.swap.size = 0
+    assert run(swapping).swapped
+    assert run(recomputing).dropped
     run(load(folder, threads=2, **options))
     assert [len(versions) for versions in rows.values()] == [1] * 40 * len(PROMPTS)
 

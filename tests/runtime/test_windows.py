@@ -67,6 +67,7 @@ def test_groups_are_few_and_nearly_equal(layers, context, windows):
     assert groups.lay_out(layers, sizes)[1] * len(groups) < 1.05 * sum(sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [*library.available(), "reference"])
 @pytest.mark.parametrize("kv_cache", ["float", "int8"])
 def test_kernels_need_no_block_outside_the_window(folder, monkeypatch, build, kv_cache):
@@ -101,6 +102,17 @@ def test_a_sequence_far_longer_than_the_pool_answers_as_transformers_does(folder
     assert [answer] == whole.generate(prompt, GREEDY)
     logits = transformers_logits(folder, prompt + answer.token_ids[:-1])[len(prompt) - 1 :]
     assert answer.token_ids == logits.argmax(-1).tolist()
+
+
+def test_layers_may_differ_in_their_heads_and_read_an_earlier_layers_cache(tmp_path):
+    kinds = ["sliding_attention", "sliding_attention", "full_attention"] * 2
+    layers = {"layer_types": kinds, "num_hidden_layers": 6, "num_kv_shared_layers": 2}
+    folder = save_tiny(tmp_path, "gemma4", **LONG, **layers)
+    llm, prompt = load(folder, blocks=42), random_tokens(900)  # for 672 tokens of every layer
+    (answer,) = llm.generate(prompt, GREEDY)
+    logits = transformers_logits(folder, prompt + answer.token_ids[:-1])[len(prompt) - 1 :]
+    expected = logits.log_softmax(-1).amax(-1).tolist()
+    assert [each.logprob for each in answer.logprobs] == pytest.approx(expected, abs=0.03)
 
 
 def test_the_context_is_the_longest_that_fits(folder, variant, caplog):
