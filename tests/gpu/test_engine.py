@@ -57,7 +57,9 @@ def convert(tmp_path):
         yield lambda recipe, **options: quantize(base, recipe, **settings, **options).out
 
 
-@pytest.mark.parametrize("variant", ["llama-mqa-bias", "qwen3", "gpt2", "phi3", "gemma3"])
+@pytest.mark.parametrize(
+    "variant", ["llama-mqa-bias", "qwen3", "gpt2", "phi3", "gemma3", "gemma4-per-layer"]
+)
 def test_logits_match_transformers(tiny, variant):
     backend = open_backend(Model(tiny(variant)))
     assert "Triton" in backend.name
