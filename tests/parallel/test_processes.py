@@ -146,12 +146,13 @@ def test_a_mistake_that_another_rank_finds_is_reported_by_the_first(tiny, tmp_pa
 
 
 @pytest.mark.usefixtures("forked_ranks")
-def test_the_gpu_kernels_run_with_the_librarys_collectives(tiny, monkeypatch):
+@pytest.mark.parametrize("variant", ["llama-mha-tied", "gpt_oss"])
+def test_the_gpu_kernels_run_with_the_librarys_collectives(tiny, monkeypatch, variant):
     pytest.importorskip("triton", reason="Triton runs only on Linux")
     if torch.cuda.is_available():
         pytest.skip("Triton interprets only where there is no GPU")
     pytest.importorskip("interpreter").hasten(monkeypatch)
-    pieces, folder = (6, 1), tiny("llama-mha-tied")
+    pieces, folder = (6, 1), tiny(variant)
     expected = logits_of(alone(Model(folder)), pieces)
     monkeypatch.setenv("QUANTKIT_KERNELS", "triton")
     with LLM(folder, tp=2, pp=2, sp=True, kv_memory="100kB") as llm:
