@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from op_table import CASES, check_case, compile_for_cpu, run_program
 
-from quantkit.kernels.cpu import library
+from quantkit.kernels.cpu import abi, library
 
 pytestmark = pytest.mark.slow
 
@@ -63,8 +64,8 @@ class Runner:
 
     def build(self, case):
         program = compile_for_cpu(case, library.load("portable"))
-        regions = [*program._kept, program._cache._pool]
-        spans = [(tensor.data_ptr(), tensor.nbytes) for tensor in regions]
+        regions = [*program._kept, *program._scratch.values(), program._cache._pool]
+        spans = [(x.data_ptr(), x.nbytes) for x in regions if isinstance(x, torch.Tensor)]
         copies = [self.copy(ctypes.string_at(*span)) for span in spans]
 
         def moved(address):
@@ -73,14 +74,19 @@ class Runner:
                 to + address - at for (at, n), to in pairs if 0 <= address - at < n
             )
 
-        for op in program._ops:
-            for rows in (op.x, op.y, op.out):
-                rows.data = moved(rows.data)
-            for field in ("weights", "bias", "scales", "rotary"):
-                setattr(op, field, moved(getattr(op, field)))
+        def sent(ops):
+            for op in ops:
+                for rows in (op.x, op.y, op.out, op.inner, op.results):
+                    rows.data = moved(rows.data)
+                for field in ("weights", "bias", "scales", "rotary", "sinks"):
+                    setattr(op, field, moved(getattr(op, field)))
+                if op.layers:  # two for each expert
+                    op.layers = sent((abi.Op * (2 * op.experts)).from_address(op.layers))
+            return self.copy(bytes(ops))
+
         layout = program._cache.layout
         layout.pool = moved(layout.pool)
-        ops, cache = self.copy(bytes(program._ops)), self.copy(bytes(layout))
+        ops, cache = sent(program._ops), self.copy(bytes(layout))
 
         def run(_ops, count, rows, _cache, words, chunks, threads):
             x, out = program.inputs[0], program.output
