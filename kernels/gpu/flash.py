@@ -84,9 +84,9 @@ def attend(
     query = first + tl.arange(0, QUERIES)
     rows = (row + query // GROUP)[:, None]
     head = kv_head * GROUP + query % GROUP
-    columns = (head * HEAD_DIM)[:, None] + channel
+    heads = (head * HEAD_DIM)[:, None]
     present = (query < count)[:, None] & (channel < HEAD_DIM)
-    queries = tl.load(q + rows * Q_STRIDE + columns, present, 0.0)
+    queries = tl.load(q + (rows * Q_STRIDE + heads) + channel, present, 0.0)
     position = (start + query // GROUP)[:, None]
 
     oldest = start + first // GROUP
@@ -154,7 +154,8 @@ def attend(
         tl.store(partials + part[:, None] * LANES + channel, mixed, present)
         tl.store(masses + part, peak + tl.log2(mass))
     else:
-        tl.store(out + rows * OUT_STRIDE + columns, mixed.to(out.dtype.element_ty), present)
+        places = out + (rows * OUT_STRIDE + heads) + channel
+        tl.store(places, mixed.to(out.dtype.element_ty), present)
 
 
 @triton.jit

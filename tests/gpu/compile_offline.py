@@ -24,6 +24,7 @@ from quantkit.kernels.gpu.launch import compile_together
 from quantkit.kernels.gpu.step import Shape
 from quantkit.kernels.gpu.target import Target
 from quantkit.kernels.gpu.tasks import TaskCounts
+from quantkit.kernels.layer_groups import LayerGroups
 from quantkit.models.families import read_family
 from quantkit.models.weights import Linear, int8_scheme
 
@@ -209,7 +210,9 @@ def compile_for(capability, models, every_layer):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     target, seen = Target(META, capability, MULTIPROCESSORS[capability], "an absent GPU"), {}
     for name, (config, scheme, kv_type) in models.items():
-        backend = GpuBackend(Weightless(config, scheme), kv_type, [(0.1, 0.2)] * 2, target)
+        model = Weightless(config, scheme)
+        groups = LayerGroups.by_window(model.spec.attentions, 2**17)  # longer than any window
+        backend = GpuBackend(model, kv_type, [(0.1, 0.2)] * 2, target, groups)
         backend.allocate(100_000)
         launches = [x for program, shape in backend.usual_steps() for x in program.launches(shape)]
         # Counts of 1 and multiples of 16 are what Triton would specialise on.
