@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import takewhile
 
@@ -29,6 +29,7 @@ class BlockPool:
         self._empty: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._spared: dict[int, None] = {}
+        self._sparers: Counter[Hashable] = Counter()  # by key
         self._blocks: dict[Hashable, int] = {}
         self._keys: dict[int, Hashable] = {}
 
@@ -71,12 +72,22 @@ class BlockPool:
     def is_spared(self, block: int) -> bool:
         return block in self._spared
 
-    def release(self, blocks: Sequence[int], spare: bool = False) -> None:
+    def spare(self, key: Hashable) -> None:
+        """Its block is spared when it is released, until as many calls of `stop_sparing`."""
+        self._sparers[key] += 1
+
+    def stop_sparing(self, key: Hashable) -> None:
+        self._sparers[key] -= 1
+        if not self._sparers[key]:
+            del self._sparers[key]
+
+    def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # so that a prefix outlives what follows it
             self._references[block] -= 1
             if not self._references[block]:
                 del self._references[block]
                 if block in self._keys:
+                    spare = self._keys[block] in self._sparers
                     (self._spared if spare else self._idle)[block] = None
                 else:
                     self._empty.append(block)

@@ -31,7 +31,7 @@ class CachedSequence:
         # Where other requests are likely to part from it, in blocks: where it parted from the
         # cached prefixes, and at the end of its prompt. The windows before these are spared.
         self.forks: tuple[int, ...] = ()
-        self.spared: list[tuple[int, int]] = []  # each block, after its index in the sequence
+        self.spared: list[tuple[int, int]] = []  # each as its group, and its index in the sequence
         self._hashes: list[bytes] = []
 
     @property
@@ -209,21 +209,22 @@ class CacheManager:
             table = sequence.tables[group]
             while (i := table.first) < first_block(window, sequence.committed * BLOCK_TOKENS):
                 block, table.first = table.blocks.pop(0), i + 1
-                spare = any(
+                if any(
                     first_block(window, fork * BLOCK_TOKENS - _FORK_SLACK) <= i < fork
                     for fork in sequence.forks
-                )
-                self.pool.release([block], spare)
-                if spare:
-                    sequence.spared.append((i, block))
+                ):
+                    self.pool.spare((group, sequence.hash(i)))
+                    sequence.spared.append((group, i))
+                self.pool.release([block])
 
     def _release(self, sequence: CachedSequence) -> None:
         """All groups go together by position, with the spared, so that the end is evicted first."""
         blocks = [
             each for table in sequence.tables for each in enumerate(table.blocks, table.first)
         ]
-        for i, block in sequence.spared:
-            if self.pool.is_spared(block):
+        for group, i in sequence.spared:
+            self.pool.stop_sparing((group, sequence.hash(i)))
+            for block in self._lookup(sequence, group, i, i + 1):
                 self.pool.add_reference(block)
                 blocks.append((i, block))
         self.pool.release([block for _, block in sorted(blocks)])

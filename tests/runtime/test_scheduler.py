@@ -195,6 +195,13 @@ def test_the_window_at_a_prompts_end_outlasts_a_long_answer(windows, idle_limit)
     assert hit(rig, [*system, *[4] * 20])[0] == 96
 
 
+def test_a_window_is_spared_until_the_last_sequence_that_shares_it_ends():
+    rig, prompt = Rig(300, 0, 64, 8, 4, (None, 32)), [2] * 120
+    rig.add(prompt, 100)
+    hit(rig, prompt, 700)
+    assert hit(rig, [*prompt, *[4] * 20])[0] == 112
+
+
 def test_a_prefix_that_lost_its_window_keeps_it_once_a_second_prompt_parts_there():
     rig, system = Rig(300, idle_limit=4, windows=(None, 32)), [2] * 100
     assert [hit(rig, [*system, *[token] * 800])[0] for token in (3, 4, 5, 6)] == [0, 0, 96, 96]
