@@ -5,10 +5,11 @@ from itertools import combinations, pairwise
 import pytest
 import torch
 from adapters import save_adapter
-from checkpoints import kl
+from checkpoints import INT4, config, kl, restate, rewrite, tensors, without_report
 from ranks import alone, logits_of, on_threads
-from tiny import VARIANTS
+from tiny import VARIANTS, save_tiny
 
+from quantkit import Recipe, quantize
 from quantkit.models.adapter import open_model
 from quantkit.models.families import read_family
 from quantkit.models.model import Model
@@ -30,6 +31,23 @@ def test_quantized_stages_match_to_the_bit_and_slices_closely(quantized, variant
     sliced = split_logits(model, Layout(tp=2))
     assert kl(expected, sliced) < 0.01
     assert torch.equal(split_logits(model, Layout(tp=2, sp=True)), sliced)
+
+
+def test_experts_with_different_schemes_are_cut_alike(tmp_path):
+    source = save_tiny(tmp_path / "source", "qwen3_moe", moe_intermediate_size=160)
+    folder, left = tmp_path / "out", ".experts.0."
+    with without_report():
+        quantize(source, Recipe(scheme=INT4), out=folder)
+
+    def leave_in_float(stored):
+        for name in [name for name in stored if left in name]:
+            del stored[name]
+        stored.update({name: x for name, x in tensors(source).items() if left in name})
+
+    rewrite(folder, leave_in_float)
+    restate(folder, ignore=[*config(folder)["quantization_config"]["ignore"], f"re:.*{left}"])
+    model = Model(folder)
+    assert kl(logits_of(alone(model)), split_logits(model, Layout(tp=2))) < 0.001
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -43,9 +43,8 @@ class Block(ABC):
     that it holds.
     """
 
-    partial_sums: ClassVar[int] = (
-        1  # results of the model's width that `forward` gives side by side
-    )
+    # How many results of the model's width `forward` gives side by side.
+    partial_sums: ClassVar[int] = 1
 
     def find(self, kind: type[_Field]) -> Iterator[_Field]:
         """Itself, its fields and those of the blocks within it that are of this kind, in order."""

@@ -54,9 +54,11 @@ class Experts(Block):
 
     def shard(self, sharder: Sharder) -> Self:
         """Each rank has a part of every expert, so all have equal work whatever the routing."""
+        # The kernels need experts of one width, even where their groups differ.
+        units = max(sharder.group_units(expert.down) for expert in self.routed)
         return replace(
             self,
             router=sharder.whole(self.router),
             shared=self.shared and self.shared.shard(sharder),
-            routed=tuple(expert.shard(sharder) for expert in self.routed),
+            routed=tuple(expert.shard_at(sharder, units) for expert in self.routed),
         )

@@ -20,8 +20,12 @@ class Mlp(Block, FeedForward):
         return up if site.name == self.down.name and self.activation.linear_in_up else None
 
     def shard(self, sharder: Sharder) -> Self:
-        inner, units = self.down.inputs, sharder.group_units(self.down) or (128, 64, 32, 8)
-        channels = divide(inner, sharder.size, units)[sharder.rank]
+        return self.shard_at(sharder, sharder.group_units(self.down))
+
+    def shard_at(self, sharder: Sharder, units: tuple[int, ...]) -> Self:
+        """Cut at multiples of one of `units`, which are best first."""
+        inner = self.down.inputs
+        channels = divide(inner, sharder.size, units or (128, 64, 32, 8))[sharder.rank]
         rows = [channels, stretch(channels, 1, inner)] if self.activation.gated else [channels]
         return replace(
             self,
