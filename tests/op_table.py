@@ -439,7 +439,7 @@ def mixture_with_nan_logits(name):
 
     def inputs(rows, width):
         x = torch.randn(rows, width)
-        x[::3] = torch.nan
+        x[::3, -ROUTINGS[name].experts :] = torch.nan
         return x
 
     return replace(mixture_case(ROUTINGS[name]), inputs=inputs, nan=True)

@@ -1,4 +1,4 @@
-// A mixture of experts. Tokens are grouped by expert, so each chosen one leaves memory once a step.
+// A mixture of experts. Tokens are grouped by expert, so 64 of them share one read of it.
 //
 // A task is one N block of one expert, as in a dense layer, so threads stay balanced however the
 // tokens are routed. A token's results are added in the order of its choices, whatever its batch.

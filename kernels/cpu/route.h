@@ -54,7 +54,9 @@ inline void route_row(const Op &op, int row) {
   top_k(merit, op.experts, op.top_k, places.data());
   float total = 1e-20f;
   for (int i = 0; i < op.top_k; i++) total += scores[places[i]];
-  const float scale = op.renormalize ? op.scale / total : op.scale;
+  float scale = op.renormalize ? op.scale / total : op.scale;
+  // `exp` turns NaN into a number, which would hide a broken router.
+  if (std::any_of(op.x[row], op.x[row] + op.experts, [](float x) { return x != x; })) scale = NAN;
   for (int i = 0; i < op.top_k; i++) {
     const int expert = places[i];
     op.out[row][i] = float(expert);
