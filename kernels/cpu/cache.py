@@ -28,6 +28,11 @@ def _head_bytes(head_dim: int, kind: KvType) -> int:
     return 2 * BLOCK_TOKENS * {"float": 2 * dims, "fp8": dims, "int8": dims + 4}[kind]
 
 
+def padded_block(size: int) -> int:
+    """With a round size, a head's blocks would share a few sets of the CPU's cache."""
+    return size + _PAGE if size and size % (8 * _PAGE) == 0 else size
+
+
 class PagedCache:
     def __init__(
         self,
@@ -41,13 +46,12 @@ class PagedCache:
         self.groups = groups
         heads = [_head_bytes(attention.head_dim, kind) for attention in attentions]
         sizes = [each.kv_heads * size for each, size in zip(attentions, heads, strict=True)]
-        starts, self.block_bytes = groups.lay_out(attentions, sizes)
+        starts, block_bytes = groups.lay_out(attentions, sizes)
+        self.block_bytes = padded_block(block_bytes)
         self.places = [  # of each layer in the pool, as fields of its ops
             {"table": groups.of(attention), "cache_offset": start, "head_bytes": size}
             for attention, start, size in zip(attentions, starts, heads, strict=True)
         ]
-        if attentions and self.block_bytes % (8 * _PAGE) == 0:
-            self.block_bytes += _PAGE  # or a head's blocks would share a few cache sets
         self.scales = scales or [(1.0, 1.0)] * len(attentions)
         self.layout = abi.Cache(
             block_bytes=self.block_bytes,

@@ -27,6 +27,7 @@ def _experts(spec: "ModelSpec") -> dict[str, int] | None:
 def _kv_windows(spec: "ModelSpec") -> dict[str, int] | None:
     """What a sequence of the whole context holds in 16 bits, if some layers free their blocks."""
     from quantkit.kernels.backend import MAX_STEP_TOKENS
+    from quantkit.kernels.cpu.cache import padded_block
     from quantkit.kernels.layer_groups import LayerGroups
     from quantkit.models.ops import BLOCK_TOKENS
 
@@ -39,7 +40,7 @@ def _kv_windows(spec: "ModelSpec") -> dict[str, int] | None:
         "layers": len(windows),
         "tokens": max(windows),
         "kv_bytes_per_token_beyond": token_bytes * groups.windows.count(None),
-        "kv_bytes_per_context": token_bytes * BLOCK_TOKENS * blocks,
+        "kv_bytes_per_context": padded_block(token_bytes * BLOCK_TOKENS) * blocks,
     }
 
 

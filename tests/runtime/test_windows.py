@@ -169,9 +169,11 @@ def test_speculation_changes_no_answer(folder, whole, tmp_path, kind):
 @pytest.mark.slow
 @pytest.mark.usefixtures("forked_ranks")
 @pytest.mark.parametrize("layout", [{"tp": 2}, {"pp": 2}], ids=str)
-def test_ranks_free_blocks_together(folder, whole, layout):
+def test_ranks_free_blocks_together(folder, variant, whole, layout):
     prompts = [random_tokens(1100), *PROMPTS]
-    size = engine_of(whole).worker.backend.block_bytes * 50 // (2 if "tp" in layout else 1)
+    # Room for 800 tokens. A stage's blocks are no smaller where each layer is a group.
+    share = 1 if "pp" in layout and variant == "gemma3" else 2
+    size = engine_of(whole).worker.backend.block_bytes * 50 // share
     with load(folder, "ngram", kv_memory=size, **layout) as llm:
         answers = llm.generate(prompts, NARROW)
     assert [x.token_ids for x in answers] == [x.token_ids for x in whole.generate(prompts, NARROW)]
@@ -185,3 +187,10 @@ def test_inspect_tells_the_least_pool_that_holds_the_context(folder, variant):
     assert engine_of(load(folder, kv_memory=size)).context == 4096
     assert engine_of(load(folder, kv_memory=size - 1)).context < 4096
     assert "40 tokens, in" in CliRunner().invoke(main, ["inspect", str(folder)]).stdout
+
+
+def test_inspect_counts_the_padding_of_large_blocks(tmp_path):
+    folder = save_tiny(tmp_path, "gemma3", head_dim=256, **MODELS["gemma3"])
+    facts = json.loads(CliRunner().invoke(main, ["inspect", str(folder), "--json"]).stdout)
+    engine = engine_of(load(folder, kv_memory=facts["window"]["kv_bytes_per_context"]))
+    assert (engine.context, engine.worker.backend.block_bytes % 32768) == (4096, 4096)
