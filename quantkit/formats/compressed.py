@@ -207,6 +207,12 @@ class _Targets(Generic[_Value]):
         return next(chain(named, matched), self._named.get("Linear"))
 
 
+def _has_codes(layer: StoredLayer) -> bool:
+    if layer.shape("weight") is None:
+        return layer.shape("weight_packed") is not None
+    return layer.read("weight").itemsize == 1
+
+
 class Quantization:
     """What a `quantization_config` says. An empty one is that of a float model."""
 
@@ -235,16 +241,15 @@ class Quantization:
         self.has_codes, self.kv_scales = bool(targets), bool(kv)
 
     def scheme(self, module: str) -> Scheme | None:
-        group = self._group(module)
+        names = self._names(module)
+        group = None if self._ignored.find(*names) else self._targets.find(*names)
         return group.scheme if group else None
 
     def coding(self, layer: StoredLayer) -> Coding | None:
-        group, sizes = self._group(layer.name), (layer.outputs, layer.inputs)
-        if group is None:
+        names, sizes = self._names(layer.name), (layer.outputs, layer.inputs)
+        group = self._targets.find(*names)
+        # A pattern for the router, such as re:.*gate, also matches a name that w1 may have.
+        if group is None or (self._ignored.find(*names) and not _has_codes(layer)):
             return None
         coding = Coding(group.scheme, group.shapes(*sizes), partial(group.unpack, *sizes))
         return coding.evened(layer, "weight_g_idx" if group.indexed else None)
-
-    def _group(self, module: str) -> _Group | None:
-        names = self._names(module)
-        return None if self._ignored.find(*names) else self._targets.find(*names)

@@ -32,6 +32,7 @@ def test_the_names_that_transformers_has_in_memory_are_read(tiny, quantized, cop
         ("qwen3_moe", ["re:.*mlp.gate$"]),
         ("granitemoe", ["re:.*block_sparse_moe.router"]),
         ("mixtral", ["model.layers.0.mlp.gate", "model.layers.1.mlp.gate"]),
+        ("mixtral", ["re:.*gate"]),
         # A router is no Linear to transformers, so llm-compressor need not name it.
         ("glm4_moe", []),
         ("gpt_oss", []),
