@@ -84,13 +84,13 @@ class Checkpoint:
     def _config_names(self, module: str) -> list[str]:
         return [*self._spellings(module), *self._spellings(self.alias(module))]
 
-    def _entry_name(self, name: str) -> str:
-        """Renamed tensors are read, but written under their `stored_name`, which all tools know."""
+    def entry_name(self, name: str) -> str:
+        """As `stored_name`, with the files' renames. A patch needs it, to replace the tensor."""
         names = self._spellings(self.stored_name(name))
         return next((each for each in names if each in self.files.entries), names[0])
 
     def stored_name(self, name: str) -> str:
-        """What the files call a tensor or module. They use aliases throughout, or not at all."""
+        """What all tools call a tensor or module. Files use aliases throughout, or not at all."""
         entries = self.files.entries
         stored = self.alias(name) if self.alias(self._table) in entries else name
         if name == self._table and self._tied and stored not in entries:
@@ -99,7 +99,7 @@ class Checkpoint:
 
     def holder(self, name: str) -> str:
         """The stored tensor that holds this one: itself, or a stack."""
-        return self._entry_name(self._stacked[name][0].name if name in self._stacked else name)
+        return self.entry_name(self._stacked[name][0].name if name in self._stacked else name)
 
     def as_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Under the names to write. Float experts are stacked where the files or loaders do so."""
@@ -119,7 +119,7 @@ class Checkpoint:
         return self._stored_shape(name)
 
     def _stored_shape(self, name: str) -> Shape | None:
-        entry = self.files.entries.get(self._entry_name(name))
+        entry = self.files.entries.get(self.entry_name(name))
         return entry.shape if entry else None
 
     def tensor(self, name: str) -> Tensor:

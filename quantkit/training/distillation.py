@@ -113,5 +113,7 @@ class Student(TrainingOps):
         for name, powers in self.trained.items():
             stored = self.stored(name)
             now = self.parameter(name) if name in self._offsets else scaled(stored, powers)
-            tensors[self.model.stored_name(name)] = now.to("cpu", stored.dtype).contiguous()
+            tensors[self.model.checkpoint.entry_name(name)] = now.to(
+                "cpu", stored.dtype
+            ).contiguous()
         return tensors

@@ -70,7 +70,8 @@ def _learn_sublayer(
                 weight = learn_rounding(layer.weight, target, damped, miss.contiguous())
                 layer = Linear(weight)
                 for key, tensor in compressed.encode(weight).items():
-                    output.tensors[model.stored_name(f"{projection.name}.{key}")] = tensor.cpu()
+                    name = model.checkpoint.entry_name(f"{projection.name}.{key}")
+                    output.tensors[name] = tensor.cpu()
             bias = original.linears[projection.name].bias
             changed.linears[projection.name] = Linear(layer.dense / rows / columns, bias)
 

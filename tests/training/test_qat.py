@@ -108,6 +108,18 @@ def test_a_mixture_learns_only_its_scales_and_norms(tmp_path, convert, heal, mon
     assert all(name.endswith(("norm.weight", "weight_scale")) for name in changed)
 
 
+@pytest.mark.slow
+def test_trained_experts_keep_the_names_that_they_were_stored_under(tiny, convert, heal):
+    def rename(stored):
+        for name in list(stored):
+            stored[name.replace(".w1.", ".gate_proj.")] = stored.pop(name)
+
+    rewrite(given := convert(tiny("mixtral"), "rtn"), rename)
+    before, after = tensors(given), tensors(heal(given).out)
+    assert before.keys() == after.keys()
+    assert any("gate_proj" in name and not before[name].equal(after[name]) for name in before)
+
+
 @pytest.mark.parametrize("recipe", ["rtn", "fp8"])
 def test_the_saved_scales_and_norms_are_those_that_were_simulated(tmp_path, convert, recipe):
     source = save_tiny(tmp_path / "source", "gemma3", torch.bfloat16)
