@@ -11,6 +11,8 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from quantkit.calibration.activations import ActivationCache, Rows, batch_rows, spread_rows
 from quantkit.calibration.carried import per_layer_input
@@ -21,13 +23,17 @@ from quantkit.models.layers import Projection
 from quantkit.models.model import Model
 from quantkit.models.ops import Batch
 from quantkit.models.spec import Head, Sublayer
-from quantkit.models.weights import Weights
+from quantkit.models.weights import Linear, Weights
 from quantkit.progress import Progress
 
 SENSITIVITY_TOKENS = 4096
 _BATCH_TOKENS = 512
 _LOGIT_ROWS = 128
 _STAGE = "Ranking sites"
+
+
+def _linear(x: Tensor, layer: Linear) -> Tensor:
+    return functional.linear(x, layer.floats().float(), layer.bias)
 
 
 class _Taps(ReferenceOps):
@@ -42,7 +48,11 @@ class _Taps(ReferenceOps):
         if projection.name not in self.changes:  # a router
             return super().linear(x, projection)
         tap = self.taps[projection.name] = x.new_zeros(len(x), 1, requires_grad=True)
-        return super().linear(x, projection) + tap * (x.detach() @ self.changes[projection.name].T)
+        # The backward pass widens the weight again, or it would hold every expert's in float32.
+        y: Tensor = checkpoint(
+            _linear, x, self.weights.linears[projection.name], use_reentrant=False
+        )
+        return y + tap * (x.detach() @ self.changes[projection.name].float().T)
 
 
 def _head_gradient(ops: ReferenceOps, head: Head, x: Tensor, generator: torch.Generator) -> Tensor:
@@ -53,7 +63,7 @@ def _head_gradient(ops: ReferenceOps, head: Head, x: Tensor, generator: torch.Ge
             "Check that it runs before it is quantized."
         )
     drawn = torch.multinomial(logits.detach().softmax(-1).cpu(), 1, generator=generator)
-    loss = torch.nn.functional.cross_entropy(logits, drawn[:, 0].to(x.device), reduction="sum")
+    loss = functional.cross_entropy(logits, drawn[:, 0].to(x.device), reduction="sum")
     return torch.autograd.grad(loss, x)[0]
 
 
@@ -87,8 +97,13 @@ def measure_sensitivity(
 
     def backward(sublayer: Sublayer, inputs: ActivationCache, gradients: list[Tensor]) -> None:
         sites, weights = sublayer.sites, model.load(sublayer, device=device)
-        projections = (part for site in sites for part in site.projections)
-        changes = {p.name: change(p, weights.linears[p.name].dense) for p in projections}
+        changes = {
+            p.name: change(p, weights.linears[p.name].floats().float()).to(
+                torch.bfloat16 if site.experts else torch.float32  # all of a layer's are held
+            )
+            for site in sites
+            for p in site.projections
+        }
         ops = _Taps(weights, changes, device)
         for batch, x, gradient in zip(batches, inputs, gradients, strict=True):
             for each in per_layer.intersection(sublayer.block.reads):

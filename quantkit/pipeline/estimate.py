@@ -93,7 +93,8 @@ def estimate(request: Request, tokens: int = 0) -> Estimate:
     stages.append(min(layers, STAGE_BYTES) + (spec.dtype.itemsize + 4) * head)  # the quality report
     if plan.pruning:
         pruning_plan = Plan(original, (plan.pruning.step,), schemes={})
-        mlp = original.sublayers[-1]
+        mlps = (each for each in original.sublayers if isinstance(each.block, Mlp))
+        mlp = max(mlps, key=lambda each: each.sites[-1].inputs)
         inverse = 4 * mlp.sites[-1].inputs ** 2
         stages.append(_sublayer_memory(pruning_plan, mlp, slice_tokens) + inverse)
     if request.data is None and request.plan.needs_data:

@@ -96,8 +96,7 @@ class SublayerQuantizer:
             notes["fewest_tokens"] = min(statistics.total, notes.get("fewest_tokens", math.inf))
             shrink(statistics, site, expert, self._pooled, self.changed)
         self._solve(site, statistics)
-        if not statistics:  # or the runner does so, when it has done with the expert
-            self.original.forget_floats(expert)
+        self.original.forget_floats(expert)
 
     def _run_site(self, site: Site, statistics: Statistics | None) -> None:
         target = self.sublayer.fold_target(site)
@@ -166,7 +165,9 @@ class SublayerQuantizer:
     def _scale_floats(self, projections: Sequence[Projection], scales: Tensor) -> None:
         for name in (p.name for p in projections if p.name not in self.plan.schemes):
             layer = self.original.linears[name]
-            self.changed.linears[name] = Linear((layer.dense * scales).to(self.dtype), layer.bias)
+            # Some 16-bit models keep their routers in float32.
+            dtype = self.dtype if layer.scheme else layer.matrix.dtype
+            self.changed.linears[name] = Linear((layer.dense * scales).to(dtype), layer.bias)
 
     def _check_range(self, site: Site, peak: float) -> None:
         if not peak < torch.inf:

@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 import torch
-from checkpoints import INT4, config, tensors
+from checkpoints import INT4, config, rewrite, tensors
 from tiny import MIXTURES, load_in_transformers, random_tokens, save_tiny
 
 from quantkit import quantize
@@ -14,7 +14,7 @@ from quantkit.calibration.statistics import Statistics, StatsLevel
 from quantkit.evaluation.quality import held_out_windows
 from quantkit.kernels.reference import ReferenceOps
 from quantkit.models.model import Model
-from quantkit.models.ops import Chunk, pack
+from quantkit.models.ops import Chunk, feed_forward, pack
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.pipeline.plan import make_plan
 from quantkit.recipe import RecipeSettings
@@ -25,8 +25,9 @@ CPU = torch.device("cpu")
 @torch.no_grad()
 def routed_in_transformers(model, rows):
     """For each layer, the experts' inputs, the chosen experts and their weights."""
-    seen = [[] for _ in model.model.layers]
-    for layer, calls in zip(model.model.layers, seen, strict=True):
+    layers = [layer for layer in model.model.layers if hasattr(layer.mlp, "experts")]
+    seen = [[] for _ in layers]
+    for layer, calls in zip(layers, seen, strict=True):
         layer.mlp.experts.register_forward_pre_hook(lambda _, args, to=calls: to.append(args))
     for row in rows:
         model(torch.tensor([row]))
@@ -93,25 +94,25 @@ def test_int4_loses_less_than_plain_rounding(tiny, convert, text, variant):
     assert kl(source, ours, words) < 0.6 * kl(source, plain, words)
 
 
-@pytest.mark.parametrize("recipe", ["int4", "awq", "smoothquant-static"])
-def test_an_expert_that_saw_no_token_is_quantized_on_its_layer(convert, tmp_path, recipe):
+@pytest.mark.parametrize("recipe", ["int4", "gptq", "smoothquant-static"])
+def test_an_expert_that_saw_no_token_is_quantized_on_its_layer(convert, text, tmp_path, recipe):
     def shun(model):
         model.model.layers[1].mlp.gate.e_score_correction_bias[4] = -100
 
     source = save_tiny(tmp_path / "source", "glm4_moe", edit=shun)
-    original, ours = Model(source), Model(convert(source, recipe))
-    x = torch.randn(200, 64, generator=torch.Generator().manual_seed(0))
+    rows = [Tokenizer(source).encode(text.read_text()[:200])]
+    theirs = load_in_transformers(source)
+    x = routed_in_transformers(theirs, rows)[-1][0]
+    x = x / theirs.model.layers[1].post_attention_layernorm.weight.detach()
 
-    def output(model):
-        sublayer = model.spec.sublayers[-1]
-        expert, weights = sublayer.experts.routed[4], model.load(sublayer)
-        gate, up, down = (
-            weights.linears[p.name].dense for s in expert.sites for p in s.projections
-        )
+    def output(folder):
+        sublayer = (model := Model(folder)).spec.sublayers[-1]
+        weights = model.load(sublayer)
         normed = x * weights.tensors[f"{sublayer.norm.name}.weight"]
-        return (torch.nn.functional.silu(normed @ gate.T) * (normed @ up.T)) @ down.T
+        return feed_forward(ReferenceOps(weights), sublayer.experts.routed[4], normed)
 
-    assert 0 < output(ours).dist(output(original)) < 0.3 * output(original).norm()
+    ours, plain = (output(convert(source, each)).dist(output(source)) for each in (recipe, "rtn"))
+    assert 0 < ours < 0.7 * plain
 
 
 def test_few_statistics_are_alive_however_many_experts_there_are(convert, tmp_path, monkeypatch):
@@ -126,6 +127,34 @@ def test_few_statistics_are_alive_however_many_experts_there_are(convert, tmp_pa
     convert(save_tiny(tmp_path / "wide", "mixtral", num_local_experts=24, num_hidden_layers=1))
     assert len(counts) > 48
     assert max(counts) <= 4
+
+
+@pytest.mark.parametrize("recipe", ["gptq", "int4", "mixed"])
+def test_few_experts_are_in_float32_at_a_time(convert, tmp_path, monkeypatch, recipe):
+    alive, counts, widen = weakref.WeakSet(), [], torch.Tensor.float
+
+    def counted(tensor):
+        wide = widen(tensor)
+        if tensor.dtype == torch.bfloat16 and sorted(tensor.shape) == [64, 96]:
+            alive.add(wide.untyped_storage())
+            counts.append(len(alive))
+        return wide
+
+    sizes = {"num_local_experts": 24, "num_hidden_layers": 1, "intermediate_size": 96}
+    source = save_tiny(tmp_path / "wide", "mixtral", torch.bfloat16, **sizes)
+    monkeypatch.setattr(torch.Tensor, "float", counted)
+    convert(source, recipe)
+    assert len(counts) >= 72
+    assert max(counts) <= 9
+
+
+def test_a_float32_router_keeps_its_precision_when_scales_are_folded(convert, tmp_path):
+    source = save_tiny(tmp_path / "source", "minimax_m2", torch.bfloat16)
+    name = "model.layers.0.block_sparse_moe.gate.weight"
+    rewrite(source, lambda stored: stored.update({name: stored[name].float() * 1.001}))
+    factors = tensors(convert(source, "awq"))[name] / tensors(source)[name]
+    assert (factors != 1).any()
+    torch.testing.assert_close(factors, factors[:1].expand_as(factors))
 
 
 def test_routers_stay_in_float_and_experts_have_no_zero_points(tiny, convert):
