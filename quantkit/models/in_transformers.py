@@ -43,7 +43,7 @@ def loading_fault(
     """Of a checkpoint with these schemes by module. None if its weights load exactly."""
     if any(layer.transposed and layer.name in schemes for layer in spec.site_projections):
         return LoadingFault("a quantized GPT-2", Outcome.RANDOM)
-    if kv_scales and len({attention.head_dim for attention in spec.attentions}) > 1:
+    if kv_scales and len({(each.kv_heads, each.head_dim) for each in spec.attentions}) > 1:
         return LoadingFault("KV cache scales for heads of several sizes", Outcome.RAISES)
     layers = [layer for site in spec.sites if site.experts for layer in site.projections]
     if not layers or not (schemes or kv_scales):
