@@ -91,6 +91,6 @@ class Target(ABC):
         if permuted := [layer.name for layer in self.model.permuted_layers]:
             raise QuantkitError(
                 f"The g_idx of {name_some(permuted, 1)} permutes the groups (desc_act), and {name} "
-                "holds only groups of neighbours. Use --format onnx or dense, or run "
-                "`quantkit quantize` on the float model."
+                "holds only groups of neighbours. Use --format dense, or onnx if it has no "
+                "experts, or run `quantkit quantize` on the float model."
             )

@@ -71,7 +71,7 @@ def test_transformers_reads_the_converted_checkpoint(packed, export, case):
 
 @pytest.mark.parametrize("kind", ["gguf", "compressed-tensors"])
 def test_a_permuting_g_idx_is_refused_where_it_cannot_be_held(packed, export, tmp_path, kind):
-    with pytest.raises(QuantkitError, match=r"g_idx of model\.layers\.0.*--format onnx or dense"):
+    with pytest.raises(QuantkitError, match=r"g_idx of model\.layers\.0.*--format dense, or onnx"):
         export(packed / "gptq-act-order", kind)
     assert not any(tmp_path.iterdir())
 

@@ -40,7 +40,7 @@ class Architecture:
 
     def refuse(self, what: str) -> QuantkitError:
         return QuantkitError(
-            f"llama.cpp's {self.name} architecture cannot hold {what}. Use --format onnx or dense."
+            f"llama.cpp's {self.name} architecture cannot hold {what}. Use --format dense."
         )
 
 

@@ -142,6 +142,6 @@ class Gguf(Target):
         if not fits:
             raise QuantkitError(
                 f"The weights of {layer.name} overflow fp16, which GGUF would hold them or their "
-                "scales in. Use --format onnx or dense."
+                "scales in. Use --format dense."
             )
         return data

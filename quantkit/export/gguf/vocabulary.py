@@ -46,7 +46,7 @@ _NEVER = -1e9  # the score of a piece that no merge makes
 def _refuse(what: str) -> QuantkitError:
     return QuantkitError(
         f"The model's tokenizer has {what}, for which quantkit knows no equal in llama.cpp, so a "
-        "GGUF file would give other token ids. Use --format onnx or dense."
+        "GGUF file would give other token ids. Use --format dense."
     )
 
 
