@@ -16,7 +16,7 @@ from quantkit.formats.coding import HEAD
 from quantkit.formats.lora import Lora
 from quantkit.formats.weight import Scheme
 from quantkit.models.adapter_base import trained_on
-from quantkit.models.layers import Projection, Site
+from quantkit.models.layers import Attention, Projection, Site
 from quantkit.models.model import Model
 from quantkit.models.provenance import Provenance
 from quantkit.models.spec import ModelSpec
@@ -49,9 +49,13 @@ def _by_projection(model: Model, folder: Path, stored: Mapping[str, Lora]) -> di
     routed = {p.name for site in model.spec.sites if site.experts for p in site.projections}
     routed |= {block.router.name for block in model.spec.experts}
     routed |= {model.checkpoint.alias(name) for name in routed}
+    # Some releases of transformers build these layers, and none of them runs them.
+    attentions = (each for sub in model.spec.sublayers for each in sub.block.find(Attention))
+    unused = {f"{each.borrower}.{x}_proj" for each in attentions if each.borrower for x in "kv"}
+    unused |= {model.checkpoint.alias(name) for name in unused}
     fix = "It is for another model, or for this one before it was pruned. Run it on that one."
     for name, module in stored.items():
-        if _NOT_TEXT.match(name):
+        if _NOT_TEXT.match(name) or name in unused:
             continue
         if name.endswith(HEAD):
             raise QuantkitError(f"The adapter {folder} changes the head, {name}. {lora.MERGE}")

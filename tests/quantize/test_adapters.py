@@ -1,12 +1,14 @@
 """Adapters that peft made, served by us, against peft itself."""
 
 import json
+import re
 import shutil
 
 import pytest
 import torch
 from adapters import save_adapter
 from checkpoints import logits, served_logits
+from safetensors.torch import load_file, save_file
 from tiny import FAMILIES, save_tiny
 
 from quantkit import QuantkitError, Recipe, evaluate
@@ -108,6 +110,16 @@ def test_an_adapter_of_another_model_is_refused(tiny, tmp_path, other, message):
     save_adapter(save_tiny(tmp_path / "other", **other), tmp_path / "adapter")
     with pytest.raises(QuantkitError, match=message):
         open_model(tiny(), adapter=tmp_path / "adapter")
+
+
+def test_terms_on_keys_and_values_that_a_layer_borrows_change_nothing(tiny, tmp_path):
+    model, file = tiny("gemma4-per-layer"), tmp_path / "adapter_model.safetensors"
+    expected = save_adapter(model, tmp_path)
+    tensors = load_file(file)
+    own = [name for name in tensors if re.search(r"layers\.2\.self_attn\.[kv]_proj", name)]
+    assert len(own) == 4
+    save_file(tensors | {name.replace(".2.", ".4."): tensors[name] + 1 for name in own}, file)
+    assert_agrees(model, tmp_path, expected)
 
 
 def test_a_base_that_is_not_here_is_judged_by_its_name(tiny, convert, tmp_path, caplog):
