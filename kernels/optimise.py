@@ -67,7 +67,12 @@ def _simplify(node: Node, shared: Container[Node]) -> Node | None:
         return replace(node, inputs={**node.inputs, "gain": ones})
     if node.op == "multiply" and x and y and y.op == "constant":
         return Node("affine", x.width, {"x": x}, {"scale": y.attrs["value"].item(), "shift": 0.0})
-    if node.op == "slice" and x and x.op == "concat":
+    return None
+
+
+def _skip_concat(node: Node, shared: Container[Node]) -> Node | None:
+    """It comes last, or it would part q, k and v before a back end could stack them."""
+    if node.op == "slice" and (x := node.inputs["x"]).op == "concat":
         start = 0
         for part in x.inputs.values():
             if (start, part.width) == (node.attrs["start"], node.width):
@@ -79,7 +84,7 @@ def _simplify(node: Node, shared: Container[Node]) -> Node | None:
 def optimise(graph: Graph, read: Callable[[str], Tensor], rules: Sequence[Rule]) -> Graph:
     """`read` gives stored tensors by name. Each of a back end's `rules` sweeps the graph once."""
     graph = _fold_constants(_merge_repeats(graph), read)
-    for rule in _simplify, *rules:
+    for rule in _simplify, *rules, _skip_concat:
         graph = _rewrite(graph, rule)
     return graph
 
