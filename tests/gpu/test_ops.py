@@ -63,9 +63,10 @@ def test_op_matches_the_reference(name):
     "name", ["linear-fp8-77", "linear-fp8-static-192", "attention-fp8-(3,1,256,256,300)"]
 )
 def test_ampere_decodes_fp8_in_the_kernels(name):
-    compiled = check_on_gpu(short(name), AMPERE)
+    compiled = check_on_gpu(case := short(name), AMPERE)
+    shape = compiled.step.load(case.steps[0], BLOCKS)
     assert torch.float8_e4m3fn not in {
-        getattr(x, "dtype", None) for x in settings(compiled, Shape(1), "x")
+        getattr(x, "dtype", None) for x in settings(compiled, shape, "x")
     }
 
 
