@@ -84,11 +84,12 @@ def test_triton_on_the_cpu_needs_its_interpreter(gpus, monkeypatch):
 
 
 def test_the_pool_is_sized_by_the_gpus_free_memory(gpus, tiny):
+    model = tiny()
     gpus((9, 0))
     gpu = torch.device("cuda:0")
-    assert EngineConfig(tiny())._pool_blocks(gpu, 10**6, 10**7, free_on(gpu)) == 900
+    assert EngineConfig(model)._pool_blocks(gpu, 10**6, 10**7, free_on(gpu)) == 900
     with pytest.raises(QuantkitError, match=r"1\.00 GB that are free"):
-        EngineConfig(tiny(), kv_memory="2GB")._pool_blocks(gpu, 10**6, 10**7, free_on(gpu))
+        EngineConfig(model, kv_memory="2GB")._pool_blocks(gpu, 10**6, 10**7, free_on(gpu))
 
 
 def test_the_host_picks_tokens_beside_a_gpu_whose_kernels_were_named(gpus, monkeypatch):
