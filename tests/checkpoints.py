@@ -12,7 +12,7 @@ from quantkit.kernels.reference import ReferenceOps
 from quantkit.kernels.select import open_backend
 from quantkit.models.adapter import open_model
 from quantkit.models.model import Model
-from quantkit.models.ops import Chunk, pack
+from quantkit.models.ops import BlockTable, Chunk, pack
 
 INT4 = {"bits": 4, "symmetric": False, "group_size": 32}
 TOKENS = random_tokens(48)
@@ -83,13 +83,14 @@ def with_pool(backend):
     return backend
 
 
-def read_logits(backend, tokens, pieces, features=None):
+def read_logits(backend, tokens, pieces, features=None, groups=1):
     """Of up to 64 tokens, run in `pieces` of so many, on blocks that are out of order."""
     results, start = [], 0
+    tables = [BlockTable(0, [8 * group + i for i in (5, 0, 7, 2)]) for group in range(groups)]
     for size in pieces:
         part = slice(start, start + size)
         given = [] if features is None else [features[part].to(backend.device)]
-        hidden = backend.forward([Chunk(tokens[part], start, [5, 0, 7, 2], size)], *given)
+        hidden = backend.forward([Chunk(tokens[part], start, (), size, tables)], *given)
         results.append(backend.logits(hidden).to("cpu", copy=True))
         start += size
     return torch.cat(results)

@@ -64,5 +64,5 @@ def alone(model):
     return with_pool(open_backend(model, "cpu", 1))
 
 
-def logits_of(backend, pieces=(41, 1, 2, 16)):
-    return read_logits(backend, TOKENS, pieces)
+def logits_of(backend, pieces=(41, 1, 2, 16), groups=1):
+    return read_logits(backend, TOKENS, pieces, groups=groups)

@@ -146,8 +146,8 @@ def test_a_mistake_that_another_rank_finds_is_reported_by_the_first(tiny, tmp_pa
 
 
 @pytest.mark.usefixtures("forked_ranks")
-@pytest.mark.parametrize("variant", ["llama-mha-tied", "gpt_oss"])
-def test_the_gpu_kernels_run_with_the_librarys_collectives(tiny, monkeypatch, variant):
+@pytest.mark.parametrize(("variant", "groups"), [("llama-mha-tied", 1), ("gpt_oss", 2)])
+def test_the_gpu_kernels_run_with_the_librarys_collectives(tiny, monkeypatch, variant, groups):
     pytest.importorskip("triton", reason="Triton runs only on Linux")
     if torch.cuda.is_available():
         pytest.skip("Triton interprets only where there is no GPU")
@@ -158,7 +158,7 @@ def test_the_gpu_kernels_run_with_the_librarys_collectives(tiny, monkeypatch, va
     with LLM(folder, tp=2, pp=2, sp=True, kv_memory="100kB") as llm:
         backend = engine_of(llm).worker.backend
         assert "Triton" in backend.name
-        torch.testing.assert_close(logits_of(backend, pieces), expected, atol=0.02, rtol=0)
+        torch.testing.assert_close(logits_of(backend, pieces, groups), expected, atol=0.02, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -57,11 +57,20 @@ def test_calibration_loses_less_than_plain_rounding(convert, tiny, text, variant
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("recipe", "options"), [("mixed", {"bits": 6}), ("awq", {}), ("fp8", {})])
+@pytest.mark.parametrize(("recipe", "options"), [("mixed", {"bits": 6}), ("awq", {})])
 def test_transformers_and_our_kernels_run_the_checkpoint(convert, tiny, recipe, options):
     out = convert(tiny(SMALL), recipe, **options)
     assert 0 < divergence(tiny(SMALL), out) < 0.1
-    assert kl(logits(out), served_logits(out, None)) < 0.01
+    assert kl(logits(out), served_logits(out, None)) < 0.002
+
+
+@pytest.mark.slow
+def test_our_kernels_lose_as_much_to_fp8_as_transformers_does(convert, tiny):
+    """Their logits differ more, since an activation that rounds the other way spreads."""
+    out = convert(tiny(SMALL), "fp8")
+    served = kl(logits(tiny(SMALL)), served_logits(out, None))
+    assert served < 0.03
+    assert served == pytest.approx(divergence(tiny(SMALL), out), rel=0.4)
 
 
 def test_a_layer_that_shares_keys_stores_their_scales_too(convert, tiny, caplog):

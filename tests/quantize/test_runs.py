@@ -203,8 +203,9 @@ def peak_memory(convert, source, *args, **options):
         convert(source, *args, **options)
     events = [e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
     sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    mapping = (source / "model.safetensors").stat().st_size  # address space, not memory
-    return np.cumsum([size for size in sizes if abs(size) != mapping]).max()
+    # A tensor is read by mapping its file up to its end, which takes address space, not memory.
+    mappings = {entry.span.stop for entry in Model(source).files.entries.values()}
+    return np.cumsum([size for size in sizes if abs(size) not in mappings]).max()
 
 
 @pytest.mark.slow
