@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from quantkit.models.ops import Chunk
+from quantkit.models.ops import Chunk, StateBlocks, blocks_for
 
 KvType = Literal["float", "fp8", "int8"]
 KvScales = Sequence[tuple[float, float]]  # of an FP8 cache: for the keys and values of each layer
@@ -21,6 +21,7 @@ class Backend(Protocol):
     device: torch.device  # where the pool and the results are
     kv_type: KvType
     block_bytes: int  # of one cache block: BLOCK_TOKENS positions of one group of layers
+    state_blocks: int  # that hold one recurrent state, or 0 if the model has none
 
     def allocate(self, blocks: int) -> Tensor:
         """Make the KV pool, in place of any earlier one, and return it: uint8 [blocks, bytes].
@@ -40,6 +41,20 @@ class Backend(Protocol):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 [rows, outputs of the head]. It needs no pool."""
+
+
+class OneSequence:
+    """Gives a back end's pool to one sequence at a time, of up to so many tokens."""
+
+    def __init__(self, backend: Backend, tokens: int) -> None:
+        self._blocks = range(blocks_for(tokens))
+        self._state = range(self._blocks.stop, self._blocks.stop + backend.state_blocks)
+        backend.allocate(self._state.stop)
+
+    def chunk(self, tokens: Sequence[int], start: int, outputs: int) -> Chunk:
+        """It follows the one before, or with a `start` of 0, begins another sequence."""
+        state = StateBlocks(self._state, {start + len(tokens): self._state})
+        return Chunk(tokens, start, self._blocks, outputs, state=state)
 
 
 def output_rows(chunks: Sequence[Chunk]) -> list[int]:

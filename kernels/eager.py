@@ -5,13 +5,15 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from quantkit.formats.numbers.fp8 import FP8
 from quantkit.formats.numbers.integer import INT8
 from quantkit.kernels.backend import KvScales, KvType, output_rows
 from quantkit.kernels.layer_groups import ONE_GROUP, LayerGroups, first_block
-from quantkit.kernels.reference import ReferenceOps, fake_quantize
-from quantkit.models.layers import Attention
+from quantkit.kernels.reference import ReferenceOps, Scan, fake_quantize
+from quantkit.kernels.state_layout import StateLayout
+from quantkit.models.layers import Attention, Stateful
 from quantkit.models.model import Model
 from quantkit.models.ops import BLOCK_TOKENS, Chunk, blocks_for, pack
 
@@ -38,16 +40,19 @@ class ReferenceCache:
         kind: KvType,
         scales: KvScales,
         groups: LayerGroups = ONE_GROUP,
+        stateful: Sequence[Stateful] = (),
     ) -> None:
         self._kind, self._scales, self._groups = kind, scales, groups
         self._sizes = [BLOCK_TOKENS * each.kv_width for each in attentions]  # floats in a block
         self._starts, floats = groups.lay_out(attentions, self._sizes)
-        self.block_bytes = 4 * floats
+        self.states = StateLayout(stateful, 4 * floats)
+        self.block_bytes = self.states.block_bytes
 
     def allocate(self, blocks: int) -> Tensor:
         pool = torch.empty(blocks, self.block_bytes, dtype=torch.uint8)
         places = zip(self._starts, self._sizes, strict=True)
-        self._layers = [pool.view(torch.float32).narrow(1, *place) for place in places]
+        self._floats = pool.view(torch.float32)
+        self._layers = [self._floats.narrow(1, *place) for place in places]
         return pool
 
     def extend(
@@ -73,6 +78,27 @@ class ReferenceCache:
             results.append(torch.cat([x.new_zeros(unseen, *x.shape[1:]), plane[blocks, slots]]))
         return results[0], results[1]
 
+    def scan(self, layer: Stateful, chunk: Chunk, x: Tensor, scan: Scan) -> Tensor:
+        (matrices, rows, columns), strip = layer.state_shape, layer.piece_columns
+        which, offsets = self.states.places[layer.name].long()[..., None].unbind(1)
+        offsets = offsets + torch.arange(layer.piece_floats)
+        state = x.new_zeros(1, *layer.state_shape)
+        if source := self.states.source(chunk):
+            pieces = self._floats[torch.tensor(source)[which], offsets]
+            state = pieces.view(1, matrices, -1, rows, strip).transpose(2, 3).flatten(3)
+            state = state[..., :columns]
+        results, start = [], 0
+        for stop, blocks in *self.states.saves(chunk), (len(x), ()):
+            if stop > start:
+                y, state = scan(x[None, start:stop], state)
+                results.append(y[0])
+            if blocks:
+                pieces = functional.pad(state, (0, -columns % strip)).unflatten(3, (-1, strip))
+                pieces = pieces.transpose(2, 3).reshape(offsets.shape)
+                self._floats[torch.tensor(blocks)[which], offsets] = pieces
+            start = stop
+        return torch.cat(results)
+
 
 class EagerBackend:
     def __init__(
@@ -86,9 +112,10 @@ class EagerBackend:
         self.name = f"reference (plain torch, slow) on {threads} thread{'s' * (threads > 1)}"
         self.device, self.kv_type = torch.device("cpu"), kv_type
         self._spec, self._threads = model.spec, threads
-        self._cache = ReferenceCache(model.spec.attentions, kv_type, kv_scales, groups)
+        spec = model.spec
+        self._cache = ReferenceCache(spec.attentions, kv_type, kv_scales, groups, spec.stateful)
         self._ops = ReferenceOps(model.load(*model.spec.parts), self._cache)
-        self.block_bytes = self._cache.block_bytes
+        self.block_bytes, self.state_blocks = self._cache.block_bytes, self._cache.states.blocks
 
     def allocate(self, blocks: int) -> Tensor:
         return self._cache.allocate(blocks)

@@ -35,6 +35,11 @@ def evaluate(ops: ReferenceOps, node: Node, known: dict[Node, Any], batch: Batch
         case "attend":
             keys, values = given["cache"]
             value = ops.attend(given["x"], keys, values, node.attrs["attention"], batch)
+        case "convolve":
+            value = ops.convolve(given["x"], node.attrs["convolution"], batch)
+        case "recur":
+            q, k, v, gates = (given[role] for role in ("x", "y", "values", "gates"))
+            value = ops.recur(q, k, v, gates, node.attrs["recurrence"], batch)
         case _:
             value = getattr(ops, node.op)(**given, **node.attrs)
     return known.setdefault(node, value)

@@ -2,22 +2,28 @@
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from quantkit.errors import QuantkitError
-from quantkit.kernels.graph import Node
+from quantkit.kernels.graph import Node, Tracer
 from quantkit.models.layers import FeedForward
 from quantkit.models.weights import WeightSource
 
 
 def stack_linears(weights: WeightSource, node: Node, shared: Container[Node]) -> Node | None:
+    """Neighbours in a site become one layer where they share a scheme."""
     parts = list(node.inputs.values())
     if node.op != "concat" or any(part.op != "linear" or part in shared for part in parts):
         return None
-    projections = tuple(each for part in parts for each in part.attrs["projections"])
-    sources = {part.inputs["x"] for part in parts}
-    if len(sources) > 1 or len({(weights.scheme(each), each.bias) for each in projections}) > 1:
+    if len({part.inputs["x"] for part in parts}) > 1:
         return None
-    return Node("linear", node.width, parts[0].inputs, {"projections": projections})
+    projections = (each for part in parts for each in part.attrs["projections"])
+    runs = (tuple(run) for _, run in groupby(projections, lambda p: (weights.scheme(p), p.bias)))
+    stacks = [
+        Node("linear", sum(each.outputs for each in run), parts[0].inputs, {"projections": run})
+        for run in runs
+    ]
+    return Tracer().concat(stacks) if len(stacks) > 1 else stacks[0]
 
 
 def check_experts(weights: WeightSource, experts: Sequence[FeedForward]) -> None:

@@ -8,11 +8,14 @@ from typing import Any
 from quantkit.models.layers import (
     Activation,
     Attention,
+    Convolution,
     FeedForward,
     Norm,
     Projection,
+    Recurrence,
     Rope,
     Routing,
+    Stateful,
     Table,
 )
 from quantkit.models.ops import Batch, Collective, TpGroup
@@ -59,6 +62,8 @@ def _describe(value: Any) -> str:
         return f"{value.scoring} top {value.top_k}"
     if isinstance(value, tuple) and isinstance(value[0], FeedForward):
         return f"{len(value)} of {value[0].down.inputs} channels"
+    if isinstance(value, tuple) and isinstance(value[0], int):
+        return str(len(value))
     if isinstance(value, tuple):
         return "+".join(map(_describe, value))
     if isinstance(value, Activation):
@@ -109,6 +114,9 @@ class Tracer:
         starts = accumulate(widths, initial=0)
         return [Node("slice", n, {"x": x}, {"start": next(starts)}) for n in widths]
 
+    def select(self, x: Node, channels: tuple[int, ...]) -> Node:
+        return Node("select", len(channels), {"x": x}, {"channels": channels})
+
     def activate(self, x: Node, activation: Activation) -> Node:
         width = x.width // 2 if activation.gated else x.width
         return Node("activate", width, {"x": x}, {"activation": activation})
@@ -130,6 +138,20 @@ class Tracer:
         cache = Node("cache", 0, {"x": k, "y": v}, {"attention": attention})
         sinks = {"sinks": self.parameter(attention.sinks.name)} if attention.sinks else {}
         return Node("attend", q.width, {"x": q, "cache": cache} | sinks, {"attention": attention})
+
+    def convolve(self, x: Node, convolution: Convolution, batch: Batch[Node]) -> Node:
+        inputs = {"x": x} | self._vectors(convolution, "weight", "bias")
+        return Node("convolve", x.width, inputs, {"convolution": convolution})
+
+    def recur(
+        self, q: Node, k: Node, v: Node, gates: Node, recurrence: Recurrence, batch: Batch[Node]
+    ) -> Node:
+        vectors = self._vectors(recurrence, "log_rate", "step_bias", "skip")
+        inputs = {"x": q, "y": k, "values": v, "gates": gates} | vectors
+        return Node("recur", v.width, inputs, {"recurrence": recurrence})
+
+    def _vectors(self, layer: Stateful, *roles: str) -> dict[str, Node]:
+        return {role: self.parameter(v.name) for role, v in zip(roles, layer.vectors, strict=False)}
 
     def route(
         self, x: Node, routing: Routing, bias: Node | None = None, gain: Node | None = None

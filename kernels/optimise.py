@@ -70,21 +70,32 @@ def _simplify(node: Node, shared: Container[Node]) -> Node | None:
     return None
 
 
+def _scale_in_norm(node: Node, shared: Container[Node]) -> Node | None:
+    if node.op != "affine" or node.attrs["shift"] or (norm := node.inputs["x"]).op != "norm":
+        return None
+    if norm in shared or "bias" in norm.inputs:
+        return None
+    gain = _constant(norm.inputs["gain"].attrs["value"] * node.attrs["scale"])
+    return replace(norm, inputs={**norm.inputs, "gain": gain})
+
+
 def _skip_concat(node: Node, shared: Container[Node]) -> Node | None:
     """It comes last, or it would part q, k and v before a back end could stack them."""
     if node.op == "slice" and (x := node.inputs["x"]).op == "concat":
-        start = 0
+        start = node.attrs["start"]
         for part in x.inputs.values():
-            if (start, part.width) == (node.attrs["start"], node.width):
+            if (start, part.width) == (0, node.width):
                 return part
-            start += part.width
+            if 0 <= start <= part.width - node.width:
+                return replace(node, inputs={"x": part}, attrs={"start": start})
+            start -= part.width
     return None
 
 
 def optimise(graph: Graph, read: Callable[[str], Tensor], rules: Sequence[Rule]) -> Graph:
     """`read` gives stored tensors by name. Each of a back end's `rules` sweeps the graph once."""
     graph = _fold_constants(_merge_repeats(graph), read)
-    for rule in _simplify, *rules, _skip_concat:
+    for rule in _simplify, _scale_in_norm, *rules, _skip_concat:
         graph = _rewrite(graph, rule)
     return graph
 

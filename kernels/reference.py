@@ -1,6 +1,7 @@
 """`Ops` in plain, differentiable torch: for calibration, and as the oracle of other back ends."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import groupby
 from typing import Protocol
@@ -11,15 +12,19 @@ from torch.nn import functional
 
 from quantkit.formats.numbers.base import NumberFormat
 from quantkit.formats.weight import QuantizedWeight
+from quantkit.kernels import recurrent
 from quantkit.models.layers import (
     Activation,
     ActivationFunction,
     Attention,
+    Convolution,
     FeedForward,
     Norm,
     Projection,
+    Recurrence,
     Rope,
     Routing,
+    Stateful,
     Table,
 )
 from quantkit.models.ops import Batch, Chunk, Collective, TpGroup, feed_forward
@@ -31,7 +36,13 @@ _ACTIVATIONS: dict[ActivationFunction, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
+    "sigmoid": torch.sigmoid,
 }
+
+
+Scan = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""From inputs [sequences, tokens, channels] and states, to outputs and the states after them."""
 
 
 class Cache(Protocol):
@@ -39,6 +50,9 @@ class Cache(Protocol):
         self, attention: Attention, chunk: Chunk, k: Tensor, v: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Store a chunk's [tokens, kv_heads, head_dim], and return the whole sequence's."""
+
+    def scan(self, layer: Stateful, chunk: Chunk, x: Tensor, scan: Scan) -> Tensor:
+        """A chunk's outputs, going on from its state, which is saved wherever the chunk asks."""
 
 
 def straight_through(exact: Tensor, rounded: Tensor) -> Tensor:
@@ -70,6 +84,15 @@ def by_expert(routes: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
     for pairs in experts.argsort(stable=True).split(experts.bincount(minlength=count).tolist()):
         rows = pairs // chosen.shape[1]
         yield rows, weights[rows, pairs % chosen.shape[1], None]
+
+
+def _by_length(batch: Batch[Tensor], *xs: Tensor) -> Iterator[tuple[list[Chunk], list[Tensor]]]:
+    """Runs of chunks of one length, which can go in one call, with their [chunks, tokens, ...]."""
+    row = 0
+    for length, run in groupby(batch.chunks, lambda chunk: len(chunk.tokens)):
+        chunks = list(run)
+        rows = slice(row, row := row + length * len(chunks))
+        yield chunks, [x[rows].view(len(chunks), length, *x.shape[1:]) for x in xs]
 
 
 def _attend_plainly(
@@ -131,6 +154,10 @@ class ReferenceOps:
 
     def norm(self, x: Tensor, gain: Tensor | None, bias: Tensor | None, norm: Norm) -> Tensor:
         runs = x.unflatten(-1, (-1, norm.width))
+        if norm.groups > 1:
+            one = replace(norm, width=norm.width // norm.groups, groups=1)
+            runs = self.norm(runs, None, None, one) * (1 if gain is None else gain)
+            return (runs if bias is None else runs + bias).flatten(-2)
         if norm.centered:
             return functional.layer_norm(runs, [norm.width], gain, bias, norm.eps).flatten(-2)
         return functional.rms_norm(runs, [norm.width], gain, norm.eps).flatten(-2)
@@ -146,6 +173,9 @@ class ReferenceOps:
 
     def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         return torch.split(x, list(widths), -1)
+
+    def select(self, x: Tensor, channels: tuple[int, ...]) -> Tensor:
+        return x.index_select(-1, torch.tensor(channels, device=x.device))
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         if not activation.gated:
@@ -177,12 +207,8 @@ class ReferenceOps:
     ) -> Tensor:
         qkv = [x.view(len(x), -1, attention.head_dim) for x in (q, k, v)]
         sinks = self.parameter(attention.sinks.name) if attention.sinks else None
-        results, row = [], 0
-        for length, run in groupby(batch.chunks, lambda chunk: len(chunk.tokens)):
-            chunks = list(run)  # of one length, so that without a cache they go in one call
-            rows = slice(row, row + length * len(chunks))
-            q, k, v = (x[rows].view(len(chunks), length, *x.shape[1:]) for x in qkv)
-            row = rows.stop
+        results = []
+        for chunks, (q, k, v) in _by_length(batch, *qkv):
             if self.cache is None:
                 results.append(_attend(q, k, v, attention, sinks))
                 continue
@@ -190,6 +216,33 @@ class ReferenceOps:
                 keys, values = self.cache.extend(attention, chunk, k[i], v[i])
                 results.append(_attend(q[i, None], keys[None], values[None], attention, sinks))
         return torch.cat(results) if len(results) > 1 else results[0]
+
+    def convolve(self, x: Tensor, convolution: Convolution, batch: Batch[Tensor]) -> Tensor:
+        vectors = [self.parameter(each.name) for each in convolution.vectors]
+        return self._scan(convolution, x, batch, partial(recurrent.convolve, convolution, vectors))
+
+    def recur(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        gates: Tensor,
+        recurrence: Recurrence,
+        batch: Batch[Tensor],
+    ) -> Tensor:
+        vectors = [self.parameter(each.name) for each in recurrence.vectors]
+        scan = partial(recurrent.recur, recurrence, vectors)
+        return self._scan(recurrence, self.concat([q, k, v, gates]), batch, scan)
+
+    def _scan(self, layer: Stateful, x: Tensor, batch: Batch[Tensor], scan: Scan) -> Tensor:
+        results = []
+        for chunks, (xs,) in _by_length(batch, x):
+            if self.cache is None:
+                ys, _ = scan(xs, x.new_zeros(len(chunks), *layer.state_shape))
+                results.append(ys.flatten(0, 1))
+            else:
+                results += [self.cache.scan(layer, c, xs[i], scan) for i, c in enumerate(chunks)]
+        return torch.cat(results)
 
     def route(
         self, x: Tensor, routing: Routing, bias: Tensor | None = None, gain: Tensor | None = None

@@ -12,7 +12,7 @@ from quantkit.kernels.reference import ReferenceOps
 from quantkit.kernels.select import open_backend
 from quantkit.models.adapter import open_model
 from quantkit.models.model import Model
-from quantkit.models.ops import BlockTable, Chunk, pack
+from quantkit.models.ops import BlockTable, Chunk, StateBlocks, pack
 
 INT4 = {"bits": 4, "symmetric": False, "group_size": 32}
 TOKENS = random_tokens(48)
@@ -79,7 +79,7 @@ def reference_logits(folder):
 
 def with_pool(backend):
     """For `read_logits`, and full of NaN, which a slot that was never written must not spread."""
-    backend.allocate(8).fill_(0xFF)
+    backend.allocate(8 + backend.state_blocks).fill_(0xFF)
     return backend
 
 
@@ -87,10 +87,12 @@ def read_logits(backend, tokens, pieces, features=None, groups=1):
     """Of up to 64 tokens, run in `pieces` of so many, on blocks that are out of order."""
     results, start = [], 0
     tables = [BlockTable(0, [8 * group + i for i in (5, 0, 7, 2)]) for group in range(groups)]
+    held = range(8 * groups, 8 * groups + backend.state_blocks)
     for size in pieces:
+        state = StateBlocks(held, {start + size: held})
         part = slice(start, start + size)
         given = [] if features is None else [features[part].to(backend.device)]
-        hidden = backend.forward([Chunk(tokens[part], start, (), size, tables)], *given)
+        hidden = backend.forward([Chunk(tokens[part], start, (), size, tables, state)], *given)
         results.append(backend.logits(hidden).to("cpu", copy=True))
         start += size
     return torch.cat(results)

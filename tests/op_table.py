@@ -23,17 +23,20 @@ from quantkit.kernels.reference import ReferenceOps, fake_quantize
 from quantkit.models.layers import (
     Activation,
     Attention,
+    Convolution,
     FeedForward,
     Norm,
     Projection,
     QueryScaling,
+    Recurrence,
     Rope,
     Routing,
     Site,
+    Stateful,
     Table,
     Vector,
 )
-from quantkit.models.ops import Chunk, normalize, pack
+from quantkit.models.ops import Chunk, StateBlocks, normalize, pack, project
 from quantkit.models.weights import Linear, Weights
 
 VOCABULARY, CONTEXT, BLOCKS = 150, 700, 64
@@ -94,6 +97,7 @@ class Case:
     tolerance: float = 2e-5
     nan: bool = False  # whether the reference may give NaN, as the kernels then must
     tied: Sequence[str] = ()  # tables that the CPU reads from the linear layer of that name
+    stateful: Sequence[Stateful] = ()
 
 
 CASES = {}
@@ -248,7 +252,41 @@ def norm(shape, kind):
     return Case(width * runs, lambda ops, x, _: normalize(ops, norm, x), weights)
 
 
-@case(activation=["silu", "gelu", "gelu_tanh", "relu"], gated=[False, True], size=[1, 200])
+@case(centered=[False, True])
+def norm_in_groups(centered):
+    weights = Source()
+    norm = add_norm(weights, Norm("norm", 63, 1e-5, centered, groups=3))
+    return Case(126, lambda ops, x, _: normalize(ops, norm, x), weights)
+
+
+@case()
+def norm_with_a_scale_and_no_gain():
+    norm = Norm("norm", 20, 1e-5, scale=0.3, gain=None)
+    return Case(60, lambda ops, x, _: normalize(ops, norm, x))
+
+
+@case(count=[1, 37, 1100])
+def select(count):
+    channels = tuple(torch.randint(50, (count,)).tolist())
+    return Case(50, lambda ops, x, _: ops.select(x, channels))
+
+
+@case()
+def slices_of_a_site_with_two_schemes():
+    weights, forms = Source(), [("int4/32", 24), ("int4/32", 40), ("f16", 3), ("f16", 3)]
+    site = Site("site", tuple(add_linears(weights, 64, False, *forms)))
+
+    def run(ops, x, _):
+        first, _, across, last = ops.split(project(ops, site, x), [4, 58, 4, 4])
+        return ops.add(ops.multiply(first, across), last)
+
+    return Case(64, run, weights, inputs=grid_inputs, tolerance=1e-4)
+
+
+FUNCTIONS = ["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid"]
+
+
+@case(activation=FUNCTIONS, gated=[False, True], size=[1, 200])
 def activate(activation, gated, size):
     return Case(
         74,
@@ -535,6 +573,70 @@ def attention_in_layers_of_two_shapes(kv_type, head_dim=160):
     return Case(sum(widths), run, steps=steps, attentions=layers, kv_type=kv_type, tolerance=1e-4)
 
 
+def state_steps():
+    """Prompts in pieces, decoding, a snapshot that another sequence starts from, and drafts."""
+    order = torch.randperm(BLOCKS - 8).tolist()
+    a, b, c, snapshot, first, second = (order[i : i + 8] for i in range(0, 48, 8))
+
+    def chunk(start, count, source, **saves):
+        saves = {start + int(key[1:]): blocks for key, blocks in saves.items()}
+        return Chunk([0] * count, start, range(BLOCKS), state=StateBlocks(source, saves))
+
+    return [
+        [chunk(0, 1, a, _1=a)],
+        [chunk(1, 70, a, _31=snapshot, _70=a), chunk(0, 2, (), _2=b)],
+        [chunk(71, 1, a, _1=a), chunk(2, 1, b, _1=b), chunk(32, 5, snapshot, _5=c)],
+        [chunk(72, 3, a, _1=a, _2=first, _3=second), chunk(32, 2, snapshot)],
+        [chunk(74, 1, first, _1=first), chunk(37, 130, c, _130=c), chunk(3, 1, b, _1=b)],
+        [chunk(73, 1, a), chunk(75, 1, second), chunk(167, 2, c)],
+    ]
+
+
+def stateful_case(width, run, weights, layers):
+    attentions = [Attention("unused", 1, 1, 1, 128, 1.0)] * 2  # for blocks that hold a few pieces
+    return Case(width, run, weights, state_steps(), attentions, tolerance=1e-4, stateful=layers)
+
+
+def add_vectors(weights, layer):
+    weights.tensors |= {each.name: torch.randn(each.shape) for each in layer.vectors}
+    return layer
+
+
+@case(shape=[(3, 2), (64, 4), (75, 3), (600, 4)], extras=[False, True])
+def convolve(shape, extras):
+    weights = Source()
+    layer = add_vectors(weights, Convolution("conv", *shape, bias=extras, silu=extras))
+    return stateful_case(shape[0], lambda ops, x, b: ops.convolve(x, layer, b), weights, [layer])
+
+
+def recur_on(ops, x, batch, layer):
+    q, k, v, gates = ops.split(x, layer.widths)
+    k = ops.affine(k, 0.8 * layer.key_dim**-0.5, 0.0)  # the delta rule diverges on long keys
+    return ops.recur(q, k, v, gates, layer, batch)
+
+
+# heads, key heads, key size, value size
+@case(shape=[(1, 1, 1, 1), (4, 2, 16, 16), (6, 1, 23, 21), (2, 2, 128, 64)], delta=[False, True])
+def recur(shape, delta):
+    weights, limits = Source(), (0.3, 1.2) if shape[0] == 6 else (0.0, torch.inf)
+    layer = add_vectors(weights, Recurrence("mixer", *shape, delta, limits))
+    weights.tensors["mixer.A_log"] = torch.linspace(-5, 4, shape[0])  # from long memory to none
+    return stateful_case(sum(layer.widths), partial(recur_on, layer=layer), weights, [layer])
+
+
+@case()
+def convolve_then_recur():
+    """The states of two layers lie in the same blocks."""
+    weights = Source()
+    layer = add_vectors(weights, Recurrence("mixer", 3, 3, 40, 48, False))
+    first = add_vectors(weights, Convolution("conv", sum(layer.widths), 4))
+
+    def run(ops, x, batch):
+        return recur_on(ops, ops.convolve(x, first, batch), batch, layer)
+
+    return stateful_case(first.width, run, weights, [first, layer])
+
+
 def make_case(name):
     torch.manual_seed(0)
     return CASES[name]()
@@ -546,7 +648,8 @@ def trace(case):
 
 
 def compile_for_cpu(case, kernels):
-    cache = PagedCache(case.attentions, case.kv_type, KV_SCALES, VOCABULARY, CONTEXT)
+    sizes = case.attentions, case.kv_type, KV_SCALES, VOCABULARY, CONTEXT
+    cache = PagedCache(*sizes, stateful=case.stateful)
     cache.allocate(BLOCKS).fill_(0xFF)  # NaN in every float type, as a stale block may hold
     tied = {name: packing.pack([case.weights.linears[name]], False, Arena()) for name in case.tied}
     return Program(trace(case), case.weights, kernels, 512, cache, tied)
@@ -563,6 +666,17 @@ def assert_near(actual, expected, tolerance, nan):
     torch.testing.assert_close(actual, expected, atol=atol, rtol=0, equal_nan=nan)
 
 
+def one_by_one(chunk):
+    """A chunk for each token. A state that the chunk does not save passes through spare blocks."""
+    source = chunk.state.source
+    for position, token in enumerate(chunk.tokens, chunk.start):
+        saved = chunk.state.saves.get(position + 1, range(BLOCKS - 8, BLOCKS))
+        yield Chunk(
+            [token], position, chunk.blocks, state=StateBlocks(source, {position + 1: saved})
+        )
+        source = saved
+
+
 def check_case(name, build, each_row=True):
     check(make_case(name), build, each_row)
 
@@ -574,7 +688,7 @@ def check(case, build, each_row=True):
     run alone on one thread.
     """
     together, alone = build(case), each_row and build(case)
-    cache = ReferenceCache(case.attentions, case.kv_type, KV_SCALES)
+    cache = ReferenceCache(case.attentions, case.kv_type, KV_SCALES, stateful=case.stateful)
     cache.allocate(BLOCKS)
     reference = Int8Inputs(case.weights, cache)
     for chunks in case.steps:
@@ -584,10 +698,6 @@ def check(case, build, each_row=True):
         assert_near(actual, expected, case.tolerance, case.nan)
         if not alone:
             continue
-        singles = [
-            Chunk([token], chunk.start + i, chunk.blocks)
-            for chunk in chunks
-            for i, token in enumerate(chunk.tokens)
-        ]
+        singles = [single for chunk in chunks for single in one_by_one(chunk)]
         rows = [alone(x[i, None], [single], threads=1) for i, single in enumerate(singles)]
         assert_near(torch.cat(rows), actual, 0, case.nan)

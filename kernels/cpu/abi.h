@@ -3,14 +3,14 @@
 #include <cstdint>
 
 // Raise it with any change here, or to the layout of weights or the cache.
-constexpr int kLayoutVersion = 7;
+constexpr int kLayoutVersion = 8;
 
 enum class Kind : int32_t {
   lookup, affine, add, multiply, activate, soft_cap, norm, quantize, linear, cache, attend, route,
-  experts
+  experts, convolve, recur, select
 };
 enum class Type : int32_t { f32, f16, bf16, fp8, int8, int4 };
-enum class Activation : int32_t { none, silu, gelu, gelu_tanh, relu, clamped_swiglu };
+enum class Activation : int32_t { none, silu, gelu, gelu_tanh, relu, relu2, sigmoid, clamped_swiglu };
 enum class Scaling : int32_t { none, group, token, fixed };  // what shares a scale in 8 bits
 
 struct Rows {
@@ -25,14 +25,14 @@ struct Op {
   Rows x, y, out;           // y is the other operand, the residual, the values to cache, or routes
 
   Type type;            // of `weights`
-  const void *weights;  // a table, a packed matrix or a norm's gain
+  const void *weights;  // a table, a packed matrix, a norm's gain or the channels to select
   const float *bias;
   const float *scales;  // for each output of a float matrix
   float scale, shift;   // of affine; `scale` also multiplies attention scores
   float cap;            // of soft_cap, or on attention scores; 0 is none
   int32_t by_position;  // lookup indexes by position, not token
 
-  int32_t norm_width, centered;
+  int32_t norm_width, norm_groups, centered;
   float eps;
 
   Activation activation;
@@ -57,6 +57,12 @@ struct Op {
   int32_t experts, top_k, sigmoid, renormalize, groups, top_groups;
   const Op *layers;     // of each expert in turn: gate and up, then down
   Rows inner, results;  // what those two give, with a row for each choice of each token
+
+  // A recurrence's x and y are q and k, in `kv_heads` heads of `head_dim`.
+  Rows values, gates;
+  const int32_t *places;  // of each piece of the state: which of its blocks, and the offset in floats
+  int32_t taps, value_dim, delta;
+  float least_step, most_step;
 };
 
 struct Cache {
@@ -65,4 +71,5 @@ struct Cache {
   Type type;
   int32_t blocks, tables;       // in the pool, and of each chunk
   int32_t vocabulary, context;  // the bounds that a step is checked against
+  int32_t state_blocks;         // that hold one recurrent state
 };

@@ -3,14 +3,17 @@
 from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
 from enum import IntEnum
 
-LAYOUT_VERSION = 7
+LAYOUT_VERSION = 8
 Kind = IntEnum(
     "Kind",
-    "lookup affine add multiply activate soft_cap norm quantize linear cache attend route experts",
+    "lookup affine add multiply activate soft_cap norm quantize linear cache attend route experts "
+    "convolve recur select",
     start=0,
 )
 Type = IntEnum("Type", "f32 f16 bf16 fp8 int8 int4", start=0)
-Activation = IntEnum("Activation", "none silu gelu gelu_tanh relu clamped_swiglu", start=0)
+Activation = IntEnum(
+    "Activation", "none silu gelu gelu_tanh relu relu2 sigmoid clamped_swiglu", start=0
+)
 Scaling = IntEnum("Scaling", "none group token fixed", start=0)
 
 
@@ -29,7 +32,7 @@ class Op(Structure):
         *_fields(c_int32, "type"),
         *_fields(c_void_p, "weights bias scales"),
         *_fields(c_float, "scale shift cap"),
-        *_fields(c_int32, "by_position norm_width centered"),
+        *_fields(c_int32, "by_position norm_width norm_groups centered"),
         *_fields(c_float, "eps"),
         *_fields(c_int32, "activation gated"),
         *_fields(c_float, "limit alpha"),
@@ -44,7 +47,10 @@ class Op(Structure):
         *_fields(c_void_p, "sinks"),
         *_fields(c_int32, "experts top_k sigmoid renormalize groups top_groups"),
         *_fields(c_void_p, "layers"),
-        *_fields(Rows, "inner results"),
+        *_fields(Rows, "inner results values gates"),
+        *_fields(c_void_p, "places"),
+        *_fields(c_int32, "taps value_dim delta"),
+        *_fields(c_float, "least_step most_step"),
     )
 
 
@@ -52,5 +58,5 @@ class Cache(Structure):
     _fields_ = (
         *_fields(c_void_p, "pool"),
         *_fields(c_int64, "block_bytes"),
-        *_fields(c_int32, "type blocks tables vocabulary context"),
+        *_fields(c_int32, "type blocks tables vocabulary context state_blocks"),
     )

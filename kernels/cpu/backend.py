@@ -55,9 +55,15 @@ class CpuBackend:
         self._threads = shared_thread_count(most)
         self.device, self.kv_type = torch.device("cpu"), kv_type
         self._cache = PagedCache(
-            spec.attentions, kv_type, kv_scales, spec.vocabulary, spec.context, groups
+            spec.attentions,
+            kv_type,
+            kv_scales,
+            spec.vocabulary,
+            spec.context,
+            groups,
+            spec.stateful,
         )
-        self.block_bytes = self._cache.block_bytes
+        self.block_bytes, self.state_blocks = self._cache.block_bytes, self._cache.states.blocks
         tied = None
         if spec.head in spec.parts:  # it goes first: rounding it takes the most passing memory
             self._head = Program(trace_head(spec), weights, kernels, MAX_LOGIT_ROWS)

@@ -1,5 +1,6 @@
 """The KV pool, in the layout of cache.h."""
 
+from array import array
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -10,20 +11,25 @@ from quantkit.kernels.cpu import abi
 from quantkit.kernels.cpu.memory import reserve
 from quantkit.kernels.cpu.packing import PANEL
 from quantkit.kernels.layer_groups import ONE_GROUP, LayerGroups
-from quantkit.models.layers import Attention
-from quantkit.models.ops import BLOCK_TOKENS
+from quantkit.kernels.state_layout import StateLayout
+from quantkit.models.layers import Attention, Convolution, Recurrence, Stateful
+from quantkit.models.ops import BLOCK_TOKENS, Chunk
 
-_MAX_HEAD_DIM = 512
+_MAX_HEAD_DIM, _MAX_TAPS = 512, 8
 _TYPES = {"float": abi.Type.f16, "fp8": abi.Type.fp8, "int8": abi.Type.int8}
 _PAGE = 4096
 
 
-def _head_bytes(head_dim: int, kind: KvType) -> int:
-    if head_dim > _MAX_HEAD_DIM:
+def _check_size(size: int, most: int, what: str) -> None:
+    if size > most:
         raise QuantkitError(
-            f"The CPU kernels take heads of up to {_MAX_HEAD_DIM} channels, and this model "
-            f"has {head_dim}. Set QUANTKIT_KERNELS=reference to run it slowly."
+            f"The CPU kernels take up to {most} {what}, and this model has {size}. "
+            "Set QUANTKIT_KERNELS=reference to run it slowly."
         )
+
+
+def _head_bytes(head_dim: int, kind: KvType) -> int:
+    _check_size(head_dim, _MAX_HEAD_DIM, "channels in a head")
     dims = -(-head_dim // PANEL) * PANEL
     return 2 * BLOCK_TOKENS * {"float": 2 * dims, "fp8": dims, "int8": dims + 4}[kind]
 
@@ -42,7 +48,13 @@ class PagedCache:
         vocabulary: int,
         context: int,
         groups: LayerGroups = ONE_GROUP,
+        stateful: Sequence[Stateful] = (),
     ) -> None:
+        for layer in stateful:
+            if isinstance(layer, Convolution):
+                _check_size(layer.taps, _MAX_TAPS, "taps in a convolution")
+            elif isinstance(layer, Recurrence):
+                _check_size(layer.key_dim, _MAX_HEAD_DIM, "channels in a head")
         self.groups = groups
         heads = [_head_bytes(attention.head_dim, kind) for attention in attentions]
         sizes = [each.kv_heads * size for each, size in zip(attentions, heads, strict=True)]
@@ -52,6 +64,8 @@ class PagedCache:
             {"table": groups.of(attention), "cache_offset": start, "head_bytes": size}
             for attention, start, size in zip(attentions, starts, heads, strict=True)
         ]
+        self.states = StateLayout(stateful, self.block_bytes)
+        self.block_bytes = self.states.block_bytes
         self.scales = scales or [(1.0, 1.0)] * len(attentions)
         self.layout = abi.Cache(
             block_bytes=self.block_bytes,
@@ -59,7 +73,20 @@ class PagedCache:
             vocabulary=vocabulary,
             context=context,
             tables=len(groups),
+            state_blocks=self.states.blocks,
         )
+
+    def describe(self, chunk: Chunk, words: "array[int]") -> None:
+        """Append where a chunk is cached, as step.h reads it."""
+        for table in self.groups.tables(chunk):
+            words.extend((table.first, len(table.blocks)))
+            words.extend(table.blocks)
+        if self.states.blocks:
+            words.extend(self.states.source(chunk))
+            words.append(len(saves := self.states.saves(chunk)))
+            for after, blocks in saves:
+                words.append(after)
+                words.extend(blocks)
 
     def allocate(self, blocks: int) -> Tensor:
         self._pool = reserve(blocks * self.block_bytes).view(blocks, self.block_bytes)

@@ -3,6 +3,7 @@
 #include "ceilings.h"
 #include "experts.h"
 #include "pack.h"
+#include "recurrent.h"
 #include "route.h"
 #include "sampling.h"
 
@@ -25,6 +26,7 @@ void run_row(const Op &op, const Step &step, int row) {
   if (op.kind == Kind::norm) return norm_row(op, row);
   if (op.kind == Kind::quantize) return quantize_row(op, op.x[row], row);
   if (op.kind == Kind::route) return route_row(op, row);
+  if (op.kind == Kind::select) return select_row(op, row);
   elementwise_row(op, row);
 }
 
@@ -34,6 +36,8 @@ void run_op(const Op &op, int rows, const Cache *cache, const Step &step, Partia
   if (op.kind == Kind::experts) return experts(op, rows, dispatch, worker);
   if (op.kind == Kind::cache) return write_cache(op, *cache, step, worker);
   if (op.kind == Kind::attend) return attend(op, *cache, step, spread, worker);
+  if (op.kind == Kind::convolve) return convolve(op, *cache, step, worker);
+  if (op.kind == Kind::recur) return recur(op, *cache, step, worker);
   worker.parallel_for(ceil_div(rows, kRows), [&](int tile) {
     for (int row = tile * kRows; row < std::min(rows, (tile + 1) * kRows); row++)
       run_row(op, step, row);

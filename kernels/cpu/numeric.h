@@ -80,6 +80,8 @@ INLINE vf activate(vf x, Activation activation) {
     case Activation::silu: return x / (1.0f + exp(-x));
     case Activation::gelu_tanh: return x / (1.0f + exp(x * (-1.59576912f - 0.07135482f * x * x)));
     case Activation::relu: return max(x, vf{});
+    case Activation::relu2: return max(x, vf{}) * max(x, vf{});
+    case Activation::sigmoid: return 1.0f / (1.0f + exp(-x));
     case Activation::gelu:
       for (int i = 0; i < kLanes; i++) x[i] *= 0.5f * std::erfc(x[i] * -0.70710678f);
   }

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from quantkit.kernels.collectives import COLLECTIVES, bind, scattered
 from quantkit.kernels.cpu import abi
@@ -22,7 +23,7 @@ from quantkit.kernels.evaluate import run_in_torch, without_kernels
 from quantkit.kernels.fusion import check_experts
 from quantkit.kernels.graph import NO_KERNEL, Graph, Node
 from quantkit.kernels.optimise import optimise, plan_buffers
-from quantkit.models.layers import Activation, FeedForward, Projection, Table
+from quantkit.models.layers import Activation, FeedForward, Projection, Stateful, Table
 from quantkit.models.ops import Chunk
 from quantkit.models.weights import WeightSource
 
@@ -93,9 +94,8 @@ class Program:
         for chunk in chunks:
             words.extend((chunk.start, len(chunk.tokens)))
             words.extend(chunk.tokens)
-            for table in self._cache.groups.tables(chunk) if self._cache else ():
-                words.extend((table.first, len(table.blocks)))
-                words.extend(table.blocks)
+            if self._cache:
+                self._cache.describe(chunk, words)
         address = words.buffer_info()[0]
         if self._cuts:
             self._run_cuts(rows, address, len(chunks), threads)
@@ -139,14 +139,13 @@ class Program:
                 copy = {"x": _rows(self._view(part)), "out": _rows(out), "scale": 1.0}
                 yield abi.Op(kind=abi.Kind.affine, outputs=part.width, **copy)
         else:
-            fields = self._settings(node)
-            for role in {"x", "y"} & node.inputs.keys():
+            fields = _activation(node.attrs.get("activation")) | self._settings(node)
+            for role in {"x", "y", "values", "gates"} & node.inputs.keys():
                 fields[role] = _rows(self._view(node.inputs[role]))
             if node.width:
                 fields["out"] = _rows(self._view(node))
             if rounding := node.attrs.get("rounding"):
                 fields |= vars(rounding)
-            fields |= _activation(node.attrs.get("activation"))
             yield abi.Op(kind=abi.Kind[node.op], outputs=node.width, **fields)
 
     def _table(self, table: Table) -> dict[str, Any]:
@@ -197,6 +196,41 @@ class Program:
             fields[role] = _rows(self._scratch.setdefault((role, *shape), torch.empty(shape)))
         return fields | {"experts": len(experts), "top_k": top_k}
 
+    def _places(self, layer: Stateful) -> int | None:
+        assert self._cache, "a recurrent state needs a cache"
+        return self._keep(self._cache.states.places[layer.name])
+
+    def _convolve(self, node: Node) -> dict[str, Any]:
+        layer = node.attrs["convolution"]
+
+        def by_tap(role: str) -> int | None:
+            value = node.inputs[role].attrs["value"].view(layer.width, -1).T
+            return self._keep(functional.pad(value, (0, -layer.width % layer.piece_columns)))
+
+        return {
+            "places": self._places(layer),
+            "weights": by_tap("weight"),
+            "bias": by_tap("bias") if layer.bias else None,
+            "taps": layer.taps,
+            "activation": abi.Activation["silu" if layer.silu else "none"],
+        }
+
+    def _recur(self, node: Node) -> dict[str, Any]:
+        layer = node.attrs["recurrence"]
+        return {
+            "places": self._places(layer),
+            "scales": self._keep(node.inputs["log_rate"].attrs["value"].exp()),
+            "bias": self._constant(node, "step_bias"),
+            "weights": self._constant(node, "skip"),
+            "heads": layer.heads,
+            "kv_heads": layer.key_heads,
+            "head_dim": layer.key_dim,
+            "value_dim": layer.value_dim,
+            "delta": layer.delta,
+            "least_step": layer.step_limits[0],
+            "most_step": layer.step_limits[1],
+        }
+
     def _settings(self, node: Node) -> dict[str, Any]:
         match node.op:
             case "lookup":
@@ -210,9 +244,13 @@ class Program:
                     "weights": self._constant(node, "gain"),
                     "bias": self._constant(node, "bias"),
                     "norm_width": norm.width,
+                    "norm_groups": norm.groups,
                     "centered": norm.centered,
                     "eps": norm.eps,
                 }
+            case "select":
+                channels = torch.tensor(node.attrs["channels"], dtype=torch.int32)
+                return {"weights": self._keep(channels)}
             case "linear":
                 return self._linear(node.attrs["projections"], node.attrs.get("activation"))
             case "route":
@@ -222,6 +260,10 @@ class Program:
                 return routing | {"bias": bias, "scales": gain}
             case "experts":
                 return self._experts(node)
+            case "convolve":
+                return self._convolve(node)
+            case "recur":
+                return self._recur(node)
             case "cache" | "attend":
                 assert self._cache, "attention needs a cache"
                 attention = node.attrs["attention"]

@@ -74,9 +74,10 @@ template <class F> INLINE void fill(float *out, int width, F value) {
   for (int i = 0; i < width; i += kLanes) store(out + i, value(i, width - i), width - i);
 }
 
-inline void normalize(const Op &op, const float *x, float *out) {
-  const int width = op.norm_width;
-  const float *gain = static_cast<const float *>(op.weights);
+// One group of channels, whose gains start at `first`.
+inline void normalize(const Op &op, const float *x, int first, float *out) {
+  const int width = op.norm_width / op.norm_groups;
+  const float *gain = static_cast<const float *>(op.weights) + first;
   vf sums = {}, squares = {};
   if (op.centered)
     for (int i = 0; i < width; i += kLanes) sums += widen(x + i, width - i);
@@ -88,7 +89,7 @@ inline void normalize(const Op &op, const float *x, float *out) {
   float inverse = 1 / std::sqrt(sum(squares) / width + op.eps);
   fill(out, width, [&](int i, int left) {
     vf y = (widen(x + i, left) - mean) * inverse * widen(gain + i, left);
-    return op.bias ? y + widen(op.bias + i, left) : y;
+    return op.bias ? y + widen(op.bias + first + i, left) : y;
   });
 }
 
@@ -99,7 +100,8 @@ inline void norm_row(const Op &op, int row) {
     if (unrounded.size() < size_t(op.outputs)) unrounded.resize(op.outputs);
     out = unrounded.data();
   }
-  for (int i = 0; i < op.outputs; i += op.norm_width) normalize(op, op.x[row] + i, out + i);
+  for (int i = 0; i < op.outputs; i += op.norm_width / op.norm_groups)
+    normalize(op, op.x[row] + i, i % op.norm_width, out + i);
   if (op.scaling != Scaling::none) quantize_row(op, out, row);
 }
 
@@ -111,6 +113,13 @@ inline void lookup_row(const Op &op, int row, int index) {
   if (op.type == Type::f16) return copy(static_cast<const Half *>(op.weights));
   if (op.type == Type::bf16) return copy(static_cast<const Bf16 *>(op.weights));
   copy(static_cast<const float *>(op.weights));
+}
+
+inline void select_row(const Op &op, int row) {
+  const int32_t *channels = static_cast<const int32_t *>(op.weights);
+  const float *x = op.x[row];
+  float *out = op.out[row];
+  for (int i = 0; i < op.outputs; i++) out[i] = x[channels[i]];
 }
 
 inline void elementwise_row(const Op &op, int row) {

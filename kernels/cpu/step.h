@@ -21,6 +21,17 @@ struct Row {
   const Table *tables;
 };
 
+// A chunk's rows, with the blocks of the recurrent state that it starts from and of those it saves.
+struct Span {
+  int row, length;
+  const int32_t *source;  // null at the start of a sequence
+  int saves, state_blocks;
+  const int32_t *saved;  // for each: after how many of the rows, in rising order, and its blocks
+
+  int save_after(int i) const { return saved[i * (state_blocks + 1)]; }
+  const int32_t *save_blocks(int i) const { return saved + i * (state_blocks + 1) + 1; }
+};
+
 // Query vectors of one chunk that share their loads of a KV head. With S query heads to a KV head,
 // vector i is head i % S of row i / S.
 struct Queries {
@@ -34,16 +45,17 @@ inline int oldest_seen(const Op &op, int position) {
 struct Step {
   std::vector<Row> rows;
   std::vector<Table> tables;                 // of each chunk in turn
-  std::vector<int> lengths;                  // of the chunks
+  std::vector<Span> spans;                   // of the chunks
   std::vector<std::vector<Queries>> tilings;  // by S, for the values of it that some op has
   int segments;                              // in the longest sequence
 
   // `words` has, for each chunk: its start, its count of tokens and the tokens. Then for each of
-  // its tables: its first, its count of blocks and the blocks.
+  // its tables: its first, its count of blocks and the blocks. Then, if the model has a recurrent
+  // state: its source, unless it starts at 0, its count of saves and the saves.
   // False if any of them would reach outside a table or the pool.
   bool read(const Cache &cache, const int32_t *words, int chunks) {
     rows.clear();
-    lengths.clear();
+    spans.clear();
     tables.resize(size_t(chunks) * cache.tables);
     for (auto &tiles : tilings) tiles.clear();
     segments = 0;
@@ -59,10 +71,10 @@ struct Step {
         words += 2 + held;
         if (first < 0 || first > start / kBlock) return false;
         if (first + held < ceil_div(start + count, kBlock)) return false;
-        for (int i = 0; i < held; i++)
-          if (table->blocks[i] < 0 || table->blocks[i] >= cache.blocks) return false;
+        if (!in_pool(cache, table->blocks, held)) return false;
       }
-      lengths.push_back(count);
+      spans.push_back({int(rows.size()), count});
+      if (cache.state_blocks && !read_states(cache, words, start, spans.back())) return false;
       for (int i = 0; i < count; i++) {
         if (tokens[i] < 0 || tokens[i] >= cache.vocabulary) return false;
         rows.push_back({tokens[i], start + i, own});
@@ -74,11 +86,10 @@ struct Step {
 
   // Whether the chunks still have every block that an attention op sees.
   bool covers(const Op &op) const {
-    const Row *row = rows.data();
-    for (int length : lengths) {
-      if (length && row->tables[op.table].first > oldest_seen(op, row->position) / kBlock)
+    for (const Span &span : spans) {
+      const Row *row = rows.data() + span.row;
+      if (span.length && row->tables[op.table].first > oldest_seen(op, row->position) / kBlock)
         return false;
-      row += length;
     }
     return true;
   }
@@ -88,13 +99,31 @@ struct Step {
     const int per_kv = op.heads / op.kv_heads;
     if (int(tilings.size()) <= per_kv) tilings.resize(per_kv + 1);
     if (!tilings[per_kv].empty()) return;
-    int first = 0;
-    for (int length : lengths) {
-      for (int i = 0; i < length * per_kv; i += kRows)
-        tilings[per_kv].push_back({first + i, std::min(kRows, length * per_kv - i)});
-      first += length * per_kv;
+    for (const Span &span : spans) {
+      const int first = span.row * per_kv, count = span.length * per_kv;
+      for (int i = 0; i < count; i += kRows)
+        tilings[per_kv].push_back({first + i, std::min(kRows, count - i)});
     }
   }
 
   const std::vector<Queries> &tiles(const Op &op) const { return tilings[op.heads / op.kv_heads]; }
+
+ private:
+  static bool in_pool(const Cache &cache, const int32_t *blocks, int count) {
+    return std::all_of(blocks, blocks + count, [&](int at) { return at >= 0 && at < cache.blocks; });
+  }
+
+  static bool read_states(const Cache &cache, const int32_t *&words, int start, Span &span) {
+    const int blocks = span.state_blocks = cache.state_blocks;
+    if (start) {
+      if (!in_pool(cache, span.source = words, blocks)) return false;
+      words += blocks;
+    }
+    span.saves = *words++;
+    span.saved = words;
+    words += span.saves * (blocks + 1);
+    for (int i = 0; i < span.saves; i++)
+      if (!in_pool(cache, span.save_blocks(i), blocks)) return false;
+    return true;
+  }
 };

@@ -69,7 +69,7 @@ class GpuBackend:
                 f"{model.source.name} does not fit in the free memory of {target.name}. "
                 "Free some, quantize the model to fewer bits, or use --device cpu."
             ) from None
-        self.block_bytes = self._cache.block_bytes
+        self.block_bytes, self.state_blocks = self._cache.block_bytes, 0
         torch.cuda.empty_cache()  # what repacking took, so that the pool can have it
 
     def allocate(self, blocks: int) -> Tensor:

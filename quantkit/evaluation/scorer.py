@@ -20,10 +20,9 @@ from quantkit.errors import QuantkitError
 from quantkit.evaluation import statistics
 from quantkit.evaluation.stages import in_stages
 from quantkit.evaluation.windows import Window
-from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, Backend
+from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, Backend, OneSequence
 from quantkit.kernels.select import open_backend
 from quantkit.models.model import DerivedModel, Model
-from quantkit.models.ops import Chunk, blocks_for
 from quantkit.phrases import format_bytes
 from quantkit.progress import Progress
 
@@ -148,11 +147,10 @@ class Scorer:
         self, model: Model, backend: Backend, stage: str, states: States = None
     ) -> Iterator[tuple[Window, Iterator[tuple[Tensor, Tensor]]]]:
         model.check_ids(max(max(window.tokens) for window in self.windows))
-        blocks = range(blocks_for(max(len(window.tokens) for window in self.windows)))
-        backend.allocate(len(blocks))
+        sequence = OneSequence(backend, max(len(window.tokens) for window in self.windows))
         for done, window in enumerate(self.windows):
             self.progress(stage, done, len(self.windows))
-            yield window, _slices(backend, window, list(blocks), states[done] if states else None)
+            yield window, _slices(backend, window, sequence, states[done] if states else None)
         self.progress(stage, len(self.windows), len(self.windows))
 
 
@@ -162,7 +160,7 @@ def _head_of(model: Model) -> Model:
 
 
 def _slices(
-    backend: Backend, window: Window, blocks: list[int], states: Tensor | None
+    backend: Backend, window: Window, sequence: OneSequence, states: Tensor | None
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Hidden states, few enough for one call of `logits`, with the tokens that they predict."""
     inputs, targets = window.tokens[:-1], torch.tensor(window.tokens[1:])[:, None]
@@ -170,7 +168,7 @@ def _slices(
     for start in range(0, len(inputs), MAX_STEP_TOKENS):
         stop = min(start + MAX_STEP_TOKENS, len(inputs))
         outputs = max(0, stop - max(start, first))
-        chunk = Chunk(inputs[start:stop], start, blocks, outputs)
+        chunk = sequence.chunk(inputs[start:stop], start, outputs)
         hidden = backend.forward([chunk], None if states is None else states[start:stop])
         for row in range(0, outputs, MAX_LOGIT_ROWS):
             rows = slice(row, row + MAX_LOGIT_ROWS)

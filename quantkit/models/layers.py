@@ -3,10 +3,14 @@
 Each `name` is that of the module in transformers, unless a comment says otherwise.
 """
 
+import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
-ActivationFunction = Literal["silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu"]
+ActivationFunction = Literal[
+    "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "clamped_swiglu"
+]
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,7 @@ class Projection:
     outputs: int
     bias: bool = False
     transposed: bool = False  # its float weight is stored as [inputs, outputs]
+    sensitive: bool = False  # too small to be worth the loss, so recipes leave it in float
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,11 @@ class Vector:
 
     name: str  # of the tensor
     width: int
+    inner: tuple[int, ...] = ()  # its further dimensions, such as a convolution's taps
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.width, *self.inner
 
 
 @dataclass(frozen=True)
@@ -80,6 +90,7 @@ class Norm:
     offset: float = 0.0  # the gain is the stored weight plus this
     scale: float = 1.0  # and then times this
     gain: str | None = "weight"  # what its module calls the stored gain, if it has one
+    groups: int = 1  # equal parts of a run that are normalised apart, each with its own gains
 
     @property
     def tensor_names(self) -> list[str]:
@@ -188,3 +199,89 @@ class Attention:
     def kv_width(self) -> int:
         """The channels that a token adds to the cache, keys and values together."""
         return 2 * self.kv_heads * self.head_dim
+
+
+@dataclass(frozen=True)
+class Stateful(ABC):
+    """A layer that keeps a state of fixed size for each sequence, in pieces of float32."""
+
+    name: str
+
+    @property
+    @abstractmethod
+    def vectors(self) -> tuple[Vector, ...]: ...
+
+    @property
+    @abstractmethod
+    def state_shape(self) -> tuple[int, int, int]:
+        """[matrices, rows, columns]. A piece is `piece_columns` of one matrix, row after row."""
+
+    piece_columns: ClassVar[int]
+
+    @property
+    def pieces(self) -> int:
+        return self.state_shape[0] * math.ceil(self.state_shape[2] / self.piece_columns)
+
+    @property
+    def piece_floats(self) -> int:
+        return self.state_shape[1] * self.piece_columns
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self.pieces * self.piece_floats
+
+
+@dataclass(frozen=True)
+class Convolution(Stateful):
+    """A causal depthwise convolution. Its state is a sequence's last inputs, oldest first."""
+
+    piece_columns: ClassVar[int] = 64
+
+    width: int
+    taps: int
+    bias: bool = False
+    silu: bool = True  # on its output
+
+    @property
+    def vectors(self) -> tuple[Vector, ...]:
+        """Its weight, and its bias if it has one."""
+        weight = Vector(f"{self.name}.weight", self.width, (1, self.taps))
+        return (weight, Vector(f"{self.name}.bias", self.width)) if self.bias else (weight,)
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return 1, self.taps - 1, self.width
+
+
+@dataclass(frozen=True)
+class Recurrence(Stateful):
+    """The linear recurrence of Mamba2 or Gated DeltaNet. Each head's state S is a matrix.
+
+    With step = softplus(a + dt_bias), a token decays S by exp(-exp(A_log) * step), and adds the
+    outer product of k and an update u. Its output is q S. In Mamba2, whose C, B and x are q, k and
+    v, u is step * v, and the output gains D * v. Under the delta rule, u is sigmoid(b) * (v - k S).
+    """
+
+    piece_columns: ClassVar[int] = 16
+
+    heads: int
+    key_heads: int  # of q and k. Head h uses key head h // (heads // key_heads)
+    key_dim: int
+    value_dim: int
+    delta: bool
+    step_limits: tuple[float, float] = (0.0, math.inf)
+
+    @property
+    def widths(self) -> tuple[int, int, int, int]:
+        """Of q, k, v and the gates. Those are each head's a, and under the delta rule then its b."""
+        keys = self.key_heads * self.key_dim
+        return keys, keys, self.heads * self.value_dim, self.heads * (1 + self.delta)
+
+    @property
+    def vectors(self) -> tuple[Vector, ...]:
+        keys = ("A_log", "dt_bias") if self.delta else ("A_log", "dt_bias", "D")
+        return tuple(Vector(f"{self.name}.{key}", self.heads) for key in keys)
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.heads, self.key_dim, self.value_dim

@@ -78,7 +78,7 @@ class Model:
                 yield from ((table.tensor_name, (table.rows, table.width)) for table in part.tables)
             if isinstance(part, Embedding):
                 continue
-            yield from ((vector.name, (vector.width,)) for vector in part.vectors)
+            yield from ((vector.name, vector.shape) for vector in part.vectors)
             for projection in part.projections:
                 if projection.name != self.spec.embedding.tokens.name:
                     for key, shape in self._layout(projection).items():

@@ -1,6 +1,6 @@
 """The operations that every forward pass is written in, and the batch that it runs on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Literal, Protocol, TypeVar
 
@@ -11,9 +11,11 @@ from quantkit.models.layers import (
     Activation,
     Attention,
     Carried,
+    Convolution,
     FeedForward,
     Norm,
     Projection,
+    Recurrence,
     Rope,
     Routing,
     Site,
@@ -47,6 +49,18 @@ class BlockTable:
 
 
 @dataclass(frozen=True, slots=True)
+class StateBlocks:
+    """Where a chunk's recurrent layers find a sequence's state, and where they save it.
+
+    A chunk may save over its own source, and over no other chunk's of the same step.
+    """
+
+    source: Sequence[int] = ()  # the state before the chunk. At position 0 it is zeros instead
+    # By the count of the sequence's tokens that the state has then taken in.
+    saves: Mapping[int, Sequence[int]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
 class Chunk:
     """Consecutive tokens of one sequence."""
 
@@ -55,6 +69,7 @@ class Chunk:
     blocks: Sequence[int] = ()  # position p is cached in blocks[p // BLOCK_TOKENS]
     outputs: int = 1  # how many of the last tokens' hidden states are wanted
     tables: Sequence[BlockTable] = ()  # in place of `blocks`, one for each group of layers
+    state: StateBlocks = StateBlocks()
 
     @property
     def block_tables(self) -> Sequence[BlockTable]:
@@ -125,6 +140,9 @@ class Ops(Protocol[T]):
 
     def split(self, x: T, widths: Sequence[int]) -> Sequence[T]: ...
 
+    def select(self, x: T, channels: tuple[int, ...]) -> T:
+        """These channels in this order. They may repeat."""
+
     def activate(self, x: T, activation: Activation) -> T: ...
 
     def soft_cap(self, x: T, cap: float) -> T:
@@ -139,6 +157,12 @@ class Ops(Protocol[T]):
 
     def attend(self, q: T, k: T, v: T, attention: Attention, batch: Batch[T]) -> T:
         """Causal attention within each sequence. Where there is a cache, k and v go into it."""
+
+    def convolve(self, x: T, convolution: Convolution, batch: Batch[T]) -> T:
+        """Within each sequence. Where there is a cache, it goes on from the chunk's state."""
+
+    def recur(self, q: T, k: T, v: T, gates: T, recurrence: Recurrence, batch: Batch[T]) -> T:
+        """Within each sequence. Where there is a cache, it goes on from the chunk's state."""
 
     def route(self, x: T, routing: Routing, bias: T | None = None, gain: T | None = None) -> T:
         """From a router's logits to [tokens, chosen experts | their weights].
@@ -159,12 +183,25 @@ def normalize(ops: Ops[T], norm: Norm | None, x: T) -> T:
     if gain is not None and (norm.offset or norm.scale != 1):
         gain = ops.affine(gain, norm.scale, norm.offset * norm.scale)
     bias = ops.parameter(f"{norm.name}.bias") if norm.centered else None
-    return ops.norm(x, gain, bias, norm)
+    y = ops.norm(x, gain, bias, norm)
+    return y if norm.gain or norm.scale == 1 else ops.affine(y, norm.scale, 0.0)
 
 
 def narrow(ops: Ops[T], x: T, span: range, width: int) -> T:
     """Some of the `width` channels."""
     return ops.split(x, [span.start, len(span), width - span.stop])[1]
+
+
+def split_heads(ops: Ops[T], x: T, heads: int, widths: Sequence[int]) -> Sequence[T]:
+    """Where each head has parts of these widths side by side, each part of all the heads."""
+    order = by_part(heads, widths)
+    return ops.split(ops.select(x, order), [heads * width for width in widths])
+
+
+def by_part(heads: int, widths: Sequence[int]) -> tuple[int, ...]:
+    """The order of channels that puts the first part of every head first, and so on."""
+    parts = torch.split(torch.arange(heads * sum(widths)).view(heads, -1), list(widths), 1)
+    return tuple(torch.cat([part.flatten() for part in parts]).tolist())
 
 
 def project(ops: Ops[T], site: Site, x: T) -> T:

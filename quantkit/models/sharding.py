@@ -71,7 +71,7 @@ class Sharder:
     def __init__(self, rank: int, size: int, scheme_of: SchemeOf) -> None:
         self.rank, self.size, self._scheme_of = rank, size, scheme_of
         self.slices: dict[str, Slice] = {}
-        self.spans: dict[str, range] = {}  # of the vectors that were cut, by name
+        self.spans: dict[str, Sequence[range]] = {}  # of the vectors that were cut, by name
         self.heads: dict[str, tuple[range, range]] = {}  # its query and KV heads, by attention name
 
     def group_units(self, site: Site) -> tuple[int, ...]:
@@ -84,9 +84,9 @@ class Sharder:
         """One that every rank holds."""
         return self._cut(layer)
 
-    def part(self, vector: Vector, span: range) -> Vector:
-        self.spans[vector.name] = span
-        return replace(vector, width=len(span))
+    def part(self, vector: Vector, *spans: range) -> Vector:
+        self.spans[vector.name] = spans
+        return replace(vector, width=sum(map(len, spans)))
 
     def by_outputs(self, site: Site, rows: Sequence[range]) -> Site:
         """Column parallelism, in Megatron's words."""

@@ -12,7 +12,16 @@ import torch
 from quantkit.errors import QuantkitError
 from quantkit.models.blocks.base import Block, OutputRows
 from quantkit.models.blocks.experts import Experts
-from quantkit.models.layers import Attention, Carried, Norm, Projection, Site, Table, Vector
+from quantkit.models.layers import (
+    Attention,
+    Carried,
+    Norm,
+    Projection,
+    Site,
+    Stateful,
+    Table,
+    Vector,
+)
 from quantkit.models.ops import Batch, Ops, T, normalize, project
 
 
@@ -265,6 +274,12 @@ class ModelSpec:
         """In the order of their places in the KV cache."""
         sublayers = (part for part in self.parts if isinstance(part, Sublayer))
         return tuple(each for sublayer in sublayers for each in sublayer.block.attentions)
+
+    @property
+    def stateful(self) -> tuple[Stateful, ...]:
+        """The layers that keep a recurrent state."""
+        sublayers = (part for part in self.parts if isinstance(part, Sublayer))
+        return tuple(each for sublayer in sublayers for each in sublayer.block.stateful)
 
     @property
     def short_context(self) -> int | None:

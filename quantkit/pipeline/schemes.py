@@ -90,6 +90,8 @@ def _fit(settings: SchemeSettings, sites: list[Site]) -> Scheme:
 def assign_schemes(spec: ModelSpec, recipe: RecipeSettings) -> dict[str, Scheme]:
     """By module. Those that it leaves out stay in float."""
     ignored = _select(spec, recipe.ignore, "ignore")
+    sensitive = {layer.name for layer in spec.site_projections if layer.sensitive}
+    floats = ignored | sensitive
     # Neither transformers nor most of vLLM's kernels take experts with zero points.
     for_experts = recipe.scheme and recipe.scheme.model_copy(update={"symmetric": True})
     chosen = {site: for_experts if site.experts else recipe.scheme for site in spec.sites}
@@ -97,7 +99,7 @@ def assign_schemes(spec: ModelSpec, recipe: RecipeSettings) -> dict[str, Scheme]
         selected = _select(spec, override.sites, "sites")
         sites = [site for site in spec.sites if any(p.name in selected for p in site.projections)]
         chosen |= dict.fromkeys(sites, override.scheme)
-        if partly := [s for s in sites if any(p.name not in selected for p in s.projections)]:
+        if partly := [s for s in sites if {p.name for p in s.projections} - selected - sensitive]:
             _log.warning(
                 f"An override names only part of {_names(partly)}. "
                 "Servers fuse the layers of a site, so it applies to all of them."
@@ -109,14 +111,14 @@ def assign_schemes(spec: ModelSpec, recipe: RecipeSettings) -> dict[str, Scheme]
         )
     wanted: dict[SchemeSettings, list[Site]] = {}
     for site, settings in chosen.items():
-        if settings and any(p.name not in ignored for p in site.projections):
+        if settings and any(p.name not in floats for p in site.projections):
             wanted.setdefault(settings, []).append(site)
     schemes: dict[str, Scheme] = {}
     split = []
     for settings, sites in wanted.items():
         scheme = _fit(settings, sites)
-        schemes |= {p.name: scheme for s in sites for p in s.projections if p.name not in ignored}
-        split += [site for site in sites if any(p.name in ignored for p in site.projections)]
+        schemes |= {p.name: scheme for s in sites for p in s.projections if p.name not in floats}
+        split += [s for s in sites if ignored & {p.name for p in s.projections if not p.sensitive}]
     if split:
         _log.warning(
             f"`ignore` leaves only part of {_names(split)} in float. vLLM and other servers "

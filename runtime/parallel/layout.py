@@ -110,7 +110,7 @@ class Slices:
         whole = (spec.sublayers[i] for i in divide_stages(spec, layout.pp)[self.stage])
         self.sublayers = tuple(replace(sub, block=sub.block.shard(sharder)) for sub in whole)
         self.tokens = divide_tokens(spec.vocabulary, layout.tp)[sharder.rank]
-        self.spans = sharder.spans | {spec.embedding.tokens.tensor_name: self.tokens}  # by tensor
+        self.spans = sharder.spans | {spec.embedding.tokens.tensor_name: [self.tokens]}
         self.head = replace(spec.head, site=sharder.by_outputs(spec.head.site, [self.tokens]))
         self.has_head = self.stage == layout.pp - 1
         table = replace(spec.embedding.tokens, rows=len(self.tokens))

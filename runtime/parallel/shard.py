@@ -73,8 +73,9 @@ class ShardModel(DerivedModel):
         self._slices = slices
 
     def tensor(self, name: str) -> Tensor:
-        tensor, span = self.base.tensor(name.removeprefix(UNCUT)), self._slices.spans.get(name)
-        return tensor if span is None else tensor[span.start : span.stop]
+        tensor, spans = self.base.tensor(name.removeprefix(UNCUT)), self._slices.spans.get(name)
+        parts = [tensor[span.start : span.stop] for span in spans] if spans else [tensor]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]  # one stays mapped from its file
 
     def scheme(self, projection: Projection) -> Scheme | None:
         cut = self._slices.by_module[projection.name]

@@ -54,7 +54,10 @@ def settings(compiled, shape, name):
     ]
 
 
-@pytest.mark.parametrize("name", CASES)
+CPU_ONLY = ("convolve", "recur", "norm_in_groups", "activate-relu2", "activate-sigmoid")
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith(CPU_ONLY)])
 def test_op_matches_the_reference(name):
     check_on_gpu(short(name), dtype=torch.float32 if "f32" in name else torch.float16)
 

@@ -76,9 +76,9 @@ class Runner:
 
         def sent(ops):
             for op in ops:
-                for rows in (op.x, op.y, op.out, op.inner, op.results):
+                for rows in (op.x, op.y, op.out, op.inner, op.results, op.values, op.gates):
                     rows.data = moved(rows.data)
-                for field in ("weights", "bias", "scales", "rotary", "sinks"):
+                for field in ("weights", "bias", "scales", "rotary", "sinks", "places"):
                     setattr(op, field, moved(getattr(op, field)))
                 if op.layers:  # two for each expert
                     op.layers = sent((abi.Op * (2 * op.experts)).from_address(op.layers))
@@ -94,8 +94,12 @@ class Runner:
             self.ask(WRITE, moved(x.data_ptr()), len(content), send=content)
             ints, length = ctypes.cast(words, ctypes.POINTER(ctypes.c_int32)), 0
             for _ in range(chunks):
+                start = ints[length]
                 for _ in range(1 + layout.tables):  # its tokens, then each table
                     length += 2 + ints[length + 1]
+                if state := layout.state_blocks:  # its source, then its saves
+                    length += state if start else 0
+                    length += 1 + ints[length] * (1 + state)
             words = self.copy(ctypes.string_at(words, 4 * length))
             status = self.ask(RUN, ops, count, rows, cache, words, chunks, threads, expect=8)
             size = 4 * rows * out.stride(0)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from torch import Tensor
 
-from quantkit.models.layers import Attention, Carried, Norm, Projection, Site, Vector
+from quantkit.models.layers import Attention, Carried, Norm, Projection, Site, Stateful, Vector
 from quantkit.models.ops import Batch, Ops, T
 from quantkit.models.sharding import Sharder
 
@@ -74,7 +74,8 @@ class Block(ABC):
 
     @property
     def vectors(self) -> tuple[Vector, ...]:
-        return *self.find(Vector), *(each.sinks for each in self.attentions if each.sinks)
+        sinks = (each.sinks for each in self.attentions if each.sinks)
+        return *self.find(Vector), *sinks, *(v for each in self.stateful for v in each.vectors)
 
     @property
     def norms(self) -> tuple[Norm, ...]:
@@ -84,6 +85,11 @@ class Block(ABC):
     def attentions(self) -> tuple[Attention, ...]:
         """What it keeps for a sequence: a KV cache for each of these."""
         return tuple(each for each in self.find(Attention) if not each.borrower)
+
+    @property
+    def stateful(self) -> tuple[Stateful, ...]:
+        """And a recurrent state for each of these."""
+        return tuple(self.find(Stateful))  # type: ignore[type-abstract]
 
     @property
     def reads(self) -> tuple[Carried, ...]:
