@@ -273,7 +273,7 @@ class Recurrence(Stateful):
 
     @property
     def widths(self) -> tuple[int, int, int, int]:
-        """Of q, k, v and the gates. Those are each head's a, and under the delta rule then its b."""
+        """Of q, k, v and the gates. Those are every head's a, then any b."""
         keys = self.key_heads * self.key_dim
         return keys, keys, self.heads * self.value_dim, self.heads * (1 + self.delta)
 
