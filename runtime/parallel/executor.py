@@ -28,7 +28,7 @@ class Executor:
         )
         self.device, self.kv_type = own.device, own.kv_type
         self.allocate, self.embed = own.allocate, own.embed
-        self.block_bytes = self.measure()[0]
+        self.block_bytes, self.state_blocks = self.measure()[0], 0
         self._started = 0  # steps that `start` has begun and `forward` has yet to finish
 
     def send(self, command: Command, *arguments: object, last_stage: bool = False) -> None:
