@@ -49,11 +49,10 @@ class ReferenceCache:
         self.block_bytes = self.states.block_bytes
 
     def allocate(self, blocks: int) -> Tensor:
-        pool = torch.empty(blocks, self.block_bytes, dtype=torch.uint8)
+        self._floats = torch.empty(blocks, self.block_bytes // 4, dtype=torch.float32)
         places = zip(self._starts, self._sizes, strict=True)
-        self._floats = pool.view(torch.float32)
         self._layers = [self._floats.narrow(1, *place) for place in places]
-        return pool
+        return self._floats.view(torch.uint8)
 
     def extend(
         self, attention: Attention, chunk: Chunk, k: Tensor, v: Tensor

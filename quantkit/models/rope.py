@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from quantkit.errors import QuantkitError
+from quantkit.errors import NoFamilyError, QuantkitError
 from quantkit.models.layers import Rope
 
 # "dynamic" is left out: its frequencies change as a sequence grows, which voids cached keys.
@@ -38,9 +38,10 @@ def read_rope(config: Any, head_dim: int, context: int, layer_type: str) -> Rope
     settings = config.rope_parameters[key] if key else config.rope_parameters
     kind = settings.get("rope_type", "default")
     if kind not in _KINDS:
-        raise QuantkitError(
+        raise NoFamilyError(
             f"config.json has rope_type {kind!r}, which quantkit does not implement. "
-            f"Use a model with one of: {', '.join(_KINDS)}."
+            f"Use a model with one of: {', '.join(_KINDS)}.",
+            "rope_type",
         )
     if kind == "default":
         turned = int(head_dim * settings.get("partial_rotary_factor", 1.0))

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from transformers import AutoConfig
 
-from quantkit.errors import QuantkitError
+from quantkit.errors import NoFamilyError, QuantkitError
 from quantkit.formats.coding import HEAD
 from quantkit.formats.stack import Stack
 from quantkit.models.layers import ActivationFunction, Norm, Projection, Site
@@ -31,10 +31,11 @@ _ACTIVATIONS: dict[str, ActivationFunction] = {
 }
 
 
-def refuse(setting: str, value: object) -> QuantkitError:
-    return QuantkitError(
+def refuse(setting: str, value: object) -> NoFamilyError:
+    return NoFamilyError(
         f"config.json sets {setting} to {value!r}, which changes the model's mathematics in a "
-        "way that quantkit does not implement. Use a model without it."
+        "way that quantkit does not implement. Use a model without it.",
+        setting,
     )
 
 
