@@ -12,6 +12,7 @@ from typing import Self
 
 from quantkit.models.layers import Attention
 from quantkit.models.ops import BLOCK_TOKENS, BlockTable, Chunk, blocks_for
+from quantkit.models.spec import ModelSpec
 
 _GROUP_COST = 0.02  # a further table to keep is as bad as this share of padding
 
@@ -29,8 +30,20 @@ class LayerGroups:
     members: Mapping[str, int] = field(default_factory=dict)  # each layer's group, by its name
 
     @classmethod
+    def for_model(cls, spec: ModelSpec, context: int) -> Self:
+        """A model with only recurrent layers reads no block again, as if its window were 1.
+
+        Its blocks still show the prefix cache where one prompt parts from another.
+        """
+        if spec.stateful and not spec.attentions:
+            return cls((1,))
+        return cls.by_window(spec.attentions, context)
+
+    @classmethod
     def by_window(cls, attentions: Sequence[Attention], context: int) -> Self:
         """Few groups, of nearly equal size. Give a whole model's layers, so that ranks agree."""
+        if not attentions:
+            return cls()
         kinds: dict[int, list[Attention]] = {}
         for layer in attentions:
             kinds.setdefault(min(layer.window or context, context), []).append(layer)

@@ -13,7 +13,9 @@ from torch import Tensor
 from quantkit.models.layers import Stateful
 from quantkit.models.ops import Chunk
 
-_BLOCKS_WITHOUT_KV = 32  # a state takes about this many, where no KV block sets their size
+# Where no KV block sets their size, a state takes about as many blocks as a hybrid model's does.
+# Ranks then agree roughly, and the blocks that only mark a prefix cost little.
+_BLOCKS_WITHOUT_KV = 128
 
 
 class StateLayout:

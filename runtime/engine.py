@@ -72,7 +72,8 @@ class Engine:
         """A `proposer` is profiled on the worker's KV pool. `idle_limit` is as in `BlockPool`."""
         self.worker, self.tokenizer, self.defaults = worker, config.tokenizer, config.defaults
         self.vocabulary, self.max_requests = config.model.spec.vocabulary, config.max_running
-        self.context = groups.longest(len(worker.pool), MAX_STEP_TOKENS, config.model.spec.context)
+        kv_blocks = len(worker.pool) - worker.backend.state_blocks  # of a sequence that runs alone
+        self.context = groups.longest(kv_blocks, MAX_STEP_TOKENS, config.model.spec.context)
         self.speculator = proposer and Speculator(
             worker, config.model.spec, proposer, self.tokenizer, self.context, len(groups)
         )
@@ -261,5 +262,6 @@ class Engine:
 
     def _new_scheduler(self) -> Scheduler[Sequence]:
         worker = self.worker
-        cache = CacheManager(len(worker.pool), worker.swap_slots, self._idle_limit, self._groups)
+        sizes = len(worker.pool), worker.swap_slots, self._idle_limit
+        cache = CacheManager(*sizes, self._groups, state_blocks=worker.backend.state_blocks)
         return Scheduler(cache, MAX_STEP_TOKENS, self.max_requests)

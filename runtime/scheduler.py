@@ -15,7 +15,8 @@ from operator import attrgetter
 from typing import Generic, TypeVar
 
 from quantkit.models.ops import Chunk
-from quantkit.runtime.cache.manager import CachedSequence, CacheManager, Swap
+from quantkit.runtime.cache.manager import CacheManager
+from quantkit.runtime.cache.sequence import CachedSequence, Swap
 from quantkit.runtime.sampling.rejection import DraftToken
 
 PATIENCE = 256  # steps that the oldest sequence may be passed over before it outranks all others
@@ -97,13 +98,12 @@ class Scheduler(Generic[S]):
         plan: StepPlan[S] = StepPlan()
         spare = self.budget - len(self.running)  # each running sequence is sure of one token
         self._count_step(self._fill(plan, spare, _COMPUTED))
+        plan.chunks = self.cache.add_states(plan.sequences, plan.chunks)
         return plan
 
     def extend(self, plan: StepPlan[S], index: int, draft_token: int) -> bool:
         """Add a draft token to a chunk. False if there is no room, as a draft preempts nobody."""
-        sequence, chunk = plan.sequences[index], plan.chunks[index]
-        tokens = [*chunk.tokens, draft_token]
-        if longer := self.cache.allocate(sequence, tokens, chunk.start, chunk.outputs + 1):
+        if longer := self.cache.extend(plan.sequences[index], plan.chunks[index], draft_token):
             plan.chunks[index] = longer
         return longer is not None
 
@@ -135,6 +135,8 @@ class Scheduler(Generic[S]):
         admitting, i = True, 0
         while True:
             if admitting and waiting and (i == len(running) or waiting[0].order < running[i].order):
+                if spare <= 0:
+                    self.cache.anticipate(waiting[0], waiting[0].logits_from, running[:i])
                 # Nobody overtakes one that does not fit, or a long prompt could wait for ever.
                 admitting = spare > 0 and self._admit(waiting[0], i, plan)
                 spare -= admitting
@@ -176,7 +178,7 @@ class Scheduler(Generic[S]):
                 return False
             self._preempt(plan)
         running.insert(place, self.waiting.pop(0))
-        plan.swaps += cache.admit(sequence, match)
+        plan.swaps += cache.admit(sequence, match, behind=running[place + 1 :])
         if not sequence.was_admitted:
             sequence.was_admitted = True
             self.counts.prompt_tokens += len(sequence.tokens)

@@ -17,14 +17,15 @@ from quantkit.kernels.select import open_backend
 from quantkit.models.adapter import open_model
 from quantkit.models.model import Model
 from quantkit.models.ops import BLOCK_TOKENS
+from quantkit.models.spec import ModelSpec
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.phrases import format_bytes
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.memory import parse_size
 from quantkit.runtime.params import Ranges, SamplingParams, check_fields, read_defaults
 from quantkit.runtime.speculation.loading import Loader, find_proposer
-from quantkit.runtime.speculation.policy import FIRST_TRIAL_STEPS
-from quantkit.runtime.speculation.proposer import LearnedProposer
+from quantkit.runtime.speculation.policy import FIRST_TRIAL_STEPS, MAX_DRAFT
+from quantkit.runtime.speculation.proposer import LearnedProposer, Proposer
 from quantkit.runtime.worker import Worker
 
 _log = logging.getLogger(__name__)
@@ -36,7 +37,9 @@ _RANGES: Ranges = {
     "max_requests": (Integral, 1, MAX_STEP_TOKENS // 2),  # so that prompts keep half of a step
 }
 # A pool that the user did not size grows by at most this for the sake of cached prefixes.
-_IDLE_BYTES = 96_000_000
+_IDLE_BYTES, _IDLE_SNAPSHOTS = 96_000_000, 8
+_STATES_IN_USE = 5  # by a running sequence: its own, and the snapshots that it usually spares
+_PROPOSER_SHARE = 4  # a proposer's own states take up to one part in so many of the pool
 _SWAP_BYTES = 2_000_000_000  # the swap pool is half the KV pool, and at most this
 _GPU_FRACTION = 0.9  # of a GPU's free memory, what a pool that the user did not size takes
 
@@ -58,6 +61,30 @@ def _warm_up(engine: Engine) -> None:
         _log.warning(
             "No draft token was accepted in a short sample, so the proposer may be of no use to "
             "this model. It will be tried now and then, and used if it pays."
+        )
+
+
+def _log_pool(engine: Engine, spec: ModelSpec, groups: LayerGroups, block_bytes: int) -> None:
+    backend, blocks = engine.worker.backend, len(engine.worker.pool)
+    pool, states = format_bytes(blocks * block_bytes), backend.state_blocks
+    tokens = (blocks - states) // len(groups) * BLOCK_TOKENS
+    attends = bool(spec.attentions or not states)
+    cache = f"{backend.kv_type}, {pool} for {tokens:,} tokens" if attends else f"{pool} for states"
+    _log.info(
+        "Kernels: %s. KV cache: %s. Context: %s tokens.", backend.name, cache, f"{engine.context:,}"
+    )
+    if attends and (window := min(filter(None, groups.windows), default=0)):
+        whole = groups.peak_blocks(engine.context, MAX_STEP_TOKENS) + states
+        _log.info(
+            "Layers with a window of %s tokens free older ones, so longer sequences take less "
+            "for each token. The pool holds %d of the whole context.",
+            *(f"{window:,}", blocks // whole),
+        )
+    if states:
+        _log.info(
+            "Each running sequence takes %s of the pool for its recurrent state, and so does each "
+            "snapshot in the prefix cache. The pool holds up to %s of them.",
+            *(format_bytes(states * block_bytes), f"{(blocks - len(groups)) // states:,}"),
         )
 
 
@@ -104,7 +131,7 @@ class EngineConfig:
 
     @cached_property
     def groups(self) -> LayerGroups:
-        return LayerGroups.by_window(self.model.spec.attentions, self.model.spec.context)
+        return LayerGroups.for_model(self.model.spec, self.model.spec.context)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -150,9 +177,13 @@ class EngineConfig:
         block_bytes = backend.block_bytes + beside
         groups = self.groups.with_whole_first() if beside else self.groups  # which indexes that
         on_cpu = backend.device.type == "cpu"
-        idle_limit = _IDLE_BYTES // block_bytes if self.kv_memory is None and on_cpu else None
-        usable = self.max_running * groups.peak_blocks(spec.context, MAX_STEP_TOKENS) * block_bytes
-        blocks = self._pool_blocks(backend.device, block_bytes, usable, worker.free_bytes())
+        states = backend.state_blocks
+        idle_blocks = _IDLE_BYTES // block_bytes + _IDLE_SNAPSHOTS * states
+        idle_limit = idle_blocks if self.kv_memory is None and on_cpu else None
+        each = groups.peak_blocks(spec.context, MAX_STEP_TOKENS) + _STATES_IN_USE * states
+        usable = self.max_running * each + idle_blocks + (MAX_DRAFT * states if proposer else 0)
+        sizes = block_bytes, usable, worker.free_bytes()
+        blocks = self._pool_blocks(backend.device, *sizes, states, proposer)
         pool = format_bytes(blocks * block_bytes)
         try:
             worker.allocate(blocks, min(blocks // 2, _SWAP_BYTES // block_bytes))
@@ -168,17 +199,7 @@ class EngineConfig:
         if (context := engine.context) < (self.max_model_len or 0):
             bound = "model" if context == spec.context else "KV pool"
             _log.warning("The %s holds only %d tokens, so that is the context.", bound, context)
-        tokens = blocks // len(groups) * BLOCK_TOKENS
-        _log.info(
-            "Kernels: %s. KV cache: %s, %s for %s tokens. Context: %s tokens.",
-            *(backend.name, backend.kv_type, pool, f"{tokens:,}", f"{context:,}"),
-        )
-        if window := min(filter(None, groups.windows), default=0):
-            _log.info(
-                "Layers with a window of %s tokens free older ones, so longer sequences take less "
-                "for each token. The pool holds %d of the whole context.",
-                *(f"{window:,}", blocks // groups.peak_blocks(context, MAX_STEP_TOKENS)),
-            )
+        _log_pool(engine, spec, groups, block_bytes)
         if spec.short_context:
             _log.info(
                 "LongRoPE uses its long factors for every request. For the short ones, which suit "
@@ -191,19 +212,33 @@ class EngineConfig:
             _warm_up(engine)
         return engine
 
-    def _pool_blocks(self, device: torch.device, block_bytes: int, usable: int, free: int) -> int:
-        """`usable` is the most bytes that running requests could ever hold."""
+    def _pool_blocks(
+        self,
+        device: torch.device,
+        block_bytes: int,
+        usable: int,
+        free: int,
+        state_blocks: int = 0,
+        proposer: Proposer | None = None,
+    ) -> int:
+        """`usable` is the most blocks that requests and the idle prefixes could ever hold."""
         on_cpu = device.type == "cpu"
         if self.kv_memory is None:
-            size = min(free // 2, usable + _IDLE_BYTES) if on_cpu else int(free * _GPU_FRACTION)
+            size = free // 2 if on_cpu else int(free * _GPU_FRACTION)
         elif (size := parse_size(self.kv_memory)) > free:
             excess = f"--kv-memory is more than the {format_bytes(free)} that are free"
             if not on_cpu:
                 raise QuantkitError(f"{excess} on {device}. Give less, or leave it out.")
             _log.warning("%s. If the pool fills, the system may kill this process.", excess)
-        if size < (least := len(self.groups) * block_bytes):
+        least, aside = (len(self.groups) + state_blocks) * block_bytes, 0
+        if proposer:
+            aside = proposer.reserve(min(size // _PROPOSER_SHARE, size - least), self.max_running)
+        if size < (least := least + aside):
+            states = " and their recurrent state" if state_blocks or aside else ""
+            enough = max(64, 2 ** math.ceil(math.log2(2 * least / 1e6)))
             raise QuantkitError(
-                f"A KV pool of {size:,} bytes is too small: {BLOCK_TOKENS} tokens take "
-                f"{least:,}. Give a larger --kv-memory, such as 64MB."
+                f"A KV pool of {size:,} bytes is too small: {BLOCK_TOKENS} tokens{states} take "
+                f"{least:,}. Give a larger --kv-memory, such as {enough}MB."
             )
-        return size // block_bytes
+        blocks = (size - aside) // block_bytes
+        return min(blocks, usable) if self.kv_memory is None and on_cpu else blocks

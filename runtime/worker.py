@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, Backend
-from quantkit.runtime.cache.manager import Swap
+from quantkit.runtime.cache.sequence import Swap
 from quantkit.runtime.memory import free_on
 from quantkit.runtime.params import SamplingParams
 from quantkit.runtime.request import Sequence

@@ -42,13 +42,17 @@ def counts_of(llm):
     return engine_of(llm).scheduler.counts
 
 
-def load(folder, speculate=None, lengths=(4,), blocks=None, **options):
-    """With `lengths` of None, the engine's own policy decides. `blocks` is for each layer group."""
+def load(folder, speculate=None, lengths=(4,), blocks=None, states=0, **options):
+    """With `lengths` of None, the engine's own policy decides.
+
+    The pool has `blocks` for each layer group, and room for so many recurrent `states`.
+    """
     if blocks:
         engine = engine_of(load(folder, speculate, **options))
-        beside = getattr(engine.speculator and engine.speculator.proposer, "block_bytes", 0)
-        blocks *= len(engine.scheduler.cache.groups)
-        options["kv_memory"] = blocks * (engine.worker.backend.block_bytes + beside)
+        backend, proposer = engine.worker.backend, engine.speculator and engine.speculator.proposer
+        beside, own = (proposer.block_bytes, proposer.reserve(0, 1)) if proposer else (0, 0)
+        blocks = blocks * len(engine.scheduler.cache.groups) + states * backend.state_blocks
+        options["kv_memory"] = blocks * (backend.block_bytes + beside) + own
     llm = LLM(folder, speculate=speculate, **{"threads": 1} | options)
     if speculate and lengths:
         script(engine_of(llm), *lengths)

@@ -1,4 +1,7 @@
-"""A scheduler's fake worker, whose cache holds a digest of each token and all before it."""
+"""A scheduler's fake worker, whose cache holds a digest of each token and all before it.
+
+Each block of a recurrent state holds its place in the state, and the digest of the last token.
+"""
 
 import itertools
 
@@ -27,10 +30,13 @@ class FakeSequence(ScheduledSequence):
 
 
 class Rig:
-    def __init__(self, blocks, slots=0, budget=64, max_running=8, idle_limit=None, windows=(None,)):
-        self.groups = LayerGroups(windows)
-        self.context = self.groups.longest(blocks, budget, 200)
-        cache = CacheManager(blocks, slots, idle_limit, self.groups, budget)
+    def __init__(
+        self, blocks, slots=0, budget=64, max_running=8, idle_limit=None, windows=(None,), state=0
+    ):
+        """A recurrent state takes `state` blocks."""
+        self.groups, self.state = LayerGroups(windows), state
+        self.context = self.groups.longest(blocks - state, budget, 200)
+        cache = CacheManager(blocks, slots, idle_limit, self.groups, budget, state)
         self.pool, self.swap = cache.pool, cache.swap
         self.scheduler = Scheduler(cache, budget, max_running)
         self.cache = [[None] * 16 for _ in range(blocks)]
@@ -51,11 +57,12 @@ class Rig:
         assert 0 < size <= self.scheduler.budget
         assert plan.sequences == self.scheduler.running, "a running sequence was left out"
         self.tokens_run += size
+        saved = self.check_states(plan)
         for out, block, slot in plan.swaps:
             if out:
                 self.swapped[slot] = list(self.cache[block])
             else:
-                assert self.pool.references(block) == 1, "swapped into a shared block"
+                assert self.pool.references(block) == 1 or block in saved, "swapped into another's"
                 self.cache[block] = list(self.swapped[slot])
         new = [self.run(*pair) for pair in zip(plan.sequences, plan.chunks, strict=True)]
         self.scheduler.update(plan, new)
@@ -74,6 +81,28 @@ class Rig:
                 for token in next(self.drafts)[: min(spare, sequence.limit - known - 1)]:
                     spare -= self.scheduler.extend(plan, i, token)
 
+    def check_states(self, plan):
+        """The chunks of a step run at once. Returns the blocks of the states that one alone has."""
+        sources = [{*chunk.state.source} for chunk in plan.chunks]
+        saved = [[*itertools.chain(*chunk.state.saves.values())] for chunk in plan.chunks]
+        assert sum(map(len, saved)) == len({*itertools.chain(*saved)}), "two saves share a block"
+        for (i, own), (j, source) in itertools.product(enumerate(saved), enumerate(sources)):
+            assert i == j or source.isdisjoint(own), "saved over another chunk's source"
+        own = (each for each in sources if sources.count(each) == 1)
+        return {*itertools.chain(*saved, *own)}
+
+    def run_states(self, chunk, states):
+        def contents(length):
+            return [[("state", i, states[length - 1])] * 16 for i in range(self.state)]
+
+        if chunk.start:
+            found = [self.cache[block] for block in chunk.state.source]
+            assert found == contents(chunk.start), "the state is that of other tokens"
+        for length, blocks in chunk.state.saves.items():
+            assert chunk.start < length <= len(states)
+            for block, content in zip(blocks, contents(length), strict=True):
+                self.cache[block] = content
+
     def run(self, sequence, chunk):
         stop = chunk.start + len(chunk.tokens)
         states = digests([*sequence.tokens[: chunk.start], *chunk.tokens])
@@ -89,6 +118,7 @@ class Rig:
             for p in range(chunk.start, stop):
                 assert self.pool.references(blocks[p // 16]) == 1, "wrote a shared block"
                 self.cache[blocks[p // 16]][p % 16] = group, states[p]
+        self.run_states(chunk, states)
         new = []
         for position in range(stop - chunk.outputs, stop):
             assert sequence.positions_due.pop(0) == position, "logits lost or repeated"
@@ -104,3 +134,10 @@ class Rig:
                 return
             self.step()
         raise AssertionError("some request never ended")
+
+
+def hit(rig, prompt, new=1):
+    """How much of a prompt was cached, and all the tokens once it is answered."""
+    before, sequence = rig.scheduler.counts.cached_tokens, rig.add(prompt, new)
+    rig.drain()
+    return rig.scheduler.counts.cached_tokens - before, sequence.tokens

@@ -52,7 +52,7 @@ def on_threads(model, layout):
         loops = [pool.submit(work, *each) for each in others]
         executor = Executor(*first)
         try:
-            DriverWorker(executor).allocate(8, 0)
+            DriverWorker(executor).allocate(8 + executor.state_blocks, 0)
             yield executor
         finally:
             executor.send(_NO_COMMAND)

@@ -6,57 +6,28 @@ writes to a full block, so nothing is copied on write.
 
 A group with a window frees its blocks as committed tokens leave them behind, so no rollback needs
 one again. They stay in the prefix cache, where a hit takes only the prefix's last window of them.
+
+A model with recurrent layers also has `States`, in blocks of the same pool.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from quantkit.kernels.backend import MAX_STEP_TOKENS
 from quantkit.kernels.layer_groups import ONE_GROUP, LayerGroups, first_block
 from quantkit.models.ops import BLOCK_TOKENS, BlockTable, Chunk, blocks_for
-from quantkit.runtime.cache.block_pool import BlockPool, block_hash
+from quantkit.runtime.cache.block_pool import BlockPool
+from quantkit.runtime.cache.sequence import CachedSequence, Swap
+from quantkit.runtime.cache.states import States
 
 _FORK_SLACK = 256  # tokens before a fork, such as a prompt's last message, that may differ too
-
-
-class CachedSequence:
-    """A sequence's tokens and its place in the cache. Only the manager changes its blocks."""
-
-    def __init__(self, prompt: Sequence[int]) -> None:
-        self.tokens = list(prompt)
-        self.computed = 0  # leading tokens that need not run again
-        self.tables: list[BlockTable] = []  # for each group of layers, while it runs
-        self.slots: list[BlockTable] = []  # the same in the swap pool, while it is swapped out
-        self.committed = 0  # leading blocks that have joined the prefix cache
-        # Where other requests are likely to part from it, in blocks: where it parted from the
-        # cached prefixes, and at the end of its prompt. The windows before these are spared.
-        self.forks: tuple[int, ...] = ()
-        self.spared: list[tuple[int, int]] = []  # each as its group, and its index in the sequence
-        self._hashes: list[bytes] = []
-
-    @property
-    def blocks(self) -> list[int]:
-        """Those of the first group."""
-        return self.tables[0].blocks
-
-    def hash(self, block: int) -> bytes:
-        hashes = self._hashes
-        while len(hashes) <= block:
-            tokens = self.tokens[len(hashes) * BLOCK_TOKENS : (len(hashes) + 1) * BLOCK_TOKENS]
-            hashes.append(block_hash(hashes[-1] if hashes else b"", tokens))
-        return hashes[block]
-
-
-class Swap(NamedTuple):
-    out: bool  # from the block to the slot, or back
-    block: int
-    slot: int
 
 
 class PrefixMatch(NamedTuple):
     length: int = 0  # in blocks
     tables: Sequence[BlockTable] = ()  # the blocks of it that the sequence needs, for each group
-    common: int = 0  # the length that it would have, had no window lost a block
+    common: int = 0  # the length that it would have, were no window or snapshot missing
     pending: bool = False  # a running sequence is about to make the match longer
 
 
@@ -72,9 +43,12 @@ class CacheManager:
         idle_limit: int | None = None,
         groups: LayerGroups = ONE_GROUP,
         step_tokens: int = MAX_STEP_TOKENS,
+        state_blocks: int = 0,
     ) -> None:
         """No chunk may be longer than `step_tokens`."""
-        self.pool, self.swap = BlockPool(blocks, idle_limit), BlockPool(swap_slots)
+        self.pool = BlockPool(blocks, idle_limit, state_blocks)
+        self.swap = BlockPool(swap_slots, state_blocks=state_blocks)
+        self._states = States(self.pool, self.swap) if state_blocks else None
         self.groups, self._step_tokens = groups, step_tokens
         self._windowed = [(group, window) for group, window in enumerate(groups.windows) if window]
 
@@ -84,32 +58,43 @@ class CacheManager:
         """The longest cached prefix of its first `limit` tokens. Nothing is held until `admit`."""
         common = self._common_blocks(sequence, limit // BLOCK_TOKENS)
         length = self._with_whole_windows(sequence, common)
+        while self._states and (shorter := self._states.resumable(sequence, length)) < length:
+            length = self._with_whole_windows(sequence, shorter)
         edge = max(length, sequence.computed // BLOCK_TOKENS) * BLOCK_TOKENS
         firsts = enumerate(first_block(window, edge) for window in self.groups.windows)
         tables = [BlockTable(i, self._lookup(sequence, group, i, length)) for group, i in firsts]
-        end = (length + 1) * BLOCK_TOKENS
-        pending = end <= limit and any(
-            other.computed < end <= len(other.tokens)
-            and other.hash(length) == sequence.hash(length)
-            for other in running
-        )
-        return PrefixMatch(length, tables, common, pending)
+        return PrefixMatch(length, tables, common, self._pending(sequence, length, limit, running))
+
+    def anticipate(
+        self, sequence: CachedSequence, limit: int, running: Iterable[CachedSequence]
+    ) -> None:
+        """For one whose turn is yet to come: keep what it will need of the prompts that run now."""
+        if self._states:
+            self._pending(sequence, 0, limit, running)
 
     def fits(
         self, sequence: CachedSequence, match: PrefixMatch, evicting: Iterable[CachedSequence] = ()
     ) -> bool:
         """Whether its known tokens fit. With `evicting`, whether they might once those are gone."""
-        start = max(sequence.computed, match.length * BLOCK_TOKENS)
-        needed = self.groups.peak_blocks(len(sequence.tokens), self._step_tokens, start)
-        in_use = sum(self.pool.references(block) > 0 for block in _listed(match.tables))
-        freed = sum(len(table.blocks) for other in evicting for table in other.tables)
-        return needed - in_use <= self.pool.free + freed
+        freed = sum(self._held_by(other) for other in evicting)
+        return self._needed(sequence, match) <= self.pool.free + freed
 
-    def admit(self, sequence: CachedSequence, match: PrefixMatch) -> list[Swap]:
-        """Give a sequence that fits its matched prefix, and swap in whatever it had beyond that."""
+    def admit(
+        self, sequence: CachedSequence, match: PrefixMatch, behind: Iterable[CachedSequence] = ()
+    ) -> list[Swap]:
+        """Give a sequence that fits its matched prefix, and swap in whatever it had beyond that.
+
+        The running sequences `behind` it have yet to take their blocks for this step.
+        """
+        left = self.pool.free - self._needed(sequence, match)
         for block in _listed(match.tables):
             self.pool.add_reference(block)
         swaps = []
+        if self._states:
+            left -= sum(map(self._missing, behind))
+            swaps = self._states.admit(sequence, match.length, left >= self.pool.state_blocks)
+            if not sequence.forks:
+                self._states.expect_forks(sequence, match.common)
         for table, slots in zip(match.tables, sequence.slots, strict=False):
             for slot in slots.blocks[table.stop - slots.first :]:
                 table.blocks.append(block := self.pool.allocate())
@@ -133,12 +118,39 @@ class CacheManager:
                 table.blocks += [self.pool.allocate() for _ in range(missing)]
         return Chunk(tokens, start, (), outputs, tables)
 
+    def add_states(self, sequences: Sequence[CachedSequence], chunks: list[Chunk]) -> list[Chunk]:
+        """Complete the chunks of a step. This comes last, so that snapshots preempt nobody."""
+        if not self._states:
+            return chunks
+        return [self._states.place(*pair) for pair in zip(sequences, chunks, strict=True)]
+
+    @property
+    def draft_room(self) -> int:
+        """The most draft tokens whose states there is room for."""
+        if not self._states:
+            return self._step_tokens
+        room = self.pool.free - self.pool.spared - len(self.groups)  # a token may begin a block too
+        return max(room, 0) // self.pool.state_blocks
+
+    def extend(self, sequence: CachedSequence, chunk: Chunk, draft_token: int) -> Chunk | None:
+        """The chunk with a token that may be rolled back, or None if there is no room."""
+        if not self.draft_room:
+            return None
+        tokens = [*chunk.tokens, draft_token]
+        longer = self.allocate(sequence, tokens, chunk.start, chunk.outputs + 1)
+        if longer and self._states:
+            state = self._states.add_draft(sequence, chunk.state, chunk.start + len(tokens))
+            return replace(longer, state=state)
+        return longer
+
     def roll_back(self, sequence: CachedSequence, length: int) -> None:
         """Discard what was computed past `length` tokens, such as rejected draft tokens."""
         for table in sequence.tables:
             kept = blocks_for(length) - table.first
             self.pool.release(table.blocks[kept:])
             del table.blocks[kept:]
+        if self._states:
+            self._states.roll_back(sequence, length)
         sequence.computed = length
 
     def commit(self, sequences: Iterable[CachedSequence]) -> None:
@@ -151,34 +163,69 @@ class CacheManager:
                         table.blocks[at] = self.pool.cache(table.blocks[at], key)
                 sequence.committed += 1
                 self._slide(sequence)
+            if self._states and len(sequence.states) > 1:
+                self._states.retire(sequence, sequence.computed)
 
     def swap_out(self, sequence: CachedSequence) -> list[Swap] | None:
         """Move it to the swap pool. None, with nothing changed, if that has no room."""
         blocks = _listed(sequence.tables)
-        if len(blocks) > self.swap.free:
+        if len(blocks) + self.swap.state_blocks > self.swap.free:
             return None
         sequence.slots = [
             BlockTable(table.first, [self.swap.allocate() for _ in table.blocks])
             for table in sequence.tables
         ]
+        swaps = [Swap(True, *pair) for pair in zip(blocks, _listed(sequence.slots), strict=True)]
+        if self._states:
+            swaps += self._states.swap_out(sequence)
         self._release(sequence)
-        return [Swap(True, *pair) for pair in zip(blocks, _listed(sequence.slots), strict=True)]
+        return swaps
 
     def free(self, sequence: CachedSequence) -> None:
         self._release(sequence)
         self.swap.release(_listed(sequence.slots))
+        if self._states:
+            self._states.free_slot(sequence)
         sequence.slots, sequence.computed = [], 0
 
     def is_resident(self, sequence: CachedSequence) -> bool:
         return bool(sequence.tables)
 
     def is_swapped(self, sequence: CachedSequence) -> bool:
-        return any(table.blocks for table in sequence.slots)
+        return sequence.swapped_state is not None or any(each.blocks for each in sequence.slots)
 
     def usage(self, lengths: Iterable[int]) -> tuple[int, int]:
         """The token slots in use, and those that running sequences of `lengths` leave empty."""
         empty = sum([-length % BLOCK_TOKENS for length in lengths])
-        return self.pool.held * BLOCK_TOKENS, empty * len(self.groups)
+        blocks = self.pool.held - self.pool.held_states * self.pool.state_blocks
+        return blocks * BLOCK_TOKENS, empty * len(self.groups)
+
+    def _needed(self, sequence: CachedSequence, match: PrefixMatch) -> int:
+        """The free blocks that it takes to compute its known tokens."""
+        start = max(sequence.computed, match.length * BLOCK_TOKENS)
+        peak = self.groups.peak_blocks(len(sequence.tokens), self._step_tokens, start)
+        in_use = sum(self.pool.references(block) > 0 for block in _listed(match.tables))
+        return peak - in_use + self.pool.state_blocks
+
+    def _missing(self, sequence: CachedSequence) -> int:
+        """The most blocks that a running sequence takes for its next chunk."""
+        stop = blocks_for(min(len(sequence.tokens), sequence.computed + self._step_tokens))
+        return max(stop - sequence.tables[0].stop, 0) * len(self.groups)
+
+    def _held_by(self, sequence: CachedSequence) -> int:
+        return sum(len(table.blocks) for table in sequence.tables) + self.pool.state_blocks
+
+    def _pending(
+        self, sequence: CachedSequence, length: int, limit: int, running: Iterable[CachedSequence]
+    ) -> bool:
+        if self._states:
+            return self._states.ask_for_snapshot(sequence, length, limit // BLOCK_TOKENS, running)
+        end = (length + 1) * BLOCK_TOKENS
+        return end <= limit and any(
+            other.computed < end <= len(other.tokens)
+            and other.hash(length) == sequence.hash(length)
+            for other in running
+        )
 
     def _lookup(self, sequence: CachedSequence, group: int, first: int, stop: int) -> list[int]:
         return self.pool.lookup((group, sequence.hash(i)) for i in range(first, stop))
@@ -189,6 +236,8 @@ class CacheManager:
             if not window:
                 length = len(self._lookup(sequence, group, 0, length))
         while length and (0, sequence.hash(length - 1)) not in self.pool:  # if all have a window
+            if self._states and self._states.is_cached(sequence, length):
+                break
             length -= 1
         return length
 
@@ -219,6 +268,8 @@ class CacheManager:
 
     def _release(self, sequence: CachedSequence) -> None:
         """All groups go together by position, with the spared, so that the end is evicted first."""
+        if self._states:
+            self._states.release(sequence)
         blocks = [
             each for table in sequence.tables for each in enumerate(table.blocks, table.first)
         ]

@@ -52,15 +52,17 @@ def estimate_rank(model: Model, layout: Layout, rank: int) -> dict[str, int]:
     if slices.has_head:  # rank 0 hands out the hidden state, and gets logits back
         sent += len(slices.tokens) * _FLOAT if rank else row * (tp - 1)
     attentions = [each for sub in slices.sublayers for each in sub.block.attentions]
+    stateful = [each for sub in slices.sublayers for each in sub.block.stateful]
     return {
         "rank": rank,
         "stage": slices.stage,
         "first_layer": slices.sublayers[0].layer,
         "last_layer": slices.sublayers[-1].layer,
-        "heads": max(each.heads for each in attentions),
-        "kv_heads": max(each.kv_heads for each in attentions),
+        "heads": max((each.heads for each in attentions), default=0),
+        "kv_heads": max((each.kv_heads for each in attentions), default=0),
         "weight_bytes": weights,
         "kv_bytes_per_token": sum(2 * each.kv_width for each in attentions),  # in 16 bits
+        "state_bytes_per_sequence": sum(each.state_bytes for each in stateful),
         "collectives_per_step": sums * (1 + layout.sp),
         "traffic_bytes_per_step": sent,  # for each sequence that the step decodes
     }

@@ -7,14 +7,10 @@ from torch import Tensor
 from quantkit.distributed.channel import ControlChannel
 from quantkit.distributed.worker_group import WorkerGroup
 from quantkit.models.ops import Chunk
-from quantkit.runtime.cache.manager import Swap
+from quantkit.runtime.cache.sequence import Swap
 from quantkit.runtime.parallel.stage import Stage
-from quantkit.runtime.parallel.worker_loop import Command
+from quantkit.runtime.parallel.worker_loop import Command, encode_chunk
 from quantkit.runtime.worker import Worker
-
-
-def _plain(chunk: Chunk) -> list[object]:
-    return [list(chunk.tokens), chunk.start, [[t.first, t.blocks] for t in chunk.block_tables]]
 
 
 class Executor:
@@ -28,22 +24,22 @@ class Executor:
         )
         self.device, self.kv_type = own.device, own.kv_type
         self.allocate, self.embed = own.allocate, own.embed
-        self.block_bytes, self.state_blocks = self.measure()[0], 0
+        self.block_bytes, self.state_blocks, _ = self.measure()
         self._started = 0  # steps that `start` has begun and `forward` has yet to finish
 
     def send(self, command: Command, *arguments: object, last_stage: bool = False) -> None:
         """To every worker, or to those of the driver's own stage. It does not wait for them."""
         self._channel.broadcast([command, *arguments], self.layout.tp if last_stage else None)
 
-    def measure(self) -> tuple[int, int]:
-        """The largest block of any rank and the least free memory, once all have caught up."""
+    def measure(self) -> tuple[int, int, int]:
+        """The largest block and state of any rank, and the least free memory, once all catch up."""
         self.send(Command.MEASURE)
-        blocks, free = zip(*self._channel.gather(self._stage.memory()), strict=True)
-        return max(blocks), min(free)
+        blocks, states, free = zip(*self._channel.gather(self._stage.memory()), strict=True)
+        return max(blocks), max(states), min(free)
 
     def start(self, chunks: Sequence[Chunk]) -> None:
         """Set the earlier stages going. `forward` finishes steps in the order that they started."""
-        self.send(Command.START, *map(_plain, chunks))
+        self.send(Command.START, *map(encode_chunk, chunks))
         self._stage.start(chunks)
         self._started += 1
 
@@ -68,7 +64,7 @@ class DriverWorker(Worker):
     backend: Executor
 
     def free_bytes(self) -> int:
-        return self.backend.measure()[1]
+        return self.backend.measure()[2]
 
     def allocate(self, blocks: int, swap_slots: int) -> None:
         self.backend.send(Command.ALLOCATE, blocks, swap_slots)

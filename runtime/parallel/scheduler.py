@@ -47,6 +47,7 @@ class PipelineScheduler(Scheduler[S]):
                 self._draining = False
         if plan.chunks:
             self._in_flight += 1
+            plan.chunks = self.cache.add_states(plan.sequences, plan.chunks)
             for sequence, chunk in zip(plan.sequences, plan.chunks, strict=True):
                 self._scheduled[sequence] = chunk.start + len(chunk.tokens)
             self._count_step(self._scheduled.get(each, each.computed) for each in self.running)

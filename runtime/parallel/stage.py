@@ -64,9 +64,10 @@ class Stage:
         shard = ShardModel(model, slices, tp_group)
         self.backend = open_backend(shard, str(device), threads, kv_cache, groups)
 
-    def memory(self) -> tuple[int, int]:
-        """The bytes of one block of the KV pool, and this rank's part of those that are free."""
-        return self.backend.block_bytes, free_on(self._device) // self._ranks_on_device
+    def memory(self) -> tuple[int, int, int]:
+        """The bytes of a block, the blocks of a state, and this rank's part of the free bytes."""
+        free = free_on(self._device) // self._ranks_on_device
+        return self.backend.block_bytes, self.backend.state_blocks, free
 
     def start(self, chunks: Sequence[Chunk]) -> None:
         """A tied embedding is held by the last stage, which then sends the first its input."""

@@ -3,14 +3,17 @@
 import os
 import signal
 import threading
+from array import array
+from base64 import b64decode, b64encode
 from collections import deque
+from collections.abc import Sequence
 from enum import StrEnum, auto
 from typing import Any, NoReturn
 
 from quantkit.distributed.channel import ControlChannel
 from quantkit.distributed.worker_group import WorkerGroup
-from quantkit.models.ops import BlockTable, Chunk
-from quantkit.runtime.cache.manager import Swap
+from quantkit.models.ops import BlockTable, Chunk, StateBlocks
+from quantkit.runtime.cache.sequence import Swap
 from quantkit.runtime.parallel.stage import Stage
 from quantkit.runtime.worker import Worker
 
@@ -20,10 +23,10 @@ _DRAIN_NOTICE_SECONDS = 2  # how long a signalled worker waits to hear that the 
 class Command(StrEnum):
     """A message on the control channel is a list of a command and its arguments."""
 
-    MEASURE = auto()  # each worker answers with the bytes of a block, and those that are free
+    MEASURE = auto()  # each worker answers with its stage's `memory`
     ALLOCATE = auto()  # blocks, swap slots
     SWAP = auto()  # the swaps
-    START = auto()  # (tokens, start, tables) of each chunk. A pipeline's last stage only queues it
+    START = auto()  # the encoded chunks. A pipeline's last stage only queues them
     FINISH = auto()  # that stage runs the oldest step in its queue
     LOGITS = auto()  # the count of the hidden states that follow
 
@@ -51,10 +54,27 @@ def defer_signals_to_driver(workers: WorkerGroup) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _chunk(stage: Stage, tokens: list[int], start: int, tables: list[list[Any]]) -> Chunk:
+def _encode_state(blocks: Sequence[int]) -> str:
+    """As one string, since JSON would convert each of its hundreds of blocks in every step."""
+    return b64encode(array("i", blocks)).decode()
+
+
+def _decode_state(text: str) -> Sequence[int]:
+    return array("i", b64decode(text))
+
+
+def encode_chunk(chunk: Chunk) -> list[object]:
+    tables = [[table.first, table.blocks] for table in chunk.block_tables]
+    saves = [[stop, _encode_state(blocks)] for stop, blocks in chunk.state.saves.items()]
+    return [list(chunk.tokens), chunk.start, tables, _encode_state(chunk.state.source), saves]
+
+
+def _decode_chunk(stage: Stage, encoded: list[Any]) -> Chunk:
     """The next stage needs every hidden state, and the driver has its own of the last."""
+    tokens, start, tables, source, saves = encoded
     outputs = 0 if stage.is_last else len(tokens)
-    return Chunk(tokens, start, (), outputs, [BlockTable(*table) for table in tables])
+    state = StateBlocks(_decode_state(source), {stop: _decode_state(text) for stop, text in saves})
+    return Chunk(tokens, start, (), outputs, [BlockTable(*table) for table in tables], state)
 
 
 def worker_loop(stage: Stage, channel: ControlChannel) -> NoReturn:
@@ -70,7 +90,7 @@ def worker_loop(stage: Stage, channel: ControlChannel) -> NoReturn:
             case Command.SWAP:
                 worker.swap_blocks([Swap(*swap) for swap in arguments])
             case Command.START:
-                chunks = [_chunk(stage, *each) for each in arguments]
+                chunks = [_decode_chunk(stage, each) for each in arguments]
                 stage.start(chunks)
                 if stage.is_last and stage.layout.pp > 1:
                     started.append(chunks)

@@ -26,6 +26,8 @@ class _SchedulerCollector(Collector):
             ("kv_blocks_cached", "Free blocks that still hold a prefix.", pool.idle),
             ("kv_cache_usage_ratio", "Used blocks over all blocks.", pool.held / pool.size),
             ("swap_blocks_used", "Blocks in the swap pool.", scheduler.cache.swap.held),
+            ("state_blocks", "Blocks that one recurrent state takes.", pool.state_blocks),
+            ("state_snapshots", "Recurrent states in the prefix cache.", pool.cached_states),
             ("draft_acceptance_ratio", "Accepted over drafted tokens.", counts.acceptance_rate),
         ):
             yield GaugeMetricFamily(f"quantkit_{name}", meaning, value)

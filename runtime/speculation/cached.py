@@ -35,8 +35,7 @@ class DraftModel(LearnedProposer):
         self._written: dict[Sequence, int] = {}  # by this step's drafting, rejected or not
 
     def allocate(self, worker: Worker) -> None:
-        self._backend.allocate(len(worker.pool))
-        self._filled = bytearray(len(worker.pool))
+        self._allocate(len(worker.pool))
 
     def room(self, sequence: Sequence) -> int:
         return self.spec.context + 1 - len(sequence.tokens)
@@ -66,11 +65,18 @@ class DraftModel(LearnedProposer):
 
     def after_step(self, plan: StepPlan[Sequence], hidden: Tensor, result: StepResult) -> None:
         for sequence, chunk, sampled in zip(plan.sequences, plan.chunks, result, strict=True):
+            written = self._written.pop(sequence, 0)
+            if not sequence.tables:  # it was aborted while the step was in a pipeline
+                continue
             for i in range(blocks_for(chunk.start), blocks_for(chunk.start + len(chunk.tokens))):
                 self._filled[sequence.blocks[i]] = 0  # the target has begun this block anew
-            if (written := self._written.pop(sequence, 0)) and sampled:
+            if written and sampled:
                 stop = min(written, chunk.start + len(sampled))
                 self._mark(sequence.blocks, chunk.start, stop)
+
+    def _allocate(self, blocks: int) -> None:
+        self._backend.allocate(blocks)
+        self._filled = bytearray(blocks)
 
     def _first_block(self, sequence: Sequence) -> int:
         """The first block that the next draft token depends on."""

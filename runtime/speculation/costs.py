@@ -67,7 +67,7 @@ def varied_tokens(spec: ModelSpec, rows: int) -> list[int]:
     return random.Random(0).choices(range(spec.vocabulary), k=rows)
 
 
-def time_rows(run: Callable[[int], None], spec: ModelSpec) -> Curve:
+def time_rows(run: Callable[[int], None], spec: ModelSpec, most: int = MAX_STEP_TOKENS) -> Curve:
     """The best of three runs. The first of a shape may touch new memory or capture a CUDA graph."""
     # A mixture's time rises steeply at first, and bends once the rows have chosen most experts.
     bend = max([8, *(2 * each.routing.experts // each.routing.top_k for each in spec.experts)])
@@ -78,7 +78,7 @@ def time_rows(run: Callable[[int], None], spec: ModelSpec) -> Curve:
         return perf_counter() - started
 
     best: dict[int, float] = {}
-    for rows in _TIMED:
+    for rows in sorted({min(each, most) for each in _TIMED}):
         best[rows] = min(timed(rows), timed(rows))
         if rows >= bend and best[rows] > 2.5 * best[1]:
             break  # arithmetic is the limit by now, so the rest is a straight line

@@ -16,6 +16,7 @@ from quantkit.runtime.speculation.cached import DraftModel, Eagle
 from quantkit.runtime.speculation.lookup import Lookup
 from quantkit.runtime.speculation.medusa import Medusa
 from quantkit.runtime.speculation.proposer import Proposer
+from quantkit.runtime.speculation.recurrent import RecurrentDraftModel
 
 # Given a way to put a model on the kernels, it loads the weights.
 Loader = Callable[[Callable[[Model], Backend]], Proposer]
@@ -52,7 +53,8 @@ def find_proposer(name: str | Path, model: Model, tokenizer: Tokenizer) -> Loade
     draft = with_draft_vocabulary(whole, torch.tensor(_draft_vocabulary(whole, model, tokenizer)))
     whole.files  # noqa: B018 (reading it downloads and checks them)
     described = f"the draft model {name}"
-    return lambda load: DraftModel(described, load(draft), draft.spec, draft.tokens.numpy())
+    kind = RecurrentDraftModel if draft.spec.stateful else DraftModel
+    return lambda load: kind(described, load(draft), draft.spec, draft.tokens.numpy())
 
 
 def _check_tokens(draft: Model, model: Model, tokenizer: Tokenizer) -> None:

@@ -32,6 +32,10 @@ class Proposer(ABC):
     ) -> list[DraftToken | None]:
         """The next token of drafts that have `depth` so far, all from its last call."""
 
+    def reserve(self, most: int, sequences: int) -> int:
+        """The bytes that it takes from the KV pool for itself: up to `most`, if that is enough."""
+        return 0
+
     def room(self, sequence: Sequence) -> int:
         """The most tokens that it could draft now."""
         return MAX_DRAFT
@@ -66,9 +70,11 @@ class LearnedProposer(Proposer):
         backend, given = self._backend, None
         if self.spec.takes_hidden_states:
             given = torch.ones(rows, self.spec.width, device=backend.device)
-        chunks = [Chunk([token], 0, [0]) for token in varied_tokens(self.spec, rows)]
-        hidden = backend.forward(chunks, given)
+        hidden = backend.forward(self._timed_chunks(rows, decode), given)
         backend.logits(hidden[: MAX_LOGIT_ROWS if decode else 1]).cpu()
+
+    def _timed_chunks(self, rows: int, decode: bool) -> list[Chunk]:
+        return [Chunk([token], 0, [0]) for token in varied_tokens(self.spec, rows)]
 
     def _sample(
         self, backend: Backend, hidden: Tensor, sequences: list[Sequence], drafts: Drafts

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from quantkit.kernels.backend import MAX_STEP_TOKENS
-from quantkit.models.ops import BLOCK_TOKENS, BlockTable, Chunk
+from quantkit.models.ops import BLOCK_TOKENS, BlockTable, Chunk, StateBlocks
 from quantkit.models.spec import ModelSpec
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.params import SamplingParams
@@ -32,6 +32,18 @@ def _kind(sequence: Sequence, draft_token: DraftToken) -> Hashable:
     return bool(sequence.sampler.temperature), draft_token.source is None
 
 
+def _timed_states(worker: Worker, first: int) -> list[range]:
+    """Each row saves a state, and saving one again would time the processor's cache.
+
+    On a CPU they take memory from then on, so there are no more than one draft could use.
+    """
+    if not (size := worker.backend.state_blocks):
+        return []
+    starts = range(first, len(worker.pool) - size + 1, size)
+    most = MAX_STEP_TOKENS if worker.pool.is_cuda else MAX_DRAFT
+    return [range(start, start + size) for start in starts[:most]]
+
+
 class Speculator:
     def __init__(
         self,
@@ -49,11 +61,15 @@ class Speculator:
         greedy = SamplingParams(temperature=0)
         dummy = Sequence(Request(stream=False), [0], greedy, 0, tokenizer, context, chat=False)
         tables = [BlockTable(0, [block]) for block in range(groups)]
+        states = _timed_states(worker, groups)
 
         def profile(rows: int) -> None:
             size, tokens = min(context, BLOCK_TOKENS), varied_tokens(spec, rows)
-            parts = (tokens[first : first + size] for first in range(0, rows, size))
-            chunks = [Chunk(part, 0, (), len(part), tables) for part in parts]
+            chunks = []
+            for first in range(0, rows, size):
+                part = tokens[first : first + size]
+                saves = dict(enumerate(states[first : first + len(part)], 1))
+                chunks.append(Chunk(part, 0, (), len(part), tables, StateBlocks((), saves)))
             plan = StepPlan([], chunks, [dummy] * len(chunks))
             worker.sample(worker.backend.forward(chunks), plan)
 
@@ -62,7 +78,7 @@ class Speculator:
             decode = time_rows(partial(proposer.profile, decode=True), proposer.spec)
             prefill = time_rows(partial(proposer.profile, decode=False), proposer.spec)
             costs = DraftCosts(decode, prefill)
-        self._pricing = Pricing(time_rows(profile, spec))
+        self._pricing = Pricing(time_rows(profile, spec, len(states) or MAX_STEP_TOKENS))
         # In the order that they are asked. A sequence's draft comes from the first that has one.
         self.policies: dict[Proposer, Policy] = {}
         if not proposer.copies:
@@ -104,12 +120,14 @@ class Speculator:
                     policy.record(_kind(sequence, drafted), drafted.confidence, depth, accepted)
         self._pricing.learn(len(plan.chunks), rows, tokens, seconds)
 
-    def _prospects(self, proposer: Proposer, plan: StepPlan[Sequence]) -> dict[int, Prospect]:
+    def _prospects(
+        self, proposer: Proposer, plan: StepPlan[Sequence], most: int
+    ) -> dict[int, Prospect]:
         """The sequences that could have a draft and have none yet, by their index in the plan."""
         able = {}
         for i, sequence in enumerate(plan.sequences):
             left = sequence.limit - len(sequence.tokens)
-            room = min(MAX_DRAFT, left - 1, proposer.room(sequence))
+            room = min(MAX_DRAFT, most, left - 1, proposer.room(sequence))
             if room > 0 and sequence not in plan.drafts:
                 # An answer that has run unusually long is expected to run as long again.
                 horizon = min(left, max(int(self._usual_answer), sequence.generated))
@@ -130,8 +148,9 @@ class Speculator:
         not to others cannot bias the output.
         """
         policy, sequences, drafts = self.policies[proposer], plan.sequences, plan.drafts
-        # An earlier proposer may have left fewer rows than there are sequences.
-        able = dict(islice(self._prospects(proposer, plan).items(), MAX_STEP_TOKENS - rows))
+        # There may be fewer rows left, or states to be had, than there are sequences.
+        most = min(MAX_STEP_TOKENS - rows, scheduler.cache.draft_room)
+        able = dict(islice(self._prospects(proposer, plan, most).items(), most))
         chances = dict.fromkeys(policy.choose(rows, able), 1.0)  # that a whole draft is accepted
         lag = min(sum(able[i].lag for i in chances), MAX_STEP_TOKENS - len(chances))
         depth = 0

@@ -13,9 +13,10 @@ from quantkit.runtime.scheduler import StepPlan
 
 
 class Pipeline(Rig):
-    def __init__(self, blocks, stages, slots=0, max_running=8, prompt_tokens=24, windows=(None,)):
-        super().__init__(blocks * len(windows), slots * len(windows), windows=windows)
-        limits = 64, max_running, stages, prompt_tokens
+    def __init__(self, blocks, stages, slots=0, max_running=8, windows=(None,), state=0):
+        blocks, slots = blocks * len(windows) + blocks // 2 * state, slots * len(windows)
+        super().__init__(blocks, slots, windows=windows, state=state)
+        limits = 64, max_running, stages, 24
         self.scheduler = PipelineScheduler(self.scheduler.cache, *limits)
         self.flights = deque()
 
@@ -23,6 +24,7 @@ class Pipeline(Rig):
         while (plan := self.scheduler.schedule()).chunks:
             self.draft(plan)
             assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.scheduler.budget
+            self.check_states(plan)
             for out, block, slot in plan.swaps:
                 assert not self.flights, "a swap overtook a step"
                 if out:
@@ -66,6 +68,7 @@ def test_every_request_reads_its_own_tokens_and_ends(seed):
         rng.choice([0, 3, 12]),
         rng.randint(1, 6),
         windows=WINDOWS[seed % len(WINDOWS)],
+        state=(0, 0, 1, 3, 3)[seed % 5],
     )
     rig.drafts = iter(lambda: rng.choices([0, 1], k=rng.choice([0, 0, 2, 9])), None)
     accepted = set()

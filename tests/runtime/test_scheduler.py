@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from fake_worker import WINDOWS, Rig
+from fake_worker import WINDOWS, Rig, hit
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -20,9 +20,12 @@ class SchedulerMachine(RuleBasedStateMachine):
         max_running=st.integers(1, 6),
         idle_limit=st.sampled_from([None, 2]),
         windows=st.sampled_from([(None,), *WINDOWS]),
+        state=st.sampled_from([3, 0, 1]),  # its blocks
+        states=st.integers(1, 8),  # that the pool has room for
     )
-    def start(self, blocks, slots, windows, **options):
-        self.rig = Rig(blocks * len(windows), slots * len(windows), windows=windows, **options)
+    def start(self, blocks, slots, windows, state, states, **options):
+        blocks, slots = blocks * len(windows) + states * state, slots * (len(windows) + state // 2)
+        self.rig = Rig(blocks, slots, windows=windows, state=state, **options)
         self.accepted = set()
 
     @rule(
@@ -71,13 +74,18 @@ class SchedulerMachine(RuleBasedStateMachine):
                 assert (
                     len(table.blocks) <= blocks_for(window - 1) + 1 if window else not table.first
                 )
-        for pool, tables in (
-            (self.rig.pool, [table for sequence in scheduler.running for table in sequence.tables]),
-            (self.rig.swap, [table for sequence in scheduler.waiting for table in sequence.slots]),
+        running, waiting, stateful = scheduler.running, scheduler.waiting, self.rig.state > 0
+        assert all([*each.states] == [each.computed] * stateful for each in running)
+        held = [state for each in running for state in each.states.values()]
+        swapped = [each.swapped_state for each in waiting if each.swapped_state is not None]
+        for pool, tables, states in (
+            (self.rig.pool, [table for each in running for table in each.tables], held),
+            (self.rig.swap, [table for each in waiting for table in each.slots], swapped),
         ):
             listed = [block for table in tables for block in table.blocks]
-            assert pool.held == len(set(listed))
-            assert all(pool.references(block) == listed.count(block) for block in listed)
+            in_states = [block for state in states for block in pool.blocks_of(state)]
+            assert pool.held == len({*listed, *in_states}) == len({*listed}) + len(in_states)
+            assert all(pool.references(x) == [*listed, *states].count(x) for x in listed + states)
 
     def teardown(self):
         if hasattr(self, "rig"):
@@ -168,13 +176,6 @@ def test_endless_distinct_prompts_touch_a_bounded_part_of_the_pool():
         rig.add([token] * 40, 5)
         rig.drain()
     assert rig.pool.touched <= 10 + 3
-
-
-def hit(rig, prompt, new=1):
-    """How much of a prompt was cached, and all the tokens once it is answered."""
-    before, sequence = rig.scheduler.counts.cached_tokens, rig.add(prompt, new)
-    rig.drain()
-    return rig.scheduler.counts.cached_tokens - before, sequence.tokens
 
 
 @pytest.mark.parametrize("windows", [(32,), (None, 32, 32)], ids=str)

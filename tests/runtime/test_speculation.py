@@ -23,7 +23,7 @@ from quantkit.models.draft import open_heads, with_draft_vocabulary
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
 from quantkit.runtime import worker
-from quantkit.runtime.cache.manager import CachedSequence
+from quantkit.runtime.cache.sequence import CachedSequence
 from quantkit.runtime.sampling.sampler import Sampler
 from quantkit.runtime.speculation.lookup import Lookup, longest_match
 
