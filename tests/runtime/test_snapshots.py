@@ -85,6 +85,15 @@ def test_a_pool_with_room_for_one_state_hands_it_from_turn_to_turn():
     assert hit(rig, [*chat, 3, 3], 20)[0] == 32
 
 
+def test_a_snapshot_is_not_taken_over_while_another_request_copies_it():
+    rig = Rig(3 * STATE + 4, state=STATE)
+    hit(rig, [2] * 44)
+    for _ in range(2):
+        rig.add([2] * 44, 2)
+    assert [chunk.start for chunk in rig.step().chunks] == [32, 32]
+    rig.drain()
+
+
 def test_snapshots_and_drafts_preempt_nobody():
     """The pool ends with no block to spare, and the urgent one hits while the others need some."""
     rig = Rig(3 * (STATE + 7), state=STATE)
