@@ -3,7 +3,7 @@
     python benchmarks/gpu.py
     python benchmarks/gpu.py --device cpu    # a dry run: a tiny shape, in Triton's interpreter
 
-Experts have the shape of Qwen3-30B-A3B's.
+Experts have the shape of Qwen3-30B-A3B's, and recurrent layers have sizes of their own.
 It runs from a bare checkout, on random weights. It needs 24 GB on the GPU, and 6 GB in TMPDIR.
 The exit status is 1 if a result is wrong. A missed target is only reported.
 """
@@ -15,7 +15,7 @@ from pathlib import Path
 
 from arguments import script_parser
 
-PARTS = ("rows", "linear", "attention", "experts", "decode")
+PARTS = ("rows", "linear", "attention", "experts", "recurrent", "decode")
 
 
 def main() -> int:
@@ -30,7 +30,7 @@ def main() -> int:
     sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
     import torch
-    from gpu_parts import attention, decode, experts, layers
+    from gpu_parts import attention, decode, experts, layers, recurrent
     from gpu_parts.bench import Bench
 
     from quantkit.errors import QuantkitError
@@ -44,7 +44,7 @@ def main() -> int:
     if target.interpreted and options.device != "cpu":
         parser.error("There is no GPU here. For a dry run, give --device cpu.")
     bench = Bench(target, getattr(torch, options.dtype))
-    parts = layers.rows, layers.linear, attention.run, experts.run, decode.run
+    parts = layers.rows, layers.linear, attention.run, experts.run, recurrent.run, decode.run
     torch.manual_seed(0)
     with target.current(), torch.no_grad():
         for name, part in zip(PARTS, parts, strict=True):

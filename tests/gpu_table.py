@@ -24,9 +24,13 @@ _ON_TENSOR_CORES = {"linear", "attend", "experts"}
 
 class Compiled:
     def __init__(self, case, target=HERE, dtype=torch.float16):
-        self.cache = PagedCache(target, case.attentions, case.kv_type, KV_SCALES)
+        self.cache = PagedCache(
+            target, case.attentions, case.kv_type, KV_SCALES, stateful=case.stateful
+        )
         self.cache.allocate(BLOCKS).fill_(0xFF)  # NaN in every float type
-        self.step = Step(target, case.attentions, 512, VOCABULARY, CONTEXT)
+        self.step = Step(
+            target, case.attentions, 512, VOCABULARY, CONTEXT, states=self.cache.states
+        )
         self.program = Program(trace(case), case.weights, target, dtype, 512, self.step, self.cache)
 
     def __call__(self, x, chunks):
@@ -41,7 +45,7 @@ def check_on_gpu(case, target=HERE, dtype=torch.float16):
     compiled = Compiled(case, target, dtype)
     shapes = {compiled.step.load(chunks, BLOCKS) for chunks in case.steps}
     compile_together(call for shape in shapes for call in compiled.program.launches(shape))
-    cache = ReferenceCache(case.attentions, case.kv_type, KV_SCALES)
+    cache = ReferenceCache(case.attentions, case.kv_type, KV_SCALES, stateful=case.stateful)
     cache.allocate(BLOCKS)
     reference = ReferenceOps(case.weights, cache)
     ops = {node.op for node in compiled.program.graph.nodes}

@@ -51,10 +51,11 @@ class GpuBackend:
             gc.collect()
             torch.cuda.empty_cache()
         try:
-            self._cache = PagedCache(target, spec.attentions, kv_type, kv_scales, groups)
-            self._step = Step(
-                target, spec.attentions, MAX_STEP_TOKENS, spec.vocabulary, spec.context, groups
+            self._cache = PagedCache(
+                target, spec.attentions, kv_type, kv_scales, groups, spec.stateful
             )
+            limits = MAX_STEP_TOKENS, spec.vocabulary, spec.context
+            self._step = Step(target, spec.attentions, *limits, groups, self._cache.states)
             common = weights, target, spec.dtype
             self._head = None
             if spec.head in spec.parts:
@@ -69,7 +70,7 @@ class GpuBackend:
                 f"{model.source.name} does not fit in the free memory of {target.name}. "
                 "Free some, quantize the model to fewer bits, or use --device cpu."
             ) from None
-        self.block_bytes, self.state_blocks = self._cache.block_bytes, 0
+        self.block_bytes, self.state_blocks = self._cache.block_bytes, self._cache.states.blocks
         torch.cuda.empty_cache()  # what repacking took, so that the pool can have it
 
     def allocate(self, blocks: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 A block has the layers of one group, each as codes [keys | values, KV heads, tokens, channels]. With
 int8 codes, which are stored plus 128, a layer's float32 scales follow, one for each token and head.
-Each layer may have its own number of heads and of channels.
+Each layer may have its own number of heads and of channels. Other blocks hold recurrent states.
 """
 
 from collections.abc import Sequence
@@ -18,10 +18,12 @@ from quantkit.errors import QuantkitError
 from quantkit.kernels.backend import KvScales, KvType
 from quantkit.kernels.gpu import numeric
 from quantkit.kernels.gpu.launch import Launch, take_turn
+from quantkit.kernels.gpu.scans import SCAN_TILE
 from quantkit.kernels.gpu.step import Step
 from quantkit.kernels.gpu.target import Target, ceil_div, power_of_two
 from quantkit.kernels.layer_groups import ONE_GROUP, LayerGroups
-from quantkit.models.layers import Attention
+from quantkit.kernels.state_layout import StateLayout
+from quantkit.models.layers import Attention, Convolution, Recurrence, Stateful
 from quantkit.models.ops import BLOCK_TOKENS
 
 TOKENS = tl.constexpr(BLOCK_TOKENS)
@@ -132,6 +134,14 @@ def _channels(attention: Attention) -> int:
     return ceil_div(attention.head_dim, 16) * 16  # loads are of 16 bytes
 
 
+def _check_size(size: int, most: int, what: str) -> None:
+    if size > most:
+        raise QuantkitError(
+            f"The GPU kernels take up to {most} {what}, and this model has {size}. "
+            "Set QUANTKIT_KERNELS=reference to run it slowly on the CPU."
+        )
+
+
 class PagedCache:
     def __init__(
         self,
@@ -140,15 +150,16 @@ class PagedCache:
         kind: KvType,
         scales: KvScales,
         groups: LayerGroups = ONE_GROUP,
+        stateful: Sequence[Stateful] = (),
     ) -> None:
         self._target, self._kind = target, kind
         self._scales = scales if kind == "fp8" else [(1.0, 1.0)] * len(attentions)
         self._dtype = torch.float16 if kind == "float" else torch.uint8
-        if (head_dim := max((x.head_dim for x in attentions), default=0)) > _MAX_HEAD_DIM:
-            raise QuantkitError(
-                f"The GPU kernels take heads of up to {_MAX_HEAD_DIM} channels, and this model's "
-                f"have {head_dim}. Set QUANTKIT_KERNELS=reference to run it slowly on the CPU."
-            )
+        heads = [x.head_dim for x in attentions]
+        heads += [x.key_dim for x in stateful if isinstance(x, Recurrence)]
+        taps = [x.taps for x in stateful if isinstance(x, Convolution)]
+        _check_size(max(heads, default=0), _MAX_HEAD_DIM, "channels in a head")
+        _check_size(max(taps, default=0), SCAN_TILE + 1, "taps in a convolution")
         vectors = [2 * layer.kv_heads * BLOCK_TOKENS for layer in attentions]  # in a block
         codes = [
             n * _channels(layer) * self._dtype.itemsize
@@ -156,10 +167,13 @@ class PagedCache:
         ]
         sizes = [size + 4 * n * (kind == "int8") for size, n in zip(codes, vectors, strict=True)]
         # In bytes from the start of a block, for each layer.
-        self._code_starts, self.block_bytes = groups.lay_out(attentions, sizes)
+        self._code_starts, kv_bytes = groups.lay_out(attentions, sizes)
         self._scale_starts = [0] * len(attentions)
         if kind == "int8":
             self._scale_starts = [*map(add, self._code_starts, codes)]
+        self.states = StateLayout(stateful, kv_bytes)
+        self.block_bytes = self.states.block_bytes
+        self._places = {name: x.to(target.device) for name, x in self.states.places.items()}
         self.allocate(0)
 
     def allocate(self, blocks: int) -> Tensor:
@@ -184,6 +198,15 @@ class PagedCache:
             "HEAD_DIM": attention.head_dim,
             "CHANNELS": _channels(attention),
             "LANES": power_of_two(_channels(attention)),
+        }
+
+    def state_arguments(self, layer: Stateful) -> dict[str, Any]:
+        """What a kernel needs to find a layer's pieces in the blocks of a recurrent state."""
+        return {
+            "pool": self.pool.view(torch.float32),
+            "places": self._places[layer.name],
+            "BLOCK_STRIDE": self.block_bytes // 4,
+            "PIECE": layer.piece_columns,
         }
 
     def launch(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
+from torch import Tensor
 
 from quantkit.errors import QuantkitError
 from quantkit.kernels.fusion import add_in_source, check_experts, finish_in_linear, stack_linears
@@ -16,7 +17,17 @@ from quantkit.models.layers import FeedForward, Projection
 from quantkit.models.weights import WeightSource
 
 # All of these are the row kernel.
-ROW_OPS = ("lookup", "affine", "norm", "activate", "soft_cap", "add", "multiply", "quantize")
+ROW_OPS = (
+    "lookup",
+    "select",
+    "affine",
+    "norm",
+    "activate",
+    "soft_cap",
+    "add",
+    "multiply",
+    "quantize",
+)
 
 
 @dataclass(frozen=True)
@@ -103,7 +114,7 @@ def _round_in_source(node: Node, shared: Container[Node]) -> Node | None:
         return None
     if node.attrs["rounding"].grid:
         norm = source.attrs.get("norm")
-        able = source.op in ROW_OPS and (norm is None or norm.width == source.width)
+        able = source.op in ROW_OPS and (norm is None or norm.width // norm.groups == source.width)
     else:
         able = source.op in (*ROW_OPS, "linear", "attend")
     return replace(source, attrs={**source.attrs, **node.attrs}) if able else None
@@ -124,10 +135,40 @@ def _rotate_in_cache(node: Node, shared: Container[Node]) -> Node | None:
 
 
 def _name_factor(node: Node, shared: Container[Node]) -> Node | None:
-    """To the row kernel, `y` is always something to add."""
+    """To the row kernel, `y` is always something to add. It can activate a factor, as a gate."""
     if node.op != "multiply":
         return None
-    return replace(node, inputs={"x": node.inputs["x"], "factor": node.inputs["y"]})
+    x, y = node.inputs["x"], node.inputs["y"]
+    if y.op == "activate" and y not in shared and not y.attrs["activation"].gated:
+        gate = y.attrs["activation"].function
+        return replace(node, inputs={"x": x, "factor": y.inputs["x"]}, attrs={"gate": gate})
+    return replace(node, inputs={"x": x, "factor": y})
+
+
+def _multiply_in_norm(node: Node, shared: Container[Node]) -> Node | None:
+    """Gated DeltaNet gates a norm's output, and Mamba2 its input."""
+    x = node.inputs.get("x")
+    if not x or x in shared or {node.op, x.op} != {"norm", "multiply"}:
+        return None
+    if "factor" in node.inputs and "factor" in x.inputs:
+        return None
+    attrs = {**node.attrs, **x.attrs, "factor_first": x.op == "multiply"}
+    return Node("norm", node.width, {**node.inputs, **x.inputs}, attrs)
+
+
+def _lay_out_constants(node: Node, shared: Container[Node]) -> Node | None:
+    """The channels to select become a tensor, and a convolution's weight is read tap by tap."""
+
+    def constant(value: Tensor) -> Node:
+        return Node("constant", 0, attrs={"value": value})
+
+    if node.op == "select":
+        channels = constant(torch.tensor(node.attrs["channels"], dtype=torch.int32))
+        return replace(node, inputs={**node.inputs, "channels": channels}, attrs={})
+    if node.op == "convolve":
+        weight = constant(node.inputs["weight"].attrs["value"].view(node.width, -1).T)
+        return replace(node, inputs={**node.inputs, "weight": weight})
+    return None
 
 
 def rules(weights: WeightSource, target: Target, dtype: torch.dtype) -> list[Rule]:
@@ -135,8 +176,10 @@ def rules(weights: WeightSource, target: Target, dtype: torch.dtype) -> list[Rul
     return [
         partial(stack_linears, weights),
         finish_in_linear,
+        _lay_out_constants,
         _name_factor,
-        partial(add_in_source, ("norm", "affine", "experts")),
+        _multiply_in_norm,
+        partial(add_in_source, ("norm", "affine", "multiply", "experts")),
         _round_inputs(weights, target, dtype),
         partial(_route_in_float32, weights),
         _round_in_source,

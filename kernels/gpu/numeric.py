@@ -28,10 +28,21 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif KIND == "gelu_tanh":
         x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+    elif KIND == "sigmoid":
+        x = 1 / (1 + tl.exp(-x))
+    elif KIND == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
     else:
         tl.static_assert(KIND == "relu")
         x = tl.where(x < 0, 0.0, x)
     return x
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    """A series takes over where 1 + e would lose the digits of e."""
+    e = tl.exp(-tl.abs(x))
+    return tl.maximum(x, 0.0) + tl.where(e < 0.01, e * (1 - e * (0.5 - e * (1 / 3))), tl.log(1 + e))
 
 
 @triton.jit

@@ -13,7 +13,9 @@ from quantkit.kernels.gpu.attention import PagedAttention
 from quantkit.kernels.gpu.cache import PagedCache
 from quantkit.kernels.gpu.experts import Mixture, Scratch
 from quantkit.kernels.gpu.fusion import FLOAT32, ROW_OPS, rules
+from quantkit.kernels.gpu.launch import Launch
 from quantkit.kernels.gpu.packing import Packed, pack
+from quantkit.kernels.gpu.recurrent import launch_convolve, launch_recur
 from quantkit.kernels.gpu.replay import record
 from quantkit.kernels.gpu.route import launch_route
 from quantkit.kernels.gpu.rows import launch_rows
@@ -24,7 +26,8 @@ from quantkit.kernels.graph import NO_KERNEL, Graph, Node
 from quantkit.kernels.optimise import optimise, plan_buffers
 from quantkit.models.weights import Linear, WeightSource
 
-_KERNELS = (*ROW_OPS, "concat", "linear", "cache", "attend", "route", "experts")
+_SCANS: dict[str, Callable[..., Launch]] = {"convolve": launch_convolve, "recur": launch_recur}
+_KERNELS = (*ROW_OPS, *_SCANS, "concat", "linear", "cache", "attend", "route", "experts")
 _LOWERED = (*NO_KERNEL, *COLLECTIVES, *_KERNELS)
 _LINE = 128  # bytes. Rows start on one, as TMA and vector loads need
 
@@ -157,6 +160,9 @@ class Program:
             scales, mixture = self._row_scales.get(node.inputs["x"]), self._mixtures[node]
             live = self._step.live if self._step else None
             yield from mixture.launches(self._products, out, rows, live, scales, **inputs)
+        elif node.op in _SCANS:
+            common = self._target, self._cache, self._step, out, shape
+            yield _SCANS[node.op](*common, **inputs, **node.attrs)
         elif node.op == "cache" and self._cache and self._step:
             yield self._cache.launch(node.attrs["attention"], self._step, out, rows, **inputs)
         elif node.op == "attend" and self._attention:

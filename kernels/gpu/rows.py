@@ -21,7 +21,7 @@ from quantkit.kernels.gpu.numeric import (
     soft_cap,
 )
 from quantkit.kernels.gpu.target import Target, ceil_div, power_of_two
-from quantkit.models.layers import Activation, Norm
+from quantkit.models.layers import Activation, ActivationFunction, Norm
 
 _RUN = 1024  # channels of a program that needs no whole row
 
@@ -30,6 +30,7 @@ _RUN = 1024  # channels of a program that needs no whole row
 def row_op(
     x: tl.tensor,
     index: tl.tensor,
+    channels: tl.tensor,  # of `x`, for each of `out`
     gain: tl.tensor,
     bias: tl.tensor,
     factor: tl.tensor,
@@ -53,10 +54,13 @@ def row_op(
     WIDTH: tl.constexpr,
     RUN: tl.constexpr,  # channels of one program
     LANES: tl.constexpr,  # the same, as a power of two
+    GROUPS: tl.constexpr,  # runs that have gains of their own
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
+    GATE: tl.constexpr,  # the activation of `factor`
+    FACTOR_FIRST: tl.constexpr,  # it comes before the norm
     GRID: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -64,30 +68,38 @@ def row_op(
     row, lane = tl.program_id(0), tl.arange(0, LANES)
     column = tl.program_id(1) * RUN + lane
     mask = (lane < RUN) & (column < WIDTH)
+    read = column if channels is None else tl.load(channels + column, mask, 0)
     take_turn(EARLY)
     if index is None:
         x += row * X_STRIDE
     else:
         x += tl.load(index + row).to(tl.int64) * X_STRIDE
-    values = tl.load(x + column, mask, 0.0).to(tl.float32)
+    values = tl.load(x + read, mask, 0.0).to(tl.float32)
     if GATED:
         up = tl.load(x + WIDTH + column, mask, 0.0)
         values = activate_gated(values, up, ACTIVATION, LIMIT, ALPHA)
     elif ACTIVATION is not None:
         values = activate(values, ACTIVATION)
+    if factor is not None:
+        factors = tl.load(factor + row * FACTOR_STRIDE + column, mask, 0.0)
+        if GATE is not None:
+            factors = activate(factors, GATE)
+        if FACTOR_FIRST:
+            values *= factors
     if gain is not None:
-        gains = tl.load(gain + lane, mask, 0.0)
+        own = tl.program_id(1) % GROUPS * RUN + lane
+        gains = tl.load(gain + own, mask, 0.0)
         if bias is not None:
             values = tl.where(mask, values - tl.sum(values) / RUN, 0.0)
         values = values * tl.rsqrt(tl.sum(values * values) / RUN + eps) * gains
         if bias is not None:
-            values += tl.load(bias + lane, mask, 0.0)
+            values += tl.load(bias + own, mask, 0.0)
     if scale is not None:
         values = values * scale + shift
     if cap is not None:
         values = soft_cap(values, cap)
-    if factor is not None:
-        values *= tl.load(factor + row * FACTOR_STRIDE + column, mask, 0.0)
+    if factor is not None and not FACTOR_FIRST:
+        values *= factors
     if y is not None:
         values += tl.load(y + row * Y_STRIDE + column, mask, 0.0)
     if GRID is not None:
@@ -114,6 +126,7 @@ def launch_rows(
     rows: int,
     *,
     index: Tensor | None = None,
+    channels: Tensor | None = None,
     activation: Activation | None = None,
     norm: Norm | None = None,
     gain: Tensor | None = None,
@@ -122,6 +135,8 @@ def launch_rows(
     shift: float | None = None,
     cap: float | None = None,
     factor: Tensor | None = None,
+    gate: ActivationFunction | None = None,
+    factor_first: bool = False,
     y: Tensor | None = None,
     rounding: Rounding | None = None,
     out_scales: Tensor | None = None,
@@ -129,11 +144,12 @@ def launch_rows(
     routes: Routes | None = None,
 ) -> Launch:
     width, grid = out.shape[1], rounding and rounding.grid
-    run = norm.width if norm else width if grid else min(width, _RUN)
+    run = norm.width // norm.groups if norm else width if grid else min(width, _RUN)
     lanes = power_of_two(run)
     arguments: dict[str, Any] = {
         "x": x,
         "index": index,
+        "channels": channels,
         "gain": gain,
         "bias": bias,
         "factor": factor,
@@ -153,6 +169,9 @@ def launch_rows(
         "WIDTH": width,
         "RUN": run,
         "LANES": lanes,
+        "GROUPS": norm.groups if norm else 1,
+        "GATE": gate,
+        "FACTOR_FIRST": factor_first,
         "GRID": grid,
         "num_warps": min(max(lanes // 256, 1), 16),
         **activation_arguments(activation),

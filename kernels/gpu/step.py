@@ -11,11 +11,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from quantkit.kernels.gpu.scans import SCAN_WORDS, Scans, most_listed
 from quantkit.kernels.gpu.target import Target, bucket, buckets, ceil_div
 from quantkit.kernels.gpu.tasks import TASK_WORDS, Planner, Span, TaskCounts
 from quantkit.kernels.layer_groups import ONE_GROUP, LayerGroups, first_block
+from quantkit.kernels.state_layout import StateLayout
 from quantkit.models.layers import Attention
 from quantkit.models.ops import BLOCK_TOKENS, Chunk
+
+_NO_STATES = StateLayout((), 0)
 
 
 class Shape(NamedTuple):
@@ -23,6 +27,7 @@ class Shape(NamedTuple):
 
     rows: int
     tasks: tuple[TaskCounts, ...] = ()  # for each of the step's planners
+    chunks: int = 0  # counted only where there are recurrent layers
 
 
 class Step:
@@ -34,18 +39,21 @@ class Step:
         vocabulary: int,
         context: int,
         groups: LayerGroups = ONE_GROUP,
+        states: StateLayout = _NO_STATES,
     ) -> None:
         self._vocabulary, self._context, self._max_rows = vocabulary, context, max_rows
         self.planners = list(dict.fromkeys(Planner.of(target, layer) for layer in attentions))
-        self.groups, rows = groups, bucket(max_rows)
+        self.groups, self._states, rows = groups, states, bucket(max_rows)
         tasks = [each.most_tasks(rows) * TASK_WORDS for each in self.planners for _ in range(2)]
         tables = rows * (groups.peak_blocks(context, max_rows) + len(groups))
-        sizes = [1, rows, rows, *[rows] * len(groups), *tasks, tables]
+        tables += most_listed(states, rows)
+        scans = rows * SCAN_WORDS if states.blocks else 0
+        sizes = [1, rows, rows, *[rows] * len(groups), *tasks, scans, tables]
         sizes = [ceil_div(size, 4) * 4 for size in sizes]  # alignment is compiled into kernels
         self._starts = [0, *accumulate(sizes[:-1])]
         self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=target.device)
         self.live, *parts = self._words.split(sizes)  # the count of rows that are not padding
-        self.tokens, self.positions, *parts, self.tables = parts
+        self.tokens, self.positions, *parts, self.scans, self.tables = parts
         # For each group, a row's block plus one, so that a padding row has none.
         self.slots, parts = parts[: len(groups)], parts[len(groups) :]
         self.short_tasks, self.long_tasks = parts[::2], parts[1::2]  # for each planner
@@ -72,8 +80,11 @@ class Step:
             positions.extend(span)
         if len(tokens) > self._max_rows:
             raise ValueError(f"{len(tokens)} rows are more than the {self._max_rows} of one call")
+        scans = Scans(self._states, chunks, len(tables))
+        tables.extend(scans.blocks)
         if not (_within(tokens, self._vocabulary) and _within(tables, blocks)):
             raise ValueError("a chunk has a token or a block that is out of range")
+        tables.extend(scans.saves)
         if len(self.groups) == 1:
             spans = [Span(*span[:-1], origins[span.table]) for span in spans]
         else:  # layers of all groups share the tasks, so each looks up its own table
@@ -85,13 +96,13 @@ class Step:
             parts += [_flat(planner.split(short)), _flat(long)]
             counts.append(planner.counts(len(short), len(long)))
         words = array("i")
-        for start, part in zip(self._starts, (*parts, tables), strict=True):
+        for start, part in zip(self._starts, (*parts, _flat(scans.tasks), tables), strict=True):
             words.frombytes(bytes(words.itemsize * (start - len(words))))
             words.extend(part)
         # From pageable memory the driver takes a copy at once, and does not wait for the device.
         host = torch.frombuffer(words, dtype=torch.int32)
         self._words[: len(words)].copy_(host, non_blocking=True)
-        return Shape(bucket(len(tokens)), tuple(counts))
+        return Shape(bucket(len(tokens)), tuple(counts), bucket(scans.chunks))
 
     def usual_shapes(self) -> list[Shape]:
         """Decoding at each bucket of rows, and a full prompt."""
@@ -99,7 +110,7 @@ class Step:
         def shape(chunks: int, tokens: int) -> Shape:
             spans = [Span(tokens, 0, 0, 0)] * chunks
             counts = (each.counts(*map(len, each.tiles(spans))) for each in self.planners)
-            return Shape(chunks * tokens, tuple(counts))
+            return Shape(chunks * tokens, tuple(counts), chunks if self._states.blocks else 0)
 
         sizes = buckets(self._max_rows)
         return [*(shape(rows, 1) for rows in sizes), shape(1, sizes[-1])]

@@ -1,6 +1,6 @@
 """Compile the launches of full-size models for GPUs that are not here, and print a JSON line each.
 
-    python tests/gpu/compile_offline.py 80 89 90 [--all]
+    python tests/gpu/compile_offline.py 80 89 90 [--all] [--only MODEL ...]
 
 It is a process of its own because Triton either interprets or compiles. Weights are on the meta
 device. Launches that differ only in a layer's sizes and last steps count as one, unless --all.
@@ -13,6 +13,7 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from itertools import chain
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -20,12 +21,17 @@ from triton.backends.compiler import GPUTarget
 
 from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.kernels.gpu.backend import GpuBackend
+from quantkit.kernels.gpu.cache import PagedCache
 from quantkit.kernels.gpu.launch import compile_together
-from quantkit.kernels.gpu.step import Shape
+from quantkit.kernels.gpu.program import Program
+from quantkit.kernels.gpu.step import Shape, Step
 from quantkit.kernels.gpu.target import Target
 from quantkit.kernels.gpu.tasks import TaskCounts
+from quantkit.kernels.graph import Graph, Tracer
 from quantkit.kernels.layer_groups import LayerGroups
 from quantkit.models.families import read_family
+from quantkit.models.layers import Activation, Convolution, Norm, Recurrence
+from quantkit.models.ops import normalize, split_heads
 from quantkit.models.weights import Linear, int8_scheme
 
 META = torch.device("meta")
@@ -100,6 +106,15 @@ MORE_MODELS = {
     "gemma4-int8": (GEMMA_26B, Scheme(8, group_size=64), "int8"),
     "gpt-oss-float32": (GPT_OSS_20B, None, "fp8"),
 }
+# A recurrence, the taps of the convolution before it, and the groups of the norm after it.
+MIXERS = {
+    "delta-16": (Recurrence("mixer", 16, 16, 128, 128, True), 4, 16),
+    "delta-64": (Recurrence("mixer", 64, 16, 128, 128, True), 4, 64),
+    "mamba-48": (Recurrence("mixer", 48, 1, 128, 64, False), 3, 1),
+    "mamba-128": (Recurrence("mixer", 128, 8, 128, 64, False), 4, 8),
+    "mamba-256": (Recurrence("mixer", 256, 1, 256, 64, False), 4, 1),
+}
+ALL = MODELS | MIXERS | MORE_MODELS
 LAYER_SETTINGS = re.compile(
     r".*STRIDE|INPUTS|PADDED|WIDTH|SPLITS|READERS|ACTIVATION|GATED|LIMIT|ALPHA|y|out|bias"
 )
@@ -117,7 +132,8 @@ class Weightless:
         tables = {f"{table.name}.weight": table for table in self.spec.embedding.tables}
         if table := tables.get(name):
             return torch.empty(table.rows, table.width, dtype=self.spec.dtype, device=META)
-        return torch.ones(1 if name.endswith("layer_scalar") else self.spec.width)
+        shapes = {vector.name: vector.shape for x in self.spec.sublayers for vector in x.vectors}
+        return torch.ones(shapes.get(name, self.spec.width))
 
     def scheme(self, projection):
         if projection.name.endswith((".mlp.gate", ".router", ".router.proj")):
@@ -206,18 +222,47 @@ def describe(kernel):
     }
 
 
-def compile_for(capability, models, every_layer):
+def model_steps(target, config, scheme, kv_type):
+    """The body, its step, and what warming up runs."""
+    model = Weightless(config, scheme)
+    groups = LayerGroups.by_window(model.spec.attentions, 2**17)  # longer than any window
+    backend = GpuBackend(model, kv_type, [(0.1, 0.2)] * 2, target, groups)
+    backend.allocate(100_000)
+    return backend._body, backend._step, backend.usual_steps()
+
+
+def mixer_steps(target, layer, taps, groups):
+    """The same, for what lies between the products of a recurrent block."""
+    *widths, gate_width = layer.widths
+    first = Convolution("conv", sum(widths), taps, bias=not layer.delta, silu=taps == 4)
+    norm, ops = Norm("norm", widths[2], 1e-5, groups=groups), Tracer()
+    parts = [first.width, gate_width, norm.width]
+    x, gates, z = ops.split(ops.input(sum(parts)), parts)
+    x = ops.convolve(x, first, ops.batch)
+    qkv = split_heads(ops, x, layer.key_heads, [width // layer.key_heads for width in widths])
+    y, z = ops.recur(*qkv, gates, layer, ops.batch), ops.activate(z, Activation("silu", False))
+    if layer.delta:
+        graph = Graph(ops.multiply(normalize(ops, norm, y), z))
+    else:
+        graph = Graph(normalize(ops, norm, ops.multiply(y, z)))
+    shapes = {vector.name: vector.shape for vector in (*first.vectors, *layer.vectors)}
+    weights = SimpleNamespace(tensor=lambda name: torch.ones(shapes.get(name, norm.width)))
+    cache = PagedCache(target, [], "float", [], stateful=[first, layer])
+    cache.allocate(100_000)
+    step = Step(target, [], 512, 1, 512, states=cache.states)
+    body = Program(graph, weights, target, torch.bfloat16, 512, step, cache)
+    return body, step, [(body, shape) for shape in step.usual_shapes()]
+
+
+def compile_for(capability, names, every_layer):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     target, seen = Target(META, capability, MULTIPROCESSORS[capability], "an absent GPU"), {}
-    for name, (config, scheme, kv_type) in models.items():
-        model = Weightless(config, scheme)
-        groups = LayerGroups.by_window(model.spec.attentions, 2**17)  # longer than any window
-        backend = GpuBackend(model, kv_type, [(0.1, 0.2)] * 2, target, groups)
-        backend.allocate(100_000)
-        launches = [x for program, shape in backend.usual_steps() for x in program.launches(shape)]
+    for name in names:
+        body, step, usual = (mixer_steps if name in MIXERS else model_steps)(target, *ALL[name])
+        launches = [x for program, shape in usual for x in program.launches(shape)]
         # Counts of 1 and multiples of 16 are what Triton would specialise on.
-        shapes = [Shape(n, (TaskCounts(n, n),) * len(backend._step.planners)) for n in (1, 4, 16)]
-        small = [backend._body.launches(shape) for shape in shapes]
+        shapes = [Shape(n, (TaskCounts(n, n),) * len(step.planners), n) for n in (1, 4, 16)]
+        small = [body.launches(shape) for shape in shapes]
         # A grouped product's tiles and splits follow its count of choices.
         dense = [variants(x for x in each if not x.arguments.get("EXPERTS")) for each in small]
         steady = dense[0] == dense[1] == dense[2] and variants(chain(*small)) <= variants(launches)
@@ -234,6 +279,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("capabilities", type=int, nargs="+", choices=MULTIPROCESSORS)
     parser.add_argument("--all", action="store_true", help="every layer, and more models")
+    parser.add_argument("--only", nargs="+", choices=ALL, help="these models alone")
     options = parser.parse_args()
+    names = options.only or (ALL if options.all else MODELS | MIXERS)
     for capability in options.capabilities:
-        compile_for(capability, MODELS | (MORE_MODELS if options.all else {}), options.all)
+        compile_for(capability, names, options.all)

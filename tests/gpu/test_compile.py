@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most for one program
 DENSE = "row_op", "linear", "rotate_and_cache", "attend", "merge"
-KERNELS = (*DENSE, "route", "sort_choices", "combine")
+KERNELS = (*DENSE, "route", "sort_choices", "combine", "convolve", "recur")
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +83,15 @@ def test_grouped_products_and_the_longest_heads_are_among_them(kernels):
     assert {("512", "None"), ("64", "torch.float32")} <= {
         (kernel["HEAD_DIM"], kernel["sinks"]) for kernel in kernels("attend")
     }
+
+
+def test_a_recurrence_loads_its_tokens_ahead(kernels):
+    recurrences = kernels("recur")
+    assert {(x["DELTA"], x["KEY_DIM"], x["COLUMNS"]) for x in recurrences} == {
+        *((delta, "128", columns) for delta in ("True", "False") for columns in ("8", "16")),
+        ("False", "256", "16"),
+    }
+    assert [kernel for kernel in recurrences if not has(kernel, "cp.async.c")] == []
 
 
 def test_decoded_weights_stay_in_registers(kernels):

@@ -26,9 +26,22 @@ from quantkit.models.ops import Chunk
 pytestmark = pytest.mark.slow
 
 
+def shortened(chunk):
+    """A long chunk keeps a seventh of its tokens, which still take several tiles."""
+
+    def cut(count):
+        return count if count < 14 else count // 7
+
+    saves = {chunk.start + cut(at - chunk.start): to for at, to in chunk.state.saves.items()}
+    tokens = chunk.tokens[: cut(len(chunk.tokens))]
+    return replace(chunk, tokens=tokens, state=replace(chunk.state, saves=saves))
+
+
 def short(name):
     """The table's row counts suit the CPU's tiles. The GPU's have tests of their own below."""
     case = make_case(name)
+    if case.stateful:
+        return replace(case, steps=[[*map(shortened, chunks)] for chunks in case.steps])
     return case if name.startswith("attention") else replace(case, steps=row_steps(1, 7))
 
 
@@ -54,10 +67,7 @@ def settings(compiled, shape, name):
     ]
 
 
-CPU_ONLY = ("convolve", "recur", "norm_in_groups", "activate-relu2", "activate-sigmoid")
-
-
-@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith(CPU_ONLY)])
+@pytest.mark.parametrize("name", CASES)
 def test_op_matches_the_reference(name):
     check_on_gpu(short(name), dtype=torch.float32 if "f32" in name else torch.float16)
 
