@@ -212,6 +212,7 @@ class Runner:
         sublayer, trace = self.sublayer, _Trace(self.sublayer, self.spec.width)
         ops, float_ops, node = self._ops(changed), self._ops(original), trace.experts
         assert node
+        assert sublayer.experts
         routed, inputs = node.attrs["experts"], (node.inputs["x"], node.inputs["routes"])
         experts = ExpertRunner(
             routed, self.batches, self.folder, float_ops if self.paired else None
@@ -225,7 +226,7 @@ class Runner:
             exact_x, routes = (evaluate(float_ops, each, float_known, batch) for each in inputs)
             experts.append(evaluate(ops, inputs[0], known, batch), routes)
             known[node] = float_known[node] = nothing = torch.zeros_like(exact_x)
-            if sublayer.post_norm:  # as in a dense last site
+            if sublayer.post_norm or not sublayer.experts.in_stream:  # they cannot undo the drift
                 experts.append_float(exact_x, nothing, torch.ones_like(nothing[:, :1]))
                 continue
             exact = float_known[trace.input] + evaluate(float_ops, trace.branch, float_known, batch)

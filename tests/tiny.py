@@ -4,6 +4,7 @@ import copy
 import re
 
 import torch
+from tiny_hybrids import HYBRID_SETTINGS
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -257,6 +258,17 @@ VARIANTS = {
         ),
     ),
 }
+
+
+def _hybrid(settings):
+    if "text_config" not in settings:
+        return _variant(**settings)
+    vision = {key: value for key, value in _QWEN3_VISION.items() if "deepstack" not in key}
+    return settings | {"text_config": _SIZES | settings["text_config"], "vision_config": vision}
+
+
+VARIANTS |= {name: _hybrid(settings) for name, settings in HYBRID_SETTINGS.items()}
+HYBRIDS = list(HYBRID_SETTINGS)
 # The first variant of each model_type.
 FAMILIES = sorted({each["model_type"]: name for name, each in reversed(VARIANTS.items())}.values())
 _TOP_K = re.compile("num_experts_per_tok|top_k_experts")
@@ -276,9 +288,12 @@ def byte_tokenizer():
     )
 
 
+_DROPS_VISION = "qwen3_5", "qwen3_5_moe"  # their class for text alone saves another config
+
+
 def auto_class(config):
     """Some multimodal models have no class for text alone."""
-    text = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    text = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and config.model_type not in _DROPS_VISION
     return AutoModelForCausalLM if text else AutoModelForImageTextToText
 
 
@@ -300,8 +315,13 @@ def save_tiny(folder, variant="llama", dtype=torch.float32, edit=None, shard="1G
                 weight.add_(0.2 * torch.randn_like(weight))
             else:
                 weight.normal_(0, 0.1)
+        for name, weight in model.named_parameters():
+            if name.endswith("A_log"):  # the stock decays forget within a token or two
+                weight.copy_(torch.linspace(-4, 0.5, len(weight)))
+            elif re.search(r"conv(1d)?\.weight", name):
+                weight.normal_(0, 0.5)
         for name, buffer in model.named_buffers():
-            if name.endswith("e_score_correction_bias"):
+            if name.endswith(("e_score_correction_bias", "expert_bias")):
                 buffer.normal_(0, 0.1)
             elif name.endswith("layer_scalar"):
                 buffer.uniform_(0.5, 0.9)

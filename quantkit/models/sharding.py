@@ -7,11 +7,11 @@ is a sum over the ranks.
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.weight import GROUP_MULTIPLE, Scheme
-from quantkit.models.layers import Projection, Site, Vector
+from quantkit.models.layers import Convolution, Projection, Recurrence, Site, Vector
 
 SchemeOf = Callable[[Projection], Scheme | None]
 _SLACK = 1.05  # a rank may get this much more, for the sake of a coarser cut
@@ -33,6 +33,12 @@ def divide(total: int, parts: int, units: Iterable[int] = ()) -> list[range]:
 
 def stretch(span: range, factor: int, offset: int = 0) -> range:
     return range(offset + span.start * factor, offset + span.stop * factor)
+
+
+def in_each(span: range, count: int, widths: Sequence[int]) -> list[range]:
+    """The channels of some of `count` heads, in parts of these widths that lie side by side."""
+    starts = accumulate(widths, initial=0)
+    return [stretch(span, width // count, next(starts)) for width in widths]
 
 
 @dataclass(frozen=True)
@@ -80,9 +86,35 @@ class Sharder:
         group = scheme and not scheme.permuted and scheme.group_size
         return (group, 64, GROUP_MULTIPLE) if group else ()
 
+    def own_heads(self, count: int, out: Site) -> range:
+        """This rank's part of so many heads, whose outputs `out` reads."""
+        if self.size > count:
+            raise QuantkitError(
+                f"--tp is {self.size}, and {out.name} reads {count} heads. Give at most that, and "
+                "spread the rest with --pp."
+            )
+        width = out.inputs // count
+        units = [math.lcm(width, unit) // width for unit in self.group_units(out)]
+        return divide(count, self.size, units)[self.rank]
+
+    def convolution(self, whole: Convolution, channels: Sequence[range]) -> Convolution:
+        for vector in whole.vectors:
+            self.part(vector, *channels)
+        return replace(whole, width=sum(map(len, channels)))
+
+    def recurrence(self, whole: Recurrence, key_heads: range) -> Recurrence:
+        heads = stretch(key_heads, whole.heads // whole.key_heads)
+        for vector in whole.vectors:
+            self.part(vector, heads)
+        return replace(whole, heads=len(heads), key_heads=len(key_heads))
+
     def whole(self, layer: Projection) -> Projection:
         """One that every rank holds."""
         return self._cut(layer)
+
+    def summed(self, layer: Projection) -> Projection:
+        """One that every rank runs on its own term of a sum, so that only one adds the bias."""
+        return self._cut(layer, bias=self.rank == 0)
 
     def part(self, vector: Vector, *spans: range) -> Vector:
         self.spans[vector.name] = spans

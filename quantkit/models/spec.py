@@ -116,7 +116,7 @@ class Sublayer:
 
     def fold_target(self, site: Site) -> Norm | OutputRows | None:
         """What can divide a site's inputs by channel scales, at no cost when the model runs."""
-        first = site.name == self.block.calibrated[0].name
+        first = (entry := self.block.entry) and site.name == entry.name
         return self.norm if first and self.norm else self.block.fold_target(site)
 
     def forward(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:

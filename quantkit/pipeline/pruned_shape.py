@@ -24,6 +24,8 @@ class PrunedShape:
                 f"prune does not work on a mixture of experts, which this {spec.family} model is. "
                 "Use a recipe without that pass."
             )
+        if not any(isinstance(sublayer.block, Mlp) for sublayer in spec.sublayers):
+            raise QuantkitError("This model has no MLP to prune. Use a recipe without that pass.")
         width, depth = mlp_width(spec), spec.depth
         channels = group * round(width * (1 - step.channels) / group) if step.channels else width
         if step.channels and not 0 < channels < width:
@@ -40,6 +42,11 @@ class PrunedShape:
                 "This model scales attention by a layer's place (scale_attn_by_inverse_layer_idx), "
                 "so no layer can be removed. Prune `channels` alone."
             )
+        if step.layers and spec.stateful:
+            raise QuantkitError(
+                f"The layers of this {spec.family} model are of several kinds, which prune cannot "
+                "remove. Prune `channels` alone."
+            )
         if step.layers and any(sublayer.stream_scale for sublayer in spec.sublayers):
             raise QuantkitError(
                 "Each layer of this model scales the whole residual stream (layer_scalar), so none "
@@ -55,7 +62,7 @@ class PrunedShape:
         text, config = whole.get("text_config") or whole, family.config
         kept = [layer for layer in range(self.original.depth) if layer not in dropped]
         if self.step.channels:
-            text[family.mlp_width_setting] = self.channels
+            text.update(family.mlp_width_settings(self.channels))
         if dropped:
             own_name = config.attribute_map.get("num_hidden_layers")
             text[own_name if own_name in text else "num_hidden_layers"] = len(kept)

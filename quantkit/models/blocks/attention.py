@@ -7,9 +7,11 @@ from typing import Self
 
 from quantkit.errors import QuantkitError
 from quantkit.models.blocks.base import Block, OutputRows
-from quantkit.models.layers import Attention, Carried, Norm, Site
-from quantkit.models.ops import Batch, Ops, T, narrow, normalize, project
+from quantkit.models.layers import Activation, Attention, Carried, Norm, Site
+from quantkit.models.ops import Batch, Ops, T, narrow, normalize, project, split_heads
 from quantkit.models.sharding import Sharder, divide, stretch
+
+_SIGMOID = Activation("sigmoid", gated=False)
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class SelfAttention(Block):
     k_norm: Norm | None = None
     v_norm: Norm | None = None
     v_from_k: bool = False  # `qkv` has no v, and the values are the keys before their norm
+    gated: bool = False  # each head of q is followed by a gate, whose sigmoid multiplies its output
     lends_kv: bool = False  # later layers attend to its keys and values
     # A norm over all heads needs them all, so each rank of a TP group computes the whole of q and
     # k. These are the channels of them that a shard then keeps.
@@ -44,13 +47,19 @@ class SelfAttention(Block):
         name, width = self.attention.name, self.attention.widths[1]
         return Carried(f"{name}.keys", width), Carried(f"{name}.values", width)
 
+    @property
+    def _widths(self) -> tuple[int, int, int]:
+        """Of q with any gates, k and v."""
+        q, k, v = self.attention.widths
+        return q * (1 + self.gated), k, v
+
     def forward(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
         return project(ops, self.out, self.attend(ops, project(ops, self.qkv, x), batch))
 
     def attend(self, ops: Ops[T], qkv: T, batch: Batch[T]) -> T:
         """What lies between its two sites."""
         attention = self.attention
-        widths = [each.outputs for each in self.qkv.projections] if self.kept else attention.widths
+        widths = [each.outputs for each in self.qkv.projections] if self.kept else self._widths
 
         def prepared(x: T, norm: Norm | None, part: int) -> T:
             x = normalize(ops, norm, x)
@@ -69,7 +78,10 @@ class SelfAttention(Block):
             v = normalize(ops, self.v_norm, k if self.v_from_k else own[0])
             k = prepared(k, self.k_norm, 1)
             batch.carried.update(zip(self.leaves, (k, v), strict=False))
-        return ops.attend(prepared(q, self.q_norm, 0), k, v, attention, batch)
+        if self.gated:
+            q, gate = split_heads(ops, q, attention.heads, [attention.head_dim] * 2)
+        y = ops.attend(prepared(q, self.q_norm, 0), k, v, attention, batch)
+        return ops.multiply(y, ops.activate(gate, _SIGMOID)) if self.gated else y
 
     def fold_target(self, site: Site) -> OutputRows | None:
         """The rows of v, which come last whether or not q, k and v are one tensor."""
@@ -84,10 +96,11 @@ class SelfAttention(Block):
         if not self.shares_kv:  # or it takes the heads that its rank has cached
             sharder.heads[whole.name] = _divide_heads(whole, sharder.size, units)[sharder.rank]
         heads, kv_heads = sharder.heads[whole.name]
-        (q_width, k_width, _), size = whole.widths, whole.head_dim
+        (q_width, k_width, _), size = self._widths, whole.head_dim
         q, k = stretch(heads, size), stretch(kv_heads, size)
         across_heads = sharder.size > 1 and self.q_norm and self.q_norm.width > size
-        q_rows, k_rows = (range(q_width), range(k_width)) if across_heads else (q, k)
+        q_rows = range(q_width) if across_heads else stretch(q, 1 + self.gated)
+        k_rows = range(k_width) if across_heads else k
         rows = [q_rows, stretch(k_rows, 1, q_width), stretch(k, 1, q_width + k_width)]
         rows = [span for span in rows if span.start < self.qkv.outputs]
         layer = list(sharder.heads).index(whole.name)  # a pipeline stage caches only its own layers

@@ -68,6 +68,11 @@ class Block(ABC):
         return self.sites
 
     @property
+    def entry(self) -> Site | None:
+        """The site that has every layer that reads the block's input, if there is one."""
+        return self.calibrated[0]
+
+    @property
     def float_layers(self) -> tuple[Projection, ...]:
         """Those in no site, such as a router. They are never quantized."""
         return tuple(self.find(Projection))

@@ -1,11 +1,11 @@
 """The mixture-of-experts block."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 from quantkit.models.blocks.base import Block, OutputRows
 from quantkit.models.blocks.mlp import Mlp
-from quantkit.models.layers import Norm, Projection, Routing, Site, Vector
+from quantkit.models.layers import Activation, Norm, Projection, Routing, Site, Vector
 from quantkit.models.ops import Batch, Ops, T, normalize
 from quantkit.models.sharding import Sharder
 
@@ -13,6 +13,9 @@ from quantkit.models.sharding import Sharder
 @dataclass(frozen=True, kw_only=True)
 class Experts(Block):
     """A router sends each token to a few of the `routed` experts. All go through a `shared` one."""
+
+    # Whether the routed experts' outputs go to the residual stream with no other layer between.
+    in_stream: ClassVar[bool] = True
 
     # If the router and the experts have a norm each, they no longer read one input.
     router_norm: Norm | None = None
@@ -22,6 +25,7 @@ class Experts(Block):
     bias: Vector | None = None  # on the scores by which experts are chosen
     gain: Vector | None = None  # on the weight of each expert
     shared: Mlp | None = None
+    shared_gate: Projection | None = None  # the sigmoid of its one output weights the shared expert
     routed: tuple[Mlp, ...]
 
     @property
@@ -29,8 +33,8 @@ class Experts(Block):
         """Every layer that reads the experts' input."""
         mlps = (*self.routed, self.shared) if self.shared else self.routed
         layers = (layer for mlp in mlps for layer in mlp.gate_up.projections)
-        router = () if self.norm else (self.router,)
-        return Site(self.routed[0].down.unit, (*layers, *router), pooled=True)
+        gates = (each for each in (None if self.norm else self.router, self.shared_gate) if each)
+        return Site(self.routed[0].down.unit, (*layers, *gates), pooled=True)
 
     @property
     def calibrated(self) -> tuple[Site, ...]:
@@ -38,8 +42,17 @@ class Experts(Block):
 
     def forward(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
         routes, x = self.route(ops, x), normalize(ops, self.norm, x)
-        y = ops.experts(x, routes, self.routed)
-        return ops.add(y, self.shared.forward(ops, x, batch)) if self.shared else y
+        y = self.run_routed(ops, x, routes)
+        if not self.shared:
+            return y
+        shared = self.shared.forward(ops, x, batch)
+        if self.shared_gate:
+            gate = ops.activate(ops.linear(x, self.shared_gate), Activation("sigmoid", gated=False))
+            shared = ops.multiply(shared, ops.select(gate, (0,) * self.shared.down.outputs))
+        return ops.add(y, shared)
+
+    def run_routed(self, ops: Ops[T], x: T, routes: T) -> T:
+        return ops.experts(x, routes, self.routed)
 
     def route(self, ops: Ops[T], x: T) -> T:
         bias, gain = (ops.parameter(each.name) if each else None for each in (self.bias, self.gain))
@@ -60,5 +73,6 @@ class Experts(Block):
             self,
             router=sharder.whole(self.router),
             shared=self.shared and self.shared.shard(sharder),
+            shared_gate=self.shared_gate and sharder.whole(self.shared_gate),
             routed=tuple(expert.shard_at(sharder, units) for expert in self.routed),
         )

@@ -28,6 +28,7 @@ _ACTIVATIONS: dict[str, ActivationFunction] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
+    "relu2": "relu2",
 }
 
 
@@ -97,6 +98,10 @@ class Family(ABC):
     def layer_config(self, layer: int) -> Any:
         """The config with the sizes of this layer, in a family whose layers differ."""
         return self.config
+
+    def mlp_width_settings(self, channels: int) -> dict[str, Any]:
+        """What a config must say for its MLPs to have this width."""
+        return {self.mlp_width_setting: channels}
 
     def stacks(self, spec: ModelSpec) -> Sequence[Stack]:
         """The 3-D tensors in which checkpoints may keep its experts."""

@@ -1,27 +1,36 @@
-"""Granite 4.0 without Mamba layers: an MLP, and in some models experts beside it."""
+"""Granite 4.0: attention or Mamba2, then an MLP, and in some models experts beside it."""
 
 from dataclasses import replace
 from typing import ClassVar
 
 from quantkit.models.blocks.experts import Experts
-from quantkit.models.families.base import refuse
+from quantkit.models.blocks.mamba import Mamba2
 from quantkit.models.families.granitemoe import GraniteMoe
+from quantkit.models.families.hybrid import Hybrid
 from quantkit.models.layers import Rope
 
+_SIZES = "mamba_n_heads", "mamba_n_groups", "mamba_d_state", "mamba_d_head"
 
-class GraniteMoeHybrid(GraniteMoe, model_type="granitemoehybrid"):
+
+class GraniteMoeHybrid(GraniteMoe, Hybrid, model_type="granitemoehybrid"):
     modules: ClassVar = {
         **GraniteMoe.modules,
         "gate_up": ["shared_mlp.input_linear"],
         "down": ["shared_mlp.output_linear"],
+        "in_proj": ["mamba.in_proj"],
+        "out_proj": ["mamba.out_proj"],
     }
     mlp_width_setting = "shared_intermediate_size"
     layer_settings: ClassVar = ("layer_types", "layers_block_type")  # two names for one list
 
-    def layer_type(self, layer: int) -> str:
-        if self.config.layer_types[layer] not in ("attention", "full_attention"):
-            raise refuse("layer_types", "mamba")  # which transformers calls linear_attention
-        return "full_attention"
+    def recurrent(self, layer: int) -> Mamba2:
+        recurrence = self.recurrence(self.in_layer(layer, "mamba"), *_SIZES, delta=False)
+        return self.mamba(layer, recurrence, "mamba_d_conv", "hidden_act")
+
+    def has_bias(self, site: str) -> bool:
+        if site in ("in_proj", "out_proj"):
+            return bool(self.config.mamba_proj_bias)
+        return self.config.mamba_conv_bias if site == "conv" else super().has_bias(site)
 
     def rope(self, layer: int, head_dim: int) -> Rope | None:
         rotary = self.config.position_embedding_type == "rope"

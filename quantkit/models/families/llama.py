@@ -23,7 +23,11 @@ class Llama(Family, model_type="llama"):
         "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
         "down": ["mlp.down_proj"],
     }
-    activation_setting = "hidden_act"
+    layer_norms: ClassVar[tuple[str, str]] = ("input_layernorm", "post_attention_layernorm")
+    qk_norms: ClassVar[tuple[str, str]] = ("self_attn.q_norm", "self_attn.k_norm")
+    attention_module = "self_attn"
+    activation_setting, eps_setting = "hidden_act", "rms_norm_eps"
+    gated = True  # whether its MLPs have a gate
     windowed = False  # whether it obeys sliding_window
     partial_rotary = False  # whether RoPE may leave some channels of a head as they are
 
@@ -31,11 +35,12 @@ class Llama(Family, model_type="llama"):
         return Embedding(Table(f"{self.prefix}embed_tokens", self.config.vocab_size, self.width))
 
     def sublayers(self, layer: int) -> Sequence[Sublayer]:
-        first, second = (f"layers.{layer}.{x}_layernorm" for x in ("input", "post_attention"))
-        return (
-            Sublayer(f"layers.{layer}.attention", layer, self.norm(first), self.self_attn(layer)),
-            Sublayer(f"layers.{layer}.mlp", layer, self.norm(second), self.feed_forward(layer)),
-        )
+        first, second = (self.norm(f"layers.{layer}.{module}") for module in self.layer_norms)
+        mlp = Sublayer(f"layers.{layer}.mlp", layer, second, self.feed_forward(layer))
+        return self.token_mixer(layer, first), mlp
+
+    def token_mixer(self, layer: int, norm: Norm) -> Sublayer:
+        return Sublayer(f"layers.{layer}.attention", layer, norm, self.self_attn(layer))
 
     def final_norm(self) -> Norm:
         return self.norm("norm")
@@ -51,10 +56,8 @@ class Llama(Family, model_type="llama"):
         """Norms on each head of q and k, or over the whole of each."""
         attention = block.attention
         q_norm, k_norm = (
-            self.norm(
-                f"layers.{layer}.self_attn.{x}_norm", n if across_heads else attention.head_dim
-            )
-            for x, n in zip("qk", attention.widths, strict=False)
+            self.norm(f"layers.{layer}.{module}", n if across_heads else attention.head_dim)
+            for module, n in zip(self.qk_norms, attention.widths, strict=False)
         )
         return replace(block, q_norm=q_norm, k_norm=k_norm)
 
@@ -64,7 +67,7 @@ class Llama(Family, model_type="llama"):
         if heads % kv_heads:
             raise refuse("num_key_value_heads", kv_heads)
         size = getattr(config, "head_dim", None) or self.width // heads
-        name, rope = self.in_layer(layer, "self_attn"), self.rope(layer, size)
+        name, rope = self.in_layer(layer, self.attention_module), self.rope(layer, size)
         if rope and 2 * len(rope.frequencies) != size and not self.partial_rotary:
             raise refuse("partial_rotary_factor", 2 * len(rope.frequencies) / size)
         sliding = self.windowed and self.layer_type(layer) == "sliding_attention"
@@ -75,10 +78,15 @@ class Llama(Family, model_type="llama"):
         return self.mlp(layer)
 
     def mlp(self, layer: int) -> Mlp:
-        inner = getattr(self.config, self.mlp_width_setting)
-        gate_up = self.site(layer, "gate_up", self.width, inner, inner)
-        activation = Activation(self.activation(self.activation_setting), gated=True)
-        return Mlp(gate_up, activation, self.site(layer, "down", inner, self.width))
+        inner = self.mlp_width()
+        gate_up = self.site(layer, "gate_up", self.width, *[inner] * (1 + self.gated))
+        return Mlp(gate_up, self.mlp_activation(), self.site(layer, "down", inner, self.width))
+
+    def mlp_width(self) -> int:
+        return int(getattr(self.config, self.mlp_width_setting))
+
+    def mlp_activation(self) -> Activation:
+        return Activation(self.activation(self.activation_setting), self.gated)
 
     def layer_type(self, layer: int) -> str:
         """With no list in the config, a family that has a window has it in every layer."""
@@ -95,7 +103,8 @@ class Llama(Family, model_type="llama"):
         return getattr(self.config, "attention_bias" if site in ("qkv", "o") else "mlp_bias", False)
 
     def norm(self, module: str, width: int | None = None) -> Norm:
-        return Norm(self.prefix + module, width or self.width, self.config.rms_norm_eps)
+        eps = getattr(self.config, self.eps_setting)
+        return Norm(self.prefix + module, width or self.width, eps)
 
     def in_layer(self, layer: int, module: str) -> str:
         return f"{self.prefix}layers.{layer}.{module}"

@@ -19,7 +19,7 @@ class Mixture(Llama):
 
     router_module = "mlp.gate"
     experts_module = "mlp.experts"
-    expert_modules: ClassVar[tuple[str, str, str]] = ("gate_proj", "up_proj", "down_proj")
+    expert_modules: ClassVar[tuple[str, ...]] = ("gate_proj", "up_proj", "down_proj")
     # The tensors that may hold all experts' gate and up, and all their down.
     stacked: ClassVar[tuple[str, str]] = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
     stacks_required = False  # whether transformers reads experts only from those
@@ -48,21 +48,26 @@ class Mixture(Llama):
 
     def expert(self, layer: int, index: int) -> Mlp:
         module, width = f"{self.experts_module}.{index}", self.count(self.expert_width_setting)
-        mlp = self.expert_mlp(layer, f"experts.{index}", module, width)
+        mlp = self.expert_mlp(layer, f"experts.{index}", module, width, self.routed_width())
         return mlp.map_sites(lambda site: replace(site, experts=f"layers.{layer}.experts"))
 
-    def expert_mlp(self, layer: int, name: str, module: str, inner: int) -> Mlp:
+    def routed_width(self) -> int:
+        """Of what the routed experts read and give."""
+        return int(self.width)
+
+    def expert_mlp(self, layer: int, name: str, module: str, inner: int, outer: int = 0) -> Mlp:
         """Recipes know it by `name`, and the files by `module`."""
-        sizes = (self.width, inner), (self.width, inner), (inner, self.width)
-        gate, up, down = (
-            Projection(self.in_layer(layer, f"{module}.{part}"), *size, self.has_bias("experts"))
-            for part, size in zip(self.expert_modules, sizes, strict=True)
+        outer = outer or self.width
+        sizes = *[(outer, inner)] * (1 + self.gated), (inner, outer)
+        *gate_up, down = (
+            Projection(self.in_layer(layer, f"{module}.{part}"), m, n, self.has_bias("experts"))
+            for part, (m, n) in zip(self.expert_modules, sizes, strict=True)
         )
-        first = Site(f"layers.{layer}.{name}.gate_up", (gate, up))
+        first = Site(f"layers.{layer}.{name}.gate_up", tuple(gate_up))
         return Mlp(first, self.expert_activation(), Site(f"layers.{layer}.{name}.down", (down,)))
 
     def expert_activation(self) -> Activation:
-        return Activation(self.activation(self.activation_setting), gated=True)
+        return self.mlp_activation()
 
     def has_bias(self, site: str) -> bool:
         return site in ("qkv", "o") and super().has_bias(site)

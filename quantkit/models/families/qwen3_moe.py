@@ -12,14 +12,18 @@ from quantkit.models.layers import Routing
 from quantkit.models.spec import ModelSpec
 
 
+def has_experts(family: Mixture, layer: int) -> bool:
+    due = (layer + 1) % family.count("decoder_sparse_step") == 0
+    return due and family.config.num_experts > 0 and layer not in family.config.mlp_only_layers
+
+
 class Qwen3Moe(Mixture, Qwen3, model_type="qwen3_moe"):
     refused: ClassVar = (*Qwen3.refused, "qkv_bias", "shared_expert_intermediate_size")
     assumed: ClassVar = {"use_qk_norm": True}
     expert_width_setting = "moe_intermediate_size"
 
     def is_sparse(self, layer: int) -> bool:
-        due = (layer + 1) % self.count("decoder_sparse_step") == 0
-        return due and self.config.num_experts > 0 and layer not in self.config.mlp_only_layers
+        return has_experts(self, layer)
 
     def routing(self) -> Routing:
         return replace(super().routing(), renormalize=self.config.norm_topk_prob)
