@@ -9,6 +9,8 @@ from tiny import load_in_transformers
 def _targets(model):
     """peft's "all-linear" would take in routed experts, routers and per-layer embeddings too."""
     modules = dict(model.named_modules())
+    if model.config.model_type == "nemotron_h":  # peft refuses the out_proj of its Mamba layers
+        return r".*\.(in|q|k|v|o|up|down)_proj"
     if not any(name.endswith((".experts", ".per_layer_model_projection")) for name in modules):
         return "all-linear"
     linear = (name for name, module in modules.items() if isinstance(module, torch.nn.Linear))

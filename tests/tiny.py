@@ -273,6 +273,7 @@ HYBRIDS = list(HYBRID_SETTINGS)
 FAMILIES = sorted({each["model_type"]: name for name, each in reversed(VARIANTS.items())}.values())
 _TOP_K = re.compile("num_experts_per_tok|top_k_experts")
 MIXTURES = [name for name, each in VARIANTS.items() if _TOP_K.search(str(each))]
+FAMILIES += ["granitemoehybrid-mamba", "nemotron_h-latent"]  # which have blocks of their own
 DENSE_VARIANTS = [name for name in VARIANTS if name not in MIXTURES]
 DENSE_FAMILIES = [name for name in FAMILIES if name not in MIXTURES]
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,15 +44,18 @@ def with_adapters(spec: ModelSpec, ranks: Mapping[str, int], bias: bool = False)
 
 def _by_projection(model: Model, folder: Path, stored: Mapping[str, Lora]) -> dict[str, Lora]:
     """Under the names of the spec, checked against its shapes."""
+
+    def spellings(names: Iterable[str]) -> set[str]:
+        return {each for name in names for each in (name, model.checkpoint.alias(name))}
+
     known, modules = {p.name: p for p in model.spec.site_projections}, {}
     known |= {model.checkpoint.alias(name): each for name, each in known.items()}
-    routed = {p.name for site in model.spec.sites if site.experts for p in site.projections}
-    routed |= {block.router.name for block in model.spec.experts}
-    routed |= {model.checkpoint.alias(name) for name in routed}
+    experts = (p.name for site in model.spec.sites if site.experts for p in site.projections)
+    routed = spellings([*experts, *(block.router.name for block in model.spec.experts)])
+    floats = spellings(layer.name for layer in model.spec.float_layers)
     # Some releases of transformers build these layers, and none of them runs them.
     attentions = (each for sub in model.spec.sublayers for each in sub.block.find(Attention))
-    unused = {f"{each.borrower}.{x}_proj" for each in attentions if each.borrower for x in "kv"}
-    unused |= {model.checkpoint.alias(name) for name in unused}
+    unused = spellings(f"{a.borrower}.{x}_proj" for a in attentions if a.borrower for x in "kv")
     fix = "It is for another model, or for this one before it was pruned. Run it on that one."
     for name, module in stored.items():
         if _NOT_TEXT.match(name) or name in unused:
@@ -64,10 +67,10 @@ def _by_projection(model: Model, folder: Path, stored: Mapping[str, Lora]) -> di
                 f"The adapter {folder} changes {name}, and quantkit runs no adapter on routed "
                 f"experts or routers. {lora.MERGE}"
             )
-        if (own := model.spec.per_layer) and name == own.projection.name:
+        if name in floats:
             raise QuantkitError(
                 f"The adapter {folder} changes {name}, and quantkit runs no adapter on per-layer "
-                f"embeddings. {lora.MERGE}"
+                f"embeddings or the experts' latent projections. {lora.MERGE}"
             )
         if name not in known:
             raise QuantkitError(

@@ -59,7 +59,9 @@ def loading_fault(
     if {scheme.kind for scheme in coded or schemes.values()} == {"float"}:
         return None
     if any(layer.name not in schemes for layer in layers):
-        return LoadingFault("float experts in a checkpoint with quantized parts", Outcome.RAISES)
+        gated = spec.experts[0].routed[0].activation.gated
+        what = "float experts in a checkpoint with quantized parts"
+        return LoadingFault(what, Outcome.RAISES if gated else Outcome.RANDOM)
     [scheme] = coded
     if scheme.activations:
         return LoadingFault("experts with int8 activations", Outcome.RAISES)

@@ -130,6 +130,9 @@ class Activation:
         return self.gated and self.function != "clamped_swiglu"
 
 
+SILU, SIGMOID = Activation("silu", gated=False), Activation("sigmoid", gated=False)
+
+
 @dataclass(frozen=True)
 class FeedForward:
     gate_up: Site  # only up, if the activation is not gated

@@ -112,6 +112,9 @@ class Sharder:
         """One that every rank holds."""
         return self._cut(layer)
 
+    def whole_site(self, site: Site) -> Site:
+        return self.by_outputs(site, [range(site.outputs)])
+
     def summed(self, layer: Projection) -> Projection:
         """One that every rank runs on its own term of a sum, so that only one adds the bias."""
         return self._cut(layer, bias=self.rank == 0)

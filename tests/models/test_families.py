@@ -25,7 +25,12 @@ def test_every_family_has_a_tiny_model_and_an_export_name():
 @pytest.mark.parametrize(
     ("variant", "settings", "named"),
     [
-        ("granitemoehybrid", {"layer_types": ["attention", "mamba"]}, "'mamba'"),
+        ("granitemoehybrid", {"layer_types": ["attention", "sliding_attention"]}, "layer_types"),
+        ("granitemoehybrid-mamba", {"mamba_n_groups": 3}, "mamba_n_groups"),
+        ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("qwen3_5", {"hidden_act": "gelu"}, "hidden_act"),
+        ("lfm2", {"conv_L_cache": 1}, "conv_L_cache"),
+        ("nemotron_h", {"sliding_window": 8}, "sliding_window"),
         ("olmo3", {"rope_scaling": None, "rope_parameters": YARN}, "for which layers"),
         ("granite", {"logits_scaling": 0}, "logits_scaling"),
         ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),

@@ -148,7 +148,12 @@ def test_scaling_alone_keeps_the_logits(convert, uneven, variant, step):
     }
     nowhere_to_fold = {"gpt2": {"down"}, "gpt_oss": {"down"}, "olmo3": {"qkv", "gate_up"}}
     nowhere_to_fold |= {name: {"o"} for name in FAMILIES if name.startswith("gemma4")}
-    assert scaled == {"qkv", "o", "gate_up", "down"} - nowhere_to_fold.get(variant, set())
+    if variant.startswith(("qwen3_5", "qwen3_next", "lfm2_moe")):  # the last's has a bias
+        nowhere_to_fold[variant] = {"out_proj"}
+    if variant.startswith("nemotron_h"):
+        nowhere_to_fold[variant] = {"down"}
+    every = {site.name.rpartition(".")[2] for site in sites} - {"shared_expert_gate"}
+    assert scaled == every - nowhere_to_fold.get(variant, set())
 
 
 def test_query_heads_of_one_kv_head_share_their_scales(convert, uneven):

@@ -19,14 +19,16 @@ def pruning(**settings):
 
 
 def mlps(model):
-    return [m for name, m in model.named_modules() if name.endswith("mlp") and "vis" not in name]
+    named = ((name, m) for name, m in model.named_modules() if "vis" not in name)
+    return [m for name, m in named if name.endswith("mlp") or type(m).__name__.endswith("MLP")]
 
 
 def columns(mlp):
     """A view of the last projection as [outputs, channels]."""
     if hasattr(mlp, "c_proj"):
         return mlp.c_proj.weight.T
-    return (mlp.down_proj if hasattr(mlp, "down_proj") else mlp.output_linear).weight
+    last = (getattr(mlp, name, None) for name in ("down_proj", "output_linear", "w2"))
+    return next(filter(None, last)).weight
 
 
 def test_the_columns_that_stay_are_the_least_squares_fit():

@@ -7,11 +7,9 @@ from typing import Self
 
 from quantkit.errors import QuantkitError
 from quantkit.models.blocks.base import Block, OutputRows
-from quantkit.models.layers import Activation, Attention, Carried, Norm, Site
+from quantkit.models.layers import SIGMOID, Attention, Carried, Norm, Site
 from quantkit.models.ops import Batch, Ops, T, narrow, normalize, project, split_heads
 from quantkit.models.sharding import Sharder, divide, stretch
-
-_SIGMOID = Activation("sigmoid", gated=False)
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ class SelfAttention(Block):
         if self.gated:
             q, gate = split_heads(ops, q, attention.heads, [attention.head_dim] * 2)
         y = ops.attend(prepared(q, self.q_norm, 0), k, v, attention, batch)
-        return ops.multiply(y, ops.activate(gate, _SIGMOID)) if self.gated else y
+        return ops.multiply(y, ops.activate(gate, SIGMOID)) if self.gated else y
 
     def fold_target(self, site: Site) -> OutputRows | None:
         """The rows of v, which come last whether or not q, k and v are one tensor."""

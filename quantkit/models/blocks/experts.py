@@ -5,8 +5,8 @@ from typing import ClassVar, Self
 
 from quantkit.models.blocks.base import Block, OutputRows
 from quantkit.models.blocks.mlp import Mlp
-from quantkit.models.layers import Activation, Norm, Projection, Routing, Site, Vector
-from quantkit.models.ops import Batch, Ops, T, normalize
+from quantkit.models.layers import SIGMOID, Norm, Projection, Routing, Site, Vector
+from quantkit.models.ops import Batch, Ops, T, normalize, project
 from quantkit.models.sharding import Sharder
 
 
@@ -25,7 +25,7 @@ class Experts(Block):
     bias: Vector | None = None  # on the scores by which experts are chosen
     gain: Vector | None = None  # on the weight of each expert
     shared: Mlp | None = None
-    shared_gate: Projection | None = None  # the sigmoid of its one output weights the shared expert
+    shared_gate: Site | None = None  # the sigmoid of its one output weights the shared expert
     routed: tuple[Mlp, ...]
 
     @property
@@ -33,8 +33,9 @@ class Experts(Block):
         """Every layer that reads the experts' input."""
         mlps = (*self.routed, self.shared) if self.shared else self.routed
         layers = (layer for mlp in mlps for layer in mlp.gate_up.projections)
-        gates = (each for each in (None if self.norm else self.router, self.shared_gate) if each)
-        return Site(self.routed[0].down.unit, (*layers, *gates), pooled=True)
+        gate = self.shared_gate.projections if self.shared_gate else ()
+        router = () if self.norm else (self.router,)
+        return Site(self.routed[0].down.unit, (*layers, *gate, *router), pooled=True)
 
     @property
     def calibrated(self) -> tuple[Site, ...]:
@@ -47,7 +48,7 @@ class Experts(Block):
             return y
         shared = self.shared.forward(ops, x, batch)
         if self.shared_gate:
-            gate = ops.activate(ops.linear(x, self.shared_gate), Activation("sigmoid", gated=False))
+            gate = ops.activate(project(ops, self.shared_gate, x), SIGMOID)
             shared = ops.multiply(shared, ops.select(gate, (0,) * self.shared.down.outputs))
         return ops.add(y, shared)
 
@@ -73,6 +74,6 @@ class Experts(Block):
             self,
             router=sharder.whole(self.router),
             shared=self.shared and self.shared.shard(sharder),
-            shared_gate=self.shared_gate and sharder.whole(self.shared_gate),
+            shared_gate=self.shared_gate and sharder.whole_site(self.shared_gate),
             routed=tuple(expert.shard_at(sharder, units) for expert in self.routed),
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from quantkit.models.blocks.base import Block
-from quantkit.models.layers import Activation, Convolution, Norm, Recurrence, Site
+from quantkit.models.layers import SILU, Convolution, Norm, Recurrence, Site
 from quantkit.models.ops import Batch, Ops, T, by_part, normalize, project
 from quantkit.models.sharding import Sharder, in_each
 
@@ -32,8 +32,7 @@ class GatedDeltaNet(Block):
         unit = Norm(f"{layer.name}.l2norm", size, _L2_EPS / size, scale=size**-0.5, gain=None)
         q, k = normalize(ops, replace(unit, scale=1 / size), q), normalize(ops, unit, k)
         y = normalize(ops, self.norm, ops.recur(q, k, v, gates, layer, batch))
-        gate = ops.activate(z, Activation("silu", gated=False))
-        return project(ops, self.out, ops.multiply(y, gate))
+        return project(ops, self.out, ops.multiply(y, ops.activate(z, SILU)))
 
     def _parts(self, ops: Ops[T], x: T) -> Sequence[T]:
         """What the convolution reads, z, and the gates."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from quantkit.models.blocks.base import Block
-from quantkit.models.layers import Activation, Convolution, Norm, Recurrence, Site
+from quantkit.models.layers import SILU, Convolution, Norm, Recurrence, Site
 from quantkit.models.ops import Batch, Ops, T, narrow, normalize, project
 from quantkit.models.sharding import Sharder, in_each
 
@@ -27,8 +27,7 @@ class Mamba2(Block):
         z, xbc, steps = ops.split(project(ops, self.in_proj, x), [inner, inner + 2 * keys, heads])
         x, b, c = ops.split(ops.convolve(xbc, self.convolution, batch), [inner, keys, keys])
         y = ops.recur(c, b, x, steps, self.recurrence, batch)
-        gate = ops.activate(z, Activation("silu", gated=False))
-        y = normalize(ops, self.norm, ops.multiply(y, gate))
+        y = normalize(ops, self.norm, ops.multiply(y, ops.activate(z, SILU)))
         return project(ops, self.out, narrow(ops, y, self.kept, inner) if self.kept else y)
 
     def fold_target(self, site: Site) -> Norm | None:
@@ -38,7 +37,7 @@ class Mamba2(Block):
         (keys, _, inner, heads), groups = self.recurrence.widths, self.recurrence.key_heads
         if sharder.size > groups:
             [kept] = in_each(sharder.own_heads(heads, self.out), heads, [inner])
-            in_proj = sharder.by_outputs(self.in_proj, [range(self.in_proj.outputs)])
+            in_proj = sharder.whole_site(self.in_proj)
             return replace(self, in_proj=in_proj, out=sharder.by_inputs(self.out, kept), kept=kept)
         own = sharder.own_heads(groups, self.out)
         rows = in_each(own, groups, [inner, inner, keys, keys, heads])
