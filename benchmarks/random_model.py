@@ -31,7 +31,10 @@ def main() -> None:
 
     config = json.loads(args.config.read_text(encoding="utf-8"))
     if args.layers:
-        config["num_hidden_layers"] = args.layers
+        text = config.get("text_config") or config
+        text["num_hidden_layers"] = args.layers
+        for setting in {"layer_types", "layers_block_type", "hybrid_override_pattern"} & {*text}:
+            text[setting] = text[setting][: args.layers]
     args.out.mkdir(parents=True)
     copy_companions(Source(args.tokenizer, None).folder, args.out, {"config.json": config})
     model = Model(args.out)

@@ -48,7 +48,8 @@ def ceiling_rates(model: Model, ceilings: Ceilings) -> dict[str, float]:
     routers = (layer for sublayer in spec.sublayers for layer in sublayer.block.float_layers)
     dense = (layer for site in spec.sites if not site.experts for layer in site.projections)
     dense_bytes = sum(map(size, [*routers, *dense, spec.head.projection]))
-    kv_bytes = sum(2 * sum(attention.widths[1:]) for attention in spec.attentions)
+    kv_bytes = sum(2 * attention.kv_width for attention in spec.attentions)
+    state_bytes = sum(layer.state_bytes for layer in spec.stateful)
     products = spec.active_parameters
 
     def weight_bytes(rows: int) -> float:
@@ -62,7 +63,8 @@ def ceiling_rates(model: Model, ceilings: Ceilings) -> dict[str, float]:
 
     def step(rows: int, outputs: int, cached: int) -> float:
         multiplying = rows * products + outputs * spec.width * spec.vocabulary
-        reading = (weight_bytes(rows) + cached * kv_bytes) / ceilings.bytes_per_second
+        kept = cached * kv_bytes + outputs * state_bytes
+        reading = (weight_bytes(rows) + kept) / ceilings.bytes_per_second
         return max(reading, multiplying / ceilings.multiply_adds_per_second)
 
     rates = {}
