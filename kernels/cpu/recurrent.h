@@ -4,6 +4,7 @@
 // that results do not depend on where chunks are cut. It reads the whole piece before it saves any
 // of it, which lets a chunk save over the state that it started from.
 #pragma once
+#include "rows.h"
 #include "step.h"
 #include "thread_pool.h"
 
@@ -15,26 +16,44 @@ INLINE float *piece_of(const Op &op, const Cache &cache, const int32_t *blocks, 
   return reinterpret_cast<float *>(block) + op.places[2 * piece + 1];
 }
 
-// `weights` is [taps, channels], and it and the bias are padded to whole pieces.
-inline void convolve_piece(const Op &op, const Cache &cache, const Span &span, int piece) {
+// Rows lie pages apart, so the hardware does not fetch the next one by itself.
+constexpr int kRowsAhead = 3;
+
+INLINE void fetch(const float *x, int count) {
+  for (int i = 0; i < count; i += 16) __builtin_prefetch(x + i);
+}
+
+// `weights` is [taps, channels], and it and the bias are padded to whole pieces. The two sizes are
+// constants in the usual cases, so that the loops over them unroll.
+template <class Taps, class Width>
+void convolve_piece(const Op &op, const Cache &cache, const Span &span, int piece, Taps tap_count,
+                    Width channels) {
   constexpr int C = kConvChannels;
-  const int kept = op.taps - 1, first = piece * C, width = std::min(C, op.outputs - first);
-  const int stride = round_up(op.outputs, C);
-  const float *weights = static_cast<const float *>(op.weights) + first;
-  alignas(64) float before[kMaxTaps][C];
+  const int taps = tap_count, width = channels;
+  const int kept = taps - 1, first = piece * C, stride = round_up(op.outputs, C);
+  const bool silu = op.activation == Activation::silu;
+  alignas(64) float before[kMaxTaps][C] = {}, weights[kMaxTaps][C], bias[C] = {};
   if (span.source)
     std::memcpy(before, piece_of(op, cache, span.source, piece), kept * sizeof before[0]);
-  else
-    std::memset(before, 0, kept * sizeof before[0]);
-  auto input = [&](int t) { return t < 0 ? before[kept + t] : op.x[span.row + t] + first; };
+  for (int tap = 0; tap < taps; tap++)
+    std::copy_n(static_cast<const float *>(op.weights) + tap * stride + first, C, weights[tap]);
+  if (op.bias) std::copy_n(op.bias + first, C, bias);
+  const Rows x = op.x;
+  auto input = [&](int t) { return t < 0 ? before[kept + t] : x[span.row + t] + first; };
   for (int t = 0; t < span.length; t++) {
-    const float *inputs[kMaxTaps];
-    for (int tap = 0; tap <= kept; tap++) inputs[tap] = input(t - kept + tap);
+    float *out = op.out[span.row + t] + first;
+    if (t + kRowsAhead < span.length) {
+      fetch(input(t + kRowsAhead), C);
+      fetch(out + kRowsAhead * op.out.stride, C);
+    }
+    const float *inputs[kMaxTaps] = {};
+    UNROLL for (int tap = 0; tap < taps; tap++) inputs[tap] = input(t - kept + tap);
     for (int i = 0; i < width; i += kLanes) {
-      vf y = op.bias ? load<vf>(op.bias + first + i) : vf{};
-      for (int tap = 0; tap <= kept; tap++)
-        y = fma(widen(inputs[tap] + i, width - i), load<vf>(weights + tap * stride + i), y);
-      store(op.out[span.row + t] + first + i, activate(y, op.activation), width - i);
+      const int left = width == C ? kLanes : width - i;
+      vf y = load<vf>(bias + i);
+      UNROLL for (int tap = 0; tap < taps; tap++)
+        y = fma(widen(inputs[tap] + i, left), load<vf>(weights[tap] + i), y);
+      store(out + i, silu ? activate(y, Activation::silu) : y, left);
     }
   }
   for (int s = 0; s < span.saves; s++) {
@@ -42,6 +61,14 @@ inline void convolve_piece(const Op &op, const Cache &cache, const Span &span, i
     for (int j = 0; j < kept; j++)
       std::memcpy(to + j * C, input(span.save_after(s) - kept + j), width * sizeof(float));
   }
+}
+
+inline void convolve_piece(const Op &op, const Cache &cache, const Span &span, int piece) {
+  const int width = std::min(kConvChannels, op.outputs - piece * kConvChannels);
+  auto run = [&](auto... sizes) { convolve_piece(op, cache, span, piece, sizes...); };
+  if (width == kConvChannels && op.taps == 4) return run(Int<4>(), Int<kConvChannels>());
+  if (width == kConvChannels && op.taps == 3) return run(Int<3>(), Int<kConvChannels>());
+  run(op.taps, width);
 }
 
 inline void convolve(const Op &op, const Cache &cache, const Step &step, Worker &worker) {
@@ -80,26 +107,32 @@ struct StripSum {
   }
 };
 
-template <class F> INLINE void for_each_row(int rows, F f) {
-  int i = 0;
-  for (; i + kWays <= rows; i += kWays) UNROLL for (int way = 0; way < kWays; way++) f(i + way, way);
-  UNROLL for (int way = 0; way < kWays - 1; way++)
-    if (i + way < rows) f(i + way, way);
+template <class F> INLINE void for_each_row(int64_t rows, F f) {
+  constexpr int kStep = 4;
+  int64_t i = 0;
+  for (; i + kStep <= rows; i += kStep) UNROLL for (int j = 0; j < kStep; j++) f(i + j, j % kWays);
+  UNROLL for (int j = 0; j < kStep - 1; j++)
+    if (i + j < rows) f(i + j, j % kWays);
 }
 
-// One pass over the strip decays it, writes a token into it, and reads it with that token's query
-// and, with RECALL, the next token's key.
-template <bool RECALL>
+// What a pass over a strip does besides: read it with the next token's key, or fetch the next strip.
+enum class Also { nothing, recall, fetch };
+
+// One pass decays the strip, writes a token into it, and reads it with that token's query.
+template <Also ALSO>
 INLINE void advance(const float *from, float *to, int rows, const float *q, const float *k,
-                    const float *next_k, vf decay, const vf *update, vf *out, vf *recalled) {
+                    const float *other, vf decay, const vf *update, vf *out, vf *recalled) {
   StripSum by_query, by_key;
-  for_each_row(rows, [&](int i, int way) __attribute__((always_inline)) {
+  for_each_row(rows, [&](int64_t i, int way) __attribute__((always_inline)) {
+    if (ALSO == Also::fetch) __builtin_prefetch(other + i * kStrip);
+    const vf key = splat(k[i]), query = splat(q[i]);
+    const vf next_key = ALSO == Also::recall ? splat(other[i]) : vf{};
     UNROLL for (int c = 0; c < kStripVectors; c++) {
-      const int at = i * kStrip + c * kLanes;
-      const vf cell = fma(splat(k[i]), update[c], load<vf>(from + at) * decay);
+      const int64_t at = i * kStrip + c * kLanes;
+      const vf cell = fma(key, update[c], load<vf>(from + at) * decay);
       store(to + at, cell);
-      by_query.ways[way][c] = fma(splat(q[i]), cell, by_query.ways[way][c]);
-      if (RECALL) by_key.ways[way][c] = fma(splat(next_k[i]), cell, by_key.ways[way][c]);
+      by_query.ways[way][c] = fma(query, cell, by_query.ways[way][c]);
+      if (ALSO == Also::recall) by_key.ways[way][c] = fma(next_key, cell, by_key.ways[way][c]);
     }
   });
   UNROLL for (int c = 0; c < kStripVectors; c++) {
@@ -111,7 +144,7 @@ INLINE void advance(const float *from, float *to, int rows, const float *q, cons
 // Sums in the same order as `advance`, so a chunk's first token is like any other.
 INLINE void recall(const float *state, int rows, const float *k, vf *recalled) {
   StripSum by_key;
-  for_each_row(rows, [&](int i, int way) __attribute__((always_inline)) {
+  for_each_row(rows, [&](int64_t i, int way) __attribute__((always_inline)) {
     UNROLL for (int c = 0; c < kStripVectors; c++) {
       const vf cell = load<vf>(state + i * kStrip + c * kLanes);
       by_key.ways[way][c] = fma(splat(k[i]), cell, by_key.ways[way][c]);
@@ -128,6 +161,8 @@ inline void recur_strip(const Op &op, const Cache &cache, const Span &span, cons
   alignas(64) float unsaved[kMaxKeyDim * kStrip];
   const float *state = span.source ? piece_of(op, cache, span.source, piece) : unsaved;
   if (!span.source) std::memset(unsaved, 0, rows * kStrip * sizeof(float));
+  const bool more = span.source && piece + 1 < op.heads * ceil_div(op.value_dim, kStrip);
+  const float *next_strip = more ? piece_of(op, cache, span.source, piece + 1) : state;
   vf recalled[kStripVectors] = {}, values[kStripVectors], update[kStripVectors], out[kStripVectors];
   if (op.delta) recall(state, rows, op.y[span.row] + key_at, recalled);
   for (int t = 0, save = 0; t < span.length; t++) {
@@ -140,11 +175,19 @@ inline void recur_strip(const Op &op, const Cache &cache, const Span &span, cons
     float *to = unsaved;
     if (save < span.saves && span.save_after(save) == t + 1)
       to = piece_of(op, cache, span.save_blocks(save++), piece);
-    const float *q = op.x[row] + key_at, *k = op.y[row] + key_at;
-    if (op.delta && t + 1 < span.length)
-      advance<true>(state, to, rows, q, k, k + op.y.stride, splat(decay), update, out, recalled);
+    const float *q = op.x[row] + key_at, *k = op.y[row] + key_at, *next_k = k + op.y.stride;
+    if (t + kRowsAhead < span.length) {
+      fetch(q + kRowsAhead * op.x.stride, rows);
+      fetch(k + kRowsAhead * op.y.stride, rows);
+      fetch(op.values[row + kRowsAhead] + value_at, kStrip);
+      fetch(op.out[row + kRowsAhead] + value_at, kStrip);
+    }
+    if (t + 1 == span.length)
+      advance<Also::fetch>(state, to, rows, q, k, next_strip, splat(decay), update, out, recalled);
+    else if (op.delta)
+      advance<Also::recall>(state, to, rows, q, k, next_k, splat(decay), update, out, recalled);
     else
-      advance<false>(state, to, rows, q, k, nullptr, splat(decay), update, out, recalled);
+      advance<Also::nothing>(state, to, rows, q, k, nullptr, splat(decay), update, out, recalled);
     state = to;
     UNROLL for (int c = 0; c < kStripVectors; c++) {
       if (op.weights) out[c] += values[c] * static_cast<const float *>(op.weights)[head];
@@ -155,11 +198,10 @@ inline void recur_strip(const Op &op, const Cache &cache, const Span &span, cons
 
 // `scales` has each head's rate of decay, `bias` its step's bias, and `weights` its skip, if any.
 inline void recur(const Op &op, const Cache &cache, const Step &step, Worker &worker) {
-  const int chunks = step.spans.size();
-  worker.parallel_for(op.heads * chunks, [&](int task) {
+  worker.parallel_for(op.heads * int(step.spans.size()), [&](int task) {
     static thread_local std::vector<Gate> gates;
-    const Span &span = step.spans[task % chunks];
-    const int head = task / chunks;
+    const Span &span = step.spans[task / op.heads];
+    const int head = task % op.heads;
     if (!span.length) return;
     gates.resize(std::max(gates.size(), size_t(span.length)));
     for (int t = 0; t < span.length; t++) gates[t] = gate_of(op, span.row + t, head);
