@@ -14,10 +14,9 @@ import torch
 from arguments import script_parser
 from libraries import open_genai
 
-from quantkit.kernels.backend import MAX_LOGIT_ROWS
+from quantkit.kernels.backend import MAX_LOGIT_ROWS, OneSequence
 from quantkit.kernels.select import open_backend
 from quantkit.models.model import Model
-from quantkit.models.ops import BLOCK_TOKENS, Chunk
 from quantkit.models.tokenizer import Tokenizer
 
 WINDOW, SCORED = 512, 255
@@ -33,11 +32,11 @@ def perplexity(windows: list[list[int]], predict: Predict) -> float:
 
 
 def in_quantkit(checkpoint: str, threads: int) -> Predict:
-    backend, blocks = open_backend(Model(checkpoint), "cpu", threads), range(WINDOW // BLOCK_TOKENS)
-    backend.allocate(len(blocks))
+    backend = open_backend(Model(checkpoint), "cpu", threads)
+    sequence = OneSequence(backend, WINDOW)
 
     def predict(tokens: list[int]) -> torch.Tensor:
-        hidden = backend.forward([Chunk(tokens, 0, blocks, SCORED)])
+        hidden = backend.forward([sequence.chunk(tokens, 0, SCORED)])
         return torch.cat([backend.logits(rows).clone() for rows in hidden.split(MAX_LOGIT_ROWS)])
 
     return predict
@@ -69,7 +68,7 @@ def in_llama_cpp(file: str, text: Path, windows: int, threads: int) -> float:
 def main() -> None:
     parser = script_parser(__doc__)
     parser.add_argument("checkpoint")
-    parser.add_argument("--onnx", required=True, help="its export's folder")
+    parser.add_argument("--onnx", help="its export's folder, if ONNX holds the model")
     parser.add_argument("--gguf", required=True, help="its export's file")
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--windows", type=int, default=8)
@@ -82,11 +81,10 @@ def main() -> None:
     windows = [  # llama.cpp puts a BOS in place of each first token, if the model has one
         start + tokens[i * WINDOW + len(start) : (i + 1) * WINDOW] for i in range(args.windows)
     ]
-    found = {
-        "quantkit": perplexity(windows, in_quantkit(args.checkpoint, args.threads)),
-        "onnxruntime-genai": perplexity(windows, in_genai(args.onnx, args.threads)),
-        "llama.cpp": in_llama_cpp(args.gguf, args.text, args.windows, args.threads),
-    }
+    found = {"quantkit": perplexity(windows, in_quantkit(args.checkpoint, args.threads))}
+    if args.onnx:
+        found["onnxruntime-genai"] = perplexity(windows, in_genai(args.onnx, args.threads))
+    found["llama.cpp"] = in_llama_cpp(args.gguf, args.text, args.windows, args.threads)
     for runtime, value in found.items():
         print(f"{runtime:<20}{value:.3f}  {value / found['quantkit'] - 1:+.2%}")
 

@@ -90,7 +90,7 @@ class _Folder(Target):
         # Its default attention ignores soft caps.
         loaded: Any = auto.from_pretrained(path, dtype=torch.float32, attn_implementation="eager")
         tokens = sample_tokens(self.model)
-        logits = loaded.eval()(torch.tensor([tokens])).logits[0]
+        logits = loaded.eval()(torch.tensor([tokens]), use_cache=False).logits[0]
         return Trial(f"transformers {transformers.__version__}", tokens, logits, len(tokens))
 
 

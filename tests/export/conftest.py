@@ -17,6 +17,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 RECIPES = {
     "int4": {"scheme": INT4},
     "int4-64": {"scheme": INT4 | {"group_size": 64}},
+    "int4-sym-64": {"scheme": {"bits": 4, "group_size": 64}},
     "int4-row": {"scheme": INT4 | {"group_size": "row"}},
     "int8": {"scheme": {"bits": 8}},
     "int8-zeros": {"scheme": INT4 | {"bits": 8}},

@@ -20,7 +20,8 @@ DOWN, STORED_DOWN = "model.layers.1.mlp.down_proj", "blk.1.ffn_down.weight"
 NO_WINDOW = {"sliding_window": None}
 IGNORED_WINDOWS = ("mistral", "mixtral", "qwen2", "phi3")
 IRREGULAR = {"layer_types": ["full_attention", "sliding_attention"]}  # as pruning can leave them
-EXPORTABLE = [name for name in VARIANTS if name != "qwen3_moe-mixed"]
+UNHELD = "qwen3_moe-mixed", "granitemoehybrid-no-attention"
+EXPORTABLE = [name for name in VARIANTS if name not in UNHELD]
 SHARED_OUT_OF_TURN = {
     "num_hidden_layers": 3,
     "num_kv_shared_layers": 1,
@@ -28,13 +29,26 @@ SHARED_OUT_OF_TURN = {
 }
 TRUNCATED = {"truncate": True}
 GPT_OSS = {"swiglu_limit": 7.0}
+DELTA = {"linear_key_head_dim": 32}
+STATE = {"ssm_state_size": 32}
+HELD_HYBRIDS = {
+    "qwen3_5": DELTA,
+    "qwen3_5_moe": DELTA,
+    "qwen3_next": DELTA | {"mlp_only_layers": [], "norm_topk_prob": True, "attention_bias": False},
+    "lfm2_moe": {"conv_bias": False, "routed_scaling_factor": 1.0},
+    "nemotron_h": STATE,
+    "nemotron_h-experts": STATE,
+    "nemotron_h-latent": STATE | {"mlp_bias": False},
+}
 
 
 def held(variant):
     """The settings that bring a tiny variant within what llama.cpp computes."""
     if variant == "gpt_oss":
         return GPT_OSS | {"rope_parameters": VARIANTS[variant]["rope_parameters"] | TRUNCATED}
-    return NO_WINDOW if variant.startswith(IGNORED_WINDOWS) else {}
+    if variant.startswith("qwen3_5") and "text_config" in VARIANTS[variant]:
+        return {"text_config": VARIANTS[variant]["text_config"] | DELTA}
+    return NO_WINDOW if variant.startswith(IGNORED_WINDOWS) else HELD_HYBRIDS.get(variant, {})
 
 
 def read(path):
@@ -85,6 +99,29 @@ def test_the_codes_of_experts_are_kept(quantized, export, tmp_path):
         "Q4_1",
         "F32",
     )
+
+
+def test_value_heads_keep_their_codes_when_they_leave_their_groups(quantized, export, tmp_path):
+    source = save_tiny(tmp_path / "source", "qwen3_5", torch.bfloat16, **DELTA)
+    folder = quantized(source, "int4-sym-64")  # two heads to a group
+    kind, found = read(export(folder, "gguf").out)["blk.0.ssm_out.weight"]
+    dense = tensors(export(folder, "dense").out)["model.layers.0.linear_attn.out_proj.weight"]
+    assert kind == "Q4_0"
+    assert torch.equal(found, dense.view(64, 4, 32)[:, [0, 2, 1, 3]].flatten(1))
+
+
+def test_value_heads_that_would_split_blocks_are_refused(quantized, export, tmp_path):
+    source = save_tiny(tmp_path / "source", "qwen3_5", linear_value_head_dim=16)
+    with pytest.raises(QuantkitError, match=r"out_proj, since it moves heads of 16 inputs"):
+        export(quantized(source), "gguf")
+
+
+def test_layers_that_follow_no_period_are_listed(export, tmp_path):
+    kinds = ["full_attention", "linear_attention", "linear_attention"]
+    result = export(save_tiny(tmp_path / "source", "qwen3_5", **DELTA, layer_types=kinds), "gguf")
+    fields = gguf.GGUFReader(result.out).fields
+    assert fields["qwen35.attention.recurrent_layers"].contents() == [False, True, True]
+    assert "later than build 9222" in " ".join(result.approximations)
 
 
 @pytest.mark.parametrize("recipe", ["fp8", "int8-zeros"])
@@ -146,6 +183,16 @@ def test_the_tokenizer_and_chat_template_go_with_it(tiny, export, copy):
         ("gpt_oss", {}, "swiglu_limit of 1.0"),
         ("mixtral", {"num_local_experts": 1, "num_experts_per_tok": 1}, "one expert"),
         ("gemma4", SHARED_OUT_OF_TURN, "shared KV caches"),
+        ("qwen3_5", {}, "linear_key_head_dim that differs"),
+        ("qwen3_5", {"layer_types": ["full_attention"] * 3}, "no recurrent layer"),
+        ("qwen3_next", held("qwen3_next") | {"mlp_only_layers": [1]}, "without experts"),
+        ("lfm2", {"conv_bias": True}, "bias of .*conv.in_proj"),
+        ("lfm2_moe", {"conv_bias": False}, "routed_scaling_factor of 1.5"),
+        ("granitemoehybrid-no-attention", {"mamba_proj_bias": False}, "no attention layer"),
+        ("granitemoehybrid-mamba", {"mamba_expand": 1}, "mamba_expand other than 2"),
+        ("nemotron_h", {"time_step_limit": (0.0, 0.1)}, "time_step_limit"),
+        ("nemotron_h-experts", {"hybrid_override_pattern": "ME*-"}, "as layer 3 is"),
+        ("nemotron_h-latent", {}, "bias of .*shared_experts"),
     ],
 )
 def test_what_llama_cpp_cannot_compute_is_refused(export, tmp_path, variant, settings, named):
@@ -188,6 +235,13 @@ def yarn(**settings):
         ("olmo3", {"tie_word_embeddings": True}),
         ("llama", yarn(beta_fast=8.0, attention_factor=1.3)),
         ("qwen3", yarn(attention_factor=1.3)),
+        # Three value heads to a key head, and sections that leave llama.cpp's third axis short.
+        ("qwen3_5", DELTA | {"linear_num_value_heads": 6} | yarn(mrope_section=[2, 2, 0])),
+        ("lfm2_moe", held("lfm2_moe") | {"use_expert_bias": False, "tie_word_embeddings": False}),
+        ("granitemoehybrid-mamba", {"position_embedding_type": "rope", "mamba_conv_bias": False}),
+        ("granitemoehybrid-mamba", {"num_local_experts": 0, "logits_scaling": 1.5}),
+        ("nemotron_h", STATE | {"mlp_bias": True}),
+        ("nemotron_h-experts", STATE | {"n_group": 3, "topk_group": 2, "norm_topk_prob": False}),
     ],
 )
 def test_llama_cpp_gives_our_logits(export, tmp_path, variant, settings):
@@ -203,6 +257,8 @@ def test_llama_cpp_gives_our_logits(export, tmp_path, variant, settings):
     [
         *((name, "int4") for name in FAMILIES),
         ("gemma4-experts", "int4"),
+        ("granitemoehybrid-mamba", "int4"),
+        ("nemotron_h-latent", "int4"),
         ("granitemoe", "int4-sym"),
         ("llama-mqa-bias", "int4-sym"),
         ("llama", "mixed"),

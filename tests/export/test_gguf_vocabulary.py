@@ -12,14 +12,19 @@ from tiny import save_tiny
 from tokenizers import Regex, Tokenizer, decoders, models
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
 from tokenizers.trainers import BpeTrainer
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN3_5_WORDS
 
 from quantkit import QuantkitError, evaluation
 
 TEXT = (Path(evaluation.__file__).parent / "held_out.yaml").read_text(encoding="utf-8")
-TEXT += "\n\n1. In  2024, IT'S 1234567.\n\n2." * 20
+TEXT += "\n\n1. In  2024, IT'S 1234567. नमस्ते दुनिया \n \n  x.\n\n2." * 20
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+LFM2_5_WORDS = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s"
 )
 LEAD, ENDING = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -62,6 +67,8 @@ def llama_cpp_ids(path):
         (split_by(WORDS, "removed", invert=True), "dbrx"),  # as Granite 4.0 has it
         (split_by(CASED_WORDS, "isolated"), "gpt-4o"),  # that of gpt-oss and MiniMax
         (split_by(WORDS.replace("{1,3}", "").replace(r"\r\n", "\r\n"), "isolated"), "qwen2"),
+        (split_by(QWEN3_5_WORDS, "isolated"), "qwen35"),
+        (split_by(LFM2_5_WORDS, "isolated"), "dbrx"),
     ],
 )
 def test_the_splitting_is_that_of_tokenizer_json(export, tmp_path, splitter, name):

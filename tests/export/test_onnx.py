@@ -9,7 +9,7 @@ import pytest
 import sentencepiece
 import torch
 from checkpoints import TOKENS, logits
-from tiny import DENSE_FAMILIES, DENSE_VARIANTS, save_tiny, transformers_logits
+from tiny import DENSE_FAMILIES, DENSE_VARIANTS, HYBRIDS, save_tiny, transformers_logits
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -53,7 +53,7 @@ def error(found, expected):
 
 
 def held(variants):
-    return [name for name in variants if not name.startswith("gemma4")]
+    return [name for name in variants if not name.startswith("gemma4") and name not in HYBRIDS]
 
 
 def operators(folder):
@@ -155,7 +155,10 @@ def test_a_head_size_that_attention_cannot_take_is_refused(export, tmp_path):
         export(save_tiny(tmp_path / "source", head_dim=12), "onnx")
 
 
-@pytest.mark.parametrize(("variant", "named"), [("gpt_oss", "of experts"), ("gemma4", "Gemma 4")])
+@pytest.mark.parametrize(
+    ("variant", "named"),
+    [("gpt_oss", "of experts"), ("gemma4", "Gemma 4"), ("lfm2", "recurrent layers")],
+)
 def test_what_is_not_written_as_onnx_is_refused_by_name(tiny, export, tmp_path, variant, named):
     with pytest.raises(QuantkitError, match=named):
         export(tiny(variant), "onnx")

@@ -1,6 +1,5 @@
 """A model in the terms of llama.cpp's architectures, which fix much of the mathematics."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -8,11 +7,8 @@ from gguf import GGUFWriter
 
 from quantkit.errors import QuantkitError
 from quantkit.models.blocks.attention import SelfAttention
-from quantkit.models.blocks.mlp import Mlp
-from quantkit.models.layers import ActivationFunction, Attention
+from quantkit.models.layers import ActivationFunction
 from quantkit.models.spec import ModelSpec
-
-_CLAMPED_SWIGLU = 7.0, 1.702  # the limit and alpha that llama.cpp has built in
 
 
 @dataclass(frozen=True)
@@ -28,14 +24,22 @@ class Architecture:
     interleaved: bool = False  # RoPE turns neighbours, not halves
     factors: bool = False  # takes a divisor for each RoPE frequency
     yarn: bool = True
+    axes: bool = False  # RoPE has three, for images
     windows: bool = False
     window_list: bool = False  # takes any pattern of layers with a window, and not only a period
     local_base: bool = False  # layers with a window may have a RoPE base of their own
     local_heads: bool = False  # and heads of their own shape. It takes no period, only a list
     nope_every: int = 0  # the period of its layers that have no RoPE
     mlp_norm: str = "ffn_norm"  # its name for the norm before the MLP or the experts
+    final_norm: str = "output_norm"
     experts: bool = False  # it must have them
-    deepseek: bool = False  # it reads how to route, takes dense first layers, needs a shared expert
+    dense_first: bool = False  # but takes dense layers before them
+    shared_expert: bool = False  # it must have one
+    reads_routing: bool = False  # whether routing weights are renormalised, and their scale
+    hybrid: bool = False  # it must have both recurrent and attention layers
+    lists_recurrent: bool = False  # the header says which layers are
+    single_blocks: bool = False  # a layer is one block, and a width of 0 says that it is no MLP
+    expansion: int = 0  # Mamba's inner width over the model's, if it takes only one
     add_extras: Callable[[GGUFWriter, ModelSpec], None] = lambda writer, spec: None
 
     def refuse(self, what: str) -> QuantkitError:
@@ -79,6 +83,10 @@ def _add_query_scaling(writer: GGUFWriter, spec: ModelSpec) -> None:
         writer.add_attn_temperature_scale(scaling.beta)
 
 
+def _add_layer_norm_eps(writer: GGUFWriter, spec: ModelSpec) -> None:
+    writer.add_layer_norm_eps(spec.head.norm.eps)  # it is required, though the model has none
+
+
 _SITES = ("qkv", "o", "gate_up", "down")
 _LLAMA = Architecture("llama", biases=_SITES, interleaved=True, factors=True)
 _QWEN3 = Architecture("qwen3")
@@ -97,83 +105,60 @@ _MISTRAL3 = replace(_LLAMA, name="mistral3", add_extras=_add_query_scaling)
 _QWEN3_MOE = Architecture("qwen3moe", experts=True)
 _GLM = Architecture("glm4moe", biases=("qkv",), mlp_norm="post_attention_norm", experts=True)
 _GPT_OSS = replace(_GLM, name="gpt-oss", activation="clamped_swiglu", biases=_SITES, ties=False)
+_DELTA = Architecture("qwen35", mlp_norm="post_attention_norm", hybrid=True, lists_recurrent=True)
+_QWEN3_5 = replace(_DELTA, axes=True)
+_QWEN3_5_MOE = replace(_QWEN3_5, name="qwen35moe", experts=True)
+_LFM2 = Architecture("lfm2", square=True, final_norm="token_embd_norm", hybrid=True)
+_NEMOTRON = Architecture(
+    "nemotron_h",
+    "relu2",
+    biases=_SITES,
+    mlp_norm="attn_norm",
+    hybrid=True,
+    single_blocks=True,
+    add_extras=_add_layer_norm_eps,
+)
 ARCHITECTURES = {  # by model_type
     "gemma2": replace(_GEMMA, name="gemma2", scaled_by_width_at=46, add_extras=_add_soft_caps),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
     "gemma4": _GEMMA4,
     "gemma4_text": _GEMMA4,
-    "glm4_moe": replace(_GLM, deepseek=True),
+    "glm4_moe": replace(_GLM, dense_first=True, shared_expert=True, reads_routing=True),
     "gpt2": Architecture("gpt2", "gelu_tanh", biases=_SITES, fused=True),
     "gpt_oss": replace(_GPT_OSS, windows=True),
     "granite": _GRANITE,
     "granitemoe": replace(_GRANITE, name="granitemoe", experts=True),
     "granitemoehybrid": _GRANITE,
+    "lfm2": _LFM2,
+    "lfm2_moe": replace(_LFM2, name="lfm2moe", experts=True, dense_first=True),
     "llama": _LLAMA,
     "minimax_m2": Architecture("minimax-m2", ties=False, experts=True),
     "ministral3": _MISTRAL3,
     "mistral": _LLAMA,
     "mistral3": _MISTRAL3,
     "mixtral": replace(_LLAMA, experts=True),
+    "nemotron_h": _NEMOTRON,
     "olmo3": Architecture("olmo2", ties=False, square=True, windows=True),
     "phi3": Architecture("phi3", fused=True, square=True, factors=True),
     "qwen2": Architecture("qwen2", biases=("qkv",), square=True),
     "qwen3": _QWEN3,
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5_MOE,
+    "qwen3_5_moe_text": _QWEN3_5_MOE,
+    "qwen3_5_text": _QWEN3_5,
     "qwen3_moe": _QWEN3_MOE,
+    "qwen3_next": replace(_DELTA, name="qwen3next", experts=True),
     "qwen3_vl": _QWEN3,
     "qwen3_vl_moe": _QWEN3_MOE,
     "smollm3": Architecture("smollm3", interleaved=True, nope_every=4),
 }
 
 
-def query_gain(architecture: Architecture, spec: ModelSpec, attention: Attention) -> float:
-    """What queries need multiplying by, to make up for the attention scale that llama.cpp uses."""
-    by_width = spec.depth == architecture.scaled_by_width_at
-    size = spec.width // attention.heads if by_width else attention.head_dim
-    return 1.0 if architecture.reads_scale else attention.scale * math.sqrt(size)
-
-
-def _check_experts(spec: ModelSpec, architecture: Architecture) -> None:
-    dense = [each.layer for each in spec.sublayers if isinstance(each.block, Mlp)]
-    if dense and not (architecture.deepseek and spec.experts):
-        raise architecture.refuse(f"a layer without experts, as layer {dense[0]} is")
-    block = spec.experts[0]
-    if len(block.routed) < 2:
-        raise architecture.refuse("a mixture of one expert")
-    if architecture.deepseek and not block.shared:
-        raise architecture.refuse("a mixture without a shared expert")
-    if not (architecture.deepseek or block.routing.renormalize):
-        raise architecture.refuse("routing weights that are not renormalised (norm_topk_prob)")
-    activation = block.routed[0].activation
-    if activation.limit and (activation.limit, activation.alpha) != _CLAMPED_SWIGLU:
-        raise architecture.refuse(
-            f"a swiglu_limit of {activation.limit} with a swiglu_alpha of {activation.alpha}"
-        )
-
-
-def check(spec: ModelSpec, architecture: Architecture, note: Callable[[str], None]) -> None:
-    if architecture.experts or spec.experts:
-        _check_experts(spec, architecture)
-    for site in spec.sites:
-        if site.projections[0].bias and site.name.rpartition(".")[2] not in architecture.biases:
-            raise architecture.refuse(f"the bias of {site.projections[0].name}")
-    blocks = [sublayer.block for sublayer in spec.sublayers]
-    for activation in {mlp.activation.function for block in blocks for mlp in block.find(Mlp)}:
-        if (activation, architecture.activation) == ("gelu", "gelu_tanh"):
-            note("llama.cpp approximates this model's exact GELU with tanh.")
-        elif activation != architecture.activation:
-            raise architecture.refuse(f"the activation {activation}")
-    for block in (block for block in blocks if isinstance(block, SelfAttention)):
-        attention = block.attention
-        if architecture.square and attention.widths[0] != spec.width:
-            raise architecture.refuse(f"a head_dim of {attention.head_dim} at this width")
-        if not block.q_norm and not math.isclose(query_gain(architecture, spec, attention), 1):
-            raise architecture.refuse(f"the attention scale of {attention.name}")
-        period = architecture.nope_every
-        if period and (attention.rope is None) != ((attention.layer + 1) % period == 0):
-            raise architecture.refuse(f"layers without RoPE, other than one in every {period}")
-        if not architecture.windows and (attention.window or spec.context) < spec.context:
-            note(
-                f"llama.cpp ignores this model's sliding window, so beyond {attention.window} "
-                "tokens it sees more than the model was trained to."
-            )
+def architecture_of(spec: ModelSpec) -> Architecture:
+    """Two families are each two architectures to llama.cpp."""
+    if spec.family == "granitemoehybrid" and spec.stateful:
+        return replace(_GRANITE, name="granitehybrid", hybrid=True, expansion=2)
+    if spec.family == "nemotron_h" and spec.experts:
+        return replace(_NEMOTRON, name="nemotron_h_moe", biases=(), reads_routing=True)
+    return ARCHITECTURES[spec.family]

@@ -10,9 +10,8 @@ from gguf import GGMLQuantizationType as Type
 
 from quantkit.errors import QuantkitError
 from quantkit.export.gguf import blocks
-from quantkit.export.gguf.architecture import ARCHITECTURES, check
-from quantkit.export.gguf.settings import add_settings
-from quantkit.export.gguf.tensors import Entry, Floats, Matrix, Tensors, TokenTable
+from quantkit.export.gguf.contents import convert
+from quantkit.export.gguf.conversion import Conversion, Entry, Floats, Matrix, TokenTable
 from quantkit.export.gguf.trial import run_llama_cpp
 from quantkit.export.gguf.vocabulary import Vocabulary
 from quantkit.export.target import WRITING, Target, Trial
@@ -32,21 +31,19 @@ class Gguf(Target):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         source, spec = model.source, self.spec
-        self._architecture = ARCHITECTURES[spec.family]
-        check(spec, self._architecture, self.note)
+        conversion = Conversion(model, self.note)
+        self._architecture, self._writer = conversion.architecture, conversion.writer
+        entries = convert(conversion)
         self.refuse_permuted("GGUF")
         self.note_kv_scales()
         self.note_foreign()
         self._vocabulary = Vocabulary(source.folder, spec.vocabulary, self.note)
-        self._writer = gguf.GGUFWriter(None, self._architecture.name)
         self._writer.add_name(self._vocabulary.model_name(source.short_name))
-        rotary = add_settings(self._writer, model, self._architecture, self.note)
         self._vocabulary.add_to(self._writer)
         sizes: Counter[Type] = Counter()
         for layer in spec.site_projections:
             sizes[self._layer_type(layer)] += layer.inputs * layer.outputs
         self._main_type = max(sizes, key=sizes.__getitem__)
-        entries = *(Floats(*each) for each in rotary.items()), *Tensors(model, self._architecture)
         self._entries = [(entry, self._type(entry)) for entry in entries]
         self._moved = 0.0
 
@@ -92,6 +89,12 @@ class Gguf(Target):
     def _matrix_type(self, matrix: Matrix) -> Type:
         first = matrix.layers[0]
         kind = self._layer_type(first)
+        size = first.inputs if matrix.heads is None else first.inputs // len(matrix.heads)
+        if size % gguf.GGML_QUANT_SIZES[kind][0]:
+            raise self._architecture.refuse(
+                f"the codes of {first.name}, since it moves heads of {size} inputs, and those are "
+                f"no whole blocks of {kind.name}"
+            )
         for layer in matrix.layers:
             if (other := self._layer_type(layer)) != kind:
                 raise self._architecture.refuse(
@@ -124,7 +127,10 @@ class Gguf(Target):
         data = np.empty((len(entry.layers), *shape[-2:]), np.uint8)
         for index, layer in enumerate(entry.layers):
             data[index] = self._encode(layer, kind)[rows]
-        return data
+        if entry.heads is None:
+            return data
+        # Each block has its own copy of its group's scale, so a head can leave its group.
+        return data.reshape(*data.shape[:2], len(entry.heads), -1).take(entry.heads.numpy(), 2)
 
     def _encode(self, layer: Projection, kind: Type) -> blocks.Bytes:
         weight = self.model.linear(layer).weight

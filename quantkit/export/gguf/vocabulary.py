@@ -16,8 +16,10 @@ _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
-def _words(digits: str) -> str:
-    return rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _words(digits: str, marks: str = "") -> str:
+    letter = rf"[\p{{L}}{marks}]" if marks else r"\p{L}"
+    others = rf" ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n]*"
+    return f"{_CONTRACTIONS}|{_LEAD}{letter}+|{digits}|{others}|{_SPACES}"
 
 
 def _cased_words(digits: str, ending: str) -> str:
@@ -25,12 +27,20 @@ def _cased_words(digits: str, ending: str) -> str:
     return rf"{cased}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
+# LFM2.5's shorter spelling of Llama 3's pattern, which cuts any text at the same places.
+_TERSE_WORDS = (
+    _words(r"\p{N}{1,3}")
+    .replace(_CONTRACTIONS, "'(?i:[sdmt]|ll|ve|re)")
+    .replace(_SPACES, r"\s*[\r\n]|\s+(?!\S)|\s")
+)
 # The steps of a pre-tokenizer, and llama.cpp's name for them.
 _SPLITTERS = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
     (_words(r"\p{N}"),): "qwen2",
+    (_words(r"\p{N}", r"\p{M}"),): "qwen35",
     (_words(r"\p{N}{1,3}"),): "llama-bpe",
+    (_TERSE_WORDS,): "llama-bpe",
     (_cased_words(r"\p{N}", ""),): "tekken",
     (_cased_words(r"\p{N}{1,3}", f"{_CONTRACTIONS}?"),): "gpt-4o",
 }

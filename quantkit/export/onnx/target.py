@@ -35,6 +35,8 @@ _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
 
 
 def _unheld(spec: ModelSpec) -> Iterator[str]:
+    if spec.stateful:
+        yield "recurrent layers"
     if spec.experts:
         yield "a mixture of experts"
     if any(each.sinks for each in spec.attentions):

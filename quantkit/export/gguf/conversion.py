@@ -1,0 +1,117 @@
+"""What every kind of block is converted with, and the entries that its tensors become."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from gguf import GGUFWriter
+from torch import Tensor
+
+from quantkit.export.gguf.architecture import architecture_of
+from quantkit.models.layers import Norm, Projection, Table
+from quantkit.models.model import Model
+
+_Block = TypeVar("_Block")
+_OLDEST_BUILD = 9222  # of llama.cpp, that exports are tested in
+
+
+@dataclass(frozen=True)
+class Floats:
+    """A small tensor, which llama.cpp wants in float32."""
+
+    name: str
+    values: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape)
+
+
+@dataclass(frozen=True)
+class TokenTable:
+    """An embedding or a float head."""
+
+    name: str
+    table: Table
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.table.rows, self.table.width
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The weight of a linear layer, or those of the same layer in every expert."""
+
+    name: str
+    layers: Sequence[Projection]
+    rows: Tensor | None = None  # those that it takes of each, in its order
+    heads: Tensor | None = None  # if its inputs are heads that change places, their new order
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        first = self.layers[0]
+        each = first.outputs if self.rows is None else len(self.rows), first.inputs
+        return (len(self.layers), *each) if len(self.layers) > 1 else each
+
+
+Entry = Floats | TokenTable | Matrix
+
+
+def one_or_each(sizes: list[int]) -> int | list[int]:
+    return sizes if len(set(sizes)) > 1 else sizes[0]
+
+
+def period_of(flags: list[bool]) -> int | None:
+    """n, if they are set in all layers but every nth."""
+    period = [*flags, False].index(False) + 1
+    return period if flags == [(i + 1) % period != 0 for i in range(len(flags))] else None
+
+
+class Conversion:
+    """A model, the architecture that it becomes, and the header so far."""
+
+    def __init__(self, model: Model, note: Callable[[str], None]) -> None:
+        self.model, self.spec, self.note = model, model.spec, note
+        self.architecture = architecture_of(model.spec)
+        self.refuse = self.architecture.refuse
+        self.writer = GGUFWriter(None, self.architecture.name)
+
+    def note_new_build(self, what: str) -> None:
+        self.note(f"This file needs a llama.cpp later than build {_OLDEST_BUILD}, for {what}.")
+
+    def key(self, setting: str) -> str:
+        return f"{self.architecture.name}.{setting}"
+
+    def blocks(self, kind: type[_Block]) -> dict[int, _Block]:
+        """By their layers."""
+        return {x.layer: x.block for x in self.spec.sublayers if isinstance(x.block, kind)}
+
+    def fill(self, sizes: Mapping[int, int]) -> list[int]:
+        """One for each layer, with 0 for those that have none."""
+        return [sizes.get(layer, 0) for layer in range(self.spec.depth)]
+
+    def values(self, stored: str) -> Tensor:
+        return self.model.tensor(stored).to(torch.float32, copy=True)  # which lets its mapping go
+
+    def floats(self, name: str, stored: str) -> Floats:
+        return Floats(name, self.values(stored))
+
+    def gain(self, norm: Norm) -> Tensor:
+        return self.values(f"{norm.name}.weight") + norm.offset
+
+    def norm(self, name: str, norm: Norm | None, factor: float = 1.0) -> Iterator[Entry]:
+        if norm:
+            yield Floats(f"{name}.weight", self.gain(norm) * factor)
+            if norm.centered:
+                yield self.floats(f"{name}.bias", f"{norm.name}.bias")
+
+    def linear(
+        self, name: str, layers: Sequence[Projection], rows: Tensor | None = None
+    ) -> Iterator[Entry]:
+        yield (matrix := Matrix(f"{name}.weight", layers, rows))
+        if layers[0].bias:
+            biases = torch.stack([self.model.tensor(f"{layer.name}.bias") for layer in layers])
+            biases = biases if rows is None else biases[:, rows]
+            yield Floats(f"{name}.bias", biases.view(matrix.shape[:-1]))
