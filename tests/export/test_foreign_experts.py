@@ -23,7 +23,11 @@ def test_the_names_that_transformers_has_in_memory_are_read(tiny, quantized, cop
     folder = copy(tiny(variant))
     load_in_transformers(tiny(variant)).save_pretrained(folder, save_original_format=False)
     assert torch.equal(reference_logits(folder), reference_logits(tiny(variant)))
-    torch.testing.assert_close(tensors(quantized(folder)), tensors(quantized(variant)))
+    found, expected = (  # each keeps its own prefix
+        {name.replace("backbone.", "model."): x for name, x in tensors(quantized(each)).items()}
+        for each in (folder, variant)
+    )
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize(
