@@ -22,6 +22,7 @@ _KV_SCHEME = {
     "strategy": "tensor",
     "dynamic": False,
 }
+_NESTED = "model.language_model."
 _EXPERT = re.compile(r"layers\.(\d+)\.(.*\.)?experts\.\d+\.")
 
 
@@ -137,6 +138,12 @@ def _shortened(lists: Sequence[Sequence[str]]) -> list[list[str]]:
     return shortened
 
 
+def _also_as_text_only(names: Sequence[str]) -> list[str]:
+    """AutoModelForCausalLM loads Qwen3.5 without its vision tower, and renames no targets then."""
+    inner = (name.removeprefix(_NESTED) for name in names if name.startswith(_NESTED))
+    return [*names, *(f"model.{name}" for name in inner)]
+
+
 def write_config(
     schemes: Mapping[str, Scheme], ignore: Iterable[str], kv_scales: bool
 ) -> dict[str, Any]:
@@ -144,7 +151,7 @@ def write_config(
     modules: dict[Scheme, list[str]] = {}
     for name, scheme in schemes.items():
         modules.setdefault(scheme, []).append(name)
-    ignored, *targets = _shortened([list(ignore), *modules.values()])
+    ignored, *targets = map(_also_as_text_only, _shortened([list(ignore), *modules.values()]))
     # Readers disagree on which group wins when targets overlap, so those of several never do.
     every = ["Linear", *({HEAD} & schemes.keys())]  # to vLLM, a head is no Linear
     groups = [

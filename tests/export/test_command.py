@@ -56,6 +56,14 @@ def test_a_converted_mixture_keeps_its_tensors(quantized, export, variant):
     assert any("random weights" in note for note in result.approximations) == (variant == "gpt_oss")
 
 
+@pytest.mark.parametrize("variant", ["qwen3_5-multimodal", "qwen3_5_moe-multimodal"])
+def test_qwen3_5_loads_with_and_without_its_vision_tower(quantized, export, variant):
+    result = export(quantized(variant), "compressed-tensors", compared=True)
+    assert result.comparison.kl < 1e-6
+    expected = reference_logits(quantized(variant))
+    torch.testing.assert_close(logits(result.out), expected, atol=1e-4, rtol=1e-4)
+
+
 def test_a_dense_gpt2_loads_in_transformers(tiny, quantized, export):
     out = export(quantized("gpt2", "int8"), "dense").out
     assert tensors(out).keys() == tensors(tiny("gpt2")).keys()

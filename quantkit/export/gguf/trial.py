@@ -55,7 +55,8 @@ def run_llama_cpp(path: Path, tokenizer: Tokenizer, context: int, threads: int) 
         )
         if done.returncode or not saved.exists():
             lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
-            raise RuntimeError(next((line for line in lines if "error" in line), lines[-1]))
+            causes = (line for line in lines if "error" in line or "GGML_ASSERT" in line)
+            raise RuntimeError(next(causes, lines[-1]))
         tokens, logits = read_logits(saved)
     if tokens != tokenizer.encode(text)[:length]:
         _log.warning("llama.cpp's tokenizer gives other ids than the model's on a sample text.")
