@@ -30,6 +30,7 @@ RANKS = {"one": {}, "tp": {"tp": 2}, "pp": {"pp": 2}}
 # Between them these have every kind of sublayer, so a family that brings none adds no row.
 BLOCKS = ["gpt2", "gemma2", "granitemoehybrid", "ministral3", "olmo3"]
 BLOCKS += ["gemma4-experts", "gemma4-per-layer", "glm4_moe", "gpt_oss"]
+BLOCKS += ["qwen3_5", "qwen3_next", "lfm2", "granitemoehybrid-mamba", "nemotron_h-latent"]
 FACTORS = {  # those with the most values first, which gives the fewest rows
     "recipe": ["float", *RECIPES],
     "blocks": BLOCKS,
@@ -98,6 +99,7 @@ def original(tmp_path_factory):
     @cache
     def make(family):
         wider = {setting: 256 for setting in VARIANTS[family] if "intermediate_size" in setting}
+        wider |= {"block_ff_dim": 384} if family == "lfm2" else {}
         return save_tiny(tmp_path_factory.mktemp(family), family, torch.bfloat16, **wider)
 
     return make
