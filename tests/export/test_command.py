@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from checkpoints import config, divergence, logits, reference_logits, rewrite, tensors
+from checkpoints import config, divergence, edit_json, logits, reference_logits, rewrite, tensors
 from click.testing import CliRunner
 from tiny import DENSE_FAMILIES, MIXTURES
 
@@ -161,6 +161,15 @@ def test_codes_that_cannot_be_converted_are_named(tiny, quantized, export, copy)
     )
     with pytest.raises(QuantkitError, match=r"mtp\.qweight is quantized"):
         export(folder, "dense")
+
+
+@pytest.mark.parametrize("kind", ["gguf", "dense"])
+def test_a_model_with_no_family_is_refused(quantized, copy, tmp_path, kind):
+    edit_json((folder := copy(quantized())) / "config.json", model_type="arcee")
+    result = command(folder, kind, tmp_path / "out")
+    assert result.exit_code == 2
+    assert "'arcee') is not supported" in " ".join(result.stderr.split())
+    assert list(tmp_path.iterdir()) == [folder]
 
 
 def test_signed_scales_lose_less_than_positive_ones(tiny, quantized, tmp_path):

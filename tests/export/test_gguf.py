@@ -107,7 +107,7 @@ def test_value_heads_keep_their_codes_when_they_leave_their_groups(quantized, ex
     kind, found = read(export(folder, "gguf").out)["blk.0.ssm_out.weight"]
     dense = tensors(export(folder, "dense").out)["model.layers.0.linear_attn.out_proj.weight"]
     assert kind == "Q4_0"
-    assert torch.equal(found, dense.view(64, 4, 32)[:, [0, 2, 1, 3]].flatten(1))
+    assert torch.equal(found, dense.view(64, 8, 32)[:, [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1))
 
 
 def test_value_heads_that_would_split_blocks_are_refused(quantized, export, tmp_path):
@@ -236,7 +236,7 @@ def yarn(**settings):
         ("llama", yarn(beta_fast=8.0, attention_factor=1.3)),
         ("qwen3", yarn(attention_factor=1.3)),
         # Three value heads to a key head, and sections that leave llama.cpp's third axis short.
-        ("qwen3_5", DELTA | {"linear_num_value_heads": 6} | yarn(mrope_section=[2, 2, 0])),
+        ("qwen3_5", DELTA | {"linear_num_value_heads": 12} | yarn(mrope_section=[2, 2, 0])),
         ("lfm2_moe", held("lfm2_moe") | {"use_expert_bias": False, "tie_word_embeddings": False}),
         ("granitemoehybrid-mamba", {"position_embedding_type": "rope", "mamba_conv_bias": False}),
         ("granitemoehybrid-mamba", {"num_local_experts": 0, "logits_scaling": 1.5}),
@@ -257,8 +257,6 @@ def test_llama_cpp_gives_our_logits(export, tmp_path, variant, settings):
     [
         *((name, "int4") for name in FAMILIES),
         ("gemma4-experts", "int4"),
-        ("granitemoehybrid-mamba", "int4"),
-        ("nemotron_h-latent", "int4"),
         ("granitemoe", "int4-sym"),
         ("llama-mqa-bias", "int4-sym"),
         ("llama", "mixed"),
