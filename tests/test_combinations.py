@@ -167,7 +167,9 @@ def allowance(row):
     """In nats, for what the row rounds as it runs. Leaving an adapter out moves 0.8 or more."""
     weights = {"float": 0.005, "kv-fp8": 0.005, "fp8": 0.12, "smoothquant-static": 0.2}
     cache = {"float": 0, "int8": 0.02, "fp8": 0.08, "calibrated": 0.08}
-    return weights.get(row["recipe"], 0.04) + cache[row["kv"]]
+    # Gated DeltaNet normalises each head's output, and some of a random model's are near zero.
+    usual = 0.08 if row["blocks"] in ("qwen3_5", "qwen3_next") else 0.04
+    return weights.get(row["recipe"], usual) + cache[row["kv"]]
 
 
 def prepare_kernels(row, monkeypatch):
