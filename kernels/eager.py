@@ -63,6 +63,7 @@ class ReferenceCache:
         seen = torch.tensor(table.between(first, blocks_for(stop)))
         blocks = seen[positions // BLOCK_TOKENS - first]
         slots = positions % BLOCK_TOKENS
+        planes = self._layers[attention.layer].tensor_split([BLOCK_TOKENS * k[0].numel()], 1)
         results = []
         for side, x in enumerate((k, v)):
             if self._kind == "float":
@@ -71,7 +72,7 @@ class ReferenceCache:
                 x = fake_quantize(x, INT8)
             else:
                 x = fake_quantize(x, FP8, self._scales[attention.layer][side])
-            plane = self._layers[attention.layer].unflatten(1, (2, -1, *x.shape[1:]))[:, side]
+            plane = planes[side].unflatten(1, (BLOCK_TOKENS, *x.shape[1:]))
             plane[blocks[chunk.start - unseen :], slots[chunk.start - unseen :]] = x
             # Zeros stand for the tokens before the window, whose blocks may be gone.
             results.append(torch.cat([x.new_zeros(unseen, *x.shape[1:]), plane[blocks, slots]]))

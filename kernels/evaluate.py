@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from quantkit.kernels.graph import Graph, Node
-from quantkit.kernels.reference import ReferenceOps
+from quantkit.kernels.reference import ReferenceOps, attend_expanded
 from quantkit.models.ops import Batch
 from quantkit.models.weights import Weights
 
@@ -35,6 +35,9 @@ def evaluate(ops: ReferenceOps, node: Node, known: dict[Node, Any], batch: Batch
         case "attend":
             keys, values = given["cache"]
             value = ops.attend(given["x"], keys, values, node.attrs["attention"], batch)
+        case "attend_latent":
+            q, turned, expanded, key = (given[role] for role in ("x", "turned", "expanded", "key"))
+            value = attend_expanded(q, turned, expanded, key, node.attrs["attention"], batch)
         case "convolve":
             value = ops.convolve(given["x"], node.attrs["convolution"], batch)
         case "recur":

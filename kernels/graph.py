@@ -15,10 +15,11 @@ from quantkit.models.layers import (
     Recurrence,
     Rope,
     Routing,
+    Site,
     Stateful,
     Table,
 )
-from quantkit.models.ops import Batch, Collective, TpGroup
+from quantkit.models.ops import Batch, Collective, TpGroup, project
 from quantkit.models.spec import Embedding, ModelSpec
 
 NO_KERNEL = ("tokens", "positions", "input", "constant", "slice")  # they name memory that is there
@@ -138,6 +139,25 @@ class Tracer:
         cache = Node("cache", 0, {"x": k, "y": v}, {"attention": attention})
         sinks = {"sinks": self.parameter(attention.sinks.name)} if attention.sinks else {}
         return Node("attend", q.width, {"x": q, "cache": cache} | sinks, {"attention": attention})
+
+    def attend_latent(
+        self,
+        q: Node,
+        q_turned: Node,
+        latent: Node,
+        key: Node,
+        up: Site,
+        attention: Attention,
+        batch: Batch[Node],
+    ) -> Node:
+        """With whole keys and values, as calibration runs it. absorb.py rewrites it for serving."""
+        # The latent's scale covers the key too, since some servers cache both with that one.
+        scaled = {"x": self.concat([latent, key]), "y": key}
+        inputs = {"x": q, "turned": q_turned, "latent": latent, "key": key}
+        inputs["expanded"] = project(self, up, latent)
+        inputs["cache"] = Node("cache", 0, scaled, {"attention": attention})
+        attrs = {"up": up, "attention": attention}
+        return Node("attend_latent", up.outputs - q.width, inputs, attrs)
 
     def convolve(self, x: Node, convolution: Convolution, batch: Batch[Node]) -> Node:
         inputs = {"x": x} | self._vectors(convolution, "weight", "bias")

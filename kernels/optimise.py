@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from quantkit.kernels.absorb import absorb
 from quantkit.kernels.backend import MAX_STEP_TOKENS
 from quantkit.kernels.collectives import overwrites, scattered
 from quantkit.kernels.graph import Graph, Node
@@ -95,7 +96,7 @@ def _skip_concat(node: Node, shared: Container[Node]) -> Node | None:
 def optimise(graph: Graph, read: Callable[[str], Tensor], rules: Sequence[Rule]) -> Graph:
     """`read` gives stored tensors by name. Each of a back end's `rules` sweeps the graph once."""
     graph = _fold_constants(_merge_repeats(graph), read)
-    for rule in _simplify, _scale_in_norm, *rules, _skip_concat:
+    for rule in absorb, _simplify, _scale_in_norm, *rules, _skip_concat:
         graph = _rewrite(graph, rule)
     return graph
 

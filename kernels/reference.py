@@ -24,11 +24,12 @@ from quantkit.models.layers import (
     Recurrence,
     Rope,
     Routing,
+    Site,
     Stateful,
     Table,
 )
-from quantkit.models.ops import Batch, Chunk, Collective, TpGroup, feed_forward
-from quantkit.models.weights import Weights
+from quantkit.models.ops import Batch, Chunk, Collective, TpGroup, feed_forward, project
+from quantkit.models.weights import Weights, merge_adapter
 
 _PLAIN_QUERIES = 256
 _ACTIVATIONS: dict[ActivationFunction, Callable[[Tensor], Tensor]] = {
@@ -49,7 +50,7 @@ class Cache(Protocol):
     def extend(
         self, attention: Attention, chunk: Chunk, k: Tensor, v: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Store a chunk's [tokens, kv_heads, head_dim], and return the whole sequence's."""
+        """Store a chunk's [tokens, kv_heads, channels], and return the whole sequence's."""
 
     def scan(self, layer: Stateful, chunk: Chunk, x: Tensor, scan: Scan) -> Tensor:
         """A chunk's outputs, going on from its state, which is saved wherever the chunk asks."""
@@ -130,6 +131,37 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention, sinks: Tensor
             q, k, v, mask, is_causal=mask is None, scale=attention.scale, enable_gqa=True
         )
     return mixed.transpose(1, 2).flatten(2).flatten(0, 1)
+
+
+def attend_expanded(
+    q: Tensor,
+    q_turned: Tensor,
+    expanded: Tensor,
+    key: Tensor,
+    attention: Attention,
+    batch: Batch[Tensor],
+) -> Tensor:
+    """Latent attention within whole sequences, given each head's keys and values."""
+    q, q_turned, expanded = (x.unflatten(1, (attention.heads, -1)) for x in (q, q_turned, expanded))
+    k, v = expanded.tensor_split([q.shape[2]], 2)
+    qkv = torch.cat([q, q_turned], 2), torch.cat([k, key[:, None].expand_as(q_turned)], 2), v
+    # With heads of two sizes, torch's attention on a CPU would hold all the scores at once.
+    size = max(x.shape[2] for x in qkv)
+    padded = (functional.pad(x, (0, size - x.shape[2])) for x in qkv)
+    runs = (_attend(a, b, c, attention, None) for _, (a, b, c) in _by_length(batch, *padded))
+    return torch.unflatten(torch.cat(list(runs)), 1, (-1, size))[..., : v.shape[2]].flatten(1)
+
+
+def _attend_absorbed(queries: Tensor, latent: Tensor, key: Tensor, scale: float) -> Tensor:
+    """The `queries` are [tokens, heads, channels], and the last of one sequence's tokens."""
+    keys, parts = torch.cat([latent, key], 1), []
+    stop = len(keys) - len(queries)
+    for some in queries.split(max(1, _PLAIN_QUERIES // queries.shape[1])):
+        positions = torch.arange(stop, stop := stop + len(some))
+        unseen = torch.arange(stop) > positions[:, None, None]
+        scores = (some @ keys[:stop].T * scale).masked_fill(unseen, -torch.inf)
+        parts.append(scores.softmax(-1) @ latent[:stop])
+    return torch.cat(parts)
 
 
 class ReferenceOps:
@@ -216,6 +248,30 @@ class ReferenceOps:
                 keys, values = self.cache.extend(attention, chunk, k[i], v[i])
                 results.append(_attend(q[i, None], keys[None], values[None], attention, sinks))
         return torch.cat(results) if len(results) > 1 else results[0]
+
+    def attend_latent(
+        self,
+        q: Tensor,
+        q_turned: Tensor,
+        latent: Tensor,
+        key: Tensor,
+        up: Site,
+        attention: Attention,
+        batch: Batch[Tensor],
+    ) -> Tensor:
+        if self.cache is None:
+            return attend_expanded(q, q_turned, project(self, up, latent), key, attention, batch)
+        layer = merge_adapter(up, lambda each: self.weights.linears[each.name])
+        heads, plain = (attention.heads, -1), q.shape[1] // attention.heads
+        to_keys, to_values = layer.dense.unflatten(0, heads).tensor_split([plain], 1)
+        absorbed = torch.einsum("thd,hdc->thc", q.unflatten(1, heads), to_keys)
+        queries, mixed = torch.cat([absorbed, q_turned.unflatten(1, heads)], 2), []
+        for chunks, (qs, latents, keys) in _by_length(batch, queries, latent, key):
+            for i, chunk in enumerate(chunks):
+                held = self.cache.extend(attention, chunk, latents[i, :, None], keys[i, :, None])
+                mixed.append(_attend_absorbed(qs[i], held[0][:, 0], held[1][:, 0], attention.scale))
+        y = torch.einsum("thc,hdc->thd", torch.cat(mixed), to_values)
+        return (y if layer.bias is None else y + layer.bias.view(heads)[:, plain:]).flatten(1)
 
     def convolve(self, x: Tensor, convolution: Convolution, batch: Batch[Tensor]) -> Tensor:
         vectors = [self.parameter(each.name) for each in convolution.vectors]

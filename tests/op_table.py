@@ -573,6 +573,49 @@ def attention_in_layers_of_two_shapes(kv_type, head_dim=160):
     return Case(sum(widths), run, steps=steps, attentions=layers, kv_type=kv_type, tolerance=1e-4)
 
 
+def latent_case(kv_type, shape, form="f32", rank=0):
+    """`rank` is that of an adapter on the layer that expands the latent."""
+    heads, latent, turned, plain, values = shape
+    rope, weights = Rope(tuple(torch.rand(turned // 2).tolist()), 1.1, CONTEXT), Source()
+    scale = (plain + turned) ** -0.5
+    mix = Attention("attention", heads % 2, heads, 1, latent + turned, scale, rope, latent=latent)
+    up = Site("up", tuple(add_linears(weights, latent, False, (form, heads * (plain + values)))))
+    if rank:
+        pair = Projection("a", latent, rank), Projection("b", rank, up.outputs, bias=True)
+        weights.linears |= {p.name: random_linear("f32", p.outputs, p.inputs, p.bias) for p in pair}
+        up = replace(up, adapter=pair)
+    widths = [heads * plain, heads * turned, latent, turned]
+
+    def run(ops, x, batch):
+        q, q_turned, compressed, key = ops.split(x, widths)
+        table = ops.rotary_table(rope)
+        q_turned, key = (ops.rotate(y, table, batch.positions, turned) for y in (q_turned, key))
+        return ops.attend_latent(q, q_turned, compressed, key, up, mix, batch)
+
+    steps = attention_steps()
+    return Case(sum(widths), run, weights, steps, [mix] * 2, kv_type, tolerance=1e-4)
+
+
+# heads, latent, channels that turn, plain channels, values
+@case(kv_type=["float", "int8", "fp8"], shape=[(1, 3, 2, 1, 1), (5, 72, 18, 20, 7)])
+def latent_attention(kv_type, shape):
+    return latent_case(kv_type, shape)
+
+
+@case(shape=[(128, 32, 16, 2, 3), (20, 512, 64, 192, 256)])
+def latent_attention_in_real_sizes(shape):
+    whole = latent_case("float", shape)
+    return replace(whole, steps=whole.steps[:3])
+
+
+@case(form=["bf16", "int4/32", "int8/64", "w8a8-static", "fp8"], rank=[0, 3])
+def latent_attention_absorbs(form, rank):
+    """The reference decodes the weights, and rounds neither them nor their inputs again."""
+    whole = latent_case("float", (3, 64, 8, 40, 24), form, rank)
+    tolerance = 1e-4 if form == "bf16" else 2e-3 if rank else 2.5e-2
+    return replace(whole, steps=whole.steps[:3], tolerance=tolerance)
+
+
 def state_steps():
     """Prompts in pieces, decoding, a snapshot that another sequence starts from, and drafts."""
     order = torch.randperm(BLOCKS - 8).tolist()

@@ -29,7 +29,7 @@ CODED = re.compile(r"\.(weight_\w+|(input|k|v)_scale)$")
 RANKS = {"one": {}, "tp": {"tp": 2}, "pp": {"pp": 2}}
 # Between them these have every kind of sublayer, so a family that brings none adds no row.
 BLOCKS = ["gpt2", "gemma2", "granitemoehybrid", "ministral3", "olmo3"]
-BLOCKS += ["gemma4-experts", "gemma4-per-layer", "glm4_moe", "gpt_oss"]
+BLOCKS += ["gemma4-experts", "gemma4-per-layer", "glm4_moe", "gpt_oss", "deepseek_v3"]
 BLOCKS += ["qwen3_5", "qwen3_next", "lfm2", "granitemoehybrid-mamba", "nemotron_h-latent"]
 FACTORS = {  # those with the most values first, which gives the fewest rows
     "recipe": ["float", *RECIPES],
@@ -89,7 +89,9 @@ def test_the_rows_have_every_kind_of_block():
     def of(variants):
         return kinds(tuple(read_family(VARIANTS[name]).spec().sublayers for name in variants))
 
-    assert of(VARIANTS) - of(BLOCKS) == {("Rope", "short_context", False)}  # only frequencies
+    # These change only frequencies, or leave out steps.
+    simpler = {("LatentAttention", name, True) for name in ("q_norm", "q_up", "interleaved")}
+    assert of(VARIANTS) - of(BLOCKS) == {("Rope", "short_context", False), *simpler}
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import re
 
 import torch
 from tiny_hybrids import HYBRID_SETTINGS
+from tiny_latent import latent_variants
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -269,6 +270,7 @@ def _hybrid(settings):
 
 VARIANTS |= {name: _hybrid(settings) for name, settings in HYBRID_SETTINGS.items()}
 HYBRIDS = list(HYBRID_SETTINGS)
+VARIANTS |= latent_variants(_SIZES)
 # The first variant of each model_type.
 FAMILIES = sorted({each["model_type"]: name for name, each in reversed(VARIANTS.items())}.values())
 _TOP_K = re.compile("num_experts_per_tok|top_k_experts")

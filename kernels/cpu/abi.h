@@ -3,11 +3,11 @@
 #include <cstdint>
 
 // Raise it with any change here, or to the layout of weights or the cache.
-constexpr int kLayoutVersion = 8;
+constexpr int kLayoutVersion = 9;
 
 enum class Kind : int32_t {
   lookup, affine, add, multiply, activate, soft_cap, norm, quantize, linear, cache, attend, route,
-  experts, convolve, recur, select
+  experts, convolve, recur, select, head_linear
 };
 enum class Type : int32_t { f32, f16, bf16, fp8, int8, int4 };
 enum class Activation : int32_t { none, silu, gelu, gelu_tanh, relu, relu2, sigmoid, clamped_swiglu };
@@ -52,6 +52,7 @@ struct Op {
   int32_t rotary_width;
   float k_scale, v_scale;
   const float *sinks;
+  int32_t latent;  // if it is set, x is the part of a key or query that turns, and y the rest
 
   // A router's fields are `Routing`'s. Its `bias` and `scales` have an entry for each expert.
   int32_t experts, top_k, sigmoid, renormalize, groups, top_groups;

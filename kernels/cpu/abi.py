@@ -3,11 +3,11 @@
 from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
 from enum import IntEnum
 
-LAYOUT_VERSION = 8
+LAYOUT_VERSION = 9
 Kind = IntEnum(
     "Kind",
     "lookup affine add multiply activate soft_cap norm quantize linear cache attend route experts "
-    "convolve recur select",
+    "convolve recur select head_linear",
     start=0,
 )
 Type = IntEnum("Type", "f32 f16 bf16 fp8 int8 int4", start=0)
@@ -45,6 +45,7 @@ class Op(Structure):
         *_fields(c_int32, "rotary_width"),
         *_fields(c_float, "k_scale v_scale"),
         *_fields(c_void_p, "sinks"),
+        *_fields(c_int32, "latent"),
         *_fields(c_int32, "experts top_k sigmoid renormalize groups top_groups"),
         *_fields(c_void_p, "layers"),
         *_fields(Rows, "inner results values gates"),

@@ -2,7 +2,8 @@
 //
 // A block holds [layer][KV head] slots, for the layers of one group. A slot is the keys as one
 // panel, [dim][16 tokens]; then the values as a panel for each 16 dims, [16 tokens][16 dims]; then,
-// in int8, each token's two scales.
+// in int8, each token's two scales. Latent attention has one slot: the latent and then the shared
+// key, both laid out as values are, and the same scales.
 #pragma once
 #include "step.h"
 #include "thread_pool.h"
@@ -23,6 +24,22 @@ template <class T> struct Slot {
   T *values() const { return keys() + dims * kBlock; }
   float *key_scales() const { return reinterpret_cast<float *>(values() + dims * kBlock); }
   float *value_scales() const { return key_scales() + kBlock; }
+};
+
+template <class T> struct LatentSlot {
+  T *codes;
+  int key, dims;  // where the key starts and ends, each part being padded to whole panels
+
+  LatentSlot(const Op &op, const Cache &cache, int block)
+      : codes(reinterpret_cast<T *>(cache.pool + block * cache.block_bytes + op.cache_offset)),
+        key(round_up(op.latent, kPanel)), dims(key + round_up(op.head_dim - op.latent, kPanel)) {}
+
+  T *at(size_t token, size_t d) const {
+    return codes + (d / kPanel * kBlock + token) * kPanel + d % kPanel;
+  }
+  float *scales(bool of_key) const {
+    return reinterpret_cast<float *>(at(0, dims)) + of_key * kBlock;
+  }
 };
 
 template <class F> INLINE void with_cache_type(Type type, F f) {
@@ -71,14 +88,29 @@ template <class T> void cache_head(const Op &op, const Cache &cache, int row, Ro
   }
 }
 
+template <class T> void cache_latent(const Op &op, const Cache &cache, int row, Row at) {
+  const int turned = op.head_dim - op.latent, token = at.position % kBlock;
+  const LatentSlot<T> slot(op, cache, at.tables[op.table].at(at.position));
+  float key[kMaxHeadDim];
+  rotate(op, op.x[row], turned, at.position, key);
+  float latent_scale = put(op.y[row], op.latent, op.k_scale, slot.at(token, 0), 1);
+  float key_scale = put(key, turned, op.v_scale, slot.at(token, slot.key), 1);
+  if constexpr (std::is_same_v<T, int8_t>) {
+    slot.scales(false)[token] = latent_scale;
+    slot.scales(true)[token] = key_scale;
+  }
+}
+
 inline void write_cache(const Op &op, const Cache &cache, const Step &step, Worker &worker) {
   constexpr int kRun = 64;  // neighbouring tokens share cache lines, so one thread takes them
   const int rows = int(step.rows.size()), runs = ceil_div(rows, kRun);
   worker.parallel_for(op.kv_heads * runs, [&](int task) {
     const int first = task % runs * kRun;
     with_cache_type(cache.type, [&](auto type) {
-      for (int row = first; row < std::min(rows, first + kRun); row++)
-        cache_head<decltype(type)>(op, cache, row, step.rows[row], task / runs);
+      for (int row = first; row < std::min(rows, first + kRun); row++) {
+        if (op.latent) cache_latent<decltype(type)>(op, cache, row, step.rows[row]);
+        else cache_head<decltype(type)>(op, cache, row, step.rows[row], task / runs);
+      }
     });
   });
 }

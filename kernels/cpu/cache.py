@@ -28,10 +28,11 @@ def _check_size(size: int, most: int, what: str) -> None:
         )
 
 
-def _head_bytes(head_dim: int, kind: KvType) -> int:
-    _check_size(head_dim, _MAX_HEAD_DIM, "channels in a head")
-    dims = -(-head_dim // PANEL) * PANEL
-    return 2 * BLOCK_TOKENS * {"float": 2 * dims, "fp8": dims, "int8": dims + 4}[kind]
+def _head_bytes(attention: Attention, kind: KvType) -> int:
+    parts = attention.cached_parts
+    _check_size(max(parts), _MAX_HEAD_DIM, "channels in a head")
+    dims = sum(-(-part // PANEL) * PANEL for part in parts)
+    return BLOCK_TOKENS * {"float": 2 * dims, "fp8": dims, "int8": dims + 8}[kind]
 
 
 def padded_block(size: int) -> int:
@@ -56,7 +57,7 @@ class PagedCache:
             elif isinstance(layer, Recurrence):
                 _check_size(layer.key_dim, _MAX_HEAD_DIM, "channels in a head")
         self.groups = groups
-        heads = [_head_bytes(attention.head_dim, kind) for attention in attentions]
+        heads = [_head_bytes(attention, kind) for attention in attentions]
         sizes = [each.kv_heads * size for each, size in zip(attentions, heads, strict=True)]
         starts, block_bytes = groups.lay_out(attentions, sizes)
         self.block_bytes = padded_block(block_bytes)

@@ -34,21 +34,6 @@ struct Dispatch {
   }
 };
 
-// Gathers a run's inputs where this thread's cache holds them, rounded as the layer needs.
-template <class F> Rows stage(const Op &layer, int count, F input) {
-  static thread_local std::vector<float> staged;
-  const int stride = round_up(layer.inputs, 128) + 16;  // which int8 groups fit too
-  if (staged.size() < size_t(kBlockM) * stride) staged.resize(size_t(kBlockM) * stride);
-  Op rounding = layer;
-  rounding.outputs = layer.inputs;
-  rounding.out = {staged.data(), stride};
-  for (int row = 0; row < count; row++) {
-    if (layer.scaling == Scaling::none) std::copy_n(input(row), layer.inputs, rounding.out[row]);
-    else quantize_row(rounding, input(row), row);
-  }
-  return rounding.out;
-}
-
 // Runs the first or the second of each expert's layers. `input` takes a sorted choice.
 template <class F>
 void multiply_runs(const Op &op, int which, const Dispatch &dispatch, Rows out, Worker &worker,

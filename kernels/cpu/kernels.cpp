@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "ceilings.h"
 #include "experts.h"
+#include "latent.h"
 #include "pack.h"
 #include "recurrent.h"
 #include "route.h"
@@ -33,8 +34,10 @@ void run_row(const Op &op, const Step &step, int row) {
 void run_op(const Op &op, int rows, const Cache *cache, const Step &step, Partial *spread,
             Dispatch &dispatch, Worker &worker) {
   if (op.kind == Kind::linear) return linear(op, rows, worker);
+  if (op.kind == Kind::head_linear) return head_linear(op, rows, worker);
   if (op.kind == Kind::experts) return experts(op, rows, dispatch, worker);
   if (op.kind == Kind::cache) return write_cache(op, *cache, step, worker);
+  if (op.kind == Kind::attend && op.latent) return attend_latent(op, *cache, step, spread, worker);
   if (op.kind == Kind::attend) return attend(op, *cache, step, spread, worker);
   if (op.kind == Kind::convolve) return convolve(op, *cache, step, worker);
   if (op.kind == Kind::recur) return recur(op, *cache, step, worker);
@@ -64,7 +67,8 @@ EXPORT int qk_run(const Op *ops, int count, int rows, const Cache *cache, const 
       if (op->kind != Kind::attend) continue;
       if (!step.covers(*op)) return 1;
       kept_step.tile(*op);
-      partials.resize(std::max(partials.size(), spread_partials(*op, step, threads)));
+      const size_t needed = (op->latent ? latent_partials : spread_partials)(*op, step, threads);
+      partials.resize(std::max(partials.size(), needed));
     }
   }
   Partial *spread = partials.data();

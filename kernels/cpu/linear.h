@@ -123,6 +123,39 @@ inline void linear(const Op &op, int rows, Worker &worker) {
   });
 }
 
+// Gathers an M block's inputs where this thread's cache holds them, rounded as the layer needs.
+template <class F> Rows stage(const Op &layer, int count, F input) {
+  static thread_local std::vector<float> staged;
+  const int stride = round_up(layer.inputs, 128) + 16;  // which int8 groups fit too
+  if (staged.size() < size_t(kBlockM) * stride) staged.resize(size_t(kBlockM) * stride);
+  Op rounding = layer;
+  rounding.outputs = layer.inputs;
+  rounding.out = {staged.data(), stride};
+  for (int row = 0; row < count; row++) {
+    if (layer.scaling == Scaling::none) std::copy_n(input(row), layer.inputs, rounding.out[row]);
+    else quantize_row(rounding, input(row), row);
+  }
+  return rounding.out;
+}
+
+// Each head has `inputs` of its own in a row, and whole N blocks of the outputs.
+inline void head_linear(const Op &op, int rows, Worker &worker) {
+  const int n_blocks = count_n_blocks(op), per_head = n_blocks / op.heads;
+  const int m_block = m_block_for(rows);
+  int staged = -1;  // a thread's tasks are consecutive, so most find their head's inputs there
+  Op layer = op;
+  worker.parallel_for(ceil_div(rows, m_block) * n_blocks, [&](int task) {
+    const int first = task / n_blocks * m_block, count = std::min(m_block, rows - first);
+    if (staged != task / per_head) {
+      staged = task / per_head;
+      const int column = staged % op.heads * op.inputs;
+      layer.x = stage(op, count, [&](int row) { return op.x[first + row] + column; });
+      layer.out.data = op.out[first];
+    }
+    kernel_for(layer, count)(layer, task % n_blocks, n_blocks, 0, count);
+  });
+}
+
 // A table that is tied to the head is read from the head's weights, so that memory holds it once.
 // Its `inputs` are the head's outputs.
 inline void lookup_packed(const Op &op, int row, int index) {

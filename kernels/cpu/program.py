@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from quantkit.kernels.absorb import HeadLinear
 from quantkit.kernels.collectives import COLLECTIVES, bind, scattered
 from quantkit.kernels.cpu import abi
 from quantkit.kernels.cpu.cache import PagedCache
@@ -25,7 +26,7 @@ from quantkit.kernels.graph import NO_KERNEL, Graph, Node
 from quantkit.kernels.optimise import optimise, plan_buffers
 from quantkit.models.layers import Activation, FeedForward, Projection, Stateful, Table
 from quantkit.models.ops import Chunk
-from quantkit.models.weights import WeightSource
+from quantkit.models.weights import Linear, WeightSource
 
 KERNELS = (*abi.Kind.__members__, "concat")
 _OUT_OF_RANGE = "a chunk has a token, a position or a block that is out of range"
@@ -166,10 +167,17 @@ class Program:
         self, layers: Sequence[Projection], activation: Activation | None
     ) -> dict[str, Any]:
         gated = bool(activation and activation.gated)
-        packed = pack([self._weights.linear(each) for each in layers], gated, self._arena)
-        self.packed.append(packed)
+        return self._pack([self._weights.linear(each) for each in layers], layers[0].inputs, gated)
+
+    def _head_linear(self, layer: HeadLinear) -> dict[str, Any]:
+        fields = self._pack([layer.load(self._weights)], layer.inputs, gated=False)
+        scaling = abi.Scaling.group if fields["group"] else abi.Scaling.none
+        return fields | {"heads": layer.heads, "scaling": scaling}
+
+    def _pack(self, layers: Sequence[Linear], inputs: int, gated: bool) -> dict[str, Any]:
+        self.packed.append(packed := pack(layers, gated, self._arena))
         return {
-            "inputs": layers[0].inputs,
+            "inputs": inputs,
             "type": packed.type,
             "group": packed.group,
             "weights": self._keep(packed.weights),
@@ -253,6 +261,8 @@ class Program:
                 return {"weights": self._keep(channels)}
             case "linear":
                 return self._linear(node.attrs["projections"], node.attrs.get("activation"))
+            case "head_linear":
+                return self._head_linear(node.attrs["layer"])
             case "route":
                 routing = dict(vars(node.attrs["routing"]))
                 routing["sigmoid"] = routing.pop("scoring") == "sigmoid"
@@ -274,6 +284,7 @@ class Program:
                     "heads": attention.heads,
                     "kv_heads": attention.kv_heads,
                     "head_dim": attention.head_dim,
+                    "latent": attention.latent,
                     "window": attention.window or 0,
                     "scale": attention.scale,
                     "cap": attention.soft_cap or 0,

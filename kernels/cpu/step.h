@@ -6,6 +6,7 @@
 
 constexpr int kBlock = 16;     // tokens in a cache block
 constexpr int kSegment = 256;  // tokens in one softmax; see attention.h
+constexpr int kLatentQueries = 48;  // in a tile of latent.h
 
 // A sequence's blocks for one group of layers. It has freed those before the `first`.
 struct Table {
@@ -46,7 +47,7 @@ struct Step {
   std::vector<Row> rows;
   std::vector<Table> tables;                 // of each chunk in turn
   std::vector<Span> spans;                   // of the chunks
-  std::vector<std::vector<Queries>> tilings;  // by S, for the values of it that some op has
+  std::vector<std::vector<Queries>> tilings;  // by `tiling_of` the ops
   int segments;                              // in the longest sequence
 
   // `words` has, for each chunk: its start, its count of tokens and the tokens. Then for each of
@@ -96,19 +97,22 @@ struct Step {
 
   // Makes the tiles of an attention op, unless an earlier op has the same.
   void tile(const Op &op) {
-    const int per_kv = op.heads / op.kv_heads;
-    if (int(tilings.size()) <= per_kv) tilings.resize(per_kv + 1);
-    if (!tilings[per_kv].empty()) return;
+    const int per_kv = op.heads / op.kv_heads, most = op.latent ? kLatentQueries : kRows;
+    if (tilings.size() <= tiling_of(op)) tilings.resize(tiling_of(op) + 1);
+    std::vector<Queries> &tiles = tilings[tiling_of(op)];
+    if (!tiles.empty()) return;
     for (const Span &span : spans) {
       const int first = span.row * per_kv, count = span.length * per_kv;
-      for (int i = 0; i < count; i += kRows)
-        tilings[per_kv].push_back({first + i, std::min(kRows, count - i)});
+      for (int i = 0; i < count; i += most)
+        tiles.push_back({first + i, std::min(most, count - i)});
     }
   }
 
-  const std::vector<Queries> &tiles(const Op &op) const { return tilings[op.heads / op.kv_heads]; }
+  const std::vector<Queries> &tiles(const Op &op) const { return tilings[tiling_of(op)]; }
 
  private:
+  static size_t tiling_of(const Op &op) { return op.heads / op.kv_heads * 2 + bool(op.latent); }
+
   static bool in_pool(const Cache &cache, const int32_t *blocks, int count) {
     return std::all_of(blocks, blocks + count, [&](int at) { return at >= 0 && at < cache.blocks; });
   }

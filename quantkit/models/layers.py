@@ -191,17 +191,25 @@ class Attention:
     # The module of a later layer that attends to these keys and values, and has none of its own.
     # It is left out of comparisons, since that is the same cache.
     borrower: str | None = field(default=None, compare=False)
+    # Latent attention has one KV head, whose first so many channels are its values too. RoPE turns
+    # the rest. As transformers does, its cache gives the two parts `k_scale` and `v_scale`.
+    latent: int = 0
 
     @property
     def widths(self) -> tuple[int, int, int]:
         """Of q, k and v."""
         kv = self.kv_heads * self.head_dim
-        return self.heads * self.head_dim, kv, kv
+        return self.heads * self.head_dim, kv, 0 if self.latent else kv
+
+    @property
+    def cached_parts(self) -> tuple[int, int]:
+        """The sizes of a KV head's key and value, or of the latent and the rest of the key."""
+        return self.latent or self.head_dim, self.head_dim - self.latent
 
     @property
     def kv_width(self) -> int:
         """The channels that a token adds to the cache, keys and values together."""
-        return 2 * self.kv_heads * self.head_dim
+        return sum(self.widths[1:])
 
 
 @dataclass(frozen=True)

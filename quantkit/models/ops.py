@@ -158,6 +158,15 @@ class Ops(Protocol[T]):
     def attend(self, q: T, k: T, v: T, attention: Attention, batch: Batch[T]) -> T:
         """Causal attention within each sequence. Where there is a cache, k and v go into it."""
 
+    def attend_latent(
+        self, q: T, q_turned: T, latent: T, key: T, up: Site, attention: Attention, batch: Batch[T]
+    ) -> T:
+        """As `attend`, with keys and values that `up` makes of the `latent`, head by head.
+
+        A score is `q` times such a key, plus `q_turned` times the `key` that all heads share.
+        Only the latent and that key are cached.
+        """
+
     def convolve(self, x: T, convolution: Convolution, batch: Batch[T]) -> T:
         """Within each sequence. Where there is a cache, it goes on from the chunk's state."""
 

@@ -1,6 +1,6 @@
 """Weights in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quantkit.formats.weight import QuantizedWeight, Scheme
-from quantkit.models.layers import FeedForward, Projection
+from quantkit.models.layers import FeedForward, Projection, Site
 
 _ROUNDED_ROWS = 256  # at a time, so that their float32 copy stays in cache
 
@@ -47,6 +47,15 @@ class Linear:
         biases = [part.bias for part in parts if part.bias is not None]
         weight = QuantizedWeight.stack(coded) if coded else torch.cat(dense)
         return Linear(weight, torch.cat(biases) if biases else None)
+
+
+def merge_adapter(site: Site, read: Callable[[Projection], Linear]) -> Linear:
+    """A site of one layer, which has no bias. With an adapter, it is in float32."""
+    layer = read(site.projections[0])
+    if site.adapter is None:
+        return layer
+    down, up = map(read, site.adapter)
+    return Linear(layer.dense.addmm(up.dense, down.dense), up.bias)
 
 
 def int8_scheme(inputs: int) -> Scheme:

@@ -60,7 +60,7 @@ class RowFold:
         first = weight.scales[-self.rows :, 0].float()
         exact = _exact(first, (first / self.by_row(scales)).to(self.dtype).float())
         heads = scales.view(self.shape)
-        return exact.view(len(heads), 1, -1).expand_as(heads).flatten()
+        return exact.view(len(heads), 1, -1)[..., -heads.shape[-1] :].expand_as(heads).flatten()
 
     def apply(self, scales: Tensor) -> None:
         def divided(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from quantkit.distributed.group import SINGLE_PROCESS, ProcessGroup
 from quantkit.formats.numbers.fp8 import FP8
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.kernels.reference import ReferenceOps, fake_quantize, straight_through
-from quantkit.models.layers import Attention, Projection, Table
+from quantkit.models.layers import Attention, Projection, Site, Table
 from quantkit.models.model import Model
 from quantkit.models.ops import Batch, Chunk, normalize, pack
 from quantkit.models.spec import ModelSpec, Sublayer
@@ -117,10 +117,26 @@ class TrainingOps(ReferenceOps):
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, batch: Batch[Tensor]
     ) -> Tensor:
-        if self.model.quantization.kv_scales:
-            k_scale, v_scale = self._kv_scales(attention)
-            k, v = fake_quantize(k, FP8, k_scale), fake_quantize(v, FP8, v_scale)
-        return super().attend(q, k, v, attention, batch)
+        return super().attend(q, *self._as_cached(attention, k, v), attention, batch)
+
+    def attend_latent(
+        self,
+        q: Tensor,
+        q_turned: Tensor,
+        latent: Tensor,
+        key: Tensor,
+        up: Site,
+        attention: Attention,
+        batch: Batch[Tensor],
+    ) -> Tensor:
+        latent, key = self._as_cached(attention, latent, key)
+        return super().attend_latent(q, q_turned, latent, key, up, attention, batch)
+
+    def _as_cached(self, attention: Attention, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.model.quantization.kv_scales:
+            return k, v
+        k_scale, v_scale = self._kv_scales(attention)
+        return fake_quantize(k, FP8, k_scale), fake_quantize(v, FP8, v_scale)
 
     def hidden(self, rows: Sequence[Sequence[int]], x: Tensor | None = None) -> Tensor:
         """What the head's projection reads, for every token of the rows.

@@ -121,7 +121,7 @@ def test_other_layouts_of_experts_give_the_same_model(tiny, tmp_path, variant, c
     torch.testing.assert_close(ours, usual, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("variant", ["glm4_moe", "minimax_m2"])
+@pytest.mark.parametrize("variant", ["glm4_moe", "minimax_m2", "deepseek_v3"])
 def test_layers_that_predict_further_tokens_are_passed_by_and_copied(tiny, tmp_path, variant):
     """They are stored as if they were more layers of the model."""
     longer = tensors(save_tiny(tmp_path / "longer", variant, num_hidden_layers=3))
@@ -135,5 +135,5 @@ def test_layers_that_predict_further_tokens_are_passed_by_and_copied(tiny, tmp_p
         out = quantize(folder, "rtn", out=tmp_path / "out").out
     written, ignored = tensors(out), config(out)["quantization_config"]["ignore"]
     assert all(torch.equal(written[name], tensor) for name, tensor in extra.items())
-    assert {"model.layers.2.eh_proj", "model.layers.2.self_attn.q_proj"} <= set(ignored)
+    assert {"model.layers.2.eh_proj", "model.layers.2.self_attn.o_proj"} <= set(ignored)
     assert Model(out).is_quantized

@@ -48,7 +48,9 @@ def shards(model, layout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", [*FAMILIES, "llama-mqa-bias", "gemma4-experts"])
+@pytest.mark.parametrize(
+    "variant", [*FAMILIES, "llama-mqa-bias", "gemma4-experts", "deepseek_v3-plain"]
+)
 def test_every_family_matches_transformers_on_four_ranks(tiny, variant):
     expected = transformers_logits(tiny(variant), TOKENS)
     for layout in Layout(tp=2, pp=2, sp=True), Layout(tp=4):

@@ -29,7 +29,7 @@ def llm(tiny):
     return load(tiny())
 
 
-@pytest.fixture(scope="module", params=["float", "gemma3-int8", "int4-fp8"])
+@pytest.fixture(scope="module", params=["float", "gemma3-int8", "int4-fp8", "latent-int4"])
 def setting(request, tiny, tmp_path_factory):
     """A folder and the options to load it with: each kind of weight, cache and attention."""
     if request.param == "float":
@@ -37,8 +37,11 @@ def setting(request, tiny, tmp_path_factory):
     if request.param == "gemma3-int8":
         return tiny("gemma3"), {"kv_cache": "int8"}
     root = tmp_path_factory.mktemp("int4")
+    latent = request.param == "latent-int4"
     with without_report():
-        quantkit.quantize(tiny(), "rtn", out=root / "rtn")
+        quantkit.quantize(tiny("deepseek_v3" if latent else "llama"), "rtn", out=root / "rtn")
+    if latent:
+        return root / "rtn", {}
     return with_kv_scales(root / "rtn", root / "scaled", 0.02), {}
 
 

@@ -25,7 +25,7 @@ PROMPTS = [random_tokens(length, length) for length in (40, 17, 2)]
     "kind",
     ["ngram", *(pytest.param(x, marks=pytest.mark.slow) for x in ("itself", "eagle", "medusa"))],
 )
-@pytest.mark.parametrize("variant", ["glm4_moe", "gpt_oss"])
+@pytest.mark.parametrize("variant", ["glm4_moe", "gpt_oss", "glm4_moe_lite"])
 def test_drafts_and_cached_prefixes_change_no_bit(tiny, quantized, tmp_path, variant, kind):  # noqa: F811
     folder = quantized(variant)
     expected = load(folder).generate(PROMPTS, REQUESTS)

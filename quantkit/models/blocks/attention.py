@@ -92,7 +92,7 @@ class SelfAttention(Block):
     def shard(self, sharder: Sharder) -> Self:
         whole, units = self.attention, sharder.group_units(self.out)
         if not self.shares_kv:  # or it takes the heads that its rank has cached
-            sharder.heads[whole.name] = _divide_heads(whole, sharder.size, units)[sharder.rank]
+            sharder.heads[whole.name] = divide_heads(whole, sharder.size, units)[sharder.rank]
         heads, kv_heads = sharder.heads[whole.name]
         (q_width, k_width, _), size = self._widths, whole.head_dim
         q, k = stretch(heads, size), stretch(kv_heads, size)
@@ -113,7 +113,7 @@ class SelfAttention(Block):
         )
 
 
-def _divide_heads(attention: Attention, tp: int, units: Sequence[int]) -> list[tuple[range, range]]:
+def divide_heads(attention: Attention, tp: int, units: Sequence[int]) -> list[tuple[range, range]]:
     """Each rank's query heads and KV heads. With too few KV heads, several ranks cache each."""
     if tp > attention.heads:
         raise QuantkitError(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self, TypeVar
 
 from torch import Tensor
+from torch.nn import functional
 
 from quantkit.models.layers import Attention, Carried, Norm, Projection, Site, Stateful, Vector
 from quantkit.models.ops import Batch, Ops, T
@@ -26,13 +27,14 @@ class OutputRows:
     # several inputs come from one row.
     shape: tuple[int, int, int]
     cached_in: Attention | None = None  # if the outputs are its values
+    skipped: int = 0  # rows before those of each head, which go elsewhere and are not divided
 
     @property
     def count(self) -> int:
-        return self.shape[0] * self.shape[2]
+        return self.shape[0] * (self.skipped + self.shape[2])
 
     def by_row(self, by_input: Tensor) -> Tensor:
-        return by_input.view(self.shape)[:, 0].flatten()
+        return functional.pad(by_input.view(self.shape)[:, 0], (self.skipped, 0), value=1).flatten()
 
 
 @dataclass(frozen=True)

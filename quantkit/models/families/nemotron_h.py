@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from quantkit.models.blocks.attention import SelfAttention
 from quantkit.models.blocks.experts import Experts
 from quantkit.models.blocks.latent_experts import LatentExperts
 from quantkit.models.blocks.mamba import Mamba2
-from quantkit.models.families.glm4_moe import Glm4Moe
+from quantkit.models.families.deepseek_v3 import DeepseekMixture
 from quantkit.models.families.hybrid import Hybrid
 from quantkit.models.layers import Norm, Projection, Table
 from quantkit.models.spec import Embedding, Sublayer
@@ -16,8 +15,8 @@ from quantkit.models.spec import Embedding, Sublayer
 _SIZES = "mamba_num_heads", "n_groups", "ssm_state_size", "mamba_head_dim"
 
 
-class NemotronH(Hybrid, Glm4Moe, model_type="nemotron_h"):
-    """It has GLM's router, no RoPE, and no gates in its MLPs."""
+class NemotronH(Hybrid, DeepseekMixture, model_type="nemotron_h"):
+    """It has DeepSeek's router, no RoPE, and no gates in its MLPs."""
 
     aliases: ClassVar[Mapping[str, str]] = {Hybrid.prefix: "backbone."}
     refused: ClassVar = (*Hybrid.refused, "sliding_window")
@@ -43,9 +42,6 @@ class NemotronH(Hybrid, Glm4Moe, model_type="nemotron_h"):
         if self.config.layer_types[layer] in ("mlp", "moe"):
             return [Sublayer(f"layers.{layer}.mlp", layer, norm, self.feed_forward(layer))]
         return [self.token_mixer(layer, norm)]
-
-    def self_attn(self, layer: int) -> SelfAttention:
-        return super(Glm4Moe, self).self_attn(layer)
 
     def rope(self, layer: int, head_dim: int) -> None:
         return None
