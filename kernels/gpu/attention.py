@@ -26,10 +26,10 @@ def _tile(target: Target, queries: int, layer: dict[str, Any]) -> dict[str, int]
         keys = 32
     else:
         keys = 128 if layer["KIND"] == "float" and not layer["WINDOW"] else 64
-    if layer["LANES"] > 128:
+    if layer["VALUE_LANES"] > 128:
         keys = min(keys // 2, 32)
     warps = 4 if queries < 128 else 8
-    if layer["LANES"] > 256:
+    if layer["VALUE_LANES"] > 256:
         keys, warps = 16, 4 if queries == SHORT_TILE else 8
     return {"QUERIES": queries, "KEYS": keys, "num_warps": warps, "num_stages": 5}
 
@@ -42,14 +42,20 @@ class PagedAttention:
     ) -> None:
         self._target, self._cache, self._step = target, cache, step
         parts = SHORT_TILE * max(Planner.of(target, x).programs * x.kv_heads for x in layers)
-        lanes = max(cache.arguments(layer)["LANES"] for layer in layers)
+        lanes = max(cache.arguments(layer)["VALUE_LANES"] for layer in layers)
         self._parts = {
             "partials": torch.empty(parts, lanes, device=target.device),
             "masses": torch.empty(parts, device=target.device),
         }
 
     def launches(
-        self, layer: Attention, out: Tensor, shape: Shape, x: Tensor, sinks: Tensor | None = None
+        self,
+        layer: Attention,
+        out: Tensor,
+        shape: Shape,
+        x: Tensor,
+        sinks: Tensor | None = None,
+        absorbed: Tensor | None = None,
     ) -> Iterator[Launch]:
         target, step, planner = self._target, self._step, Planner.of(self._target, layer)
         index = step.planners.index(planner)
@@ -57,6 +63,7 @@ class PagedAttention:
         cached = self._cache.arguments(layer)
         common: dict[str, Any] = cached | {
             "q": x,
+            "absorbed": absorbed,
             "out": out,
             "sinks": sinks,
             "tables": step.tables,
@@ -64,6 +71,7 @@ class PagedAttention:
             "scale": float(layer.scale),
             "cap": layer.soft_cap and layer.soft_cap / (layer.scale * cached["k_scale"]),
             "Q_STRIDE": x.stride(0),
+            "ABSORBED_STRIDE": 0 if absorbed is None else absorbed.stride(0),
             "OUT_STRIDE": out.stride(0),
             "WINDOW": layer.window,
             "NATIVE_FP8": target.fp8,

@@ -3,6 +3,7 @@
 A block has the layers of one group, each as codes [keys | values, KV heads, tokens, channels]. With
 int8 codes, which are stored plus 128, a layer's float32 scales follow, one for each token and head.
 Each layer may have its own number of heads and of channels. Other blocks hold recurrent states.
+In latent attention, the keys are the part that all heads share, and the values are the latent.
 """
 
 from collections.abc import Sequence
@@ -98,11 +99,14 @@ def rotate_and_cache(
     HEAD_DIM: tl.constexpr,
     CHANNELS: tl.constexpr,
     LANES: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUE_CHANNELS: tl.constexpr,
+    VALUE_LANES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """A program takes one KV head of some tokens, and the query heads that share it."""
     first, kv_head = tl.program_id(0) * ROWS, tl.program_id(1)
-    channel = tl.arange(0, LANES)[None, :]
+    channel, wide = tl.arange(0, LANES)[None, :], tl.arange(0, VALUE_LANES)[None, :]
 
     row = first + tl.arange(0, ROWS)[:, None]
     position = tl.load(positions + row, row < rows, 0)
@@ -110,7 +114,9 @@ def rotate_and_cache(
     live, head = block >= 0, kv_head * HEAD_DIM
     take_turn(EARLY)
     keys = _turned(k + row * K_STRIDE + head, live, table, position, HEAD_DIM, LANES, PAIRS)
-    values = tl.load(v + row * V_STRIDE + head + channel, live & (channel < HEAD_DIM), 0.0)
+    values = tl.load(
+        v + row * V_STRIDE + kv_head * VALUE_DIM + wide, live & (wide < VALUE_DIM), 0.0
+    )
 
     query = tl.arange(0, ROWS * GROUP_LANES)[:, None]
     row, member = first + query // GROUP_LANES, query % GROUP_LANES
@@ -123,15 +129,16 @@ def rotate_and_cache(
     tl.store(out + row * OUT_STRIDE + heads + channel, queries, present & (channel < HEAD_DIM))
 
     SIDE: tl.constexpr = KV_HEADS * TOKENS
-    place, mask = kv_head * TOKENS + position % TOKENS, live & (channel < CHANNELS)
-    vectors = codes + block * BLOCK_STRIDE + place * CHANNELS + channel
+    place, start = kv_head * TOKENS + position % TOKENS, codes + block * BLOCK_STRIDE
     steps = scales + block * (BLOCK_STRIDE // 4) + place
-    tl.store(vectors, _encode(keys, k_scale, steps, live, KIND), mask)
-    tl.store(vectors + SIDE * CHANNELS, _encode(values, v_scale, steps + SIDE, live, KIND), mask)
+    keys = _encode(keys, k_scale, steps, live, KIND)
+    tl.store(start + place * CHANNELS + channel, keys, live & (channel < CHANNELS))
+    values, start = _encode(values, v_scale, steps + SIDE, live, KIND), start + SIDE * CHANNELS
+    tl.store(start + place * VALUE_CHANNELS + wide, values, live & (wide < VALUE_CHANNELS))
 
 
-def _channels(attention: Attention) -> int:
-    return ceil_div(attention.head_dim, 16) * 16  # loads are of 16 bytes
+def _channels(size: int) -> int:
+    return ceil_div(size, 16) * 16  # loads are of 16 bytes
 
 
 def _check_size(size: int, most: int, what: str) -> None:
@@ -155,17 +162,17 @@ class PagedCache:
         self._target, self._kind = target, kind
         self._scales = scales if kind == "fp8" else [(1.0, 1.0)] * len(attentions)
         self._dtype = torch.float16 if kind == "float" else torch.uint8
-        heads = [x.head_dim for x in attentions]
+        heads = [max(x.cached_parts) for x in attentions]
         heads += [x.key_dim for x in stateful if isinstance(x, Recurrence)]
         taps = [x.taps for x in stateful if isinstance(x, Convolution)]
         _check_size(max(heads, default=0), _MAX_HEAD_DIM, "channels in a head")
         _check_size(max(taps, default=0), SCAN_TILE + 1, "taps in a convolution")
-        vectors = [2 * layer.kv_heads * BLOCK_TOKENS for layer in attentions]  # in a block
+        vectors = [layer.kv_heads * BLOCK_TOKENS for layer in attentions]  # keys in a block
         codes = [
-            n * _channels(layer) * self._dtype.itemsize
+            n * sum(map(_channels, layer.cached_parts)) * self._dtype.itemsize
             for n, layer in zip(vectors, attentions, strict=True)
         ]
-        sizes = [size + 4 * n * (kind == "int8") for size, n in zip(codes, vectors, strict=True)]
+        sizes = [size + 8 * n * (kind == "int8") for size, n in zip(codes, vectors, strict=True)]
         # In bytes from the start of a block, for each layer.
         self._code_starts, kv_bytes = groups.lay_out(attentions, sizes)
         self._scale_starts = [0] * len(attentions)
@@ -185,7 +192,12 @@ class PagedCache:
     def arguments(self, attention: Attention) -> dict[str, Any]:
         """What a kernel needs to find a layer. Those of one shape share their compiled code."""
         flat, layer = self.pool.flatten(), attention.layer
-        k_scale, v_scale = self._scales[layer]
+        # A checkpoint has the latent's scale first.
+        order = -1 if attention.latent else 1
+        (k_scale, v_scale), (keys, values) = (
+            self._scales[layer][::order],
+            attention.cached_parts[::order],
+        )
         return {
             "codes": flat[self._code_starts[layer] :].view(self._dtype),
             "scales": flat[self._scale_starts[layer] :].view(torch.float32),
@@ -195,9 +207,12 @@ class PagedCache:
             "BLOCK_STRIDE": self.block_bytes // self._dtype.itemsize,
             "KV_HEADS": attention.kv_heads,
             "GROUP": attention.heads // attention.kv_heads,
-            "HEAD_DIM": attention.head_dim,
-            "CHANNELS": _channels(attention),
-            "LANES": power_of_two(_channels(attention)),
+            "HEAD_DIM": keys,
+            "CHANNELS": _channels(keys),
+            "LANES": power_of_two(_channels(keys)),
+            "VALUE_DIM": values,
+            "VALUE_CHANNELS": _channels(values),
+            "VALUE_LANES": power_of_two(_channels(values)),
         }
 
     def state_arguments(self, layer: Stateful) -> dict[str, Any]:
@@ -223,7 +238,7 @@ class PagedCache:
     ) -> Launch:
         arguments = self.arguments(attention)
         members = power_of_two(arguments["GROUP"])
-        channels = members * arguments["LANES"]
+        channels = max(members * arguments["LANES"], arguments["VALUE_LANES"])
         tile = max(1, min(_TILE // channels, 4 if rows <= 32 else 64))
         arguments |= {
             "q": q,

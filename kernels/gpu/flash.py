@@ -45,6 +45,7 @@ def _load_vectors(
 @triton.jit(do_not_specialize=["layer_group"])
 def attend(
     q: tl.tensor,
+    absorbed: tl.tensor,  # in latent attention, the part of the queries that meets the values
     out: tl.tensor,
     tasks: tl.tensor,
     tables: tl.tensor,
@@ -59,6 +60,7 @@ def attend(
     k_scale: tl.tensor,
     v_scale: tl.tensor,
     Q_STRIDE: tl.constexpr,
+    ABSORBED_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     WINDOW: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
@@ -71,6 +73,9 @@ def attend(
     HEAD_DIM: tl.constexpr,
     CHANNELS: tl.constexpr,
     LANES: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUE_CHANNELS: tl.constexpr,
+    VALUE_LANES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """With `partials`, a task may be one split of its tile's keys, and `merge` must follow."""
@@ -87,6 +92,12 @@ def attend(
     heads = (head * HEAD_DIM)[:, None]
     present = (query < count)[:, None] & (channel < HEAD_DIM)
     queries = tl.load(q + (rows * Q_STRIDE + heads) + channel, present, 0.0)
+    wide, wide_heads = tl.arange(0, VALUE_LANES)[None, :], (head * VALUE_DIM)[:, None]
+    present = (query < count)[:, None] & (wide < VALUE_DIM)
+    if absorbed is not None:
+        wide_queries = tl.load(
+            absorbed + (rows * ABSORBED_STRIDE + wide_heads) + wide, present, 0.0
+        )
     position = (start + query // GROUP)[:, None]
 
     oldest = start + first // GROUP
@@ -114,7 +125,7 @@ def attend(
     if sinks is not None:  # a sink is a key of the first split, whose value is zero
         peak = tl.where(split == 0, tl.load(sinks + head) * _LOG2_E, peak)
         mass += tl.where(split == 0, 1.0, 0.0)
-    sums = tl.zeros((QUERIES, LANES), tl.float32)
+    sums = tl.zeros((QUERIES, VALUE_LANES), tl.float32)
     for phase in tl.static_range(FIRST_PHASE, 2):
         for at in range(edge if phase else low, end if phase else edge, KEYS):
             # What no query sees is never loaded: it may be NaN, and so would zero times it.
@@ -129,6 +140,14 @@ def attend(
             if KIND == "int8":
                 steps = scales + block * (BLOCK_STRIDE // 4) + place
                 scores *= 128 * tl.load(steps, written, 0.0)[None, :]
+            if absorbed is not None:
+                starts = block * BLOCK_STRIDE + SIDE * CHANNELS + place * VALUE_CHANNELS
+                mask = written[:, None] & (wide < VALUE_CHANNELS)
+                values = _load_vectors(codes + starts[:, None] + wide, mask, KIND, NATIVE_FP8)
+                gain = v_scale / k_scale
+                if KIND == "int8":
+                    gain = 128 * tl.load(steps + SIDE, written, 0.0)[None, :]
+                scores += tl.dot(wide_queries, tl.trans(values)) * gain
             if cap is not None:
                 scores = numeric.soft_cap(scores, cap)
             if phase:
@@ -144,17 +163,18 @@ def attend(
             if KIND == "int8":
                 sizes = 128 * tl.load(steps + SIDE, written, 0.0)
                 weights *= tl.minimum(sizes, numeric.HALF_MAX)[None, :]
-            values = _load_vectors(vectors + SIDE * CHANNELS, mask, KIND, NATIVE_FP8)
+            if absorbed is None:
+                values = _load_vectors(vectors + SIDE * CHANNELS, mask, KIND, NATIVE_FP8)
             sums = tl.dot(weights.to(tl.float16), values, sums * fading[:, None])
 
     mass = tl.maximum(mass, 1e-30)
     mixed = sums * (v_scale / mass)[:, None]
     if partials is not None and splits > 1:
         part = (tl.program_id(1) * KV_HEADS + kv_head) * QUERIES + tl.arange(0, QUERIES)
-        tl.store(partials + part[:, None] * LANES + channel, mixed, present)
+        tl.store(partials + part[:, None] * VALUE_LANES + wide, mixed, present)
         tl.store(masses + part, peak + tl.log2(mass))
     else:
-        places = out + (rows * OUT_STRIDE + heads) + channel
+        places = out + (rows * OUT_STRIDE + wide_heads) + wide
         tl.store(places, mixed.to(out.dtype.element_ty), present)
 
 
@@ -169,8 +189,8 @@ def merge(
     MOST_SPLITS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    LANES: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUE_LANES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """Average the splits of each tile by their softmax mass. Its tasks share out its queries."""
@@ -178,16 +198,15 @@ def merge(
     take_turn(EARLY)
     if splits <= 1:
         return
-    kv_head, channel, each = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, MOST_SPLITS)
+    kv_head, channel, each = tl.program_id(0), tl.arange(0, VALUE_LANES), tl.arange(0, MOST_SPLITS)
     parts = ((tl.program_id(1) - split + each) * KV_HEADS + kv_head) * QUERIES
-    mask = (each < splits)[:, None] & (channel < HEAD_DIM)[None, :]
+    mask = (each < splits)[:, None] & (channel < VALUE_DIM)[None, :]
     for i in range(split, tl.minimum(count - first, QUERIES), splits):
         logs = tl.load(masses + parts + i, each < splits, float("-inf"))
-        mixed = tl.load(partials + (parts + i)[:, None] * LANES + channel[None, :], mask, 0.0)
+        mixed = tl.load(partials + (parts + i)[:, None] * VALUE_LANES + channel[None, :], mask, 0.0)
         weights = tl.exp2(logs - tl.max(logs))
         merged = tl.sum(mixed * weights[:, None], 0) / tl.sum(weights)
         query = first + i
-        head = (
-            out + (row + query // GROUP) * OUT_STRIDE + (kv_head * GROUP + query % GROUP) * HEAD_DIM
-        )
-        tl.store(head + channel, merged.to(out.dtype.element_ty), channel < HEAD_DIM)
+        head = out + (row + query // GROUP) * OUT_STRIDE
+        head += (kv_head * GROUP + query % GROUP) * VALUE_DIM
+        tl.store(head + channel, merged.to(out.dtype.element_ty), channel < VALUE_DIM)

@@ -84,6 +84,9 @@ def _round_inputs(weights: WeightSource, target: Target, dtype: torch.dtype) -> 
     def rule(node: Node, shared: Container[Node]) -> Node | None:
         if node.op == "linear":
             rounding = operand(weights, target, dtype, node.attrs["projections"])
+        elif node.op == "head_linear":  # it takes floats, whatever its site's scheme says
+            rounding = operand(weights, target, dtype, node.attrs["layer"].site.projections)
+            rounding = Rounding(target.half(dtype)) if rounding.grid else rounding
         elif node.op == "experts":
             _check_alike(weights, experts := node.attrs["experts"])
             rounding = operand(weights, target, dtype, experts[0].gate_up.projections)
@@ -116,7 +119,7 @@ def _round_in_source(node: Node, shared: Container[Node]) -> Node | None:
         norm = source.attrs.get("norm")
         able = source.op in ROW_OPS and (norm is None or norm.width // norm.groups == source.width)
     else:
-        able = source.op in (*ROW_OPS, "linear", "attend")
+        able = source.op in (*ROW_OPS, "linear", "head_linear", "attend")
     return replace(source, attrs={**source.attrs, **node.attrs}) if able else None
 
 
@@ -129,9 +132,12 @@ def _rotate_in_cache(node: Node, shared: Container[Node]) -> Node | None:
     for role in "qk":
         if (rotate := inputs[role]).op == "rotate":
             inputs |= {role: rotate.inputs["x"], "table": rotate.inputs["table"]}
-    attrs = {**store.attrs, "rounding": Rounding(torch.float16)}
-    sinks = {role: x for role, x in node.inputs.items() if role == "sinks"}
-    return replace(node, inputs={"x": Node("cache", node.width, inputs, attrs), **sinks})
+    half = {"rounding": Rounding(torch.float16)}
+    read = {"x": Node("cache", inputs["q"].width, inputs, {**store.attrs, **half})}
+    read |= {role: x for role, x in node.inputs.items() if role == "sinks"}
+    if absorbed := node.inputs.get("y"):
+        read["absorbed"] = replace(absorbed, attrs={**absorbed.attrs, **half})
+    return replace(node, inputs=read)
 
 
 def _name_factor(node: Node, shared: Container[Node]) -> Node | None:

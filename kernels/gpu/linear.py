@@ -57,6 +57,7 @@ def linear(
     INPUTS: tl.constexpr,
     PADDED: tl.constexpr,  # outputs of `weights`
     WIDTH: tl.constexpr,  # of `out`
+    HEAD_OUTPUTS: tl.constexpr,  # if set, each run of so many outputs has INPUTS of its own in `x`
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -77,6 +78,9 @@ def linear(
     RAGGED: tl.constexpr = INPUTS % DEPTH != 0
     first_step = tl.program_id(2) * STEPS
     depth = tl.arange(0, DEPTH)[None, :]
+
+    if HEAD_OUTPUTS is not None:
+        x += first_output // HEAD_OUTPUTS * INPUTS
 
     take_turn(EARLY)
     x_row, channel = row, output  # in `x` and its scales, and in `scales` and `bias`

@@ -27,7 +27,8 @@ from quantkit.kernels.optimise import optimise, plan_buffers
 from quantkit.models.weights import Linear, WeightSource
 
 _SCANS: dict[str, Callable[..., Launch]] = {"convolve": launch_convolve, "recur": launch_recur}
-_KERNELS = (*ROW_OPS, *_SCANS, "concat", "linear", "cache", "attend", "route", "experts")
+_PRODUCTS = "linear", "head_linear", "experts"
+_KERNELS = (*ROW_OPS, *_SCANS, *_PRODUCTS, "concat", "cache", "attend", "route")
 _LOWERED = (*NO_KERNEL, *COLLECTIVES, *_KERNELS)
 _LINE = 128  # bytes. Rows start on one, as TMA and vector loads need
 
@@ -121,6 +122,12 @@ class Program:
                 gated = "activation" in node.attrs and node.attrs["activation"].gated
                 operand = self._views[node.inputs["x"]].dtype
                 self._packed[node] = pack(layer, gated, operand, self._device)
+            case "head_linear":
+                layer, operand = (
+                    node.attrs["layer"].load(weights),
+                    self._views[node.inputs["x"]].dtype,
+                )
+                self._packed[node] = pack(layer, False, operand, self._device)
             case "experts":
                 experts, top_k = node.attrs["experts"], node.inputs["routes"].width // 2
                 common = weights, self._target, self._dtype, self._scratch
@@ -154,6 +161,11 @@ class Program:
             activation = node.attrs.get("activation")
             x, y = inputs["x"], inputs.get("y")
             yield self._products.launch(self._packed[node], x, scales, activation, y, out, rows)
+        elif node.op == "head_linear":
+            packed, heads = self._packed[node], node.attrs["layer"].heads
+            yield self._products.launch(
+                packed, inputs["x"], None, None, None, out, rows, heads=heads
+            )
         elif node.op == "route":
             yield launch_route(self._target, node.attrs["routing"], out, rows, **inputs)
         elif node.op == "experts":

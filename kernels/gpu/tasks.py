@@ -10,6 +10,7 @@ from quantkit.models.layers import Attention
 SHORT_TILE = 16
 MOST_SPLITS = 32  # of a short tile's keys
 _MOST_SHORT = 3 * SHORT_TILE  # a chunk with more queries takes long tiles
+_MOST_DRAFTED = 8  # or with more tokens, where one token's queries are more than a tile
 _LEAST_KEYS = 128  # of a split
 _RESIDENT = 2  # short programs for each multiprocessor. With fewer, keys are split
 
@@ -64,9 +65,10 @@ class Planner(NamedTuple):
         """The short and the long, with the slowest first."""
         short: list[Task] = []
         long: list[Task] = []
+        most = _MOST_SHORT if self.group <= SHORT_TILE else _MOST_DRAFTED * self.group
         for tokens, *place in spans:
             queries = tokens * self.group
-            tasks, size = (short, SHORT_TILE) if queries <= _MOST_SHORT else (long, self.long_tile)
+            tasks, size = (short, SHORT_TILE) if queries <= most else (long, self.long_tile)
             tasks += [Task._make((queries, i, *place, 0, 1)) for i in range(0, queries, size)]
         for tasks in short, long:
             tasks.sort(key=lambda task: (task.start, task.first), reverse=True)

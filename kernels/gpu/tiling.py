@@ -80,9 +80,13 @@ class Products:
         rows: int,
         dispatch: Dispatch | None = None,
         readers: int = 1,
+        heads: int = 1,
     ) -> Launch:
-        """With a `dispatch`, `weights` is a stack, and `readers` choices share a row of `x`."""
-        target, inputs, groups = self._target, x.shape[1], weights.groups
+        """With a `dispatch`, `weights` is a stack, and `readers` choices share a row of `x`.
+
+        Each of several `heads` takes its part of `x` to its part of `out`.
+        """
+        target, inputs, groups = self._target, x.shape[1] // heads, weights.groups
         if dispatch:
             tile = choose_tile(target, weights, x.itemsize, dispatch.height, dispatch.chosen)
             tile, tiles = replace(tile, rows=dispatch.height), dispatch.count
@@ -94,7 +98,8 @@ class Products:
         room = tile.resident * target.multiprocessors // (grid[0] * grid[1])
         most = max(1, min(room, steps // _LEAST_STEPS, _MOST_SPLITS))
         splits = max(count for count in range(1, most + 1) if steps % count == 0)
-        tma = target.hopper and weights.form == "plain" and tile.rows >= 128 and not dispatch
+        whole = heads == 1 and not dispatch
+        tma = target.hopper and weights.form == "plain" and tile.rows >= 128 and whole
 
         def operand(matrix: Tensor, height: int) -> Tensor | TensorDescriptor:
             return TensorDescriptor.from_tensor(matrix, [height, tile.depth]) if tma else matrix
@@ -122,6 +127,7 @@ class Products:
             "INPUTS": inputs,
             "PADDED": weights.outputs,
             "WIDTH": out.shape[1],
+            "HEAD_OUTPUTS": weights.outputs // heads if heads > 1 else None,
             "SUM": tl.int32 if x.dtype == torch.int8 else tl.float32,
             "ROWS": tile.rows,
             "OUTPUTS": tile.outputs,

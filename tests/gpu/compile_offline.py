@@ -88,6 +88,8 @@ GROUPS_OF_512 = QWEN3_30B | {
     "topk_group": 4,
     "first_k_dense_replace": 0,
 }
+DEEPSEEK = {"model_type": "deepseek_v3", "num_hidden_layers": 1, "dtype": "bfloat16"}
+GLM_FLASH = DEEPSEEK | {"model_type": "glm4_moe_lite"}
 MODELS = {
     "int4": (LLAMA_8B, Scheme(4, symmetric=False, group_size=128), "float"),
     "w8a8": (LLAMA_8B | {"dtype": "float16"}, Scheme(8, activations="dynamic"), "int8"),
@@ -97,6 +99,7 @@ MODELS = {
     "experts-int4": (QWEN3_30B, Scheme(4, symmetric=False, group_size=128), "float"),
     "gemma4-fp8": (GEMMA_26B, Scheme(8, "float", activations="static"), "float"),
     "gpt-oss": (GPT_OSS_20B | {"dtype": "bfloat16"}, None, "float"),
+    "latent-int4": (DEEPSEEK, Scheme(4, symmetric=False, group_size=128), "float"),
 }
 MORE_MODELS = {
     "int4-float16": (LLAMA_8B | {"dtype": "float16"}, Scheme(4, group_size=32), "float"),
@@ -105,6 +108,8 @@ MORE_MODELS = {
     "experts-w8a8": (GROUPS_OF_512, Scheme(8, activations="dynamic"), "int8"),
     "gemma4-int8": (GEMMA_26B, Scheme(8, group_size=64), "int8"),
     "gpt-oss-float32": (GPT_OSS_20B, None, "fp8"),
+    "latent-w8a8": (GLM_FLASH, Scheme(8, activations="dynamic"), "int8"),
+    "latent-fp8": (GLM_FLASH, Scheme(8, "float", activations="static"), "fp8"),
 }
 # A recurrence, the taps of the convolution before it, and the groups of the norm after it.
 MIXERS = {

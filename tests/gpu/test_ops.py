@@ -20,7 +20,8 @@ from op_table import (
 from quantkit.formats.weight import Scheme
 from quantkit.kernels.gpu import program
 from quantkit.kernels.gpu.step import Shape
-from quantkit.models.layers import Activation
+from quantkit.kernels.gpu.tasks import Planner, Span
+from quantkit.models.layers import Activation, Attention
 from quantkit.models.ops import Chunk
 
 pytestmark = pytest.mark.slow
@@ -42,6 +43,8 @@ def short(name):
     case = make_case(name)
     if case.stateful:
         return replace(case, steps=[[*map(shortened, chunks)] for chunks in case.steps])
+    if name.startswith("latent"):  # the interpreter takes long over each head's products
+        return replace(case, steps=case.steps[: 3 if name.startswith("latent_attention-") else 1])
     return case if name.startswith("attention") else replace(case, steps=row_steps(1, 7))
 
 
@@ -142,7 +145,12 @@ def test_a_bfloat16_model_may_exceed_the_float16_range(as_on_a_gpu, form):
 
 
 @pytest.mark.parametrize(
-    "name", ["attention-float-(7,1,24,18,None)", "attention_with_sinks-float-None"]
+    "name",
+    [
+        "attention-float-(7,1,24,18,None)",
+        "attention_with_sinks-float-None",
+        "latent_attention-int8-(5,72,18,20,7)",
+    ],
 )
 def test_a_long_context_is_split_between_programs(name):
     case = make_case(name)
@@ -151,6 +159,12 @@ def test_a_long_context_is_split_between_programs(name):
     compiled = check_on_gpu(replace(case, steps=steps))
     tasks = compiled.step.short_tasks[0].cpu()
     assert tasks[6] > 1  # the first task's count of splits
+
+
+def test_many_heads_on_a_latent_split_their_keys_for_drafts_too():
+    planner = Planner.of(HERE, Attention("latent", 0, 128, 1, 576, 1.0, latent=512))
+    short_tiles, long_tiles = planner.tiles([Span(4, 0, 9000, 0), Span(40, 4, 0, 0)])
+    assert (len(short_tiles), len(long_tiles)) == (4 * 128 // 16, 40 * 128 // 32)
 
 
 def test_heads_may_have_512_channels():
