@@ -43,7 +43,8 @@ def test_a_dense_mixture_is_stored_as_its_original_and_gives_our_logits(
     tiny, quantized, export, variant
 ):
     out = export(quantized(variant), "dense").out
-    assert tensors(out).keys() == tensors(tiny(variant)).keys()
+    published = {name.replace("model.blocks.", "model.layers.") for name in tensors(tiny(variant))}
+    assert tensors(out).keys() == published  # transformers saves Kimi K2.5's layers as blocks
     expected = reference_logits(quantized(variant))
     torch.testing.assert_close(logits(out), expected, atol=1e-4, rtol=1e-4)
 

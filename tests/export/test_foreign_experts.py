@@ -1,5 +1,7 @@
 """Mixtures of experts as llm-compressor and transformers save them."""
 
+import re
+
 import pytest
 import torch
 from checkpoints import config, logits, reference_logits, restate, rewrite, tensors
@@ -9,7 +11,14 @@ from quantkit import QuantkitError
 from quantkit.models.model import Model
 
 pytestmark = pytest.mark.slow
+LAYER = r"(model\.|backbone\.|language_model\.)+layers\.(.*)"
 IN_MEMORY = {".w1.": ".gate_proj.", ".w2.": ".down_proj.", ".w3.": ".up_proj."}
+
+
+def in_layers(folder):
+    """The tensors of the language model's layers, without the prefix, which each folder keeps."""
+    found = ((re.match(LAYER, name), tensor) for name, tensor in tensors(folder).items())
+    return {match[2]: tensor for match, tensor in found if match}
 
 
 def rename(stored):
@@ -23,11 +32,7 @@ def test_the_names_that_transformers_has_in_memory_are_read(tiny, quantized, cop
     folder = copy(tiny(variant))
     load_in_transformers(tiny(variant)).save_pretrained(folder, save_original_format=False)
     assert torch.equal(reference_logits(folder), reference_logits(tiny(variant)))
-    found, expected = (  # each keeps its own prefix
-        {name.replace("backbone.", "model."): x for name, x in tensors(quantized(each)).items()}
-        for each in (folder, variant)
-    )
-    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(in_layers(quantized(folder)), in_layers(quantized(variant)))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -30,8 +31,11 @@ SHARED_OUT_OF_TURN = {
 TRUNCATED = {"truncate": True}
 GPT_OSS = {"swiglu_limit": 7.0}
 DELTA = {"linear_key_head_dim": 32}
+DENSE_LAST = {"mlp_layer_types": ["sparse", "dense"]}
 STATE = {"ssm_state_size": 32}
-HELD_HYBRIDS = {
+HELD = {
+    "deepseek_v3-plain": {"attention_bias": False},
+    "glm4_moe_lite": {"attention_bias": False},
     "qwen3_5": DELTA,
     "qwen3_5_moe": DELTA,
     "qwen3_next": DELTA | {"mlp_only_layers": [], "norm_topk_prob": True, "attention_bias": False},
@@ -48,7 +52,7 @@ def held(variant):
         return GPT_OSS | {"rope_parameters": VARIANTS[variant]["rope_parameters"] | TRUNCATED}
     if variant.startswith("qwen3_5") and "text_config" in VARIANTS[variant]:
         return {"text_config": VARIANTS[variant]["text_config"] | DELTA}
-    return NO_WINDOW if variant.startswith(IGNORED_WINDOWS) else HELD_HYBRIDS.get(variant, {})
+    return NO_WINDOW if variant.startswith(IGNORED_WINDOWS) else HELD.get(variant, {})
 
 
 def read(path):
@@ -114,6 +118,19 @@ def test_value_heads_that_would_split_blocks_are_refused(quantized, export, tmp_
     source = save_tiny(tmp_path / "source", "qwen3_5", linear_value_head_dim=16)
     with pytest.raises(QuantkitError, match=r"out_proj, since it moves heads of 16 inputs"):
         export(quantized(source), "gguf")
+
+
+def test_latent_attention_keeps_the_codes_of_values_and_not_of_keys(quantized, export, tmp_path):
+    folder = quantized(save_tiny(tmp_path / "source", "deepseek_v3", torch.bfloat16), "int8")
+    result, dense = export(folder, "gguf"), tensors(export(folder, "dense").out)
+    up = dense["model.layers.1.self_attn.kv_b_proj.weight"].view(4, 56, 64)
+    (key_type, keys), (value_type, values) = (
+        read(result.out)[f"blk.1.attn_{side}_b.weight"] for side in "kv"
+    )
+    assert (key_type, value_type) == ("F16", "Q8_0")
+    assert torch.equal(keys, up[:, :24].mT.half().float())
+    assert torch.equal(values, up[:, 24:])
+    assert "kv_b_proj and 1 more: llama.cpp wants" in " ".join(result.approximations)
 
 
 def test_layers_that_follow_no_period_are_listed(export, tmp_path):
@@ -193,6 +210,10 @@ def test_the_tokenizer_and_chat_template_go_with_it(tiny, export, copy):
         ("nemotron_h", {"time_step_limit": (0.0, 0.1)}, "time_step_limit"),
         ("nemotron_h-experts", {"hybrid_override_pattern": "ME*-"}, "as layer 3 is"),
         ("nemotron_h-latent", {}, "bias of .*shared_experts"),
+        ("deepseek_v3-plain", {}, "bias of .*kv_a_proj_with_mqa"),
+        ("deepseek_v3", {"rope_parameters": VARIANTS["llama-linear"]["rope_parameters"]}, "linear"),
+        ("deepseek_v3", {"num_hidden_layers": 26, "first_k_dense_replace": 25}, "q_lora_rank"),
+        ("glm4_moe_lite", held("glm4_moe_lite") | DENSE_LAST, "as layer 1 is"),
     ],
 )
 def test_what_llama_cpp_cannot_compute_is_refused(export, tmp_path, variant, settings, named):
@@ -241,6 +262,10 @@ def yarn(**settings):
         ("granitemoehybrid-mamba", {"position_embedding_type": "rope", "mamba_conv_bias": False}),
         ("granitemoehybrid-mamba", {"num_local_experts": 0, "logits_scaling": 1.5}),
         ("nemotron_h", STATE | {"mlp_bias": True}),
+        ("deepseek_v3", yarn(mscale=1.0, mscale_all_dim=1.0)),  # as the published ones have it
+        ("deepseek_v3", yarn() | {"rope_interleave": False, "tie_word_embeddings": True}),
+        # The magnitude equals the factor on whole keys, which llama.cpp then needs no setting for.
+        ("deepseek_v3", yarn(mscale_all_dim=1.0, attention_factor=1 + 0.1 * math.log(4))),
         ("nemotron_h-experts", STATE | {"n_group": 3, "topk_group": 2, "norm_topk_prob": False}),
     ],
 )

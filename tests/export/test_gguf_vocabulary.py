@@ -18,7 +18,7 @@ from quantkit import QuantkitError, evaluation
 
 TEXT = (Path(evaluation.__file__).parent / "held_out.yaml").read_text(encoding="utf-8")
 TEXT += "\n\n1. In  2024, IT'S 1234567. \n \n  x.\n\n2." * 20
-MARKED = "नमस्ते दुनिया\n" * 20
+MARKED = "नमस्ते दुनिया 你好world\n" * 20
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -26,6 +26,12 @@ WORDS = (
 LFM2_5_WORDS = (
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s"
+)
+DEEPSEEK = (
+    r"\p{N}{1,3}",
+    "[一-龥぀-ゟ゠-ヿ]+",  # noqa: RUF001
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+    "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
 )
 LEAD, ENDING = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -35,9 +41,10 @@ CASED_WORDS = (
 )
 
 
-def split_by(pattern, behavior, invert=False):
+def split_by(patterns, behavior, invert=False):
+    patterns = [patterns] if isinstance(patterns, str) else patterns
     raw = ByteLevel(add_prefix_space=False, use_regex=False)
-    return Sequence([Split(Regex(pattern), behavior, invert), raw])
+    return Sequence([*(Split(Regex(each), behavior, invert) for each in patterns), raw])
 
 
 def save_model(folder, splitter):
@@ -70,6 +77,7 @@ def llama_cpp_ids(path, text=TEXT):
         (split_by(WORDS.replace("{1,3}", "").replace(r"\r\n", "\r\n"), "isolated"), "qwen2"),
         (split_by(QWEN3_5_WORDS, "isolated"), "qwen35"),
         (split_by(LFM2_5_WORDS, "isolated"), "dbrx"),
+        (split_by(DEEPSEEK, "isolated"), "deepseek-v3"),
     ],
 )
 def test_the_splitting_is_that_of_tokenizer_json(export, tmp_path, splitter, name):

@@ -157,7 +157,12 @@ def test_a_head_size_that_attention_cannot_take_is_refused(export, tmp_path):
 
 @pytest.mark.parametrize(
     ("variant", "named"),
-    [("gpt_oss", "of experts"), ("gemma4", "Gemma 4"), ("lfm2", "recurrent layers")],
+    [
+        ("gpt_oss", "of experts"),
+        ("gemma4", "Gemma 4"),
+        ("lfm2", "recurrent layers"),
+        ("deepseek_v3", "latent attention"),
+    ],
 )
 def test_what_is_not_written_as_onnx_is_refused_by_name(tiny, export, tmp_path, variant, named):
     with pytest.raises(QuantkitError, match=named):

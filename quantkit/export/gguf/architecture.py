@@ -103,8 +103,10 @@ _GEMMA4 = replace(
 _GRANITE = replace(_LLAMA, name="granite", reads_scale=True, add_extras=_add_multipliers)
 _MISTRAL3 = replace(_LLAMA, name="mistral3", add_extras=_add_query_scaling)
 _QWEN3_MOE = Architecture("qwen3moe", experts=True)
-_GLM = Architecture("glm4moe", biases=("qkv",), mlp_norm="post_attention_norm", experts=True)
-_GPT_OSS = replace(_GLM, name="gpt-oss", activation="clamped_swiglu", biases=_SITES, ties=False)
+_DEEPSEEK = Architecture(
+    "deepseek2", experts=True, dense_first=True, shared_expert=True, reads_routing=True
+)
+_GPT_OSS = Architecture("gpt-oss", "clamped_swiglu", _SITES, ties=False, experts=True, windows=True)
 _DELTA = Architecture("qwen35", mlp_norm="post_attention_norm", hybrid=True, lists_recurrent=True)
 _QWEN3_5 = replace(_DELTA, axes=True)
 _QWEN3_5_MOE = replace(_QWEN3_5, name="qwen35moe", experts=True)
@@ -119,17 +121,21 @@ _NEMOTRON = Architecture(
     add_extras=_add_layer_norm_eps,
 )
 ARCHITECTURES = {  # by model_type
+    "deepseek_v3": _DEEPSEEK,
     "gemma2": replace(_GEMMA, name="gemma2", scaled_by_width_at=46, add_extras=_add_soft_caps),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
     "gemma4": _GEMMA4,
     "gemma4_text": _GEMMA4,
-    "glm4_moe": replace(_GLM, dense_first=True, shared_expert=True, reads_routing=True),
+    "glm4_moe": replace(_DEEPSEEK, name="glm4moe", biases=("qkv",), mlp_norm="post_attention_norm"),
+    "glm4_moe_lite": _DEEPSEEK,
     "gpt2": Architecture("gpt2", "gelu_tanh", biases=_SITES, fused=True),
-    "gpt_oss": replace(_GPT_OSS, windows=True),
+    "gpt_oss": replace(_GPT_OSS, mlp_norm="post_attention_norm"),
     "granite": _GRANITE,
     "granitemoe": replace(_GRANITE, name="granitemoe", experts=True),
     "granitemoehybrid": _GRANITE,
+    "kimi_k2": _DEEPSEEK,
+    "kimi_k25": _DEEPSEEK,
     "lfm2": _LFM2,
     "lfm2_moe": replace(_LFM2, name="lfm2moe", experts=True, dense_first=True),
     "llama": _LLAMA,

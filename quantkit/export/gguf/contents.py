@@ -5,10 +5,11 @@ from dataclasses import replace
 from itertools import chain
 
 from quantkit.export.gguf.conversion import Conversion, Entry, TokenTable
-from quantkit.export.gguf.kinds import attention, feed_forward, recurrent
+from quantkit.export.gguf.kinds import attention, feed_forward, latent_attention, recurrent
 from quantkit.export.gguf.rope import add_rope
 from quantkit.models.blocks.attention import SelfAttention
 from quantkit.models.blocks.experts import Experts
+from quantkit.models.blocks.latent_attention import LatentAttention
 from quantkit.models.blocks.mlp import Mlp
 from quantkit.models.blocks.mlp_with_experts import MlpWithExperts
 from quantkit.models.blocks.per_layer_gate import PerLayerGate
@@ -19,15 +20,16 @@ from quantkit.models.spec import Sublayer
 def _describe(to: Conversion) -> None:
     writer, spec = to.writer, to.spec
     for site in spec.sites:
-        if site.projections[0].bias and site.name.rpartition(".")[2] not in to.architecture.biases:
-            raise to.refuse(f"the bias of {site.projections[0].name}")
+        biased = [layer.name for layer in site.projections if layer.bias]
+        if biased and site.name.rpartition(".")[2] not in to.architecture.biases:
+            raise to.refuse(f"the bias of {biased[0]}")
     writer.add_block_count(spec.depth)
     writer.add_context_length(spec.context)
     writer.add_vocab_size(spec.vocabulary)
     writer.add_embedding_length(spec.width)
     norm = spec.head.norm
     (writer.add_layer_norm_eps if norm.centered else writer.add_layer_norm_rms_eps)(norm.eps)
-    for kind in (recurrent, attention, feed_forward):
+    for kind in (recurrent, attention, latent_attention, feed_forward):
         kind.describe(to)
     to.architecture.add_extras(writer, spec)
 
@@ -37,6 +39,8 @@ def _sublayer(to: Conversion, sublayer: Sublayer) -> Iterator[Entry]:
     before, after = "attn_norm", "post_attention_norm"
     if isinstance(block, SelfAttention):
         inner = attention.tensors(to, at, block)
+    elif isinstance(block, LatentAttention):
+        inner = latent_attention.tensors(to, at, block)
     elif isinstance(block, recurrent.Recurrent):
         inner = recurrent.tensors(to, at, block)
     elif isinstance(block, Mlp | Experts | MlpWithExperts):

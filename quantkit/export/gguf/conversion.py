@@ -9,6 +9,7 @@ from gguf import GGUFWriter
 from torch import Tensor
 
 from quantkit.export.gguf.architecture import architecture_of
+from quantkit.export.gguf.blocks import Bytes
 from quantkit.models.layers import Norm, Projection, Table
 from quantkit.models.model import Model
 
@@ -46,14 +47,26 @@ class Matrix:
 
     name: str
     layers: Sequence[Projection]
-    rows: Tensor | None = None  # those that it takes of each, in its order
+    rows: Tensor | None = None  # those that it takes of each. In 2-D, a matrix for each head
     heads: Tensor | None = None  # if its inputs are heads that change places, their new order
+    transposed: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
         first = self.layers[0]
-        each = first.outputs if self.rows is None else len(self.rows), first.inputs
+        *heads, rows = (first.outputs,) if self.rows is None else self.rows.shape
+        each = (*heads, first.inputs, rows) if self.transposed else (*heads, rows, first.inputs)
         return (len(self.layers), *each) if len(self.layers) > 1 else each
+
+    def arrange(self, data: Bytes) -> Bytes:
+        """From the encoded rows of one of its layers."""
+        if self.rows is not None:
+            data = data[self.rows.numpy()]
+        if self.heads is not None:  # each block has its own scale, so a head can leave its group
+            data = data.reshape(len(data), len(self.heads), -1)[:, self.heads.numpy()]
+        if self.transposed:
+            data = data.reshape(*data.shape[:-1], self.layers[0].inputs, -1).swapaxes(-2, -3)
+        return data
 
 
 Entry = Floats | TokenTable | Matrix
@@ -81,12 +94,19 @@ class Conversion:
     def note_new_build(self, what: str) -> None:
         self.note(f"This file needs a llama.cpp later than build {_OLDEST_BUILD}, for {what}.")
 
+    def note_eps(self, what: str, own: float) -> None:
+        if (eps := self.spec.head.norm.eps) != own:
+            self.note(f"llama.cpp normalises {what} with an epsilon of {eps}, in place of {own}.")
+
     def key(self, setting: str) -> str:
         return f"{self.architecture.name}.{setting}"
 
     def blocks(self, kind: type[_Block]) -> dict[int, _Block]:
         """By their layers."""
         return {x.layer: x.block for x in self.spec.sublayers if isinstance(x.block, kind)}
+
+    def first(self, kind: type[_Block]) -> _Block | None:
+        return next(iter(self.blocks(kind).values()), None)
 
     def fill(self, sizes: Mapping[int, int]) -> list[int]:
         """One for each layer, with 0 for those that have none."""

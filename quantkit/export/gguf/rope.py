@@ -8,16 +8,37 @@ from gguf import RopeScalingType
 from torch import Tensor
 
 from quantkit.export.gguf.conversion import Conversion, Floats
+from quantkit.models.blocks.latent_attention import LatentAttention
 from quantkit.models.families import read_family
 from quantkit.models.layers import Rope
 
 _YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 
 
+def interleaved(rows: int, head_dim: int) -> Tensor:
+    """In each head, rows i and i + head_dim / 2 become neighbours."""
+    return torch.arange(rows).view(-1, 2, head_dim // 2).transpose(1, 2).flatten()
+
+
 def _divisors(theta: float, rope: Rope) -> Tensor:
     count = len(rope.frequencies)
     divisors: Tensor = theta ** -(torch.arange(count) / count) / torch.tensor(rope.frequencies)
     return divisors.clamp(max=1e30)  # Gemma 4 has frequencies of 0
+
+
+def _own_share(to: Conversion, factor: float, magnitude: float) -> float:
+    """Of YaRN's magnitude, what llama.cpp applies by itself.
+
+    In latent attention it also scales the scores by (magnitude * (1 + m ln factor)) ** 2. The
+    header's m is chosen to give the model's scale, and with any m but 0 it applies no share.
+    """
+    if block := to.first(LatentAttention):
+        size = block.plain_dim + block.attention.cached_parts[1]
+        rest = math.sqrt(block.attention.scale * math.sqrt(size)) / magnitude
+        if not math.isclose(rest, 1, rel_tol=1e-6):
+            to.writer.add_rope_scaling_yarn_log_mul((rest - 1) / math.log(factor))
+            return 1.0
+    return 1 + 0.1 * math.log(factor)
 
 
 def _add_scaled(to: Conversion, settings: dict[str, Any], rope: Rope) -> list[Floats]:
@@ -31,11 +52,13 @@ def _add_scaled(to: Conversion, settings: dict[str, Any], rope: Rope) -> list[Fl
     yarn = kind == "yarn" and usual and settings.get("factor") and architecture.yarn
     if architecture.local_heads and kind != "proportional":
         raise to.refuse(f"the rope_type {kind!r} in layers without a window")
+    if to.spec.attentions[0].latent and kind != "default" and not (yarn and settings["factor"] > 1):
+        raise to.refuse(f"these settings of the rope_type {kind!r}")
     tensors = {}
     if kind == "linear" or yarn:
         writer.add_rope_scaling_type(RopeScalingType(kind))
         writer.add_rope_scaling_factor(settings["factor"])
-        magnitude /= 1 + 0.1 * math.log(settings["factor"]) if yarn else 1  # llama.cpp's own share
+        magnitude /= _own_share(to, settings["factor"], magnitude) if yarn else 1
     elif kind != "default" and not architecture.factors:
         raise to.refuse(f"these settings of the rope_type {kind!r}")
     elif kind == "longrope":

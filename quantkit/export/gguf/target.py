@@ -89,6 +89,10 @@ class Gguf(Target):
     def _matrix_type(self, matrix: Matrix) -> Type:
         first = matrix.layers[0]
         kind = self._layer_type(first)
+        if matrix.transposed and first in self.schemes:
+            lost = "llama.cpp wants the rows of keys transposed, so they are stored as F16."
+            self.note(lost, first)
+            return Type.F16
         size = first.inputs if matrix.heads is None else first.inputs // len(matrix.heads)
         if size % gguf.GGML_QUANT_SIZES[kind][0]:
             raise self._architecture.refuse(
@@ -122,15 +126,11 @@ class Gguf(Target):
         if isinstance(entry, TokenTable):
             table = entry.table
             return blocks.from_floats(self.model.tensor(table.tensor_name)[: table.rows], kind)
-        rows = slice(None) if entry.rows is None else entry.rows.numpy()
         shape = gguf.quant_shape_to_byte_shape(entry.shape, kind)
-        data = np.empty((len(entry.layers), *shape[-2:]), np.uint8)
+        data = np.empty(shape, np.uint8).reshape(len(entry.layers), -1)
         for index, layer in enumerate(entry.layers):
-            data[index] = self._encode(layer, kind)[rows]
-        if entry.heads is None:
-            return data
-        # Each block has its own copy of its group's scale, so a head can leave its group.
-        return data.reshape(*data.shape[:2], len(entry.heads), -1).take(entry.heads.numpy(), 2)
+            data[index] = entry.arrange(self._encode(layer, kind)).reshape(-1)
+        return data
 
     def _encode(self, layer: Projection, kind: Type) -> blocks.Bytes:
         weight = self.model.linear(layer).weight

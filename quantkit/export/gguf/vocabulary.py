@@ -33,6 +33,12 @@ _TERSE_WORDS = (
     .replace(_CONTRACTIONS, "'(?i:[sdmt]|ll|ve|re)")
     .replace(_SPACES, r"\s*[\r\n]|\s+(?!\S)|\s")
 )
+_DEEPSEEK_STEPS = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
+)
 # The steps of a pre-tokenizer, and llama.cpp's name for them.
 _SPLITTERS = {
     ("ByteLevel",): "gpt-2",
@@ -43,8 +49,9 @@ _SPLITTERS = {
     (_TERSE_WORDS,): "llama-bpe",
     (_cased_words(r"\p{N}", ""),): "tekken",
     (_cased_words(r"\p{N}{1,3}", f"{_CONTRACTIONS}?"),): "gpt-4o",
+    _DEEPSEEK_STEPS: "deepseek-v3",
 }
-# A Split's behavior and invert. The patterns above match all text, so none is ever removed.
+# A Split's behavior and invert. A lone pattern above matches all text, so none is ever removed.
 _KEEPS_MATCHES = {("Isolated", False), ("Isolated", True), ("Removed", True)}
 _PHI_3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 # llama.cpp hides control tokens in a reply, and its parser of Gemma 4's replies must see these.
@@ -84,7 +91,8 @@ def _splitter(description: dict[str, Any]) -> str:
     ):
         raise _refuse("a pre-tokenizer that adds a space, or keeps digits together")
     rules = tuple(_rule(step) for step in steps if step.get("use_regex", True))
-    if rules not in _SPLITTERS or steps[-1]["type"] != "ByteLevel":
+    removes = len(rules) > 1 and any(step.get("behavior") == "Removed" for step in steps)
+    if removes or rules not in _SPLITTERS or steps[-1]["type"] != "ByteLevel":
         raise _refuse(f"the pre-tokenizer {' then '.join(rules) or 'None'}")
     name = _SPLITTERS[rules]
     # The same splitting, but a word that is in the vocabulary still goes through the merges.

@@ -37,6 +37,8 @@ _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
 def _unheld(spec: ModelSpec) -> Iterator[str]:
     if spec.stateful:
         yield "recurrent layers"
+    if any(each.latent for each in spec.attentions):
+        yield "latent attention"
     if spec.experts:
         yield "a mixture of experts"
     if any(each.sinks for each in spec.attentions):

@@ -3,10 +3,8 @@
 import math
 from collections.abc import Iterator
 
-import torch
-from torch import Tensor
-
 from quantkit.export.gguf.conversion import Conversion, Entry, one_or_each, period_of
+from quantkit.export.gguf.rope import interleaved
 from quantkit.models.blocks.attention import SelfAttention
 from quantkit.models.layers import Attention
 
@@ -73,11 +71,6 @@ def describe(to: Conversion) -> None:
         _add_windows(to, windows)
 
 
-def _interleaved(rows: int, head_dim: int) -> Tensor:
-    """In each head, rows i and i + head_dim / 2 become neighbours."""
-    return torch.arange(rows).view(-1, 2, head_dim // 2).transpose(1, 2).flatten()
-
-
 def tensors(to: Conversion, at: str, block: SelfAttention) -> Iterator[Entry]:
     attention, (first, last) = block.attention, block.sites
     yield from to.norm(f"{at}.attn_q_norm", block.q_norm, _query_gain(to, attention))
@@ -88,6 +81,6 @@ def tensors(to: Conversion, at: str, block: SelfAttention) -> Iterator[Entry]:
     names = ["qkv"] if to.architecture.fused else ["q", "k", "v"]
     for name, layer in zip(names, first.projections, strict=False):
         turned = to.architecture.interleaved and name != "v"
-        rows = _interleaved(layer.outputs, attention.head_dim) if turned else None
+        rows = interleaved(layer.outputs, attention.head_dim) if turned else None
         yield from to.linear(f"{at}.attn_{name}", [layer], rows)
     yield from to.linear(f"{at}.attn_output", last.projections)

@@ -20,11 +20,7 @@ _DELTA_EPS = 1e-6  # of Gated DeltaNet's norms on q and k, whatever the config s
 def _check_delta(to: Conversion, layer: Recurrence) -> None:
     if layer.key_dim != layer.value_dim:
         raise to.refuse("a linear_key_head_dim that differs from linear_value_head_dim")
-    if (eps := to.spec.head.norm.eps) > _DELTA_EPS:
-        to.note(
-            f"llama.cpp may normalise Gated DeltaNet's queries and keys with an epsilon of {eps}, "
-            f"the rms_norm_eps, where the model has {_DELTA_EPS}."
-        )
+    to.note_eps("Gated DeltaNet's queries and keys", _DELTA_EPS)
 
 
 def _check_mamba(to: Conversion, block: Mamba2) -> None:
