@@ -16,7 +16,7 @@ from torch import Tensor
 from quantkit.calibration.activations import ActivationCache
 from quantkit.calibration.carried import CarriedValues, carried_width, per_layer_input
 from quantkit.calibration.experts import ExpertRunner
-from quantkit.calibration.statistics import Statistics, StatsLevel, relative_error
+from quantkit.calibration.statistics import Statistics, StatsLevel, emphasis, relative_error
 from quantkit.kernels.evaluate import evaluate
 from quantkit.kernels.graph import Graph, Node, Tracer
 from quantkit.kernels.reference import ReferenceOps
@@ -25,8 +25,6 @@ from quantkit.models.model import Model
 from quantkit.models.ops import Batch, pack
 from quantkit.models.spec import ModelSpec, Sublayer
 from quantkit.models.weights import Weights
-
-_EMPHASIS_FLOOR = 0.02  # of the weight of a row's median token
 
 
 def cache_bytes(spec: ModelSpec, tokens: int, level: StatsLevel) -> int:
@@ -43,11 +41,7 @@ def cache_bytes(spec: ModelSpec, tokens: int, level: StatsLevel) -> int:
 
 
 def _emphasis(normed_next: Tensor, batch: Batch[Tensor]) -> Tensor:
-    """Weight each token by 1 / RMS, as the next norm will, so that outliers cannot dominate."""
-    power = normed_next.square().mean(-1).clamp(min=1e-20)
-    rows = power.split([len(chunk.tokens) for chunk in batch.chunks])
-    capped = [row.clamp(max=row.median() / _EMPHASIS_FLOOR) for row in rows]
-    return torch.cat(capped).rsqrt()[:, None]
+    return emphasis(normed_next, [len(chunk.tokens) for chunk in batch.chunks])
 
 
 class _Trace:

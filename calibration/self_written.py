@@ -2,16 +2,19 @@
 
 import gc
 import random
+from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import zip_longest
 from typing import Any
 
+from quantkit.calibration.general.self_written import wave_rows, write_in_step
 from quantkit.calibration.seed_prompts import choose_seed_prompts
 from quantkit.data.samples import Samples
 from quantkit.distributed.group import ProcessGroup
 from quantkit.formats.workspace import Workspace
 from quantkit.kernels.backend import MAX_STEP_TOKENS
 from quantkit.kernels.layer_groups import LayerGroups
+from quantkit.models.general.model import GeneralModel
 from quantkit.models.model import Model
 from quantkit.models.ops import BLOCK_TOKENS
 from quantkit.models.spec import ModelSpec
@@ -28,13 +31,18 @@ _MOST_ROWS = 64  # at a time; beyond this, reading the weights once for all of t
 def _row_bytes(spec: ModelSpec, seq_len: int) -> int:
     """In an int8 cache, which holds twice the rows."""
     layers, groups = spec.attentions, LayerGroups.by_window(spec.attentions, seq_len)
-    _, token_bytes = groups.lay_out(layers, [2 * x.kv_heads * (x.head_dim + 4) for x in layers])
+    _, token_bytes = groups.lay_out(layers, [x.kv_width + 8 * x.kv_heads for x in layers])
     blocks = groups.peak_blocks(seq_len, MAX_STEP_TOKENS) + 2 * len(groups)
-    return token_bytes * BLOCK_TOKENS * blocks
+    # A running sequence has its state, and a snapshot of it.
+    return token_bytes * BLOCK_TOKENS * blocks + 2 * sum(x.state_bytes for x in spec.stateful)
 
 
-def pool_bytes(spec: ModelSpec, samples: int, seq_len: int) -> int:
+def pool_bytes(model: Model, samples: int, seq_len: int) -> int:
     """The size of the KV cache while the samples are written."""
+    if isinstance(model, GeneralModel):
+        rows, row_bytes = wave_rows(model, seq_len)
+        return min(rows, samples) * row_bytes
+    spec = model.spec
     budget = max(512_000_000, spec.parameters // 2)  # a quarter of the 16-bit weights, if large
     return min(budget, min(samples, _MOST_ROWS) * _row_bytes(spec, seq_len))
 
@@ -65,12 +73,31 @@ def _write_shard(
         for prompt in prompts
     ]
     prompts, params = prompts[group.rank :: group.size], params[group.rank :: group.size]
-    samples, row_bytes = len(prompts), _row_bytes(spec, seq_len)
-    # The number of rows at a time changes how long it takes, and never the text.
-    fit = max(1, min(pool_bytes(spec, samples, seq_len), free_memory() // 4) // row_bytes)
-    waves = -(-samples // fit)
     rows: list[list[int]] = []
-    progress(_STAGE, 0, samples)
+    progress(_STAGE, 0, len(prompts))
+    if isinstance(model, GeneralModel):
+        seeds = [each.seed or 0 for each in params]
+        waves = write_in_step(model, prompts, seeds, seq_len, group.device)
+    else:
+        waves = _generate(group, model, prompts, params, seq_len)
+    for wave in waves:
+        rows += wave
+        progress(_STAGE, len(rows), len(prompts))
+    gc.collect()  # the weights must be gone before calibration starts
+    return rows
+
+
+def _generate(
+    group: ProcessGroup,
+    model: Model,
+    prompts: list[list[int]],
+    params: list[SamplingParams],
+    seq_len: int,
+) -> Iterator[list[list[int]]]:
+    samples, row_bytes = len(prompts), _row_bytes(model.spec, seq_len)
+    # The number of rows at a time changes how long it takes, and never the text.
+    fit = max(1, min(pool_bytes(model, samples, seq_len), free_memory() // 4) // row_bytes)
+    waves = -(-samples // fit)
     with LLM(
         model.source.name,
         revision=model.source.revision,
@@ -82,12 +109,9 @@ def _write_shard(
         max_requests=_MOST_ROWS,
     ) as llm:
         for wave in range(waves):
-            part = slice(len(rows), samples * (wave + 1) // waves)
+            part = slice(samples * wave // waves, samples * (wave + 1) // waves)
             answers = llm.generate(prompts[part], params[part])
-            rows += [answer.prompt_token_ids + answer.token_ids for answer in answers]
-            progress(_STAGE, len(rows), samples)
-    gc.collect()  # the weights must be gone before calibration starts
-    return rows
+            yield [answer.prompt_token_ids + answer.token_ids for answer in answers]
 
 
 def write_samples(

@@ -29,7 +29,7 @@ from quantkit.progress import Progress
 SENSITIVITY_TOKENS = 4096
 _BATCH_TOKENS = 512
 _LOGIT_ROWS = 128
-_STAGE = "Ranking sites"
+RANKING_STAGE = "Ranking sites"
 
 
 def _linear(x: Tensor, layer: Linear) -> Tensor:
@@ -55,15 +55,19 @@ class _Taps(ReferenceOps):
         return y + tap * (x.detach() @ self.changes[projection.name].float().T)
 
 
-def _head_gradient(ops: ReferenceOps, head: Head, x: Tensor, generator: torch.Generator) -> Tensor:
-    logits = head.forward(ops, x.requires_grad_())
+def drawn_loss(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """Of tokens that are drawn from the logits themselves."""
     if not logits.detach().sum().isfinite():
         raise QuantkitError(
             "The model predicts NaN or infinity on the calibration data. "
             "Check that it runs before it is quantized."
         )
     drawn = torch.multinomial(logits.detach().softmax(-1).cpu(), 1, generator=generator)
-    loss = functional.cross_entropy(logits, drawn[:, 0].to(x.device), reduction="sum")
+    return functional.cross_entropy(logits, drawn[:, 0].to(logits.device), reduction="sum")
+
+
+def _head_gradient(ops: ReferenceOps, head: Head, x: Tensor, generator: torch.Generator) -> Tensor:
+    loss = drawn_loss(head.forward(ops, x.requires_grad_()), generator)
     return torch.autograd.grad(loss, x)[0]
 
 
@@ -124,7 +128,7 @@ def measure_sensitivity(
 
     caches: list[ActivationCache] = []
     for cache in run_unchanged(model, batches, folder, device):
-        progress(_STAGE, len(caches), 4 * depth)  # going back costs three times as much
+        progress(RANKING_STAGE, len(caches), 4 * depth)  # going back costs three times as much
         caches.append(cache)
     for sublayer, inputs in zip(spec.sublayers, caches, strict=False):
         if sublayer.block.leaves:
@@ -144,5 +148,5 @@ def measure_sensitivity(
     for done, sublayer in enumerate(reversed(spec.sublayers)):
         backward(sublayer, caches[-1], states)
         caches.pop().clear()
-        progress(_STAGE, depth + 3 * (done + 1), 4 * depth)
+        progress(RANKING_STAGE, depth + 3 * (done + 1), 4 * depth)
     return divergence

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from quantkit.calibration.activations import Rows
 from quantkit.calibration.distributed import ShardedRunner
+from quantkit.calibration.general.runner import GeneralRunner
 from quantkit.calibration.statistics import StatsLevel
 from quantkit.distributed.group import ProcessGroup
 from quantkit.formats.files import sync
 from quantkit.formats.workspace import Workspace
+from quantkit.models.general.model import GeneralModel
 from quantkit.models.model import Model
 from quantkit.models.spec import Sublayer
 from quantkit.models.weights import Weights
@@ -63,9 +65,11 @@ class SequentialPipeline:
         self.folder = self._workspace.folder / folder
         self.folder.mkdir(exist_ok=True)
         self.records = dict(self._finished())  # by sublayer: its error and its notes
-        self.runner = (
-            ShardedRunner(self._group, model.spec, rows, level, self.folder) if level else None
-        )
+        self.runner: ShardedRunner | GeneralRunner | None = None
+        if level and isinstance(model, GeneralModel):
+            self.runner = GeneralRunner(model, rows, level, self.folder, self._group.device)
+        elif level:
+            self.runner = ShardedRunner(self._group, model.spec, rows, level, self.folder)
 
     def __iter__(self) -> Iterator[Sublayer]:
         runner, spec, group, progress = self.runner, self._model.spec, self._group, self._progress

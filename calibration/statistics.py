@@ -1,5 +1,6 @@
 """What passes know about the inputs of one site. All but the sample are sums or maxima."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from quantkit.models.layers import Attention
 
 SAMPLE_TOKENS = 1024
+_EMPHASIS_FLOOR = 0.02  # of the weight of a row's median token
 _STRIP = 192  # rows of the Hessian in one product
 
 
@@ -23,6 +25,13 @@ class StatsLevel(IntEnum):
 def relative_error(actual: Tensor, exact: Tensor) -> float:
     """The mean over tokens, so that a huge one counts no more than the others."""
     return float(((actual - exact).norm(dim=1) / exact.norm(dim=1).clamp(min=1e-20)).mean())
+
+
+def emphasis(normed_next: Tensor, lengths: Sequence[int]) -> Tensor:
+    """Weight each token by 1 / RMS, as the next norm will, so that outliers cannot dominate."""
+    rows = normed_next.square().mean(-1).clamp(min=1e-20).split(list(lengths))
+    capped = [row.clamp(max=row.median() / _EMPHASIS_FLOOR) for row in rows]
+    return torch.cat(capped).rsqrt()[:, None]
 
 
 class Statistics:

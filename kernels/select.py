@@ -4,23 +4,63 @@ import logging
 import os
 import shutil
 from importlib.util import find_spec
+from pathlib import Path
 from typing import cast, get_args
 
+import psutil
 import torch
 
-from quantkit.errors import QuantkitError
+from quantkit.errors import NoFamilyError, QuantkitError
+from quantkit.formats.source import Source
 from quantkit.kernels.backend import Backend, KvScales, KvType
 from quantkit.kernels.cpu import library
 from quantkit.kernels.cpu.backend import CpuBackend
 from quantkit.kernels.cpu.threads import default_threads
 from quantkit.kernels.eager import EagerBackend
+from quantkit.kernels.general.backend import TransformersBackend
 from quantkit.kernels.layer_groups import ONE_GROUP, LayerGroups
-from quantkit.models.model import Model
+from quantkit.models.adapter import open_model
+from quantkit.models.general.model import GeneralModel, open_general
+from quantkit.models.model import Model, open_source
+from quantkit.phrases import format_bytes
 
 _log = logging.getLogger(__name__)
+_GENERAL = "transformers"  # as QUANTKIT_KERNELS, it sends any model the general way
+
+
+def open_any(
+    name: str | Path | Source,
+    revision: str | None = None,
+    context: int | None = None,
+    adapter: str | Path | None = None,
+) -> Model:
+    """A model by its family, or failing that by the general path."""
+    source, forced = open_source(name, revision), forced_build() == _GENERAL
+    if adapter is not None:
+        if forced:
+            raise QuantkitError("--adapter needs quantkit's kernels. Unset QUANTKIT_KERNELS.")
+        return open_model(source.name, source.revision, context, adapter)
+    if forced:
+        return GeneralModel(source, context=context, reason=f"QUANTKIT_KERNELS is {_GENERAL}")
+    try:
+        return Model(source, context=context)
+    except NoFamilyError as refusal:
+        return open_general(source, context, refusal)
+
+
+def announce(model: Model) -> None:
+    """Say so if a model is about to run on transformers."""
+    if isinstance(model, GeneralModel):
+        _log.warning(f"{model.source.name} runs on transformers, slowly, since {model.reason}.")
+        if model.quantization.kv_scales:
+            _log.warning("Its KV cache scales are not used: transformers' cache is in float.")
 
 
 def choose_kv_type(model: Model, wanted: str) -> KvType:
+    if isinstance(model, GeneralModel) and wanted in ("auto", "fp8", "int8"):
+        if wanted != "auto":
+            raise model.refuse(f"--kv-cache {wanted}")
+        return "float"
     if wanted == "auto":
         return "fp8" if model.quantization.kv_scales else "float"
     if wanted not in get_args(KvType):
@@ -118,18 +158,39 @@ def serving_device(name: str) -> torch.device:
     return torch.device("cpu")
 
 
+def weight_budget(model: GeneralModel, place: torch.device) -> int:
+    """How many bytes of weights to keep in float32: all of them, or half of what is free."""
+    free = (
+        psutil.virtual_memory().available
+        if place.type == "cpu"
+        else torch.cuda.mem_get_info(place)[0]
+    )
+    if (needed := 4 * model.spec.parameters) > free // 2:
+        _log.warning(
+            f"In float32 the weights take {format_bytes(needed)}, and {format_bytes(free)} is "
+            "free. Some are decoded from their files at every step, which is slower still."
+        )
+    return int(free // 2)
+
+
 def open_backend(
     model: Model,
     device: str = "auto",
     threads: int | None = None,
     kv_cache: str = "auto",
     groups: LayerGroups = ONE_GROUP,
+    budget: int | None = None,
 ) -> Backend:
     """Load `model` onto the fastest kernels that `device` has.
 
     Its chunks need a block table for each of the `groups`, so by default one plain list of blocks.
+    On transformers, `budget` bounds the bytes of weights that stay in memory.
     """
     threads = choose_threads(threads)
+    if isinstance(model, GeneralModel):
+        place, _ = choose_device(device), choose_kv_type(model, kv_cache)
+        kept = weight_budget(model, place) if budget is None else budget
+        return TransformersBackend(model, place, threads, kept)
     place, kv_type = serving_device(device), choose_kv_type(model, kv_cache)
     build = choose_build(place)
     scales = _fp8_scales(model) if kv_type == "fp8" else []

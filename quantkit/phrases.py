@@ -1,6 +1,7 @@
 """Sizes, lists and other libraries' errors, as messages give them to people."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 
 
 def format_bytes(count: float) -> str:
@@ -15,3 +16,19 @@ def name_some(names: Sequence[str], most: int = 3) -> str:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
+
+
+def by_kind(names: Iterable[str]) -> list[str]:
+    """One entry for those that differ only in their numbers: model.layers.*.mlp.gate (24)."""
+    kinds: dict[str, list[str]] = {}
+    for name in names:
+        kinds.setdefault(re.sub(r"\.\d+(?=\.|$)", ".*", name), []).append(name)
+    return [f"{kind} ({len(each)})" if each[1:] else each[0] for kind, each in kinds.items()]
+
+
+def describe_floats(floats: Mapping[str, str]) -> list[str]:
+    """A line for each reason why modules stay in float."""
+    return [
+        f"{', '.join(by_kind(name for name in floats if floats[name] == reason))}: {reason}"
+        for reason in dict.fromkeys(floats.values())
+    ]

@@ -13,8 +13,8 @@ import torch
 from quantkit.errors import QuantkitError
 from quantkit.kernels.backend import MAX_STEP_TOKENS
 from quantkit.kernels.layer_groups import LayerGroups
-from quantkit.kernels.select import open_backend
-from quantkit.models.adapter import open_model
+from quantkit.kernels.select import announce, open_any, open_backend
+from quantkit.models.general.model import GeneralModel
 from quantkit.models.model import Model
 from quantkit.models.ops import BLOCK_TOKENS
 from quantkit.models.spec import ModelSpec
@@ -127,7 +127,12 @@ class EngineConfig:
 
     @cached_property
     def model(self) -> Model:
-        return open_model(self.name, self.revision, self.max_model_len, self.adapter)
+        model = open_any(self.name, self.revision, self.max_model_len, self.adapter)
+        if isinstance(model, GeneralModel) and self.speculate is not None:
+            raise model.refuse("--speculate")
+        if isinstance(model, GeneralModel) and self._distributed:
+            raise model.refuse("--tp, --pp or --sp")
+        return model
 
     @cached_property
     def groups(self) -> LayerGroups:
@@ -159,6 +164,7 @@ class EngineConfig:
             from quantkit.runtime.parallel.start import start_driver
 
             return start_driver(self, loader)
+        announce(self.model)
         backend = open_backend(self.model, self.device, self.threads, self.kv_cache, self.groups)
         return self.assemble(Engine, Worker(backend), loader, self.threads)
 

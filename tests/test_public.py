@@ -35,7 +35,7 @@ FIELDS = {
     "Completion": "index text token_ids finish_reason prompt_token_ids logprobs prompt_logprobs",
     "TokenLogprob": "token_id logprob top",
     "QuantizeResult": """out recipe source_bytes output_bytes mean_bits calibration_samples
-        calibration_tokens kl top1 fewest_expert_tokens routing_changed""",
+        calibration_tokens kl top1 fewest_expert_tokens routing_changed left_in_float""",
     "Evaluation": """model weight_bytes kernels kv_cache seq_len stride windows tokens perplexity
         perplexity_stderr base base_weight_bytes base_perplexity base_perplexity_stderr kl kl_stderr
         kl_p99 kl_p99_stderr top1 top1_stderr""",

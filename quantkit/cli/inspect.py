@@ -4,11 +4,13 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from quantkit.cli import options, terminal
-from quantkit.phrases import format_bytes
+from quantkit.errors import QuantkitError
+from quantkit.phrases import describe_floats, format_bytes
 
 if TYPE_CHECKING:
     from quantkit.models.model import Model
     from quantkit.models.spec import ModelSpec
+    from quantkit.pipeline.support import Support
 
 
 def _experts(spec: "ModelSpec") -> dict[str, int] | None:
@@ -31,6 +33,8 @@ def _kv_windows(spec: "ModelSpec") -> dict[str, int] | None:
     from quantkit.kernels.layer_groups import LayerGroups
     from quantkit.models.ops import BLOCK_TOKENS
 
+    if not spec.attentions:
+        return None
     layers, groups = spec.attentions, LayerGroups.by_window(spec.attentions, spec.context)
     if not (windows := [each for layer in layers if (each := groups.windows[groups.of(layer)])]):
         return None
@@ -44,34 +48,49 @@ def _kv_windows(spec: "ModelSpec") -> dict[str, int] | None:
     }
 
 
-def _describe(model: "Model", config_only: bool) -> dict[str, Any]:
+def _attention(model: "Model") -> dict[str, int | None]:
+    """Of the widest layer, or of a model that has no family, as its config says."""
+    from quantkit.models.general.model import GeneralModel
+
+    if isinstance(model, GeneralModel):
+        settings = "num_attention_heads", "num_key_value_heads", "head_dim"
+        sizes = [getattr(model.config, setting, None) for setting in settings]
+    elif layer := max(model.spec.attentions, key=lambda each: each.kv_width, default=None):
+        sizes = [layer.heads, layer.kv_heads, layer.head_dim]
+    else:
+        sizes = [None] * 3
+    known = (size if isinstance(size, int) else None for size in sizes)
+    return dict(zip(("heads", "kv_heads", "head_dim"), known, strict=True))
+
+
+def _describe(model: "Model", unread: str | None, config_only: bool) -> dict[str, Any]:
+    """`unread` is what of its format quantkit does not read. It is then opened as a float model."""
     from quantkit.kernels.cpu.library import available
+    from quantkit.pipeline.support import sequence_bytes
 
     spec = model.spec
-    attention = max(spec.attentions, key=lambda each: each.kv_width)
     dtype = str(spec.dtype).removeprefix("torch.")
     layers = spec.site_projections
-    on_disk = None if config_only else model.files.size
+    on_disk = None if config_only or unread else model.files.size
     stated = model.quantization.scheme
-    schemes = (stated(layer.name) if config_only else model.scheme(layer) for layer in layers)
+    schemes = (model.scheme(layer) if on_disk else stated(layer.name) for layer in layers)
+    token_bytes, state_bytes = sequence_bytes(model)
     return {
-        "model": model.source.name,
         "family": spec.family,
         "parameters": spec.parameters,
         "active_parameters": spec.parameters - spec.site_parameters + spec.active_parameters,
         "experts": _experts(spec),
         "layers": spec.depth,
         "width": spec.width,
-        "heads": attention.heads,
-        "kv_heads": attention.kv_heads,
-        "head_dim": attention.head_dim,
+        **_attention(model),
         "vocabulary": spec.vocabulary,
         "context": spec.context,
         "dtype": dtype,
         "tied": spec.tied,
-        "linear_layers": dict(Counter(str(scheme or dtype) for scheme in schemes)),
+        "linear_layers": dict(Counter(str(scheme or unread or dtype) for scheme in schemes)),
         "kv_scales": model.quantization.kv_scales,
-        "kv_bytes_per_token": sum(2 * each.kv_width for each in spec.attentions),
+        "kv_bytes_per_token": token_bytes,
+        "state_bytes_per_sequence": state_bytes,
         "window": _kv_windows(spec),
         "weight_bytes": on_disk,
         "kernels": [*available(), "reference"],
@@ -96,24 +115,80 @@ def _window_in_words(facts: dict[str, Any]) -> str | None:
     )
 
 
-def _show_model(facts: dict[str, Any]) -> None:
+def _attention_in_words(facts: dict[str, Any]) -> str | None:
+    size = " of size {head_dim}" if facts["head_dim"] else ""
+    groups = ", {kv_heads} KV heads" if facts["kv_heads"] else ""
+    return ("{heads} heads" + size + groups).format_map(facts) if facts["heads"] else None
+
+
+def _model_in_words(facts: dict[str, Any], general: bool) -> dict[str, Any]:
     linears = (f"{count} x {scheme}" for scheme, count in facts["linear_layers"].items())
+    token, state = facts["kv_bytes_per_token"], facts["state_bytes_per_sequence"]
+    return {
+        "Family": "{family}, {parameters:,} parameters".format_map(facts)
+        + (f", {facts['active_parameters']:,} active" if facts["experts"] else ""),
+        "Shape": "{layers} layers of width {width}".format_map(facts),
+        "Experts": _experts_in_words(facts),
+        "Attention": _attention_in_words(facts),
+        "Vocabulary": f"{facts['vocabulary']:,}, {'tied' if facts['tied'] else 'untied'} head",
+        "Context": f"{facts['context']:,} tokens",
+        "Linear layers": "\n".join(linears) or None,
+        "KV cache": f"{format_bytes(token)} a token in {32 if general else 16} bits"
+        + (", has FP8 scales" if facts["kv_scales"] else "")
+        if token
+        else None,
+        "State": f"{format_bytes(state)} a sequence" if state else None,
+        "Window": _window_in_words(facts),
+        "On disk": facts["weight_bytes"] and format_bytes(facts["weight_bytes"]),
+        "CPU kernels": None if general else ", ".join(facts["kernels"]),
+    }
+
+
+def _quantize_in_words(answer: dict[str, Any]) -> str:
+    general = answer["on"] == "transformers"
+    if not answer["supported"]:
+        lines = [f"no. {answer['reason']}"]
+    else:
+        lines = [f"yes, through transformers, since {answer['reason']}" if general else "yes"]
+    if answer["memory_bytes"]:
+        given, written, output = (
+            format_bytes(answer[key])
+            for key in ("memory_bytes", "memory_bytes_without_data", "output_bytes")
+        )
+        lines.append(
+            f"{'it' if answer['supported'] else 'that'} takes about {given} of memory with --data, "
+            f"or {written} without, and gives {output} in int4"
+        )
+    lines += (f"left in float: {line}" for line in describe_floats(answer["left_in_float"]))
+    return "\n".join(filter(None, [*lines, answer["loading_fault"]]))
+
+
+def _serve_in_words(answer: dict[str, Any], context: int) -> str:
+    from quantkit.pipeline.support import SERVED_TOKENS
+
+    lines = [
+        {
+            "kernels": "yes, on quantkit's kernels",
+            "transformers": f"on transformers, slowly, since {answer['reason']}",
+        }.get(answer["on"], f"no. {answer['reason']}")
+    ]
+    own, small = answer["memory_bytes"], answer["memory_bytes_in_int4"]
+    if own:
+        tokens = min(SERVED_TOKENS, context)
+        lines.append(f"it takes about {format_bytes(own)} of memory with {tokens:,} tokens cached")
+    if small and small != own:
+        lines.append(f"our int4 checkpoint of the float model takes about {format_bytes(small)}")
+    return "\n".join(lines)
+
+
+def _show_model(facts: dict[str, Any], support: "Support") -> None:
+    general = "transformers" in (support.quantize["on"], support.serve["on"])
     terminal.print_facts(
         {
             "Model": facts["model"],
-            "Family": "{family}, {parameters:,} parameters".format_map(facts)
-            + (f", {facts['active_parameters']:,} active" if facts["experts"] else ""),
-            "Shape": "{layers} layers of width {width}".format_map(facts),
-            "Experts": _experts_in_words(facts),
-            "Attention": "{heads} heads of size {head_dim}, {kv_heads} KV heads".format_map(facts),
-            "Vocabulary": f"{facts['vocabulary']:,}, {'tied' if facts['tied'] else 'untied'} head",
-            "Context": f"{facts['context']:,} tokens",
-            "Linear layers": "\n".join(linears),
-            "KV cache": f"{format_bytes(facts['kv_bytes_per_token'])} a token in 16 bits"
-            + (", has FP8 scales" if facts["kv_scales"] else ""),
-            "Window": _window_in_words(facts),
-            "On disk": facts["weight_bytes"] and format_bytes(facts["weight_bytes"]),
-            "CPU kernels": ", ".join(facts["kernels"]),
+            **(_model_in_words(facts, general) if support.model else {}),
+            "Quantize": _quantize_in_words(support.quantize),
+            "Serve": _serve_in_words(support.serve, facts.get("context", 0)),
         }
     )
 
@@ -165,26 +240,43 @@ def _show_graphs(graphs: dict[str, Any]) -> None:
 @options.ranks
 @options.json
 def command(model: str, graph: bool, device: str, as_json: bool, **given: Any) -> None:
-    """Show the shape, quantization and size of MODEL, and with --tp or --pp each rank's shard."""
+    """Show the shape, quantization and size of MODEL, and with --tp or --pp each rank's shard.
+
+    It also says whether quantkit can quantize and serve it, and the memory that each takes.
+    A config.json is enough.
+    """
+    from quantkit.formats.coding import unsupported
     from quantkit.kernels.report import describe_graphs
-    from quantkit.models.model import Model
+    from quantkit.models.general.model import GeneralModel
+    from quantkit.models.model import open_source
+    from quantkit.pipeline.support import assess
     from quantkit.runtime.parallel.estimate import estimate_rank
     from quantkit.runtime.parallel.layout import Layout
 
     layout = Layout(given["tp"], given["pp"], given["sp"])
-    opened = Model(model, given["revision"])
-    bare = [path.name for path in opened.source.folder.iterdir()] == ["config.json"]
-    planning = bare or (layout.size > 1 and not opened.source.has_weights)
-    # A model on the Hub is described without downloading its weights.
-    facts = _describe(opened, config_only=planning or bool(opened.source.revision))
-    if layout.size > 1:
-        facts["ranks"] = [estimate_rank(opened, layout, rank) for rank in range(layout.size)]
-    if graph:
-        facts["graph"] = describe_graphs(opened, device)
+    source = open_source(model, given["revision"])
+    support = assess(source)
+    facts: dict[str, Any] = {"model": source.name, "family": source.config.get("model_type")}
+    if opened := support.model:
+        planning = source.has_no_weights or (layout.size > 1 and not source.has_weights)
+        # A model on the Hub is described without downloading its weights.
+        facts |= _describe(opened, support.unread, planning or bool(source.revision))
+    facts |= {"quantize": support.quantize, "serve": support.serve}
+    if graph or layout.size > 1:
+        if opened is None:
+            raise QuantkitError(support.serve["reason"])
+        if support.unread:
+            raise unsupported(support.unread)
+        if isinstance(opened, GeneralModel):
+            raise opened.refuse("--graph" if graph else "--tp or --pp")
+        if layout.size > 1:
+            facts["ranks"] = [estimate_rank(opened, layout, rank) for rank in range(layout.size)]
+        if graph:
+            facts["graph"] = describe_graphs(opened, device)
     if as_json:
         terminal.print_json(facts)
         return
-    _show_model(facts)
+    _show_model(facts, support)
     if layout.size > 1:
         _show_ranks(facts["ranks"])
     if graph:

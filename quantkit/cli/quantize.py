@@ -9,7 +9,7 @@ import click
 
 from quantkit.cli import options, terminal
 from quantkit.errors import QuantkitError
-from quantkit.phrases import format_bytes
+from quantkit.phrases import describe_floats, format_bytes
 
 
 def _sizes(before: int, after: int) -> str:
@@ -19,7 +19,7 @@ def _sizes(before: int, after: int) -> str:
 def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
     from quantkit.data.documents import read_documents
     from quantkit.formats.workspace import Workspace
-    from quantkit.pipeline.estimate import estimate
+    from quantkit.models.general.model import GeneralModel
     from quantkit.pipeline.request import Request
 
     del given["threads"]
@@ -31,10 +31,11 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
     except QuantkitError as error:
         terminal.warn(str(error))
     plan, spec = request.plan.spend({}), request.model.spec
-    needs = estimate(request)
+    needs = request.estimate()
     sites = Counter(plan.scheme(site) for site in plan.spec.sites)
     passes = ["prune"] * bool(plan.pruning) + [step.name for step in plan.passes]
     samples = request.samples if request.plan.needs_data else 0
+    general = isinstance(request.model, GeneralModel)
     if as_json:
         terminal.print_json(
             {
@@ -42,6 +43,8 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
                 "recipe": request.recipe.name,
                 "passes": passes,
                 "sites": [{"count": n, "scheme": s and asdict(s)} for s, n in sites.items()],
+                "runs_on": "transformers" if general else "quantkit",
+                "left_in_float": plan.floats,
                 "kv_scales": plan.kv_scales,
                 "mean_bits": plan.mean_bits,
                 "calibration_samples": samples,
@@ -58,9 +61,11 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
     terminal.print_facts(
         {
             "Model": f"{model} ({spec.family}, {spec.parameters / 1e6:,.1f}M weights)",
-            "Recipe": f"{request.recipe.name} ({', '.join(passes)}), on {request.device}",
+            "Recipe": f"{request.recipe.name} ({', '.join(passes)}), on {request.device}"
+            + ", through transformers" * general,
             "Pruning": str(plan.pruning) if plan.pruning else None,
             "Weights": weights + (" (calibration will choose)" * request.plan.needs_ranking),
+            "In float": "\n".join(describe_floats(plan.floats)) or None,
             "KV cache": "calibrated FP8 scales" if plan.kv_scales else "no scales",
             "Calibration": f"{samples} x {request.seq_len} tokens {origin}" if samples else "none",
             "Output": str(request.out),
@@ -134,6 +139,7 @@ def command(model: str, dry_run: bool, as_json: bool, **given: Any) -> None:
         "KL": f"{result.kl:.4f} nats a token from the original, on held-out text",
         "Top-1": f"the same likeliest token {result.top1:.1%} of the time",
         "Experts": _experts(result.routing_changed, result.fewest_expert_tokens),
+        "In float": "\n".join(describe_floats(result.left_in_float)) or None,
         "Try it": shlex.join(["quantkit", "chat", str(result.out)]),
     }
     terminal.print_result(result, as_json, facts)

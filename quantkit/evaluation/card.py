@@ -1,7 +1,7 @@
 """The model card of a checkpoint: what it lost, where, and how to make it again."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import yaml
 from quantkit.evaluation.quality import QualityReport
 from quantkit.formats.source import Source
 from quantkit.models.in_transformers import LoadingFault
+from quantkit.phrases import describe_floats
 
 CHART = "error-by-sublayer.png"
 _COLOURS = ("#0072b2", "#d55e00")  # told apart under every common colour blindness
@@ -36,10 +37,10 @@ quantkit chat FOLDER     # or: quantkit serve FOLDER
 | Same likeliest token as the original | | {report.top1:.1%} |
 | Perplexity | {report.base_perplexity:.2f} | {report.perplexity:.2f} |
 {experts}
-Measured on the saved files, through quantkit's kernels, on {report.tokens:,} tokens of
+Measured on the saved files, through {runner}, on {report.tokens:,} tokens of
 {report.text}. The sample is small, and ± is one standard error.
 To measure on your own text, run `quantkit eval FOLDER --base {base} --data FILE`.
-{chart}
+{general}{chart}
 ## How to repeat it
 
 ```yaml
@@ -52,6 +53,12 @@ For transformers, and for tools that are built on it, write plain weights first:
 ```sh
 quantkit export FOLDER --format dense -o DENSE_FOLDER
 ```
+"""
+_GENERAL_SECTION = """
+## What is not quantized
+
+quantkit has no kernels for this model, and runs it on transformers. The embedding, the head and the
+norms are in float, as always.
 """
 _CHART_SECTION = f"""
 ## Error by sublayer
@@ -99,6 +106,19 @@ def _expert_rows(report: QualityReport, fewest_tokens: int | None) -> str:
     return rows
 
 
+def _general_section(floats: Mapping[str, str], unscaled: Sequence[str]) -> str:
+    section = _GENERAL_SECTION
+    if floats:
+        lines = "\n".join(describe_floats(floats))
+        section += f"\nThese could not be quantized:\n\n```text\n{lines}\n```\n"
+    if unscaled:
+        names = ", ".join(f"`{name}`" for name in unscaled)
+        section += (
+            f"\nThese have no channel scales, as folding them would change the outputs: {names}.\n"
+        )
+    return section
+
+
 def write_card(
     folder: Path,
     *,
@@ -110,8 +130,13 @@ def write_card(
     treatment: str = "quantized",
     fewest_expert_tokens: int | None = None,
     fault: LoadingFault | None = None,
+    floats: Mapping[str, str] | None = None,
+    unscaled: Sequence[str] = (),
 ) -> None:
-    """`sizes` are bytes before and after. `errors` are relative, in the order of the sublayers."""
+    """`sizes` are bytes before and after. `errors` are relative, in the order of the sublayers.
+
+    Only a model of the general path has `floats`, with their reasons, and `unscaled` sites.
+    """
     coded = "quantized" in treatment
     metadata: dict[str, Any] = {
         "library_name": "quantkit" if fault else "transformers",
@@ -137,7 +162,9 @@ def write_card(
         origin=origin,
         treatment=treatment,
         storage=" and stored as compressed-tensors" * coded,
-        fault=_FAULT_SECTION.format(fault) if fault else "",
+        fault=(_FAULT_SECTION if fault.exports else "\n**{}**\n").format(fault) if fault else "",
+        runner="quantkit's kernels" if floats is None else "transformers",
+        general="" if floats is None else _general_section(floats, unscaled),
         base=base,
         before=sizes[0] / 1e6,
         after=sizes[1] / 1e6,

@@ -18,10 +18,12 @@ from quantkit.data.tokens import encode_body, window_prefix
 from quantkit.distributed.group import ProcessGroup
 from quantkit.errors import QuantkitError
 from quantkit.evaluation import statistics
-from quantkit.evaluation.routing import Choices
+from quantkit.evaluation.routing import Choices, general_choices
 from quantkit.evaluation.scorer import Scorer, Scores
+from quantkit.evaluation.stages import STAGE_BYTES
 from quantkit.evaluation.windows import Window
 from quantkit.kernels.select import choose_build, serving_device
+from quantkit.models.general.model import GeneralModel
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.progress import Progress
@@ -87,6 +89,42 @@ def _report(scores: Scores) -> QualityReport:
     )
 
 
+def _evaluate_family(
+    base: Model, folder: Path, progress: Progress, group: ProcessGroup, old: Model | None
+) -> QualityReport:
+    model = Model(folder, context=base.spec.context)
+    windows = held_out_windows(Tokenizer(model.source.folder), model.spec.context)
+    scorer = Scorer(windows, progress, group.device_option, group.threads)
+    inputs = [window.tokens[:-1] for window in windows]
+    before, after = Choices(), Choices()
+    hidden = last_states(base, inputs, progress, "Running the original", before)
+    with scorer.reference(base, hidden) as reference:
+        report = _report(scorer.score_in_stages(model, reference, "Scoring the checkpoint"))
+        if old:
+            scores = scorer.score_in_stages(old, reference, "Scoring the one before it")
+            report = replace(report, previous=_report(scores))
+    # The kernels do not show their routes, so the checkpoint runs as the original did.
+    if len(model.spec.experts) == len(base.spec.experts) > 0:
+        list(last_states(model, inputs, progress, "Comparing the routing", after))
+        report = replace(report, routing_changed=after.changed_from(before))
+    return report
+
+
+def _evaluate_general(
+    base: GeneralModel, folder: Path, progress: Progress, group: ProcessGroup
+) -> QualityReport:
+    model = GeneralModel(folder, context=base.spec.context, reason=base.reason)
+    windows = held_out_windows(Tokenizer(folder), model.spec.context)
+    scorer = Scorer(windows, progress, group.device_option, group.threads, STAGE_BYTES)
+    with scorer.reference(base, scorer.hidden(base, "Running the original")) as reference:
+        report = _report(scorer.score(model, "auto", reference, "Scoring the checkpoint"))
+    if not base.experts:
+        return report
+    inputs = [window.tokens[:-1] for window in windows]
+    before, after = (general_choices(x, inputs, group.device, STAGE_BYTES) for x in (base, model))
+    return replace(report, routing_changed=after.changed_from(before))
+
+
 def evaluate_checkpoint(
     base: Model, folder: Path, progress: Progress, group: ProcessGroup, old: Model | None = None
 ) -> QualityReport:
@@ -94,21 +132,10 @@ def evaluate_checkpoint(
     kept = f"The unscored checkpoint is in {folder}."
     _log.info(f"Saved to {folder}, where it stays until it is scored.")
     try:
-        model = Model(folder, context=base.spec.context)
-        windows = held_out_windows(Tokenizer(model.source.folder), model.spec.context)
-        scorer = Scorer(windows, progress, group.device_option, group.threads)
-        inputs = [window.tokens[:-1] for window in windows]
-        before, after = Choices(), Choices()
-        hidden = last_states(base, inputs, progress, "Running the original", before)
-        with scorer.reference(base, hidden) as reference:
-            report = _report(scorer.score_in_stages(model, reference, "Scoring the checkpoint"))
-            if old:
-                scores = scorer.score_in_stages(old, reference, "Scoring the one before it")
-                report = replace(report, previous=_report(scores))
-        # The kernels do not show their routes, so the checkpoint runs as the original did.
-        if len(model.spec.experts) == len(base.spec.experts) > 0:
-            list(last_states(model, inputs, progress, "Comparing the routing", after))
-            report = replace(report, routing_changed=after.changed_from(before))
+        if isinstance(base, GeneralModel):
+            report = _evaluate_general(base, folder, progress, group)
+        else:
+            report = _evaluate_family(base, folder, progress, group, old)
     except (QuantkitError, MemoryError) as error:
         raise QuantkitError(f"Scoring failed. {str(error) or 'Free some memory.'} {kept}") from None
     if not math.isfinite(report.kl):

@@ -3,6 +3,11 @@
 import torch
 from torch import Tensor
 
+from quantkit.calibration.activations import Rows
+from quantkit.kernels.general.weights import StoredWeights
+from quantkit.models.general.experts import FusedExperts
+from quantkit.models.general.model import GeneralModel
+
 
 class Choices:
     """The experts that every router chose for every token. Call it with each batch's routes."""
@@ -18,3 +23,19 @@ class Choices:
         pairs = zip(self._batches, other._batches, strict=True)
         kept = [(ours[..., None] == theirs[:, None]).any(-1).flatten() for ours, theirs in pairs]
         return 1 - torch.cat(kept).double().mean().item()
+
+
+@torch.no_grad()
+def general_choices(model: GeneralModel, rows: Rows, device: torch.device, budget: int) -> Choices:
+    """Of a model that transformers runs."""
+    choices = Choices()
+
+    class Watching(StoredWeights):
+        def experts(self, experts: FusedExperts, x: Tensor, routes: Tensor) -> Tensor:
+            choices(routes)
+            return super().experts(experts, x, routes)
+
+    weights = Watching(model, device, budget)
+    for row in rows:
+        model.skeleton.run(weights, torch.tensor([row]))
+    return choices

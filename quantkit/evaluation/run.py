@@ -11,7 +11,7 @@ from quantkit.errors import QuantkitError
 from quantkit.evaluation import statistics
 from quantkit.evaluation.scorer import Scorer, Scores
 from quantkit.evaluation.windows import cut_windows, vocabulary_digest
-from quantkit.models.adapter import open_model
+from quantkit.kernels.select import announce, open_any
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.progress import Progress, silent
@@ -52,7 +52,7 @@ def open_models(
     """Each name, revision and adapter, set up as a server would be, and their context."""
     wanted = _DEFAULT_SEQ_LEN if seq_len is None else seq_len
     models = [
-        open_model(name, revision, max(wanted, 1), adapter) for name, revision, adapter in names
+        open_any(name, revision, max(wanted, 1), adapter) for name, revision, adapter in names
     ]
     shortest = min(models, key=lambda model: model.spec.context)
     if seq_len is not None and seq_len > shortest.spec.context:
@@ -60,6 +60,8 @@ def open_models(
             f"{shortest.source.name} reads at most {shortest.spec.context} tokens, not {seq_len}. "
             f"Give --seq-len {shortest.spec.context} or less."
         )
+    for model in models:
+        announce(model)
     return models, min(wanted, shortest.spec.context)
 
 

@@ -21,7 +21,9 @@ from quantkit.evaluation import statistics
 from quantkit.evaluation.stages import in_stages
 from quantkit.evaluation.windows import Window
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, Backend, OneSequence
+from quantkit.kernels.layer_groups import ONE_GROUP
 from quantkit.kernels.select import open_backend
+from quantkit.models.general.model import GeneralModel
 from quantkit.models.model import DerivedModel, Model
 from quantkit.phrases import format_bytes
 from quantkit.progress import Progress
@@ -70,6 +72,7 @@ class Scorer:
     progress: Progress
     device: str = "auto"
     threads: int | None = None
+    budget: int | None = None  # as in `open_backend`
 
     @contextmanager
     def reference(self, base: Model, hidden: Iterable[Tensor]) -> Iterator[Reference]:
@@ -81,18 +84,21 @@ class Scorer:
                 f"{tempfile.gettempdir()}. Score fewer --windows, or set TMPDIR to a larger disk."
             )
         with tempfile.TemporaryFile() as file:
-            file.writelines(rows.cpu().numpy().tobytes() for rows in hidden)
+            width = 0  # which on transformers is not always the model's
+            for rows in hidden:
+                width = rows.shape[1]
+                file.write(rows.cpu().numpy().tobytes())
             # The same kernels give the logits, so a model against itself has a KL of exactly 0.
-            yield Reference(self._open(_head_of(base), "float"), file, base.spec.width)
+            yield Reference(self._open_head(base, "float"), file, width)
 
-    def hidden(self, base: Model) -> Iterator[Tensor]:
+    def hidden(self, base: Model, stage: str = "Running the base model") -> Iterator[Tensor]:
         """The base's final states, with a float KV cache so that a quantized one counts as loss."""
-        for _, slices in self._run(base, self._open(base, "float"), "Running the base model"):
+        for _, slices in self._run(base, self._open(base, "float"), stage):
             yield from (rows for rows, _ in slices)
 
     def check(self, model: Model, kv_cache: str) -> None:
         """Fail now on missing weights or a wrong option, not after another model's long run."""
-        self._open(_head_of(model), kv_cache)
+        self._open_head(model, kv_cache)
 
     def score_in_stages(self, model: Model, reference: Reference, stage: str) -> Scores:
         """As `score`, with part of a large model loaded at a time, and all hidden states held."""
@@ -141,7 +147,12 @@ class Scorer:
 
     def _open(self, model: Model, kv_cache: str) -> Backend:
         gc.collect()  # an earlier model must be gone before this one loads
-        return open_backend(model, self.device, self.threads, kv_cache)
+        return open_backend(model, self.device, self.threads, kv_cache, ONE_GROUP, self.budget)
+
+    def _open_head(self, model: Model, kv_cache: str) -> Backend:
+        if isinstance(model, GeneralModel):  # which reads its layers only when it runs them
+            return replace(self, budget=0)._open(model, kv_cache)
+        return self._open(_head_of(model), kv_cache)
 
     def _run(
         self, model: Model, backend: Backend, stage: str, states: States = None

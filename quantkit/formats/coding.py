@@ -16,11 +16,19 @@ Read = Callable[[str], Tensor]
 HEAD = "lm_head"  # what files and configs call the output layer, in every family
 
 
-def unsupported(what: str) -> QuantkitError:
-    return QuantkitError(
+class FormatError(QuantkitError):
+    """The checkpoint is in a format, or uses a part of one, that quantkit does not read."""
+
+    what: str
+
+
+def unsupported(what: str) -> FormatError:
+    error = FormatError(
         f"This checkpoint uses {what}, which quantkit cannot run. "
         "Run `quantkit quantize` on the float model that it was made from."
     )
+    error.what = what
+    return error
 
 
 @dataclass(frozen=True)

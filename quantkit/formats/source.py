@@ -1,9 +1,10 @@
 """Finding a model's files, in a folder or on the Hugging Face Hub."""
 
+import copy
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from huggingface_hub import errors as hub
 from huggingface_hub import snapshot_download
@@ -79,6 +80,9 @@ def _read_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / "config.json")
     if "compression_config" in config and not config.get("quantization_config"):
         config["quantization_config"] = config.pop("compression_config")
+    text = config.get("text_config")
+    if isinstance(text, dict) and (inner := text.pop("quantization_config", None)):
+        config["quantization_config"] = config.get("quantization_config") or inner
     for name, method in _SETTINGS_FILES.items():
         stated = config.get("quantization_config") or {}
         ours = isinstance(stated, dict) and stated.get("quant_method", method) == method
@@ -86,7 +90,6 @@ def _read_config(folder: Path) -> dict[str, Any]:
             beside = read_json(folder / name)
             config["quantization_config"] = {"quant_method": method} | beside | stated
     # transformers saves a multimodal config as tied by default, and unties a head that is stored.
-    text = config.get("text_config")
     if isinstance(text, dict) and text.get("tie_word_embeddings") is False and _has_head(folder):
         config["tie_word_embeddings"] = False
     return config
@@ -146,6 +149,12 @@ class Source:
             raise QuantkitError(_not_a_model(self.name, self.folder))
         self.config = _read_config(self.folder)
 
+    def as_float(self) -> Self:
+        """The config of the model that it was made from, as far as this one tells."""
+        plain = copy.copy(self)
+        plain.config = {key: x for key, x in self.config.items() if key != "quantization_config"}
+        return plain
+
     @property
     def short_name(self) -> str:
         """For files that get published: without its owner on the Hub, or a local path."""
@@ -155,6 +164,11 @@ class Source:
     def has_weights(self) -> bool:
         """Whether all the weight files are on this machine."""
         return all((self.folder / name).is_file() for name in shard_names(self.folder))
+
+    @property
+    def has_no_weights(self) -> bool:
+        """Whether none of them is. With only some, the folder is damaged."""
+        return not any((self.folder / name).is_file() for name in shard_names(self.folder))
 
     def shards(self) -> list[Path]:
         """The weight files, downloaded if need be."""

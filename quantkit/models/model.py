@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -20,6 +21,25 @@ from quantkit.models.spec import Embedding, ModelSpec, Part, PerLayerEmbedding
 from quantkit.models.weights import Linear, Weights
 
 
+def open_source(name: str | Path | Source, revision: str | None) -> Source:
+    source = name if isinstance(name, Source) else Source(name, revision)
+    read_metadata(source.folder)  # which refuses a later release's checkpoint
+    return source
+
+
+@contextmanager
+def checking_config(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except QuantkitError:
+        raise
+    except Exception as error:  # any setting can have any type, and validators raise many kinds
+        reason = " ".join(str(error).split())
+        raise QuantkitError(
+            f"The config.json of {source.name} is not valid ({reason}). Mend or restore that file."
+        ) from error
+
+
 class Model:
     """Opening reads only the config, so a plan can be checked before weights are downloaded.
 
@@ -27,11 +47,10 @@ class Model:
     """
 
     def __init__(
-        self, name: str | Path, revision: str | None = None, context: int | None = None
+        self, name: str | Path | Source, revision: str | None = None, context: int | None = None
     ) -> None:
-        self.source = source = Source(name, revision)
-        read_metadata(source.folder)  # which refuses a later release's checkpoint
-        try:
+        self.source = source = open_source(name, revision)
+        with checking_config(source):
             family = read_family(source.config, context)
             self.spec = spec = family.spec()
             table = spec.embedding.tokens.tensor_name
@@ -47,13 +66,6 @@ class Model:
                 family.renames,
                 optional,
             )
-        except QuantkitError:
-            raise
-        except Exception as error:  # any setting can have any type, and validators raise many kinds
-            reason = " ".join(str(error).split())
-            raise QuantkitError(
-                f"The config.json of {name} is not valid ({reason}). Mend or restore that file."
-            ) from error
         self.quantization = self.checkpoint.quantization
 
     @cached_property

@@ -2,19 +2,23 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from safetensors.torch import save
+from safetensors.torch import save, save_file
+from torch import nn
 
 from quantkit.calibration.sequential import SequentialPipeline
 from quantkit.formats import compressed
 from quantkit.formats.coding import HEAD
 from quantkit.formats.source import write_metadata
 from quantkit.formats.tensors import TensorFiles
+from quantkit.formats.weight import Scheme
 from quantkit.formats.writer import write_checkpoint
+from quantkit.models.general.model import GeneralModel
 from quantkit.models.identity import ancestor
+from quantkit.models.in_transformers import must_dequantize
 from quantkit.models.model import Model
 from quantkit.models.provenance import SCALES_FILE, Provenance
 from quantkit.phrases import name_some
@@ -24,6 +28,62 @@ _log = logging.getLogger(__name__)
 _DERIVED = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")  # buffers of old models
 
 
+class _Layout(NamedTuple):
+    """How the source's tensors and modules reach the checkpoint."""
+
+    left_out: set[str]  # of the stored tensors
+    patches: Sequence[Path]  # besides the sublayers'
+    schemes: Mapping[str, Scheme]  # by all the names that the config gives them
+    ignore: list[str]
+
+
+def _sort_out(others: Sequence[str], tied_head: str | None = None) -> tuple[list[str], list[str]]:
+    """Of the stored tensors that the model does not read, those to drop and those to copy."""
+    dropped = [name for name in others if name == tied_head or _DERIVED.search(name)]
+    foreign = [name for name in others if name not in dropped]
+    if dropped:
+        _log.info(f"Dropped {name_some(dropped)}, which loaders derive from the config.")
+    if foreign:
+        _log.info(f"Copied {name_some(foreign)} unquantized: the language model has no such part.")
+    return dropped, foreign
+
+
+def _family_layout(model: Model, plan: Plan) -> _Layout:
+    holders = {name: model.checkpoint.holder(name) for name, _ in model.shapes()}
+    known = set(holders.values())
+    tied_head = model.stored_name(f"{HEAD}.weight") if model.spec.tied else None
+    dropped, foreign = _sort_out([x for x in model.files.entries if x not in known], tied_head)
+    modules = [p.name for p in model.spec.site_projections]
+    dense = [module for module in modules if plan.schemes and module not in plan.schemes]
+    dense += [p.name for p in model.spec.float_layers]
+    replaced = {model.stored_name(f"{module}.weight") for module in plan.schemes}
+    replaced |= {holder for name, holder in holders.items() if holder != model.stored_name(name)}
+    ignore = [HEAD, *dense, *model.foreign_modules(foreign)]
+    return _Layout({*replaced, *dropped}, (), plan.schemes, ignore)
+
+
+def _general_layout(model: GeneralModel, plan: Plan, folder: Path) -> _Layout:
+    """Float tensors that transformers converts as it loads are written converted, in `folder`."""
+    checkpoint, spec = model.checkpoint, model.spec
+    dropped, foreign = _sort_out(checkpoint.unread)
+    written = {vector.name for sublayer in spec.sublayers for vector in sublayer.vectors}
+    written |= {f"{p.name}.{key}" for p in spec.site_projections for key in ("weight", "bias")}
+    written |= {stack.name for stack in checkpoint.stacks}
+    replaced = {key for name in written for key in checkpoint.holders(name)}
+    patches: list[Path] = []
+    for name in [name for name in checkpoint.rewritten(replaced) if name not in written]:
+        patches.append(path := folder / f"converted-{len(patches)}.weights")
+        save_file({name: checkpoint.tensor(name).contiguous()}, path)
+        replaced.update(checkpoint.holders(name))
+    linears = [name for name, x in model.skeleton.modules.items() if isinstance(x, nn.Linear)]
+    linears += [p.name for site in spec.sites if site.experts for p in site.projections]
+    linears += [name for name in spec.floats if "router" in spec.floats[name]]  # Linears to vLLM
+    dense = [each for x in linears if x not in plan.schemes for each in model.config_names(x)]
+    ignore = list(dict.fromkeys([HEAD, *dense, *model.foreign_modules(foreign)]))
+    schemes = {each: x for name, x in plan.schemes.items() for each in model.config_names(name)}
+    return _Layout({*replaced, *dropped}, patches, schemes, ignore)
+
+
 def assemble(
     folder: Path,
     model: Model,
@@ -31,17 +91,10 @@ def assemble(
     layers: SequentialPipeline,
     provenance: Mapping[str, Any],
 ) -> None:
-    stored = model.files.entries
-    holders = {name: model.checkpoint.holder(name) for name, _ in model.shapes()}
-    known = set(holders.values())
-    tied_head = model.stored_name(f"{HEAD}.weight") if model.spec.tied else None
-    others = [name for name in stored if name not in known]
-    dropped = [name for name in others if name == tied_head or _DERIVED.search(name)]
-    foreign = [name for name in others if name not in dropped]
-    if dropped:
-        _log.info(f"Dropped {name_some(dropped)}, which loaders derive from the config.")
-    if foreign:
-        _log.info(f"Copied {name_some(foreign)} unquantized: the language model has no such part.")
+    if isinstance(model, GeneralModel):
+        layout = _general_layout(model, plan, layers.folder)
+    else:
+        layout = _family_layout(model, plan)
 
     # The source may be a float model that an earlier run scaled or pruned.
     earlier, folded = Provenance.read(model.source.folder), TensorFiles(layers.files("scales"))
@@ -53,13 +106,11 @@ def assemble(
     config = dict(model.source.config)
     config.pop("quantization_config", None)  # that of an MXFP4 source
     if plan.schemes or plan.kv_scales:
-        modules = [p.name for p in model.spec.site_projections]
-        dense = [module for module in modules if plan.schemes and module not in plan.schemes]
-        dense += [p.name for p in model.spec.float_layers]
-        ignore = [HEAD, *dense, *model.foreign_modules(foreign)]
         config["quantization_config"] = compressed.write_config(
-            plan.schemes, ignore, plan.kv_scales
+            layout.schemes, layout.ignore, plan.kv_scales
         )
+        if must_dequantize(model.spec, plan.schemes):
+            config["quantization_config"]["dequantize"] = True
     metadata = {
         **({"pruned": earlier.metadata["pruned"]} if "pruned" in earlier.metadata else {}),
         **provenance,
@@ -67,6 +118,5 @@ def assemble(
         "ancestor": ancestor(model),
     }
     write_metadata(folder, metadata)
-    replaced = {model.stored_name(f"{module}.weight") for module in plan.schemes}
-    replaced |= {holder for name, holder in holders.items() if holder != model.stored_name(name)}
-    write_checkpoint(folder, model.source, layers.files("weights"), {*replaced, *dropped}, config)
+    patches = [*layers.files("weights"), *layout.patches]
+    write_checkpoint(folder, model.source, patches, layout.left_out, config)

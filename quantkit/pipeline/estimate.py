@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 
 from quantkit.calibration.activations import BATCH_TOKENS
+from quantkit.calibration.general.replay import LAYER_BYTES
+from quantkit.calibration.general.runner import batch_tokens
 from quantkit.calibration.runner import cache_bytes
 from quantkit.calibration.self_written import pool_bytes
 from quantkit.calibration.sensitivity import SENSITIVITY_TOKENS
@@ -11,13 +13,13 @@ from quantkit.calibration.statistics import SAMPLE_TOKENS, StatsLevel
 from quantkit.evaluation.stages import STAGE_BYTES
 from quantkit.formats import compressed, mxfp4
 from quantkit.models.blocks.mlp import Mlp
+from quantkit.models.general.model import GeneralModel
 from quantkit.models.layers import Projection, Site
 from quantkit.models.model import Model
 from quantkit.models.spec import Sublayer
 from quantkit.pipeline.plan import Plan
-from quantkit.pipeline.request import Request
 
-_LIBRARY_BYTES = 520_000_000  # Python, torch, transformers and a tokenizer, as measured on Linux
+LIBRARY_BYTES = 520_000_000  # Python, torch, transformers and a tokenizer, as measured on Linux
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Estimate:
 
     @property
     def memory(self) -> int:
-        return _LIBRARY_BYTES + self.working_memory
+        return LIBRARY_BYTES + self.working_memory
 
 
 def _stored_bytes(plan: Plan, projection: Projection) -> int:
@@ -78,16 +80,52 @@ def _pair_memory(plan: Plan, first: Site, second: Site, slice_tokens: int) -> fl
     )
 
 
-def estimate(request: Request, tokens: int = 0) -> Estimate:
-    """`tokens` are those of the samples, if they have been drawn."""
-    plan, spec = request.plan.spend({}), request.plan.spec
-    tokens = tokens or request.samples * request.seq_len
+def _layer_memory(plan: Plan, sublayer: Sublayer, slice_tokens: int) -> float:
+    """On the general path. All of a layer's dense sites are held in float32, old and new."""
+    held = 0.0
+    for site in sublayer.sites:
+        held += site.parameters * (plan.spec.dtype.itemsize + (1 if site.experts else 9))
+        held += 2 * sum(_stored_bytes(plan, layer) for layer in site.projections)
+    hessian = plan.stats_level >= StatsLevel.HESSIAN
+    solving = (
+        18 * site.parameters
+        + 12 * site.inputs**2 * hessian
+        + 20 * slice_tokens * (site.inputs + site.outputs) * bool(plan.stats_level)
+        for site in sublayer.sites
+    )
+    return held + max(solving, default=0) + min(LAYER_BYTES, 4 * plan.spec.parameters)
+
+
+def _estimate_general(
+    model: GeneralModel, plan: Plan, tokens: int, seq_len: int, pool: int
+) -> Estimate:
+    spec, size = model.spec, model.spec.dtype.itemsize
+    layers = sum(_stored_bytes(plan, layer) for layer in spec.site_projections)
+    output = layers + (spec.parameters - spec.site_parameters) * size
+    slice_tokens = min(tokens, max(batch_tokens(model), seq_len))
+    stages = [_layer_memory(plan, sublayer, slice_tokens) for sublayer in spec.sublayers]
+    # The quality report has two heads. Writing text holds all the weights, if there is room.
+    stages.append(min(4 * spec.parameters, STAGE_BYTES) + 8 * spec.outputs * spec.width)
+    stages.append(pool and pool + 4 * spec.parameters)
+    streams = (plan.stats_level > StatsLevel.NONE) + (plan.stats_level >= StatsLevel.FLOAT_OUTPUTS)
+    cached = 4 * tokens * spec.width * streams * (2 + 3 * bool(model.experts))
+    return Estimate(spec.parameters * size, output, int(max(stages)), layers + max(cached, output))
+
+
+def estimate(
+    model: Model, plan: Plan, samples: int, seq_len: int, writes: bool, tokens: int = 0
+) -> Estimate:
+    """`writes` is whether the model makes its own samples. `tokens` are theirs, once drawn."""
+    ranks, pool = plan.needs_ranking, pool_bytes(model, samples, seq_len) if writes else 0
+    plan, spec, tokens = plan.spend({}), plan.spec, tokens or samples * seq_len
+    if isinstance(model, GeneralModel):
+        return _estimate_general(model, plan, tokens, seq_len, pool)
     tables = (spec.parameters - spec.site_parameters) * spec.dtype.itemsize
     layers = sum(_stored_bytes(plan, p) for p in spec.site_projections)
-    original = request.model.spec
-    (source, loaded), output = _source_bytes(request.model), tables + layers
+    original = model.spec
+    (source, loaded), output = _source_bytes(model), tables + layers
 
-    slice_tokens = min(tokens, max(BATCH_TOKENS, request.seq_len))
+    slice_tokens = min(tokens, max(BATCH_TOKENS, seq_len))
     head = spec.vocabulary * spec.width
     stages = [_sublayer_memory(plan, sublayer, slice_tokens) for sublayer in spec.sublayers]
     stages.append(min(layers, STAGE_BYTES) + (spec.dtype.itemsize + 4) * head)  # the quality report
@@ -97,12 +135,12 @@ def estimate(request: Request, tokens: int = 0) -> Estimate:
         mlp = max(mlps, key=lambda each: each.sites[-1].inputs)
         inverse = 4 * mlp.sites[-1].inputs ** 2
         stages.append(_sublayer_memory(pruning_plan, mlp, slice_tokens) + inverse)
-    if request.data is None and request.plan.needs_data:
-        stages.append(loaded + head + pool_bytes(original, request.samples, request.seq_len))
+    if writes:
+        stages.append(loaded + head + pool)
 
     level = plan.pruning.step.stats_level if plan.pruning else plan.stats_level
     cached = cache_bytes(original, tokens, level)
     ranking = 4 * min(tokens, SENSITIVITY_TOKENS) * spec.width * (len(spec.sublayers) + 1)
-    disk = max(layers + max(cached, output), ranking if request.plan.needs_ranking else 0)
+    disk = max(layers + max(cached, output), ranking if ranks else 0)
     disk += spec.parameters * spec.dtype.itemsize if plan.pruning else 0  # the pruned float model
     return Estimate(source, output, int(max(stages)), disk)

@@ -4,15 +4,18 @@ import logging
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from quantkit.calibration.general.sensitivity import measure_general_sensitivity
 from quantkit.calibration.sensitivity import measure_sensitivity
 from quantkit.calibration.sequential import Calibration
 from quantkit.calibration.statistics import StatsLevel
 from quantkit.errors import QuantkitError
 from quantkit.formats.weight import Scheme
+from quantkit.models.general.model import GeneralModel, GeneralSpec
 from quantkit.models.in_transformers import LoadingFault, loading_fault
 from quantkit.models.layers import Projection, Site
 from quantkit.models.model import Model
@@ -21,9 +24,9 @@ from quantkit.passes.base import Pass, Stage
 from quantkit.passes.grid import Grid
 from quantkit.passes.prune import Prune
 from quantkit.passes.rounding import Rtn
-from quantkit.phrases import name_some
+from quantkit.phrases import describe_floats, name_some
 from quantkit.pipeline.pruned_shape import PrunedShape
-from quantkit.pipeline.schemes import assign_schemes, channel_group
+from quantkit.pipeline.schemes import assign_schemes, channel_group, misfits
 from quantkit.recipe import RecipeSettings
 
 _log = logging.getLogger(__name__)
@@ -38,7 +41,7 @@ class Plan:
     pruning: PrunedShape | None = None  # it comes first, so `spec` is that of the pruned model
     spare_bits: float = 0  # still to be spent on raising 4-bit sites to 8
 
-    @property
+    @cached_property
     def stats_level(self) -> StatsLevel:
         """What calibration must gather."""
         ranges = self.kv_scales or any(s.activations == "static" for s in self.schemes.values())
@@ -61,6 +64,15 @@ class Plan:
     @property
     def loading_fault(self) -> LoadingFault | None:
         return loading_fault(self.spec, self.schemes, self.kv_scales)
+
+    @property
+    def floats(self) -> dict[str, str]:
+        """By module, why each matrix that the general path cannot quantize stays in float."""
+        odd = (p.name for site in misfits(self.spec) for p in site.projections)
+        unfit = {
+            name: "no group size divides the inputs" for name in odd if name not in self.schemes
+        }
+        return {**self.spec.floats, **unfit} if isinstance(self.spec, GeneralSpec) else {}
 
     def scheme(self, site: Site) -> Scheme | None:
         """The scheme that all of the site's quantized layers share."""
@@ -113,12 +125,34 @@ def _unscalable(sublayer: Sublayer) -> list[str]:
     return [site.unit for site in by_unit.values() if not sublayer.fold_target(site)]
 
 
+def _check_general(model: GeneralModel, recipe: RecipeSettings) -> None:
+    if any(isinstance(step, Prune) for step in recipe.passes):
+        raise model.refuse("The pass prune")
+    if recipe.kv_cache:
+        raise model.refuse("Calibrating the KV cache (--kv fp8)")
+    if not recipe.scheme and not recipe.overrides:
+        raise QuantkitError("The recipe has no scheme, so it would quantize nothing. Give it one.")
+    # With FP8, transformers lets float tensors through its conversions.
+    if model.spec.unloadable and not (recipe.scheme and recipe.scheme.type == "float"):
+        raise QuantkitError(
+            f"transformers could not load {name_some(model.spec.unloadable)} from a checkpoint of "
+            "integer codes, since it converts that tensor as it reads it. Use the recipe fp8."
+        )
+    if not model.spec.sites:
+        raise QuantkitError(
+            f"No layer of {model.source.name} can be quantized, so use it in float. "
+            f"{'; '.join(describe_floats(model.spec.floats))}."
+        )
+
+
 def make_plan(model: Model, recipe: RecipeSettings) -> Plan:
     spec = model.spec
     if not model.checkpoint.is_original:
         raise QuantkitError(
             f"{model.source.name} is already quantized. Give the float model that it was made from."
         )
+    if isinstance(model, GeneralModel):
+        _check_general(model, recipe)
     stages = [step.stage for step in recipe.passes]
     passes = recipe.passes if Stage.ROUND in stages else (*recipe.passes, Rtn())
     pruning = None
@@ -134,8 +168,13 @@ def make_plan(model: Model, recipe: RecipeSettings) -> Plan:
                 "Raise --bits, or remove an override."
             )
         plan = replace(plan, spare_bits=spare)
-    unscaled = [name for sublayer in spec.sublayers for name in _unscalable(sublayer)]
-    if Stage.SCALE in stages and unscaled:
+    if isinstance(model, GeneralModel):  # where its scales go is found as it is calibrated
+        _log.info(f"transformers will run the layers one at a time, since {model.reason}.")
+        for line in describe_floats(plan.floats):
+            _log.info(f"Left in float: {line}.")
+    elif Stage.SCALE in stages and (
+        unscaled := [name for sublayer in spec.sublayers for name in _unscalable(sublayer)]
+    ):
         _log.info(f"{name_some(unscaled)} get no channel scales: nothing before them can take one.")
     if plan.loading_fault:
         _log.warning(plan.loading_fault.advice)
@@ -155,6 +194,10 @@ def allocate_bits(model: Model, plan: Plan, calibration: Calibration, seed: int)
         return Grid.covering(weight, scheme, torch.float32).error(weight).flatten(1)
 
     def measure() -> dict[str, float]:
+        if isinstance(model, GeneralModel):
+            return measure_general_sensitivity(
+                model, rows, rounding_error, seed, group.device, progress
+            )
         return measure_sensitivity(
             model, rows, rounding_error, seed, workspace.folder, group.device, progress
         )

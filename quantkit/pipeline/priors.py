@@ -1,7 +1,7 @@
 """Shrinking an expert's statistics towards its layer's, since it may have seen few tokens."""
 
+from quantkit.calibration.general.runner import ExpertOps
 from quantkit.calibration.statistics import Statistics, StatsLevel
-from quantkit.kernels.reference import ReferenceOps
 from quantkit.models.layers import FeedForward, Site
 from quantkit.models.ops import expand
 from quantkit.models.weights import Weights
@@ -24,7 +24,7 @@ def _inner_prior(expert: FeedForward, layer: Statistics, changed: Weights) -> St
     down, sample = expert.down, layer.sample
     x = sample / changed.channel_scales.get(expert.gate_up.projections[0].name, 1)
     prior = Statistics(down.inputs, down.outputs, len(x), layer.level, x.device)
-    prior.add(expand(ReferenceOps(changed, device=x.device), expert, x))
+    prior.add(expand(ExpertOps(changed, device=x.device), expert, x))
     if layer.level >= StatsLevel.FLOAT_OUTPUTS:  # its targets are what it gives already
         prior.cross = changed.linears[down.projections[0].name].dense @ prior.hessian()
     return prior

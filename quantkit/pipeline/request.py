@@ -7,8 +7,8 @@ from pathlib import Path
 
 from quantkit.data.documents import check_column, data_name
 from quantkit.errors import QuantkitError
-from quantkit.kernels.select import choose_device
-from quantkit.models.model import Model
+from quantkit.kernels.select import choose_device, open_any
+from quantkit.pipeline.estimate import Estimate, estimate
 from quantkit.pipeline.plan import make_plan
 from quantkit.recipe import Recipe, resolve
 
@@ -45,7 +45,7 @@ class Request:
         self.data = data if data is None or isinstance(data, str) else Path(data)
         self.column, self.samples, self.seq_len, self.seed = column, samples, seq_len, seed
         self.recipe = resolve(recipe, group_size, kv, bits)
-        self.model = Model(os.fspath(model), revision)
+        self.model = open_any(os.fspath(model), revision)
         self.plan = plan = make_plan(self.model, self.recipe)
         name = self.recipe.name
         sizes = sorted({scheme.group_size for scheme in plan.schemes.values() if scheme.group_size})
@@ -67,6 +67,11 @@ class Request:
             out = f"{Path(os.path.abspath(os.fspath(model))).name}-{name}"  # noqa: PTH100
         self.out = Path(out).expanduser()
         self.device = choose_device(device)
+
+    def estimate(self, tokens: int = 0) -> Estimate:
+        """`tokens` are those of the samples, if they have been drawn."""
+        writes = self.data is None and self.plan.needs_data
+        return estimate(self.model, self.plan, self.samples, self.seq_len, writes, tokens)
 
     @property
     def sizes(self) -> dict[str, int]:

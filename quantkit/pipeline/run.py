@@ -1,12 +1,14 @@
 """`quantkit.quantize`: check, calibrate, quantize, save, score."""
 
 import logging
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from quantkit import __version__
+from quantkit.calibration.general.replay import needs_all_outputs
 from quantkit.calibration.self_written import write_samples
 from quantkit.calibration.sequential import Calibration
 from quantkit.data.samples import Samples, draw_samples, report_samples
@@ -14,17 +16,19 @@ from quantkit.distributed.group import ProcessGroup, given_ranks, open_group
 from quantkit.evaluation.card import write_card
 from quantkit.evaluation.quality import check_kernels, evaluate_checkpoint
 from quantkit.formats.files import write_json
+from quantkit.formats.source import Source
+from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.workspace import Workspace
+from quantkit.models.general.model import GeneralModel
 from quantkit.models.identity import file_stamps, source_record
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
-from quantkit.phrases import format_bytes
+from quantkit.phrases import by_kind, format_bytes
 from quantkit.pipeline.assemble import assemble
-from quantkit.pipeline.estimate import estimate
 from quantkit.pipeline.plan import allocate_bits, make_plan
 from quantkit.pipeline.pruning import prune
 from quantkit.pipeline.request import PathLike, Request
-from quantkit.pipeline.sublayer import fewest_expert_tokens, quantize_layers
+from quantkit.pipeline.sublayer import fewest_expert_tokens, quantize_layers, unscaled_sites
 from quantkit.progress import Progress, silent
 from quantkit.recipe import Recipe, RecipeSettings
 from quantkit.runtime.memory import free_memory
@@ -49,6 +53,8 @@ class QuantizeResult:
     # fraction of the routers' choices that differ from the original's.
     fewest_expert_tokens: int | None = None
     routing_changed: float | None = None
+    # Of a model that has no family: by module, why each matrix could not be quantized.
+    left_in_float: Mapping[str, str] = field(default_factory=dict)
 
 
 def _read_data(request: Request) -> Samples | None:
@@ -76,7 +82,7 @@ def _provenance(request: Request, samples: Samples) -> dict[str, Any]:
 
 
 def _check_machine(request: Request, samples: Samples | None, workspace: Workspace) -> None:
-    needs = estimate(request, samples.tokens if samples else 0)
+    needs = request.estimate(samples.tokens if samples else 0)
     workspace.require_space(needs.disk, "--samples")
     if request.device.type == "cpu" and needs.working_memory > (free := free_memory()):
         _log.warning(
@@ -132,7 +138,14 @@ def quantize(
             device=device,
         )
     with open_group(size, device, threads) as group:
-        return _run(request, group, progress if request and progress else silent)
+        progress = progress if request and progress else silent
+        if size > 1 and group.broadcast(request and isinstance(request.model, GeneralModel)):
+            _log.info(
+                "Samples cannot be divided when transformers runs the model: rank 0 works alone."
+            )
+            alone = ProcessGroup(device=group.device, device_option=device, threads=threads)
+            return QuantizeResult(**group.on_driver(lambda: asdict(_run(request, alone, progress))))
+        return _run(request, group, progress)
 
 
 def _prepare(request: Request, group: ProcessGroup) -> dict[str, Any]:
@@ -144,9 +157,12 @@ def _prepare(request: Request, group: ProcessGroup) -> dict[str, Any]:
     workspace = Workspace(request.out)
     workspace.check(request.model.source.folder, request.data)
     samples = _read_data(request)
-    check_kernels(group.device_option)
+    if not isinstance(request.model, GeneralModel):
+        check_kernels(group.device_option)
     _check_machine(request, samples, workspace)
     _ = request.model.files  # downloads the weights, and checks them against the config
+    if isinstance(request.model, GeneralModel) and request.plan.stats_level:
+        needs_all_outputs(request.model, group.device)  # which refuses what cannot be calibrated
     return {
         "out": request.out,
         "config": request.model.source.config,
@@ -158,6 +174,11 @@ def _prepare(request: Request, group: ProcessGroup) -> dict[str, Any]:
             "recipe": request.recipe.as_yaml(),
             "data": samples.digest if samples else [request.samples, request.seq_len],
             "seed": request.seed,
+            **(
+                {"transformers": version("transformers")}
+                if isinstance(request.model, GeneralModel)
+                else {}
+            ),
         },
     }
 
@@ -174,7 +195,7 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
             used = write_samples(group, workspace, writer, progress, **sizes)
         if request:  # LongRoPE takes the factors that it would for sequences of this length
             base, plan = request.model, request.plan
-            short = Model(base.source.name, base.source.revision, seq_len)
+            short = base if isinstance(base, GeneralModel) else Model(base.source, context=seq_len)
         else:  # a worker gets weights from the driver as they are needed, so a config is enough
             write_json(workspace.folder / "config.json", run["config"])
             short = Model(workspace.folder, context=seq_len)
@@ -186,13 +207,18 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
             plan = replace(plan, spec=short.spec)
         plan = allocate_bits(short, plan, calibration, sizes["seed"])
         layers = quantize_layers(short, plan, calibration)
+        if unscaled := by_kind(unscaled_sites(layers)):
+            _log.info(
+                "No channel scales, as folding them would change the outputs: "
+                f"{', '.join(unscaled)}."
+            )
         if not request:
             return QuantizeResult(**group.broadcast())
 
         folder, provenance = workspace.stage(), _provenance(request, used)
         provenance |= {"pruned": pruned.record} if pruned else {}
         assemble(folder, short, plan, layers, provenance)
-        source_bytes, output_bytes = base.files.size, Model(folder).files.size
+        source_bytes, output_bytes = base.files.size, TensorFiles(Source(folder).shards()).size
         report = evaluate_checkpoint(base, folder, progress, group)
         fewest = fewest_expert_tokens(layers)
         write_card(
@@ -204,6 +230,8 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
             treatment=plan.treatment,
             fewest_expert_tokens=fewest,
             fault=plan.loading_fault,
+            floats=plan.floats if isinstance(base, GeneralModel) else None,
+            unscaled=unscaled,
             provenance={"command": request.command, **provenance},
         )
         workspace.publish()
@@ -219,6 +247,7 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
             top1=report.top1,
             fewest_expert_tokens=fewest,
             routing_changed=report.routing_changed,
+            left_in_float=plan.floats,
         )
         group.broadcast(asdict(result))
         return result

@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from quantkit.errors import QuantkitError
 from quantkit.formats.coding import HEAD
 from quantkit.formats.weight import Scheme
+from quantkit.models.general.model import GeneralSpec
 from quantkit.models.layers import Site
 from quantkit.models.spec import ModelSpec
 from quantkit.phrases import name_some
@@ -34,6 +35,7 @@ def _select(spec: ModelSpec, patterns: Iterable[str], key: str) -> set[str]:
     names = {p.name: site.name for site in spec.sites for p in site.projections}
     # These always stay in float, but recipes written for other tools say so.
     floats = [HEAD, *(p.name for p in spec.float_layers)]
+    floats += spec.floats if isinstance(spec, GeneralSpec) else ()
     selected: set[str] = set()
     for pattern in patterns:
         found = {n for n, site in names.items() if _matches(pattern, n) or _matches(pattern, site)}
@@ -49,11 +51,13 @@ def _select(spec: ModelSpec, patterns: Iterable[str], key: str) -> set[str]:
 
 
 def _with_fellow_experts(spec: ModelSpec, selected: set[str], key: str) -> set[str]:
-    for block in spec.experts:
-        modules = {p.name for mlp in block.routed for site in mlp.sites for p in site.projections}
+    units: dict[str, set[str]] = {}
+    for site in (site for site in spec.sites if site.experts):
+        units.setdefault(site.unit, set()).update(p.name for p in site.projections)
+    for unit, modules in units.items():
         if modules & selected and modules - selected:
             _log.warning(
-                f"`{key}` names only part of {block.routed[0].down.unit}. Servers take one scheme "
+                f"`{key}` names only part of {unit}. Servers take one scheme "
                 "for all of a layer's experts, so it applies to all of them."
             )
             selected |= modules
@@ -68,14 +72,27 @@ def _fitting(sites: Sequence[Site]) -> list[int]:
     return [n for n in _GROUP_SIZES if not any(site.inputs % n for site in sites)]
 
 
+def misfits(spec: ModelSpec) -> list[Site]:
+    """The general path's sites that no group divides, with their fellow experts.
+
+    They stay in float. In a family, such a width is an error.
+    """
+    odd = {site.unit for site in spec.sites if site.inputs % _GROUP_SIZES[-1]}
+    return [site for site in spec.sites if site.unit in odd and isinstance(spec, GeneralSpec)]
+
+
+def _has_groups(settings: SchemeSettings) -> bool:
+    return not settings.by_row and settings.group_size != "row"
+
+
 def _fit(settings: SchemeSettings, sites: list[Site]) -> Scheme:
     size = "row" if settings.by_row else settings.group_size
     fitting = _fitting(sites)
     if size == "auto":
         size = fitting[0] if fitting else _GROUP_SIZES[-1]
     group_size = size if isinstance(size, int) else None
-    if misfits := [site for site in sites if group_size and site.inputs % group_size]:
-        alike = [site for site in misfits if site.inputs == misfits[0].inputs]
+    if odd := [site for site in sites if group_size and site.inputs % group_size]:
+        alike = [site for site in odd if site.inputs == odd[0].inputs]
         fix = f"Set --group-size to {' or '.join(map(str, fitting))}, which fits every layer."
         raise QuantkitError(
             f"The group size {size} does not divide the {alike[0].inputs} inputs of "
@@ -109,6 +126,7 @@ def assign_schemes(spec: ModelSpec, recipe: RecipeSettings) -> dict[str, Scheme]
             "Routed experts get no zero points, which other runtimes cannot load. "
             "To give them some, name `experts` in an override."
         )
+    chosen |= {site: None for site in misfits(spec) if (x := chosen[site]) and _has_groups(x)}
     wanted: dict[SchemeSettings, list[Site]] = {}
     for site, settings in chosen.items():
         if settings and any(p.name not in floats for p in site.projections):
@@ -127,6 +145,9 @@ def assign_schemes(spec: ModelSpec, recipe: RecipeSettings) -> dict[str, Scheme]
     if (recipe.scheme or recipe.overrides) and not schemes:
         raise QuantkitError(
             "`ignore` matches every layer, so nothing would be quantized. Narrow it."
+            if recipe.ignore
+            else f"No group size divides the inputs of {_names(spec.sites)}, so nothing would be "
+            "quantized. Set `group_size: row` in a recipe file."
         )
     return schemes
 

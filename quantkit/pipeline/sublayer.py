@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from quantkit.calibration.general.runner import GeneralRunner
 from quantkit.calibration.runner import Runner
 from quantkit.calibration.sequential import Calibration, SequentialPipeline, SublayerOutput
 from quantkit.calibration.statistics import Statistics, relative_error
@@ -18,6 +19,8 @@ from quantkit.formats.numbers.fp8 import FP8
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.kernels.reference import fake_quantize
 from quantkit.models.blocks.base import OutputRows
+from quantkit.models.blocks.mlp import Mlp
+from quantkit.models.general.layers import DecoderLayer, FoldTarget
 from quantkit.models.layers import Projection, Site
 from quantkit.models.model import Model
 from quantkit.models.spec import Sublayer
@@ -26,6 +29,7 @@ from quantkit.passes.base import Pass, Stage
 from quantkit.passes.fold import make_fold
 from quantkit.passes.problem import Problem
 from quantkit.passes.rounding import Gptq
+from quantkit.pipeline.folds import find_folds
 from quantkit.pipeline.plan import Plan
 from quantkit.pipeline.priors import shrink
 
@@ -41,22 +45,27 @@ class SublayerQuantizer:
         self.output = SublayerOutput(notes={"static": {}})  # errors of static activations, by site
         # Loaders cast scales to the config's dtype, so they must survive that.
         self.dtype = model.spec.dtype
-        if self.dtype == torch.float32:
+        if self.dtype == torch.float32 and sublayer.projections:
             layer = next(each for each in sublayer.projections if not model.scheme(each))
             self.dtype = model.tensor(f"{layer.name}.weight").dtype
         self._squared_error = self._squared_size = 0.0
         self._tensors: dict[str, Tensor] = {}  # to store, by the spec's names
-        routed = sublayer.experts.routed if sublayer.experts else ()
-        self._experts = {site.name: expert for expert in routed for site in expert.sites}
+        mlps = sublayer.block.find(Mlp)
+        self._experts = {site.name: mlp for mlp in mlps for site in mlp.sites if site.experts}
+        self._found: dict[str, FoldTarget] = {}  # by site, if they are found by trial
         self._pooled: Statistics | None = None
 
-    def run(self, runner: Runner | None) -> SublayerOutput:
+    def run(self, runner: Runner | GeneralRunner | None) -> SublayerOutput:
         for name, tensor in self._float_tensors(self.original).items():
             if not all(extreme.isfinite() for extreme in tensor.aminmax()):
                 raise QuantkitError(
                     f"{name} in {self.model.source.name} holds NaN or infinity. "
                     "Copy or download the model again."
                 )
+        if isinstance(runner, GeneralRunner) and any(
+            x.stage == Stage.SCALE for x in self.plan.passes
+        ):
+            self._find_folds(runner)
         for site in self.sublayer.block.calibrated:
             statistics = runner.observe(site, self.original, self.changed) if runner else None
             if site.pooled:
@@ -71,6 +80,26 @@ class SublayerQuantizer:
             self.output.error = (self._squared_error / (self._squared_size or 1)) ** 0.5
         self._store_weights()
         return self.output
+
+    def _find_folds(self, runner: GeneralRunner) -> None:
+        block = self.sublayer.block
+        assert isinstance(block, DecoderLayer)
+        self._found = find_folds(runner, block, self.original)
+        sites = (site for site in block.sites if self.plan.scheme(site))
+        unscaled = (site for site in sites if not self._fold_target(site))
+        names = (f"{x.unit}.{x.name.rpartition('.')[2]}" if x.experts else x.name for x in unscaled)
+        self.output.notes["unscaled"] = list(dict.fromkeys(names))
+
+    def _fold_target(self, site: Site) -> FoldTarget | None:
+        return self._found.get(site.name) or self.sublayer.fold_target(site)
+
+    def _is_last(self, site: Site) -> bool:
+        """Whether the site's targets are outputs, as those of the last of a branch are."""
+        if site.experts:
+            return site.name == self._experts[site.name].down.name
+        if isinstance(block := self.sublayer.block, DecoderLayer):
+            return block.ends_branch(site)
+        return site.name == self.sublayer.sites[-1].name
 
     def _run_pooled(self, site: Site, statistics: Statistics | None) -> None:
         """Choose and fold the channel scales that the experts and their router share."""
@@ -99,7 +128,7 @@ class SublayerQuantizer:
         self.original.forget_floats(expert)
 
     def _run_site(self, site: Site, statistics: Statistics | None) -> None:
-        target = self.sublayer.fold_target(site)
+        target = self._fold_target(site)
         scales = self._solve(site, statistics)
         if statistics and self.plan.kv_scales:
             if isinstance(target, OutputRows) and target.cached_in:  # V is now divided by scales
@@ -120,15 +149,14 @@ class SublayerQuantizer:
         if statistics:
             self._check_range(site, statistics.peak.max().item())
         solver = next((step for step in self.plan.passes if isinstance(step, Gptq)), Gptq())
-        last = self._experts[site.name].down if site.experts else self.sublayer.sites[-1]
         return Problem(
             site.name,
             weight.contiguous(),
             self.plan.scheme(site),
             self.dtype,
             statistics,
-            make_fold(self.sublayer.fold_target(site), self.changed, self.dtype),
-            is_last=site.name == last.name,
+            make_fold(self._fold_target(site), self.changed, self.dtype),
+            is_last=self._is_last(site),
             damping=solver.damping,
             act_order=solver.act_order,
         )
@@ -243,3 +271,8 @@ def fewest_expert_tokens(layers: SequentialPipeline) -> int | None:
     """None if no expert was calibrated."""
     counts = (record.get("fewest_tokens") for record in layers.records.values())
     return min((count for count in counts if count is not None), default=None)
+
+
+def unscaled_sites(layers: SequentialPipeline) -> list[str]:
+    """Those of the general path for whose channel scales no place was found."""
+    return [name for record in layers.records.values() for name in record.get("unscaled", ())]

@@ -86,7 +86,7 @@ def learn_layers(model: Model, base: Model, calibration: Calibration) -> Model:
     provenances = [Provenance.read(each.source.folder) for each in (model, base)]
     stage = "Training layer by layer"
     layers = SequentialPipeline(calibration, base, StatsLevel.FLOAT_OUTPUTS, stage, "layers")
-    assert layers.runner
+    assert isinstance(layers.runner, Runner)
     for sublayer in layers:
         layers.save(sublayer, _learn_sublayer(model, base, provenances, layers.runner))
     write_checkpoint(layers.folder, model.source, layers.files("weights"))

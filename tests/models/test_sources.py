@@ -1,5 +1,6 @@
 """Every way that a MODEL can be wrong ends in one message and exit status 2."""
 
+import json
 import shutil
 import threading
 from functools import partial
@@ -15,8 +16,8 @@ from quantkit.cli import main
 from quantkit.formats import source
 
 
-def refusal(model):
-    result = CliRunner().invoke(main, ["inspect", str(model)])
+def refusal(model, command=("inspect",)):
+    result = CliRunner().invoke(main, [command[0], str(model), *command[1:]])
     assert result.exit_code == 2, result.output
     assert result.stdout == ""
     return result.stderr
@@ -30,12 +31,6 @@ def folder(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-        ({"model_type": "custom", "auto_map": {"AutoConfig": "evil.Config"}}, "'custom'"),
-        ({"hidden_act": "mish"}, "hidden_act"),
-        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 0}, "num_key_value_heads to 0"),
         ({"rope_parameters": {"rope_type": "linear", "factor": "4"}}, "not valid"),
@@ -45,12 +40,29 @@ def folder(tiny, tmp_path):
         ),
         ({"tie_word_embeddings": True}, "Set tie_word_embeddings to false"),
         ({"intermediate_size": 256}, "calls for [256, 64]"),
-        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
     ],
 )
 def test_a_config_that_we_cannot_honour(folder, changes, named):
     edit_json(folder / "config.json", **changes)
     assert named in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"model_type": "custom", "auto_map": {"AutoConfig": "evil.Config"}}, "never run"),
+        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),  # which transformers ignores
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+    ],
+)
+def test_what_nothing_here_runs_is_refused_and_inspect_says_why(folder, changes, named):
+    edit_json(folder / "config.json", **changes)
+    assert named in refusal(folder, ("generate", "Hello"))
+    facts = json.loads(CliRunner().invoke(main, ["inspect", str(folder), "--json"]).stdout)
+    assert not facts["quantize"]["supported"]
+    assert not facts["serve"]["supported"]
+    assert named in facts["serve"]["reason"]
 
 
 def test_a_missing_folder_or_config(folder):
@@ -68,7 +80,7 @@ def test_a_missing_folder_or_config(folder):
 
 def test_pickled_weights(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    assert "pickle" in refusal(folder)
+    assert "pickle" in refusal(folder, ("generate", "Hello"))
 
 
 def test_a_truncated_or_missing_shard(tmp_path):

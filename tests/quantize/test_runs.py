@@ -301,7 +301,7 @@ def test_a_dry_run_predicts_the_size_from_the_config(convert, tiny, config_only,
 def test_a_dry_run_predicts_the_memory_of_the_widest_sublayer(convert, tmp_path):
     source = save_tiny(tmp_path / "source", intermediate_size=2048, num_hidden_layers=1)
     words = [source, "--samples", 2, "--seq-len", 64, "--data", "any", "--dry-run", "--json"]
-    predicted = json.loads(command(*words).stdout)["peak_memory_bytes"] - estimate._LIBRARY_BYTES
+    predicted = json.loads(command(*words).stdout)["peak_memory_bytes"] - estimate.LIBRARY_BYTES
     assert predicted == pytest.approx(peak_memory(convert, source, samples=2), rel=0.3)
 
 

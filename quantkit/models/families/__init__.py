@@ -5,10 +5,10 @@ from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
 
-from quantkit.errors import QuantkitError
+from quantkit.errors import NoFamilyError
 from quantkit.models.families.base import FAMILIES, Family
 
-_WRITES_TEXT = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+WRITES_TEXT = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 for _module in iter_modules(__path__):
     import_module(f"{__name__}.{_module.name}")  # defining a family registers it
@@ -17,10 +17,12 @@ for _module in iter_modules(__path__):
 def read_family(raw: Mapping[str, Any], context: int | None = None) -> Family:
     """The family of this config.json, for sequences of at most `context` tokens."""
     architectures = raw.get("architectures") or ["ForCausalLM"]
-    if raw.get("model_type") not in FAMILIES or not architectures[0].endswith(_WRITES_TEXT):
-        raise QuantkitError(
+    if raw.get("model_type") not in FAMILIES or not architectures[0].endswith(WRITES_TEXT):
+        raise NoFamilyError(
             f"The architecture {raw.get('architectures') or 'unnamed'} (model_type "
-            f"{raw.get('model_type')!r}) is not supported. Use a causal language model whose "
-            f"model_type is one of: {', '.join(sorted(FAMILIES))}."
+            f"{raw.get('model_type')!r}) is not supported here, since it has no family in "
+            "quantkit. A causal language model that transformers has can still be quantized, "
+            "scored and served, on one rank and with no adapter. For the rest, use one whose "
+            f"model_type is among: {', '.join(sorted(FAMILIES))}."
         )
     return FAMILIES[raw["model_type"]](raw, context)

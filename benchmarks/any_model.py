@@ -1,0 +1,91 @@
+"""Quantize tiny random models of transformers' causal types that have no family here.
+
+    python benchmarks/any_model.py --sample 30 --seed 0
+    python benchmarks/any_model.py --all
+    python benchmarks/any_model.py opt mamba
+
+Each goes through `quantize` with the default recipe and with rtn, and both checkpoints are loaded
+in stock transformers. A type passes if that gives the logits that quantkit does, with no missing or
+unused tensor, and if the default recipe has the lower KL on text that it was not calibrated on.
+It needs the `test` extra.
+"""
+
+import json
+import logging
+import random
+import sys
+import tempfile
+import traceback
+from collections import Counter
+from pathlib import Path
+
+import transformers
+from arguments import script_parser
+
+from quantkit import QuantkitError, quantize
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from any_tiny import (
+    TEXT,
+    held_out_kl,
+    our_logits,
+    save_any,
+    stock_logits,
+    types_without_family,
+)
+
+from quantkit.models.general.watch import difference
+
+
+def try_type(kind: str, folder: Path, recipe: str) -> tuple[str, str]:
+    """The outcome, and its figures or its reason."""
+    try:
+        source = save_any(folder / "float", kind)
+        exact = stock_logits(source)
+    except Exception as error:  # transformers itself cannot make, save or run it
+        return "no model", f"{type(error).__name__}: {' '.join(str(error).split()):.150}"
+    divergences = []
+    for name in recipe, "rtn":
+        data = None if name == "rtn" else TEXT
+        try:
+            result = quantize(source, name, out=folder / name, data=data, samples=16, seq_len=96)
+        except QuantkitError as error:
+            return "refused", str(error)
+        stock = stock_logits(result.out)
+        if (error_size := difference(our_logits(result.out), stock)) > 1e-4:
+            return "WRONG", f"stock transformers differs by {error_size:.1e} with {name}"
+        divergences.append(held_out_kl(exact, stock))
+    floats = len(result.left_in_float)
+    figures = f"KL {divergences[0]:.2e}, with rtn {divergences[1]:.2e}, {floats} left in float"
+    return "passed" if divergences[0] < divergences[1] else "no better", figures
+
+
+def main() -> None:
+    parser = script_parser(__doc__)
+    parser.add_argument("types", nargs="*", help="model types, in place of a sample")
+    parser.add_argument("--sample", type=int, default=30)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--all", action="store_true")
+    parser.add_argument("--recipe", default="int4")
+    args = parser.parse_args()
+    logging.getLogger("quantkit").setLevel(logging.ERROR)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    every = types_without_family()
+    chosen = args.types or (
+        every if args.all else random.Random(args.seed).sample(every, args.sample)
+    )
+    outcomes: Counter[str] = Counter()
+    for kind in chosen:
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                outcome, detail = try_type(kind, Path(folder), args.recipe)
+            except Exception:  # of ours, or of transformers on our checkpoint
+                outcome, detail = "FAILED", traceback.format_exc(-4)
+        outcomes[outcome] += 1
+        print(f"{kind:28} {outcome:10} {detail}", flush=True)
+    print(json.dumps(outcomes))
+
+
+if __name__ == "__main__":
+    main()

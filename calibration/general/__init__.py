@@ -1,0 +1,1 @@
+"""Calibrating a model of the general path, whose layers transformers runs."""

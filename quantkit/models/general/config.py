@@ -1,0 +1,116 @@
+"""From config.json to the class of transformers that runs it. No model's own code is ever run."""
+
+import inspect
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import transformers
+
+from quantkit.errors import NoFamilyError
+from quantkit.models.families import WRITES_TEXT
+
+# Each could make transformers fetch and run code, from the model's folder or from the Hub.
+_NAMES_CODE = re.compile(r"auto_map|_?(attn|experts)_implementation(_internal)?")
+_CONTEXT_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """transformers' advice on faster kernels and on its own arguments is of no use to our users."""
+    before = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(before)
+
+
+def _plain(entry: dict[str, Any]) -> object:
+    if "__float__" in entry:  # how transformers writes infinity
+        return float(entry["__float__"])
+    kept = (key for key in entry if key != "quantization_config" and not _NAMES_CODE.fullmatch(key))
+    return {key: entry[key] for key in kept}
+
+
+def read_config(raw: Mapping[str, Any]) -> Any:
+    """As that of a float model."""
+    if (kind := raw.get("model_type")) not in transformers.CONFIG_MAPPING:
+        own = "Its own Python files (auto_map) are never run. " * ("auto_map" in raw)
+        raise NoFamilyError(
+            f"The model_type {kind!r} is not supported by quantkit, nor by transformers "
+            f"{transformers.__version__}. {own}If a later transformers has it, upgrade that."
+        )
+    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(raw), object_hook=_plain))
+    text = config.get_text_config(decoder=True)
+    for setting in (
+        ("hidden_size", "num_hidden_layers") if "text_config" in config.sub_configs else ()
+    ):
+        if "text_config" not in raw and raw.get(setting) not in (
+            None,
+            getattr(text, setting, None),
+        ):
+            raise NoFamilyError(
+                f"transformers reads the settings of {kind} under text_config, and would ignore "
+                f"this config.json's {setting}. Use the config that is published for transformers."
+            )
+    return config
+
+
+def find_class(config: Any) -> Any:
+    """The class that the weights were saved from, if that writes text."""
+    mappings = (
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    )
+    classes = [each[type(config)] for each in mappings if type(config) in each]
+    stated = (config.architectures or ["ForCausalLM"])[0]
+    chosen = [each for each in classes if each.__name__ == stated]
+    named = getattr(transformers, stated, None) if stated.endswith("ForCausalLM") else None
+    if not chosen and getattr(named, "config_class", None) is type(config):
+        return named  # the text model of a wrapper, which has no auto class of its own
+    if not chosen and stated.endswith(WRITES_TEXT) and not hasattr(transformers, stated):
+        chosen = classes  # it has the name that its makers' code gave it
+    if not chosen or (config.is_encoder_decoder and chosen[0] is not _causal_class(config)):
+        raise NoFamilyError(
+            f"The architecture {config.architectures or 'unnamed'} (model_type "
+            f"{config.model_type!r}) is not supported. Use a causal language model."
+        )
+    return chosen[0]
+
+
+def _causal_class(config: Any) -> Any:
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+
+
+def implements(config: Any, setting: str) -> bool:
+    """Whether transformers reads a setting, which it would otherwise pass over in silence."""
+    text = config.get_text_config()
+    if setting == "rope_type":
+        return True  # it refuses a type that it does not know
+    classes = filter(None, (find_class(config), _causal_class(text)))
+    code = "".join(inspect.getsource(inspect.getmodule(each) or each) for each in classes)
+    return bool(re.search(rf"\b{re.escape(setting.rpartition('.')[2])}\b", code))
+
+
+def stated_context(text: Any) -> int | None:
+    """None for a model that has no limit, as recurrent ones and those with ALiBi do."""
+    lengths = (getattr(text, setting, None) for setting in _CONTEXT_SETTINGS)
+    stated = next((length for length in lengths if isinstance(length, int) and length > 0), None)
+    rope = getattr(text, "rope_parameters", None) or {}
+    if stated and rope.get("rope_type") in ("yarn", "dynamic") and rope.get("factor"):
+        original = rope.get("original_max_position_embeddings") or stated
+        return max(stated, int(rope["factor"] * original))
+    return stated
+
+
+def steady_length(text: Any) -> int | None:
+    """Beyond so many tokens, dynamic RoPE and LongRoPE change the frequencies of earlier ones."""
+    rope = getattr(text, "rope_parameters", None) or {}
+    for settings in (rope, *(each for each in rope.values() if isinstance(each, dict))):
+        if settings.get("rope_type") in ("dynamic", "longrope"):
+            original = settings.get("original_max_position_embeddings")
+            return int(original or text.max_position_embeddings)
+    return None

@@ -1,0 +1,143 @@
+"""What quantkit can do with a model, and the memory that it takes, from the config alone."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from quantkit.errors import NoFamilyError, QuantkitError
+from quantkit.formats.coding import FormatError
+from quantkit.formats.source import Source
+from quantkit.formats.weight import Scheme
+from quantkit.kernels.general.decoder import cache_sizes
+from quantkit.kernels.select import open_any
+from quantkit.kernels.served import head_needs_floats
+from quantkit.models.general.model import GeneralModel
+from quantkit.models.general.skeleton import ForwardError
+from quantkit.models.layers import Projection
+from quantkit.models.model import Model
+from quantkit.models.weights import int8_scheme
+from quantkit.pipeline.estimate import LIBRARY_BYTES, estimate
+from quantkit.pipeline.plan import Plan, make_plan
+from quantkit.recipe import resolve
+
+SERVED_TOKENS = 4096  # of the one sequence that the memory for serving counts
+_SAMPLES, _SEQ_LEN = 128, 512  # the defaults of `quantize`
+_GROUP_BYTES = 4  # of a scale and its zero point, on the kernels
+
+
+@dataclass(frozen=True)
+class Support:
+    """`quantize` and `serve` are the answers of `inspect`, under their JSON keys."""
+
+    model: Model | None  # as a float model if its format is not read, and None if nothing runs it
+    unread: str | None  # what of its format is not read
+    quantize: dict[str, Any]
+    serve: dict[str, Any]
+
+
+@contextmanager
+def _no_advice() -> Iterator[None]:
+    """A plan logs advice for a run, and none is about to start."""
+    logger = logging.getLogger("quantkit.pipeline")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def sequence_bytes(model: Model) -> tuple[int, int]:
+    """What a token adds to a sequence's cache, and what its recurrent state takes."""
+    if isinstance(model, GeneralModel):
+        return cache_sizes(model)
+    spec = model.spec
+    return sum(2 * x.kv_width for x in spec.attentions), sum(x.state_bytes for x in spec.stateful)
+
+
+def _served_weights(model: Model, scheme_of: Callable[[str], Scheme | None], rounds: bool) -> int:
+    """With `rounds`, a float head is held in int8."""
+    spec = model.spec
+    if isinstance(model, GeneralModel):
+        return 4 * spec.parameters
+
+    def saved(layer: Projection, scheme: Scheme | None) -> int:
+        if scheme is None:
+            return 0
+        groups = -(-layer.inputs // (scheme.group_size or layer.inputs))
+        coded = layer.inputs * scheme.bits // 8 + groups * _GROUP_BYTES
+        return layer.outputs * (layer.inputs * spec.dtype.itemsize - coded)
+
+    head = spec.head.projection
+    rounded = int8_scheme(head.inputs) if rounds and not head_needs_floats(spec) else None
+    savings = sum(saved(layer, scheme_of(layer.name)) for layer in spec.site_projections)
+    return spec.parameters * spec.dtype.itemsize - savings - saved(head, rounded)
+
+
+def _quantize(plain: Model | None, plan: Plan | None, refusal: str | None) -> dict[str, Any]:
+    """The figures are those of the default recipe on the float model, if it can be planned."""
+    answer: dict[str, Any] = {"supported": refusal is None, "on": None, "reason": refusal}
+    answer |= dict.fromkeys(("memory_bytes", "memory_bytes_without_data", "output_bytes"))
+    answer |= {"left_in_float": {}, "loading_fault": None}
+    if not (plain and plan):
+        return answer
+    seq_len = min(_SEQ_LEN, plain.spec.context)
+    given, written = (estimate(plain, plan, _SAMPLES, seq_len, writes) for writes in (False, True))
+    return answer | {
+        "on": "transformers" if isinstance(plain, GeneralModel) else "quantkit",
+        "reason": refusal or (plain.reason if isinstance(plain, GeneralModel) else None),
+        "memory_bytes": given.memory,
+        "memory_bytes_without_data": written.memory,
+        "output_bytes": given.output,
+        "left_in_float": plan.floats,
+        "loading_fault": plan.loading_fault and str(plan.loading_fault),
+    }
+
+
+def _serve(model: Model | None, plan: Plan | None, refusal: str | None) -> dict[str, Any]:
+    answer: dict[str, Any] = {"supported": refusal is None, "on": None, "reason": refusal}
+    answer |= dict.fromkeys(("weight_bytes", "memory_bytes", "memory_bytes_in_int4"))
+    if not model:
+        return answer
+    token, state = sequence_bytes(model)
+    rest = LIBRARY_BYTES + state + token * min(SERVED_TOKENS, model.spec.context)
+    if plan:
+        answer["memory_bytes_in_int4"] = rest + _served_weights(model, plan.schemes.get, True)
+    if refusal:
+        return answer
+    rounds = model.quantization.has_codes and not model.checkpoint.is_original
+    weights = _served_weights(model, model.quantization.scheme, rounds)
+    return answer | {
+        "on": "transformers" if isinstance(model, GeneralModel) else "kernels",
+        "reason": model.reason if isinstance(model, GeneralModel) else None,
+        "weight_bytes": weights,
+        "memory_bytes": rest + weights,
+    }
+
+
+def assess(source: Source) -> Support:
+    """An invalid config is an error. A valid one that nothing here can run is an answer."""
+    unread = None
+    try:
+        try:
+            model = open_any(source)
+        except FormatError as error:
+            model, unread = open_any(source.as_float()), error.what
+    except (NoFamilyError, ForwardError) as error:
+        return Support(
+            None, None, _quantize(None, None, str(error)), _serve(None, None, str(error))
+        )
+    quantized = bool(unread) or not model.checkpoint.is_original
+    plain = open_any(source.as_float()) if quantized and not unread else model
+    plan, refusal = None, None
+    try:
+        with _no_advice():
+            plan = make_plan(plain, resolve("int4", None, None, None))
+    except QuantkitError as error:
+        refusal = str(error)
+    if quantized and not refusal:
+        refusal = "It is already quantized. Give the float model that it was made from."
+    unserved = unread and f"It uses {unread}, which quantkit does not read."
+    return Support(model, unread, _quantize(plain, plan, refusal), _serve(model, plan, unserved))
