@@ -234,10 +234,16 @@ class ReferenceOps:
         a, b, rest = self.split(x.view(len(x), -1, head_dim), [half, half, head_dim - 2 * half])
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).flatten(-2)
 
+    def as_cached(self, attention: Attention, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Where training, which has no cache, rounds them as one would."""
+        return k, v
+
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, batch: Batch[Tensor]
     ) -> Tensor:
-        qkv = [x.view(len(x), -1, attention.head_dim) for x in (q, k, v)]
+        qkv = [
+            x.view(len(x), -1, attention.head_dim) for x in (q, *self.as_cached(attention, k, v))
+        ]
         sinks = self.parameter(attention.sinks.name) if attention.sinks else None
         results = []
         for chunks, (q, k, v) in _by_length(batch, *qkv):
@@ -259,6 +265,7 @@ class ReferenceOps:
         attention: Attention,
         batch: Batch[Tensor],
     ) -> Tensor:
+        latent, key = self.as_cached(attention, latent, key)
         if self.cache is None:
             return attend_expanded(q, q_turned, project(self, up, latent), key, attention, batch)
         layer = merge_adapter(up, lambda each: self.weights.linears[each.name])

@@ -12,9 +12,9 @@ from quantkit.distributed.group import SINGLE_PROCESS, ProcessGroup
 from quantkit.formats.numbers.fp8 import FP8
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.kernels.reference import ReferenceOps, fake_quantize, straight_through
-from quantkit.models.layers import Attention, Projection, Site, Table
+from quantkit.models.layers import Attention, Projection, Table
 from quantkit.models.model import Model
-from quantkit.models.ops import Batch, Chunk, normalize, pack
+from quantkit.models.ops import Chunk, normalize, pack
 from quantkit.models.spec import ModelSpec, Sublayer
 from quantkit.models.weights import Weights
 from quantkit.runtime.parallel.layout import divide_stages
@@ -114,25 +114,7 @@ class TrainingOps(ReferenceOps):
         y: Tensor = _PackedProduct.apply(x, powers, unpack)  # type: ignore[no-untyped-call]
         return y + self.parameter(f"{projection.name}.bias") if projection.bias else y
 
-    def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, batch: Batch[Tensor]
-    ) -> Tensor:
-        return super().attend(q, *self._as_cached(attention, k, v), attention, batch)
-
-    def attend_latent(
-        self,
-        q: Tensor,
-        q_turned: Tensor,
-        latent: Tensor,
-        key: Tensor,
-        up: Site,
-        attention: Attention,
-        batch: Batch[Tensor],
-    ) -> Tensor:
-        latent, key = self._as_cached(attention, latent, key)
-        return super().attend_latent(q, q_turned, latent, key, up, attention, batch)
-
-    def _as_cached(self, attention: Attention, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def as_cached(self, attention: Attention, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if not self.model.quantization.kv_scales:
             return k, v
         k_scale, v_scale = self._kv_scales(attention)
