@@ -90,7 +90,9 @@ def by_expert(routes: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
 def _by_length(batch: Batch[Tensor], *xs: Tensor) -> Iterator[tuple[list[Chunk], list[Tensor]]]:
     """Runs of chunks of one length, which can go in one call, with their [chunks, tokens, ...]."""
     row = 0
-    for length, run in groupby(batch.chunks, lambda chunk: len(chunk.tokens)):
+    for length, run in groupby(
+        (c for c in batch.chunks if c.tokens), lambda chunk: len(chunk.tokens)
+    ):
         chunks = list(run)
         rows = slice(row, row := row + length * len(chunks))
         yield chunks, [x[rows].view(len(chunks), length, *x.shape[1:]) for x in xs]

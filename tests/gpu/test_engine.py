@@ -58,7 +58,16 @@ def convert(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "variant", ["llama-mqa-bias", "qwen3", "gpt2", "phi3", "gemma3", "gemma4-per-layer"]
+    "variant",
+    [
+        "llama-mqa-bias",
+        "qwen3",
+        "gpt2",
+        "phi3",
+        "gemma3",
+        "gemma4-per-layer",
+        "granitemoehybrid-no-attention",
+    ],
 )
 def test_logits_match_transformers(tiny, variant):
     backend = open_backend(Model(tiny(variant)))

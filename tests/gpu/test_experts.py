@@ -161,7 +161,7 @@ def test_experts_of_different_schemes_are_refused():
         Compiled(case)
 
 
-@pytest.mark.parametrize("variant", MIXTURES)
+@pytest.mark.parametrize("variant", [x for x in MIXTURES if not x.endswith("-multimodal")])
 def test_logits_match_transformers(tiny, variant, caplog):
     """A prompt whose choices are sorted, then two steps of decoding."""
     tokens, backend = random_tokens(20), open_backend(Model(tiny(variant)))

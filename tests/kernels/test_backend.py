@@ -37,6 +37,15 @@ def test_only_the_rows_asked_for_come_back(tiny):
     assert torch.equal(run(2, 0, 1), run(5, 5, 5)[[3, 4, 14]])
 
 
+@pytest.mark.parametrize("variant", ["qwen3_5", "deepseek_v3"])
+@pytest.mark.parametrize("build", ["portable", "reference"])
+def test_a_chunk_with_no_tokens_changes_nothing(tiny, monkeypatch, variant, build):
+    monkeypatch.setenv("QUANTKIT_KERNELS", build)
+    backend, chunk = with_pool(open_backend(Model(tiny(variant)))), Chunk([5, 6, 7], 0, [0])
+    expected = backend.forward([chunk]).clone()
+    assert torch.equal(backend.forward([Chunk([], 0, [1], 0), chunk]), expected)
+
+
 def test_a_missing_compiler_is_announced(tiny, monkeypatch, caplog):
     monkeypatch.setattr(library, "available", list)
     with caplog.at_level(logging.WARNING):
