@@ -78,6 +78,7 @@ HYBRID_SETTINGS = {
         "num_local_experts": 0,
         "use_cache": False,  # transformers' cache needs an attention layer
         "mamba_proj_bias": True,
+        "time_step_limit": [0.4, 1.5],
         "mamba_conv_bias": False,
     },
     "nemotron_h": _NEMOTRON | {"hybrid_override_pattern": "M-*M"},

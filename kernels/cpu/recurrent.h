@@ -115,7 +115,7 @@ template <class F> INLINE void for_each_row(int64_t rows, F f) {
     if (i + j < rows) f(i + j, j % kWays);
 }
 
-// What a pass over a strip does besides: read it with the next token's key, or fetch the next strip.
+// What else a pass over a strip does: read it with the next token's key, or fetch the next strip.
 enum class Also { nothing, recall, fetch };
 
 // One pass decays the strip, writes a token into it, and reads it with that token's query.

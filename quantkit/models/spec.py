@@ -5,6 +5,7 @@ knows no back end, weight format or family.
 """
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import ClassVar
 
 import torch
@@ -226,23 +227,23 @@ class ModelSpec:
     def tied(self) -> bool:
         return self.head.projection.name == self.embedding.tokens.name
 
-    @property
+    @cached_property
     def sites(self) -> tuple[Site, ...]:
         """Of the sublayers."""
         return tuple(site for sub in self.sublayers for site in sub.sites)
 
-    @property
+    @cached_property
     def site_projections(self) -> tuple[Projection, ...]:
         """The linear layers that recipes quantize: not the head, nor those of adapters."""
         return tuple(projection for site in self.sites for projection in site.projections)
 
-    @property
+    @cached_property
     def float_layers(self) -> tuple[Projection, ...]:
         """The linear layers in no site, which recipes never quantize."""
         own = self.per_layer.projections if self.per_layer else ()
         return *own, *(layer for sub in self.sublayers for layer in sub.block.float_layers)
 
-    @property
+    @cached_property
     def site_parameters(self) -> int:
         return sum(site.parameters for site in self.sites)
 
@@ -256,7 +257,7 @@ class ModelSpec:
         )
         return self.site_parameters - idle
 
-    @property
+    @cached_property
     def experts(self) -> tuple[Experts, ...]:
         return tuple(each for sublayer in self.sublayers if (each := sublayer.experts))
 
@@ -269,13 +270,13 @@ class ModelSpec:
         head = 0 if self.tied else self.head.site.parameters
         return tables + floats + head + self.site_parameters
 
-    @property
+    @cached_property
     def attentions(self) -> tuple[Attention, ...]:
         """In the order of their places in the KV cache."""
         sublayers = (part for part in self.parts if isinstance(part, Sublayer))
         return tuple(each for sublayer in sublayers for each in sublayer.block.attentions)
 
-    @property
+    @cached_property
     def stateful(self) -> tuple[Stateful, ...]:
         """The layers that keep a recurrent state."""
         sublayers = (part for part in self.parts if isinstance(part, Sublayer))

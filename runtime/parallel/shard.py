@@ -1,6 +1,7 @@
 """One rank's shard of a model, as a model that any back end opens. Nothing is quantized anew."""
 
 import math
+from dataclasses import fields
 from functools import cache
 from typing import Any
 
@@ -61,7 +62,8 @@ def _read_window(
 class ShardModel(DerivedModel):
     def __init__(self, whole: Model, slices: Slices, group: TpGroup | None) -> None:
         sublayers = (ParallelSublayer(**vars(each), tp_group=group) for each in slices.sublayers)
-        parts: dict[str, Any] = vars(whole.spec) | {
+        parts: dict[str, Any] = {x.name: getattr(whole.spec, x.name) for x in fields(whole.spec)}
+        parts |= {
             "sublayers": tuple(sublayers),
             "head": slices.head,
             "per_layer": slices.per_layer,

@@ -44,9 +44,8 @@ class RecurrentDraftModel(DraftModel):
         self._pairs: list[tuple[range, range]] = []
         # The keys are weak, since an engine that is reset does not free its sequences.
         self._taken: WeakKeyDictionary[Sequence, _Pair] = WeakKeyDictionary()
-        self._snapshots: OrderedDict[range, _Prefix | None] = (
-            OrderedDict()
-        )  # the least recent first
+        # The least recently used comes first.
+        self._snapshots: OrderedDict[range, _Prefix | None] = OrderedDict()
 
     def reserve(self, most: int, sequences: int) -> int:
         size = self._backend.state_blocks * self.block_bytes

@@ -30,6 +30,7 @@ def test_every_family_has_a_tiny_model_and_an_export_name():
         ("granitemoehybrid-mamba", {"mamba_n_groups": 3}, "mamba_n_groups"),
         ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
         ("qwen3_5", {"hidden_act": "gelu"}, "hidden_act"),
+        ("nemotron_h", {"time_step_limit": [1.0, 0.5]}, "time_step_limit"),
         ("lfm2", {"conv_L_cache": 1}, "conv_L_cache"),
         ("nemotron_h", {"sliding_window": 8}, "sliding_window"),
         ("olmo3", {"rope_scaling": None, "rope_parameters": YARN}, "for which layers"),

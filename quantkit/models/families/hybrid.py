@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from dataclasses import replace
 
+from quantkit.errors import QuantkitError
 from quantkit.models.blocks.base import Block
 from quantkit.models.blocks.mamba import Mamba2
 from quantkit.models.families.base import refuse
@@ -51,6 +52,11 @@ class Hybrid(Llama):
 
     def mamba(self, layer: int, recurrence: Recurrence, taps: str, activation: str) -> Mamba2:
         least, most = self.config.time_step_limit or (0, math.inf)
+        if not 0 <= least <= most:
+            raise QuantkitError(
+                f"config.json sets time_step_limit to {[least, most]}. Give the least step, which "
+                "is 0 or more, and then the most."
+            )
         (keys, _, inner, heads), module = recurrence.widths, recurrence.name
         norm = self.norm(f"{module.removeprefix(self.prefix)}.norm", inner)
         return Mamba2(
