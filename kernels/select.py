@@ -22,7 +22,7 @@ from quantkit.kernels.layer_groups import ONE_GROUP, LayerGroups
 from quantkit.models.adapter import open_model
 from quantkit.models.general.model import GeneralModel, open_general
 from quantkit.models.model import Model, open_source
-from quantkit.phrases import format_bytes
+from quantkit.phrases import format_bytes, name_some
 
 _log = logging.getLogger(__name__)
 _GENERAL = "transformers"  # as QUANTKIT_KERNELS, it sends any model the general way
@@ -52,6 +52,8 @@ def announce(model: Model) -> None:
     """Say so if a model is about to run on transformers."""
     if isinstance(model, GeneralModel):
         _log.warning(f"{model.source.name} runs on transformers, slowly, since {model.reason}.")
+        if unread := model.checkpoint.unread:
+            _log.warning(f"Its files also hold {name_some(unread)}, which this model does not use.")
         if model.quantization.kv_scales:
             _log.warning("Its KV cache scales are not used: transformers' cache is in float.")
 
@@ -193,7 +195,7 @@ def open_backend(
         return TransformersBackend(model, place, threads, kept)
     place, kv_type = serving_device(device), choose_kv_type(model, kv_cache)
     build = choose_build(place)
-    scales = _fp8_scales(model) if kv_type == "fp8" else []
+    scales = _fp8_scales(model) if kv_type == "fp8" and model.spec.attentions else []
     if build == "reference":
         return EagerBackend(model, kv_type, scales, threads, groups)
     if model.permuted_layers:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from numbers import Integral
 from time import perf_counter
 from typing import TYPE_CHECKING
+from uuid import uuid4
 
 from quantkit.errors import QuantkitError
 from quantkit.kernels.backend import MAX_STEP_TOKENS
@@ -74,6 +75,7 @@ class Engine:
         self.vocabulary, self.max_requests = config.model.spec.vocabulary, config.max_running
         kv_blocks = len(worker.pool) - worker.backend.state_blocks  # of a sequence that runs alone
         self.context = groups.longest(kv_blocks, MAX_STEP_TOKENS, config.model.spec.context)
+        self._shares_prefixes = config.model.spec.shares_prefixes
         self.speculator = proposer and Speculator(
             worker, config.model.spec, proposer, self.tokenizer, self.context, len(groups)
         )
@@ -109,6 +111,9 @@ class Engine:
             params = with_defaults(params, self.defaults)
             for number in range(params.n):
                 Sequence(request, ids, params, number, self.tokenizer, self.context, chat)
+        if not self._shares_prefixes:
+            for sequence in request.sequences:
+                sequence.salt = uuid4().bytes
         return request
 
     def check_ids(self, ids: Iterable[int], where: str) -> list[int]:

@@ -1,8 +1,8 @@
 """The back end for models that have no kernels: transformers runs one sequence at a time.
 
 Its caches cannot be paged, shared or cut short, so the pool's blocks hold only token ids. Those
-are all that is needed to compute any chunk, whatever the engine has shared, swapped or rolled
-back. transformers' caches are kept beside them, by the tokens that they hold, only to save time.
+are all that is needed to compute any chunk, whatever the engine has swapped or dropped.
+transformers' caches are kept beside them, by the tokens that they hold, only to save time.
 """
 
 import logging
@@ -24,6 +24,7 @@ from quantkit.models.ops import BLOCK_TOKENS, Chunk, blocks_for
 _log = logging.getLogger(__name__)
 _ID_BYTES = 4
 _IDLE_STEPS = 4  # after which a cache is taken to be that of a finished sequence
+_MOST_STATE_BLOCKS = 1024
 _PIECE_TOKENS = 512  # of a long prompt at a time, where the cache allows it
 
 
@@ -38,7 +39,6 @@ class TransformersBackend:
     """The model runs on `place`, and keeps `budget` bytes of weights there in float32."""
 
     kv_type: KvType = "float"
-    state_blocks = 0  # a recurrent state is in transformers' cache
     device = torch.device("cpu")
 
     def __init__(self, model: GeneralModel, place: torch.device, threads: int, budget: int) -> None:
@@ -49,8 +49,10 @@ class TransformersBackend:
         self._weights = StoredWeights(model, place, budget)
         self._caches: list[_Cached] = []
         self._step = 0
-        # What transformers' cache takes for as many tokens, so that --kv-memory bounds that.
-        self.block_bytes = BLOCK_TOKENS * max(cache_sizes(model)[0], _ID_BYTES)
+        # The engine counts what transformers' cache takes, so that --kv-memory bounds that.
+        token, state = cache_sizes(model)
+        self.block_bytes = max(BLOCK_TOKENS * max(token, _ID_BYTES), state // _MOST_STATE_BLOCKS)
+        self.state_blocks = state // self.block_bytes
 
     @cached_property
     def _decoder(self) -> Decoder:

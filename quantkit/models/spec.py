@@ -174,6 +174,7 @@ Part = Embedding | PerLayerEmbedding | Sublayer | Head
 @dataclass(frozen=True)
 class ModelSpec:
     takes_hidden_states: ClassVar[bool] = False  # in its batch, beside the tokens
+    shares_prefixes: ClassVar[bool] = True  # whether its sequences can share their cached blocks
 
     family: str
     dtype: torch.dtype  # as the config states it

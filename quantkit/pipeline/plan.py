@@ -153,6 +153,11 @@ def make_plan(model: Model, recipe: RecipeSettings) -> Plan:
         )
     if isinstance(model, GeneralModel):
         _check_general(model, recipe)
+    elif recipe.kv_cache and not spec.attentions:
+        raise QuantkitError(
+            f"{model.source.name} has no attention, and so no KV cache to calibrate. Leave out "
+            "--kv, and `kv_cache` in a recipe."
+        )
     stages = [step.stage for step in recipe.passes]
     passes = recipe.passes if Stage.ROUND in stages else (*recipe.passes, Rtn())
     pruning = None

@@ -26,6 +26,7 @@ class CachedSequence:
         self.swapped_state: int | None = None
         self.snapshots: set[int] = set()  # the lengths, in blocks, at which it keeps one
         self.rolling = 0  # the length of a further one, which moves on as it decodes
+        self.salt = b""  # it shares blocks only with those that have the same
         self._hashes: list[bytes] = []
 
     @property
@@ -37,7 +38,7 @@ class CachedSequence:
         hashes = self._hashes
         while len(hashes) <= block:
             tokens = self.tokens[len(hashes) * BLOCK_TOKENS : (len(hashes) + 1) * BLOCK_TOKENS]
-            hashes.append(block_hash(hashes[-1] if hashes else b"", tokens))
+            hashes.append(block_hash(hashes[-1] if hashes else self.salt, tokens))
         return hashes[block]
 
 

@@ -1,6 +1,7 @@
 """Configs as they are published, and the settings that a family must refuse."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from tiny import VARIANTS, save_tiny
 
 from quantkit import QuantkitError, quantize
 from quantkit.export.gguf.architecture import ARCHITECTURES
+from quantkit.kernels.select import open_any
 from quantkit.models.families import FAMILIES, read_family
 
 YARN = VARIANTS["llama-yarn"]["rope_parameters"]
@@ -46,6 +48,22 @@ def test_every_family_has_a_tiny_model_and_an_export_name():
 def test_what_is_not_implemented_is_refused_by_name(variant, settings, named):
     with pytest.raises(QuantkitError, match=named):
         spec_of(variant, **settings)
+
+
+@pytest.mark.parametrize(
+    ("variant", "setting"),
+    [("gemma3", "attn_logit_softcapping"), ("gemma2", "use_bidirectional_attention")],
+)
+def test_a_setting_that_transformers_reads_and_never_applies_is_refused(tmp_path, variant, setting):
+    stated = VARIANTS[variant] | {setting: 0.05 if "cap" in setting else True}
+    (tmp_path / "config.json").write_text(json.dumps(stated))
+    with pytest.raises(QuantkitError, match=setting):
+        open_any(tmp_path)
+
+
+def test_a_model_with_no_attention_has_no_cache_to_calibrate(tiny, tmp_path):
+    with pytest.raises(QuantkitError, match="no KV cache"):
+        quantize(tiny("granitemoehybrid-no-attention"), "rtn", kv="fp8", out=tmp_path / "out")
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -1,18 +1,20 @@
 """Models that have no kernels, served by transformers behind the same engine."""
 
 import logging
+import shutil
 from dataclasses import replace
 
 import pytest
 import torch
 from any_tiny import EXAMPLES, save_any
+from checkpoints import edit_json
 from click.testing import CliRunner
 from tiny import load_in_transformers, random_tokens
 
 from quantkit import LLM, QuantkitError, SamplingParams, evaluate
 from quantkit.cli import main
 from quantkit.kernels.backend import OneSequence
-from quantkit.kernels.general.decoder import Decoder
+from quantkit.kernels.general.decoder import Decoder, cache_sizes
 from quantkit.kernels.select import open_any, open_backend
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, logprobs=1)
@@ -60,6 +62,23 @@ def test_preempted_requests_go_on_where_they_were(opt):
             assert_greedy(model, answer)
         counts = llm._sync.engine.scheduler.counts
         assert counts.swapped + counts.dropped
+
+
+@pytest.mark.parametrize("kind", ["opt", "mamba"])
+def test_the_pool_bounds_the_caches_of_transformers(tmp_path, kind):
+    token, state = cache_sizes(open_any(folder := save_any(tmp_path, kind)))
+    prompts, each = [[*random_tokens(60), last] for last in range(8)], 80 * token + state
+    with LLM(folder, threads=1, kv_memory=5 * each // 2) as llm:
+        llm.generate(prompts, GREEDY)
+        counts = llm._sync.engine.scheduler.counts
+    assert counts.cached_tokens == 0
+    assert counts.steps >= len(prompts) / 3 * GREEDY.max_tokens  # no more than three ran at once
+
+
+def test_tensors_that_the_config_leaves_out_are_named(opt, tmp_path, caplog):
+    edit_json(shutil.copytree(opt, tmp_path / "cut") / "config.json", num_hidden_layers=1)
+    with LLM(tmp_path / "cut", threads=1):
+        assert "also hold model.decoder.layers.1." in caplog.text
 
 
 def test_a_decoded_token_is_computed_once(opt, monkeypatch):

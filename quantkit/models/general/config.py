@@ -1,6 +1,5 @@
 """From config.json to the class of transformers that runs it. No model's own code is ever run."""
 
-import inspect
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -83,16 +82,6 @@ def find_class(config: Any) -> Any:
 
 def _causal_class(config: Any) -> Any:
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-
-
-def implements(config: Any, setting: str) -> bool:
-    """Whether transformers reads a setting, which it would otherwise pass over in silence."""
-    text = config.get_text_config()
-    if setting == "rope_type":
-        return True  # it refuses a type that it does not know
-    classes = filter(None, (find_class(config), _causal_class(text)))
-    code = "".join(inspect.getsource(inspect.getmodule(each) or each) for each in classes)
-    return bool(re.search(rf"\b{re.escape(setting.rpartition('.')[2])}\b", code))
 
 
 def stated_context(text: Any) -> int | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -25,12 +26,21 @@ from quantkit.models.spec import Embedding, Head, ModelSpec
 from quantkit.phrases import first_line
 
 _OPEN_CONTEXT = 32768  # unless more is asked for, of a model whose config sets no limit
+# Of the settings that a family may refuse, those that transformers obeys or else refuses itself.
+# It passes over many others in silence, even some that its code reads.
+_IN_TRANSFORMERS = (
+    *("rope_type", "text_config.model_type", "linear_conv_kernel_dim", "conv_L_cache"),
+    *("hidden_act", "hidden_activation", "activation_function", "mlp_hidden_act"),
+    *("mamba_hidden_act", "mamba_d_conv", "conv_kernel"),
+)
 _LAYER_NUMBER = re.compile(r"(?:^|\.)(layers\.\d+)\.(?:.*\.)?experts$")
 
 
 @dataclass(frozen=True, kw_only=True)
 class GeneralSpec(ModelSpec):
     """Each decoder layer is one sublayer. Of the rest it knows only the sizes."""
+
+    shares_prefixes: ClassVar[bool] = False  # each sequence has a whole cache of transformers'
 
     floats: Mapping[str, str]  # by module, why each matrix that is in no site stays in float
     weights: int  # in all the tensors that text goes through
@@ -213,14 +223,12 @@ def open_general(source: Source, context: int | None, refusal: NoFamilyError) ->
     if refusal.setting is None:
         kind = source.config.get("model_type")
         return GeneralModel(source, context=context, reason=f"quantkit has no family for {kind}")
+    if refusal.setting not in _IN_TRANSFORMERS:
+        raise refusal
+    reason = f"quantkit's kernels do not implement its {refusal.setting}"
     try:
-        with checking_config(source), configs.quietly():
-            implemented = configs.implements(configs.read_config(source.config), refusal.setting)
-        if implemented:
-            reason = f"quantkit's kernels do not implement its {refusal.setting}"
-            return GeneralModel(source, context=context, reason=reason)
+        return GeneralModel(source, context=context, reason=reason)
     except FormatError:
         raise
     except QuantkitError as error:
         raise NoFamilyError(f"{refusal} transformers cannot run it either: {error}") from None
-    raise refusal
