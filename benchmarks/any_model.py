@@ -10,6 +10,7 @@ unused tensor, and if the default recipe has the lower KL on text that it was no
 It needs the `test` extra.
 """
 
+import gc
 import json
 import logging
 import random
@@ -17,6 +18,7 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 
 import transformers
@@ -33,11 +35,12 @@ from any_tiny import (
     stock_logits,
     types_without_family,
 )
+from checkpoints import without_report
 
 from quantkit.models.general.watch import difference
 
 
-def try_type(kind: str, folder: Path, recipe: str) -> tuple[str, str]:
+def try_type(kind: str, folder: Path, recipe: str, report: bool) -> tuple[str, str]:
     """The outcome, and its figures or its reason."""
     try:
         source = save_any(folder / "float", kind)
@@ -48,7 +51,10 @@ def try_type(kind: str, folder: Path, recipe: str) -> tuple[str, str]:
     for name in recipe, "rtn":
         data = None if name == "rtn" else TEXT
         try:
-            result = quantize(source, name, out=folder / name, data=data, samples=16, seq_len=96)
+            with nullcontext() if report and name == recipe else without_report():
+                result = quantize(
+                    source, name, out=folder / name, data=data, samples=16, seq_len=96
+                )
         except QuantkitError as error:
             return "refused", str(error)
         stock = stock_logits(result.out)
@@ -67,6 +73,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--all", action="store_true")
     parser.add_argument("--recipe", default="int4")
+    parser.add_argument("--no-report", action="store_true", help="skip the quality report")
     args = parser.parse_args()
     logging.getLogger("quantkit").setLevel(logging.ERROR)
     transformers.logging.set_verbosity_error()
@@ -79,9 +86,10 @@ def main() -> None:
     for kind in chosen:
         with tempfile.TemporaryDirectory() as folder:
             try:
-                outcome, detail = try_type(kind, Path(folder), args.recipe)
+                outcome, detail = try_type(kind, Path(folder), args.recipe, not args.no_report)
             except Exception:  # of ours, or of transformers on our checkpoint
                 outcome, detail = "FAILED", traceback.format_exc(-4)
+        gc.freeze()  # or each collection between models would walk all of transformers
         outcomes[outcome] += 1
         print(f"{kind:28} {outcome:10} {detail}", flush=True)
     print(json.dumps(outcomes))

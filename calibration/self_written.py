@@ -13,6 +13,7 @@ from quantkit.data.samples import Samples
 from quantkit.distributed.group import ProcessGroup
 from quantkit.formats.workspace import Workspace
 from quantkit.kernels.backend import MAX_STEP_TOKENS
+from quantkit.kernels.free_memory import free_memory
 from quantkit.kernels.layer_groups import LayerGroups
 from quantkit.models.general.model import GeneralModel
 from quantkit.models.model import Model
@@ -21,7 +22,6 @@ from quantkit.models.spec import ModelSpec
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.progress import Progress
 from quantkit.runtime.llm import LLM
-from quantkit.runtime.memory import free_memory
 from quantkit.runtime.params import SamplingParams
 
 _STAGE = "Writing calibration text"

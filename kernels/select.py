@@ -7,7 +7,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import cast, get_args
 
-import psutil
 import torch
 
 from quantkit.errors import NoFamilyError, QuantkitError
@@ -17,6 +16,7 @@ from quantkit.kernels.cpu import library
 from quantkit.kernels.cpu.backend import CpuBackend
 from quantkit.kernels.cpu.threads import default_threads
 from quantkit.kernels.eager import EagerBackend
+from quantkit.kernels.free_memory import free_on
 from quantkit.kernels.general.backend import TransformersBackend
 from quantkit.kernels.layer_groups import ONE_GROUP, LayerGroups
 from quantkit.models.adapter import open_model
@@ -162,17 +162,13 @@ def serving_device(name: str) -> torch.device:
 
 def weight_budget(model: GeneralModel, place: torch.device) -> int:
     """How many bytes of weights to keep in float32: all of them, or half of what is free."""
-    free = (
-        psutil.virtual_memory().available
-        if place.type == "cpu"
-        else torch.cuda.mem_get_info(place)[0]
-    )
+    free = free_on(place)
     if (needed := 4 * model.spec.parameters) > free // 2:
         _log.warning(
             f"In float32 the weights take {format_bytes(needed)}, and {format_bytes(free)} is "
             "free. Some are decoded from their files at every step, which is slower still."
         )
-    return int(free // 2)
+    return free // 2
 
 
 def open_backend(

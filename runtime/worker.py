@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, Backend
+from quantkit.kernels.free_memory import free_on
 from quantkit.runtime.cache.sequence import Swap
-from quantkit.runtime.memory import free_on
 from quantkit.runtime.params import SamplingParams
 from quantkit.runtime.request import Sequence
 from quantkit.runtime.sampling.device import sample_on_device

@@ -26,7 +26,7 @@ _SIZES = {
     r"(.*_)?(attention_|num_|n_)heads?": 4,
     r"hidden_size|d_model|n_embd|n_embed|emb(ed|edding)?_(dim|size)": 64,
     r".*_embed(ding)?_(proj_dim|size)": 64,
-    r"lru_width|attention_hidden_size|projection_dim|out_hidden_size": 64,
+    r"lru_width|hidden_size_global|attention_hidden_size|projection_dim|out_hidden_size": 64,
     r"(moe|expert|shared).*(intermediate|ffn_hidden)_size|.*lora_rank": 32,
     r".*intermediate_size(_mlp)?|.*ffn_(dim|hidden_size)|n_inner|d_inner|dff|d_ff|dim_ff": 128,
     r"qk_rope_head_dim|rotary_dim|(mamba_|ssm_)?(d_state|state_size)|.*chunk_size": 8,
@@ -41,19 +41,14 @@ _SIZES = {
 }
 # Some types have no default for these, and others derive one.
 _IF_UNSET = {"head_dim": 16, "num_key_value_heads": 2, "num_experts_per_tok": 2}
-_INDEXER = {
-    "indexer_n_heads": 4,
-    "indexer_kv_heads": 1,
-    "indexer_head_dim": 16,
-    "indexer_budget": 32,
-    "indexer_compress_ratio": 4,
-}
+_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_INDEXER |= {"indexer_budget": 32, "indexer_compress_ratio": 4}
 _ZAMBA = {"attention_hidden_size": 128, "attention_head_dim": 32, "kv_channels": 16}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
 # What a tiny config of a type needs beyond that. Those of a wrapper go to its text model.
 SETTINGS = {
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
-    "blt": {"encoder_hash_byte_group_vocab": 100, "hidden_size_global": 64},
+    "blt": {"encoder_hash_byte_group_vocab": 100},
     "cohere_compass_text": {
         "rope_parameters": {
             "full_attention": {
@@ -82,7 +77,9 @@ SETTINGS = {
 
 
 def types_without_family():
-    return sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - FAMILIES.keys())
+    """A type may be another's alias, as gpt-sw3 is."""
+    kinds = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return sorted(kind for kind in kinds if CONFIG_MAPPING[kind].model_type not in FAMILIES)
 
 
 def _shrunk(config, own):
@@ -124,15 +121,16 @@ def _class_for(config):
     return stated or auto_class(config)
 
 
-def save_any(folder, kind, dtype=torch.float32, edit=None, fused=False, **settings):
+def save_any(folder, kind, dtype=torch.float32, edit=None, fused=False, auto=None, **settings):
     """With `fused`, the files have the tensors of the module, not those of published models."""
     config = tiny_config(kind, **settings)
+    auto = auto or auto_class(config)
     with torch.device("meta"):
-        size = auto_class(config).from_config(copy.deepcopy(config)).num_parameters()
+        size = auto.from_config(copy.deepcopy(config)).num_parameters()
     assert size < 30e6, f"{size:,} parameters are not tiny"
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
-        model = auto_class(config).from_config(config)
+        model = auto.from_config(config)
         # The stock gains and biases are ones and zeros, which would hide a wrong fold.
         for weight in (each for each in model.parameters() if each.is_floating_point()):
             if weight.dim() == 1:
@@ -151,10 +149,13 @@ def _rows():
 
 
 @torch.no_grad()
-def stock_logits(folder):
+def stock_logits(folder, auto=None):
     """On held-out text, from transformers alone, which must find a use for every tensor."""
     options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
-    model, info = _class_for(AutoConfig.from_pretrained(folder)).from_pretrained(folder, **options)
+    kind = auto or _class_for(AutoConfig.from_pretrained(folder))
+    model, info = kind.from_pretrained(folder, **options)
+    if auto:  # which may leave out a vision tower
+        del info["unexpected_keys"]
     assert not any(info.values()), info
     return torch.cat([model.eval()(row[None], use_cache=False).logits[0] for row in _rows()])
 

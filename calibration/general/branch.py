@@ -5,7 +5,6 @@ the output is added to. No module shows that, so the output is a tensor that wat
 to it.
 """
 
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,13 +40,7 @@ class _Branch(Tensor):
     join: Join
 
     @classmethod
-    def __torch_function__(
-        cls,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, args, kwargs = function_name(func), tuple(args), dict(kwargs or {})
         if name in METADATA:
             return nn.Parameter.__torch_function__(func, (), args, kwargs)

@@ -5,6 +5,7 @@ pass can make. So that runs each time, with each earlier layer replaced by a rec
 returned, and of what it put into the dicts and lists that it was given.
 """
 
+import io
 import pickle
 import tempfile
 from collections.abc import Callable, Mapping, MutableMapping
@@ -81,11 +82,11 @@ class Records:
     def write(self, layer: int, batch: int, output: Any, changes: Changes) -> None:
         hollow = map_tensors(lambda x: x.new_zeros(()).expand(x.shape), output)
         self._hollow.pop((layer, batch), None)
+        # A view would be saved with all that it is a view of.
+        output, changes = map_tensors(Tensor.clone, (output, changes))
         for kind, value in ("output", output), ("outline", hollow):
-            # A view would be saved with all that it is a view of.
-            own = map_tensors(Tensor.clone, output) if kind == "output" else value
-            with self._path(layer, batch, kind).open("wb") as file:
-                torch.save((own, map_tensors(Tensor.clone, changes)), file)
+            torch.save((value, changes), data := io.BytesIO())  # its own writer hides a full disk
+            self._path(layer, batch, kind).write_bytes(data.getbuffer())
 
     def read(self, layer: int, batch: int, is_last: bool) -> tuple[Any, Changes]:
         whole = is_last or self._keeps_all

@@ -130,7 +130,7 @@ class GeneralRunner:
         self.model, self.level, self.folder, self.device = model, level, folder, device
         self.paired, self.index = level >= StatsLevel.FLOAT_OUTPUTS, 0
         # The first batch is a short one, on which folds are tried. It counts in no statistics.
-        self._batches = [torch.tensor([rows[0][:_SAMPLE_TOKENS]])]
+        self._batches = [torch.tensor([max(rows, key=len)[:_SAMPLE_TOKENS]])]
         self._batches += stack_rows(rows, batch_tokens(model))
         keeps_all = needs_all_outputs(model, device)
         streams = ("quantized", "float") if self.paired else ("quantized",)

@@ -66,6 +66,7 @@ def _attention(model: "Model") -> dict[str, int | None]:
 def _describe(model: "Model", unread: str | None, config_only: bool) -> dict[str, Any]:
     """`unread` is what of its format quantkit does not read. It is then opened as a float model."""
     from quantkit.kernels.cpu.library import available
+    from quantkit.models.general.model import GeneralModel
     from quantkit.pipeline.support import sequence_bytes
 
     spec = model.spec
@@ -75,10 +76,11 @@ def _describe(model: "Model", unread: str | None, config_only: bool) -> dict[str
     stated = model.quantization.scheme
     schemes = (model.scheme(layer) if on_disk else stated(layer.name) for layer in layers)
     token_bytes, state_bytes = sequence_bytes(model)
+    active = spec.parameters - spec.site_parameters + spec.active_parameters
     return {
         "family": spec.family,
         "parameters": spec.parameters,
-        "active_parameters": spec.parameters - spec.site_parameters + spec.active_parameters,
+        "active_parameters": None if isinstance(model, GeneralModel) else active,
         "experts": _experts(spec),
         "layers": spec.depth,
         "width": spec.width,

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.coding import HEAD
+from quantkit.kernels.free_memory import free_memory
 from quantkit.models.layers import Projection
 from quantkit.models.model import Model
 from quantkit.models.spec import Embedding
 from quantkit.phrases import format_bytes, name_some
 from quantkit.progress import Progress
-from quantkit.runtime.memory import free_memory
 
 WRITING = "Writing"
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 from quantkit.calibration.activations import BATCH_TOKENS
 from quantkit.calibration.general.replay import LAYER_BYTES
@@ -12,6 +13,7 @@ from quantkit.calibration.sensitivity import SENSITIVITY_TOKENS
 from quantkit.calibration.statistics import SAMPLE_TOKENS, StatsLevel
 from quantkit.evaluation.stages import STAGE_BYTES
 from quantkit.formats import compressed, mxfp4
+from quantkit.formats.weight import Scheme
 from quantkit.models.blocks.mlp import Mlp
 from quantkit.models.general.model import GeneralModel
 from quantkit.models.layers import Projection, Site
@@ -40,8 +42,13 @@ def _stored_bytes(plan: Plan, projection: Projection) -> int:
     scheme, float_bytes = plan.schemes.get(projection.name), plan.spec.dtype.itemsize
     if scheme is None:
         return projection.inputs * projection.outputs * float_bytes
+    return _coded_bytes(scheme, projection.outputs, projection.inputs, float_bytes)
+
+
+@cache  # a large mixture has tens of thousands of layers of a few shapes
+def _coded_bytes(scheme: Scheme, outputs: int, inputs: int, float_bytes: int) -> int:
     item_bytes = {"weight": 1, "weight_scale": float_bytes}  # the rest are packed in int32
-    shapes = compressed.layout(scheme, projection.outputs, projection.inputs)
+    shapes = compressed.layout(scheme, outputs, inputs)
     return sum(math.prod(shape) * item_bytes.get(key, 4) for key, shape in shapes.items())
 
 

@@ -19,6 +19,7 @@ from quantkit.formats.files import write_json
 from quantkit.formats.source import Source
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.workspace import Workspace
+from quantkit.kernels.free_memory import free_memory
 from quantkit.models.general.model import GeneralModel
 from quantkit.models.identity import file_stamps, source_record
 from quantkit.models.model import Model
@@ -31,7 +32,6 @@ from quantkit.pipeline.request import PathLike, Request
 from quantkit.pipeline.sublayer import fewest_expert_tokens, quantize_layers, unscaled_sites
 from quantkit.progress import Progress, silent
 from quantkit.recipe import Recipe, RecipeSettings
-from quantkit.runtime.memory import free_memory
 
 _log = logging.getLogger(__name__)
 

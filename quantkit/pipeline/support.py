@@ -9,7 +9,8 @@ from typing import Any
 from quantkit.errors import NoFamilyError, QuantkitError
 from quantkit.formats.coding import FormatError
 from quantkit.formats.source import Source
-from quantkit.formats.weight import Scheme
+from quantkit.formats.weight import GROUP_MULTIPLE, Scheme
+from quantkit.kernels.cpu.cache import PagedCache
 from quantkit.kernels.general.decoder import cache_sizes
 from quantkit.kernels.select import open_any
 from quantkit.kernels.served import head_needs_floats
@@ -76,6 +77,19 @@ def _served_weights(model: Model, scheme_of: Callable[[str], Scheme | None], rou
     return spec.parameters * spec.dtype.itemsize - savings - saved(head, rounded)
 
 
+def _beyond_the_kernels(model: Model) -> str | None:
+    """What a family's model has that they would refuse as it loads."""
+    spec = model.spec
+    schemes = {model.quantization.scheme(layer.name) for layer in spec.site_projections}
+    if any(each and (each.group_size or 0) % GROUP_MULTIPLE for each in schemes):
+        return f"The kernels need a group size that is a multiple of {GROUP_MULTIPLE}."
+    try:
+        PagedCache(spec.attentions, "float", [], 1, spec.context, stateful=spec.stateful)
+    except QuantkitError as error:
+        return str(error)
+    return None
+
+
 def _quantize(plain: Model | None, plan: Plan | None, refusal: str | None) -> dict[str, Any]:
     """The figures are those of the default recipe on the float model, if it can be planned."""
     answer: dict[str, Any] = {"supported": refusal is None, "on": None, "reason": refusal}
@@ -140,4 +154,6 @@ def assess(source: Source) -> Support:
     if quantized and not refusal:
         refusal = "It is already quantized. Give the float model that it was made from."
     unserved = unread and f"It uses {unread}, which quantkit does not read."
+    if not unserved and not isinstance(model, GeneralModel):
+        unserved = _beyond_the_kernels(model)
     return Support(model, unread, _quantize(plain, plan, refusal), _serve(model, plan, unserved))

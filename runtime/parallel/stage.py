@@ -14,11 +14,11 @@ from quantkit.distributed.channel import Connection, connect_to_driver
 from quantkit.distributed.tp_group import LibraryTpGroup, OrderedTpGroup, own_rows
 from quantkit.distributed.worker_group import WorkerGroup
 from quantkit.kernels.backend import MAX_LOGIT_ROWS
+from quantkit.kernels.free_memory import free_on
 from quantkit.kernels.layer_groups import ONE_GROUP, LayerGroups
 from quantkit.kernels.select import forced_build, open_backend
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
-from quantkit.runtime.memory import free_on
 from quantkit.runtime.parallel.layout import Layout, Slices, divide_tokens
 from quantkit.runtime.parallel.shard import ShardModel
 from quantkit.runtime.worker import indexable

@@ -7,6 +7,7 @@ import torch
 from any_tiny import save_any
 from checkpoints import without_report
 from click.testing import CliRunner
+from tiny import VARIANTS
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from quantkit import quantize
@@ -79,3 +80,11 @@ def test_a_recurrent_model_has_a_state_and_no_cache(tmp_path):
     facts = answer("inspect", config_only(tmp_path, "mamba", num_hidden_layers=2))
     assert facts["kv_bytes_per_token"] == 0
     assert facts["state_bytes_per_sequence"] == pytest.approx(2 * 4 * 1536 * (16 + 4), rel=0.06)
+
+
+def test_a_family_may_have_no_attention(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(VARIANTS["granitemoehybrid-no-attention"]))
+    facts = answer("inspect", tmp_path)
+    assert (facts["heads"], facts["kv_bytes_per_token"]) == (None, 0)
+    assert facts["state_bytes_per_sequence"] > 0
+    assert answer("quantize", tmp_path, "--dry-run")["peak_memory_bytes"] > 0

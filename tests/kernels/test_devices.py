@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from quantkit import QuantkitError
+from quantkit.kernels.free_memory import free_on
 from quantkit.kernels.select import choose_build, serving_device
-from quantkit.runtime.memory import free_on
 from quantkit.runtime.sampling import filters
 from quantkit.runtime.startup import EngineConfig
 

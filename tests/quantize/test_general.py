@@ -6,8 +6,10 @@ import logging
 import pytest
 import torch
 from any_tiny import held_out_kl, our_logits, save_any, stock_logits
-from checkpoints import config, divergence, edit_json, tensors
+from checkpoints import config, divergence, edit_json, rewrite, tensors, without_report
+from forked_ranks import on_ranks
 from tiny import save_tiny
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from quantkit import QuantkitError, Recipe, quantize
 from quantkit.calibration.general import replay
@@ -69,6 +71,42 @@ def test_scales_are_folded_only_where_nothing_changes(convert, tmp_path, kind, s
     out = convert(source, recipe)
     assert scaled_layers(out) == set(expected.split())
     assert held_out_kl(stock_logits(source), stock_logits(out)) < 2e-3
+
+
+def test_a_multimodal_checkpoint_loads_with_and_without_its_vision_tower(convert, tmp_path):
+    source = save_any(tmp_path / "source", "llama4", auto=AutoModelForImageTextToText, **_TWO)
+    out, before = convert(source, "rtn"), tensors(source)
+    for auto in None, AutoModelForCausalLM:
+        assert difference(our_logits(out), stock_logits(out, auto)) < 1e-4
+    vision = [name for name in before if "vision" in name]
+    assert vision
+    assert all(tensors(out)[name].equal(before[name]) for name in vision[:5])
+
+
+def test_files_of_the_bare_model_keep_their_names(convert, tmp_path):
+    """BLOOM is published without the prefix that its modules have."""
+
+    def drop_prefix(stored):
+        for name in list(stored):
+            stored[name.removeprefix("transformer.")] = stored.pop(name)
+
+    rewrite(source := save_any(tmp_path / "source", "bloom", n_layer=1), drop_prefix)
+    out = convert(source)
+    assert "h.0.mlp.dense_h_to_4h.weight_packed" in tensors(out)
+    assert difference(our_logits(out), stock_logits(out)) < 1e-4
+
+
+def on_a_rank(rank, source, text):
+    options = {"data": text, "samples": 8, "seq_len": 64, "threads": 1, "device": "cpu"}
+    with without_report():
+        return quantize(source, "gptq", out="out", distributed=True, **options).output_bytes
+
+
+@pytest.mark.slow
+def test_with_several_ranks_the_first_works_alone(tmp_path, text):
+    source = save_any(tmp_path / "source", "opt", num_hidden_layers=1)
+    size = [*on_ranks([tmp_path] * 2, on_a_rank, source, text)]
+    assert size == [(tmp_path / "out" / "model.safetensors").stat().st_size] * 2
 
 
 def test_the_general_path_matches_a_family(convert, tiny, monkeypatch):

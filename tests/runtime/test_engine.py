@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import quantkit
 from quantkit import QuantkitError, SamplingParams
 from quantkit.kernels.backend import MAX_LOGIT_ROWS
+from quantkit.kernels.free_memory import free_memory
 from quantkit.runtime import memory, worker
 
 GREEDY = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True)
@@ -281,7 +282,7 @@ def test_free_memory_respects_the_limit_of_a_parent_cgroup(tmp_path):
         for name, content in files.items():
             (tmp_path / group / f"memory.{name}").write_text(content)
     (tmp_path / "membership").write_text("0::/a/b\n")
-    assert memory.free_memory(tmp_path, tmp_path / "membership") == 2400
+    assert free_memory(tmp_path, tmp_path / "membership") == 2400
 
 
 @pytest.mark.slow

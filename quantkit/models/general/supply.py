@@ -6,7 +6,7 @@ is never read, as a vision tower's is not, is never loaded.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self
 
@@ -105,13 +105,7 @@ class Placeholder(Tensor):
         return made
 
     @classmethod
-    def __torch_function__(
-        cls,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function_name(func), dict(kwargs or {})
         if name in METADATA:
             return nn.Parameter.__torch_function__(func, (), tuple(args), kwargs)

@@ -4,7 +4,7 @@ So a config is enough to find its layers, and which of their linear layers read 
 stand-ins take no memory and almost no arithmetic, whatever the model's size.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -54,9 +54,7 @@ class _Large(Tensor):
     """A stand-in whose products are constants too, since computing one would fill it in."""
 
     @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function_name(func) not in _PRODUCTS:
             return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         like = func(*map_tensors(lambda x: torch.empty(x.shape, device="meta"), tuple(args)))
