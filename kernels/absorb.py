@@ -58,9 +58,8 @@ class HeadLinear:
         if isinstance(weight, QuantizedWeight) and not self.transposed:
             codes = self._stacked(weight.codes.view(torch.uint8)).view(weight.codes.dtype)
             scales, zeros = self._stacked(weight.scales), self._stacked(weight.zeros)
-            scheme = replace(
-                weight.scheme, activations=None
-            )  # it no longer reads what they were for
+            # It now reads other inputs than those whose rounding the scheme states.
+            scheme = replace(weight.scheme, activations=None)
             return Linear(QuantizedWeight(codes, scales, zeros, scheme), bias)
         matrix = self._stacked(layer.floats())
         if scheme is None:

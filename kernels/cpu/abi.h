@@ -10,7 +10,9 @@ enum class Kind : int32_t {
   experts, convolve, recur, select, head_linear
 };
 enum class Type : int32_t { f32, f16, bf16, fp8, int8, int4 };
-enum class Activation : int32_t { none, silu, gelu, gelu_tanh, relu, relu2, sigmoid, clamped_swiglu };
+enum class Activation : int32_t {
+  none, silu, gelu, gelu_tanh, relu, relu2, sigmoid, clamped_swiglu
+};
 enum class Scaling : int32_t { none, group, token, fixed };  // what shares a scale in 8 bits
 
 struct Rows {
@@ -61,7 +63,7 @@ struct Op {
 
   // A recurrence's x and y are q and k, in `kv_heads` heads of `head_dim`.
   Rows values, gates;
-  const int32_t *places;  // of each piece of the state: which of its blocks, and the offset in floats
+  const int32_t *places;  // of each piece of a state: which of its blocks, and an offset in floats
   int32_t taps, value_dim, delta;
   float least_step, most_step;
 };

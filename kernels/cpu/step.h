@@ -114,7 +114,7 @@ struct Step {
   static size_t tiling_of(const Op &op) { return op.heads / op.kv_heads * 2 + bool(op.latent); }
 
   static bool in_pool(const Cache &cache, const int32_t *blocks, int count) {
-    return std::all_of(blocks, blocks + count, [&](int at) { return at >= 0 && at < cache.blocks; });
+    return std::all_of(blocks, blocks + count, [&](int i) { return i >= 0 && i < cache.blocks; });
   }
 
   static bool read_states(const Cache &cache, const int32_t *&words, int start, Span &span) {
