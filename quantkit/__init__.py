@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from quantkit.pipeline.run import QuantizeResult, quantize
     from quantkit.recipe import Recipe
     from quantkit.runtime.llm import LLM
-    from quantkit.runtime.params import Completion, SamplingParams, TokenLogprob
+    from quantkit.runtime.params import Completion, SamplingParams, TokenLogprob, ToolCall
 
 __version__ = "0.2.0"
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "Recipe",
     "SamplingParams",
     "TokenLogprob",
+    "ToolCall",
     "evaluate",
     "quantize",
 ]
@@ -37,6 +38,7 @@ _HOMES: dict[str, str] = {
     "Completion": "quantkit.runtime.params",
     "SamplingParams": "quantkit.runtime.params",
     "TokenLogprob": "quantkit.runtime.params",
+    "ToolCall": "quantkit.runtime.params",
     "QuantizeResult": "quantkit.pipeline.run",
     "Recipe": "quantkit.recipe",
     "quantize": "quantkit.pipeline.run",

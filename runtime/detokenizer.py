@@ -1,11 +1,18 @@
 """Incremental detokenization, with the check for stop strings."""
 
 import codecs
+from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from quantkit.models.tokenizer import Tokenizer
 
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Span(NamedTuple):
+    text: str
+    special: bool  # it spells a special token
 
 
 class Detokenizer:
@@ -17,34 +24,41 @@ class Detokenizer:
     def __init__(
         self, tokenizer: Tokenizer, stops: Sequence[str] = (), new_turn: bool = False
     ) -> None:
-        self.stopped = False
+        self.stopped_at: str | None = None  # the stop string that ended the text
         self._tokenizer, self._stops = tokenizer, stops
         self._padded = new_turn and tokenizer.pads_start
         self._decoder = Utf8Decoder("replace")
-        self._held = ""
+        self._spans: deque[Span] = deque()
+        self._held = ""  # the text of those spans
 
-    def push(self, token: int) -> str:
+    @property
+    def within_character(self) -> bool:
+        return bool(self._decoder.getstate()[0])
+
+    def push(self, token: int) -> list[Span]:
         """The text that this token makes safe to show."""
-        if token in self._tokenizer.special_ids:
-            return ""
         piece = self._tokenizer.piece(token)
+        if token in self._tokenizer.special_ids:
+            return self._add(Span(piece.decode(errors="replace"), True))
         if self._padded:
             piece, self._padded = piece.removeprefix(b" "), False
-        text = self._decoder.decode(piece)
-        return self._check_stops(text) if self._stops else text
+        return self._add(Span(self._decoder.decode(piece), False))
 
-    def flush(self) -> str:
+    def flush(self) -> list[Span]:
         """What is left at the end. A character that was cut short becomes U+FFFD."""
-        if self.stopped:
-            return ""
-        text = self._check_stops(self._decoder.decode(b"", final=True))
-        return text + self._held
+        if self.stopped_at:
+            return []
+        spans = self._add(Span(self._decoder.decode(b"", final=True), False))
+        return spans if self.stopped_at else spans + self._release(len(self._held))
 
-    def _check_stops(self, new: str) -> str:
-        text = self._held + new
-        if hits := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(hits)]
+    def _add(self, span: Span) -> list[Span]:
+        if not (span.text and self._stops):
+            return [span] if span.text else []
+        self._spans.append(span)
+        text = self._held = self._held + span.text
+        if hits := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            at, self.stopped_at = min(hits)
+            return self._release(at)
         safe = len(text)
         for stop in self._stops:
             at = text.find(stop[0], 0, safe)
@@ -52,5 +66,15 @@ class Detokenizer:
                 at = text.find(stop[0], at + 1, safe)
             if at >= 0:
                 safe = at
-        self._held = text[safe:]
-        return text[:safe]
+        return self._release(safe)
+
+    def _release(self, length: int) -> list[Span]:
+        """Up to so many characters. A special token goes whole or not at all."""
+        spans, released = self._spans, []
+        while length and not (spans[0].special and len(spans[0].text) > length):
+            text, special = spans.popleft()
+            if rest := text[length:]:
+                spans.appendleft(Span(rest, special))
+            released.append(span := Span(text[:length], special))
+            length, self._held = length - len(span.text), self._held[len(span.text) :]
+        return released

@@ -8,6 +8,7 @@ any thread.
 import threading
 from collections import abc, deque
 from collections.abc import Callable, Iterable
+from functools import cache
 from numbers import Integral
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -17,8 +18,13 @@ from quantkit.errors import QuantkitError
 from quantkit.kernels.backend import MAX_STEP_TOKENS
 from quantkit.kernels.layer_groups import LayerGroups
 from quantkit.runtime.cache.manager import CacheManager
+from quantkit.runtime.grammar.compiler import GrammarCompiler
+from quantkit.runtime.grammar.guide import Guide
+from quantkit.runtime.grammar.rules import GrammarError, answer_rule
 from quantkit.runtime.params import SamplingParams, with_defaults
+from quantkit.runtime.reply import EncodedPrompt, Reply
 from quantkit.runtime.request import Request, Sequence
+from quantkit.runtime.sampling.rejection import DraftToken
 from quantkit.runtime.scheduler import Scheduler, StepPlan
 from quantkit.runtime.speculation.proposer import Proposer
 from quantkit.runtime.speculation.speculator import Speculator
@@ -29,6 +35,7 @@ if TYPE_CHECKING:
     from quantkit.runtime.startup import EngineConfig
 
 Prompt = str | abc.Sequence[int]
+_MOST_FORCED = 32  # tokens for one sequence in one step
 
 
 class EngineStoppedError(RuntimeError):
@@ -75,7 +82,9 @@ class Engine:
         self.vocabulary, self.max_requests = config.model.spec.vocabulary, config.max_running
         kv_blocks = len(worker.pool) - worker.backend.state_blocks  # of a sequence that runs alone
         self.context = groups.longest(kv_blocks, MAX_STEP_TOKENS, config.model.spec.context)
-        self._shares_prefixes = config.model.spec.shares_prefixes
+        # The caches of transformers can be neither shared nor cut short.
+        self._paged = config.model.spec.shares_prefixes
+        self.chat, self.grammars = config.chat, GrammarCompiler(self.tokenizer, self.vocabulary)
         self.speculator = proposer and Speculator(
             worker, config.model.spec, proposer, self.tokenizer, self.context, len(groups)
         )
@@ -92,29 +101,45 @@ class Engine:
 
     def make_request(
         self,
-        prompts: Iterable[tuple[Prompt, SamplingParams]],
+        prompts: Iterable[tuple[Prompt | EncodedPrompt, SamplingParams]],
         *,
         stream: bool = False,
-        chat: bool = False,
     ) -> Request:
-        """Tokenize and validate. Whatever passes will run to its end, and harm no other request.
-
-        With `chat`, an answer's text starts a new turn, and does not continue its prompt's.
-        """
+        """Tokenize, validate and compile grammars. Whatever passes can harm no other request."""
         request = Request(stream)
+        compile_once = cache(self.grammars.compile)  # a batch usually has one grammar
+        rules: dict[int, tuple[object, str]] = {}  # by id, so each entry keeps its key alive
         for prompt, params in prompts:
-            ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-            check_length(len(ids), params, self.context)
-            ids = self.check_ids(ids, "The prompt")
+            encoded = self._encode(prompt, params)
             self.check_ids(params.logit_bias, "logit_bias")
             self.check_ids(params.stop_token_ids, "stop_token_ids")
+            if (wanted := params.structured_outputs) and id(wanted) not in rules:
+                rules[id(wanted)] = wanted, answer_rule(wanted)
+            grammar = encoded.reply.grammar(rules[id(wanted)][1] if wanted else None)
+            matcher = compile_once(grammar) if grammar else None
+            guided = matcher or params.thinking_token_budget is not None
             params = with_defaults(params, self.defaults)
             for number in range(params.n):
-                Sequence(request, ids, params, number, self.tokenizer, self.context, chat)
-        if not self._shares_prefixes:
+                guide = Guide(matcher, self.grammars.ends, params.ignore_eos) if guided else None
+                Sequence(request, encoded, params, number, self.tokenizer, self.context, guide)
+        if not self._paged:
             for sequence in request.sequences:
                 sequence.salt = uuid4().bytes
         return request
+
+    def _encode(self, prompt: Prompt | EncodedPrompt, params: SamplingParams) -> EncodedPrompt:
+        ids: abc.Sequence[int]
+        if isinstance(prompt, EncodedPrompt):
+            ids, reply = prompt.ids, prompt.reply
+        elif params.thinking_token_budget is not None:
+            raise QuantkitError("thinking_token_budget needs a chat. Give messages, or drop it.")
+        else:
+            ids, reply = (
+                self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt,
+                Reply(),
+            )
+        check_length(len(ids), params, self.context)
+        return EncodedPrompt(self.check_ids(ids, "The prompt"), reply)
 
     def check_ids(self, ids: Iterable[int], where: str) -> list[int]:
         for token in ids:
@@ -187,9 +212,23 @@ class Engine:
         scheduler, in_flight = self.scheduler, self._in_flight
         while len(in_flight) < scheduler.max_in_flight and (plan := scheduler.schedule()).chunks:
             self.worker.swap_blocks(plan.swaps)
+            if self._paged:
+                self._draft_forced_tokens(plan)
             if self.speculator:
                 self.speculator.propose(plan, scheduler)
             self._launch(plan)
+
+    def _draft_forced_tokens(self, plan: StepPlan[Sequence]) -> None:
+        """What a grammar forces is a draft that is never rejected, so it is worth any row."""
+        room = MAX_STEP_TOKENS - sum(len(chunk.tokens) for chunk in plan.chunks)
+        for i, sequence in enumerate(plan.sequences):
+            if sequence.guide and plan.chunks[i].start + 1 == len(sequence.tokens):
+                left = sequence.limit - len(sequence.tokens)
+                for token in sequence.guide.forced(max(min(_MOST_FORCED, room, left - 1), 0)):
+                    if not self.scheduler.extend(plan, i, token):
+                        break
+                    plan.drafts.setdefault(sequence, []).append(DraftToken(token, 1.0))
+                    room -= 1
 
     def _launch(self, plan: StepPlan[Sequence]) -> None:
         """Queue the step. A pipeline's engine also starts it on the earlier stages."""
@@ -214,18 +253,18 @@ class Engine:
 
     def _update(self, plan: StepPlan[Sequence], result: StepResult, changed: list[Request]) -> None:
         """Give the sequences their new tokens, and remove those that have finished."""
-        broken = set()
-        if None in result:
-            broken = {plan.sequences[i].request for i, each in enumerate(result) if each is None}
-        new_tokens = [
-            sequence.advance(sampled) if sampled and sequence.request not in broken else []
-            for sequence, sampled in zip(plan.sequences, result, strict=True)
-        ]
+        pairs = list(zip(plan.sequences, result, strict=True))
+        failed: dict[Request, QuantkitError] = {
+            sequence.request: BrokenModelError() for sequence, sampled in pairs if sampled is None
+        }
+        new_tokens: list[list[int]] = [[] for _ in pairs]
+        for new, (sequence, sampled) in zip(new_tokens, pairs, strict=True):
+            if sampled and sequence.request not in failed:
+                try:
+                    new += sequence.advance(sampled)
+                except GrammarError as error:
+                    failed[sequence.request] = error
         self.scheduler.update(plan, new_tokens)
-        for request in broken:
-            request.outputs.append(BrokenModelError())
-            changed.append(request)
-            self._close(request)
         now = perf_counter()
         for sequence, new in zip(plan.sequences, new_tokens, strict=True):
             request = sequence.request
@@ -243,6 +282,10 @@ class Engine:
                 self._unfinished[request] -= 1
                 if not self._unfinished[request]:
                     self._close(request)
+        for request, failure in failed.items():
+            request.outputs.append(failure)
+            changed.append(request)
+            self._close(request)
 
     def _close(self, request: Request) -> None:
         if self._unfinished.pop(request, 0):
@@ -268,5 +311,5 @@ class Engine:
     def _new_scheduler(self) -> Scheduler[Sequence]:
         worker = self.worker
         sizes = len(worker.pool), worker.swap_slots, self._idle_limit
-        cache = CacheManager(*sizes, self._groups, state_blocks=worker.backend.state_blocks)
-        return Scheduler(cache, MAX_STEP_TOKENS, self.max_requests)
+        manager = CacheManager(*sizes, self._groups, state_blocks=worker.backend.state_blocks)
+        return Scheduler(manager, MAX_STEP_TOKENS, self.max_requests)

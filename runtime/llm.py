@@ -7,8 +7,10 @@ from typing import Any, Self, cast
 
 from quantkit.errors import QuantkitError
 from quantkit.models.tokenizer import Message
+from quantkit.runtime.chat.prompt import ChatOptions
 from quantkit.runtime.engine import Prompt
 from quantkit.runtime.params import Completion, SamplingParams
+from quantkit.runtime.reply import EncodedPrompt
 from quantkit.runtime.startup import EngineConfig
 from quantkit.runtime.sync_engine import SyncEngine
 
@@ -75,14 +77,28 @@ class LLM:
         params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        reasoning_effort: str | None = None,
     ) -> list[Completion]:
-        """Answer a conversation, or several in one batch, as `generate` does prompts."""
+        """Answer a conversation, or several in one batch, as `generate` does prompts.
+
+        Messages, `tools` and `tool_choice` are written as for OpenAI's chat completions.
+        """
         if isinstance(messages, str | Mapping):
             raise QuantkitError('Give a list of messages: [{"role": "user", "content": "Hello"}].')
         several = len(messages) > 0 and isinstance(messages[0], list | tuple)
         chats = cast(Sequence[Sequence[Message]], messages if several else [messages])
-        prompts = [self._encode(chat, chat_template_kwargs) for chat in chats]
-        return self._answer(prompts, params, chat=True)
+        options = ChatOptions(
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            reasoning_effort=reasoning_effort,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        encode = self._sync.engine.chat.encode
+        return self._answer([encode(chat, options) for chat in chats], params)
 
     def stream(
         self,
@@ -90,13 +106,27 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        reasoning_effort: str | None = None,
     ) -> Generator[Completion, None, None]:
         """The answer to one prompt or conversation, a piece for each token."""
-        chat = len(prompt) > 0 and isinstance(prompt[0], Mapping)
-        if chat:
-            prompt = self._encode(cast(Sequence[Message], prompt), chat_template_kwargs)
-        given = (cast(Prompt, prompt), params or SamplingParams())
-        return self._sync.generate(self._sync.engine.make_request([given], stream=True, chat=chat))
+        options = ChatOptions(
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            reasoning_effort=reasoning_effort,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        engine = self._sync.engine
+        given: Prompt | EncodedPrompt = cast(Prompt, prompt)
+        if len(prompt) > 0 and isinstance(prompt[0], Mapping):
+            given = engine.chat.encode(cast(Sequence[Message], prompt), options)
+        elif tools or tool_choice or reasoning_effort:
+            raise QuantkitError("tools and reasoning_effort need a chat. Give a list of messages.")
+        request = engine.make_request([(given, params or SamplingParams())], stream=True)
+        return self._sync.generate(request)
 
     def close(self) -> None:
         """Free the weights and the KV pool, and end any other ranks."""
@@ -108,14 +138,10 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _encode(self, chat: Sequence[Message], variables: Mapping[str, Any] | None) -> list[int]:
-        return self._sync.engine.tokenizer.encode_chat(chat, **(variables or {}))
-
     def _answer(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[Prompt | EncodedPrompt],
         params: SamplingParams | Sequence[SamplingParams] | None,
-        chat: bool = False,
     ) -> list[Completion]:
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(prompts)
@@ -126,5 +152,5 @@ class LLM:
                 f"There are {len(prompts)} prompts and {len(params)} SamplingParams. "
                 "Give one for all, or one for each."
             )
-        request = self._sync.engine.make_request(zip(prompts, params, strict=True), chat=chat)
+        request = self._sync.engine.make_request(zip(prompts, params, strict=True))
         return sorted(self._sync.generate(request), key=lambda answer: answer.index)

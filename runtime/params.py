@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.files import read_json
+from quantkit.runtime.grammar.rules import check_structured_outputs
 
 _MAX_CHOICES = 128
 _MAX_LOGPROBS = 20
@@ -30,6 +31,7 @@ _RANGES: Ranges = {
     "logprobs": (Integral, 0, _MAX_LOGPROBS),
     "prompt_logprobs": (Integral, 0, _MAX_LOGPROBS),
     "priority": (Integral, -(2**63), 2**63 - 1),
+    "thinking_token_budget": (Integral, 0, math.inf),
 }
 # The settings that a model's generation config may give, by its names for them.
 _FROM_CONFIG = {
@@ -75,12 +77,18 @@ class SamplingParams:
     logprobs: int | None = None  # score each new token, and list this many of the likeliest
     prompt_logprobs: int | None = None  # the same for the prompt
     priority: int = 0  # lower runs first
+    # One of json (a schema), json_object, regex, choice and grammar, which the answer must match.
+    structured_outputs: Mapping[str, Any] | None = None
+    skip_special_tokens: bool = True
+    thinking_token_budget: int | None = None  # in a chat, the reasoning is closed after so many
 
     def __post_init__(self) -> None:
         for name, empty in (("logit_bias", dict[int, float]()), ("stop_token_ids", ())):
             if getattr(self, name) is None:  # as vLLM's callers write it
                 object.__setattr__(self, name, empty)
         check_fields(self, _RANGES)
+        if self.structured_outputs is not None:
+            check_structured_outputs(self.structured_outputs)
         if not isinstance(self.logit_bias, Mapping):
             raise QuantkitError("logit_bias must be a dict from token ids to numbers.")
         if not isinstance(self.stop_token_ids, Iterable):
@@ -132,14 +140,31 @@ class TokenLogprob:
 
 
 @dataclass(slots=True, kw_only=True)
+class ToolCall:
+    """In a stream, each piece of a call has its `index`, `id` and `name`, and more `arguments`."""
+
+    index: int  # among the calls of its answer
+    id: str
+    name: str
+    arguments: str  # a JSON object, as text
+
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(slots=True, kw_only=True)
 class Completion:
     """One answer. In a stream, the delta since the last piece."""
 
     index: int  # among the answers of the call: prompt by prompt, `n` for each
-    text: str  # without special tokens, and cut before a stop string
+    text: str  # without reasoning and tool calls, and cut before a stop string
     token_ids: list[int]  # with the token that ended the answer
-    finish_reason: Literal["stop", "length"] | None  # None while a stream goes on
+    finish_reason: FinishReason | None  # None while a stream goes on
     prompt_token_ids: list[int]
     logprobs: list[TokenLogprob] | None = None
     # From the prompt's second token on. In a stream, they come with the first piece.
     prompt_logprobs: list[TokenLogprob] | None = None
+    reasoning: str = ""
+    reasoning_tokens: int = 0  # how many of `token_ids` it took
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    stop_string: str | None = None  # the one of `stop` that ended the answer

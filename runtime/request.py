@@ -2,13 +2,20 @@
 
 import time
 from collections import deque
-from typing import Literal
 
 from torch import Tensor
 
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.detokenizer import Detokenizer
-from quantkit.runtime.params import Completion, SamplingParams, TokenLogprob, stop_strings
+from quantkit.runtime.grammar.guide import Guide
+from quantkit.runtime.params import (
+    Completion,
+    FinishReason,
+    SamplingParams,
+    TokenLogprob,
+    stop_strings,
+)
+from quantkit.runtime.reply import EncodedPrompt
 from quantkit.runtime.sampling.sampler import SampledToken, Sampler
 from quantkit.runtime.scheduler import ScheduledSequence
 
@@ -41,36 +48,45 @@ class Sequence(ScheduledSequence):
     def __init__(
         self,
         request: Request,
-        prompt: list[int],
+        encoded: EncodedPrompt,
         params: SamplingParams,
         number: int,
         tokenizer: Tokenizer,
         context: int,
-        chat: bool,
+        guide: Guide | None = None,
     ) -> None:
+        prompt, self._reply, self.guide = encoded.ids, encoded.reply, guide
         logits_from = len(prompt) - 1 if params.prompt_logprobs is None else 0
         super().__init__(prompt, params.priority, logits_from)
         self.request, self.index = request, len(request.sequences)
         request.sequences.append(self)
         request.unread += 1
-        self.sampler = Sampler(params, self.tokens, number)
+        self.sampler = Sampler(params, self.tokens, number, guide)
         self.last_token_at: float | None = None
-        self.finish_reason: Literal["stop", "length"] | None = None
+        self.finish_reason: FinishReason | None = None
         # If the engine returns them: on the CPU, a row for each position that had logits.
         self.hidden_states: list[Tensor] = []
         self._prompt, self._params = prompt, params
         most = context if params.max_tokens is None else len(prompt) + params.max_tokens
         self.limit = min(most, context)  # on the tokens, the prompt's included
-        self._stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else tokenizer.eos_ids)}
-        self._detokenizer = Detokenizer(tokenizer, stop_strings(params), new_turn=chat)
+        # Nothing can follow an end token in a grammar, so its guide sees to `ignore_eos`.
+        endless = params.ignore_eos and not (guide and guide.has_grammar)
+        self._stop_ids = {*params.stop_token_ids, *(() if endless else tokenizer.eos_ids)}
+        self._detokenizer = Detokenizer(tokenizer, stop_strings(params), self._reply.new_turn)
+        self._parser = self._reply.parser(params)
+        self._reasoning_tokens = 0
         self._output = self._empty_output(scores_prompt=params.prompt_logprobs is not None)
+        self._close_reasoning()
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self._prompt)
 
     def advance(self, sampled: list[SampledToken]) -> list[int]:
-        """Take in what a step sampled. Returns the tokens to append, cut at any stop."""
+        """Take in what a step sampled. Returns the tokens to append, cut at any stop.
+
+        They are also cut where the reasoning runs out of budget, since the rest did not know.
+        """
         new: list[int] = []
         for token, logprob in sampled:
             if token is not None:
@@ -84,21 +100,38 @@ class Sequence(ScheduledSequence):
                 self._output.finish_reason = self.finish_reason
                 self.request.outputs.append(self._output)
                 self._output = self._empty_output()
-            if self.finish_reason:
+            if self.finish_reason or (new and self._close_reasoning()):
                 break
         return new
 
     def _add_token(self, token: int, logprob: TokenLogprob | None, last: bool) -> None:
-        output, detokenizer = self._output, self._detokenizer
+        output, detokenizer, parser = self._output, self._detokenizer, self._parser
+        if self.guide:
+            self.guide.advance(token)
         output.token_ids.append(token)
         if logprob and output.logprobs is not None:
             output.logprobs.append(logprob)
+        output.reasoning_tokens += parser.thinking
+        self._reasoning_tokens += parser.thinking
         ended = token in self._stop_ids
-        if not ended:
-            output.text += detokenizer.push(token)
-        if ended or detokenizer.stopped or last:
-            output.text += detokenizer.flush()
-            self.finish_reason = "stop" if ended or detokenizer.stopped else "length"
+        spans = [] if ended else detokenizer.push(token)
+        if finished := ended or detokenizer.stopped_at or last:
+            spans += detokenizer.flush()
+        for text, special in spans:
+            parser.push(text, special, output)
+        if finished:
+            parser.flush(output)
+            output.stop_string = detokenizer.stopped_at
+            stop: FinishReason = "tool_calls" if parser.called else "stop"
+            self.finish_reason = stop if ended or detokenizer.stopped_at else "length"
+
+    def _close_reasoning(self) -> bool:
+        """True if the budget has just run out, so that the next tokens will end the reasoning."""
+        budget = self._params.thinking_token_budget
+        if budget is None or not self.guide or self._reasoning_tokens < budget:
+            return False
+        can_close = self._parser.thinking and not self._detokenizer.within_character
+        return can_close and self.guide.impose(self._reply.end_of_thinking)
 
     def _empty_output(self, scores_prompt: bool = False) -> Completion:
         return Completion(

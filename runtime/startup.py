@@ -20,6 +20,7 @@ from quantkit.models.ops import BLOCK_TOKENS
 from quantkit.models.spec import ModelSpec
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.phrases import format_bytes
+from quantkit.runtime.chat.prompt import Chat
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.memory import parse_size
 from quantkit.runtime.params import Ranges, SamplingParams, check_fields, read_defaults
@@ -141,6 +142,10 @@ class EngineConfig:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.model.source.folder)
+
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat(self.tokenizer)
 
     @cached_property
     def defaults(self) -> SamplingParams:

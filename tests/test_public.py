@@ -14,6 +14,7 @@ from quantkit.passes import PASSES
 from quantkit.recipe import RecipeSettings, SchemeSettings
 from quantkit.runtime.server.app import make_app
 
+CHAT = "chat_template_kwargs tools tool_choice parallel_tool_calls=True reasoning_effort"
 # Before the star, the arguments that can go by position. A bare name after it defaults to None.
 SIGNATURES = {
     quantkit.quantize: """model recipe='int4' * out data column samples=128 seq_len=512 group_size
@@ -23,16 +24,18 @@ SIGNATURES = {
     LLM: """model * revision device='auto' threads kv_cache='auto' kv_memory max_model_len
         max_requests speculate adapter tp=1 pp=1 sp=False""",
     LLM.generate: "self prompts params *",
-    LLM.chat: "self messages params * chat_template_kwargs",
-    LLM.stream: "self prompt params * chat_template_kwargs",
+    LLM.chat: f"self messages params * {CHAT}",
+    LLM.stream: f"self prompt params * {CHAT}",
     LLM.close: "self *",
     Recipe.load: "recipe *",
 }
 FIELDS = {
     "SamplingParams": """max_tokens temperature top_k top_p min_p repetition_penalty
         presence_penalty frequency_penalty logit_bias seed n stop stop_token_ids ignore_eos logprobs
-        prompt_logprobs priority""",
-    "Completion": "index text token_ids finish_reason prompt_token_ids logprobs prompt_logprobs",
+        prompt_logprobs priority structured_outputs skip_special_tokens thinking_token_budget""",
+    "Completion": """index text token_ids finish_reason prompt_token_ids logprobs prompt_logprobs
+        reasoning reasoning_tokens tool_calls stop_string""",
+    "ToolCall": "index id name arguments",
     "TokenLogprob": "token_id logprob top",
     "QuantizeResult": """out recipe source_bytes output_bytes mean_bits calibration_samples
         calibration_tokens kl top1 fewest_expert_tokens routing_changed left_in_float""",
@@ -50,7 +53,7 @@ SCORING = f"{MACHINE} --kv-cache --adapter --data --column --seq-len --stride --
 WRITING = f"{MACHINE} -o --out --data --column --seed --json"
 FLAGS = {
     "quantize": f"{WRITING} -r --recipe --samples --seq-len --group-size --kv --bits --dry-run",
-    "generate": f"{ENGINE} --chat --max-tokens --temperature --seed --json",
+    "generate": f"{ENGINE} --chat --max-tokens --temperature --seed --json --json-schema",
     "chat": f"{ENGINE} --system --max-tokens --temperature --seed",
     "serve": f"{ENGINE} --host --port --api-key --served-model-name --max-queue",
     "eval": f"{SCORING} --base --base-revision",

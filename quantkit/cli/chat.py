@@ -12,6 +12,7 @@ from quantkit.errors import QuantkitError
 
 if TYPE_CHECKING:
     from quantkit.runtime.engine import Engine
+    from quantkit.runtime.reply import EncodedPrompt
 
 Messages = list[dict[str, str]]
 _ANSWER_ROOM = 256  # tokens kept free for an answer, in a context of at least four times this
@@ -33,15 +34,15 @@ def _lines() -> Iterator[str]:
     terminal.write("\n" * shown)
 
 
-def _fit(engine: "Engine", opening: Messages, turns: Messages) -> tuple[Messages, list[int]]:
+def _fit(engine: "Engine", opening: Messages, turns: Messages) -> tuple[Messages, "EncodedPrompt"]:
     """The latest turns that leave room for an answer, and their prompt."""
     room = engine.context - min(_ANSWER_ROOM, engine.context // 4)
     kept = turns
-    while len(ids := engine.tokenizer.encode_chat(opening + kept)) > room and len(kept) > 1:
+    while len((prompt := engine.chat.encode(opening + kept)).ids) > room and len(kept) > 1:
         kept = kept[2:]
-    if len(kept) < len(turns) and len(ids) < engine.context:
+    if len(kept) < len(turns) and len(prompt.ids) < engine.context:
         terminal.warn("The context is full, so the model no longer sees the oldest messages.")
-    return kept, ids
+    return kept, prompt
 
 
 @options.subcommand("chat", "Talk with a model in the terminal.")
@@ -61,7 +62,7 @@ def command(system: str | None, **given: Any) -> None:
     params = choose_params(config, **given)
     opening = [] if system is None else [{"role": "system", "content": system}]
     # Fails now, not after loading, if there is no template or it takes no system message.
-    config.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])
+    config.chat.encode([*opening, {"role": "user", "content": "Hello"}])
     sync = SyncEngine(config.start())
     history: Messages = []
     for line in filter(None, map(str.strip, _lines())):
@@ -71,9 +72,11 @@ def command(system: str | None, **given: Any) -> None:
             history = []
             continue
         try:
-            turns, ids = _fit(sync.engine, opening, [*history, {"role": "user", "content": line}])
+            turns, prompt = _fit(
+                sync.engine, opening, [*history, {"role": "user", "content": line}]
+            )
             with signals.keyboard_interrupts():
-                reply = answer(sync, ids, params, chat=True, show=True)
+                reply = answer(sync, prompt, params, show=True)
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise

@@ -1,11 +1,23 @@
 """`quantkit generate`: one answer to one prompt."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import click
 
 from quantkit.cli import options, terminal
+
+
+def _read_schema(given: str) -> object:
+    """It is checked here so that a mistake shows before the weights load."""
+    from quantkit.formats.files import read_json
+    from quantkit.runtime.grammar.rules import json_rule
+
+    written_out = given.lstrip().startswith("{")
+    schema = given if written_out else read_json(Path(given))
+    json_rule(schema, "--json-schema" if written_out else f"The schema in {given}")
+    return schema
 
 
 @options.subcommand("generate", "Continue a prompt, or answer it with --chat.")
@@ -14,27 +26,36 @@ from quantkit.cli import options, terminal
 @options.option(
     "--chat", is_flag=True, help="Send PROMPT as a user's message, in the chat template."
 )
+@options.option(
+    "--json-schema",
+    type=str,
+    metavar="SCHEMA",
+    help="Make the answer fit this JSON schema, given as a file or written out.",
+)
 @options.max_tokens(default=256)
 @options.temperature
 @options.seed()
 @options.engine
 @options.json
-def command(prompt: str, chat: bool, as_json: bool, **given: Any) -> None:
+def command(prompt: str, chat: bool, json_schema: str | None, as_json: bool, **given: Any) -> None:
     """Continue PROMPT with MODEL, or answer it with --chat."""
     from quantkit.cli.answers import answer, choose_params
     from quantkit.runtime.engine import check_length
+    from quantkit.runtime.reply import EncodedPrompt
     from quantkit.runtime.startup import EngineConfig
     from quantkit.runtime.sync_engine import SyncEngine
 
     config = EngineConfig.take_from(given)
     params = choose_params(config, **given)
+    if json_schema is not None:
+        params = replace(params, structured_outputs={"json": _read_schema(json_schema)})
     if chat:
-        ids = config.tokenizer.encode_chat([{"role": "user", "content": prompt}])
+        encoded = config.chat.encode([{"role": "user", "content": prompt}])
     else:
-        ids = config.tokenizer.encode(prompt)
-    check_length(len(ids), params, config.model.spec.context)  # before the weights load
+        encoded = EncodedPrompt(config.tokenizer.encode(prompt))
+    check_length(len(encoded.ids), params, config.model.spec.context)  # before the weights load
     engine = config.start()
-    result = answer(SyncEngine(engine), ids, params, chat=chat, show=not as_json)
+    result = answer(SyncEngine(engine), encoded, params, show=not as_json)
     counts = engine.scheduler.counts
     if as_json:
         drafting = ("drafted_tokens", "accepted_tokens", "acceptance_rate")

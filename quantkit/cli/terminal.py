@@ -75,6 +75,12 @@ def note(text: str) -> None:
     _tell(text, "dim")
 
 
+def aside(text: str) -> None:
+    """A model's reasoning, which is no part of the result: to stderr, with no line end."""
+    if text:
+        _stderr.print(_harmless(text, sys.stderr), style="dim", end="")
+
+
 def warn(text: str) -> None:
     _tell(f"Warning: {text}", "yellow")
 

@@ -135,16 +135,24 @@ class Tokenizer:
         """What a token adds in the middle of a text, which may be part of a character."""
         piece = self._pieces.get(token)
         if piece is None:
-            piece = self._pieces[token] = self._spell(token)
+            piece = self._pieces[token] = self._spell([token])[0]
         return piece
+
+    def pieces(self, count: int) -> list[bytes]:
+        """The `piece` of each of the first so many ids."""
+        return self._spell(range(count))
 
     def names(self) -> dict[int, str]:
         """The tokens that spell text, by id."""
         return {i: name for name, i in self._core.get_vocab().items() if i not in self.special_ids}
 
-    def _spell(self, token: int) -> bytes:
+    def _spell(self, tokens: Sequence[int]) -> list[bytes]:
+        before = self.decode(self._anchor)
+        texts = (self.decode([*self._anchor, token]).removeprefix(before) for token in tokens)
+        return [self._bytes_of(*pair) for pair in zip(tokens, texts, strict=True)]
+
+    def _bytes_of(self, token: int, text: str) -> bytes:
         name = self._core.id_to_token(token) or ""  # embedding tables are often padded
-        text = self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor))
         if "\ufffd" in text:
             if re.fullmatch("<0x[0-9A-Fa-f]{2}>", name):
                 return bytes.fromhex(name[3:5])

@@ -34,7 +34,7 @@ def _entries(amounts: Sequence[Amounts | None], like: Tensor) -> tuple[Tensor, T
 
 
 def _adjust(logits: Tensor, batch: Sequence[SamplingInput]) -> Tensor:
-    """A copy with the biases and the penalties."""
+    """A copy with the biases and the penalties, and minus infinity for what is not allowed."""
     logits = logits.clone()
     if any(each.bias for each in batch):
         rows, ids, bias = _entries([each.bias for each in batch], logits)
@@ -49,6 +49,13 @@ def _adjust(logits: Tensor, batch: Sequence[SamplingInput]) -> Tensor:
         seen = logits[rows, ids]
         seen = torch.where(seen > 0, seen / repetition, seen * repetition)
         logits[rows, ids] = seen - frequency * counts - presence * (counts > 0)
+    if any(each.allowed is not None for each in batch):
+        forbidden = np.zeros(logits.shape, np.bool_)
+        for row, each in zip(forbidden, batch, strict=True):
+            if each.allowed is not None:
+                row[:], row[each.allowed] = True, False
+        mask = torch.from_numpy(forbidden).to(logits.device, non_blocking=True)
+        logits.masked_fill_(mask, -math.inf)
     return logits
 
 
@@ -62,7 +69,8 @@ def _draw(below_peak: Tensor, batch: Sequence[SamplingInput]) -> Tensor:
     top_k, top_p, min_p, inverse_temperature, noise = _columns(settings, below_peak)
 
     def weigh(x: Tensor) -> Tensor:
-        return ((x * inverse_temperature.float()).exp_() * _UNITS).long()
+        # Were it rounded to 0, its product with minus infinity would be NaN.
+        return ((x * inverse_temperature.float().clamp(min=1e-30)).exp_() * _UNITS).long()
 
     weights, least = weigh(below_peak), (min_p * _UNITS).long()
     if any(cut[:2] != (size, 1.0) for cut in settings):
@@ -87,7 +95,8 @@ def _scores(logits: Tensor, tokens: Tensor, batch: Sequence[SamplingInput]) -> t
 
 def sample_on_device(logits: Tensor, batch: Sequence[SamplingInput]) -> list[SampledToken | None]:
     """A token for each row, or None where the row is not finite. `logits` are left as they are."""
-    adjusted = _adjust(logits, batch) if any(each.bias or each.seen for each in batch) else logits
+    plain = not any(each.bias or each.seen or each.allowed is not None for each in batch)
+    adjusted = logits if plain else _adjust(logits, batch)
     peaks, tokens = adjusted.max(1, keepdim=True)  # NaN counts as the highest
     scored = [each.known is not None or each.alternatives is not None for each in batch]
     if any(each.temperature or each.known is not None for each in batch):

@@ -29,16 +29,21 @@ class Candidates(NamedTuple):
         return index if self.ids is None else int(self.ids[index])
 
 
-def candidates(row: Row, peak: float, temperature: float, params: SamplingParams) -> Candidates:
+def candidates(
+    row: Row, peak: float, temperature: float, params: SamplingParams, tokens: Ids | None = None
+) -> Candidates:
     """Temperature, top-k, top-p, then min-p: the order in which transformers applies them.
 
-    `peak` is the highest logit, and is finite. `row` is left as it is.
+    `peak` is the highest logit, and is finite. `row` is left as it is. It has a logit for each
+    of the ascending `tokens`, or else for every token.
     """
     top_k, top_p = params.top_k or 0, 1.0 if params.top_p is None else params.top_p
     ids = likeliest(row, top_k) if 0 < top_k < len(row) else None
     weights = _weigh(row if ids is None else row[ids], peak, temperature, top_p)
     if params.min_p:
         weights *= weights >= params.min_p
+    if tokens is not None:
+        ids = tokens if ids is None else tokens[ids]
     return Candidates(ids, weights)
 
 

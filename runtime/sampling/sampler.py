@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from quantkit.runtime.grammar.guide import Guide
 from quantkit.runtime.params import SamplingParams, TokenLogprob
-from quantkit.runtime.sampling.filters import Candidates, Ids, Row, candidates, likeliest
+from quantkit.runtime.sampling.filters import Ids, Row, candidates, likeliest
 from quantkit.runtime.sampling.rejection import DraftToken, locate, probability, verify
 
 _MIN_TEMPERATURE = 1e-5  # a lower temperature is greedy
@@ -28,6 +29,7 @@ class SamplingInput(NamedTuple):
     seen: Amounts | None = None  # for the penalties: how often the answer has each token so far
     bias: Amounts | None = None
     draft: DraftToken | None = None  # the draft token to verify at this position
+    allowed: Ids | None = None  # ascending, if a grammar rules out the other tokens
 
 
 class SampledToken(NamedTuple):
@@ -54,21 +56,21 @@ def score(row: Row, token: int, alternatives: int) -> TokenLogprob | None:
     return TokenLogprob(token_id=token, logprob=float(row[token]) - total, top=top)
 
 
-def _within(draft_vocabulary: Ids | None, amounts: Amounts) -> Amounts:
-    if draft_vocabulary is None:
+def _within(tokens: Ids | None, amounts: Amounts) -> Amounts:
+    if tokens is None:
         return amounts
-    places, found = locate(draft_vocabulary, amounts[0])
+    places, found = locate(tokens, amounts[0])
     return places, amounts[1][found]
 
 
-def _adjust(row: Row, inputs: SamplingInput, draft_vocabulary: Ids | None = None) -> Row:
-    """A copy with the bias and the penalties."""
+def _adjust(row: Row, inputs: SamplingInput, tokens: Ids | None = None) -> Row:
+    """A copy with the bias and the penalties, of a row for the ascending `tokens` or for all."""
     row, params = row.copy(), inputs.params
     if inputs.bias:
-        places, bias = _within(draft_vocabulary, inputs.bias)
+        places, bias = _within(tokens, inputs.bias)
         row[places] += bias
     if inputs.seen:
-        places, counts = _within(draft_vocabulary, inputs.seen)
+        places, counts = _within(tokens, inputs.seen)
         logits, repetition = row[places], params.repetition_penalty or 1.0
         logits = np.where(logits > 0, logits / repetition, logits * repetition)
         row[places] = (
@@ -82,13 +84,16 @@ def sample(row: Row, inputs: SamplingInput) -> SampledToken | None:
     if inputs.known is not None:
         logprob = score(row, inputs.known, inputs.alternatives or 0)
         return SampledToken(None, logprob) if logprob else None
-    adjusted = _adjust(row, inputs) if inputs.bias or inputs.seen else row
-    token = int(adjusted.argmax())  # NaN counts as the highest
-    peak = float(adjusted[token])
+    allowed = inputs.allowed
+    adjusted = row if allowed is None else row[allowed]
+    if inputs.bias or inputs.seen:
+        adjusted = _adjust(adjusted, inputs, allowed)
+    best = adjusted.argmax()  # NaN counts as the highest
+    token, peak = int(best if allowed is None else allowed[best]), float(adjusted[best])
     if not math.isfinite(peak):
         return None
     if inputs.temperature:
-        target = candidates(adjusted, peak, inputs.temperature, inputs.params)
+        target = candidates(adjusted, peak, inputs.temperature, inputs.params, allowed)
         if inputs.draft and inputs.draft.source:
             token = verify(inputs.draft.token, target, inputs.draft.source, inputs.noise)
         else:
@@ -128,8 +133,10 @@ class _TokenCounts:
 class Sampler:
     """For one sequence. `tokens` is that sequence's own list, which grows as it runs."""
 
-    def __init__(self, params: SamplingParams, tokens: list[int], choice: int = 0) -> None:
-        self._params, self._tokens, self._choice = params, tokens, choice
+    def __init__(
+        self, params: SamplingParams, tokens: list[int], choice: int = 0, guide: Guide | None = None
+    ) -> None:
+        self._params, self._tokens, self._choice, self._guide = params, tokens, choice, guide
         self._seed = secrets.randbits(64) if params.seed is None else params.seed
         temperature = 1.0 if params.temperature is None else params.temperature
         self.temperature = temperature if temperature >= _MIN_TEMPERATURE else 0.0
@@ -157,6 +164,7 @@ class Sampler:
             self._token_counts.count(tokens, draft[:depth]) if self._token_counts else None,
             self._bias,
             draft[depth] if depth < len(draft) else None,
+            self._guide.allowed([each.token for each in draft[:depth]]) if self._guide else None,
         )
 
     def sample_draft(
@@ -168,6 +176,11 @@ class Sampler:
         """
         inputs = self.input_at(len(self._tokens) - 1 + len(draft), draft)
         assert inputs, "a request for no tokens has no room for a draft"
+        if inputs.allowed is not None:
+            places, _ = locate(draft_vocabulary, inputs.allowed)
+            if not len(places):
+                return DraftToken(int(inputs.allowed[0]), 0.0)
+            row, draft_vocabulary = row[places], draft_vocabulary[places]
         row = _adjust(row, inputs, draft_vocabulary) if inputs.bias or inputs.seen else row
         best = row.argmax()
         peak = float(row[best])
@@ -175,9 +188,7 @@ class Sampler:
             return DraftToken(int(draft_vocabulary[0]), 0.0)  # rejections turn the proposer off
         if not inputs.temperature:
             return DraftToken(int(draft_vocabulary[best]), 1 / float(np.exp(row - peak).sum()))
-        places, weights = candidates(row, peak, inputs.temperature, inputs.params)
-        ids = draft_vocabulary if places is None else draft_vocabulary[places]
-        source = Candidates(ids, weights)
+        source = candidates(row, peak, inputs.temperature, inputs.params, draft_vocabulary)
         if self._params.seed is not None:
             token = source.draw(inputs.noise)
             return DraftToken(token, probability(source, token))

@@ -91,18 +91,17 @@ class _Routes:
 
     def generate(self, body: CompletionBody | ChatBody) -> Response:
         tokenizer = self._engine.tokenizer
-        prompts = body.engine_inputs(tokenizer)
+        prompts = body.engine_inputs(self._engine)
         formatter: Formatter
         if isinstance(body, ChatBody):
-            new_turn = not body.continue_final_message
             formatter = ChatFormatter(tokenizer, self._name, body)
         else:
-            new_turn, formatter = False, CompletionFormatter(tokenizer, self._name, body)
-        request = self._engine.make_request(prompts, stream=bool(body.stream), chat=new_turn)
+            formatter = CompletionFormatter(tokenizer, self._name, body)
+        request = self._engine.make_request(prompts, stream=bool(body.stream))
         return GenerationResponse(self._async_engine, request, formatter)
 
     def tokenize(self, body: TokenizeBody) -> Response:
-        ids = body.encode(self._engine.tokenizer)
+        ids = body.encode(self._engine)
         return _json({"tokens": ids, "count": len(ids), "max_model_len": self._engine.context})
 
     def detokenize(self, body: DetokenizeBody) -> Response:

@@ -5,9 +5,10 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, field_validator
 from pydantic import ValidatorFunctionWrapHandler as Handler
 
-from quantkit.models.tokenizer import Tokenizer
-from quantkit.runtime.engine import Prompt
+from quantkit.runtime.chat.prompt import ChatOptions
+from quantkit.runtime.engine import Engine, Prompt
 from quantkit.runtime.params import SamplingParams
+from quantkit.runtime.reply import EncodedPrompt
 from quantkit.runtime.server.errors import ApiError
 
 MAX_ANSWERS = 1024  # in one request: prompts times n
@@ -124,13 +125,13 @@ class CompletionBody(Generation):
         single = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
         return [prompt] if single else list(prompt)
 
-    def engine_inputs(self, tokenizer: Tokenizer) -> list[tuple[Prompt, SamplingParams]]:
+    def engine_inputs(self, engine: Engine) -> list[tuple[Prompt | EncodedPrompt, SamplingParams]]:
         params = self.params(self.logprobs, self.logprobs if self.echo else None)
         if (answers := len(self.prompts) * params.n) > MAX_ANSWERS:
             raise ApiError(
                 400, f"Prompts times n is {answers}, and the limit is {MAX_ANSWERS}. Send fewer."
             )
-        special = self.add_special_tokens
+        special, tokenizer = self.add_special_tokens, engine.tokenizer
         prompts = [tokenizer.encode(p, special) if isinstance(p, str) else p for p in self.prompts]
         listed = 0 if params.prompt_logprobs is None else params.prompt_logprobs + 1
         if (scores := sum(map(len, prompts)) * params.n * listed) > MAX_PROMPT_SCORES:
@@ -148,17 +149,13 @@ class _Conversation(BaseModel):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
 
-    def encode(self, tokenizer: Tokenizer) -> list[int]:
-        variables = {"add_generation_prompt": not self.continue_final_message}
-        if self.add_generation_prompt is not None:
-            variables["add_generation_prompt"] = self.add_generation_prompt
-        if self.continue_final_message:
-            variables["continue_final_message"] = True
-        # OpenAI's newer name for the system role, which few templates know.
-        messages = [
-            {**m, "role": "system"} if m.get("role") == "developer" else m for m in self.messages
-        ]
-        return tokenizer.encode_chat(messages, **variables | (self.chat_template_kwargs or {}))
+    def encode_chat(self, engine: Engine) -> EncodedPrompt:
+        options = ChatOptions(
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            chat_template_kwargs=self.chat_template_kwargs,
+        )
+        return engine.chat.encode(self.messages, options)
 
 
 class ChatBody(Generation, _Conversation):
@@ -166,14 +163,14 @@ class ChatBody(Generation, _Conversation):
     top_logprobs: int | None = None
     add_special_tokens: bool | None = None
 
-    def engine_inputs(self, tokenizer: Tokenizer) -> list[tuple[Prompt, SamplingParams]]:
+    def engine_inputs(self, engine: Engine) -> list[tuple[Prompt | EncodedPrompt, SamplingParams]]:
         for name in ("echo", "add_special_tokens"):
             if getattr(self, name):
                 raise _refuse(f"{name} in a chat")
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
         params = self.params((self.top_logprobs or 0) if self.logprobs else None)
-        return [(self.encode(tokenizer), params)]
+        return [(self.encode_chat(engine), params)]
 
 
 class TokenizeBody(Body, _Conversation):
@@ -181,12 +178,12 @@ class TokenizeBody(Body, _Conversation):
     prompt: str | None = None
     add_special_tokens: bool = True
 
-    def encode(self, tokenizer: Tokenizer) -> list[int]:
+    def encode(self, engine: Engine) -> list[int]:
         if (self.prompt is None) == (not self.messages):
             raise ApiError(400, "Give either prompt or messages.")
         if self.prompt is None:
-            return super().encode(tokenizer)
-        return tokenizer.encode(self.prompt, self.add_special_tokens)
+            return self.encode_chat(engine).ids
+        return engine.tokenizer.encode(self.prompt, self.add_special_tokens)
 
 
 class DetokenizeBody(Body):

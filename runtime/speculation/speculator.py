@@ -13,6 +13,7 @@ from quantkit.models.ops import BLOCK_TOKENS, BlockTable, Chunk, StateBlocks
 from quantkit.models.spec import ModelSpec
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.params import SamplingParams
+from quantkit.runtime.reply import EncodedPrompt
 from quantkit.runtime.request import Request, Sequence
 from quantkit.runtime.sampling.rejection import DraftToken
 from quantkit.runtime.scheduler import Scheduler, StepPlan
@@ -59,7 +60,7 @@ class Speculator:
         self._usual_answer = float(_USUAL_ANSWER)
         self._last_step: list[Sequence] = []
         greedy = SamplingParams(temperature=0)
-        dummy = Sequence(Request(stream=False), [0], greedy, 0, tokenizer, context, chat=False)
+        dummy = Sequence(Request(stream=False), EncodedPrompt([0]), greedy, 0, tokenizer, context)
         tables = [BlockTable(0, [block]) for block in range(groups)]
         states = _timed_states(worker, groups)
 
@@ -93,7 +94,8 @@ class Speculator:
         # A step that computes a prompt is bound by arithmetic, so more rows are never free.
         plan.may_draft = all(each.computed + 1 == len(each.tokens) for each in plan.sequences)
         if plan.may_draft:
-            rows = batch = len(plan.chunks)
+            # A grammar may have added rows already.
+            rows, batch = sum(len(chunk.tokens) for chunk in plan.chunks), len(plan.chunks)
             self._pricing.begin(batch)
             for proposer, policy in self.policies.items():
                 if policy.begin(batch):
@@ -113,8 +115,8 @@ class Speculator:
         rows = tokens = 0
         for sequence, chunk, sampled in zip(plan.sequences, plan.chunks, result, strict=True):
             rows, tokens = rows + chunk.outputs, tokens + len(sampled or ())
-            if draft := plan.drafts.get(sequence):
-                policy = self._drafted_by.pop(sequence)
+            policy = self._drafted_by.pop(sequence, None)
+            if policy and (draft := plan.drafts.get(sequence)):
                 for depth, (drafted, actual) in enumerate(zip(draft, sampled or (), strict=False)):
                     accepted = drafted.token == actual.token
                     policy.record(_kind(sequence, drafted), drafted.confidence, depth, accepted)
@@ -167,7 +169,9 @@ class Speculator:
             lengths = policy.keep(rows, depth, [*made.values()], [able[i].room for i in made])
             chances, depth = {}, depth + 1
             for (i, chance), length in zip(made.items(), lengths, strict=True):
-                if length and scheduler.extend(plan, i, drafts[sequences[i]][-1].token):
+                draft, guide = [each.token for each in drafts[sequences[i]]], sequences[i].guide
+                possible = length and (guide is None or guide.permits(draft))
+                if possible and scheduler.extend(plan, i, draft[-1]):
                     rows += 1
                     if length > 1:
                         chances[i] = chance

@@ -144,18 +144,22 @@ def test_a_tokenizers_own_code_never_runs(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def plain(spans):
+    return "".join(text for text, special in spans if not special)
+
+
 @given(text=TEXTS)
 def test_a_stream_gives_whole_characters_and_the_whole_text(pair, text):
     ours, theirs = pair
     ids = ours.encode(text)
     stream = Detokenizer(ours, new_turn=True)
     pieces = [*map(stream.push, ids), stream.flush()]
-    assert "".join(pieces) == theirs.decode(ids, skip_special_tokens=True)
+    assert "".join(map(plain, pieces)) == theirs.decode(ids, skip_special_tokens=True)
 
 
 def test_a_continuation_keeps_its_first_space(sentencepiece):
     (the,) = sentencepiece.encode("the", special=False)
-    assert Detokenizer(sentencepiece).push(the) == " the"
+    assert plain(Detokenizer(sentencepiece).push(the)) == " the"
 
 
 @given(
@@ -166,12 +170,12 @@ def test_a_stream_ends_before_the_first_stop_string(sentencepiece, text, stops):
     ids = sentencepiece.encode(text, special=False)
     stream, shown = Detokenizer(sentencepiece, stops, new_turn=True), ""
     for count, token in enumerate(ids, 1):
-        shown += stream.push(token)
+        shown += plain(stream.push(token))
         so_far = sentencepiece.decode(ids[:count])
         hits = [so_far.index(stop) for stop in stops if stop in so_far]
-        assert stream.stopped == bool(hits)
+        assert bool(stream.stopped_at) == bool(hits)
         if hits:
-            assert shown + stream.flush() == so_far[: min(hits)]
+            assert shown + plain(stream.flush()) == so_far[: min(hits)]
             return
         assert any(stop.startswith(so_far[len(shown) :]) for stop in stops), "held back too much"
-    assert shown + stream.flush() == sentencepiece.decode(ids)
+    assert shown + plain(stream.flush()) == sentencepiece.decode(ids)
