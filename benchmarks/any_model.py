@@ -7,10 +7,11 @@
 Each goes through `quantize` with the default recipe and with rtn, and both checkpoints are loaded
 in stock transformers. A type passes if that gives the logits that quantkit does, with no missing or
 unused tensor, and if the default recipe has the lower KL on text that it was not calibrated on.
-It needs the `test` extra.
+It needs the `test` extra, and exits with status 1 if any type is WRONG or FAILED.
 """
 
 import gc
+import io
 import json
 import logging
 import random
@@ -18,7 +19,7 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stderr
 from pathlib import Path
 
 import transformers
@@ -57,7 +58,8 @@ def try_type(kind: str, folder: Path, recipe: str, report: bool) -> tuple[str, s
                 )
         except QuantkitError as error:
             return "refused", str(error)
-        stock = stock_logits(result.out)
+        with redirect_stderr(io.StringIO()):  # compressed-tensors has no switch for its bars
+            stock = stock_logits(result.out)
         if (error_size := difference(our_logits(result.out), stock)) > 1e-4:
             return "WRONG", f"stock transformers differs by {error_size:.1e} with {name}"
         divergences.append(held_out_kl(exact, stock))
@@ -92,7 +94,9 @@ def main() -> None:
         gc.freeze()  # or each collection between models would walk all of transformers
         outcomes[outcome] += 1
         print(f"{kind:28} {outcome:10} {detail}", flush=True)
+    gc.unfreeze()  # or Triton's bindings would report the frozen objects as leaks at exit
     print(json.dumps(outcomes))
+    sys.exit(bool(outcomes["WRONG"] or outcomes["FAILED"]))
 
 
 if __name__ == "__main__":

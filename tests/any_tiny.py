@@ -134,7 +134,10 @@ def save_any(folder, kind, dtype=torch.float32, edit=None, fused=False, auto=Non
         # The stock gains and biases are ones and zeros, which would hide a wrong fold.
         for weight in (each for each in model.parameters() if each.is_floating_point()):
             if weight.dim() == 1:
-                weight.add_(0.2 * torch.randn_like(weight))
+                # One that starts small is scaled up in use, as Dory's are by 50 and then squared.
+                # Larger noise would make attention so sharp that rounding decides the logits.
+                size = min(weight.abs().max().item(), 1) or 1
+                weight.add_(0.2 * size * torch.randn_like(weight))
             else:
                 weight.normal_(0, 0.1)
         if edit:

@@ -24,9 +24,8 @@ from quantkit.models.general.skeleton import ForwardError, Skeleton, Stop
 from quantkit.models.general.supply import Supply, Wrapper, map_tensors, tensors_in
 from quantkit.models.general.watch import check_causal, difference, probe_tokens
 
-Changes = list[
-    tuple[int | str, Any, Any]
-]  # an argument's place or name, a key in it, and the value
+# Each is an argument's place or name, a key in it, and the value.
+Changes = list[tuple[int | str, Any, Any]]
 _PROBE_TOKENS, _TOLERANCE = 16, 1e-4
 LAYER_BYTES = 256_000_000  # of the tensors that are in no site, what stays in memory for a layer
 
@@ -170,9 +169,8 @@ def _layer_by_layer(
         records = Records(model, Path(folder), "probe", keeps_all, device)
         try:
             for layer in range(len(model.watched.layers)):
-                output, changes = records.reach(supply, layer, 0, tokens).run(
-                    model.skeleton, supply
-                )
+                call = records.reach(supply, layer, 0, tokens)
+                output, changes = call.run(model.skeleton, supply)
                 if not tensors_in(output):
                     return None
                 records.write(layer, 0, output, changes)
@@ -185,10 +183,8 @@ def _layer_by_layer(
 @torch.no_grad()
 def needs_all_outputs(model: GeneralModel, device: torch.device) -> bool:
     """Whether a layer needs more than the last one's record. It refuses if no records will do."""
-    supply, length = (
-        StoredWeights(model, device, LAYER_BYTES),
-        min(_PROBE_TOKENS, model.spec.context),
-    )
+    supply = StoredWeights(model, device, LAYER_BYTES)
+    length = min(_PROBE_TOKENS, model.spec.context)
     tokens = probe_tokens(length, model.spec.vocabulary).repeat(2, 1)
     tokens[1, length // 2 :] = tokens[1, length // 2 :].roll(1)
     whole = model.skeleton.run(supply, tokens).logits

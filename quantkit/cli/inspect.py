@@ -53,20 +53,19 @@ def _attention(model: "Model") -> dict[str, int | None]:
     from quantkit.models.general.model import GeneralModel
 
     if isinstance(model, GeneralModel):
-        settings = "num_attention_heads", "num_key_value_heads", "head_dim"
+        settings = "num_attention_heads", "num_key_value_heads", "head_dim", "kv_lora_rank"
         sizes = [getattr(model.config, setting, None) for setting in settings]
     elif layer := max(model.spec.attentions, key=lambda each: each.kv_width, default=None):
-        sizes = [layer.heads, layer.kv_heads, layer.head_dim]
+        sizes = [layer.heads, layer.kv_heads, layer.head_dim, layer.latent or None]
     else:
-        sizes = [None] * 3
+        sizes = [None] * 4
     known = (size if isinstance(size, int) else None for size in sizes)
-    return dict(zip(("heads", "kv_heads", "head_dim"), known, strict=True))
+    return dict(zip(("heads", "kv_heads", "head_dim", "latent"), known, strict=True))
 
 
 def _describe(model: "Model", unread: str | None, config_only: bool) -> dict[str, Any]:
     """`unread` is what of its format quantkit does not read. It is then opened as a float model."""
     from quantkit.kernels.cpu.library import available
-    from quantkit.models.general.model import GeneralModel
     from quantkit.pipeline.support import sequence_bytes
 
     spec = model.spec
@@ -80,7 +79,7 @@ def _describe(model: "Model", unread: str | None, config_only: bool) -> dict[str
     return {
         "family": spec.family,
         "parameters": spec.parameters,
-        "active_parameters": None if isinstance(model, GeneralModel) else active,
+        "active_parameters": None if model.is_general else active,
         "experts": _experts(spec),
         "layers": spec.depth,
         "width": spec.width,
@@ -89,7 +88,7 @@ def _describe(model: "Model", unread: str | None, config_only: bool) -> dict[str
         "context": spec.context,
         "dtype": dtype,
         "tied": spec.tied,
-        "linear_layers": dict(Counter(str(scheme or unread or dtype) for scheme in schemes)),
+        "linear_layers": {} if unread else dict(Counter(str(x or dtype) for x in schemes)),
         "kv_scales": model.quantization.kv_scales,
         "kv_bytes_per_token": token_bytes,
         "state_bytes_per_sequence": state_bytes,
@@ -118,9 +117,13 @@ def _window_in_words(facts: dict[str, Any]) -> str | None:
 
 
 def _attention_in_words(facts: dict[str, Any]) -> str | None:
+    if not facts["heads"]:
+        return None
+    if facts["latent"]:
+        return "{heads} heads, whose keys and values share a latent of {latent}".format_map(facts)
     size = " of size {head_dim}" if facts["head_dim"] else ""
-    groups = ", {kv_heads} KV heads" if facts["kv_heads"] else ""
-    return ("{heads} heads" + size + groups).format_map(facts) if facts["heads"] else None
+    groups = ", {kv_heads} KV head" + "s" * (facts["kv_heads"] > 1) if facts["kv_heads"] else ""
+    return ("{heads} heads" + size + groups).format_map(facts)
 
 
 def _model_in_words(facts: dict[str, Any], general: bool) -> dict[str, Any]:
@@ -146,12 +149,15 @@ def _model_in_words(facts: dict[str, Any], general: bool) -> dict[str, Any]:
     }
 
 
-def _quantize_in_words(answer: dict[str, Any]) -> str:
-    general = answer["on"] == "transformers"
+def _verdict(answer: dict[str, Any], native: str, general: str) -> str:
+    """A model that is supported has a `reason` only if it takes the general path."""
     if not answer["supported"]:
-        lines = [f"no. {answer['reason']}"]
-    else:
-        lines = [f"yes, through transformers, since {answer['reason']}" if general else "yes"]
+        return f"no. {answer['reason']}"
+    return f"{general}, since {answer['reason']}" if answer["reason"] else native
+
+
+def _quantize_in_words(answer: dict[str, Any]) -> str:
+    lines = [_verdict(answer, "yes", "yes, through transformers")]
     if answer["memory_bytes"]:
         given, written, output = (
             format_bytes(answer[key])
@@ -168,12 +174,7 @@ def _quantize_in_words(answer: dict[str, Any]) -> str:
 def _serve_in_words(answer: dict[str, Any], context: int) -> str:
     from quantkit.pipeline.support import SERVED_TOKENS
 
-    lines = [
-        {
-            "kernels": "yes, on quantkit's kernels",
-            "transformers": f"on transformers, slowly, since {answer['reason']}",
-        }.get(answer["on"], f"no. {answer['reason']}")
-    ]
+    lines = [_verdict(answer, "yes, on quantkit's kernels", "on transformers, slowly")]
     own, small = answer["memory_bytes"], answer["memory_bytes_in_int4"]
     if own:
         tokens = min(SERVED_TOKENS, context)
@@ -184,11 +185,10 @@ def _serve_in_words(answer: dict[str, Any], context: int) -> str:
 
 
 def _show_model(facts: dict[str, Any], support: "Support") -> None:
-    general = "transformers" in (support.quantize["on"], support.serve["on"])
     terminal.print_facts(
         {
             "Model": facts["model"],
-            **(_model_in_words(facts, general) if support.model else {}),
+            **(_model_in_words(facts, support.model.is_general) if support.model else {}),
             "Quantize": _quantize_in_words(support.quantize),
             "Serve": _serve_in_words(support.serve, facts.get("context", 0)),
         }

@@ -19,7 +19,6 @@ def _sizes(before: int, after: int) -> str:
 def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
     from quantkit.data.documents import read_documents
     from quantkit.formats.workspace import Workspace
-    from quantkit.models.general.model import GeneralModel
     from quantkit.pipeline.request import Request
 
     del given["threads"]
@@ -30,12 +29,14 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
             next(read_documents(request.data, request.column))
     except QuantkitError as error:
         terminal.warn(str(error))
+    if refusal := request.model.source.weights_refusal:
+        terminal.warn(refusal)
     plan, spec = request.plan.spend({}), request.model.spec
     needs = request.estimate()
     sites = Counter(plan.scheme(site) for site in plan.spec.sites)
     passes = ["prune"] * bool(plan.pruning) + [step.name for step in plan.passes]
     samples = request.samples if request.plan.needs_data else 0
-    general = isinstance(request.model, GeneralModel)
+    general = request.model.is_general
     if as_json:
         terminal.print_json(
             {

@@ -23,7 +23,6 @@ from quantkit.evaluation.windows import Window
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, Backend, OneSequence
 from quantkit.kernels.layer_groups import ONE_GROUP
 from quantkit.kernels.select import open_backend
-from quantkit.models.general.model import GeneralModel
 from quantkit.models.model import DerivedModel, Model
 from quantkit.phrases import format_bytes
 from quantkit.progress import Progress
@@ -150,7 +149,7 @@ class Scorer:
         return open_backend(model, self.device, self.threads, kv_cache, ONE_GROUP, self.budget)
 
     def _open_head(self, model: Model, kv_cache: str) -> Backend:
-        if isinstance(model, GeneralModel):  # which reads its layers only when it runs them
+        if model.is_general:  # which reads its layers only when it runs them
             return replace(self, budget=0)._open(model, kv_cache)
         return self._open(_head_of(model), kv_cache)
 

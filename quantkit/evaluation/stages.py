@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from quantkit.models.general.model import GeneralModel
 from quantkit.models.model import DerivedModel, Model
 from quantkit.runtime.parallel.layout import Layout, Slices, divide_stages
 from quantkit.runtime.parallel.shard import ShardModel
@@ -12,7 +11,7 @@ STAGE_BYTES = 3_000_000_000  # about the most of a checkpoint's layers that is l
 
 def in_stages(model: Model) -> list[Model]:
     """The first reads tokens, and each of the others the hidden states of the one before it."""
-    if isinstance(model, GeneralModel):  # whose back end keeps to a budget instead
+    if model.is_general:  # whose back end keeps to a budget instead
         return [model]
     spec = model.spec
     bits = sum(

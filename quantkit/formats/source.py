@@ -14,7 +14,7 @@ from quantkit.errors import QuantkitError
 from quantkit.formats.coding import HEAD
 from quantkit.formats.files import check_version, read_json, write_json
 from quantkit.formats.tensors import TensorFiles
-from quantkit.phrases import first_line
+from quantkit.phrases import first_line, name_some
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 WEIGHTS = "model.safetensors"
@@ -47,6 +47,11 @@ _SETTINGS_FILES = {
     "hf_quant_config.json": "modelopt",
 }
 _AUTO_GPTQ_WEIGHTS = "gptq_model-*.safetensors"
+_OTHER_WEIGHTS = re.compile(r"(?!training_args\.).*\.(safetensors|bin|pth?|ckpt|gguf|h5|msgpack)")
+_ONLY_SAFETENSORS = (
+    "quantkit reads only the safetensors that transformers' `save_pretrained` writes, and never a "
+    "pickle (.bin, .pt), which can run code. Convert the model with that."
+)
 
 
 def read_metadata(folder: Path) -> dict[str, Any]:
@@ -170,6 +175,15 @@ class Source:
         """Whether none of them is. With only some, the folder is damaged."""
         return not any((self.folder / name).is_file() for name in shard_names(self.folder))
 
+    @property
+    def weights_refusal(self) -> str | None:
+        """Why not, if the folder has weights, but only in files that quantkit does not read."""
+        found = sorted(x.name for x in self.folder.iterdir() if _OTHER_WEIGHTS.fullmatch(x.name))
+        # A snapshot of the Hub may hold what another tool fetched, and lack what we would.
+        if self.revision or not found or not self.has_no_weights:
+            return None
+        return f"{self.name} has {name_some(found)}, but no {WEIGHTS}. {_ONLY_SAFETENSORS}"
+
     def shards(self) -> list[Path]:
         """The weight files, downloaded if need be."""
         for wanted in shard_names(self.folder), [_AUTO_GPTQ_WEIGHTS]:  # the second is a last resort
@@ -178,10 +192,8 @@ class Source:
         paths = [self.folder / name for name in shard_names(self.folder)]
         missing = [path.name for path in paths if not path.is_file()]
         if missing == [WEIGHTS]:
-            raise QuantkitError(
-                f"{self.name} has no {WEIGHTS}. quantkit reads only safetensors, since a pickle "
-                "(.bin, .pt) can run code. Convert it with transformers' `save_pretrained`."
-            )
+            absent = f"{self.name} has no {WEIGHTS}. {_ONLY_SAFETENSORS}"
+            raise QuantkitError(self.weights_refusal or absent)
         if missing:
             raise QuantkitError(
                 f"{self.name} lacks {', '.join(missing)}, which its {INDEX} lists. "

@@ -30,6 +30,9 @@ def open_source(name: str | Path | Source, revision: str | None) -> Source:
 @contextmanager
 def checking_config(source: Source) -> Iterator[None]:
     try:
+        classes = source.config.get("architectures") or []
+        if not isinstance(classes, list) or not all(isinstance(each, str) for each in classes):
+            raise TypeError(f"architectures must be a list of class names, not {classes!r:.80}")
         yield
     except QuantkitError:
         raise
@@ -45,6 +48,9 @@ class Model:
 
     A back end asks it for a `tensor`, or for a linear layer's `scheme` and `linear`.
     """
+
+    is_general = False  # whether transformers runs its layers
+    reason: str | None = None  # why, if it does
 
     def __init__(
         self, name: str | Path | Source, revision: str | None = None, context: int | None = None
@@ -67,6 +73,10 @@ class Model:
                 optional,
             )
         self.quantization = self.checkpoint.quantization
+
+    def for_context(self, context: int) -> "Model":
+        """With the factors that LongRoPE takes for sequences of this length."""
+        return Model(self.source, context=context)
 
     @cached_property
     def files(self) -> TensorFiles:

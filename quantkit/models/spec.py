@@ -4,6 +4,7 @@ Each part has its forward pass, written against `Ops`. It names weights without 
 knows no back end, weight format or family.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
@@ -183,6 +184,8 @@ class ModelSpec:
     sublayers: tuple[Sublayer, ...]
     head: Head
     per_layer: PerLayerEmbedding | None = field(default=None, kw_only=True)
+    # On the general path: by module, why each matrix that is in no site stays in float.
+    floats: Mapping[str, str] = field(default_factory=dict, kw_only=True, hash=False)
 
     def forward(self, ops: Ops[T], batch: Batch[T]) -> T:
         """From tokens to the hidden states that the head reads."""

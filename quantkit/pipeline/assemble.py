@@ -77,7 +77,7 @@ def _general_layout(model: GeneralModel, plan: Plan, folder: Path) -> _Layout:
         replaced.update(checkpoint.holders(name))
     linears = [name for name, x in model.skeleton.modules.items() if isinstance(x, nn.Linear)]
     linears += [p.name for site in spec.sites if site.experts for p in site.projections]
-    linears += [name for name in spec.floats if "router" in spec.floats[name]]  # Linears to vLLM
+    linears += spec.routers  # which are Linears to vLLM
     dense = [each for x in linears if x not in plan.schemes for each in model.config_names(x)]
     ignore = list(dict.fromkeys([HEAD, *dense, *model.foreign_modules(foreign)]))
     schemes = {each: x for name, x in plan.schemes.items() for each in model.config_names(name)}

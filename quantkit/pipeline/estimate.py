@@ -30,8 +30,13 @@ class Estimate:
 
     source: int
     output: int
-    working_memory: int  # at its peak
+    quantizing_memory: int  # at its peak
+    writing_memory: int  # while the model writes its own samples, or 0 if it does not
     disk: int  # at its peak, output included
+
+    @property
+    def working_memory(self) -> int:
+        return max(self.quantizing_memory, self.writing_memory)
 
     @property
     def memory(self) -> int:
@@ -111,12 +116,13 @@ def _estimate_general(
     output = layers + (spec.parameters - spec.site_parameters) * size
     slice_tokens = min(tokens, max(batch_tokens(model), seq_len))
     stages = [_layer_memory(plan, sublayer, slice_tokens) for sublayer in spec.sublayers]
-    # The quality report has two heads. Writing text holds all the weights, if there is room.
+    # The quality report has two heads.
     stages.append(min(4 * spec.parameters, STAGE_BYTES) + 8 * spec.outputs * spec.width)
-    stages.append(pool and pool + 4 * spec.parameters)
+    writing = pool and pool + 4 * spec.parameters  # it holds all the weights, if there is room
     streams = (plan.stats_level > StatsLevel.NONE) + (plan.stats_level >= StatsLevel.FLOAT_OUTPUTS)
     cached = 4 * tokens * spec.width * streams * (2 + 3 * bool(model.experts))
-    return Estimate(spec.parameters * size, output, int(max(stages)), layers + max(cached, output))
+    disk = layers + max(cached, output)
+    return Estimate(spec.parameters * size, output, int(max(stages)), writing, disk)
 
 
 def estimate(
@@ -142,12 +148,11 @@ def estimate(
         mlp = max(mlps, key=lambda each: each.sites[-1].inputs)
         inverse = 4 * mlp.sites[-1].inputs ** 2
         stages.append(_sublayer_memory(pruning_plan, mlp, slice_tokens) + inverse)
-    if writes:
-        stages.append(loaded + head + pool)
+    writing = loaded + head + pool if writes else 0
 
     level = plan.pruning.step.stats_level if plan.pruning else plan.stats_level
     cached = cache_bytes(original, tokens, level)
     ranking = 4 * min(tokens, SENSITIVITY_TOKENS) * spec.width * (len(spec.sublayers) + 1)
     disk = max(layers + max(cached, output), ranking if ranks else 0)
     disk += spec.parameters * spec.dtype.itemsize if plan.pruning else 0  # the pruned float model
-    return Estimate(source, output, int(max(stages)), disk)
+    return Estimate(source, output, int(max(stages)), writing, disk)

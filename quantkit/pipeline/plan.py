@@ -15,7 +15,7 @@ from quantkit.calibration.sequential import Calibration
 from quantkit.calibration.statistics import StatsLevel
 from quantkit.errors import QuantkitError
 from quantkit.formats.weight import Scheme
-from quantkit.models.general.model import GeneralModel, GeneralSpec
+from quantkit.models.general.model import GeneralModel
 from quantkit.models.in_transformers import LoadingFault, loading_fault
 from quantkit.models.layers import Projection, Site
 from quantkit.models.model import Model
@@ -72,7 +72,7 @@ class Plan:
         unfit = {
             name: "no group size divides the inputs" for name in odd if name not in self.schemes
         }
-        return {**self.spec.floats, **unfit} if isinstance(self.spec, GeneralSpec) else {}
+        return {**self.spec.floats, **unfit}
 
     def scheme(self, site: Site) -> Scheme | None:
         """The scheme that all of the site's quantized layers share."""
@@ -173,7 +173,7 @@ def make_plan(model: Model, recipe: RecipeSettings) -> Plan:
                 "Raise --bits, or remove an override."
             )
         plan = replace(plan, spare_bits=spare)
-    if isinstance(model, GeneralModel):  # where its scales go is found as it is calibrated
+    if model.is_general:  # where its scales go is found as it is calibrated
         _log.info(f"transformers will run the layers one at a time, since {model.reason}.")
         for line in describe_floats(plan.floats):
             _log.info(f"Left in float: {line}.")

@@ -14,6 +14,7 @@ from quantkit.recipe import Recipe, resolve
 
 _log = logging.getLogger(__name__)
 PathLike = str | os.PathLike[str]
+DEFAULT_SAMPLES, DEFAULT_SEQ_LEN = 128, 512
 
 
 class Request:

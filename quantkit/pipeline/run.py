@@ -28,7 +28,7 @@ from quantkit.phrases import by_kind, format_bytes
 from quantkit.pipeline.assemble import assemble
 from quantkit.pipeline.plan import allocate_bits, make_plan
 from quantkit.pipeline.pruning import prune
-from quantkit.pipeline.request import PathLike, Request
+from quantkit.pipeline.request import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, PathLike, Request
 from quantkit.pipeline.sublayer import fewest_expert_tokens, quantize_layers, unscaled_sites
 from quantkit.progress import Progress, silent
 from quantkit.recipe import Recipe, RecipeSettings
@@ -98,8 +98,8 @@ def quantize(
     out: PathLike | None = None,
     data: PathLike | None = None,
     column: str | None = None,
-    samples: int = 128,
-    seq_len: int = 512,
+    samples: int = DEFAULT_SAMPLES,
+    seq_len: int = DEFAULT_SEQ_LEN,
     group_size: int | None = None,
     kv: str | None = None,
     bits: float | None = None,
@@ -139,7 +139,7 @@ def quantize(
         )
     with open_group(size, device, threads) as group:
         progress = progress if request and progress else silent
-        if size > 1 and group.broadcast(request and isinstance(request.model, GeneralModel)):
+        if size > 1 and group.broadcast(request and request.model.is_general):
             _log.info(
                 "Samples cannot be divided when transformers runs the model: rank 0 works alone."
             )
@@ -157,7 +157,7 @@ def _prepare(request: Request, group: ProcessGroup) -> dict[str, Any]:
     workspace = Workspace(request.out)
     workspace.check(request.model.source.folder, request.data)
     samples = _read_data(request)
-    if not isinstance(request.model, GeneralModel):
+    if not request.model.is_general:
         check_kernels(group.device_option)
     _check_machine(request, samples, workspace)
     _ = request.model.files  # downloads the weights, and checks them against the config
@@ -174,11 +174,7 @@ def _prepare(request: Request, group: ProcessGroup) -> dict[str, Any]:
             "recipe": request.recipe.as_yaml(),
             "data": samples.digest if samples else [request.samples, request.seq_len],
             "seed": request.seed,
-            **(
-                {"transformers": version("transformers")}
-                if isinstance(request.model, GeneralModel)
-                else {}
-            ),
+            **({"transformers": version("transformers")} if request.model.is_general else {}),
         },
     }
 
@@ -193,9 +189,9 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
         else:  # the one step for which a worker needs its own copy of the model
             writer = group.broadcast(request and request.model)
             used = write_samples(group, workspace, writer, progress, **sizes)
-        if request:  # LongRoPE takes the factors that it would for sequences of this length
+        if request:
             base, plan = request.model, request.plan
-            short = base if isinstance(base, GeneralModel) else Model(base.source, context=seq_len)
+            short = base.for_context(seq_len)
         else:  # a worker gets weights from the driver as they are needed, so a config is enough
             write_json(workspace.folder / "config.json", run["config"])
             short = Model(workspace.folder, context=seq_len)
@@ -230,7 +226,7 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
             treatment=plan.treatment,
             fewest_expert_tokens=fewest,
             fault=plan.loading_fault,
-            floats=plan.floats if isinstance(base, GeneralModel) else None,
+            floats=plan.floats if base.is_general else None,
             unscaled=unscaled,
             provenance={"command": request.command, **provenance},
         )

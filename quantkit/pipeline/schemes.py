@@ -34,8 +34,7 @@ def _select(spec: ModelSpec, patterns: Iterable[str], key: str) -> set[str]:
     """The modules that the patterns name, by their own name or their site's."""
     names = {p.name: site.name for site in spec.sites for p in site.projections}
     # These always stay in float, but recipes written for other tools say so.
-    floats = [HEAD, *(p.name for p in spec.float_layers)]
-    floats += spec.floats if isinstance(spec, GeneralSpec) else ()
+    floats = [HEAD, *(p.name for p in spec.float_layers), *spec.floats]
     selected: set[str] = set()
     for pattern in patterns:
         found = {n for n, site in names.items() if _matches(pattern, n) or _matches(pattern, site)}

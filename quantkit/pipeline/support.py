@@ -21,10 +21,10 @@ from quantkit.models.model import Model
 from quantkit.models.weights import int8_scheme
 from quantkit.pipeline.estimate import LIBRARY_BYTES, estimate
 from quantkit.pipeline.plan import Plan, make_plan
+from quantkit.pipeline.request import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN
 from quantkit.recipe import resolve
 
 SERVED_TOKENS = 4096  # of the one sequence that the memory for serving counts
-_SAMPLES, _SEQ_LEN = 128, 512  # the defaults of `quantize`
 _GROUP_BYTES = 4  # of a scale and its zero point, on the kernels
 
 
@@ -61,7 +61,7 @@ def sequence_bytes(model: Model) -> tuple[int, int]:
 def _served_weights(model: Model, scheme_of: Callable[[str], Scheme | None], rounds: bool) -> int:
     """With `rounds`, a float head is held in int8."""
     spec = model.spec
-    if isinstance(model, GeneralModel):
+    if model.is_general:
         return 4 * spec.parameters
 
     def saved(layer: Projection, scheme: Scheme | None) -> int:
@@ -97,14 +97,14 @@ def _quantize(plain: Model | None, plan: Plan | None, refusal: str | None) -> di
     answer |= {"left_in_float": {}, "loading_fault": None}
     if not (plain and plan):
         return answer
-    seq_len = min(_SEQ_LEN, plain.spec.context)
-    given, written = (estimate(plain, plan, _SAMPLES, seq_len, writes) for writes in (False, True))
+    seq_len = min(DEFAULT_SEQ_LEN, plain.spec.context)
+    needs = estimate(plain, plan, DEFAULT_SAMPLES, seq_len, writes=True)
     return answer | {
-        "on": "transformers" if isinstance(plain, GeneralModel) else "quantkit",
-        "reason": refusal or (plain.reason if isinstance(plain, GeneralModel) else None),
-        "memory_bytes": given.memory,
-        "memory_bytes_without_data": written.memory,
-        "output_bytes": given.output,
+        "on": "transformers" if plain.is_general else "quantkit",
+        "reason": refusal or plain.reason,
+        "memory_bytes": LIBRARY_BYTES + needs.quantizing_memory,
+        "memory_bytes_without_data": needs.memory,
+        "output_bytes": needs.output,
         "left_in_float": plan.floats,
         "loading_fault": plan.loading_fault and str(plan.loading_fault),
     }
@@ -124,8 +124,8 @@ def _serve(model: Model | None, plan: Plan | None, refusal: str | None) -> dict[
     rounds = model.quantization.has_codes and not model.checkpoint.is_original
     weights = _served_weights(model, model.quantization.scheme, rounds)
     return answer | {
-        "on": "transformers" if isinstance(model, GeneralModel) else "kernels",
-        "reason": model.reason if isinstance(model, GeneralModel) else None,
+        "on": "transformers" if model.is_general else "kernels",
+        "reason": model.reason,
         "weight_bytes": weights,
         "memory_bytes": rest + weights,
     }
@@ -154,6 +154,7 @@ def assess(source: Source) -> Support:
     if quantized and not refusal:
         refusal = "It is already quantized. Give the float model that it was made from."
     unserved = unread and f"It uses {unread}, which quantkit does not read."
-    if not unserved and not isinstance(model, GeneralModel):
+    refusal, unserved = refusal or source.weights_refusal, unserved or source.weights_refusal
+    if not unserved and not model.is_general:
         unserved = _beyond_the_kernels(model)
     return Support(model, unread, _quantize(plain, plan, refusal), _serve(model, plan, unserved))

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from any_tiny import save_any
-from checkpoints import without_report
+from checkpoints import edit_json, without_report
 from click.testing import CliRunner
 from tiny import VARIANTS
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -74,12 +74,43 @@ def test_a_format_that_is_not_read_is_an_answer(tmp_path, kind):
     assert "modelopt" in facts["serve"]["reason"]
     assert facts["serve"]["memory_bytes"] is None
     assert facts["serve"]["memory_bytes_in_int4"] > 0
+    assert facts["linear_layers"] == {}
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "consolidated.safetensors"])
+def test_weights_that_are_not_read_are_an_answer(tmp_path, name):
+    (config_only(tmp_path, "llama") / "training_args.bin").touch()
+    assert answer("inspect", tmp_path)["quantize"]["supported"]
+    (tmp_path / name).touch()
+    facts = answer("inspect", tmp_path)
+    for each in facts["quantize"], facts["serve"]:
+        assert not each["supported"]
+        assert f"has {name}, but no model.safetensors" in each["reason"]
+    assert name in CliRunner().invoke(main, ["quantize", str(tmp_path), "--dry-run"]).stderr
+
+
+@pytest.mark.parametrize("kind", ["llama", "opt"])
+@pytest.mark.parametrize("classes", ["LlamaForCausalLM", [3]])
+def test_architectures_must_list_names(tmp_path, kind, classes):
+    edit_json(config_only(tmp_path, kind) / "config.json", architectures=classes)
+    result = CliRunner().invoke(main, ["inspect", str(tmp_path)])
+    assert result.exit_code == 2
+    assert "architectures must be a list" in " ".join(result.stderr.split())
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v3", "deepseek_v2"])
+def test_latent_attention_is_named(tmp_path, kind):
+    config_only(tmp_path, kind, num_hidden_layers=1, first_k_dense_replace=1)
+    assert "share a latent of 512" in CliRunner().invoke(main, ["inspect", str(tmp_path)]).stdout
 
 
 def test_a_recurrent_model_has_a_state_and_no_cache(tmp_path):
     facts = answer("inspect", config_only(tmp_path, "mamba", num_hidden_layers=2))
     assert facts["kv_bytes_per_token"] == 0
     assert facts["state_bytes_per_sequence"] == pytest.approx(2 * 4 * 1536 * (16 + 4), rel=0.06)
+    assert (
+        "uses the weight" in facts["quantize"]["left_in_float"]["backbone.layers.0.mixer.dt_proj"]
+    )
 
 
 def test_a_family_may_have_no_attention(tmp_path):

@@ -42,6 +42,7 @@ def scaled_layers(out):
         ("param2moe", _TWO),  # whose q, k and v are one tensor in the files
         pytest.param("gemma3n_text", _SHARING, marks=pytest.mark.slow),
         pytest.param("hrm_text", _LOOPS, marks=pytest.mark.slow),  # whose layers loop
+        pytest.param("dory", {}, marks=pytest.mark.slow),  # whose head and gains are scaled
         pytest.param("got_ocr2", _TWO, marks=pytest.mark.slow),  # with a vision tower
     ],
 )

@@ -40,7 +40,7 @@ def refuse(setting: str, value: object) -> NoFamilyError:
     )
 
 
-def _read_float(entry: dict[str, Any]) -> object:
+def read_float(entry: dict[str, Any]) -> object:
     """JSON has no infinity, so transformers writes one as {"__float__": "Infinity"}."""
     return float(entry["__float__"]) if "__float__" in entry else entry
 
@@ -79,7 +79,7 @@ class Family(ABC):
 
     def __init__(self, raw: Mapping[str, Any], context: int | None) -> None:
         # transformers fills in defaults, and reads old spellings such as rope_scaling.
-        settings = json.loads(json.dumps(raw), object_hook=_read_float)
+        settings = json.loads(json.dumps(raw), object_hook=read_float)
         settings.pop("quantization_config", None)
         self.raw, self.whole = raw, AutoConfig.for_model(**settings)
         self.config = self.whole.get_text_config()  # in a multimodal model, a part of the whole

@@ -10,6 +10,7 @@ import transformers
 
 from quantkit.errors import NoFamilyError
 from quantkit.models.families import WRITES_TEXT
+from quantkit.models.families.base import read_float
 
 # Each could make transformers fetch and run code, from the model's folder or from the Hub.
 _NAMES_CODE = re.compile(r"auto_map|_?(attn|experts)_implementation(_internal)?")
@@ -27,11 +28,9 @@ def quietly() -> Iterator[None]:
         transformers.logging.set_verbosity(before)
 
 
-def _plain(entry: dict[str, Any]) -> object:
-    if "__float__" in entry:  # how transformers writes infinity
-        return float(entry["__float__"])
+def _without_code_or_quantization(entry: dict[str, Any]) -> object:
     kept = (key for key in entry if key != "quantization_config" and not _NAMES_CODE.fullmatch(key))
-    return {key: entry[key] for key in kept}
+    return read_float({key: entry[key] for key in kept})
 
 
 def read_config(raw: Mapping[str, Any]) -> Any:
@@ -42,15 +41,13 @@ def read_config(raw: Mapping[str, Any]) -> Any:
             f"The model_type {kind!r} is not supported by quantkit, nor by transformers "
             f"{transformers.__version__}. {own}If a later transformers has it, upgrade that."
         )
-    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(raw), object_hook=_plain))
+    settings = json.loads(json.dumps(raw), object_hook=_without_code_or_quantization)
+    config = transformers.AutoConfig.for_model(**settings)
+    if "text_config" in raw or "text_config" not in config.sub_configs:
+        return config
     text = config.get_text_config(decoder=True)
-    for setting in (
-        ("hidden_size", "num_hidden_layers") if "text_config" in config.sub_configs else ()
-    ):
-        if "text_config" not in raw and raw.get(setting) not in (
-            None,
-            getattr(text, setting, None),
-        ):
+    for setting in "hidden_size", "num_hidden_layers":
+        if raw.get(setting) not in (None, getattr(text, setting, None)):
             raise NoFamilyError(
                 f"transformers reads the settings of {kind} under text_config, and would ignore "
                 f"this config.json's {setting}. Use the config that is published for transformers."

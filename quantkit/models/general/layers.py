@@ -22,6 +22,7 @@ from quantkit.models.spec import Sublayer
 FoldTarget = Norm | OutputRows
 _FEWEST_OUTPUTS = 8  # a layer with fewer gives gates, and is too small to matter
 _ROW_CANDIDATES = 3  # of the linear layers before a site, how many are tried for its scales
+_ROUTER = "routers choose the experts"
 
 
 @dataclass(frozen=True)
@@ -92,12 +93,16 @@ class LayerFinder:
         width: int,
     ) -> None:
         self._skeleton, self._calls, self._names = skeleton, watched.calls, names
-        self._experts, self._width = experts, width
+        self._experts, self._width, self._read = experts, width, watched.read
         self.floats: dict[str, str] = {}
         module = skeleton.module
         kept = *(module._keep_in_fp32_modules or ()), *(module._keep_in_fp32_modules_strict or ())
         self._exact = re.compile("|".join(rf"(^|\.){each}(\.|$)" for each in kept) or "$^")
         self.sublayers = tuple(map(self._sublayer, range(len(watched.layers)), watched.layers))
+
+    @property
+    def routers(self) -> tuple[str, ...]:
+        return tuple(name for name, reason in self.floats.items() if reason is _ROUTER)
 
     def _sublayer(self, index: int, layer: str) -> Sublayer:
         own = dict(
@@ -123,9 +128,8 @@ class LayerFinder:
             layers = tuple(self._skeleton.linears[name] for name in group)
             name = f"layers.{index}.{_short_name(layers)}"
             if name in steps:
-                name = (
-                    f"layers.{index}{_parent(group[0]).removeprefix(layer)}.{_short_name(layers)}"
-                )
+                home = _parent(group[0]).removeprefix(layer)
+                name = f"layers.{index}{home}.{_short_name(layers)}"
             steps[name] = Site(name, layers)
         sites = [step for step in steps.values() if isinstance(step, Site)]
         mlps = tuple(m for step in steps.values() if not isinstance(step, Site) for m in step.mlps)
@@ -148,7 +152,7 @@ class LayerFinder:
         if f"{name}.weight" in self._skeleton.tied:
             return "the weight is shared with another module"
         if re.search(r"router|\.gate\.|\.wg$", name) or (mixture and name.endswith(".gate")):
-            return "routers choose the experts"
+            return _ROUTER
         if projection.outputs < _FEWEST_OUTPUTS:
             return f"there are fewer than {_FEWEST_OUTPUTS} outputs"
         if self._exact.search(name):
@@ -162,13 +166,15 @@ class LayerFinder:
     def _why_float(self, name: str, module: nn.Module) -> str | None:
         """None for a module that has no matrix, such as a norm or a convolution."""
         if name in self._skeleton.linears:
-            return self._obstacle(name) or "text never goes through its forward pass"
+            if f"{name}.weight" in self._read:
+                return self._obstacle(name) or "the model uses the weight, and not the layer"
+            return self._obstacle(name) or "the model does not use the layer on text alone"
         matrices = [x for x in module.parameters(False) if x.dim() > 1 and sorted(x.shape)[-2] > 1]
         kind = type(module).__name__
         if not matrices or (isinstance(module, nn.Conv1d) and module.groups > 1):
             return None
         if "Router" in kind or "Gate" in kind.removeprefix("Gated") or name.endswith(".gate"):
-            return "routers choose the experts" if "Gated" not in kind else None
+            return _ROUTER if "Gated" not in kind else None
         if "Expert" in kind:
             return "transformers loads such experts only as float tensors"
         if isinstance(module, nn.Linear | nn.Embedding) or not any(module.children()):

@@ -1,7 +1,7 @@
 """A model of the general path: a `Model` whose spec was found by watching a forward pass."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -42,7 +42,7 @@ class GeneralSpec(ModelSpec):
 
     shares_prefixes: ClassVar[bool] = False  # each sequence has a whole cache of transformers'
 
-    floats: Mapping[str, str]  # by module, why each matrix that is in no site stays in float
+    routers: tuple[str, ...]  # the modules among `floats` that choose experts
     weights: int  # in all the tensors that text goes through
     outputs: int  # of the head
     shares_head: bool  # with the embedding
@@ -68,8 +68,9 @@ def _pass_through(x: torch.Tensor, *args: object, **kwargs: object) -> torch.Ten
 
 
 class GeneralModel(Model):
-    """`reason` says why it is not on our kernels. Opening it reads only the config."""
+    """Opening it reads only the config."""
 
+    is_general = True
     spec: GeneralSpec
     checkpoint: GeneralCheckpoint
 
@@ -78,7 +79,7 @@ class GeneralModel(Model):
         name: str | Path | Source,
         revision: str | None = None,
         context: int | None = None,
-        reason: str = "",
+        reason: str | None = None,
     ) -> None:
         self.source, self.reason = open_source(name, revision), reason
         with checking_config(self.source), configs.quietly():
@@ -170,6 +171,7 @@ class GeneralModel(Model):
             found.sublayers,
             Head(Norm("", width, 0.0, gain=None), Site(HEAD, (Projection(HEAD, width, outputs),))),
             floats=found.floats | outside,
+            routers=found.routers,
             weights=routed + sum(skeleton.shapes[name].numel() for name in distinct),
             outputs=outputs,
             shares_head=table.tensor_name in skeleton.tied,
@@ -186,6 +188,9 @@ class GeneralModel(Model):
             if stated and positions and module.padding_idx and module.num_embeddings == stated:
                 return stated - int(module.padding_idx) - 1  # type: ignore[arg-type]
         return stated
+
+    def for_context(self, context: int) -> Model:
+        return self  # transformers chooses LongRoPE's factors by each sequence's length
 
     def refuse(self, what: str) -> QuantkitError:
         return QuantkitError(

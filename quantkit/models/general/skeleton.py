@@ -184,10 +184,8 @@ class Skeleton:
     def run(self, supply: Supply, tokens: Tensor, **options: Any) -> Any:
         """The whole model on [rows, length], by default with no cache."""
         for rope in self._dynamic_ropes:  # which would keep the frequencies of a longer sequence
-            rope.inv_freq, rope.max_seq_len_cached = (
-                rope.original_inv_freq,
-                rope.original_max_seq_len,
-            )
+            rope.inv_freq = rope.original_inv_freq
+            rope.max_seq_len_cached = rope.original_max_seq_len
         options = {"use_cache": False, "return_dict": True} | options
         return self.call(supply, self.module, input_ids=tokens.to(self.device), **options)
 

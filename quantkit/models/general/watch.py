@@ -33,10 +33,8 @@ def difference(actual: Tensor, expected: Tensor) -> float:
     if actual.shape != expected.shape:
         return torch.inf
     finite = expected.isfinite()
-    error, size = (
-        (actual[finite].double() - expected[finite]).norm(),
-        expected[finite].double().norm(),
-    )
+    wanted = expected[finite].double()
+    error, size = (actual[finite] - wanted).norm(), wanted.norm()
     return float((error / size.clamp(min=1e-30)).nan_to_num(torch.inf))
 
 
