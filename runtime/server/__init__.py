@@ -1,1 +1,1 @@
-"""An OpenAI-compatible HTTP server around the engine."""
+"""An HTTP server around the engine, with OpenAI's and Anthropic's APIs."""

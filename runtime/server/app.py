@@ -1,71 +1,47 @@
-"""The HTTP routes, and the guards in front of them.
+"""The HTTP routes.
 
-A completion is parsed by `protocol`, checked by `Engine.make_request`, and handed to the engine's
-thread by `AsyncEngine`. There `serve` calls `Engine.step`. Outputs come back the same way, and a
-`Formatter` turns them into JSON.
+A request is parsed by one of `bodies`, checked by `Engine.make_request`, and handed to the engine's
+thread by `AsyncEngine`. There `serve` calls `Engine.step`. Outputs come back the same way, and one
+of `formatters` turns them into JSON.
 """
 
 import asyncio
-import secrets
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from quantkit.errors import QuantkitError
+from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.engine import EngineStoppedError
 from quantkit.runtime.server.async_engine import AsyncEngine, GenerationResponse
-from quantkit.runtime.server.errors import ApiError, explain
-from quantkit.runtime.server.formatters import ChatFormatter, CompletionFormatter, Formatter, dumps
-from quantkit.runtime.server.metrics import make_registry
-from quantkit.runtime.server.protocol import (
-    Body,
+from quantkit.runtime.server.bodies.base import Body
+from quantkit.runtime.server.bodies.completions import (
     ChatBody,
     CompletionBody,
     DetokenizeBody,
     TokenizeBody,
 )
+from quantkit.runtime.server.bodies.generation import Generation
+from quantkit.runtime.server.errors import ApiError, explain
+from quantkit.runtime.server.formatters.base import Formatter, dumps
+from quantkit.runtime.server.formatters.choices import ChatFormatter, CompletionFormatter
+from quantkit.runtime.server.guards import RequireKey, no_such_route, read_body
+from quantkit.runtime.server.metrics import make_registry
+from quantkit.runtime.server.page import chat_page
 
-MAX_BODY_BYTES = 4_000_000
 _QUICK_BYTES = 20_000  # a larger body is tokenized in another thread, so that streams keep flowing
+_GRAMMAR_THREADS = 4
+T = TypeVar("T")
 B = TypeVar("B", bound=Body)
+G = TypeVar("G", bound=Generation)
 Endpoint = Callable[[Request], Awaitable[Response]]
-
-
-class _RequireKey:
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, key.encode()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        known = scheme.lower() == b"bearer" and secrets.compare_digest(key.strip(), self._key)
-        if known or scope["path"] == "/health":
-            await self._app(scope, receive, send)
-        else:
-            message = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
-            await ApiError(401, message, code="invalid_api_key").response()(scope, receive, send)
-
-
-async def _read(http_request: Request) -> bytes:
-    size, parts = 0, []
-    if int(http_request.headers.get("content-length", 0)) <= MAX_BODY_BYTES:
-        try:
-            async for part in http_request.stream():
-                parts.append(part)
-                if (size := size + len(part)) > MAX_BODY_BYTES:
-                    break
-            else:
-                return b"".join(parts)
-        except ClientDisconnect:
-            raise ApiError(400, "The connection closed before the body ended.") from None
-    raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes. Send less.")
 
 
 def _json(content: object) -> Response:
@@ -73,7 +49,13 @@ def _json(content: object) -> Response:
 
 
 async def _fail(http_request: Request, error: Exception) -> Response:
-    return explain(error).response()
+    if isinstance(error, HTTPException) and error.status_code in (404, 405):
+        error = no_such_route(http_request, (error.headers or {}).get("Allow"))
+    return explain(error).response(http_request)
+
+
+async def _run(threads: Executor | None, work: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(threads.submit(work)) if threads else work()
 
 
 class _Routes:
@@ -81,6 +63,7 @@ class _Routes:
         self._async_engine, self._engine, self._name = async_engine, async_engine.engine, name
         self._registry = make_registry(self._engine)
         self._tokenizer_thread = ThreadPoolExecutor(1)  # one bounds the memory of tokenizing
+        self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS)
         self._card = {
             "id": name,
             "object": "model",
@@ -89,16 +72,31 @@ class _Routes:
             "max_model_len": self._engine.context,
         }
 
-    def generate(self, body: CompletionBody | ChatBody) -> Response:
-        tokenizer = self._engine.tokenizer
-        prompts = body.engine_inputs(self._engine)
-        formatter: Formatter
-        if isinstance(body, ChatBody):
-            formatter = ChatFormatter(tokenizer, self._name, body)
-        else:
-            formatter = CompletionFormatter(tokenizer, self._name, body)
-        request = self._engine.make_request(prompts, stream=bool(body.stream))
-        return GenerationResponse(self._async_engine, request, formatter)
+    def generating(
+        self, kind: type[G], formatter: Callable[[Tokenizer, str, G], Formatter]
+    ) -> Endpoint:
+        engine = self._engine
+
+        async def endpoint(http_request: Request) -> Response:
+            body, threads = await self._parse(http_request, kind)
+            inputs = await _run(threads, lambda: body.engine_inputs(engine))
+            request = await _run(
+                self._grammar_threads if body.may_compile else threads,
+                lambda: engine.make_request(inputs, stream=bool(body.stream)),
+            )
+            formatted = formatter(engine.tokenizer, self._name, body)
+            return GenerationResponse(self._async_engine, request, formatted)
+
+        return endpoint
+
+    def answering(self, kind: type[B], answer: Callable[[B], Response]) -> Endpoint:
+        """An endpoint that does not run the model."""
+
+        async def endpoint(http_request: Request) -> Response:
+            body, threads = await self._parse(http_request, kind)
+            return await _run(threads, lambda: answer(body))
+
+        return endpoint
 
     def tokenize(self, body: TokenizeBody) -> Response:
         ids = body.encode(self._engine)
@@ -122,20 +120,16 @@ class _Routes:
     async def metrics(self) -> Response:
         return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
 
-    def with_body(self, kind: type[B], answer: Callable[[B], Response]) -> Endpoint:
-        """An endpoint that reads a body of this `kind`, checks its model, and calls `answer`."""
+    async def page(self) -> Response:
+        return chat_page()
 
-        def work(raw: bytes) -> Response:
-            body = kind.parse(raw)
-            self._check_name(body.model or self._name)
-            return answer(body)
-
-        async def endpoint(http_request: Request) -> Response:
-            if len(raw := await _read(http_request)) <= _QUICK_BYTES:
-                return work(raw)
-            return await asyncio.wrap_future(self._tokenizer_thread.submit(work, raw))
-
-        return endpoint
+    async def _parse(self, http_request: Request, kind: type[B]) -> tuple[B, Executor | None]:
+        """The body, and where to encode its prompt: None if the event loop can spare the time."""
+        raw = await read_body(http_request)
+        threads = self._tokenizer_thread if len(raw) > _QUICK_BYTES else None
+        body = await _run(threads, lambda: kind.model_validate_json(raw))
+        self._check_name(body.model or self._name)
+        return body, threads or (self._grammar_threads if body.may_compile else None)
 
     def _check_name(self, name: str) -> None:
         if name != self._name:
@@ -150,15 +144,16 @@ class _Routes:
 
 def make_app(async_engine: AsyncEngine, name: str, api_key: str | None) -> ASGIApp:
     app, routes = FastAPI(openapi_url=None), _Routes(async_engine, name)
-    app.post("/v1/completions")(routes.with_body(CompletionBody, routes.generate))
-    app.post("/v1/chat/completions")(routes.with_body(ChatBody, routes.generate))
-    app.post("/tokenize")(routes.with_body(TokenizeBody, routes.tokenize))
-    app.post("/detokenize")(routes.with_body(DetokenizeBody, routes.detokenize))
+    app.post("/v1/chat/completions")(routes.generating(ChatBody, ChatFormatter))
+    app.post("/v1/completions")(routes.generating(CompletionBody, CompletionFormatter))
+    app.post("/tokenize")(routes.answering(TokenizeBody, routes.tokenize))
+    app.post("/detokenize")(routes.answering(DetokenizeBody, routes.detokenize))
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
     app.api_route("/health", methods=["GET", "HEAD"])(routes.health)
     app.get("/metrics")(routes.metrics)
+    app.get("/")(routes.page)
     expected = (ApiError, QuantkitError, EngineStoppedError, ValidationError, HTTPException)
     for kind in (*expected, Exception):  # only the last kind is also logged
         app.add_exception_handler(kind, _fail)
-    return app if api_key is None else _RequireKey(app, api_key)
+    return app if api_key is None else RequireKey(app, api_key)

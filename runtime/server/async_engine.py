@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from itertools import takewhile
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -11,7 +12,7 @@ from quantkit.runtime.engine import Engine, EngineStoppedError
 from quantkit.runtime.params import Completion
 from quantkit.runtime.request import Request
 from quantkit.runtime.server.errors import ApiError, explain
-from quantkit.runtime.server.formatters import Formatter
+from quantkit.runtime.server.formatters.base import Formatter
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -59,7 +60,11 @@ class AsyncEngine:
             while request.unread:
                 await event.wait()
                 event.clear()
-                yield [request.next_output() for _ in range(len(request.outputs))]
+                ready = list(request.outputs)
+                sound = sum(1 for _ in takewhile(lambda each: isinstance(each, Completion), ready))
+                yield [request.next_output() for _ in range(sound)]
+                if sound < len(ready):
+                    request.next_output()  # raises the failure, after all that came before it
         finally:
             del self._events[request]
             if request.unread:
@@ -93,16 +98,22 @@ class GenerationResponse(Response):
         formatter = self._formatter
         await anext(outputs)  # a refusal is raised here, while it can still have its own status
         if not self._request.stream:
-            choices = [formatter.choice(piece) async for pieces in outputs for piece in pieces]
-            response = Response(formatter.response(choices), media_type="application/json")
+            async for pieces in outputs:
+                for piece in pieces:
+                    formatter.add(piece)
+            response = Response(formatter.response(), media_type="application/json")
             await response(scope, receive, send)
             return
+
+        async def write(events: str, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": events.encode(), "more_body": more})
+
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        await write(formatter.begin())
         try:
             async for pieces in outputs:
-                body = "".join(map(formatter.event, pieces)).encode()
-                await send({"type": "http.response.body", "body": body, "more_body": True})
-            last = f"data: {formatter.response([])}\n\n" if formatter.include_usage else ""
+                await write("".join(map(formatter.events, pieces)))
+            last = formatter.end()
         except (QuantkitError, EngineStoppedError) as error:
-            last = f"data: {explain(error).body}\n\n"
-        await send({"type": "http.response.body", "body": f"{last}data: [DONE]\n\n".encode()})
+            last = formatter.fail(explain(error))
+        await write(last, more=False)

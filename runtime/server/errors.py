@@ -1,39 +1,69 @@
-"""Every failure, in the shape that OpenAI's clients expect."""
+"""Every failure, in the shape that OpenAI's or Anthropic's clients expect."""
 
 import json
+from collections.abc import Mapping
+from typing import Any
 
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
 from starlette.responses import Response
 
 from quantkit.errors import QuantkitError
 from quantkit.runtime.engine import BrokenModelError, EngineStoppedError, PromptTooLongError
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {**_TYPES, 413: "request_too_large", 500: "api_error", 503: "api_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_BRANCHES = ("str", "bool")  # of a union. The names of the others have brackets
 
 
 class ApiError(Exception):
     def __init__(
-        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.status = status
-        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-        error = {"message": message, "type": kind, "param": param, "code": code}
-        self.body = json.dumps({"error": error})
+        self.status, self.message, self.param, self.code = status, message, param, code
+        self._headers = headers or _HEADERS.get(status)
 
-    def response(self) -> Response:
-        return Response(self.body, self.status, _HEADERS.get(self.status), "application/json")
+    def for_openai(self) -> dict[str, Any]:
+        other = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = _TYPES.get(self.status, other)
+        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        return {"error": error}
+
+    def for_anthropic(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.message}}
+
+    def response(self, asker: HTTPConnection) -> Response:
+        # The header tells Anthropic's clients apart on the routes that both APIs have, or neither.
+        anthropic = "anthropic-version" in asker.headers or "/v1/messages" in asker.scope["path"]
+        body = self.for_anthropic() if anthropic else self.for_openai()
+        return Response(json.dumps(body), self.status, self._headers, "application/json")
 
 
 def _invalid(error: ValidationError) -> ApiError:
-    first = error.errors()[0]
-    if not first["loc"]:
-        return ApiError(400, f"The body must be a JSON object. {first['msg']}.")
-    # Pydantic also names the branch of a union that it tried, which would only confuse.
-    path = [str(part) for part in first["loc"] if "[" not in str(part) and part != "str"]
-    return ApiError(400, f"{'.'.join(path)}: {first['msg']}.", param=path[0])
+    # Each branch of a union has its own complaint. The one that got furthest is the one meant.
+    faults = error.errors(include_url=False, include_input=False)
+    fault = max(faults, key=lambda each: len(each["loc"]))
+    if not fault["loc"]:
+        return ApiError(400, f"The body must be a JSON object. {fault['msg']}.")
+    parts = (f"{part!s:.60}" for part in fault["loc"])
+    path = [part for part in parts if "[" not in part and part not in _BRANCHES]
+    message = fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "union_tag_invalid":
+        tag, known = fault["ctx"]["tag"], fault["ctx"]["expected_tags"]
+        message = f"quantkit does not implement the type {tag!r:.60} here. It takes {known}"
+    elif fault["type"] == "union_tag_not_found":
+        message = 'Input should be an object with a "type"'
+    return ApiError(400, f"{'.'.join(path)}: {message}.", param=path[0])
 
 
 def explain(error: Exception) -> ApiError:

@@ -74,6 +74,9 @@ class Server(uvicorn.Server):
     def __init__(
         self, engine: Engine, listener: socket.socket, name: str, api_key: str | None, queue: int
     ) -> None:
+        # Both hold the GIL for a while, which would stall every stream at the first such request.
+        engine.grammars.prepare()
+        engine.chat.prepare()
         self._engine, self._listener = engine, listener
         self._async_engine = AsyncEngine(engine, queue)
         self._loop = asyncio.new_event_loop()
@@ -167,6 +170,7 @@ def serve(
             signal.signal(number, finish)
         shown = f"[{address}]" if ":" in address else address
         _log.info("Serving %s at http://%s:%d/v1", name, shown, port)
+        _log.info("Chat with it at http://%s:%d/", shown, port)
         gc.freeze()  # or a full collection would walk all of torch in the middle of a step
         if not server.run_engine():
             raise SystemExit(1)

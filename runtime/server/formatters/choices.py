@@ -1,21 +1,20 @@
-"""The engine's outputs in OpenAI's JSON. Plain dicts, since a stream makes one for every token."""
+"""Completions and chat completions, which answer with a list of choices."""
 
 import codecs
-import json
 import time
-import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.detokenizer import Utf8Decoder
-from quantkit.runtime.params import Completion, TokenLogprob
-from quantkit.runtime.server.protocol import CompletionBody, Generation
+from quantkit.runtime.params import Completion, TokenLogprob, ToolCall
+from quantkit.runtime.server.bodies.base import Json
+from quantkit.runtime.server.bodies.completions import ChatBody, ChoicesBody, CompletionBody
+from quantkit.runtime.server.errors import ApiError
+from quantkit.runtime.server.formatters.base import Formatter, dumps, new_id
 
-Json = dict[str, Any]
-dumps = json.JSONEncoder(separators=(",", ":")).encode  # ASCII, so no client finds a line break
+_DONE = "data: [DONE]\n\n"
 
 
 def _token_name(piece: bytes) -> str:
@@ -25,62 +24,94 @@ def _token_name(piece: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-class Formatter(ABC):
-    """Formats one request's outputs, as server-sent events or a response, and counts usage."""
-
+class _ChoicesFormatter(Formatter):
     id_prefix: str
     objects: tuple[str, str]  # the `object` of a whole response, and of a streamed chunk
 
-    def __init__(self, tokenizer: Tokenizer, model: str, body: Generation) -> None:
+    def __init__(self, tokenizer: Tokenizer, model: str, body: ChoicesBody) -> None:
+        super().__init__()
         self._tokenizer, self._n, self._stream = tokenizer, body.n or 1, bool(body.stream)
-        self.include_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": new_id(self.id_prefix),
             "object": self.objects[self._stream],
             "created": int(time.time()),
             "model": model,
         }
         self._event_prefix = f'data: {dumps(self._head)[:-1]},"choices":['
         self._begun: set[int] = set()
-        self._prompt_tokens = self._completion_tokens = 0
+        self._choices: list[Json] = []
 
-    def choice(self, piece: Completion) -> Json:
-        first = piece.index not in self._begun
-        if first:
-            self._begun.add(piece.index)
-            if piece.index % self._n == 0:
-                self._prompt_tokens += len(piece.prompt_token_ids)
-        self._completion_tokens += len(piece.token_ids)
-        choice = self._content(piece, first)
-        choice["index"], choice["finish_reason"] = piece.index, piece.finish_reason
-        return choice
+    def add(self, piece: Completion) -> None:
+        self._choices.append(self._choice(piece))
 
-    def event(self, piece: Completion) -> str:
-        return f"{self._event_prefix}{dumps(self.choice(piece))}]}}\n\n"
-
-    def response(self, choices: Sequence[Json]) -> str:
+    def response(self) -> str:
         usage = {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens": self.usage.prompt_tokens,
+            "completion_tokens": self.usage.completion_tokens,
+            "total_tokens": self.usage.total_tokens,
+            "completion_tokens_details": {"reasoning_tokens": self.usage.reasoning_tokens},
         }
-        ordered = sorted(choices, key=lambda choice: choice["index"])
+        ordered = sorted(self._choices, key=lambda choice: choice["index"])
         return dumps({**self._head, "choices": ordered, "usage": usage})
+
+    def events(self, piece: Completion) -> str:
+        return f"{self._event_prefix}{dumps(self._choice(piece))}]}}\n\n"
+
+    def end(self) -> str:
+        return f"data: {self.response()}\n\n{_DONE}" if self._include_usage else _DONE
+
+    def fail(self, error: ApiError) -> str:
+        return f"data: {dumps(error.for_openai())}\n\n{_DONE}"
+
+    def _choice(self, piece: Completion) -> Json:
+        first = piece.index not in self._begun
+        self._begun.add(piece.index)
+        self.usage.add(piece, with_prompt=first and piece.index % self._n == 0)
+        choice = {"index": piece.index, "finish_reason": piece.finish_reason}
+        return choice | self._content(piece, first)
 
     @abstractmethod
     def _content(self, piece: Completion, first: bool) -> Json: ...
 
 
-class ChatFormatter(Formatter):
-    id_prefix = "chatcmpl"
+class ChatFormatter(_ChoicesFormatter):
+    id_prefix = "chatcmpl-"
     objects = ("chat.completion", "chat.completion.chunk")
 
+    def __init__(self, tokenizer: Tokenizer, model: str, body: ChatBody) -> None:
+        super().__init__(tokenizer, model, body)
+        self._legacy, self._may_call = bool(body.functions), bool(body.tools or body.functions)
+        self._calls: dict[int, int] = defaultdict(int)  # how many each choice has begun
+
     def _content(self, piece: Completion, first: bool) -> Json:
-        message = {"role": "assistant", "content": piece.text} if first else {"content": piece.text}
-        logprobs = None
+        calls = [self._call(piece.index, call) for call in piece.tool_calls]
+        message: Json = {"role": "assistant", "content": None} if first else {}
+        # Content stays null in an answer that has only calls, or may yet turn out to.
+        ends_without_calls = piece.finish_reason and not self._calls[piece.index]
+        if piece.text or ends_without_calls or not self._may_call:
+            message["content"] = piece.text
+        if piece.reasoning:  # vLLM's name for it, and llama.cpp's
+            message["reasoning"] = message["reasoning_content"] = piece.reasoning
+        if calls and not self._legacy:
+            message["tool_calls"] = calls
+        elif calls and piece.tool_calls[0].index == 0:
+            message["function_call"] = calls[0]["function"]
+        content: Json = {"delta" if self._stream else "message": message, "logprobs": None}
         if piece.logprobs is not None:
-            logprobs = {"content": [self._scored(score) for score in piece.logprobs]}
-        return {"delta" if self._stream else "message": message, "logprobs": logprobs}
+            content["logprobs"] = {"content": [self._scored(score) for score in piece.logprobs]}
+        if self._legacy and piece.finish_reason == "tool_calls":
+            content["finish_reason"] = "function_call"
+        return content
+
+    def _call(self, choice: int, call: ToolCall) -> Json:
+        """Clients join every string of a call's deltas, so only the first has its id and name."""
+        place = {"index": call.index} if self._stream else {}
+        if call.index < self._calls[choice]:
+            return {**place, "function": {"arguments": call.arguments}}
+        self._calls[choice] = call.index + 1
+        function = {"name": call.name, "arguments": call.arguments}
+        return {**place, "id": call.id, "type": "function", "function": function}
 
     def _scored(self, score: TokenLogprob) -> Json:
         top = [self._entry(*pair) for pair in score.top.items()]
@@ -91,8 +122,8 @@ class ChatFormatter(Formatter):
         return {"token": _token_name(piece), "logprob": logprob, "bytes": list(piece)}
 
 
-class CompletionFormatter(Formatter):
-    id_prefix = "cmpl"
+class CompletionFormatter(_ChoicesFormatter):
+    id_prefix = "cmpl-"
     objects = ("text_completion", "text_completion")
 
     def __init__(self, tokenizer: Tokenizer, model: str, body: CompletionBody) -> None:

@@ -1,105 +1,26 @@
 """A real server on a loopback port, used through OpenAI's client and through raw sockets."""
 
-import json
 import re
 import signal
-import socket
 import subprocess
 import sys
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack
 
 import httpx
 import openai
 import pytest
 from drafting import script
-from prometheus_client.parser import text_string_to_metric_families
+from serving import ASK, running, until
 from tiny import VOCABULARY, random_tokens, transformers_logits
 
 from quantkit import QuantkitError
-from quantkit.runtime.sampling.sampler import Sampler
-from quantkit.runtime.server.app import MAX_BODY_BYTES
-from quantkit.runtime.server.serve import Server, bind, serve
+from quantkit.runtime.server.guards import MAX_BODY_BYTES
+from quantkit.runtime.server.serve import serve
 from quantkit.runtime.startup import EngineConfig
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # says the client of completions
-ASK = [{"role": "user", "content": "Hello"}]
 LONG = {"prompt": "Hi", "max_tokens": 400, "ignore_eos": True}
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.005)
-
-
-class Running:
-    def __init__(self, engine, port):
-        self.engine, self.port = engine, port
-        self.url = f"http://127.0.0.1:{port}"
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
-        self.client = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key="secret", max_retries=0, http_client=self.http
-        )
-
-    def complete(self, prompt="Hi", **options):
-        options = {"model": "tiny", "max_tokens": 20, "temperature": 0, **options}
-        return self.client.completions.create(prompt=prompt, **options)
-
-    def chat(self, messages=ASK, **options):
-        options = {"model": "tiny", "max_tokens": 20, "temperature": 0, **options}
-        return self.client.chat.completions.create(messages=messages, **options)
-
-    def metrics(self):
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
-        return {s.name.removeprefix("quantkit_"): s.value for f in families for s in f.samples}
-
-    def send(self, body):
-        """A request on a socket of its own, whose reply nobody reads."""
-        raw = json.dumps(body)
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(raw)}\r\n\r\n"
-        connection = socket.create_connection(("127.0.0.1", self.port))
-        connection.sendall((head + raw).encode())
-        return connection
-
-    @contextmanager
-    def paused(self, after=0):
-        """Holds the engine inside a step, once `after` more have run. Yields whether it is held."""
-        held, resume, move = threading.Event(), threading.Event(), self.engine.worker.swap_blocks
-        target = self.engine.scheduler.counts.steps + after + 1
-
-        def gate(swaps):
-            if self.engine.scheduler.counts.steps == target:
-                held.set()
-                resume.wait(60)
-            return move(swaps)
-
-        self.engine.worker.swap_blocks = gate
-        try:
-            yield held.is_set
-        finally:
-            del self.engine.worker.swap_blocks
-            resume.set()
-
-
-@contextmanager
-def running(folder, key=None, queue=64, **options):
-    engine = EngineConfig(folder, threads=1, **options).start()
-    with bind("127.0.0.1", 0) as listener:
-        server = Server(engine, listener, "tiny", key, queue)
-        served = Running(engine, listener.getsockname()[1])
-        thread = threading.Thread(target=server.run_engine, daemon=True)
-        thread.start()
-        try:
-            yield served
-        finally:
-            served.http.close()
-            server.stop()
-            thread.join(60)
-    assert not thread.is_alive()
 
 
 @pytest.fixture(scope="module")
@@ -109,20 +30,9 @@ def served(tiny):
 
 
 @pytest.fixture
-def say(served, monkeypatch):
-    """say(text) makes the model answer the prompt "Hi" with that text, a byte at a time."""
-    input_at = Sampler.input_at
-
-    def script(text):
-        ids = served.engine.tokenizer.encode(text + "<|im_end|>")
-
-        def forced(sampler, position, draft):
-            inputs = input_at(sampler, position, draft)
-            return inputs and inputs._replace(bias=([ids[position - 1]], 1000))
-
-        monkeypatch.setattr(Sampler, "input_at", forced)
-
-    return script
+def say(served):
+    with ExitStack() as stack:
+        yield lambda text: stack.enter_context(served.saying(text))
 
 
 def both_ways(served, **options):
@@ -260,8 +170,7 @@ BAD = [
         {"messages": [{"content": "a"}]},
         {"messages": [{"role": "user"}]},
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
-        {"tools": [{"type": "function", "function": {"name": "f"}}]},
-        {"response_format": {"type": "json_object"}},
+        {"verbosity": "low"},
         {"chat_template_kwargs": {"chat_template": "a"}},
         {"chat_template_kwargs": {"self": 1, "tokenize": True}},
         {"top_logprobs": 2},

@@ -1,0 +1,84 @@
+"""What every generating route takes, and the one request that every chat API becomes."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from quantkit.runtime.chat.prompt import ChatOptions
+from quantkit.runtime.engine import Engine, Prompt
+from quantkit.runtime.params import SamplingParams
+from quantkit.runtime.reply import EncodedPrompt
+from quantkit.runtime.server.bodies.base import Body, Items, Json
+from quantkit.runtime.server.bodies.constraints import Constraints
+
+MAX_LISTED_IDS = 1024  # in logit_bias or stop_token_ids, which every answer keeps a copy of
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EngineInputs = list[tuple[Prompt | EncodedPrompt, SamplingParams]]
+
+
+class _Sampling(BaseModel):
+    """The fields that `SamplingParams` has under the same names."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, float] | None = Field(None, max_length=MAX_LISTED_IDS)
+    seed: int | None = None
+    stop: str | Items[str] | None = None
+    stop_token_ids: Items[int] | None = Field(None, max_length=MAX_LISTED_IDS)
+    ignore_eos: bool | None = None
+    priority: int | None = None
+    skip_special_tokens: bool | None = None
+    thinking_token_budget: int | None = None
+
+
+class Generation(Body, _Sampling, Constraints):
+    stream: bool | None = None
+
+    @property
+    def may_compile(self) -> bool:
+        return self.constraint() is not None
+
+    def sampling(self, **own: Any) -> SamplingParams:
+        """`own` are the settings that this API has other names for. None leaves one as it is."""
+        shared = [(name, getattr(self, name)) for name in _Sampling.model_fields]
+        given = {name: value for name, value in (*shared, *own.items()) if value is not None}
+        return SamplingParams(structured_outputs=self.constraint(), **given)
+
+    @abstractmethod
+    def engine_inputs(self, engine: Engine) -> EngineInputs: ...
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    messages: list[Json]  # as in chat completions
+    options: ChatOptions
+    params: SamplingParams
+
+    def encode(self, engine: Engine) -> EncodedPrompt:
+        return engine.chat.encode(self.messages, self.options)
+
+
+class Conversation(Generation):
+    tools: Items[Any] | None = None  # each API has its own shape
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: Json | None = None
+
+    @property
+    def may_compile(self) -> bool:
+        return bool(self.tools) or super().may_compile
+
+    @abstractmethod
+    def chat_request(self) -> ChatRequest: ...
+
+    def engine_inputs(self, engine: Engine) -> EngineInputs:
+        request = self.chat_request()
+        return [(request.encode(engine), request.params)]

@@ -1,0 +1,30 @@
+"""Serves the chat page."""
+
+import base64
+import hashlib
+import re
+from importlib import resources
+
+from starlette.responses import HTMLResponse
+
+
+def _hashes(html: str, tag: str) -> str:
+    sources = re.findall(rf"<{tag}\b[^>]*>(.*?)</{tag}>", html, re.DOTALL)
+    digests = (base64.b64encode(hashlib.sha256(each.encode()).digest()) for each in sources)
+    return " ".join(f"'sha256-{digest.decode()}'" for digest in digests) or "'none'"
+
+
+def chat_page() -> HTMLResponse:
+    """Only the page's own script and style may run, and they may reach only this server."""
+    html = resources.files("quantkit.runtime.server").joinpath("chat.html").read_text("utf-8")
+    policy = (
+        f"default-src 'none'; script-src {_hashes(html, 'script')}; "
+        f"style-src {_hashes(html, 'style')}; connect-src 'self'; img-src data:; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    )
+    headers = {
+        "Content-Security-Policy": policy,
+        "X-Content-Type-Options": "nosniff",
+        "Cache-Control": "no-cache",
+    }
+    return HTMLResponse(html, headers=headers)
