@@ -20,7 +20,8 @@ from quantkit.kernels.layer_groups import LayerGroups
 from quantkit.runtime.cache.manager import CacheManager
 from quantkit.runtime.grammar.compiler import GrammarCompiler
 from quantkit.runtime.grammar.guide import Guide
-from quantkit.runtime.grammar.rules import GrammarError, answer_rule
+from quantkit.runtime.grammar.limits import GrammarError
+from quantkit.runtime.grammar.rules import answer_rule
 from quantkit.runtime.params import SamplingParams, with_defaults
 from quantkit.runtime.reply import EncodedPrompt, Reply
 from quantkit.runtime.request import Request, Sequence

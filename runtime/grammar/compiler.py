@@ -4,7 +4,13 @@ import threading
 from typing import TYPE_CHECKING
 
 from quantkit.models.tokenizer import Tokenizer
-from quantkit.runtime.grammar.rules import GrammarError, check_size, reason
+from quantkit.runtime.grammar.limits import (
+    GrammarError,
+    check_text,
+    on_deep_stack,
+    parser_limits,
+    reason,
+)
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -74,19 +80,22 @@ class GrammarCompiler:
 
         None is kept for a later request: copies share a lexer, with its lock and its limits.
         """
-        from llguidance import LLMatcher, LLParserLimits
+        from llguidance import LLMatcher
 
-        check_size(grammar, "The grammar of this request")
+        check_text(grammar, "The grammar of this request")
         self.prepare()
-        if self._index is None:
+        if (index := self._index) is None:
             raise GrammarError(
                 "This model has no end token, so a constrained answer could not end. Set "
                 "eos_token_id in its generation_config.json."
             )
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._index, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # the first is the slowest, and some faults show only here
-        if matcher.is_error():
+
+        def build() -> LLMatcher:
+            matcher = LLMatcher(index, grammar, log_level=0, limits=parser_limits())
+            matcher.compute_bitmask()  # the first is the slowest, and some faults show only here
+            return matcher
+
+        if (matcher := on_deep_stack(build)).is_error():
             raise GrammarError(
                 f"The grammar cannot be enforced: {reason(matcher.get_error())}. Mend it, or "
                 "make it simpler."

@@ -5,58 +5,61 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from quantkit.runtime.grammar.rules import GrammarError, reason
+from quantkit.runtime.grammar.limits import MAX_FORCED_BYTES, GrammarError, reason
 from quantkit.runtime.sampling.filters import Ids
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+_Draft = tuple[int, ...]
+
 
 class Guide:
     """Follows an answer through its grammar, if it has one, and through any tokens imposed on it.
 
-    It depends only on the answer's tokens, so preemption does not touch it. `ends` are the model's
-    end tokens. With `endless`, they are allowed only where nothing else is.
+    It depends only on the answer's tokens, so neither preemption nor drafts change what it allows.
+    `ends` are the model's end tokens. With `endless`, they are allowed only where nothing else is.
     """
 
     def __init__(self, matcher: "LLMatcher | None", ends: list[int], endless: bool) -> None:
         self._matcher = matcher and matcher.deep_copy()
         self.has_grammar, self._ends, self._endless = bool(matcher), ends, endless
-        self._imposed: list[int] = []
         self._ahead: list[int] = []  # draft tokens that the matcher has taken, to be rolled back
-        self._allowed: dict[tuple[int, ...], Ids | None] = {}  # by the draft that comes before
+        self._imposed = 0  # how many of the next forced tokens `impose` gave
+        self._fault = ""
+        # Both are for this position, by the draft that would come first.
+        self._forced: dict[_Draft, list[int]] = {}
+        self._allowed: dict[_Draft, Ids | None] = {}
 
     def allowed(self, draft: Sequence[int] = ()) -> Ids | None:
         """Ascending, for the position after `draft`. None for any, or if `draft` is not allowed."""
-        if len(draft) < len(self._imposed):
-            return np.array([self._imposed[len(draft)]])
-        if (key := tuple(draft)) not in self._allowed:
-            self._allowed[key] = self._compute(draft)
+        if forced := self._forced_after(key := tuple(draft)):
+            return np.array(forced[:1])
+        if key not in self._allowed:
+            self._allowed[key] = self._compute(key)
         return self._allowed[key]
 
     def permits(self, draft: Sequence[int]) -> bool:
-        """Whether the answer may take these tokens, and then go on."""
-        agrees = all(one == other for one, other in zip(draft, self._imposed, strict=False))
-        return agrees and self._move_to(draft)
+        """Whether the answer may take the last of these tokens after the others, and go on."""
+        forced = self._forced_after(tuple(draft[:-1]))
+        return forced[0] == draft[-1] if forced else self._move_to(draft)
 
     def forced(self, most: int) -> list[int]:
         """The next tokens, as far as the model has no choice in them."""
-        tokens = self._imposed[:most]
-        if self._matcher and not tokens and self._move_to(()):
-            tokens = self._matcher.compute_ff_tokens()[:most]
-        return tokens
+        return self._forced_after(())[:most]
 
     def impose(self, tokens: Sequence[int]) -> bool:
         """Make these the next tokens. False if others are waiting, or the grammar forbids them."""
         if self._imposed or not self._move_to(tokens):
             return False
-        self._imposed = [*tokens]
+        self._imposed, self._forced, self._allowed = len(tokens), {(): [*tokens]}, {}
         return True
 
     def advance(self, token: int) -> None:
         """The answer takes an allowed token."""
-        del self._imposed[:1]
-        self._allowed.clear()
+        rest = self._forced_after(())[1:]
+        self._imposed = max(self._imposed - 1, 0)
+        self._forced, self._allowed = {(): rest} if rest else {}, {}
         if not (matcher := self._matcher):
             return
         if self._ahead[:1] == [token]:
@@ -64,11 +67,23 @@ class Guide:
         else:
             self._move_to(())
             matcher.consume_token(token)
-        if matcher.is_error():
+        if fault := self._fault or reason(matcher.get_error()):
             raise GrammarError(
-                f"The grammar could not be followed to the end of this answer: "
-                f"{reason(matcher.get_error())}. Make it simpler."
+                f"The grammar could not be followed to the end of this answer: {fault}. "
+                "Make it simpler."
             )
+
+    def _forced_after(self, draft: _Draft) -> list[int]:
+        """Forced text is tokenized once, where it begins, and its tokens then need no masks."""
+        if draft not in self._forced:
+            tokens = self._forced_after(draft[:-1])[1:] if draft else []
+            if not (tokens or self._fault) and self._matcher and self._move_to(draft):
+                if (size := len(self._matcher.compute_ff_bytes())) > MAX_FORCED_BYTES:
+                    self._fault = f"it forces over {MAX_FORCED_BYTES:,} bytes in a row"
+                elif size:
+                    tokens = self._matcher.compute_ff_tokens()
+            self._forced[draft] = tokens
+        return self._forced[draft]
 
     def _move_to(self, draft: Sequence[int]) -> bool:
         """Put the matcher after `draft`, or return False with it as far as it can go."""
@@ -86,8 +101,8 @@ class Guide:
             ahead.append(token)
         return True
 
-    def _compute(self, draft: Sequence[int]) -> Ids | None:
-        if not (self._matcher and self._move_to(draft)):
+    def _compute(self, draft: _Draft) -> Ids | None:
+        if self._fault or not (self._matcher and self._move_to(draft)):
             return None
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         mask = np.unpackbits(bits, bitorder="little").view(np.bool_)

@@ -36,6 +36,17 @@ def test_generate_prints_only_the_answer_or_one_json_object(tiny):
     assert report["tokens_per_second"] > 0
 
 
+def test_generate_takes_a_schema_from_a_file_or_written_out(tiny, tmp_path):
+    schema = json.dumps({"type": "array", "items": {"enum": ["é"]}, "minItems": 2, "maxItems": 2})
+    (path := tmp_path / "schema.json").write_text(schema, encoding="utf-8-sig")
+    for given in str(path), schema:
+        result = run("generate", tiny(), "Hi", "--chat", "--json-schema", given)
+        assert json.loads(result.stdout) == ["é", "é"]
+    refusal = run("generate", tiny(), "Hi", "--json-schema", '{"uniqueItems": true}', status=2)
+    assert "uniqueItems" in refusal.stderr
+    assert "Kernels" not in refusal.stderr, "the weights were loaded first"
+
+
 def test_generate_reports_how_its_drafts_fared(tiny):
     line = ("generate", tiny(), "Hi", "--max-tokens", "20", "--json")
     plain = json.loads(run(*line).stdout)

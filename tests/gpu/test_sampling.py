@@ -29,7 +29,10 @@ def random_input(chance):
     tokens = chance.choices(range(20), k=5)
     sampler = Sampler(SamplingParams(seed=chance.randrange(99), **settings), tokens)
     tokens += chance.choices(range(20), k=6)
-    return sampler.input_at(chance.choice([2, 10, 10, 10, 10]))
+    inputs = sampler.input_at(chance.choice([2, 10, 10, 10, 10]))
+    if inputs.known is None and (count := chance.choice([0, 0, 1, 4, 400])):  # as a grammar does
+        return inputs._replace(allowed=np.array(sorted(chance.sample(range(SIZE), count))))
+    return inputs
 
 
 @pytest.mark.parametrize("rows", [1, 3, 64])

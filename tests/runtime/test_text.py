@@ -14,6 +14,9 @@ from quantkit import QuantkitError
 from quantkit.formats.source import Source
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.detokenizer import Detokenizer
+from quantkit.runtime.grammar.compiler import GrammarCompiler
+from quantkit.runtime.grammar.guide import Guide
+from quantkit.runtime.grammar.rules import literal
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|> {{ m.content | trim }}<|end|>\n"
@@ -155,6 +158,18 @@ def test_a_stream_gives_whole_characters_and_the_whole_text(pair, text):
     stream = Detokenizer(ours, new_turn=True)
     pieces = [*map(stream.push, ids), stream.flush()]
     assert "".join(map(plain, pieces)) == theirs.decode(ids, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("text", ["the a", " the", "a</s><|im_end|><extra>", "e\u0301漢\n\n🙂"])
+def test_forced_text_is_spelled_exactly_and_with_no_special_token(pair, text):
+    ours, theirs = pair
+    compiler = GrammarCompiler(ours, len(theirs))
+    guide, ids = Guide(compiler.compile(f"start: {literal(text)}"), compiler.ends, False), []
+    while (token := int(guide.allowed()[-1])) not in ours.eos_ids:
+        guide.advance(token)
+        ids.append(token)
+    anchor = theirs.encode("a", add_special_tokens=False)
+    assert theirs.decode(anchor + ids, skip_special_tokens=True) == f"a{text}"
 
 
 def test_a_continuation_keeps_its_first_space(sentencepiece):
