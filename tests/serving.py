@@ -5,18 +5,49 @@ import socket
 import threading
 import time
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
+from typing import Literal
 from unittest import mock
 
 import httpx
+import numpy as np
 import openai
+import pydantic
 from prometheus_client.parser import text_string_to_metric_families
 
+from quantkit.runtime.grammar.rules import GrammarError
+from quantkit.runtime.request import Sequence
 from quantkit.runtime.sampling.sampler import Sampler
 from quantkit.runtime.server.serve import Server, bind
 from quantkit.runtime.startup import EngineConfig
 
 ASK = [{"role": "user", "content": "Hello"}]
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Oslo", "Rome"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+WEATHER = {"name": "weather", "description": "Today's.", "parameters": CITY}
+CLOCK = {"name": "clock", "parameters": {"type": "object", "additionalProperties": False}}
+TOOLS = [{"type": "function", "function": each} for each in (WEATHER, CLOCK)]
+
+
+class Place(pydantic.BaseModel):
+    city: Literal["Oslo", "Rome"]
+
+
+def call(city):
+    """As the template of the `agent` fixture writes one."""
+    return f'<tool_call>{{"name": "weather", "arguments": {{"city": "{city}"}}}}</tool_call>'
+
+
+_adapter = cache(pydantic.TypeAdapter)  # that of a stream's events takes a second to build
+
+
+def strictly(kind, data):
+    """The SDKs build their types without checking them."""
+    return _adapter(kind).validate_json(json.dumps(data), strict=True)
 
 
 def until(condition):
@@ -54,7 +85,8 @@ class Running:
         def forced(sampler, position, draft):
             if inputs := input_at(sampler, position, draft):
                 at = position - starts.setdefault(sampler, position)
-                return inputs._replace(bias=([ids[min(at, len(ids) - 1)]], 1000))
+                token = ids[min(at, len(ids) - 1)]
+                return inputs._replace(bias=(np.array([token]), np.array([1000.0])))
             return inputs
 
         with mock.patch.object(Sampler, "input_at", forced):
@@ -67,6 +99,44 @@ class Running:
     def chat(self, messages=ASK, **options):
         options = {"model": "tiny", "max_tokens": 20, "temperature": 0, **options}
         return self.client.chat.completions.create(messages=messages, **options)
+
+    def events(self, path, body):
+        """The data of a stream's events. Any that has a name must have its type for one."""
+        reply = self.http.post(path, json=body | {"stream": True})
+        assert reply.status_code == 200, reply.text
+        events = []
+        for event in reply.text.removesuffix("data: [DONE]\n\n").split("\n\n")[:-1]:
+            fields = dict(line.split(": ", 1) for line in event.split("\n"))
+            events.append(json.loads(fields["data"]))
+            assert fields.get("event") == events[-1].get("type")
+        return events
+
+    def submitted(self, path, body):
+        """The prompt, as text, and the `SamplingParams` that the engine is given for this body."""
+        engine = self.engine
+        with mock.patch.object(engine, "make_request", wraps=engine.make_request) as spy:
+            reply = self.http.post(path, json={"max_tokens": 1, **body})
+        assert reply.status_code == 200, reply.text
+        [(prompt, params)] = spy.call_args.args[0]
+        return engine.tokenizer.decode(prompt.ids), params
+
+    def refusal(self, path, body):
+        reply = self.http.post(path, json=body)
+        assert reply.status_code == 400, reply.text
+        return reply.json()["error"]["message"]
+
+    @contextmanager
+    def failing(self, after):
+        """A grammar gives out when an answer has so many tokens."""
+        advance = Sequence.advance
+
+        def fail(sequence, sampled):
+            if sequence.generated >= after:
+                raise GrammarError("The grammar gave out.")
+            return advance(sequence, sampled)
+
+        with mock.patch.object(Sequence, "advance", fail):
+            yield
 
     def metrics(self):
         families = text_string_to_metric_families(self.http.get("/metrics").text)

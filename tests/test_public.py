@@ -66,7 +66,8 @@ FLAGS = {
     "train-draft": f"{WRITING} --method --steps",
 }
 ROUTES = """POST:/v1/completions POST:/v1/chat/completions POST:/tokenize POST:/detokenize
-    GET:/v1/models GET:/v1/models/{name:path} GET:/health HEAD:/health GET:/metrics GET:/"""
+    GET:/v1/models GET:/v1/models/{name:path} GET:/health HEAD:/health GET:/metrics GET:/
+    POST:/v1/responses POST:/v1/messages POST:/v1/messages/count_tokens"""
 
 RECIPES = "int4 int4-sym gptq awq rtn mixed smoothquant smoothquant-static fp8 kv-fp8 prune"
 RECIPE_KEYS = {

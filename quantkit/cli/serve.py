@@ -1,4 +1,4 @@
-"""`quantkit serve`: the OpenAI-compatible server."""
+"""`quantkit serve`: the HTTP server."""
 
 import os
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from quantkit.cli import options
 
 
-@options.subcommand("serve", "Serve a model over HTTP, with OpenAI's API.")
+@options.subcommand("serve", "Serve a model over HTTP, with OpenAI's and Anthropic's APIs.")
 @options.model
 @options.option("--host", metavar="ADDRESS", default="127.0.0.1", help="Where to listen.")
 @options.count("--port", least=0, most=65535, default=8000, help="0 takes a free one.")
@@ -14,7 +14,7 @@ from quantkit.cli import options
     "--api-key",
     type=str,
     metavar="KEY",
-    help="Require this bearer token on every route but /health.",
+    help="Require this key on every route but /health and the chat page.",
     # Not click's envvar, which takes an empty value for none and would leave the server open.
     unset="$QUANTKIT_API_KEY",
 )
@@ -24,7 +24,7 @@ from quantkit.cli import options
 )
 @options.engine
 def command(api_key: str | None, served_model_name: str | None, **given: Any) -> None:
-    """Serve MODEL over HTTP, with OpenAI's API.
+    """Serve MODEL over HTTP, with OpenAI's and Anthropic's APIs.
 
     On Ctrl-C or SIGTERM it finishes the requests in progress, and exits.
     """

@@ -9,6 +9,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -18,7 +19,6 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from quantkit.errors import QuantkitError
-from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.engine import EngineStoppedError
 from quantkit.runtime.server.async_engine import AsyncEngine, GenerationResponse
 from quantkit.runtime.server.bodies.base import Body
@@ -29,14 +29,19 @@ from quantkit.runtime.server.bodies.completions import (
     TokenizeBody,
 )
 from quantkit.runtime.server.bodies.generation import Generation
+from quantkit.runtime.server.bodies.messages import MessagesBody
+from quantkit.runtime.server.bodies.responses import ResponsesBody
 from quantkit.runtime.server.errors import ApiError, explain
 from quantkit.runtime.server.formatters.base import Formatter, dumps
 from quantkit.runtime.server.formatters.choices import ChatFormatter, CompletionFormatter
+from quantkit.runtime.server.formatters.messages import MessagesFormatter
+from quantkit.runtime.server.formatters.responses import ResponsesFormatter
 from quantkit.runtime.server.guards import RequireKey, no_such_route, read_body
 from quantkit.runtime.server.metrics import make_registry
 from quantkit.runtime.server.page import chat_page
 
 _QUICK_BYTES = 20_000  # a larger body is tokenized in another thread, so that streams keep flowing
+_HUGE_BYTES = 200_000  # a larger one waits only for others of its kind
 _GRAMMAR_THREADS = 4
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)
@@ -62,7 +67,8 @@ class _Routes:
     def __init__(self, async_engine: AsyncEngine, name: str) -> None:
         self._async_engine, self._engine, self._name = async_engine, async_engine.engine, name
         self._registry = make_registry(self._engine)
-        self._tokenizer_thread = ThreadPoolExecutor(1)  # one bounds the memory of tokenizing
+        self._tokenizer_thread = ThreadPoolExecutor(1)
+        self._huge_thread = ThreadPoolExecutor(1)  # one bounds the memory of tokenizing
         self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS)
         self._card = {
             "id": name,
@@ -72,20 +78,19 @@ class _Routes:
             "max_model_len": self._engine.context,
         }
 
-    def generating(
-        self, kind: type[G], formatter: Callable[[Tokenizer, str, G], Formatter]
-    ) -> Endpoint:
+    def generating(self, kind: type[G], make_formatter: Callable[[str, G], Formatter]) -> Endpoint:
         engine = self._engine
 
         async def endpoint(http_request: Request) -> Response:
             body, threads = await self._parse(http_request, kind)
             inputs = await _run(threads, lambda: body.engine_inputs(engine))
+            formatter = make_formatter(self._name, body)
+            deltas = formatter.stream or formatter.needs_deltas
             request = await _run(
                 self._grammar_threads if body.may_compile else threads,
-                lambda: engine.make_request(inputs, stream=bool(body.stream)),
+                lambda: engine.make_request(inputs, stream=deltas),
             )
-            formatted = formatter(engine.tokenizer, self._name, body)
-            return GenerationResponse(self._async_engine, request, formatted)
+            return GenerationResponse(self._async_engine, request, formatter)
 
         return endpoint
 
@@ -101,6 +106,9 @@ class _Routes:
     def tokenize(self, body: TokenizeBody) -> Response:
         ids = body.encode(self._engine)
         return _json({"tokens": ids, "count": len(ids), "max_model_len": self._engine.context})
+
+    def count_tokens(self, body: MessagesBody) -> Response:
+        return _json({"input_tokens": len(body.chat_request().encode(self._engine).ids)})
 
     def detokenize(self, body: DetokenizeBody) -> Response:
         ids = self._engine.check_ids(body.tokens, "tokens")
@@ -126,10 +134,12 @@ class _Routes:
     async def _parse(self, http_request: Request, kind: type[B]) -> tuple[B, Executor | None]:
         """The body, and where to encode its prompt: None if the event loop can spare the time."""
         raw = await read_body(http_request)
-        threads = self._tokenizer_thread if len(raw) > _QUICK_BYTES else None
+        threads = self._huge_thread if len(raw) > _HUGE_BYTES else None
         body = await _run(threads, lambda: kind.model_validate_json(raw))
         self._check_name(body.model or self._name)
-        return body, threads or (self._grammar_threads if body.may_compile else None)
+        if threads or body.may_compile:
+            return body, threads or self._grammar_threads
+        return body, self._tokenizer_thread if len(raw) > _QUICK_BYTES else None
 
     def _check_name(self, name: str) -> None:
         if name != self._name:
@@ -144,8 +154,13 @@ class _Routes:
 
 def make_app(async_engine: AsyncEngine, name: str, api_key: str | None) -> ASGIApp:
     app, routes = FastAPI(openapi_url=None), _Routes(async_engine, name)
-    app.post("/v1/chat/completions")(routes.generating(ChatBody, ChatFormatter))
-    app.post("/v1/completions")(routes.generating(CompletionBody, CompletionFormatter))
+    chat = partial(ChatFormatter, async_engine.engine.tokenizer)
+    completion = partial(CompletionFormatter, async_engine.engine.tokenizer)
+    app.post("/v1/chat/completions")(routes.generating(ChatBody, chat))
+    app.post("/v1/completions")(routes.generating(CompletionBody, completion))
+    app.post("/v1/responses")(routes.generating(ResponsesBody, ResponsesFormatter))
+    app.post("/v1/messages")(routes.generating(MessagesBody, MessagesFormatter))
+    app.post("/v1/messages/count_tokens")(routes.answering(MessagesBody, routes.count_tokens))
     app.post("/tokenize")(routes.answering(TokenizeBody, routes.tokenize))
     app.post("/detokenize")(routes.answering(DetokenizeBody, routes.detokenize))
     app.get("/v1/models")(routes.models)

@@ -97,7 +97,7 @@ class GenerationResponse(Response):
     ) -> None:
         formatter = self._formatter
         await anext(outputs)  # a refusal is raised here, while it can still have its own status
-        if not self._request.stream:
+        if not formatter.stream:
             async for pieces in outputs:
                 for piece in pieces:
                     formatter.add(piece)

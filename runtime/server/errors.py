@@ -52,7 +52,7 @@ class ApiError(Exception):
 def _invalid(error: ValidationError) -> ApiError:
     # Each branch of a union has its own complaint. The one that got furthest is the one meant.
     faults = error.errors(include_url=False, include_input=False)
-    fault = max(faults, key=lambda each: len(each["loc"]))
+    fault = max(faults, key=lambda each: (len(each["loc"]), each["type"] == "union_tag_invalid"))
     if not fault["loc"]:
         return ApiError(400, f"The body must be a JSON object. {fault['msg']}.")
     parts = (f"{part!s:.60}" for part in fault["loc"])

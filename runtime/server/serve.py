@@ -70,13 +70,20 @@ class Pacer:
         return released
 
 
+def _prepare(engine: Engine) -> None:
+    """This holds the GIL for a while, so at the first request it would stall every stream."""
+    engine.chat.prepare()
+    try:
+        engine.grammars.prepare()
+    except ValueError as error:  # llguidance's. Plain requests can still be served
+        _log.warning("Tools and schemas will not work with this tokenizer: %s", error)
+
+
 class Server(uvicorn.Server):
     def __init__(
         self, engine: Engine, listener: socket.socket, name: str, api_key: str | None, queue: int
     ) -> None:
-        # Both hold the GIL for a while, which would stall every stream at the first such request.
-        engine.grammars.prepare()
-        engine.chat.prepare()
+        _prepare(engine)
         self._engine, self._listener = engine, listener
         self._async_engine = AsyncEngine(engine, queue)
         self._loop = asyncio.new_event_loop()

@@ -9,9 +9,7 @@ from quantkit.runtime.server.errors import ApiError
 
 T = TypeVar("T")
 Json = dict[str, Any]
-Items = Annotated[
-    list[T], Field(fail_fast=True)
-]  # or each of a million bad items makes an error
+Items = Annotated[list[T], Field(fail_fast=True)]  # or each of a million bad items makes an error
 Unsupported = Mapping[str, tuple[object, ...]]
 
 

@@ -142,7 +142,7 @@ class TokenizeBody(ChatBody):
         if (self.prompt is None) == (not self.messages):
             raise ApiError(400, "Give either prompt or messages.")
         if self.prompt is None:
-            return engine.chat.encode(self.messages, self._options()).ids
+            return ChatRequest(self.messages, self._options(), self.sampling()).encode(engine).ids
         if self.tools or self.functions:
             raise ApiError(400, "Tools need messages, in place of prompt.", param="tools")
         return engine.tokenizer.encode(self.prompt, self.add_special_tokens)

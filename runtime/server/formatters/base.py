@@ -38,8 +38,10 @@ class Formatter(ABC):
     events of `begin`, of `events` for each, and of `end` or `fail`.
     """
 
-    def __init__(self) -> None:
-        self.usage = Usage()
+    needs_deltas = False  # even for a whole response
+
+    def __init__(self, stream: bool | None) -> None:
+        self.stream, self.usage = bool(stream), Usage()
 
     @abstractmethod
     def add(self, piece: Completion) -> None: ...

@@ -29,12 +29,12 @@ class _ChoicesFormatter(Formatter):
     objects: tuple[str, str]  # the `object` of a whole response, and of a streamed chunk
 
     def __init__(self, tokenizer: Tokenizer, model: str, body: ChoicesBody) -> None:
-        super().__init__()
-        self._tokenizer, self._n, self._stream = tokenizer, body.n or 1, bool(body.stream)
+        super().__init__(body.stream)
+        self._tokenizer, self._n = tokenizer, body.n or 1
         self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._head = {
             "id": new_id(self.id_prefix),
-            "object": self.objects[self._stream],
+            "object": self.objects[self.stream],
             "created": int(time.time()),
             "model": model,
         }
@@ -97,7 +97,7 @@ class ChatFormatter(_ChoicesFormatter):
             message["tool_calls"] = calls
         elif calls and piece.tool_calls[0].index == 0:
             message["function_call"] = calls[0]["function"]
-        content: Json = {"delta" if self._stream else "message": message, "logprobs": None}
+        content: Json = {"delta" if self.stream else "message": message, "logprobs": None}
         if piece.logprobs is not None:
             content["logprobs"] = {"content": [self._scored(score) for score in piece.logprobs]}
         if self._legacy and piece.finish_reason == "tool_calls":
@@ -106,7 +106,7 @@ class ChatFormatter(_ChoicesFormatter):
 
     def _call(self, choice: int, call: ToolCall) -> Json:
         """Clients join every string of a call's deltas, so only the first has its id and name."""
-        place = {"index": call.index} if self._stream else {}
+        place = {"index": call.index} if self.stream else {}
         if call.index < self._calls[choice]:
             return {**place, "function": {"arguments": call.arguments}}
         self._calls[choice] = call.index + 1
