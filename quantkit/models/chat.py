@@ -1,4 +1,4 @@
-"""Messages to token ids, with control tokens that were typed inside a message kept as text."""
+"""A rendered chat to token ids, with control tokens typed inside a message kept as text."""
 
 import re
 import secrets
@@ -26,25 +26,6 @@ def encode_text(core: Any, text: str, special: bool) -> Any:
     return core.encode_batch_fast([text], add_special_tokens=special)[0]  # releases the GIL
 
 
-def flatten(message: object) -> dict[str, Any]:
-    """A message whose content is one string, which is what the templates of text models read."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise QuantkitError('A message must look like {"role": "user", "content": "Hello"}.')
-    content = message.get("content")
-    if isinstance(content, list):
-        for part in content:
-            if not (isinstance(part, Mapping) and isinstance(part.get("text"), str)):
-                raise QuantkitError(
-                    'Only text is supported. Give content parts as {"type": "text", "text": ...}.'
-                )
-        content = "\n".join(part["text"] for part in content)
-    if content is None and message["role"] == "assistant":
-        content = ""
-    if not isinstance(content, str):
-        raise QuantkitError("A message's content must be a string or a list of text parts.")
-    return {**message, "content": content}
-
-
 class ChatEncoder:
     """Tells the control tokens that a template writes from those typed in a message.
 
@@ -53,7 +34,9 @@ class ChatEncoder:
     """
 
     def __init__(self, core: Any, template: str) -> None:
-        self._mark = mark = f"\ue000{secrets.token_hex(8)}"
+        # Digits come unchanged through repr, tojson and filters that change case.
+        self._mark = f"9{secrets.randbelow(10**24):024}"
+        self._twin_mark = mark = f"\ue000{secrets.token_hex(8)}"
         self._twin = tokenizers.Tokenizer(core.model)  # shares the vocabulary
         for stage in ("normalizer", "pre_tokenizer"):
             if getattr(core, stage) is not None:
@@ -79,7 +62,7 @@ class ChatEncoder:
         self._ids = {self._twin.token_to_id(token.content): i for i, token in twins.items()}
         written = {token for token in control - special if re.search("think|tool", token, re.I)}
         self._control, self._in_reply = self._any_of(control), self._any_of(control - written)
-        self._either = re.compile(f"{mark}({self._control.pattern})?|{self._control.pattern}")
+        self._either = re.compile(f"{self._mark}({self._control.pattern})?|{self._control.pattern}")
 
     @staticmethod
     def _any_of(tokens: set[str]) -> re.Pattern[str]:
@@ -96,9 +79,13 @@ class ChatEncoder:
             return [self.protect(item, reply) for item in value]
         return value
 
+    def unmark(self, text: str) -> str:
+        return text.replace(self._mark, "")
+
     def encode(self, rendered: str) -> list[int]:
         def flip(match: re.Match[str]) -> str:
-            return (match[1] or "") if match[0].startswith(self._mark) else self._mark + match[0]
+            typed = match[0].startswith(self._mark)
+            return (match[1] or "") if typed else self._twin_mark + match[0]
 
         ids = encode_text(self._twin, self._either.sub(flip, rendered), special=False).ids
         return [self._ids.get(token, token) for token in ids]

@@ -1,6 +1,5 @@
 """Text to token ids and back. transformers only renders the chat template."""
 
-import inspect
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -8,12 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-from transformers import PreTrainedTokenizerFast
-
 from quantkit.errors import QuantkitError
 from quantkit.formats.files import read_json
-from quantkit.models.chat import FIXED_DATE, ChatEncoder, encode_text, flatten
+from quantkit.models.chat import encode_text
+from quantkit.models.chat_template import ChatTemplate, Tools
 from quantkit.models.tokenizer_conversion import BYTE_LETTERS
 from quantkit.models.tokenizer_files import Loaded, load_from_files, mistral_file
 from quantkit.phrases import first_line
@@ -58,7 +55,9 @@ class Tokenizer:
         self.eos_ids = _end_ids(folder, self.role_id("eos_token"))
         self.chat_template = loaded.chat_template
         self.has_chat_template = bool(self.chat_template)
+        self.response_template = loaded.response_template
         added = self._core.get_added_tokens_decoder()
+        self.added: dict[int, str] = {i: token.content for i, token in added.items()}
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
         self._pieces: dict[int, bytes] = {}
         self._anchor = self.encode("a", special=False)
@@ -87,31 +86,22 @@ class Tokenizer:
         /,
         add_generation_prompt: bool = True,
         fixed_date: bool = False,
+        tools: Tools | None = None,
         **template_kwargs: Any,
     ) -> list[int]:
         """As the chat template has it. Control tokens typed inside a message stay text."""
+        return self.template.encode(
+            messages,
+            template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            fixed_date=fixed_date,
+            tools=tools,
+        )
+
+    @cached_property
+    def template(self) -> ChatTemplate:
         self.require_chat_template()
-        if not messages:
-            raise QuantkitError("There are no messages. Give at least one.")
-        if reserved := sorted(self._reserved.intersection(template_kwargs)):
-            raise QuantkitError(f"{reserved[0]} is not a variable of a chat template. Drop it.")
-        chat = self._chat
-        safe = [chat.protect(m, m["role"] == "assistant") for m in map(flatten, messages)]
-        try:
-            template = FIXED_DATE + self._renderer.get_chat_template() if fixed_date else None
-            rendered = self._renderer.apply_chat_template(
-                safe,
-                chat_template=template,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                **self._roles | chat.protect(template_kwargs),
-            )
-        except Exception as error:  # a template is a program, and can fail in any way
-            reason = first_line(error).rstrip(".")
-            raise QuantkitError(
-                f"The model's chat template refused these messages: {reason}."
-            ) from None
-        return chat.encode(rendered)
+        return ChatTemplate(self._core, self.chat_template, self._roles)
 
     def require_chat_template(self) -> None:
         if self.has_chat_template:
@@ -159,19 +149,3 @@ class Tokenizer:
             if all(letter in _SPELLED for letter in name):
                 return bytes(_SPELLED[letter] for letter in name)
         return text.encode()
-
-    @cached_property
-    def _chat(self) -> ChatEncoder:
-        return ChatEncoder(self._core, str(self.chat_template))
-
-    @cached_property
-    def _renderer(self) -> Any:
-        """It only makes text, so it needs no vocabulary."""
-        empty = tokenizers.Tokenizer(tokenizers.models.BPE())
-        return PreTrainedTokenizerFast(tokenizer_object=empty, chat_template=self.chat_template)
-
-    @cached_property
-    def _reserved(self) -> frozenset[str]:
-        """Names that would reach transformers, not the template: one replaces the template."""
-        names = inspect.signature(self._renderer.apply_chat_template).parameters
-        return frozenset({*names, "messages", "conversations"} - {"continue_final_message"})

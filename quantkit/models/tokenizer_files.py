@@ -42,6 +42,7 @@ class Loaded:
     core: Any  # a tokenizers.Tokenizer
     roles: dict[str, str]  # special tokens, by the names that templates use, such as bos_token
     chat_template: str | dict[str, str] | None  # one, or several by name
+    response_template: Any = None  # how replies are written, in transformers' notation
 
 
 @cache
@@ -77,7 +78,7 @@ def load_from_files(folder: Path) -> Loaded:
                 "tokenizer_config.json that the model was trained with."
             )
         loaded = load_by_class(folder)  # vocab.json has no splitting rules, so a class gives them
-        return Loaded(loaded.core, loaded.roles, _chat_template(folder, config))
+        return Loaded(loaded.core, loaded.roles, *_templates(folder, config))
     if source.name == "tokenizer.json":
         core = _read_tokenizer_json(source)
         defaults = _class_defaults(folder, config) | _leading_token(core)
@@ -102,7 +103,7 @@ def load_from_files(folder: Path) -> Loaded:
             f"{source} adds no BOS token, though tokenizer_config.json has add_bos_token. quantkit "
             "follows tokenizer.json. If the model needs one, add it to the post_processor there."
         )
-    return Loaded(core, roles, _chat_template(folder, config))
+    return Loaded(core, roles, *_templates(folder, config))
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -206,6 +207,10 @@ def _post_processor(core: Tokenizer, roles: dict[str, str], config: dict[str, An
         for role in before + after
     ]
     return processors.TemplateProcessing([*before, "$A", *after], special_tokens=tokens)
+
+
+def _templates(folder: Path, config: dict[str, Any]) -> tuple[str | dict[str, str] | None, Any]:
+    return _chat_template(folder, config), config.get("response_template")
 
 
 def _chat_template(folder: Path, config: dict[str, Any]) -> str | dict[str, str] | None:

@@ -1,11 +1,30 @@
 """From a conversation and its tools to a prompt, with the form that its reply will have."""
 
+import logging
+import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from quantkit.errors import QuantkitError
+from quantkit.models.chat_template import TemplateRefusal
+from quantkit.models.dialect import ASKED, KEY, said
 from quantkit.models.tokenizer import Message, Tokenizer
-from quantkit.runtime.reply import EncodedPrompt, Reply
+from quantkit.phrases import first_line
+from quantkit.runtime.chat.analysis import Analysis, with_variants
+from quantkit.runtime.chat.effort import SWITCH_NAMES, Efforts, check_effort
+from quantkit.runtime.chat.format import Calls, ReplyFormat, prompted_calls
+from quantkit.runtime.chat.grammar import reply_grammar
+from quantkit.runtime.chat.markers import MOST_SPACE, Alphabet, split
+from quantkit.runtime.chat.parser import ChatParser, Expected, Start
+from quantkit.runtime.chat.response_template import with_stated
+from quantkit.runtime.chat.schemas import inline_references
+from quantkit.runtime.chat.tools import Toolset, read_tools
+from quantkit.runtime.params import SamplingParams
+from quantkit.runtime.reply import EncodedPrompt, Parser, Reply
+
+_log = logging.getLogger(__name__)
+_LAST_TOKENS = 128  # of a prompt, which hold any marker that ends it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,32 +40,172 @@ class ChatOptions:
     chat_template_kwargs: Mapping[str, Any] | None = None
 
 
-class _Turn(Reply):
-    new_turn = True
+class ChatReply(Reply):
+    def __init__(self, expected: Expected, new_turn: bool, pads_start: bool) -> None:
+        self.expected, self.new_turn = expected, new_turn
+        self._pads_start = pads_start and new_turn
+        form = expected.format
+        if form.reasoning:
+            # With no call to choose, go on into the answer, or the model could reason again.
+            answer = "" if expected.tools else "".join(form.text_openings[:1])
+            self.end_of_thinking = form.alphabet.encode(form.reasoning.closing + answer)
+
+    def grammar(self, answer: str | None) -> str | None:
+        return reply_grammar(self.expected, answer, self._pads_start)
+
+    def parser(self, params: SamplingParams) -> Parser:
+        form = self.expected.format
+        if form.reasoning or form.text_openings or self.expected.tools:
+            return ChatParser(params, self.expected)
+        return Parser(params)
+
+
+@dataclass(frozen=True)
+class _Findings:
+    format: ReplyFormat
+    prompted: Calls  # for tools that go through the prompt
+    efforts: Efforts
+    prints_definitions: bool  # the template shows a schema's $defs
+
+
+def _analyse(tokenizer: Tokenizer) -> _Findings:
+    template, alphabet = tokenizer.template, Alphabet(tokenizer)
+    efforts, form = Efforts(template), ReplyFormat(alphabet)
+    try:
+        analysis = Analysis(tokenizer, alphabet, efforts.on)
+        form = analysis.text_format()
+        form = with_variants(replace(form, calls=analysis.calls(form)), tokenizer)
+    except Exception as error:  # a template can print anything, and plain chat must go on
+        _log.warning(f"Cannot analyse the model's chat template: {first_line(error)}")
+    if tokenizer.response_template:
+        try:
+            form = with_stated(form, tokenizer.response_template)
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            _log.warning(
+                f"Cannot follow the model's response_template ({first_line(error)}), so its chat "
+                "template decides how replies are read."
+            )
+    if not template.with_tools.prints_tools:
+        form = replace(form, calls=None)
+    properties = {KEY: {"$ref": "#/$defs/a"}}
+    schema = {"type": "object", "properties": properties, "$defs": {"a": {"enum": ["Qzdefined"]}}}
+    tool = {"type": "function", "function": {"name": "f", "description": "", "parameters": schema}}
+    prints_definitions = "Qzdefined" in template.probe([said("user", ASKED)], [tool])
+    return _Findings(form, prompted_calls(alphabet), efforts, prints_definitions)
+
+
+def _start(form: ReplyFormat, ids: list[int], begun: int | None) -> Start:
+    """`begun` counts the characters of a final message that is to be continued."""
+    outside: Start = "open" if begun is None else "text"
+    if not form.reasoning:
+        return outside
+    opening, closing = form.reasoning.opening.strip(), form.reasoning.closing.strip()
+    end = form.alphabet.decode(ids[-_LAST_TOKENS - 4 * (begun or 0) :]).rstrip()
+    if begun:
+        end = end[-begun - len(opening) - MOST_SPACE :]
+        return "thinking" if end.rfind(opening) > end.rfind(split(closing)[1]) else "text"
+    if form.text_openings and end.endswith(form.text_openings[0].strip()):
+        return "text"
+    return "thinking" if end.endswith(opening) else "thought" if end.endswith(closing) else "open"
 
 
 class Chat:
     """One for each model. Threads may share it."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._lock = tokenizer, threading.Lock()
+        self._findings: _Findings | None = None
+        self._told = False
 
     def prepare(self) -> None:
         """Do now what the first chat would otherwise wait for."""
+        if self._tokenizer.has_chat_template:
+            self._found()
+
+    def _found(self) -> _Findings:
+        with self._lock:
+            self._findings = self._findings or _analyse(self._tokenizer)
+            return self._findings
 
     def encode(
         self, messages: Sequence[Message], options: ChatOptions | None = None
     ) -> EncodedPrompt:
         options = options or ChatOptions()
-        variables = {"add_generation_prompt": not options.continue_final_message}
-        if options.add_generation_prompt is not None:
-            variables["add_generation_prompt"] = options.add_generation_prompt
+        tools = read_tools(options.tools, options.tool_choice, options.parallel_tool_calls)
+        check_effort(effort := options.reasoning_effort)
+        found, given = self._found(), options.chat_template_kwargs or {}
+        if not isinstance(given, Mapping):
+            raise QuantkitError("chat_template_kwargs must be a dict of the template's variables.")
+        variables = found.efforts.variables(effort) if effort else {}
+        if chosen := SWITCH_NAMES.intersection(given).intersection(variables):
+            # The caller's own switch decides, and only a level can go with it.
+            keeps = effort != "none" and "reasoning_effort" not in chosen
+            variables = {k: v for k, v in variables.items() if keeps and k == "reasoning_effort"}
         if options.continue_final_message:
             variables["continue_final_message"] = True
-        messages = [
-            {**m, "role": "system"} if m.get("role") == "developer" else m for m in messages
-        ]
-        ids = self._tokenizer.encode_chat(
-            messages, **variables | dict(options.chat_template_kwargs or {})
+        variables |= given
+        continues = bool(variables.get("continue_final_message"))
+        prompts = options.add_generation_prompt
+        prompts = variables.pop(
+            "add_generation_prompt", not continues if prompts is None else prompts
         )
-        return EncodedPrompt(ids, Reply() if options.continue_final_message else _Turn())
+        ids, form = self._render(messages, variables, prompts, tools)
+        begun = len(str(messages[-1].get("content") or "")) if continues else None
+        expected = Expected(form, _start(form, ids, begun), tools)
+        if effort == "none" and not chosen:
+            ids, expected = self._without_reasoning(ids, expected)
+        return EncodedPrompt(ids, ChatReply(expected, not continues, self._tokenizer.pads_start))
+
+    def _render(
+        self,
+        messages: Sequence[Message],
+        variables: dict[str, Any],
+        prompts: bool,
+        tools: Toolset | None,
+    ) -> tuple[list[int], ReplyFormat]:
+        found, fixed_date = self._found(), bool(variables.pop("fixed_date", False))
+
+        def encode(definitions: Any = None, as_text: bool = False) -> list[int]:
+            return self._tokenizer.template.encode(
+                messages,
+                variables,
+                add_generation_prompt=prompts,
+                fixed_date=fixed_date,
+                tools=definitions,
+                tools_as_text=as_text,
+            )
+
+        if not tools:
+            return encode(), found.format
+        if found.format.calls:
+            shown = tools.definitions if found.prints_definitions else _inlined(tools.definitions)
+            try:
+                return encode(shown), found.format
+            except TemplateRefusal:  # many cannot print every schema, and the prompt can
+                pass
+        elif not self._told:
+            self._told = True
+            _log.warning(
+                "This model's chat template has no form of tool calls that quantkit can follow, "
+                "so tools are described in the system message."
+            )
+        return encode(tools.definitions, as_text=True), replace(found.format, calls=found.prompted)
+
+    def _without_reasoning(self, ids: list[int], expected: Expected) -> tuple[list[int], Expected]:
+        """Close it in the prompt, where the template has not. Else the grammar keeps it shut."""
+        form, start = expected.format, expected.start
+        if not (reasoning := form.reasoning) or start == "text":
+            return ids, expected
+        habitual = reasoning.in_template and not self._found().efforts.off
+        if start == "thinking" or (start == "open" and habitual):
+            opening = reasoning.opening if start == "open" else ""
+            ids, start = ids + form.alphabet.encode(opening + reasoning.closing), "thought"
+        return ids, replace(expected, start=start, may_think=False)
+
+
+def _inlined(definitions: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    functions = (tool["function"] for tool in definitions)
+    return [
+        {"type": "function", "function": f | {"parameters": inline_references(f["parameters"])}}
+        for f in functions
+    ]

@@ -1,0 +1,149 @@
+"""A model's chat template, given conversations in the form that it needs."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from quantkit.errors import QuantkitError
+from quantkit.models.chat import FIXED_DATE, ChatEncoder
+from quantkit.models.dialect import PROBE_TOOLS, Dialect
+from quantkit.models.messages import Message, Turn, normalise
+from quantkit.phrases import first_line
+
+Tools = Sequence[Mapping[str, Any]]
+
+
+class TemplateRefusal(QuantkitError):
+    """The template raised an error, or left a message out."""
+
+
+def _is_ordinary(turns: list[Turn]) -> bool:
+    """What every template prints whole."""
+    later = turns[turns[0]["role"] == "system" :]
+    return all(turn["role"] in ("user", "assistant") for turn in later)
+
+
+class ChatTemplate:
+    """Threads may share one. transformers renders it, and never sees the vocabulary."""
+
+    def __init__(self, core: Any, source: Any, roles: Mapping[str, str]) -> None:
+        self._core, self._roles = core, dict(roles)
+        self.source = "\n".join(source.values()) if isinstance(source, dict) else str(source)
+        empty = tokenizers.Tokenizer(tokenizers.models.BPE())
+        self._renderer = PreTrainedTokenizerFast(tokenizer_object=empty, chat_template=source)
+        # These would reach transformers, not the template, and one replaces the template.
+        names = inspect.signature(self._renderer.apply_chat_template).parameters
+        self._reserved = {*names, "messages", "conversations"} - {"continue_final_message"}
+        # Many templates take another path when there are tools.
+        self.plain = Dialect(self.probe, self.source)
+        self.with_tools = Dialect(partial(self.probe, tools=PROBE_TOOLS), self.source)
+
+    def encode(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        *,
+        add_generation_prompt: bool = True,
+        fixed_date: bool = False,
+        tools: Tools | None = None,
+        tools_as_text: bool = False,
+    ) -> list[int]:
+        """Tools are described in the system message with `tools_as_text`, or if they must be."""
+        if reserved := sorted(self._reserved.intersection(variables)):
+            raise QuantkitError(f"{reserved[0]} is not a variable of a chat template. Drop it.")
+        try:
+            turns = [self._protect(turn) for turn in normalise(messages)]
+            variables, tools = self._encoder.protect(variables), self._encoder.protect(tools or [])
+        except RecursionError:
+            raise QuantkitError("A message or a variable nests too deeply. Flatten it.") from None
+        described = tools and (tools_as_text or not self.with_tools.prints_tools)
+        native = None if described else tools or None
+        dialect = self.with_tools if native else self.plain
+
+        def render(turns: list[Turn], as_text: bool) -> str:
+            adapted = dialect.adapt(turns, as_text=as_text, describe=tools if described else ())
+            return self._render(adapted, native, add_generation_prompt, fixed_date, variables)
+
+        try:
+            text = self._render_whole(turns, partial(render, as_text=bool(described)))
+        except TemplateRefusal:
+            if described or not any("tool_calls" in t or t["role"] == "tool" for t in turns):
+                raise
+            # Calls and results in an order that the template does not know can still be read.
+            text = self._render_whole(turns, partial(render, as_text=True))
+        return self._encoder.encode(text)
+
+    def probe(
+        self, turns: list[Turn], tools: Tools | None = None, prompt: bool = False, **variables: Any
+    ) -> str:
+        """The text of turns that need no protection, or nothing if they are refused."""
+        try:
+            return self._render(turns, tools, prompt, True, variables)
+        except TemplateRefusal:
+            return ""
+
+    @cached_property
+    def _encoder(self) -> ChatEncoder:
+        return ChatEncoder(self._core, self.source)
+
+    def _protect(self, turn: Turn) -> Turn:
+        protect = self._encoder.protect
+        calls = turn.pop("tool_calls", ())
+        safe: Turn = protect(turn, reply=turn["role"] == "assistant")
+        if calls:
+            safe["tool_calls"] = [replace(call, **protect(vars(call))) for call in calls]
+        return safe
+
+    @staticmethod
+    def _render_whole(turns: list[Turn], render: Callable[[list[Turn]], str]) -> str:
+        """A second rendering, with numbers for the messages, shows any that are left out."""
+        text = render(turns)
+        if _is_ordinary(turns):
+            return text
+        # Templates drop parts of the assistant's earlier turns on purpose.
+        asked = {at for at, t in enumerate(turns) if t["role"] != "assistant" and t["content"]}
+        numbered = [
+            t | {"content": f"Qz{at}zQ"} if at in asked else t for at, t in enumerate(turns)
+        ]
+        try:
+            lost = asked - set(map(int, re.findall(r"Qz(\d{1,9})zQ", render(numbered))))
+        except TemplateRefusal:  # it reads the contents, so the numbers tell nothing
+            return text
+        if lost:
+            raise TemplateRefusal(
+                f"messages[{min(lost)}]: The model's chat template leaves out this message, whose "
+                f"role is {turns[min(lost)]['role']!r:.40}. Give it the role system, user, "
+                "assistant or tool, or move it."
+            )
+        return text
+
+    def _render(
+        self,
+        turns: list[Turn],
+        tools: Tools | None,
+        prompt: bool,
+        fixed_date: bool,
+        variables: Mapping[str, Any],
+    ) -> str:
+        try:
+            chosen = self._renderer.get_chat_template(tools=tools) if fixed_date else None
+            text: str = self._renderer.apply_chat_template(
+                turns,
+                tools=tools,
+                chat_template=chosen and FIXED_DATE + chosen,
+                tokenize=False,
+                add_generation_prompt=prompt,
+                **self._roles | dict(variables),
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            reason = self._encoder.unmark(first_line(error)).rstrip(".")
+            raise TemplateRefusal(
+                f"The model's chat template refused these messages: {reason}."
+            ) from None
+        return text

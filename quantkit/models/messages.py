@@ -1,0 +1,123 @@
+"""Messages as clients and data sets write them, brought to one form."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from quantkit.errors import QuantkitError
+
+Message = Mapping[str, Any]
+Turn = dict[str, Any]  # a normalised message, whose content is one string
+
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_CALL_SHAPE = '{"id": ..., "type": "function", "function": {"name": ..., "arguments": ...}}'
+_MOST_BRACKETS_DEEP = 100  # templates walk arguments by recursion
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str | None
+    name: str
+    arguments: dict[str, Any]
+    text: str | None  # the arguments as they were written, if that was sound JSON
+
+    @property
+    def json(self) -> str:
+        return self.text or json.dumps(self.arguments, ensure_ascii=False, default=str)
+
+
+def depth(value: Any, most: int) -> int:
+    """How deeply lists and dicts nest, counted no further than one past `most`."""
+    level, count = [value], 0
+    while count <= most and (level := [v for v in level if isinstance(v, Mapping | list | tuple)]):
+        level = [item for v in level for item in (v.values() if isinstance(v, Mapping) else v)]
+        count += 1
+    return count
+
+
+def _arguments(given: Any) -> tuple[dict[str, Any], str | None]:
+    """What is not an object, such as a call that was cut short, is kept as one's only value."""
+    if given is None or (isinstance(given, str) and not given.strip()):
+        return {}, None
+    if not isinstance(given, str):
+        if depth(given, _MOST_BRACKETS_DEEP) > _MOST_BRACKETS_DEEP:
+            raise QuantkitError(f"Arguments may nest {_MOST_BRACKETS_DEEP} deep. Flatten them.")
+        return dict(given) if isinstance(given, Mapping) else {"arguments": given}, None
+    try:
+        parsed = json.loads(given)
+        json.dumps(parsed, ensure_ascii=False).encode()  # an escape can be half a surrogate pair
+    except (ValueError, RecursionError):
+        parsed = None
+    if isinstance(parsed, dict) and depth(parsed, _MOST_BRACKETS_DEEP) <= _MOST_BRACKETS_DEEP:
+        return parsed, given
+    return {"arguments": given}, None
+
+
+def _call(given: Any) -> Call:
+    function = given.get("function") or given if isinstance(given, Mapping) else None
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+        raise QuantkitError(f"A tool call must look like {_CALL_SHAPE}.")
+    call_id = None if given.get("id") is None else str(given["id"])
+    return Call(call_id, function["name"], *_arguments(function.get("arguments")))
+
+
+def _read_parts(parts: Sequence[Any]) -> tuple[str, str]:
+    """The text, and the reasoning."""
+    texts, thoughts = [], []
+    for part in parts:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if isinstance(part, Mapping) and isinstance(part.get("text"), str):
+            texts.append(part["text"])
+        elif kind == "refusal" and isinstance(part.get(kind), str):
+            texts.append(part[kind])
+        elif kind == "thinking" and isinstance(part.get(kind), str):
+            thoughts.append(part[kind])
+        else:
+            named = f", not {kind!r:.40}" if kind not in (None, "text") else ""
+            raise QuantkitError(
+                f"Only text is supported{named}. Give content parts as "
+                '{"type": "text", "text": ...}.'
+            )
+    return "\n".join(texts), "\n".join(thoughts)
+
+
+def _turn(message: object) -> Turn:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise QuantkitError('A message must look like {"role": "user", "content": "Hello"}.')
+    turn = {key: value for key, value in message.items() if value is not None}
+    role = turn["role"] = "tool" if turn["role"] == "function" else turn["role"]
+    content, thought = turn.get("content"), ""
+    if isinstance(content, list | tuple):
+        content, thought = _read_parts(content)
+    if role == "assistant" and not content:
+        content = turn.pop("refusal", "") if content in (None, "") else content
+    elif role == "tool" and content is None:
+        content = ""
+    if not isinstance(content, str):
+        raise QuantkitError("A message's content must be a string or a list of text parts.")
+    turn["content"] = content
+    stated = (turn[name] for name in REASONING_FIELDS if isinstance(turn.get(name), str))
+    if thought := next(filter(None, stated), thought):
+        turn |= dict.fromkeys(REASONING_FIELDS, thought)  # each template reads one of them
+    calls, legacy = turn.pop("tool_calls", None), turn.pop("function_call", None)
+    if calls := calls or ([legacy] if legacy else None):
+        if role != "assistant" or not isinstance(calls, list | tuple):
+            raise QuantkitError("tool_calls must be a list, in a message by the assistant.")
+        turn["tool_calls"] = [_call(call) for call in calls]
+    if "tool_call_id" in turn:
+        turn["tool_call_id"] = str(turn["tool_call_id"])
+    return turn
+
+
+def normalise(messages: Sequence[Message]) -> list[Turn]:
+    """Null fields are gone, content is a string, and `tool_calls` is absent or has `Call`s."""
+    if not messages:
+        raise QuantkitError("There are no messages. Give at least one.")
+    turns = []
+    for index, message in enumerate(messages):
+        try:
+            turns.append(_turn(message))
+        except QuantkitError as error:
+            raise QuantkitError(f"messages[{index}]: {error}") from None
+    return turns

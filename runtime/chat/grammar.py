@@ -1,0 +1,189 @@
+"""The grammar of a whole reply: its reasoning, then text, an answer to a schema, or calls."""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+
+from quantkit.runtime.chat.argument_rules import ArgumentRules
+from quantkit.runtime.chat.format import Head
+from quantkit.runtime.chat.lark import ANY_TEXT, SPACE, Rules, accepts, either
+from quantkit.runtime.chat.markers import NAME, SPECIAL, split
+from quantkit.runtime.chat.parser import Expected
+from quantkit.runtime.chat.schemas import ANY, Parameters
+from quantkit.runtime.grammar.rules import GrammarError
+
+_MOST_OPTIONAL = 300_000  # characters of grammar for schemas that need not be enforced
+_JSON_TERMINALS = re.compile(r'("[^"]*"|: |, |[{}\[\]])')
+
+
+def reply_grammar(expected: Expected, answer: str | None, pads_start: bool) -> str | None:
+    """None if the reply is free. `pads_start` says that a first space will be dropped."""
+    tools = expected.tools
+    if not (answer or tools or not expected.may_think):
+        return None
+    if tools and not all(schema.exact for schema in tools.callable.values()):
+        with suppress(GrammarError):
+            grammar = _Writer(expected, answer, pads_start).grammar()
+            if len(grammar) <= _MOST_OPTIONAL + len(answer or ""):
+                return grammar
+        loose = Parameters(ANY, exact=False)
+        schemas = {name: each if each.exact else loose for name, each in tools.callable.items()}
+        expected = replace(expected, tools=replace(tools, callable=schemas))
+    return _Writer(expected, answer, pads_start).grammar()
+
+
+def _is_plain(marker: str) -> bool:
+    return not re.search(SPECIAL, marker)
+
+
+class _Writer:
+    def __init__(self, expected: Expected, answer: str | None, pads_start: bool) -> None:
+        self._expected, self._format, self._tools = expected, expected.format, expected.tools
+        self._calls = self._format.calls if self._tools else None
+        self._rules = Rules(self._format.alphabet, bool(self._calls and self._calls.short_ids))
+        self._parallel = bool(self._tools and self._tools.parallel)
+        self._required = bool(self._tools and self._tools.required)
+        self._answer, self._pads_start = None if self._required else answer, pads_start
+        self._free = not (answer or self._required)
+        self._has_schema = bool(answer)
+        self._text = self._rules.terminal(ANY_TEXT)
+        self._openings = () if expected.start == "text" else self._format.text_openings
+        self._arguments: dict[str, str] = {}
+        if self._calls and self._tools:
+            written: dict[int, str] = {}
+            for name, schema in self._tools.callable.items():
+                if id(schema) not in written:
+                    rules = ArgumentRules(self._rules, name, schema, self._calls.arguments)
+                    written[id(schema)] = self._rules.rule(rules.expression())
+                self._arguments[name] = written[id(schema)]
+
+    def grammar(self) -> str:
+        rules, expected, reasoning = self._rules, self._expected, self._format.reasoning
+        body = rules.rule(self._free_body() if self._free else self._fixed_body())
+        pad = '" "?' if self._pads_start and not (self._free and not self._openings) else ""
+        spaced = bool(pad and self._answer and not self._openings and accepts(self._answer, " "))
+        direct = f'" " {body}' if spaced else f"{pad} {body}"
+        if not reasoning:
+            return rules.grammar(direct)
+        _, trigger, rest = split(reasoning.closing)
+        if not (self._has_schema or self._openings):
+            rest = rest.rstrip()
+        # Some text must come first, or the space to be dropped would be the answer's own.
+        thought = f"{'/(?s:.)/' if spaced else ''} {rules.through(trigger)} {rules.marker(rest)}"
+        if expected.start == "thinking":
+            return rules.grammar(f"{thought} {body}")
+        if not expected.can_open_reasoning(not self._free):
+            return rules.grammar(direct)
+        opening = reasoning.opening.strip()
+        if self._free and not self._openings and _is_plain(opening):
+            opened = rules.lazy(rules.loosely(opening))
+        elif self._free and not self._openings:
+            opened = f"{rules.terminal(SPACE)} {rules.marker(opening)}"
+        else:
+            space = split(reasoning.opening)[0]
+            opened = f"{pad} {either([rules.marker(space + opening), rules.marker(opening)])}"
+        thinking = f"{opened} {thought} {body}"
+        # If the answer could begin as reasoning does, only reasoning first leaves no doubt.
+        if self._answer and not self._openings and _is_plain(opening):
+            forms = {opening, reasoning.opening.rstrip()}
+            if any(accepts(self._answer, form) for form in forms):
+                return rules.grammar(thinking)
+        return rules.grammar(f"{thinking} | {direct}")
+
+    def _fixed_body(self) -> str:
+        rules, options = self._rules, []
+        if self._answer:
+            opening = rules.marker(self._openings[0]) if self._openings else ""
+            # Where the closing leads on to another message, the answer is the last one.
+            closing = "" if len(self._openings) > 1 else self._format.text_closing.rstrip()
+            options.append(f"{opening} {rules.rule(self._answer)} {rules.marker(closing)}")
+        if self._calls:
+            options.append(self._only_calls())
+        return either(options)
+
+    def _only_calls(self) -> str:
+        """Calls from the start of a message, with nothing after them."""
+        assert self._calls
+        rules, calls = self._rules, self._calls
+        space = rules.terminal(r"/[ \n]{1,4}/")
+        starts = []
+        for head in calls.heads:
+            lead, trigger, rest = split(head.opening)
+            if self._answer or self._openings:  # the answer's white space must stay its own
+                opening = either([rules.marker(lead), ""]) if not self._openings else ""
+                text = head.opening if self._openings else trigger + rest
+            else:
+                opening, text = f"{space}?", trigger + rest
+            starts.append(f"{opening} {self._run(head, text)}")
+        if not (calls.stand_alone and self._parallel):
+            return f"{either(starts)} {space}?"
+        again = self._run(calls.heads[0], calls.heads[0].opening.lstrip())
+        return f"{either(starts)} ({space}? {again})* {space}?"
+
+    def _free_body(self) -> str:
+        rules, form, calls = self._rules, self._format, self._calls
+        if self._openings:
+            closing = form.text_closing.rstrip()
+            opening = either(map(rules.marker, self._openings if calls else self._openings[:1]))
+            options = [f"{opening} {self._text}"]
+            if calls:
+                options.append(self._only_calls())
+            if closing:
+                after = f"({self._only_calls()})?" if calls else ""
+                if len(self._openings) > 1:
+                    answer = f"{rules.marker(self._openings[0])} {self._text}"
+                    after = either([answer, self._only_calls()]) if calls else answer
+                    opening = rules.marker(self._openings[1])
+                if calls or len(self._openings) == 1:
+                    options.append(f"{opening} {rules.text_before(closing)} {after}")
+            return either(options)
+        if not calls:
+            return self._text_without_reasoning()
+        options, announced = [self._text_without_reasoning()], []
+        for head in calls.heads:
+            if form.is_announced(head):
+                _, trigger, rest = split(head.opening)
+                announced.append(f"{rules.through(trigger)} {self._run(head, rest)}")
+            else:
+                options.append(self._run(head, head.opening, among_text=True))
+        if announced and self._parallel and calls.between and calls.last.strip():
+            options.append(f"{either(announced)}+ {self._text}")
+        elif announced:
+            repeat = "+" if self._parallel and calls.stand_alone else ""
+            options.append(f"{either(announced)}{repeat} {rules.terminal(SPACE)}")
+        return either(options)
+
+    def _text_without_reasoning(self) -> str:
+        reasoning = self._format.reasoning
+        if self._expected.may_think or not reasoning or not _is_plain(reasoning.opening):
+            return self._text
+        opened = f"{self._rules.loosely(reasoning.opening)} {ANY_TEXT}"
+        return self._rules.terminal(f"{ANY_TEXT} & ~({opened})")
+
+    def _run(self, head: Head, opening: str, among_text: bool = False) -> str:
+        """A call, from `opening` on, and those that share its list or section."""
+        assert self._calls
+        rules, calls = self._rules, self._calls
+        if among_text or opening.lstrip(" \n[")[:1] == "{":
+            first = self._named(opening + head.naming, among_text)
+        else:
+            first = f"{rules.marker(opening)} {self._named(head.naming)}"
+        last = rules.marker(calls.last.rstrip())
+        if not (self._parallel and calls.between) or (calls.stand_alone and not among_text):
+            return f"{first} {last}"
+        return f"{first} ({rules.marker(calls.between)} {self._named(head.naming)})* {last}"
+
+    def _named(self, marker: str, among_text: bool = False) -> str:
+        """Any tool's name within this marker, and then its arguments."""
+        rules, options = self._rules, []
+        for name, arguments in self._arguments.items():
+            text = marker.replace(NAME, name)
+            if among_text:  # it is text until all of this has matched, as it is to the parser
+                plain = re.split(SPECIAL, text)[0].rstrip()
+                head = f"{rules.lazy(rules.loosely(plain))} {rules.marker(text[len(plain) :])}"
+            elif self._answer and text.lstrip(" \n[")[:1] == "{":  # as a JSON answer is cut
+                head = " ".join(map(rules.marker, _JSON_TERMINALS.split(text)))
+            else:
+                head = rules.marker(text)
+            options.append(f"{head} {arguments}")
+        return rules.rule(" | ".join(options))
