@@ -14,7 +14,7 @@ import sys
 import tempfile
 from collections import Counter
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, takewhile
 from pathlib import Path
 
 import tokenizers
@@ -64,6 +64,8 @@ def save_tokenizer(folder: Path, template: str, special: bool) -> Tokenizer:
     """One token for each byte, and one for each end tag, or with `special` for every tag."""
     tags = sorted({"</s>", *TAG.findall(template)})
     ends = [tag for tag in tags if END.search(tag)]
+    if "<|end|>" in tags and not {"<|start|>", "<|begin|>"} & {*tags}:
+        ends.append("<|end|>")
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     core = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(letters)}, []))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -104,16 +106,26 @@ class Subject:
 
     def reply_to(self, message: dict, choice: str) -> tuple[ChatReply, list[int]] | None:
         """The reply's tokens, under whichever effort gives a prompt that they continue."""
-        for effort in (None, "high", "none"):
+        for effort in (None, "high", "none", None):
             options = ChatOptions(tools=TOOLS, tool_choice=choice, reasoning_effort=effort)
             prompt = self.chat.encode([QUESTION], options)
             whole = replace(options, add_generation_prompt=False)
             ids = self.chat.encode([QUESTION, message], whole).ids
             if ids[: len(prompt.ids)] == prompt.ids:
-                rest, ends = ids[len(prompt.ids) :], self.tokenizer.eos_ids
-                end = next((at for at, token in enumerate(rest) if token in ends), len(rest))
-                return prompt.reply, rest[:end]
+                return prompt.reply, self.to_end(ids[len(prompt.ids) :])
+        # Some templates open the reasoning in a prompt, but print none in a finished reply.
+        expected = prompt.reply.expected
+        if (reasoning := expected.format.reasoning) and not message["reasoning"]:
+            before = self.tokenizer.decode(prompt.ids)
+            opening = expected.format.alphabet.spell(reasoning.opening).strip()
+            start = self.tokenizer.encode(before[: before.rfind(opening)], special=False)
+            if ids[: len(start)] == start:
+                reply = ChatReply(replace(expected, start="thought"), True, False)
+                return reply, self.to_end(ids[len(start) :])
         return None
+
+    def to_end(self, ids: list[int]) -> list[int]:
+        return list(takewhile(lambda token: token not in self.tokenizer.eos_ids, ids))
 
     def fault(self, calls: list[tuple], thought: str, text: str, choice: str) -> str | None:
         """Nothing if all is well, and None if the template cannot show this reply."""
@@ -134,13 +146,13 @@ class Subject:
         except ValueError:
             got = read
         written = self.tokenizer.decode(ids)
-        logging.debug(f"{choice}: {written!r}\n  {read}")
         if got != (thought if thought and thought in written else "", text, calls):
+            logging.debug(f"{written!r}\n  was read as {read}")
             return "misread"
         matcher = self.compiler.compile(reply.grammar(None))
         taken = matcher.try_consume_tokens(ids)
         if taken < len(ids) or not matcher.is_accepting():
-            logging.debug(f"  refused after {self.tokenizer.decode(ids[:taken])[-40:]!r}")
+            logging.debug(f"{written!r}\n  was refused at token {taken}, with {choice}")
             return "not in the grammar"
         return ""
 
@@ -153,7 +165,7 @@ def check(template: str, special: bool) -> tuple[str, list[str]]:
         prompt = subject.chat.encode([QUESTION], ChatOptions(tools=TOOLS))
     except QuantkitError:
         return "no chat", []
-    prompted = "You can call these tools" in subject.tokenizer.decode(prompt.ids)
+    prompted = prompt.reply.expected.format.calls.within_text
     trials = [("text", [], "Done.", "auto")]
     trials += [
         (name, c, "", choice) for name, c in CASES.items() for choice in ("auto", "required")
@@ -173,7 +185,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", default="", help="a pattern for the names of templates")
-    parser.add_argument("--verbose", action="store_true", help="print each reply")
+    parser.add_argument("--verbose", action="store_true", help="print each reply that has a fault")
     options = parser.parse_args()
     logging.basicConfig(
         level=logging.DEBUG if options.verbose else logging.ERROR, format="%(message)s"

@@ -7,15 +7,30 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import chain, islice
 from typing import Any
 
 from quantkit.data.textfile import NoTextError
 
 _log = logging.getLogger(__name__)
+_warn_once = cache(_log.warning)
 
 Conversation = list[dict[str, Any]]
 Row = dict[str, Any]
+
+
+class WithTools(Conversation):
+    """A conversation, and the tools that its assistant may call."""
+
+    def __init__(self, turns: Conversation, tools: list[Row]) -> None:
+        super().__init__(turns)
+        self.tools = tools
+
+
+def tools_of(chat: Conversation) -> list[Row] | None:
+    return chat.tools if isinstance(chat, WithTools) else None
+
 
 # Names of columns, the most telling first.
 _CHATS = ("messages", "conversations", "conversation", "chat", "dialogue", "chosen")
@@ -70,11 +85,22 @@ def _said(cell: object) -> str:
     return _text(cell)
 
 
+def _from_json(cell: object) -> object:
+    """Tables often hold nested values as text."""
+    try:
+        return json.loads(cell) if isinstance(cell, str) else cell
+    except (ValueError, RecursionError):
+        return cell
+
+
 def _turn(value: Row) -> Row:
     """From OpenAI's form (role, content) or ShareGPT's (from, value). Tool calls pass through."""
     turn = {name: cell for name, cell in _by_plain_name(value).items() if cell is not None}
     role = _plain(turn.pop("role", None) or turn.pop("from", "user"))
     contents = [_said(turn.pop(name, None)) for name in ("content", "value", "text")]
+    if isinstance(calls := _from_json(turn.get("tool_calls")), list):
+        # Some data sets keep only the fact that there was a call.
+        turn["tool_calls"] = [{"name": "", **c} if isinstance(c, dict) else c for c in calls]
     return {"role": _ROLES.get(role, role), "content": next(filter(None, contents), ""), **turn}
 
 
@@ -127,6 +153,33 @@ def _by_name(row: Row) -> str | Conversation | None:
     return found
 
 
+def _tool_turn(turn: Row) -> Row:
+    """ShareGPT has roles for a call and for its result."""
+    if turn["role"] == "observation":
+        return turn | {"role": "tool"}
+    if turn["role"] == "function_call" and isinstance(
+        calls := _from_json(turn["content"]), dict | list
+    ):
+        calls = [calls] if isinstance(calls, dict) else calls
+        return {"role": "assistant", "content": "", "tool_calls": calls}
+    return turn
+
+
+def _with_tools(chat: Conversation, cell: object, source: str) -> Conversation:
+    listed = _from_json(cell)
+    if not listed or (isinstance(listed, float) and math.isnan(listed)):
+        return chat
+    tools = [*map(_from_json, listed if isinstance(listed, list) else [listed])]
+    functions = [tool.get("function") or tool for tool in tools if isinstance(tool, dict)]
+    if len(functions) < len(tools) or not all(
+        isinstance(f, dict) and f.get("name") for f in functions
+    ):
+        _warn_once(f"Where the column 'tools' of {source} does not define tools, it is not read.")
+        return chat
+    wrapped = [{"type": "function", "function": function} for function in functions]
+    return WithTools([_tool_turn(turn) for turn in chat], wrapped)
+
+
 def _guess_column(rows: list[Row], source: str) -> str:
     """The column that holds far more text than any other."""
     sizes: Counter[str] = Counter()
@@ -168,6 +221,8 @@ def read_rows(
             document = _by_name(cells)
         else:
             document = _document(row.get(column, cells.get(_plain(column))))
+        if document and isinstance(document, list):
+            document = _with_tools(document, cells.get("tools"), source)
         if document and (isinstance(document, list) or document.strip()):
             used += 1
             yield document

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantkit.data.columns import Conversation
+from quantkit.data.columns import Conversation, Row, tools_of
 from quantkit.data.documents import read_documents
 from quantkit.data.samples import Passage, cut_passages
 from quantkit.data.tokens import common_start, encode_body, plain_chat, window_prefix
@@ -17,7 +17,7 @@ from quantkit.phrases import name_some
 
 _log = logging.getLogger(__name__)
 _PASSAGE_CHARACTERS = 1 << 15
-_ROLES = {"system", "developer", "user", "assistant", "tool"}
+_ROLES = {"system", "developer", "user", "assistant", "tool", "function"}
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,15 @@ def _end(tokenizer: Tokenizer) -> list[int]:
     return sorted(tokenizer.eos_ids)[:1]
 
 
-def _reply(tokenizer: Tokenizer, chat: Conversation) -> tuple[list[int], int]:
+def _reply(
+    tokenizer: Tokenizer, chat: Conversation, tools: list[Row] | None
+) -> tuple[list[int], int]:
     """The tokens up to the end of the last message, and how many of them are its prompt."""
     if tokenizer.has_chat_template:
-        prompt = tokenizer.encode_chat(chat[:-1], fixed_date=True)
-        whole = tokenizer.encode_chat(chat, add_generation_prompt=False, fixed_date=True)
+        prompt = tokenizer.encode_chat(chat[:-1], fixed_date=True, tools=tools)
+        whole = tokenizer.encode_chat(
+            chat, add_generation_prompt=False, fixed_date=True, tools=tools
+        )
     else:
         prompt = tokenizer.encode(plain_chat([*chat[:-1], chat[-1] | {"content": ""}]))
         whole = tokenizer.encode(plain_chat(chat)) + _end(tokenizer)
@@ -52,7 +56,7 @@ def _reply(tokenizer: Tokenizer, chat: Conversation) -> tuple[list[int], int]:
 def _check_turns(chat: Conversation) -> None:
     """An empty turn would teach the model to answer nothing, or to ignore what is asked."""
     for turn in chat:
-        empty = not (turn["content"].strip() or turn.get("tool_calls"))
+        empty = not (turn["content"].strip() or turn.get("tool_calls") or turn.get("function_call"))
         if empty and turn["role"] in ("user", "assistant"):
             raise QuantkitError(f"A message by the {turn['role']} is empty. Fill it in.")
     if not any(turn["role"] == "assistant" for turn in chat[1:]):
@@ -69,7 +73,7 @@ def _chat_examples(tokenizer: Tokenizer, chat: Conversation) -> list[Example]:
     for turn in range(1, len(chat)):
         if chat[turn]["role"] != "assistant":
             continue
-        ids, start = _reply(tokenizer, chat[: turn + 1])
+        ids, start = _reply(tokenizer, chat[: turn + 1], tools_of(chat))
         tokens, targets = tuple(ids), tuple(range(start, len(ids)))
         if examples and tokens[: len(examples[-1].tokens)] == examples[-1].tokens:
             targets = examples.pop().targets + targets

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import takewhile
 
-from quantkit.data.columns import Conversation
+from quantkit.data.columns import Conversation, tools_of
 from quantkit.errors import QuantkitError
 from quantkit.models.tokenizer import Tokenizer
 
@@ -44,7 +44,9 @@ def plain_chat(chat: Conversation) -> str:
 def _encode_chat(tokenizer: Tokenizer, chat: Conversation) -> list[int]:
     """Data sets hold the odd chat that a template refuses, which should not end a run."""
     try:
-        return tokenizer.encode_chat(chat, add_generation_prompt=False, fixed_date=True)
+        return tokenizer.encode_chat(
+            chat, add_generation_prompt=False, fixed_date=True, tools=tools_of(chat)
+        )
     except QuantkitError as error:
         cause = error if tokenizer.has_chat_template else "The model has no chat template."
         _warn_once(f"{cause} Such conversations are read as 'User: ...' and 'Assistant: ...' text.")

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from quantkit.errors import QuantkitError
 from quantkit.models.chat import FIXED_DATE, ChatEncoder
-from quantkit.models.dialect import PROBE_TOOLS, Dialect
+from quantkit.models.dialect import PROBE_TOOLS, TEXT_CALL, Dialect, describe_tools
 from quantkit.models.messages import Message, Turn, normalise
 from quantkit.phrases import first_line
 
@@ -52,9 +52,11 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         fixed_date: bool = False,
         tools: Tools | None = None,
-        tools_as_text: bool = False,
+        example: str | None = None,
     ) -> list[int]:
-        """Tools are described in the system message with `tools_as_text`, or if they must be."""
+        """Tools are described in the system message if there is an `example` of a call to show
+        with them, or if the template would not print them.
+        """
         if reserved := sorted(self._reserved.intersection(variables)):
             raise QuantkitError(f"{reserved[0]} is not a variable of a chat template. Drop it.")
         try:
@@ -62,18 +64,20 @@ class ChatTemplate:
             variables, tools = self._encoder.protect(variables), self._encoder.protect(tools or [])
         except RecursionError:
             raise QuantkitError("A message or a variable nests too deeply. Flatten it.") from None
-        described = tools and (tools_as_text or not self.with_tools.prints_tools)
+        if tools and not example and not self.with_tools.prints_tools:
+            example = TEXT_CALL
+        described, as_text = describe_tools(tools, example) if example else "", example == TEXT_CALL
         native = None if described else tools or None
         dialect = self.with_tools if native else self.plain
 
         def render(turns: list[Turn], as_text: bool) -> str:
-            adapted = dialect.adapt(turns, as_text=as_text, describe=tools if described else ())
+            adapted = dialect.adapt(turns, as_text=as_text, describe=described)
             return self._render(adapted, native, add_generation_prompt, fixed_date, variables)
 
         try:
-            text = self._render_whole(turns, partial(render, as_text=bool(described)))
+            text = self._render_whole(turns, partial(render, as_text=as_text))
         except TemplateRefusal:
-            if described or not any("tool_calls" in t or t["role"] == "tool" for t in turns):
+            if as_text or not any("tool_calls" in t or t["role"] == "tool" for t in turns):
                 raise
             # Calls and results in an order that the template does not know can still be read.
             text = self._render_whole(turns, partial(render, as_text=True))

@@ -31,6 +31,9 @@ PROBE_TOOLS = [
     for name in NAMES
 ]
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"  # for tools that go through the prompt
+TEXT_CALL = (
+    f'{CALL_OPEN}\n{{"name": "tool_name", "arguments": {{"argument": "its value"}}}}\n{CALL_CLOSE}'
+)
 
 _CALLS = [Call(i, name, {KEY: VALUE}, None) for i, name in zip(IDS, NAMES, strict=True)]
 
@@ -51,12 +54,12 @@ def _results(calls: Sequence[Call]) -> list[Turn]:
     return [said("tool", RESULT, name=call.name, tool_call_id=call.id) for call in calls]
 
 
-def _describe(tools: Sequence[Any]) -> str:
+def describe_tools(tools: Sequence[Any], example: str) -> str:
+    """For a system message. `example` shows a call."""
     listed = (json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
     return (
         "You can call these tools:\n" + "\n".join(listed) + "\n\nTo call a tool, write:\n"
-        f'{CALL_OPEN}\n{{"name": "<its name>", "arguments": {{<its arguments>}}}}\n{CALL_CLOSE}\n'
-        "Its result comes in the next message. Use that to answer in your own words."
+        f"{example}\nIts result comes in the next message. Use that to answer in your own words."
     )
 
 
@@ -69,6 +72,8 @@ def _as_text(turn: Turn) -> Turn:
         f'{CALL_OPEN}\n{{"name": {json.dumps(call.name)}, "arguments": {call.json}}}\n{CALL_CLOSE}'
         for call in turn["tool_calls"]
     )
+    # Many templates cut a reply at this tag.
+    calls = (call.replace("</think>", "<\\/think>") for call in calls)
     rest = {key: value for key, value in turn.items() if key != "tool_calls"}
     return rest | {"content": "\n".join(filter(None, [turn["content"], *calls])), "joins": True}
 
@@ -105,10 +110,8 @@ class Dialect:
     def __init__(self, render: Callable[[list[Turn]], str], source: str) -> None:
         self._render, self._source = render, source
 
-    def adapt(
-        self, turns: list[Turn], *, as_text: bool = False, describe: Sequence[Any] = ()
-    ) -> list[Turn]:
-        """`as_text` writes calls and results into the content, as `describe` does those tools."""
+    def adapt(self, turns: list[Turn], *, as_text: bool = False, describe: str = "") -> list[Turn]:
+        """`as_text` writes calls and results as content. `describe` joins the system message."""
         if as_text or (any("tool_calls" in turn for turn in turns) and not self.prints_calls):
             turns = [_as_text(turn) for turn in turns]
         else:
@@ -121,7 +124,7 @@ class Dialect:
         ]
         if describe:
             at = int(turns[0]["role"] == "system")
-            turns.insert(at, said("system", _describe(describe), joins=True))
+            turns.insert(at, said("system", describe, joins=True))
         turns = self._with_system(_join(turns))
         return [self._blank | turn if turn["role"] == "assistant" else turn for turn in turns]
 

@@ -62,8 +62,12 @@ class Analysis:
         self._tokenizer, self._template = tokenizer, tokenizer.template
         self._alphabet, self._switches = alphabet, switches
         self._tools = PROBE_TOOLS if self._template.with_tools.prints_tools else None
+        self._dialect = self._template.with_tools if self._tools else self._template.plain
         self._prompt = self._render()
         self._header = self._prompt  # what comes before every reply
+        self._unread_opening = (
+            False  # plain text comes before an answer, and could be a tool's name
+        )
 
     def _render(
         self, content: str | None = None, calls: Sequence[dict[str, Any]] = (), thinks: bool = False
@@ -77,7 +81,7 @@ class Analysis:
         if calls:
             listed = zip(IDS, NAMES, calls, strict=False)
             turns[-1]["tool_calls"] = [Call(*call, None) for call in listed]
-        turns = (template.with_tools if self._tools else template.plain).adapt(turns)
+        turns = self._dialect.adapt(turns)
         text = template.probe(turns, self._tools, content is None, **self._switches)
         return self._alphabet.read(text.partition(ASKED)[2])
 
@@ -88,10 +92,14 @@ class Analysis:
             reasoning = self._known_reasoning()
             if reasoning and (at := self._prompt.rfind(reasoning.opening.strip())) >= 0:
                 self._header = self._prompt[:at]
-            # A model that does not reason keeps its plain text, whatever the template adds.
-            before = self._without_header(self._render(SAID), reasoning).partition(SAID)[0]
-            opening = before if re.fullmatch(f"{SPECIAL}+", before) else ""
-        closing = self._alphabet.before_end(self._render(SAID).partition(SAID)[2]) or ""
+        before, _, after = self._without_header(self._render(SAID), reasoning).partition(SAID)
+        # A model that does not reason keeps its plain text, whatever the template adds.
+        is_tag = reasoning and reasoning.in_template and before and before == last_tag(before)
+        if not opening and (is_tag or re.fullmatch(f"{SPECIAL}+", before)):
+            opening = before
+        self._unread_opening = bool(before.strip()) and not opening
+        closing = self._alphabet.before_end(after)
+        closing = (split(after)[1] if opening else "") if closing is None else closing
         wraps = opening or (reasoning and re.search(r"\S", split(reasoning.closing)[2]))
         openings = (opening,) if opening and self._alphabet.before_end(opening) is None else ()
         return ReplyFormat(self._alphabet, reasoning, openings, closing.strip() if wraps else "")
@@ -99,7 +107,7 @@ class Analysis:
     def _rendered_reasoning(self) -> tuple[Reasoning | None, str]:
         """Also what opens the text of a reply, if anything does."""
         spoken = self._render(SAID, thinks=True)
-        calling = self._render("", [_ONE], thinks=True) if self._prints_calls else ""
+        calling = self._render("", [_ONE], thinks=True) if self._dialect.prints_calls else ""
         before, found, after = (spoken if THOUGHT in spoken else calling).partition(THOUGHT)
         header = common_start(self._prompt, before)
         opening = before[len(header) :]
@@ -122,7 +130,8 @@ class Analysis:
         if not closing.strip() or self._alphabet.before_end(closing) is not None:
             return None, ""
         self._header = header
-        return Reasoning(opening, closing), between[len(closing) :]
+        alone = bare.strip() == closing.strip()
+        return Reasoning(opening, closing, closes_alone=alone), between[len(closing) :]
 
     def _known_reasoning(self) -> Reasoning | None:
         """Tags that the template mentions, or else that the vocabulary has."""
@@ -133,10 +142,6 @@ class Analysis:
             return None
         opening, closing = map(self._alphabet.read, pairs[0])
         return Reasoning(opening, closing, in_template=bool(mentioned))
-
-    @property
-    def _prints_calls(self) -> bool:
-        return bool(self._tools) and self._template.with_tools.prints_calls
 
     def _without_header(self, text: str, reasoning: Reasoning | None) -> str:
         """Also without empty reasoning, which some templates put before every reply."""
@@ -161,7 +166,7 @@ class Analysis:
 
     def calls(self, form: ReplyFormat) -> Calls | None:
         """None unless the parser can then read back what the template writes."""
-        if not self._prints_calls:
+        if not self._dialect.prints_calls or self._unread_opening:
             return None
         one = self._pattern(form, _ONE)
         found = self._bracketed(form, one) or self._tagged(form, one)
@@ -171,10 +176,13 @@ class Analysis:
         opening, _, naming = head.partition(NAME)
         between, last = None, one.partition(written)[2]
         parts = self._pattern(form, _ONE, _ONE).split(written)
-        if self._template.with_tools.takes_several_calls and len(parts) == 3:
+        if self._dialect.takes_several_calls and len(parts) == 3:
             between = parts[1].removesuffix(NAME + naming)
-        short_ids = not self._template.with_tools.takes_any_id
-        calls = Calls((Head(opening, NAME + naming),), syntax, between, last, short_ids)
+        short_ids = not self._dialect.takes_any_id
+        example = self._alphabet.spell(self._calls_text(form, _ONE)).strip()
+        for word, meaning in ((NAMES[0], "tool_name"), (KEY, "argument"), (VALUE, "its value")):
+            example = example.replace(word, meaning)
+        calls = Calls((Head(opening, NAME + naming),), syntax, between, last, short_ids, example)
         return calls if self._reads_back(replace(form, calls=calls)) else None
 
     def _literals(self, form: ReplyFormat) -> Literals:
@@ -207,6 +215,7 @@ class Analysis:
             return None
         padding = empty[len(naming) :].removesuffix(to_end[len(after_value) :])
         tags = Tags(*markers, padding if padding.isspace() else "", self._literals(form))
+        tags = replace(tags, cdata="<![CDATA[" in self._pattern(form, {KEY: "<\n&"}))
         return tags, f"{first_key}{KEY}{before_string}{VALUE}{after_value}"
 
     def _reads_back(self, form: ReplyFormat) -> bool:

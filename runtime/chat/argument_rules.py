@@ -19,7 +19,12 @@ from quantkit.runtime.grammar.rules import GrammarError, json_rule, literal
 MOST_PROPERTIES = 64  # a parametric rule has a bit for each
 _ANY_OBJECT = Members({}, frozenset(), True)
 _BARE_KEY = r"[\w$@.-]+( [\w$@.-]+)*"
-_SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt]|\\x[0-9a-f]{2}|\\u[0-9a-c][0-9a-f]{3})*'/"""
+_SINGLE_QUOTED = r"""/'([^'\\]|\\['"\\nrt]|\\x[0-9a-f]{2}|\\u[0-9a-c][0-9a-f]{3})*'/"""
+# llguidance's own strings lack most \u escapes, which some models use for all but ASCII.
+_HEX = "[0-9a-fA-F]"
+_UNICODE = rf"[0-9a-ce-fA-CE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}"
+_PAIR = rf"[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
+_DOUBLE_QUOTED = rf"""/"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u({_UNICODE}|{_PAIR}))*"/"""
 _PYTHON_WORDS = {"boolean": ["True", "False"], "null": ["None"]}
 
 
@@ -190,9 +195,11 @@ class ArgumentRules:
             return f"{self._rules.marker(syntax.quote)} {self._raw(branch, syntax.quote)}"
         elif kind == "string" and syntax.style == "python":
             if self._is_free(branch):
-                return either([self._json(branch), _SINGLE_QUOTED])
+                return self._rules.terminal(f"{_DOUBLE_QUOTED} | {_SINGLE_QUOTED}")
             words = [word for word in branch.get("enum", ()) if re.fullmatch(_BARE_KEY, word)]
             return either([self._json(branch), *(literal(f"'{word}'") for word in words)])
+        elif branch == {"type": "string"}:
+            return self._rules.terminal(_DOUBLE_QUOTED)
         return self._json(branch)
 
     def _array(self, branch: Schema) -> str | None:

@@ -99,15 +99,28 @@ class ArgumentReader:
         elif (quote := (yield from scan.peek())) in _WITHIN:
             scan.take(1)
             emit('"')
-            yield from scan.run(_WITHIN[quote], self._emit_escaped)
-            while (yield from scan.skip("\\")):
-                yield from self._escape()
+            while True:
                 yield from scan.run(_WITHIN[quote], self._emit_escaped)
+                if (yield from scan.skip("\\")):
+                    yield from self._escape()
+                elif syntax.style == "python" and (yield from self._is_inner(quote)):
+                    self._emit_escaped(scan.take(1))
+                else:
+                    break
         else:
             return None
         if whole := (yield from scan.skip(quote)):
             emit('"')
         return whole
+
+    def _is_inner(self, quote: str) -> Reading[bool]:
+        """Templates in Python's style do not escape quotes, so their models may not."""
+        seen = yield from self._scan.peek(2)
+        return (
+            seen[:1] == quote
+            and (seen[1:].isalnum() or seen[1:] == " ")
+            and not (yield from self._sees_any([",", ":", *_CLOSERS.values()], 1))
+        )
 
     def _escape(self) -> Reading[None]:
         scan = self._scan
@@ -145,6 +158,7 @@ class ArgumentReader:
             if not (yield from self._tagged_value(tags, parameters, strings, others, endings)):
                 return False
         if scan.cut_short and not (yield from self._sees_any(endings, 0, whole=True)):
+            yield from scan.until([], len)  # the start of a tag is no text
             return False
         emit("}")
         return True
@@ -181,6 +195,9 @@ class ArgumentReader:
         """A closing tag is part of the value, unless a key or the end of the call follows it."""
         scan = self._scan
         space, trigger, _ = split(tags.after_value)
+        if tags.cdata and (yield from scan.skip("<![CDATA[")):
+            yield from scan.until(["]]>"], sink)
+            yield from scan.skip("]]>")
         while found := (yield from scan.until([space + trigger, trigger], sink)):
             end = yield from scan.look(tags.after_value)
             if end is not None and (yield from self._sees_any([tags.next_key, *endings], end)):

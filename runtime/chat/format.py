@@ -28,6 +28,7 @@ class Tags:
     after_value: str
     no_arguments: str = ""
     literals: Literals = Literals()
+    cdata: bool = False  # a string may be wrapped as XML's character data
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Calls:
     between: str | None  # None where a reply has one call
     last: str
     short_ids: bool = False  # an id has nine letters or digits
+    example: str = ""  # a call as the template prints it, for a prompt that has to teach it
+    within_text: bool = False  # calls are part of the text, even where that has its own markers
 
     @property
     def stand_alone(self) -> bool:
@@ -60,6 +63,7 @@ class Reasoning:
     opening: str
     closing: str
     in_template: bool = True  # else only the vocabulary hints that the model may reason
+    closes_alone: bool = False  # a reply with no reasoning begins with `closing`
 
 
 @dataclass(frozen=True)
@@ -70,16 +74,20 @@ class ReplyFormat:
     text_closing: str = ""
     calls: Calls | None = None
 
+    @property
+    def calls_apart(self) -> bool:
+        """A reply is a series of messages, each of which is reasoning, text or calls."""
+        return bool(self.text_openings) and not (self.calls and self.calls.within_text)
+
     def is_announced(self, head: Head) -> bool:
         """Whether a trigger tells such a call from text. Others can only begin a message."""
         trigger = split(head.opening)[1]
-        return bool(trigger.strip('[{"')) and not (
-            self.text_openings or trigger.lstrip("[ \n").startswith("{")
-        )
+        like_json = trigger.lstrip("[ \n")[:1] in ("", "{")
+        return not (self.calls_apart or like_json)
 
 
 def prompted_calls(alphabet: Alphabet) -> Calls:
     """The format that the prompt teaches a model whose template has none."""
     opening, last = alphabet.read(f'{CALL_OPEN}\n{{"name": "'), alphabet.read(f"}}\n{CALL_CLOSE}")
     head = Head(opening, f'{NAME}", "arguments": ')
-    return Calls((head,), Literals(), f"{last}\n{opening}", last)
+    return Calls((head,), Literals(), f"{last}\n{opening}", last, within_text=True)

@@ -47,7 +47,10 @@ class _Writer:
         self._free = not (answer or self._required)
         self._has_schema = bool(answer)
         self._text = self._rules.terminal(ANY_TEXT)
-        self._openings = () if expected.start == "text" else self._format.text_openings
+        openings = () if expected.start == "text" else self._format.text_openings
+        # Either each kind of message has its own opening, or one goes before text and calls alike.
+        self._openings = openings if self._format.calls_apart else ()
+        self._lead = "" if self._openings else "".join(openings[:1])
         self._arguments: dict[str, str] = {}
         if self._calls and self._tools:
             written: dict[int, str] = {}
@@ -59,14 +62,18 @@ class _Writer:
 
     def grammar(self) -> str:
         rules, expected, reasoning = self._rules, self._expected, self._format.reasoning
-        body = rules.rule(self._free_body() if self._free else self._fixed_body())
+        body = self._free_body() if self._free else self._fixed_body()
+        closing = self._format.text_closing
+        if closing and not self._openings and len(self._format.text_openings) < 2:
+            body = f"{body} ({rules.marker(closing)})?"
+        body = rules.rule(f"{rules.marker(self._lead)} {body}")
         pad = '" "?' if self._pads_start and not (self._free and not self._openings) else ""
         spaced = bool(pad and self._answer and not self._openings and accepts(self._answer, " "))
         direct = f'" " {body}' if spaced else f"{pad} {body}"
         if not reasoning:
             return rules.grammar(direct)
         _, trigger, rest = split(reasoning.closing)
-        if not (self._has_schema or self._openings):
+        if not (self._has_schema or self._openings or self._lead):
             rest = rest.rstrip()
         # Some text must come first, or the space to be dropped would be the answer's own.
         thought = f"{'/(?s:.)/' if spaced else ''} {rules.through(trigger)} {rules.marker(rest)}"
@@ -88,6 +95,8 @@ class _Writer:
             forms = {opening, reasoning.opening.rstrip()}
             if any(accepts(self._answer, form) for form in forms):
                 return rules.grammar(thinking)
+        if reasoning.closes_alone:
+            direct += f" | {rules.marker(reasoning.closing.strip())} {body}"
         return rules.grammar(f"{thinking} | {direct}")
 
     def _fixed_body(self) -> str:
@@ -95,7 +104,7 @@ class _Writer:
         if self._answer:
             opening = rules.marker(self._openings[0]) if self._openings else ""
             # Where the closing leads on to another message, the answer is the last one.
-            closing = "" if len(self._openings) > 1 else self._format.text_closing.rstrip()
+            closing = self._format.text_closing if len(self._openings) == 1 else ""
             options.append(f"{opening} {rules.rule(self._answer)} {rules.marker(closing)}")
         if self._calls:
             options.append(self._only_calls())
@@ -164,7 +173,7 @@ class _Writer:
         """A call, from `opening` on, and those that share its list or section."""
         assert self._calls
         rules, calls = self._rules, self._calls
-        if among_text or opening.lstrip(" \n[")[:1] == "{":
+        if among_text or self._openings or opening.lstrip(" \n[")[:1] == "{":
             first = self._named(opening + head.naming, among_text)
         else:
             first = f"{rules.marker(opening)} {self._named(head.naming)}"

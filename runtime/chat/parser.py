@@ -125,7 +125,12 @@ class ChatParser(Parser):
                 yield from self._think()
                 may_think = bool(self._format.text_openings) and not self._exact
                 continue
-            if within_text or not (yield from self._begin_message()):
+            if may_think and reasoning and reasoning.closes_alone:
+                closed = yield from self._opens(reasoning.closing)
+                self._text.drops_space = closed and not self._exact
+            called = not within_text and (yield from self._begin_message())
+            # Where messages have openings, a call is one message and another may follow.
+            if not (called and self._format.calls_apart):
                 yield from self._read_text()
             within_text, may_think = False, may_think and bool(self._format.text_openings)
         if not self._call:
@@ -169,7 +174,9 @@ class ChatParser(Parser):
         for opening in self._format.text_openings:
             if (yield from scan.match(opening)):
                 yield from scan.skip(opening[len(opening.rstrip()) :])
-                return False
+                if self._format.calls_apart:
+                    return False
+                break
         return (yield from self._read_calls())
 
     def _read_text(self) -> Reading[None]:
@@ -228,6 +235,7 @@ class ChatParser(Parser):
                 return False
         scan.take(end)
         self._text.trim()
+        self._exact, self._text.holds_space = False, True  # calls take the place of an answer
         index = self._call.index + 1 if self._call else 0
         call_id = f"call_{secrets.token_hex(12)}"
         self._call = ToolCall(index=index, id=call_id, name=scan.name, arguments="")

@@ -3,12 +3,13 @@
 import logging
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from quantkit.errors import QuantkitError
 from quantkit.models.chat_template import TemplateRefusal
-from quantkit.models.dialect import ASKED, KEY, said
+from quantkit.models.dialect import ASKED, KEY, TEXT_CALL, said
 from quantkit.models.tokenizer import Message, Tokenizer
 from quantkit.phrases import first_line
 from quantkit.runtime.chat.analysis import Analysis, with_variants
@@ -85,8 +86,6 @@ def _analyse(tokenizer: Tokenizer) -> _Findings:
                 f"Cannot follow the model's response_template ({first_line(error)}), so its chat "
                 "template decides how replies are read."
             )
-    if not template.with_tools.prints_tools:
-        form = replace(form, calls=None)
     properties = {KEY: {"$ref": "#/$defs/a"}}
     schema = {"type": "object", "properties": properties, "$defs": {"a": {"enum": ["Qzdefined"]}}}
     tool = {"type": "function", "function": {"name": "f", "description": "", "parameters": schema}}
@@ -106,6 +105,8 @@ def _start(form: ReplyFormat, ids: list[int], begun: int | None) -> Start:
         return "thinking" if end.rfind(opening) > end.rfind(split(closing)[1]) else "text"
     if form.text_openings and end.endswith(form.text_openings[0].strip()):
         return "text"
+    if form.text_openings and not end.endswith((opening, opening + closing)):
+        return "open"  # any message ends as reasoning does
     return "thinking" if end.endswith(opening) else "thought" if end.endswith(closing) else "open"
 
 
@@ -165,31 +166,32 @@ class Chat:
     ) -> tuple[list[int], ReplyFormat]:
         found, fixed_date = self._found(), bool(variables.pop("fixed_date", False))
 
-        def encode(definitions: Any = None, as_text: bool = False) -> list[int]:
+        def encode(definitions: Any = None, example: str | None = None) -> list[int]:
             return self._tokenizer.template.encode(
                 messages,
                 variables,
                 add_generation_prompt=prompts,
                 fixed_date=fixed_date,
                 tools=definitions,
-                tools_as_text=as_text,
+                example=example,
             )
 
         if not tools:
             return encode(), found.format
-        if found.format.calls:
+        calls, template = found.format.calls, self._tokenizer.template
+        if calls and template.with_tools.prints_tools:
             shown = tools.definitions if found.prints_definitions else _inlined(tools.definitions)
-            try:
+            with suppress(TemplateRefusal):  # many cannot print every schema, and the prompt can
                 return encode(shown), found.format
-            except TemplateRefusal:  # many cannot print every schema, and the prompt can
-                pass
-        elif not self._told:
+        if calls and calls.example and template.plain.prints_calls:
+            return encode(tools.definitions, calls.example), found.format
+        if not (calls or self._told):
             self._told = True
             _log.warning(
                 "This model's chat template has no form of tool calls that quantkit can follow, "
                 "so tools are described in the system message."
             )
-        return encode(tools.definitions, as_text=True), replace(found.format, calls=found.prompted)
+        return encode(tools.definitions, TEXT_CALL), replace(found.format, calls=found.prompted)
 
     def _without_reasoning(self, ids: list[int], expected: Expected) -> tuple[list[int], Expected]:
         """Close it in the prompt, where the template has not. Else the grammar keeps it shut."""
