@@ -14,7 +14,9 @@ from quantkit.runtime.chat.format import Literals, Tags
 from quantkit.runtime.chat.lark import EMPTY, Rules, either
 from quantkit.runtime.chat.markers import split
 from quantkit.runtime.chat.schemas import ANY, Members, Parameters, Schema, constraints
-from quantkit.runtime.grammar.rules import GrammarError, json_rule, literal
+from quantkit.runtime.grammar.limits import GrammarError
+from quantkit.runtime.grammar.rules import literal
+from quantkit.runtime.grammar.schema import json_rule
 
 MOST_PROPERTIES = 64  # a parametric rule has a bit for each
 _ANY_OBJECT = Members({}, frozenset(), True)
@@ -37,7 +39,6 @@ class ArgumentRules:
         self._literals = syntax.literals if isinstance(syntax, Tags) else syntax
         self._names: dict[int, tuple[str, Schema]] = {}  # by id, which the schema keeps in use
         self._waiting: list[tuple[str, Schema]] = []
-        self._leaves: dict[str, str] = {}
 
     def expression(self) -> str:
         parameters = self._parameters
@@ -220,14 +221,14 @@ class ArgumentRules:
 
     def _json(self, branch: Schema) -> str:
         schema = self._parameters.standalone(branch)
-        key = json.dumps(schema)
+        key = json.dumps([schema, self._parameters.exact])
         self._rules.spend(len(key))
-        if key not in self._leaves:
+        if key not in self._rules.schemas:
             try:
                 expression = json_rule(schema, self._what)
             except GrammarError:
                 if self._parameters.exact:
                     raise
                 expression = json_rule({"type": branch["type"]})
-            self._leaves[key] = self._rules.rule(expression)
-        return self._leaves[key]
+            self._rules.schemas[key] = self._rules.rule(expression)
+        return self._rules.schemas[key]

@@ -11,7 +11,8 @@ from quantkit.runtime.chat.lark import accepts
 from quantkit.runtime.chat.markers import Alphabet, split
 from quantkit.runtime.chat.scanner import Reading, Scanner, Sink
 from quantkit.runtime.chat.schemas import Parameters, Schema, type_of
-from quantkit.runtime.grammar.rules import GrammarError, json_rule
+from quantkit.runtime.grammar.limits import GrammarError
+from quantkit.runtime.grammar.schema import json_rule
 
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 _WORDS = {word: word for word in ("true", "false", "null")}

@@ -10,7 +10,7 @@ from quantkit.runtime.chat.lark import ANY_TEXT, SPACE, Rules, accepts, either
 from quantkit.runtime.chat.markers import NAME, SPECIAL, split
 from quantkit.runtime.chat.parser import Expected
 from quantkit.runtime.chat.schemas import ANY, Parameters
-from quantkit.runtime.grammar.rules import GrammarError
+from quantkit.runtime.grammar.limits import MAX_CHARACTERS, GrammarError, find_fault
 
 _MOST_OPTIONAL = 300_000  # characters of grammar for schemas that need not be enforced
 _JSON_TERMINALS = re.compile(r'("[^"]*"|: |, |[{}\[\]])')
@@ -23,9 +23,11 @@ def reply_grammar(expected: Expected, answer: str | None, pads_start: bool) -> s
         return None
     if tools and not all(schema.exact for schema in tools.callable.values()):
         with suppress(GrammarError):
-            grammar = _Writer(expected, answer, pads_start).grammar()
-            if len(grammar) <= _MOST_OPTIONAL + len(answer or ""):
-                return grammar
+            # An answer's own rule is left out, so that it does not count against the tools.
+            if not find_fault(
+                trial := _Writer(expected, None, pads_start, _MOST_OPTIONAL).grammar()
+            ):
+                return _Writer(expected, answer, pads_start).grammar() if answer else trial
         loose = Parameters(ANY, exact=False)
         schemas = {name: each if each.exact else loose for name, each in tools.callable.items()}
         expected = replace(expected, tools=replace(tools, callable=schemas))
@@ -37,10 +39,14 @@ def _is_plain(marker: str) -> bool:
 
 
 class _Writer:
-    def __init__(self, expected: Expected, answer: str | None, pads_start: bool) -> None:
+    def __init__(
+        self, expected: Expected, answer: str | None, pads_start: bool, most: int = MAX_CHARACTERS
+    ) -> None:
         self._expected, self._format, self._tools = expected, expected.format, expected.tools
         self._calls = self._format.calls if self._tools else None
-        self._rules = Rules(self._format.alphabet, bool(self._calls and self._calls.short_ids))
+        self._rules = Rules(
+            self._format.alphabet, bool(self._calls and self._calls.short_ids), most
+        )
         self._parallel = bool(self._tools and self._tools.parallel)
         self._required = bool(self._tools and self._tools.required)
         self._answer, self._pads_start = None if self._required else answer, pads_start
@@ -68,7 +74,7 @@ class _Writer:
             body = f"{body} ({rules.marker(closing)})?"
         body = rules.rule(f"{rules.marker(self._lead)} {body}")
         pad = '" "?' if self._pads_start and not (self._free and not self._openings) else ""
-        spaced = bool(pad and self._answer and not self._openings and accepts(self._answer, " "))
+        spaced = bool(pad) and self._can_begin(" ")
         direct = f'" " {body}' if spaced else f"{pad} {body}"
         if not reasoning:
             return rules.grammar(direct)
@@ -91,13 +97,17 @@ class _Writer:
             opened = f"{pad} {either([rules.marker(space + opening), rules.marker(opening)])}"
         thinking = f"{opened} {thought} {body}"
         # If the answer could begin as reasoning does, only reasoning first leaves no doubt.
-        if self._answer and not self._openings and _is_plain(opening):
-            forms = {opening, reasoning.opening.rstrip()}
-            if any(accepts(self._answer, form) for form in forms):
-                return rules.grammar(thinking)
+        if _is_plain(opening) and any(map(self._can_begin, {opening, reasoning.opening.rstrip()})):
+            return rules.grammar(thinking)
         if reasoning.closes_alone:
             direct += f" | {rules.marker(reasoning.closing.strip())} {body}"
         return rules.grammar(f"{thinking} | {direct}")
+
+    def _can_begin(self, text: str) -> bool:
+        """Whether the answer, with no marker before it, can begin with this. JSON never can."""
+        if not self._answer or self._answer.startswith("%json") or self._openings or self._lead:
+            return False
+        return accepts(self._answer, text)
 
     def _fixed_body(self) -> str:
         rules, options = self._rules, []

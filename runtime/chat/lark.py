@@ -6,7 +6,8 @@ from functools import cache
 from typing import Any
 
 from quantkit.runtime.chat.markers import COUNT, ID, MOST_SPACE, Alphabet, is_special, split
-from quantkit.runtime.grammar.rules import MAX_GRAMMAR_CHARACTERS, GrammarError, literal
+from quantkit.runtime.grammar.limits import GrammarError, on_deep_stack, parser_limits
+from quantkit.runtime.grammar.rules import literal
 
 ANY_TEXT = "/(?s:.*)/"
 SPACE = rf"/\s{{0,{MOST_SPACE}}}/"
@@ -24,9 +25,13 @@ def accepts(expression: str, text: str, whole: bool = False) -> bool:
     """Whether what the expression matches can begin with this text, or with `whole` be it."""
     from llguidance import LLMatcher
 
-    matcher, data = LLMatcher(_bytes(), f"start: {expression}", log_level=0), [*text.encode()]
-    taken = not matcher.is_error() and matcher.try_consume_tokens(data) == len(data)
-    return taken and (not whole or matcher.is_accepting())
+    def attempt() -> bool:
+        matcher = LLMatcher(_bytes(), f"start: {expression}", log_level=0, limits=parser_limits())
+        data = [*text.encode()]
+        taken = not matcher.is_error() and matcher.try_consume_tokens(data) == len(data)
+        return taken and (not whole or matcher.is_accepting())
+
+    return on_deep_stack(attempt)
 
 
 def either(options: Iterable[str]) -> str:
@@ -39,13 +44,15 @@ class Rules:
     So where two alternatives begin alike, they must be cut into terminals at the same places.
     """
 
-    def __init__(self, alphabet: Alphabet, short_ids: bool = False) -> None:
-        self._alphabet = alphabet
+    def __init__(self, alphabet: Alphabet, short_ids: bool, most: int) -> None:
+        """`most` limits the characters of the rules, and so the work of writing them."""
+        self._alphabet, self._most = alphabet, most
+        self.schemas: dict[str, str] = {}  # the rule of each JSON schema, by its text
         ids = "/[A-Za-z0-9]{9}/" if short_ids else "/[A-Za-z0-9_-]{1,40}/"
         self._slots = {ID: ids, COUNT: "/[0-9]{1,4}/"}
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
-        self._count = self.size = 0
+        self._count = self._size = 0
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
@@ -59,10 +66,10 @@ class Rules:
         self._lines.append(f"{name}: {body or EMPTY}")
 
     def spend(self, characters: int) -> None:
-        self.size += characters
-        if self.size > MAX_GRAMMAR_CHARACTERS:
+        self._size += characters
+        if self._size > self._most:
             raise GrammarError(
-                f"The grammar of these tools is over {MAX_GRAMMAR_CHARACTERS:,} characters, which "
+                f"The grammar of these tools is over {self._most:,} characters, which "
                 "is the limit. Send fewer tools, or smaller schemas."
             )
 

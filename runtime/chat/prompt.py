@@ -138,10 +138,11 @@ class Chat:
         if not isinstance(given, Mapping):
             raise QuantkitError("chat_template_kwargs must be a dict of the template's variables.")
         variables = found.efforts.variables(effort) if effort else {}
-        if chosen := SWITCH_NAMES.intersection(given).intersection(variables):
-            # The caller's own switch decides, and only a level can go with it.
-            keeps = effort != "none" and "reasoning_effort" not in chosen
-            variables = {k: v for k, v in variables.items() if keeps and k == "reasoning_effort"}
+        chosen = SWITCH_NAMES.intersection(given, variables)
+        if chosen and effort == "none":
+            variables = {}
+        elif chosen - {"reasoning_effort"}:  # the caller's own switch decides, at this level
+            variables = {k: v for k, v in variables.items() if k == "reasoning_effort"}
         if options.continue_final_message:
             variables["continue_final_message"] = True
         variables |= given
@@ -153,7 +154,7 @@ class Chat:
         ids, form = self._render(messages, variables, prompts, tools)
         begun = len(str(messages[-1].get("content") or "")) if continues else None
         expected = Expected(form, _start(form, ids, begun), tools)
-        if effort == "none" and not chosen:
+        if effort == "none" and not chosen and (prompts or continues):
             ids, expected = self._without_reasoning(ids, expected)
         return EncodedPrompt(ids, ChatReply(expected, not continues, self._tokenizer.pads_start))
 

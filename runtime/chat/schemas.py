@@ -173,6 +173,8 @@ class Parameters:
         unlisted = branch.get("additionalProperties", True)
         known = {name: unlisted for name in names if name not in properties}
         allowed = {n: p for n, p in {**properties, **known}.items() if p is not False}
+        if self.exact and others is not False and not allowed.keys() >= properties.keys():
+            return None  # a forbidden property could come as a further one
         return Members(allowed, frozenset(names).intersection(allowed), others)
 
     def top(self) -> Members | None:

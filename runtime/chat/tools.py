@@ -10,7 +10,7 @@ from quantkit.errors import QuantkitError
 from quantkit.models.messages import depth
 from quantkit.runtime.chat.scanner import LONGEST_NAME, NAME_LETTERS
 from quantkit.runtime.chat.schemas import Parameters
-from quantkit.runtime.grammar.rules import check_size
+from quantkit.runtime.grammar.limits import check_text
 
 MAX_TOOLS = 512
 MAX_SCHEMA_DEPTH = 64
@@ -75,10 +75,9 @@ def _functions(tools: Any) -> dict[str, dict[str, Any]]:
         functions[function["name"]] = function
     try:
         text = json.dumps(functions, allow_nan=False, ensure_ascii=False)
-        text.encode()
     except (ValueError, TypeError) as error:
         raise QuantkitError(f"tools is not valid JSON: {error}.") from None
-    check_size(text, "tools")
+    check_text(text, "tools")
     plain: dict[str, dict[str, Any]] = json.loads(text)
     return plain
 

@@ -6,9 +6,11 @@ import re
 import jsonschema
 import numpy as np
 import pytest
-from styles import STYLES, USER, allows, read, subject, tool
+from styles import STYLES, USER, allows, read, script, subject, tool
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from quantkit import QuantkitError
+from quantkit.models import tokenizer as quantkit_tokenizer
 from quantkit.runtime.chat.prompt import ChatOptions
 from quantkit.runtime.grammar.guide import Guide
 from quantkit.runtime.grammar.rules import answer_rule
@@ -185,3 +187,38 @@ def test_a_schema_that_tags_cannot_carry_is_refused_by_name():
 def test_bad_options_are_explained(options, message):
     with pytest.raises(QuantkitError, match=message):
         subject("granite").chat.encode([USER], ChatOptions(**options))
+
+
+@pytest.mark.parametrize("style", ["granite", "qwen3", "mistral"])
+def test_sentencepiece_takes_no_space_from_an_answer(tmp_path, style):
+    letters = ["▁", "▁a", "▁b", '▁{"', "a", "b", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {letter: i for i, letter in enumerate(letters)}
+    core = Tokenizer(models.BPE(vocabulary, [("▁", "a"), ("▁", "b")], byte_fallback=True))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    core.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    core.add_special_tokens(["</s>", "<|im_end|>", *script.TAG.findall(STYLES[style])])
+    core.save(str(tmp_path / "tokenizer.json"))
+    config = {"chat_template": STYLES[style], "eos_token": "<|im_end|>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    model = script.Subject(quantkit_tokenizer.Tokenizer(tmp_path))
+    assert model.tokenizer.pads_start
+    for choices in ([" a", "  b"], ["a", "b"]):
+        assert {output.text for output in replies(model, 30, {"choice": choices})} == {*choices}
+    for output in replies(model, 4, tools=TOOLS, tool_choice="required"):
+        check_calls(output)
+
+
+@pytest.mark.parametrize("style", ["granite", "glm", "gemma"])
+def test_with_auto_no_schema_is_an_error(style):
+    model = subject(style)
+    wide = {f"p{i}": {"enum": [f"{i} {j}" for j in range(40)]} for i in range(60)}
+    odd = [{"$ref": "#/nowhere"}, {"type": "text"}, {"enum": []}, {"pattern": "(?=a)"}, 7, False]
+    odd += [{"$ref": "#/properties/p6"}, {"type": "object", "properties": [], "required": 7}]
+    for tools in (
+        [tool("f", {f"p{i}": each for i, each in enumerate(odd)})],
+        [tool("f", {f"p{i}": STRING for i in range(99)})],
+        [tool(f"f{i}", wide) for i in range(20)],
+    ):
+        reply = model.chat.encode([USER], ChatOptions(tools=tools)).reply
+        assert allows(model, reply, "Hello")
