@@ -27,6 +27,7 @@ _SIZES = {
     r"hidden_size|d_model|n_embd|n_embed|emb(ed|edding)?_(dim|size)": 64,
     r".*_embed(ding)?_(proj_dim|size)": 64,
     r"lru_width|hidden_size_global|attention_hidden_size|projection_dim|out_hidden_size": 64,
+    r"adapter_(in_dim|out_dim|input_size)": 64,
     r"(moe|expert|shared).*(intermediate|ffn_hidden)_size|.*lora_rank": 32,
     r".*intermediate_size(_mlp)?|.*ffn_(dim|hidden_size)|n_inner|d_inner|dff|d_ff|dim_ff": 128,
     r"qk_rope_head_dim|rotary_dim|(mamba_|ssm_)?(d_state|state_size)|.*chunk_size": 8,
@@ -44,6 +45,8 @@ _IF_UNSET = {"head_dim": 16, "num_key_value_heads": 2, "num_experts_per_tok": 2}
 _INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 _INDEXER |= {"indexer_budget": 32, "indexer_compress_ratio": 4}
 _ZAMBA = {"attention_hidden_size": 128, "attention_head_dim": 32, "kv_channels": 16}
+_DOTS = {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 4, "swa_q_lora_rank": 32}
+_DOTS |= {"swa_kv_lora_rank": 32, "swa_head_dim": 16, "swa_qk_nope_head_dim": 8}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
 # What a tiny config of a type needs beyond that. Those of a wrapper go to its text model.
 SETTINGS = {
@@ -60,6 +63,7 @@ SETTINGS = {
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1},
+    **dict.fromkeys(("dots3_note", "dots3_note_text"), _DOTS | {"swa_v_head_dim": 16}),
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},

@@ -50,6 +50,11 @@ class Caching:
     many: bool  # whether it can with several tokens at a time
 
 
+def _cache_of(output: Any) -> Any:
+    """Asking an output for a name that it lacks would make transformers log a deprecation."""
+    return next((value for name, value in output.items() if name in _CACHE_NAMES), None)
+
+
 def _tensors_within(value: Any, seen: set[int]) -> Iterator[Tensor]:
     if id(value) not in seen:
         seen.add(id(value))
@@ -72,8 +77,7 @@ def cache_sizes(model: GeneralModel) -> tuple[int, int]:
             output = model.skeleton.run(supply, tokens, use_cache=True)
         except ForwardError:
             return 0, 0
-        caches = [output.get(name) for name in _CACHE_NAMES]
-        sizes.append(sum(each.nbytes for each in _tensors_within(caches, set())))
+        sizes.append(sum(each.nbytes for each in _tensors_within(_cache_of(output), set())))
     growth = max(sizes[1] - sizes[0], 0)
     return growth // 4, max(sizes[0] - growth, 0)
 
@@ -144,7 +148,7 @@ class Decoder:
         else:
             self._skeleton.run(cut := _Cut(self._supply), tokens, **options)
             output, hidden = cut.output, cut.output[0]
-        return hidden, next((output[name] for name in _CACHE_NAMES if name in output), None)
+        return hidden, _cache_of(output)
 
     @cached_property
     def caching(self) -> Caching | None:

@@ -98,6 +98,18 @@ def test_architectures_must_list_names(tmp_path, kind, classes):
     assert "architectures must be a list" in " ".join(result.stderr.split())
 
 
+def test_a_config_must_name_its_type(tmp_path):
+    (tmp_path / "config.json").write_text('{"hidden_size": 64}')
+    result = CliRunner().invoke(main, ["inspect", str(tmp_path)])
+    assert result.exit_code == 2
+    assert "has no model_type" in " ".join(result.stderr.split())
+
+
+def test_a_size_that_transformers_would_ignore_is_named(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama4", "num_local_experts": 4}')
+    assert "ignore this config.json's num_local" in answer("inspect", tmp_path)["serve"]["reason"]
+
+
 @pytest.mark.parametrize("kind", ["deepseek_v3", "deepseek_v2"])
 def test_latent_attention_is_named(tmp_path, kind):
     config_only(tmp_path, kind, num_hidden_layers=1, first_k_dense_replace=1)

@@ -14,6 +14,7 @@ from quantkit.models.families.base import read_float
 
 # Each could make transformers fetch and run code, from the model's folder or from the Hub.
 _NAMES_CODE = re.compile(r"auto_map|_?(attn|experts)_implementation(_internal)?")
+_TOKEN_SETTING = re.compile(r"token_(id|index)$")
 _CONTEXT_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
@@ -35,7 +36,9 @@ def _without_code_or_quantization(entry: dict[str, Any]) -> object:
 
 def read_config(raw: Mapping[str, Any]) -> Any:
     """As that of a float model."""
-    if (kind := raw.get("model_type")) not in transformers.CONFIG_MAPPING:
+    if not (kind := raw.get("model_type")):
+        raise ValueError("it has no model_type")
+    if kind not in transformers.CONFIG_MAPPING:
         own = "Its own Python files (auto_map) are never run. " * ("auto_map" in raw)
         raise NoFamilyError(
             f"The model_type {kind!r} is not supported by quantkit, nor by transformers "
@@ -46,8 +49,9 @@ def read_config(raw: Mapping[str, Any]) -> Any:
     if "text_config" in raw or "text_config" not in config.sub_configs:
         return config
     text = config.get_text_config(decoder=True)
-    for setting in "hidden_size", "num_hidden_layers":
-        if raw.get(setting) not in (None, getattr(text, setting, None)):
+    sizes = (key for key, x in raw.items() if type(x) is int and not _TOKEN_SETTING.search(key))
+    for setting in sizes:
+        if getattr(text, setting, raw[setting]) != raw[setting]:
             raise NoFamilyError(
                 f"transformers reads the settings of {kind} under text_config, and would ignore "
                 f"this config.json's {setting}. Use the config that is published for transformers."
