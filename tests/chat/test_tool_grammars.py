@@ -56,7 +56,8 @@ def walk(model, grammar, rng):
     weights[likely] = 12
     while len(ids) < 600:
         tag = tokenizer.encode(tags[rng.integers(len(tags))], special=False)
-        if not (rng.random() < 0.4 and guide.permits(tag)):
+        steps = (guide.permits(tag[: at + 1]) for at in range(len(tag)))
+        if not (rng.random() < 0.4 and all(steps)):
             allowed = guide.allowed()
             tag = [int(rng.choice(allowed, p=weights[allowed] / weights[allowed].sum()))]
         if tag[0] in ends:
