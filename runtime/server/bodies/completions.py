@@ -90,6 +90,7 @@ class ChatBody(ChoicesBody, Conversation):
     parallel_tool_calls: bool | None = None
     functions: Items[Json] | None = None  # the older form of tools, which allows one call
     function_call: str | Json | None = None
+    include_reasoning: bool | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
     add_generation_prompt: bool | None = None

@@ -82,6 +82,7 @@ class ChatFormatter(_ChoicesFormatter):
     def __init__(self, tokenizer: Tokenizer, model: str, body: ChatBody) -> None:
         super().__init__(tokenizer, model, body)
         self._legacy, self._may_call = bool(body.functions), bool(body.tools or body.functions)
+        self._shows_reasoning = body.include_reasoning is not False
         self._calls: dict[int, int] = defaultdict(int)  # how many each choice has begun
 
     def _content(self, piece: Completion, first: bool) -> Json:
@@ -91,7 +92,7 @@ class ChatFormatter(_ChoicesFormatter):
         ends_without_calls = piece.finish_reason and not self._calls[piece.index]
         if piece.text or ends_without_calls or not self._may_call:
             message["content"] = piece.text
-        if piece.reasoning:  # vLLM's name for it, and llama.cpp's
+        if piece.reasoning and self._shows_reasoning:  # vLLM's name for it, and llama.cpp's
             message["reasoning"] = message["reasoning_content"] = piece.reasoning
         if calls and not self._legacy:
             message["tool_calls"] = calls
