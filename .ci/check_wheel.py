@@ -86,9 +86,13 @@ def serve(model: str) -> None:
         request = Request(f"{url}/v1/chat/completions", body, {"Content-Type": "application/json"})
         with urlopen(request, timeout=900) as reply:
             answer = json.load(reply)["choices"][0]["message"]["content"]
+        with urlopen(url, timeout=60) as reply:
+            page = reply.read()
         mapped = Path(f"/proc/{process}/maps").read_text().splitlines()
     print(answer)
     require("Paris" in answer, "its answer is wrong.")
+    source = CHECKOUT / "runtime/server/chat.html"
+    require(page == source.read_bytes(), "it does not serve the chat page.")
     kernels = [Path(line.split(maxsplit=5)[5]) for line in mapped if "/lib/kernels-" in line]
     require(installed(kernels), "the server did not load C++ kernels from the environment.")
 
@@ -109,7 +113,7 @@ def main() -> None:
         print(run(QUANTKIT, "quantize", MODEL, "--recipe", "rtn", "--out", "small"), end="")
         serve("small")
         check("small")
-    print("The wheel quantizes, serves and checks with its own recipes and kernels.")
+    print("The wheel quantizes, serves and checks with its own recipes, kernels and page.")
 
 
 if __name__ == "__main__":
