@@ -1,6 +1,7 @@
 """Incremental detokenization, with the check for stop strings."""
 
 import codecs
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -25,7 +26,7 @@ class Detokenizer:
         self, tokenizer: Tokenizer, stops: Sequence[str] = (), new_turn: bool = False
     ) -> None:
         self.stopped_at: str | None = None  # the stop string that ended the text
-        self._tokenizer, self._stops = tokenizer, stops
+        self._tokenizer, self._stops = tokenizer, tuple(sorted(stops))
         self._padded = new_turn and tokenizer.pads_start
         self._decoder = Utf8Decoder("replace")
         self._spans: deque[Span] = deque()
@@ -55,18 +56,20 @@ class Detokenizer:
         if not (span.text and self._stops):
             return [span] if span.text else []
         self._spans.append(span)
+        seen, stops = len(self._held), self._stops
         text = self._held = self._held + span.text
-        if hits := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            at, self.stopped_at = min(hits)
+        if any(text.endswith(stops, 0, end) for end in range(seen + 1, len(text) + 1)):
+            at, self.stopped_at = min((text.find(stop), stop) for stop in stops if stop in text)
             return self._release(at)
-        safe = len(text)
-        for stop in self._stops:
-            at = text.find(stop[0], 0, safe)
-            while at >= 0 and not stop.startswith(text[at:]):
-                at = text.find(stop[0], at + 1, safe)
-            if at >= 0:
-                safe = at
+        # A start that fails is released and never tried again, so the work is linear in the text.
+        safe = 0
+        while safe < len(text) and not self._begins_a_stop(text[safe:]):
+            safe += 1
         return self._release(safe)
+
+    def _begins_a_stop(self, text: str) -> bool:
+        at = bisect_left(self._stops, text)
+        return at < len(self._stops) and self._stops[at].startswith(text)
 
     def _release(self, length: int) -> list[Span]:
         """Up to so many characters. A special token goes whole or not at all."""

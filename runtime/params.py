@@ -15,6 +15,7 @@ _MAX_CHOICES = 128
 _MAX_LOGPROBS = 20
 _MAX_STOPS = 64
 _MAX_STOP_LENGTH = 1024
+_MAX_SALT_LENGTH = 1024
 
 Ranges = dict[str, tuple[type, float, float]]  # for each field: its type, least and most
 _RANGES: Ranges = {
@@ -81,6 +82,7 @@ class SamplingParams:
     structured_outputs: Mapping[str, Any] | None = None
     skip_special_tokens: bool = True
     thinking_token_budget: int | None = None  # in a chat, the reasoning is closed after so many
+    cache_salt: str | None = None  # prefixes are shared only among requests with the same
 
     def __post_init__(self) -> None:
         for name, empty in (("logit_bias", dict[int, float]()), ("stop_token_ids", ())):
@@ -89,6 +91,9 @@ class SamplingParams:
         check_fields(self, _RANGES)
         if self.structured_outputs is not None:
             check_structured_outputs(self.structured_outputs)
+        salt = self.cache_salt
+        if salt is not None and not (isinstance(salt, str) and 0 < len(salt) <= _MAX_SALT_LENGTH):
+            raise QuantkitError(f"cache_salt must be text of 1 to {_MAX_SALT_LENGTH} characters.")
         if not isinstance(self.logit_bias, Mapping):
             raise QuantkitError("logit_bias must be a dict from token ids to numbers.")
         if not isinstance(self.stop_token_ids, Iterable):
@@ -168,3 +173,5 @@ class Completion:
     reasoning_tokens: int = 0  # how many of `token_ids` it took
     tool_calls: list[ToolCall] = field(default_factory=list)
     stop_string: str | None = None  # the one of `stop` that ended the answer
+    # Of the prompt, those that the prefix cache had. Answers are equal whatever it is.
+    cached_tokens: int = field(default=0, compare=False)

@@ -1,5 +1,6 @@
 """A request inside the engine: its sequences, when each finishes, and their outputs."""
 
+import hashlib
 import time
 from collections import deque
 
@@ -58,6 +59,8 @@ class Sequence(ScheduledSequence):
         prompt, self._reply, self.guide = encoded.ids, encoded.reply, guide
         logits_from = len(prompt) - 1 if params.prompt_logprobs is None else 0
         super().__init__(prompt, params.priority, logits_from)
+        if params.cache_salt:  # hashed otherwise than blocks, so that it cannot stand for a prefix
+            self.salt = hashlib.sha256(ascii(params.cache_salt).encode()).digest()
         self.request, self.index = request, len(request.sequences)
         request.sequences.append(self)
         request.unread += 1
@@ -98,6 +101,7 @@ class Sequence(ScheduledSequence):
                 self._output.prompt_logprobs.append(logprob)
             if self.finish_reason or (self.request.stream and new):
                 self._output.finish_reason = self.finish_reason
+                self._output.cached_tokens = self.cached_tokens or 0
                 self.request.outputs.append(self._output)
                 self._output = self._empty_output()
             if self.finish_reason or (new and self._close_reasoning()):

@@ -31,7 +31,7 @@ class ScheduledSequence(CachedSequence):
         self.logits_from = logits_from  # the first position whose logits are still needed
         self.order: tuple[float, int] = (priority, 0)  # then by arrival; lower goes first
         self.passed_over = 0
-        self.was_admitted = False
+        self.cached_tokens: int | None = None  # of its prompt, once it has been admitted
 
 
 S = TypeVar("S", bound=ScheduledSequence)
@@ -179,8 +179,8 @@ class Scheduler(Generic[S]):
             self._preempt(plan)
         running.insert(place, self.waiting.pop(0))
         plan.swaps += cache.admit(sequence, match, behind=running[place + 1 :])
-        if not sequence.was_admitted:
-            sequence.was_admitted = True
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
             self.counts.prompt_tokens += len(sequence.tokens)
             self.counts.cached_tokens += sequence.computed
         return True

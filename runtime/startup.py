@@ -37,7 +37,7 @@ _RANGES: Ranges = {
     "max_model_len": (Integral, 2, math.inf),
     "max_requests": (Integral, 1, MAX_STEP_TOKENS // 2),  # so that prompts keep half of a step
 }
-# A pool that the user did not size grows by at most this for the sake of cached prefixes.
+# A pool that the user did not size has this much beyond what running sequences could ever need.
 _IDLE_BYTES, _IDLE_SNAPSHOTS = 96_000_000, 8
 _STATES_IN_USE = 5  # by a running sequence: its own, and the snapshots that it usually spares
 _PROPOSER_SHARE = 4  # a proposer's own states take up to one part in so many of the pool
@@ -160,7 +160,8 @@ class EngineConfig:
             if (place := Place.given()) and place.rank:
                 run_worker(self)
 
-    def start(self) -> Engine:
+    def start(self, *, frugal: bool = False) -> Engine:
+        """`frugal` is for prompts that will not come again: few idle prefixes are then kept."""
         self.run_worker()
         _ = self.tokenizer, self.defaults  # their mistakes show before any weights load
         named = self.speculate
@@ -171,10 +172,15 @@ class EngineConfig:
             return start_driver(self, loader)
         announce(self.model)
         backend = open_backend(self.model, self.device, self.threads, self.kv_cache, self.groups)
-        return self.assemble(Engine, Worker(backend), loader, self.threads)
+        return self.assemble(Engine, Worker(backend), loader, self.threads, frugal)
 
     def assemble(
-        self, engine_type: type[Engine], worker: Worker, loader: Loader | None, threads: int | None
+        self,
+        engine_type: type[Engine],
+        worker: Worker,
+        loader: Loader | None,
+        threads: int | None,
+        frugal: bool = False,
     ) -> Engine:
         """Load the proposer beside the worker's model, size the KV pool, and make the engine."""
         spec, backend = self.model.spec, worker.backend
@@ -190,9 +196,10 @@ class EngineConfig:
         on_cpu = backend.device.type == "cpu"
         states = backend.state_blocks
         idle_blocks = _IDLE_BYTES // block_bytes + _IDLE_SNAPSHOTS * states
-        idle_limit = idle_blocks if self.kv_memory is None and on_cpu else None
+        idle_limit = idle_blocks if frugal and on_cpu else None
         each = groups.peak_blocks(spec.context, MAX_STEP_TOKENS) + _STATES_IN_USE * states
-        usable = self.max_running * each + idle_blocks + (MAX_DRAFT * states if proposer else 0)
+        warm = max(self.max_running, _DEFAULT_REQUESTS)  # conversations that can stay cached
+        usable = warm * each + idle_blocks + (MAX_DRAFT * states if proposer else 0)
         sizes = block_bytes, usable, worker.free_bytes()
         blocks = self._pool_blocks(backend.device, *sizes, states, proposer)
         pool = format_bytes(blocks * block_bytes)
@@ -232,7 +239,7 @@ class EngineConfig:
         state_blocks: int = 0,
         proposer: Proposer | None = None,
     ) -> int:
-        """`usable` is the most blocks that requests and the idle prefixes could ever hold."""
+        """`usable` is the most blocks that a pool on the CPU takes unless the user sizes it."""
         on_cpu = device.type == "cpu"
         if self.kv_memory is None:
             size = free // 2 if on_cpu else int(free * _GPU_FRACTION)

@@ -89,9 +89,10 @@ def test_the_rows_have_every_kind_of_block():
     def of(variants):
         return kinds(tuple(read_family(VARIANTS[name]).spec().sublayers for name in variants))
 
-    # These change only frequencies, or leave out steps.
+    # These change only frequencies or a clamp, or leave out steps.
     simpler = {("LatentAttention", name, True) for name in ("q_norm", "q_up", "interleaved")}
-    assert of(VARIANTS) - of(BLOCKS) == {("Rope", "short_context", False), *simpler}
+    simpler |= {("Rope", "short_context", False), ("Recurrence", "step_limits", False)}
+    assert of(VARIANTS) - of(BLOCKS) == simpler
 
 
 @pytest.fixture(scope="module")
@@ -170,8 +171,8 @@ def allowance(row):
     weights = {"float": 0.005, "kv-fp8": 0.005, "fp8": 0.12, "smoothquant-static": 0.2}
     cache = {"float": 0, "int8": 0.02, "fp8": 0.08, "calibrated": 0.08}
     # Gated DeltaNet normalises each head's output, and some of a random model's are near zero.
-    usual = 0.08 if row["blocks"] in ("qwen3_5", "qwen3_next") else 0.04
-    return weights.get(row["recipe"], usual) + cache[row["kv"]]
+    response = 2.5 if row["blocks"] in ("qwen3_5", "qwen3_next") else 1
+    return response * weights.get(row["recipe"], 0.04) + cache[row["kv"]]
 
 
 def prepare_kernels(row, monkeypatch):

@@ -32,9 +32,10 @@ SIGNATURES = {
 FIELDS = {
     "SamplingParams": """max_tokens temperature top_k top_p min_p repetition_penalty
         presence_penalty frequency_penalty logit_bias seed n stop stop_token_ids ignore_eos logprobs
-        prompt_logprobs priority structured_outputs skip_special_tokens thinking_token_budget""",
+        prompt_logprobs priority structured_outputs skip_special_tokens thinking_token_budget
+        cache_salt""",
     "Completion": """index text token_ids finish_reason prompt_token_ids logprobs prompt_logprobs
-        reasoning reasoning_tokens tool_calls stop_string""",
+        reasoning reasoning_tokens tool_calls stop_string cached_tokens""",
     "ToolCall": "index id name arguments",
     "TokenLogprob": "token_id logprob top",
     "QuantizeResult": """out recipe source_bytes output_bytes mean_bits calibration_samples

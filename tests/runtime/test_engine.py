@@ -18,7 +18,7 @@ import quantkit
 from quantkit import QuantkitError, SamplingParams
 from quantkit.kernels.backend import MAX_LOGIT_ROWS
 from quantkit.kernels.free_memory import free_memory
-from quantkit.runtime import memory, worker
+from quantkit.runtime import memory, startup, worker
 
 GREEDY = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True)
 SEEDED = SamplingParams(max_tokens=40, seed=0, ignore_eos=True, frequency_penalty=0.5, logprobs=2)
@@ -273,6 +273,24 @@ def test_calls_in_the_style_of_other_libraries_work_or_are_explained(llm):
 def test_sizes_are_decimal_unless_they_say_otherwise():
     sizes = ["64MB", "1.5 gb", "2GiB", "4k", "100", 100]
     assert [*map(memory.parse_size, sizes)] == [64e6, 1.5e9, 2 * 2**30, 4000, 100, 100]
+
+
+def test_idle_prefixes_may_fill_the_default_pool(tiny, monkeypatch):
+    monkeypatch.setattr(startup, "_IDLE_BYTES", 0)
+    llm, params = quantkit.LLM(tiny(), threads=1, max_requests=2), SamplingParams(max_tokens=1)
+    chats = [random_tokens(200, seed) for seed in range(12)]
+    for expected in 0, 192:
+        assert [llm.generate(chat, params)[0].cached_tokens for chat in chats] == [expected] * 12
+
+
+def test_prefixes_are_shared_only_within_a_salt(tiny):
+    llm, prompt = quantkit.LLM(tiny(), threads=1), random_tokens(40)
+    salts = None, "a", "a", "b", None, "\ud800"
+    answers = [llm.generate(prompt, replace(GREEDY, cache_salt=salt))[0] for salt in salts]
+    assert [each.cached_tokens for each in answers] == [0, 0, 32, 0, 32, 0]
+    assert len({each.text for each in answers}) == 1
+    with pytest.raises(QuantkitError, match="cache_salt must be text"):
+        SamplingParams(cache_salt="")
 
 
 def test_free_memory_respects_the_limit_of_a_parent_cgroup(tmp_path):

@@ -194,3 +194,13 @@ def test_a_stream_ends_before_the_first_stop_string(sentencepiece, text, stops):
             return
         assert any(stop.startswith(so_far[len(shown) :]) for stop in stops), "held back too much"
     assert shown + plain(stream.flush()) == sentencepiece.decode(ids)
+
+
+def test_long_stop_strings_cost_a_search_or_two_for_each_character(sentencepiece, monkeypatch):
+    tried, search = [], Detokenizer._begins_a_stop
+    monkeypatch.setattr(Detokenizer, "_begins_a_stop", lambda *x: tried.append(1) or search(*x))
+    stops = ["b" * 1000 + "c" * count for count in range(1, 65)]
+    stream, ids = Detokenizer(sentencepiece, stops), sentencepiece.encode("b" * 3000 + "c", False)
+    assert "".join(plain(stream.push(token)) for token in ids) == " " + "b" * 2000
+    assert stream.stopped_at == stops[0]
+    assert len(tried) <= 2 * len(ids)

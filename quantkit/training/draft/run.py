@@ -104,7 +104,7 @@ class _Run:
             path = self.workspace.folder / f"text-{i}.safetensors"
             if not path.exists():
                 self.progress(_WRITING, done, total)
-                engine = engine or config.start()
+                engine = engine or config.start(frugal=True)
                 save_samples(path, write_samples(engine, prompts, done, self.seed))
             done += len(prompts)
             results.append([each for each in read_samples(path) if len(each.tokens) > DRAFT_TOKENS])
