@@ -81,6 +81,7 @@ class Engine:
         """A `proposer` is profiled on the worker's KV pool. `idle_limit` is as in `BlockPool`."""
         self.worker, self.tokenizer, self.defaults = worker, config.tokenizer, config.defaults
         self.vocabulary, self.max_requests = config.model.spec.vocabulary, config.max_running
+        self.adapters = config.model.spec.adapters  # the names that requests can choose
         kv_blocks = len(worker.pool) - worker.backend.state_blocks  # of a sequence that runs alone
         self.context = groups.longest(kv_blocks, MAX_STEP_TOKENS, config.model.spec.context)
         # The caches of transformers can be neither shared nor cut short.
@@ -111,7 +112,7 @@ class Engine:
         compile_once = cache(self.grammars.compile)  # a batch usually has one grammar
         rules: dict[int, tuple[object, str]] = {}  # by id, so each entry keeps its key alive
         for prompt, params in prompts:
-            encoded = self._encode(prompt, params)
+            adapter, encoded = self._find_adapter(params.adapter), self._encode(prompt, params)
             self.check_ids(params.logit_bias, "logit_bias")
             self.check_ids(params.stop_token_ids, "stop_token_ids")
             if (wanted := params.structured_outputs) and id(wanted) not in rules:
@@ -122,11 +123,22 @@ class Engine:
             params = with_defaults(params, self.defaults)
             for number in range(params.n):
                 guide = Guide(matcher, self.grammars.ends, params.ignore_eos) if guided else None
-                Sequence(request, encoded, params, number, self.tokenizer, self.context, guide)
+                Sequence(
+                    request, encoded, params, number, self.tokenizer, self.context, guide, adapter
+                )
         if not self._paged:
             for sequence in request.sequences:
                 sequence.salt = uuid4().bytes
         return request
+
+    def _find_adapter(self, name: str | None) -> int | None:
+        if name is None:
+            return None
+        if name not in self.adapters:
+            known = ", ".join(self.adapters)
+            fix = f"Use one of: {known}" if known else 'Load it by name, as adapter={"NAME": DIR}'
+            raise QuantkitError(f"There is no adapter named {name!r:.80}. {fix}.")
+        return self.adapters.index(name)
 
     def _encode(self, prompt: Prompt | EncodedPrompt, params: SamplingParams) -> EncodedPrompt:
         ids: abc.Sequence[int]

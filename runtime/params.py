@@ -83,6 +83,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     thinking_token_budget: int | None = None  # in a chat, the reasoning is closed after so many
     cache_salt: str | None = None  # prefixes are shared only among requests with the same
+    adapter: str | None = None  # the name of one of the engine's, if it was given them by name
 
     def __post_init__(self) -> None:
         for name, empty in (("logit_bias", dict[int, float]()), ("stop_token_ids", ())):
@@ -94,6 +95,8 @@ class SamplingParams:
         salt = self.cache_salt
         if salt is not None and not (isinstance(salt, str) and 0 < len(salt) <= _MAX_SALT_LENGTH):
             raise QuantkitError(f"cache_salt must be text of 1 to {_MAX_SALT_LENGTH} characters.")
+        if not isinstance(self.adapter, str | None):
+            raise QuantkitError(f"adapter must be the name of one, not {self.adapter!r:.80}.")
         if not isinstance(self.logit_bias, Mapping):
             raise QuantkitError("logit_bias must be a dict from token ids to numbers.")
         if not isinstance(self.stop_token_ids, Iterable):

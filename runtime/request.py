@@ -55,12 +55,15 @@ class Sequence(ScheduledSequence):
         tokenizer: Tokenizer,
         context: int,
         guide: Guide | None = None,
+        adapter: int | None = None,
     ) -> None:
         prompt, self._reply, self.guide = encoded.ids, encoded.reply, guide
         logits_from = len(prompt) - 1 if params.prompt_logprobs is None else 0
         super().__init__(prompt, params.priority, logits_from)
-        if params.cache_salt:  # hashed otherwise than blocks, so that it cannot stand for a prefix
-            self.salt = hashlib.sha256(ascii(params.cache_salt).encode()).digest()
+        self.adapter = adapter
+        if params.cache_salt or adapter is not None:
+            # Hashed otherwise than blocks, so that it cannot stand for a prefix.
+            self.salt = hashlib.sha256(ascii((adapter, params.cache_salt)).encode()).digest()
         self.request, self.index = request, len(request.sequences)
         request.sequences.append(self)
         request.unread += 1

@@ -33,7 +33,7 @@ FIELDS = {
     "SamplingParams": """max_tokens temperature top_k top_p min_p repetition_penalty
         presence_penalty frequency_penalty logit_bias seed n stop stop_token_ids ignore_eos logprobs
         prompt_logprobs priority structured_outputs skip_special_tokens thinking_token_budget
-        cache_salt""",
+        cache_salt adapter""",
     "Completion": """index text token_ids finish_reason prompt_token_ids logprobs prompt_logprobs
         reasoning reasoning_tokens tool_calls stop_string cached_tokens""",
     "ToolCall": "index id name arguments",

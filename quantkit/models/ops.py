@@ -70,6 +70,7 @@ class Chunk:
     outputs: int = 1  # how many of the last tokens' hidden states are wanted
     tables: Sequence[BlockTable] = ()  # in place of `blocks`, one for each group of layers
     state: StateBlocks = StateBlocks()
+    adapter: int | None = None  # which of the spec's `adapters` it runs with
 
     @property
     def block_tables(self) -> Sequence[BlockTable]:

@@ -186,6 +186,7 @@ class ModelSpec:
     per_layer: PerLayerEmbedding | None = field(default=None, kw_only=True)
     # On the general path: by module, why each matrix that is in no site stays in float.
     floats: Mapping[str, str] = field(default_factory=dict, kw_only=True, hash=False)
+    adapters: tuple[str, ...] = field(default=(), kw_only=True)  # the names that chunks choose from
 
     def forward(self, ops: Ops[T], batch: Batch[T]) -> T:
         """From tokens to the hidden states that the head reads."""

@@ -116,7 +116,7 @@ class CacheManager:
                 return None
             for table in tables:
                 table.blocks += [self.pool.allocate() for _ in range(missing)]
-        return Chunk(tokens, start, (), outputs, tables)
+        return Chunk(tokens, start, (), outputs, tables, adapter=sequence.adapter)
 
     def add_states(self, sequences: Sequence[CachedSequence], chunks: list[Chunk]) -> list[Chunk]:
         """Complete the chunks of a step. This comes last, so that snapshots preempt nobody."""

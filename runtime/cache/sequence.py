@@ -26,6 +26,7 @@ class CachedSequence:
         self.swapped_state: int | None = None
         self.snapshots: set[int] = set()  # the lengths, in blocks, at which it keeps one
         self.rolling = 0  # the length of a further one, which moves on as it decodes
+        self.adapter: int | None = None  # as in its chunks
         self.salt = b""  # it shares blocks only with those that have the same
         self._hashes: list[bytes] = []
 
