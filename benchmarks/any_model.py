@@ -49,13 +49,11 @@ def try_type(kind: str, folder: Path, recipe: str, report: bool) -> tuple[str, s
     except Exception as error:  # transformers itself cannot make, save or run it
         return "no model", f"{type(error).__name__}: {' '.join(str(error).split()):.150}"
     divergences = []
-    for name in recipe, "rtn":
+    for name, out in (recipe, folder / "chosen"), ("rtn", folder / "rtn"):
         data = None if name == "rtn" else TEXT
         try:
             with nullcontext() if report and name == recipe else without_report():
-                result = quantize(
-                    source, name, out=folder / name, data=data, samples=16, seq_len=96
-                )
+                result = quantize(source, name, out=out, data=data, samples=16, seq_len=96)
         except QuantkitError as error:
             return "refused", str(error)
         with redirect_stderr(io.StringIO()):  # compressed-tensors has no switch for its bars
