@@ -156,7 +156,7 @@ def _verdict(answer: dict[str, Any], native: str, general: str) -> str:
     return f"{general}, since {answer['reason']}" if answer["reason"] else native
 
 
-def _quantize_in_words(answer: dict[str, Any]) -> str:
+def _quantize_in_words(answer: dict[str, Any]) -> list[str]:
     lines = [_verdict(answer, "yes", "yes, through transformers")]
     if answer["memory_bytes"]:
         given, written, output = (
@@ -168,10 +168,10 @@ def _quantize_in_words(answer: dict[str, Any]) -> str:
             f"or {written} without, and gives {output} in int4"
         )
     lines += (f"left in float: {line}" for line in describe_floats(answer["left_in_float"]))
-    return "\n".join(filter(None, [*lines, answer["loading_fault"]]))
+    return list(filter(None, [*lines, answer["loading_fault"]]))
 
 
-def _serve_in_words(answer: dict[str, Any], context: int) -> str:
+def _serve_in_words(answer: dict[str, Any], context: int) -> list[str]:
     from quantkit.pipeline.support import SERVED_TOKENS
 
     lines = [_verdict(answer, "yes, on quantkit's kernels", "on transformers, slowly")]
@@ -181,7 +181,13 @@ def _serve_in_words(answer: dict[str, Any], context: int) -> str:
         lines.append(f"it takes about {format_bytes(own)} of memory with {tokens:,} tokens cached")
     if small and small != own:
         lines.append(f"our int4 checkpoint of the float model takes about {format_bytes(small)}")
-    return "\n".join(lines)
+    return lines
+
+
+def _show_answer(label: str, lines: list[str]) -> None:
+    """One at a time, since a value of several lines is taken for a listing, and never wrapped."""
+    for place, line in enumerate(lines):
+        terminal.print_facts({"" if place else label: line})
 
 
 def _show_model(facts: dict[str, Any], support: "Support") -> None:
@@ -189,10 +195,10 @@ def _show_model(facts: dict[str, Any], support: "Support") -> None:
         {
             "Model": facts["model"],
             **(_model_in_words(facts, support.model.is_general) if support.model else {}),
-            "Quantize": _quantize_in_words(support.quantize),
-            "Serve": _serve_in_words(support.serve, facts.get("context", 0)),
         }
     )
+    _show_answer("Quantize", _quantize_in_words(support.quantize))
+    _show_answer("Serve", _serve_in_words(support.serve, facts.get("context", 0)))
 
 
 def _show_ranks(ranks: list[dict[str, Any]]) -> None:
