@@ -134,7 +134,8 @@ class Subject:
         if not (found := self.reply_to(message, choice)):
             return None
         reply, ids = found
-        if len(calls) > 1 and reply.expected.format.calls.between is None:
+        form = reply.expected.format.calls
+        if len(calls) > 1 and (not form.between or (form.within_text and choice == "required")):
             return None
         detokenizer, rng = Detokenizer(self.tokenizer), random.Random(0)
         spans = [span for token in ids for span in detokenizer.push(token)]

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import product
 from typing import Any
 
 import tokenizers
@@ -70,18 +71,22 @@ class ChatTemplate:
         native = None if described else tools or None
         dialect = self.with_tools if native else self.plain
 
-        def render(turns: list[Turn], as_text: bool) -> str:
-            adapted = dialect.adapt(turns, as_text=as_text, describe=described)
+        def render(as_text: bool, system: bool, turns: list[Turn]) -> str:
+            adapted = dialect.adapt(turns, as_text=as_text, system=system, describe=described)
             return self._render(adapted, native, add_generation_prompt, fixed_date, variables)
 
-        try:
-            text = self._render_whole(turns, partial(render, as_text=as_text))
-        except TemplateRefusal:
-            if as_text or not any("tool_calls" in t or t["role"] == "tool" for t in turns):
-                raise
-            # Calls and results in an order that the template does not know can still be read.
-            text = self._render_whole(turns, partial(render, as_text=True))
-        return self._encoder.encode(text)
+        # Whatever the probes found, a template may not take these messages in this order.
+        has_tools = any("tool_calls" in turn or turn["role"] == "tool" for turn in turns)
+        has_system = any(turn["role"] in ("system", "developer") for turn in turns)
+        texts = [as_text, True] if has_tools and not as_text else [as_text]
+        systems = [True, False] if has_system and not _is_ordinary(turns) else [True]
+        refusals = []
+        for way in product(texts, systems):
+            try:
+                return self._encoder.encode(self._render_whole(turns, partial(render, *way)))
+            except TemplateRefusal as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
 
     def probe(
         self, turns: list[Turn], tools: Tools | None = None, prompt: bool = False, **variables: Any

@@ -63,9 +63,12 @@ def describe_tools(tools: Sequence[Any], example: str) -> str:
     )
 
 
-def _as_text(turn: Turn) -> Turn:
+def _as_text(turn: Turn, names: dict[str | None, str]) -> Turn:
+    """A result gets words and not tags, which a small model would copy in place of an answer."""
     if turn["role"] == "tool":
-        return said("user", f"<tool_response>\n{turn['content']}\n</tool_response>", joins=True)
+        name = turn.get("name") or names.get(turn.get("tool_call_id"))
+        source = f"The tool {name}" if name else "The tool"
+        return said("user", f"{source} returned:\n{turn['content']}", joins=True)
     if "tool_calls" not in turn:
         return turn
     calls = (
@@ -76,6 +79,12 @@ def _as_text(turn: Turn) -> Turn:
     calls = (call.replace("</think>", "<\\/think>") for call in calls)
     rest = {key: value for key, value in turn.items() if key != "tool_calls"}
     return rest | {"content": "\n".join(filter(None, [turn["content"], *calls])), "joins": True}
+
+
+def _all_as_text(turns: list[Turn]) -> Iterator[Turn]:
+    for turn, results in _exchanges(turns):
+        names = {call.id: call.name for call in turn.get("tool_calls", ())}
+        yield from (_as_text(each, names) for each in (turn, *results))
 
 
 def _join(turns: list[Turn]) -> list[Turn]:
@@ -110,10 +119,13 @@ class Dialect:
     def __init__(self, render: Callable[[list[Turn]], str], source: str) -> None:
         self._render, self._source = render, source
 
-    def adapt(self, turns: list[Turn], *, as_text: bool = False, describe: str = "") -> list[Turn]:
-        """`as_text` writes calls and results as content. `describe` joins the system message."""
+    def adapt(self, turns: list[Turn], *, as_text: bool = False, system: bool = True, describe: str = "") -> list[Turn]:
+        """`as_text` writes calls and results as content. `describe` joins the system message.
+
+        Without `system`, such messages become the user's.
+        """
         if as_text or (any("tool_calls" in turn for turn in turns) and not self.prints_calls):
-            turns = [_as_text(turn) for turn in turns]
+            turns = list(_all_as_text(turns))
         else:
             turns = list(self._with_calls(turns))
         turns = [
@@ -125,14 +137,15 @@ class Dialect:
         if describe:
             at = int(turns[0]["role"] == "system")
             turns.insert(at, said("system", describe, joins=True))
-        turns = self._with_system(_join(turns))
+        turns = self._with_system(_join(turns), system)
         return [self._blank | turn if turn["role"] == "assistant" else turn for turn in turns]
 
-    def _with_system(self, turns: list[Turn]) -> list[Turn]:
+    def _with_system(self, turns: list[Turn], allowed: bool) -> list[Turn]:
         places = [at for at, turn in enumerate(turns) if turn["role"] == "system"]
-        if not places or (self._system and (places == [0] or self._later_system)):
+        allowed = bool(places) and allowed and self._system
+        if not places or (allowed and (places == [0] or self._later_system)):
             return turns
-        leading = sum(at == count for count, at in enumerate(places)) if self._system else 0
+        leading = sum(at == count for count, at in enumerate(places)) if allowed else 0
         return _join(
             [
                 turn | {"role": "system" if at < leading else "user", "joins": True}
@@ -279,4 +292,5 @@ class Dialect:
     @cached_property
     def _says_and_thinks(self) -> bool:
         thought: dict[str, Any] = dict.fromkeys(REASONING_FIELDS, THOUGHT)
-        return bool(self._loop(self._calling(content=SAID, **thought)))
+        text = self._loop(self._calling(content=SAID, **thought))
+        return SAID in text if self._says_and_calls else bool(text)

@@ -49,6 +49,8 @@ class _Writer:
         )
         self._parallel = bool(self._tools and self._tools.parallel)
         self._required = bool(self._tools and self._tools.required)
+        if self._required and self._calls and self._calls.within_text:
+            self._parallel = False  # a model that was not trained to call would repeat itself
         self._answer, self._pads_start = None if self._required else answer, pads_start
         self._free = not (answer or self._required)
         self._has_schema = bool(answer)

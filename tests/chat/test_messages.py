@@ -187,3 +187,11 @@ def test_data_has_its_tools_and_developer_messages(tmp_path):
         learnt = tokenizer.decode([example.tokens[at] for at in example.targets])
         assert learnt.startswith("<tool_call>")
         assert learnt.endswith("</tool_call><|im_end|>Bon<|im_end|>")
+
+
+def test_a_system_message_that_is_printed_only_before_a_last_question_is_kept():
+    rule = "in messages if m.role != 'system' or messages[-1].role == 'user'"
+    model = subject(STYLES["granite"].replace("in messages", rule))
+    text = prompt_text(model, [said("system", "In French"), *loop(call())], tools=TOOLS)
+    assert "user\nIn French\n\nHello" in text
+    assert "<|im_start|>tool\nfrom call_1" in text

@@ -1,6 +1,7 @@
 """Finding a model's format, and reading its replies."""
 
 import json
+import random
 
 import pytest
 from styles import (
@@ -215,3 +216,20 @@ def test_a_final_message_is_continued_where_it_stands(begun, reasoning, text):
     assert prompt_text(model, messages, continue_final_message=True).endswith(begun)
     output = read(model, reply_of(model, messages, continue_final_message=True), " a</think> b")
     assert (output.reasoning, output.text) == (reasoning, text)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_a_garbled_reply_is_read_alike_at_any_cut(style):
+    model, rng = subject(style, special=False), random.Random(0)
+    listed = [{"function": {"name": "send", "arguments": script.HARD}}] * 2
+    message = {"role": "assistant", "reasoning": "Hm", "tool_calls": listed}
+    reply, ids = model.reply_to(message, "auto") or model.reply_to(message | {"reasoning": ""}, "auto")
+    whole = model.tokenizer.decode(ids)
+    for _ in range(40):
+        text = whole
+        for _ in range(rng.randint(1, 3)):
+            start, source = rng.randrange(len(text)), rng.randrange(len(whole))
+            piece = whole[source : source + rng.randint(0, 30)]
+            text = text[:start] + piece + text[start + rng.randint(0, 20) :]
+        letters = [(letter, False) for letter in text]
+        assert script.parse(reply, letters) == script.parse(reply, [(text, False)])

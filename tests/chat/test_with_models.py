@@ -73,6 +73,5 @@ def test_a_real_model_finishes_a_tool_loop(name, choice):
         messages.append({"role": "assistant", "content": first.text, "tool_calls": [wired]})
         messages.append({"role": "tool", "tool_call_id": call.id, "content": "Snow, 17 degrees"})
         [second] = llm.chat(messages, params, tools=tools)
-        print(first, second.text, second.tool_calls)
         assert "17" in second.text
         assert not second.tool_calls
