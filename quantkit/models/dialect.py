@@ -35,6 +35,8 @@ TEXT_CALL = (
     f'{CALL_OPEN}\n{{"name": "tool_name", "arguments": {{"argument": "its value"}}}}\n{CALL_CLOSE}'
 )
 
+# Without this, a small model makes the same call again.
+_AFTER_RESULTS = "Please explain the answer in plain words, unless you need another tool."
 _CALLS = [Call(i, name, {KEY: VALUE}, None) for i, name in zip(IDS, NAMES, strict=True)]
 
 
@@ -67,8 +69,7 @@ def _as_text(turn: Turn, names: dict[str | None, str]) -> Turn:
     """A result gets words and not tags, which a small model would copy in place of an answer."""
     if turn["role"] == "tool":
         name = turn.get("name") or names.get(turn.get("tool_call_id"))
-        source = f"The tool {name}" if name else "The tool"
-        return said("user", f"{source} returned:\n{turn['content']}", joins=True)
+        return said("user", f"Result of {name or 'the call'}:\n{turn['content']}", joins=True)
     if "tool_calls" not in turn:
         return turn
     calls = (
@@ -85,6 +86,8 @@ def _all_as_text(turns: list[Turn]) -> Iterator[Turn]:
     for turn, results in _exchanges(turns):
         names = {call.id: call.name for call in turn.get("tool_calls", ())}
         yield from (_as_text(each, names) for each in (turn, *results))
+        if results:
+            yield said("user", _AFTER_RESULTS, joins=True)
 
 
 def _join(turns: list[Turn]) -> list[Turn]:
@@ -119,7 +122,9 @@ class Dialect:
     def __init__(self, render: Callable[[list[Turn]], str], source: str) -> None:
         self._render, self._source = render, source
 
-    def adapt(self, turns: list[Turn], *, as_text: bool = False, system: bool = True, describe: str = "") -> list[Turn]:
+    def adapt(
+        self, turns: list[Turn], *, as_text: bool = False, system: bool = True, describe: str = ""
+    ) -> list[Turn]:
         """`as_text` writes calls and results as content. `describe` joins the system message.
 
         Without `system`, such messages become the user's.

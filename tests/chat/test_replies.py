@@ -223,7 +223,9 @@ def test_a_garbled_reply_is_read_alike_at_any_cut(style):
     model, rng = subject(style, special=False), random.Random(0)
     listed = [{"function": {"name": "send", "arguments": script.HARD}}] * 2
     message = {"role": "assistant", "reasoning": "Hm", "tool_calls": listed}
-    reply, ids = model.reply_to(message, "auto") or model.reply_to(message | {"reasoning": ""}, "auto")
+    reply, ids = model.reply_to(message, "auto") or model.reply_to(
+        message | {"reasoning": ""}, "auto"
+    )
     whole = model.tokenizer.decode(ids)
     for _ in range(40):
         text = whole

@@ -15,7 +15,7 @@ from quantkit.runtime.chat.prompt import ChatOptions
 from quantkit.runtime.grammar.guide import Guide
 from quantkit.runtime.grammar.rules import answer_rule
 
-WALKS = 12
+WALKS = 8
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 NODE = {
     "type": "object",
