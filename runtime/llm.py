@@ -3,7 +3,7 @@
 from collections.abc import Generator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self, TypeVar, cast
 
 from quantkit.errors import QuantkitError
 from quantkit.models.tokenizer import Message
@@ -13,6 +13,8 @@ from quantkit.runtime.params import Completion, SamplingParams
 from quantkit.runtime.reply import EncodedPrompt
 from quantkit.runtime.startup import EngineConfig
 from quantkit.runtime.sync_engine import SyncEngine
+
+T = TypeVar("T")
 
 
 class LLM:
@@ -69,7 +71,8 @@ class LLM:
         if hasattr(prompts, "tolist"):  # ids in a tensor or an array
             prompts = prompts.tolist()
         single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
-        return self._answer(cast(Sequence[Prompt], [prompts] if single else prompts), params)
+        listed = cast(Sequence[Prompt], [prompts] if single else prompts)
+        return self._answer(_with_params(listed, params))
 
     def chat(
         self,
@@ -98,7 +101,9 @@ class LLM:
             chat_template_kwargs=chat_template_kwargs,
         )
         encode = self._sync.engine.chat.encode
-        return self._answer([encode(chat, options) for chat in chats], params)
+        return self._answer(
+            [(encode(chat, options, each), each) for chat, each in _with_params(chats, params)]
+        )
 
     def stream(
         self,
@@ -122,7 +127,7 @@ class LLM:
         engine = self._sync.engine
         given: Prompt | EncodedPrompt = cast(Prompt, prompt)
         if len(prompt) > 0 and isinstance(prompt[0], Mapping):
-            given = engine.chat.encode(cast(Sequence[Message], prompt), options)
+            given = engine.chat.encode(cast(Sequence[Message], prompt), options, params)
         elif tools or tool_choice or reasoning_effort:
             raise QuantkitError("tools and reasoning_effort need a chat. Give a list of messages.")
         request = engine.make_request([(given, params or SamplingParams())], stream=True)
@@ -139,18 +144,22 @@ class LLM:
         self.close()
 
     def _answer(
-        self,
-        prompts: Sequence[Prompt | EncodedPrompt],
-        params: SamplingParams | Sequence[SamplingParams] | None,
+        self, prompts: Sequence[tuple[Prompt | EncodedPrompt, SamplingParams]]
     ) -> list[Completion]:
-        if params is None or isinstance(params, SamplingParams):
-            params = [params or SamplingParams()] * len(prompts)
-        if not all(isinstance(each, SamplingParams) for each in params):
-            raise QuantkitError("params must be a SamplingParams, or a list of them.")
-        if len(params) != len(prompts):
-            raise QuantkitError(
-                f"There are {len(prompts)} prompts and {len(params)} SamplingParams. "
-                "Give one for all, or one for each."
-            )
-        request = self._sync.engine.make_request(zip(prompts, params, strict=True))
+        request = self._sync.engine.make_request(prompts)
         return sorted(self._sync.generate(request), key=lambda answer: answer.index)
+
+
+def _with_params(
+    prompts: Sequence[T], params: SamplingParams | Sequence[SamplingParams] | None
+) -> list[tuple[T, SamplingParams]]:
+    if params is None or isinstance(params, SamplingParams):
+        params = [params or SamplingParams()] * len(prompts)
+    if not all(isinstance(each, SamplingParams) for each in params):
+        raise QuantkitError("params must be a SamplingParams, or a list of them.")
+    if len(params) != len(prompts):
+        raise QuantkitError(
+            f"There are {len(prompts)} prompts and {len(params)} SamplingParams. "
+            "Give one for all, or one for each."
+        )
+    return list(zip(prompts, params, strict=True))

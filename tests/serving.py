@@ -15,7 +15,7 @@ import openai
 import pydantic
 from prometheus_client.parser import text_string_to_metric_families
 
-from quantkit.runtime.grammar.rules import GrammarError
+from quantkit.runtime.grammar.limits import GrammarError
 from quantkit.runtime.request import Sequence
 from quantkit.runtime.sampling.sampler import Sampler
 from quantkit.runtime.server.serve import Server, bind

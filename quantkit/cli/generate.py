@@ -12,7 +12,7 @@ from quantkit.cli import options, terminal
 def _read_schema(given: str) -> object:
     """It is checked here so that a mistake shows before the weights load."""
     from quantkit.formats.files import read_json
-    from quantkit.runtime.grammar.rules import json_rule
+    from quantkit.runtime.grammar.schema import json_rule
 
     written_out = given.lstrip().startswith("{")
     schema = given if written_out else read_json(Path(given))

@@ -1,10 +1,12 @@
 """From a conversation and its tools to a prompt, with the form that its reply will have."""
 
+import json
 import logging
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 from quantkit.errors import QuantkitError
@@ -129,9 +131,22 @@ class Chat:
             return self._findings
 
     def encode(
-        self, messages: Sequence[Message], options: ChatOptions | None = None
+        self,
+        messages: Sequence[Message],
+        options: ChatOptions | None = None,
+        params: SamplingParams | None = None,
     ) -> EncodedPrompt:
         options = options or ChatOptions()
+        wanted = (params and params.structured_outputs) or {}
+        if not (messages and options.tools and wanted.keys() & {"json", "json_object"}):
+            return self._encode(messages, options)
+        try:
+            return self._encode(_with_schema(messages, wanted), options)
+        except QuantkitError:
+            self._encode(messages, options)  # so that an error has the caller's own numbering
+            raise
+
+    def _encode(self, messages: Sequence[Message], options: ChatOptions) -> EncodedPrompt:
         tools = read_tools(options.tools, options.tool_choice, options.parallel_tool_calls)
         check_effort(effort := options.reasoning_effort)
         found, given = self._found(), options.chat_template_kwargs or {}
@@ -204,6 +219,22 @@ class Chat:
             opening = reasoning.opening if start == "open" else ""
             ids, start = ids + form.alphabet.encode(opening + reasoning.closing), "thought"
         return ids, replace(expected, start=start, may_think=False)
+
+
+def _with_schema(messages: Sequence[Message], wanted: Mapping[str, Any]) -> list[Message]:
+    """Tells a model that has tools of the JSON that it must answer in.
+
+    Else, when it wants to answer in prose, its likeliest allowed token is often another call, and
+    the caller's tool loop never ends.
+    """
+    schema = wanted.get("json", {"type": "object"})
+    text = (
+        schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False, default=str)
+    )
+    note = said("system", f"Give your final answer as JSON that fits this schema: {text}")
+    roles = (each.get("role") if isinstance(each, Mapping) else None for each in messages)
+    leading = len([*takewhile(lambda role: role in ("system", "developer"), roles)])
+    return [*messages[:leading], note, *messages[leading:]]
 
 
 def _inlined(definitions: list[dict[str, Any]]) -> list[dict[str, Any]]:

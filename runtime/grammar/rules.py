@@ -5,9 +5,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from quantkit.runtime.grammar.limits import MAX_GBNF_RULES, check_text, find_fault, reason
-from quantkit.runtime.grammar.limits import GrammarError as GrammarError
-from quantkit.runtime.grammar.schema import json_rule as json_rule
+from quantkit.runtime.grammar.limits import (
+    MAX_GBNF_RULES,
+    GrammarError,
+    check_text,
+    find_fault,
+    reason,
+)
+from quantkit.runtime.grammar.schema import json_rule
 
 KINDS = ("json", "json_object", "regex", "choice", "grammar")
 

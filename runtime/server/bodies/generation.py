@@ -1,21 +1,17 @@
 """What every generating route takes, and the one request that every chat API becomes."""
 
-import json
 from abc import abstractmethod
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from quantkit.errors import QuantkitError
 from quantkit.runtime.chat.prompt import ChatOptions
 from quantkit.runtime.engine import Engine, Prompt
 from quantkit.runtime.params import SamplingParams
 from quantkit.runtime.reply import EncodedPrompt
 from quantkit.runtime.server.bodies.base import Body, Items, Json
 from quantkit.runtime.server.bodies.constraints import Constraints
-from quantkit.runtime.server.bodies.turns import text_message
 
 MAX_LISTED_IDS = 1024  # in logit_bias or stop_token_ids, which every answer keeps a copy of
 
@@ -68,30 +64,7 @@ class ChatRequest:
     params: SamplingParams
 
     def encode(self, engine: Engine) -> EncodedPrompt:
-        messages = self._with_format()
-        try:
-            return engine.chat.encode(messages, self.options)
-        except QuantkitError:
-            if messages is not self.messages:  # so that an error has the client's own numbering
-                engine.chat.encode(self.messages, self.options)
-            raise
-
-    def _with_format(self) -> list[Json]:
-        """Tells a model that has tools of the JSON that it must answer in.
-
-        Else, when it wants to answer in prose, its likeliest allowed token is often another call,
-        and the client's tool loop never ends.
-        """
-        wanted, messages = self.params.structured_outputs or {}, self.messages
-        if not (messages and self.options.tools and wanted.keys() & {"json", "json_object"}):
-            return messages
-        schema = wanted.get("json", {"type": "object"})
-        text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False)
-        note = text_message(
-            "system", [f"Give your final answer as JSON that fits this schema: {text}"]
-        )
-        leading = [*takewhile(lambda each: each.get("role") in ("system", "developer"), messages)]
-        return [*leading, note, *messages[len(leading) :]]
+        return engine.chat.encode(self.messages, self.options, self.params)
 
 
 class Conversation(Generation):
