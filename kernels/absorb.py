@@ -67,6 +67,15 @@ class HeadLinear:
         narrow = scheme.bits == 4 and not self.site.adapter  # whose change may be under a step
         return Linear(round_to_int8(matrix) if narrow else matrix.half(), bias)
 
+    def by_head(self, down: Linear, up: Linear) -> list[tuple[Linear, Linear]]:
+        """A low-rank term of the site, as one for each head's layer."""
+        rows = slice(self.rows.start, self.rows.stop)
+        ups = torch.unflatten(up.matrix, 0, (self.heads, -1))[:, rows]
+        if self.transposed:
+            return [(Linear(each.T), Linear(down.matrix.T)) for each in ups]
+        biases = [None] * self.heads if up.bias is None else up.bias.view(self.heads, -1)[:, rows]
+        return [(down, Linear(each, bias)) for each, bias in zip(ups, biases, strict=True)]
+
     def _stacked(self, x: Tensor) -> Tensor:
         x = torch.unflatten(x, 0, (self.heads, -1))[:, self.rows.start : self.rows.stop]
         x = x.mT if self.transposed else x
@@ -76,9 +85,10 @@ class HeadLinear:
 def _by_head(x: Node, layer: HeadLinear) -> Node:
     heads, outputs = layer.heads, layer.outputs
     y = Node("head_linear", heads * (outputs + layer.padding), {"x": x}, {"layer": layer})
-    if not layer.padding:
-        return y
-    return Tracer().select(y, by_part(heads, [outputs, layer.padding])[: heads * outputs])
+    if layer.padding:
+        y = Tracer().select(y, by_part(heads, [outputs, layer.padding])[: heads * outputs])
+    # Adapters that chunks choose from cannot be merged into the layer, as a model's only one is.
+    return Node("adapt", y.width, {"x": y, "y": x}, {"layer": layer}) if layer.site.adapters else y
 
 
 def absorb(node: Node, shared: Container[Node]) -> Node | None:

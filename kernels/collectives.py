@@ -26,7 +26,8 @@ def scattered(graph: Graph) -> dict[Node, TpGroup]:
 def overwrites(node: Node) -> bool:
     """Whether the result can take the place of its `x`. The residual so stays in one buffer."""
     residual = node.op == "add" and not node.attrs and node.inputs["y"].op in COLLECTIVES
-    return residual or node.op == "all_reduce"
+    adapted = node.op == "adapt" and "rounding" not in node.attrs
+    return residual or adapted or node.op == "all_reduce"
 
 
 def bind(node: Node, x: Tensor, out: Tensor, rows: int) -> Callable[[], None]:

@@ -107,6 +107,9 @@ class Tracer:
     def linear(self, x: Node, projection: Projection) -> Node:
         return Node("linear", projection.outputs, {"x": x}, {"projections": (projection,)})
 
+    def adapt(self, x: Node, y: Node, site: Site, batch: Batch[Node]) -> Node:
+        return Node("adapt", x.width, {"x": x, "y": y}, {"layer": site})
+
     def concat(self, parts: Sequence[Node]) -> Node:
         inputs = {f"x{i}": part for i, part in enumerate(parts)}
         return Node("concat", sum(part.width for part in parts), inputs)
@@ -154,7 +157,7 @@ class Tracer:
         # The latent's scale covers the key too, since some servers cache both with that one.
         scaled = {"x": self.concat([latent, key]), "y": key}
         inputs = {"x": q, "turned": q_turned, "latent": latent, "key": key}
-        inputs["expanded"] = project(self, up, latent)
+        inputs["expanded"] = project(self, up, latent, batch)
         inputs["cache"] = Node("cache", 0, scaled, {"attention": attention})
         attrs = {"up": up, "attention": attention}
         return Node("attend_latent", up.outputs - q.width, inputs, attrs)

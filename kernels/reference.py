@@ -28,7 +28,15 @@ from quantkit.models.layers import (
     Stateful,
     Table,
 )
-from quantkit.models.ops import Batch, Chunk, Collective, TpGroup, feed_forward, project
+from quantkit.models.ops import (
+    Batch,
+    Chunk,
+    Collective,
+    TpGroup,
+    feed_forward,
+    project,
+    rows_by_adapter,
+)
 from quantkit.models.weights import Weights, merge_adapter
 
 _PLAIN_QUERIES = 256
@@ -202,6 +210,13 @@ class ReferenceOps:
             x = fake_quantize(x, layer.weight.scheme.input_number, layer.weight.input_scale)
         return functional.linear(x, layer.dense, layer.bias).float()  # autocast may give 16 bits
 
+    def adapt(self, x: Tensor, y: Tensor, site: Site, batch: Batch[Tensor]) -> Tensor:
+        for adapter, listed in rows_by_adapter(batch.chunks).items():
+            if term := site.adapters[adapter]:
+                rows = torch.tensor(listed, device=x.device)
+                x = x.index_add(0, rows, self.linear(self.linear(y[rows], term[0]), term[1]))
+        return x
+
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), -1)
 
@@ -269,18 +284,24 @@ class ReferenceOps:
     ) -> Tensor:
         latent, key = self.as_cached(attention, latent, key)
         if self.cache is None:
-            return attend_expanded(q, q_turned, project(self, up, latent), key, attention, batch)
-        layer = merge_adapter(up, lambda each: self.weights.linears[each.name])
-        heads, plain = (attention.heads, -1), q.shape[1] // attention.heads
-        to_keys, to_values = layer.dense.unflatten(0, heads).tensor_split([plain], 1)
-        absorbed = torch.einsum("thd,hdc->thc", q.unflatten(1, heads), to_keys)
-        queries, mixed = torch.cat([absorbed, q_turned.unflatten(1, heads)], 2), []
-        for chunks, (qs, latents, keys) in _by_length(batch, queries, latent, key):
+            expanded = project(self, up, latent, batch)
+            return attend_expanded(q, q_turned, expanded, key, attention, batch)
+        layers = {
+            adapter: merge_adapter(up, lambda each: self.weights.linears[each.name], adapter)
+            for adapter in {chunk.adapter for chunk in batch.chunks}
+        }
+        heads, plain, results = (attention.heads, -1), q.shape[1] // attention.heads, []
+        parts = q.unflatten(1, heads), q_turned.unflatten(1, heads), latent, key
+        for chunks, (qs, turned, latents, keys) in _by_length(batch, *parts):
             for i, chunk in enumerate(chunks):
+                layer = layers[chunk.adapter]
+                to_keys, to_values = layer.dense.unflatten(0, heads).tensor_split([plain], 1)
+                queries = torch.cat([torch.einsum("thd,hdc->thc", qs[i], to_keys), turned[i]], 2)
                 held = self.cache.extend(attention, chunk, latents[i, :, None], keys[i, :, None])
-                mixed.append(_attend_absorbed(qs[i], held[0][:, 0], held[1][:, 0], attention.scale))
-        y = torch.einsum("thc,hdc->thd", torch.cat(mixed), to_values)
-        return (y if layer.bias is None else y + layer.bias.view(heads)[:, plain:]).flatten(1)
+                mixed = _attend_absorbed(queries, held[0][:, 0], held[1][:, 0], attention.scale)
+                y = torch.einsum("thc,hdc->thd", mixed, to_values)
+                results.append(y if layer.bias is None else y + layer.bias.view(heads)[:, plain:])
+        return torch.cat(results).flatten(1)
 
     def convolve(self, x: Tensor, convolution: Convolution, batch: Batch[Tensor]) -> Tensor:
         vectors = [self.parameter(each.name) for each in convolution.vectors]

@@ -19,7 +19,7 @@ from quantkit.kernels.eager import EagerBackend
 from quantkit.kernels.free_memory import free_on
 from quantkit.kernels.general.backend import TransformersBackend
 from quantkit.kernels.layer_groups import ONE_GROUP, LayerGroups
-from quantkit.models.adapter import open_model
+from quantkit.models.adapter import Adapters, open_model
 from quantkit.models.general.model import GeneralModel, open_general
 from quantkit.models.model import Model, open_source
 from quantkit.phrases import format_bytes, name_some
@@ -32,7 +32,7 @@ def open_any(
     name: str | Path | Source,
     revision: str | None = None,
     context: int | None = None,
-    adapter: str | Path | None = None,
+    adapter: Adapters | None = None,
 ) -> Model:
     """A model by its family, or failing that by the general path."""
     source, forced = open_source(name, revision), forced_build() == _GENERAL

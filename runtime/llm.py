@@ -23,6 +23,9 @@ class LLM:
     The options are those of the command line. Threads may share one LLM, and their requests are
     batched together. `tp` and `pp` start more processes. Under torchrun they use its ranks, and
     only rank 0 returns from here: the others work for it until it closes, and then exit.
+
+    `adapter` is a folder, which every request then runs with, or a dict from names to folders,
+    among which `SamplingParams.adapter` chooses.
     """
 
     def __init__(
@@ -37,7 +40,7 @@ class LLM:
         max_model_len: int | None = None,
         max_requests: int | None = None,
         speculate: str | Path | None = None,
-        adapter: str | Path | None = None,
+        adapter: str | Path | Mapping[str, str | Path] | None = None,
         tp: int = 1,
         pp: int = 1,
         sp: bool = False,

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from numbers import Integral
@@ -14,6 +15,7 @@ from quantkit.errors import QuantkitError
 from quantkit.kernels.backend import MAX_STEP_TOKENS
 from quantkit.kernels.layer_groups import LayerGroups
 from quantkit.kernels.select import announce, open_any, open_backend
+from quantkit.models.adapter import Adapters, check_adapters
 from quantkit.models.general.model import GeneralModel
 from quantkit.models.model import Model
 from quantkit.models.ops import BLOCK_TOKENS
@@ -102,7 +104,7 @@ class EngineConfig:
     max_model_len: int | None = None
     max_requests: int | None = None
     speculate: str | Path | None = None
-    adapter: str | Path | None = None
+    adapter: Adapters | None = None
     tp: int = 1
     pp: int = 1
     sp: bool = False
@@ -111,6 +113,10 @@ class EngineConfig:
         check_fields(self, _RANGES)
         if self.kv_memory is not None:
             parse_size(self.kv_memory)
+        if self.adapter is not None:
+            check_adapters(self.adapter)
+        if isinstance(self.adapter, Mapping):  # as a plain dict, which other ranks can be sent
+            object.__setattr__(self, "adapter", dict(self.adapter) or None)
 
     @classmethod
     def take_from(cls, arguments: dict[str, Any]) -> Self:

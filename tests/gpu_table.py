@@ -19,7 +19,7 @@ HERE = Target.of(choose_device("auto"))
 AMPERE = replace(HERE, capability=80)  # no FP8 and no TMA, which any later GPU can do without
 # Of the largest output. Both operands of a product are rounded to the type.
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
-_ON_TENSOR_CORES = {"linear", "attend", "experts"}
+_ON_TENSOR_CORES = {"linear", "attend", "experts", "adapt"}
 
 
 class Compiled:
@@ -29,7 +29,13 @@ class Compiled:
         )
         self.cache.allocate(BLOCKS).fill_(0xFF)  # NaN in every float type
         self.step = Step(
-            target, case.attentions, 512, VOCABULARY, CONTEXT, states=self.cache.states
+            target,
+            case.attentions,
+            512,
+            VOCABULARY,
+            CONTEXT,
+            states=self.cache.states,
+            adapters=case.adapters,
         )
         self.program = Program(trace(case), case.weights, target, dtype, 512, self.step, self.cache)
 

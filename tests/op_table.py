@@ -98,6 +98,7 @@ class Case:
     nan: bool = False  # whether the reference may give NaN, as the kernels then must
     tied: Sequence[str] = ()  # tables that the CPU reads from the linear layer of that name
     stateful: Sequence[Stateful] = ()
+    adapters: int = 0  # that its chunks choose from
 
 
 CASES = {}
@@ -281,6 +282,42 @@ def slices_of_a_site_with_two_schemes():
         return ops.add(ops.multiply(first, across), last)
 
     return Case(64, run, weights, inputs=grid_inputs, tolerance=1e-4)
+
+
+def with_terms(weights, site, form, ranks):
+    """A rank of 0 is an adapter that leaves this site alone. The first has a bias."""
+
+    def term(i, rank):
+        pair = (
+            Projection(f"a{i}", site.inputs, rank),
+            Projection(f"b{i}", rank, site.outputs, not i),
+        )
+        weights.linears |= {p.name: random_linear(form, p.outputs, p.inputs, p.bias) for p in pair}
+        return pair
+
+    return replace(site, adapters=tuple(term(i, n) if n else None for i, n in enumerate(ranks)))
+
+
+@case(form=["f32", "f16"], in_place=[False, True])
+def adapt(form, in_place):
+    weights, inputs = Source(), 600 if in_place else 75
+    site = Site("site", tuple(add_linears(weights, inputs, False, (form, 77))))
+    site = with_terms(weights, site, form, [3, 0, 16, 70])
+
+    def run(ops, x, batch):
+        x, output = ops.split(x, [inputs, 77])
+        return project(ops, site, x, batch) if in_place else ops.adapt(output, x, site, batch)
+
+    def step(*pairs):
+        return [Chunk([0] * n, 0, range(BLOCKS), adapter=adapter) for adapter, n in pairs]
+
+    steps = [
+        step((2, 1)),
+        step((0, 2), (None, 1), (3, 40), (1, 3), (0, 1), (2, 9), (None, 4), (3, 30)),
+        step((None, 5)),
+        step((1, 2), (0, 1)),
+    ]
+    return Case(inputs + 77, run, weights, steps, adapters=4)
 
 
 FUNCTIONS = ["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid"]
@@ -573,8 +610,8 @@ def attention_in_layers_of_two_shapes(kv_type, head_dim=160):
     return Case(sum(widths), run, steps=steps, attentions=layers, kv_type=kv_type, tolerance=1e-4)
 
 
-def latent_case(kv_type, shape, form="f32", rank=0):
-    """`rank` is that of an adapter on the layer that expands the latent."""
+def latent_case(kv_type, shape, form="f32", rank=0, ranks=()):
+    """`rank` is that of an adapter on the layer that expands the latent, or `ranks` of several."""
     heads, latent, turned, plain, values = shape
     rope, weights = Rope(tuple(torch.rand(turned // 2).tolist()), 1.1, CONTEXT), Source()
     scale = (plain + turned) ** -0.5
@@ -584,6 +621,7 @@ def latent_case(kv_type, shape, form="f32", rank=0):
         pair = Projection("a", latent, rank), Projection("b", rank, up.outputs, bias=True)
         weights.linears |= {p.name: random_linear("f32", p.outputs, p.inputs, p.bias) for p in pair}
         up = replace(up, adapter=pair)
+    up = with_terms(weights, up, form, ranks)
     widths = [heads * plain, heads * turned, latent, turned]
 
     def run(ops, x, batch):
@@ -614,6 +652,14 @@ def latent_attention_absorbs(form, rank):
     whole = latent_case("float", (3, 64, 8, 40, 24), form, rank)
     tolerance = 1e-4 if form == "bf16" else 2e-3 if rank else 2.5e-2
     return replace(whole, steps=whole.steps[:3], tolerance=tolerance)
+
+
+@case()
+def latent_attention_with_several_adapters():
+    whole = latent_case("float", (3, 64, 8, 40, 24), ranks=[3, 18])
+    chosen = {0: 1, 1: None, 2: 0}
+    steps = [[replace(c, adapter=chosen[i]) for i, c in enumerate(x)] for x in whole.steps[:3]]
+    return replace(whole, steps=steps, adapters=2)
 
 
 def state_steps():
@@ -714,9 +760,8 @@ def one_by_one(chunk):
     source = chunk.state.source
     for position, token in enumerate(chunk.tokens, chunk.start):
         saved = chunk.state.saves.get(position + 1, range(BLOCKS - 8, BLOCKS))
-        yield Chunk(
-            [token], position, chunk.blocks, state=StateBlocks(source, {position + 1: saved})
-        )
+        state = StateBlocks(source, {position + 1: saved})
+        yield Chunk([token], position, chunk.blocks, state=state, adapter=chunk.adapter)
         source = saved
 
 

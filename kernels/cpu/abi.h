@@ -3,11 +3,11 @@
 #include <cstdint>
 
 // Raise it with any change here, or to the layout of weights or the cache.
-constexpr int kLayoutVersion = 9;
+constexpr int kLayoutVersion = 10;
 
 enum class Kind : int32_t {
   lookup, affine, add, multiply, activate, soft_cap, norm, quantize, linear, cache, attend, route,
-  experts, convolve, recur, select, head_linear
+  experts, convolve, recur, select, head_linear, adapt
 };
 enum class Type : int32_t { f32, f16, bf16, fp8, int8, int4 };
 enum class Activation : int32_t {
@@ -60,6 +60,8 @@ struct Op {
   int32_t experts, top_k, sigmoid, renormalize, groups, top_groups;
   const Op *layers;     // of each expert in turn: gate and up, then down
   Rows inner, results;  // what those two give, with a row for each choice of each token
+  // In `adapt`, an expert is one head of one adapter, and `inputs` is the highest rank. Where an
+  // adapter has no term, its two layers have no outputs.
 
   // A recurrence's x and y are q and k, in `kv_heads` heads of `head_dim`.
   Rows values, gates;

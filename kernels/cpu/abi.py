@@ -3,11 +3,11 @@
 from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
 from enum import IntEnum
 
-LAYOUT_VERSION = 9
+LAYOUT_VERSION = 10
 Kind = IntEnum(
     "Kind",
     "lookup affine add multiply activate soft_cap norm quantize linear cache attend route experts "
-    "convolve recur select head_linear",
+    "convolve recur select head_linear adapt",
     start=0,
 )
 Type = IntEnum("Type", "f32 f16 bf16 fp8 int8 int4", start=0)

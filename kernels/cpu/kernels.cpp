@@ -1,4 +1,5 @@
 // The C interface. This file is compiled once for each instruction set.
+#include "adapters.h"
 #include "attention.h"
 #include "ceilings.h"
 #include "experts.h"
@@ -35,6 +36,7 @@ void run_op(const Op &op, int rows, const Cache *cache, const Step &step, Partia
             Dispatch &dispatch, Worker &worker) {
   if (op.kind == Kind::linear) return linear(op, rows, worker);
   if (op.kind == Kind::head_linear) return head_linear(op, rows, worker);
+  if (op.kind == Kind::adapt) return adapt(op, rows, step, worker);
   if (op.kind == Kind::experts) return experts(op, rows, dispatch, worker);
   if (op.kind == Kind::cache) return write_cache(op, *cache, step, worker);
   if (op.kind == Kind::attend && op.latent) return attend_latent(op, *cache, step, spread, worker);
@@ -64,6 +66,7 @@ EXPORT int qk_run(const Op *ops, int count, int rows, const Cache *cache, const 
   if (cache) {
     if (!kept_step.read(*cache, words, chunks) || step.rows.size() != size_t(rows)) return 1;
     for (const Op *op = ops; op < ops + count; op++) {
+      if (op->kind == Kind::adapt && !has_adapters(*op, step)) return 1;
       if (op->kind != Kind::attend) continue;
       if (!step.covers(*op)) return 1;
       kept_step.tile(*op);

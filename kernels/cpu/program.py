@@ -14,12 +14,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from quantkit.kernels.absorb import HeadLinear
+from quantkit.kernels.adapters import load_terms
 from quantkit.kernels.collectives import COLLECTIVES, bind, scattered
 from quantkit.kernels.cpu import abi
 from quantkit.kernels.cpu.cache import PagedCache
 from quantkit.kernels.cpu.fusion import input_rounding, rules
 from quantkit.kernels.cpu.memory import Arena
-from quantkit.kernels.cpu.packing import BLOCK_N, FLOAT_TYPES, Packed, pack
+from quantkit.kernels.cpu.packing import BLOCK_N, FLOAT_TYPES, PANEL, Packed, pack
 from quantkit.kernels.evaluate import run_in_torch, without_kernels
 from quantkit.kernels.fusion import check_experts
 from quantkit.kernels.graph import NO_KERNEL, Graph, Node
@@ -29,7 +30,7 @@ from quantkit.models.ops import Chunk
 from quantkit.models.weights import Linear, WeightSource
 
 KERNELS = (*abi.Kind.__members__, "concat")
-_OUT_OF_RANGE = "a chunk has a token, a position or a block that is out of range"
+_OUT_OF_RANGE = "a chunk has a token, a position, a block or an adapter that is out of range"
 _TILE_ROWS = 8  # the most that any build keeps together
 
 
@@ -93,7 +94,8 @@ class Program:
             raise ValueError(f"{rows} rows are more than the {self._max_rows} of one call")
         words = array("i")
         for chunk in chunks:
-            words.extend((chunk.start, len(chunk.tokens)))
+            adapter = -1 if chunk.adapter is None else chunk.adapter
+            words.extend((adapter, chunk.start, len(chunk.tokens)))
             words.extend(chunk.tokens)
             if self._cache:
                 self._cache.describe(chunk, words)
@@ -197,12 +199,28 @@ class Program:
         experts, routes = node.attrs["experts"], node.inputs["routes"]
         check_experts(self._weights, experts)
         top_k, ops = routes.width // 2, [op for each in experts for op in self._expert(each)]
-        self._kept.append(layers := (abi.Op * len(ops))(*ops))
-        fields = {"y": _rows(self._view(routes)), "layers": ctypes.addressof(layers)}
+        fields = self._layers(ops) | {"y": _rows(self._view(routes)), "top_k": top_k}
         for role, width in ("inner", experts[0].down.inputs), ("results", node.width):
-            shape = self._max_rows * top_k, _stride(width)  # all layers take turns with one buffer
-            fields[role] = _rows(self._scratch.setdefault((role, *shape), torch.empty(shape)))
-        return fields | {"experts": len(experts), "top_k": top_k}
+            fields[role] = self._scratch_rows(role, self._max_rows * top_k, width)
+        return fields
+
+    def _adapt(self, node: Node) -> dict[str, Any]:
+        (heads, terms), ops = load_terms(node.attrs["layer"], self._weights), []
+        for layer in (layer for term in terms for layer in term or (None, None)):
+            outputs, inputs = layer.matrix.shape if layer else (0, 0)
+            fields = self._pack([layer], inputs, gated=False) if layer else {}
+            ops.append(abi.Op(kind=abi.Kind.linear, outputs=outputs, **fields))
+        rank = max(down.outputs for down in ops[::2])
+        inner = self._scratch_rows("inner", self._max_rows, heads * -(-rank // PANEL) * PANEL)
+        return self._layers(ops) | {"heads": heads, "inputs": rank, "inner": inner}
+
+    def _layers(self, pairs: Sequence[abi.Op]) -> dict[str, Any]:
+        self._kept.append(layers := (abi.Op * len(pairs))(*pairs))
+        return {"layers": ctypes.addressof(layers), "experts": len(pairs) // 2}
+
+    def _scratch_rows(self, role: str, rows: int, width: int) -> abi.Rows:
+        shape = rows, _stride(width)  # all layers take turns with one buffer
+        return _rows(self._scratch.setdefault((role, *shape), torch.empty(shape)))
 
     def _places(self, layer: Stateful) -> int | None:
         assert self._cache, "a recurrent state needs a cache"
@@ -270,6 +288,8 @@ class Program:
                 return routing | {"bias": bias, "scales": gain}
             case "experts":
                 return self._experts(node)
+            case "adapt":
+                return self._adapt(node)
             case "convolve":
                 return self._convolve(node)
             case "recur":

@@ -1,11 +1,14 @@
 // One step's chunks, checked and spread into rows.
 #pragma once
+#include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "numeric.h"
 
 constexpr int kBlock = 16;     // tokens in a cache block
 constexpr int kSegment = 256;  // tokens in one softmax; see attention.h
+constexpr int kAdapterRows = 64;    // in a run of adapters.h
 constexpr int kLatentQueries = 48;  // in a tile of latent.h
 
 // A sequence's blocks for one group of layers. It has freed those before the `first`.
@@ -33,6 +36,11 @@ struct Span {
   const int32_t *save_blocks(int i) const { return saved + i * (state_blocks + 1) + 1; }
 };
 
+// An M block of the rows that have one adapter.
+struct AdapterRun {
+  int adapter, first, count;  // of `Step::adapted`
+};
+
 // Query vectors of one chunk that share their loads of a KV head. With S query heads to a KV head,
 // vector i is head i % S of row i / S.
 struct Queries {
@@ -49,20 +57,23 @@ struct Step {
   std::vector<Span> spans;                   // of the chunks
   std::vector<std::vector<Queries>> tilings;  // by `tiling_of` the ops
   int segments;                              // in the longest sequence
+  std::vector<std::pair<int, int>> adapted;  // the adapter and number of rows that have one, sorted
+  std::vector<AdapterRun> runs;
 
-  // `words` has, for each chunk: its start, its count of tokens and the tokens. Then for each of
-  // its tables: its first, its count of blocks and the blocks. Then, if the model has a recurrent
-  // state: its source, unless it starts at 0, its count of saves and the saves.
+  // `words` has, for each chunk: its adapter or -1, its start, its count of tokens and the tokens.
+  // Then for each of its tables: its first, its count of blocks and the blocks. Then, if the model
+  // has a recurrent state: its source, unless it starts at 0, its count of saves and the saves.
   // False if any of them would reach outside a table or the pool.
   bool read(const Cache &cache, const int32_t *words, int chunks) {
     rows.clear();
     spans.clear();
+    adapted.clear();
     tables.resize(size_t(chunks) * cache.tables);
     for (auto &tiles : tilings) tiles.clear();
     segments = 0;
     for (int chunk = 0; chunk < chunks; chunk++) {
-      const int start = words[0], count = words[1];
-      const int32_t *tokens = words + 2;
+      const int adapter = words[0], start = words[1], count = words[2];
+      const int32_t *tokens = words + 3;
       words = tokens + count;
       if (start < 0 || start > cache.context - count) return false;
       Table *own = &tables[size_t(chunk) * cache.tables];
@@ -78,10 +89,12 @@ struct Step {
       if (cache.state_blocks && !read_states(cache, words, start, spans.back())) return false;
       for (int i = 0; i < count; i++) {
         if (tokens[i] < 0 || tokens[i] >= cache.vocabulary) return false;
+        if (adapter >= 0) adapted.push_back({adapter, int(rows.size())});
         rows.push_back({tokens[i], start + i, own});
       }
       segments = std::max(segments, ceil_div(start + count, kSegment));
     }
+    sort_by_adapter();
     return true;
   }
 
@@ -111,6 +124,17 @@ struct Step {
   const std::vector<Queries> &tiles(const Op &op) const { return tilings[tiling_of(op)]; }
 
  private:
+  void sort_by_adapter() {
+    std::sort(adapted.begin(), adapted.end());
+    runs.clear();
+    for (int i = 0; i < int(adapted.size()); i++) {
+      const int adapter = adapted[i].first;
+      if (runs.empty() || runs.back().adapter != adapter || runs.back().count == kAdapterRows)
+        runs.push_back({adapter, i, 0});
+      runs.back().count++;
+    }
+  }
+
   static size_t tiling_of(const Op &op) { return op.heads / op.kv_heads * 2 + bool(op.latent); }
 
   static bool in_pool(const Cache &cache, const int32_t *blocks, int count) {

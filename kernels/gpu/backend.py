@@ -55,7 +55,9 @@ class GpuBackend:
                 target, spec.attentions, kv_type, kv_scales, groups, spec.stateful
             )
             limits = MAX_STEP_TOKENS, spec.vocabulary, spec.context
-            self._step = Step(target, spec.attentions, *limits, groups, self._cache.states)
+            self._step = Step(
+                target, spec.attentions, *limits, groups, self._cache.states, len(spec.adapters)
+            )
             common = weights, target, spec.dtype
             self._head = None
             if spec.head in spec.parts:

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantkit.kernels.adapters import load_terms
 from quantkit.kernels.collectives import COLLECTIVES, bind, scattered
 from quantkit.kernels.evaluate import run_in_torch, without_kernels
+from quantkit.kernels.gpu.adapters import Adapters
 from quantkit.kernels.gpu.attention import PagedAttention
 from quantkit.kernels.gpu.cache import PagedCache
 from quantkit.kernels.gpu.experts import Mixture, Scratch
@@ -27,7 +29,7 @@ from quantkit.kernels.optimise import optimise, plan_buffers
 from quantkit.models.weights import Linear, WeightSource
 
 _SCANS: dict[str, Callable[..., Launch]] = {"convolve": launch_convolve, "recur": launch_recur}
-_PRODUCTS = "linear", "head_linear", "experts"
+_PRODUCTS = "linear", "head_linear", "experts", "adapt"
 _KERNELS = (*ROW_OPS, *_SCANS, *_PRODUCTS, "concat", "cache", "attend", "route")
 _LOWERED = (*NO_KERNEL, *COLLECTIVES, *_KERNELS)
 _LINE = 128  # bytes. Rows start on one, as TMA and vector loads need
@@ -65,6 +67,7 @@ class Program:
         self._row_scales: dict[Node, Tensor] = {}
         self._packed: dict[Node, Packed] = {}
         self._mixtures: dict[Node, Mixture] = {}
+        self._adapters: dict[Node, Adapters] = {}
         self._tables: dict[Node, Tensor] = {}
         self._replays: dict[Shape, Callable[[], None]] = {}
         self._scattered = scattered(graph)
@@ -72,6 +75,10 @@ class Program:
         self._place_results(bucket(max_rows))
         for node in graph.nodes:
             self._load(node, weights, read_table or weights.tensor)
+        widest = max((each.inner_width for each in self._adapters.values()), default=0)
+        self._inner = torch.empty(
+            bucket(max_rows) * widest, dtype=torch.float32, device=self._device
+        )
         self.inputs = [self._views[node] for node in graph.nodes if node.op == "input"]
         self.output = self._views[graph.output]
 
@@ -132,6 +139,9 @@ class Program:
                 experts, top_k = node.attrs["experts"], node.inputs["routes"].width // 2
                 common = weights, self._target, self._dtype, self._scratch
                 self._mixtures[node] = Mixture(experts, top_k, *common)
+            case "adapt":
+                terms = load_terms(node.attrs["layer"], weights)
+                self._adapters[node] = Adapters(*terms, self._target)
             case "attend" if not self._attention:
                 assert self._cache, "attention needs a cache"
                 assert self._step, "attention needs a step"
@@ -166,6 +176,12 @@ class Program:
             yield self._products.launch(
                 packed, inputs["x"], None, None, None, out, rows, heads=heads
             )
+        elif node.op == "adapt":
+            if inputs["x"].data_ptr() != out.data_ptr():
+                yield launch_rows(self._target, inputs["x"], out, rows)
+            if shape.adapted and self._step:
+                adapters = self._adapters[node]
+                yield from adapters.launches(self._step, inputs["y"], self._inner, out, rows)
         elif node.op == "route":
             yield launch_route(self._target, node.attrs["routing"], out, rows, **inputs)
         elif node.op == "experts":

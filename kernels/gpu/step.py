@@ -17,8 +17,9 @@ from quantkit.kernels.gpu.tasks import TASK_WORDS, Planner, Span, TaskCounts
 from quantkit.kernels.layer_groups import ONE_GROUP, LayerGroups, first_block
 from quantkit.kernels.state_layout import StateLayout
 from quantkit.models.layers import Attention
-from quantkit.models.ops import BLOCK_TOKENS, Chunk
+from quantkit.models.ops import BLOCK_TOKENS, Chunk, rows_by_adapter
 
+ADAPTER_ROWS = 16  # in a tile of rows that share an adapter
 _NO_STATES = StateLayout((), 0)
 
 
@@ -28,6 +29,7 @@ class Shape(NamedTuple):
     rows: int
     tasks: tuple[TaskCounts, ...] = ()  # for each of the step's planners
     chunks: int = 0  # counted only where there are recurrent layers
+    adapted: bool = False  # whether any row has chosen an adapter
 
 
 class Step:
@@ -40,7 +42,9 @@ class Step:
         context: int,
         groups: LayerGroups = ONE_GROUP,
         states: StateLayout = _NO_STATES,
+        adapters: int = 0,
     ) -> None:
+        self._adapters = adapters
         self._vocabulary, self._context, self._max_rows = vocabulary, context, max_rows
         self.planners = list(dict.fromkeys(Planner.of(target, layer) for layer in attentions))
         self.groups, self._states, rows = groups, states, bucket(max_rows)
@@ -48,12 +52,13 @@ class Step:
         tables = rows * (groups.peak_blocks(context, max_rows) + len(groups))
         tables += most_listed(states, rows)
         scans = rows * SCAN_WORDS if states.blocks else 0
-        sizes = [1, rows, rows, *[rows] * len(groups), *tasks, scans, tables]
+        adapted = self.most_adapter_tiles(rows) * (1 + ADAPTER_ROWS) if adapters else 0
+        sizes = [1, rows, rows, *[rows] * len(groups), *tasks, adapted, scans, tables]
         sizes = [ceil_div(size, 4) * 4 for size in sizes]  # alignment is compiled into kernels
         self._starts = [0, *accumulate(sizes[:-1])]
         self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=target.device)
         self.live, *parts = self._words.split(sizes)  # the count of rows that are not padding
-        self.tokens, self.positions, *parts, self.scans, self.tables = parts
+        self.tokens, self.positions, *parts, self.adapter_tiles, self.scans, self.tables = parts
         # For each group, a row's block plus one, so that a padding row has none.
         self.slots, parts = parts[: len(groups)], parts[len(groups) :]
         self.short_tasks, self.long_tasks = parts[::2], parts[1::2]  # for each planner
@@ -95,14 +100,18 @@ class Step:
             short, long = planner.tiles(spans)
             parts += [_flat(planner.split(short)), _flat(long)]
             counts.append(planner.counts(len(short), len(long)))
+        parts += [adapted := self._tile_by_adapter(chunks), _flat(scans.tasks), tables]
         words = array("i")
-        for start, part in zip(self._starts, (*parts, _flat(scans.tasks), tables), strict=True):
+        for start, part in zip(self._starts, parts, strict=True):
             words.frombytes(bytes(words.itemsize * (start - len(words))))
             words.extend(part)
         # From pageable memory the driver takes a copy at once, and does not wait for the device.
         host = torch.frombuffer(words, dtype=torch.int32)
         self._words[: len(words)].copy_(host, non_blocking=True)
-        return Shape(bucket(len(tokens)), tuple(counts), bucket(scans.chunks))
+        return Shape(bucket(len(tokens)), tuple(counts), bucket(scans.chunks), bool(adapted))
+
+    def most_adapter_tiles(self, rows: int) -> int:
+        return min(rows, rows // ADAPTER_ROWS + self._adapters)
 
     def usual_shapes(self) -> list[Shape]:
         """Decoding at each bucket of rows, and a full prompt."""
@@ -113,7 +122,19 @@ class Step:
             return Shape(chunks * tokens, tuple(counts), chunks if self._states.blocks else 0)
 
         sizes = buckets(self._max_rows)
-        return [*(shape(rows, 1) for rows in sizes), shape(1, sizes[-1])]
+        shapes = [*(shape(rows, 1) for rows in sizes), shape(1, sizes[-1])]
+        return shapes + [each._replace(adapted=True) for each in shapes if self._adapters]
+
+    def _tile_by_adapter(self, chunks: Sequence[Chunk]) -> "array[int]":
+        """Each tile is an adapter and its rows, all plus one, so that padding has none."""
+        tiles = array("i")
+        for adapter, rows in rows_by_adapter(chunks).items():
+            if not 0 <= adapter < self._adapters:
+                raise ValueError("a chunk has an adapter that is out of range")
+            rows += [-1] * (-len(rows) % ADAPTER_ROWS)
+            for first in range(0, len(rows), ADAPTER_ROWS):
+                tiles.extend(each + 1 for each in (adapter, *rows[first : first + ADAPTER_ROWS]))
+        return tiles
 
 
 def _flat(tasks: Sequence[tuple[int, ...]]) -> "array[int]":

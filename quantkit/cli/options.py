@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from functools import partial, reduce
+from pathlib import Path
 from typing import Any
 
 import click
@@ -72,6 +73,41 @@ def _output(text: str) -> str:
     return text
 
 
+def _one_adapter(_ctx: click.Context, _: click.Parameter, given: tuple[str, ...]) -> str | None:
+    if len(given) > 1:
+        raise click.BadParameter("Only serve takes several adapters. Give one.")
+    return given[0] if given else None
+
+
+def _named_adapters(
+    _ctx: click.Context, _: click.Parameter, given: tuple[str, ...]
+) -> str | dict[str, str] | None:
+    folders: dict[str, str] = {}
+    for text in given:
+        label, equals, folder = text.partition("=")
+        path = os.path.abspath(os.path.expanduser(text))  # noqa: PTH100, PTH111
+        if not equals or os.path.exists(path):  # noqa: PTH110
+            if len(given) == 1:
+                return text
+            label, folder = Path(path).name, text
+        if not (label and folder):
+            raise click.BadParameter(f"{text!r} lacks a name or a folder. Give NAME=DIR.")
+        if label in folders:
+            raise click.BadParameter(
+                f"Two adapters are named {label!r}. Give each its own name, as NAME=DIR."
+            )
+        folders[label] = name(folder)
+    return folders or None
+
+
+def check_served_name(served: str, adapters: object) -> None:
+    if isinstance(adapters, dict) and served in adapters:
+        raise click.UsageError(
+            f"An adapter and the model are both named {served!r}. Give the adapter another name, "
+            "as --adapter NAME=DIR, or the model another with --served-model-name."
+        )
+
+
 def option(*names: str, help: str, also: str = "", unset: str = "", **settings: Any) -> Decorator:
     """`also` adds what holds for one command, and `unset` puts the default into words."""
     text = f"{help} {also}".strip() + (f"  [default: {unset}]" if unset else "")
@@ -130,8 +166,22 @@ def base(**settings: Any) -> Decorator:
 model = click.argument("model", type=name)
 json = option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 revision = option("--revision", metavar="REV", help="Branch, tag or commit of MODEL on the Hub.")
+_ADAPTER = "A LoRA adapter in PEFT's format, to run beside the weights."
 adapter = option(
-    "--adapter", metavar="DIR", help="A LoRA adapter in PEFT's format, to run beside the weights."
+    "--adapter",
+    metavar="DIR",
+    multiple=True,  # or click would keep the last in silence
+    callback=_one_adapter,
+    help=_ADAPTER,
+)
+_adapters = option(
+    "--adapter",
+    metavar="DIR",
+    multiple=True,
+    callback=_named_adapters,
+    help=_ADAPTER,
+    also="One alone answers every request. Repeat it, or give NAME=DIR, and a request's model "
+    "chooses an adapter or MODEL itself. NAME defaults to the folder's.",
 )
 device = option(
     "--device",
@@ -169,7 +219,7 @@ windows = _group(
     count("--windows", help="Score only this many, evenly spaced.", unset="all"),
 )
 
-engine = _group(
+_engine = _group(
     loading,
     kv_cache(default="auto"),
     option(
@@ -186,6 +236,6 @@ engine = _group(
         help="Draft tokens ahead for speed, with no change to answers: by looking them up in the "
         "prompt, or with a smaller model or heads from train-draft.",
     ),
-    adapter,
-    ranks,
 )
+engine = _group(_engine, adapter, ranks)
+served_engine = _group(_engine, _adapters, ranks)

@@ -22,7 +22,7 @@ from quantkit.cli import options
 @options.count(
     "--max-queue", least=0, default=512, help="Most requests that wait. More get status 429."
 )
-@options.engine
+@options.served_engine
 def command(api_key: str | None, served_model_name: str | None, **given: Any) -> None:
     """Serve MODEL over HTTP, with OpenAI's and Anthropic's APIs.
 
@@ -32,5 +32,7 @@ def command(api_key: str | None, served_model_name: str | None, **given: Any) ->
     from quantkit.runtime.startup import EngineConfig
 
     config = EngineConfig.take_from(given)
+    name = served_model_name or str(config.name)
+    options.check_served_name(name, config.adapter)
     api_key = os.environ.get("QUANTKIT_API_KEY") if api_key is None else api_key
-    serve(config, name=served_model_name or str(config.name), api_key=api_key, **given)
+    serve(config, name=name, api_key=api_key, **given)

@@ -1,8 +1,9 @@
-"""A model with a LoRA adapter beside its weights, which every back end runs unmerged."""
+"""A model with LoRA adapters beside its weights, which every back end runs unmerged."""
 
 import logging
+import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from quantkit.formats.coding import HEAD
 from quantkit.formats.lora import Lora
 from quantkit.formats.weight import Scheme
 from quantkit.models.adapter_base import trained_on
-from quantkit.models.layers import Attention, Projection, Site
+from quantkit.models.layers import Attention, LowRank, Projection, Site
 from quantkit.models.model import Model
 from quantkit.models.provenance import Provenance
 from quantkit.models.spec import ModelSpec
@@ -26,20 +27,28 @@ _log = logging.getLogger(__name__)
 _NOT_TEXT = re.compile(
     r"(.*\.)?((vision|audio)_tower|embed_(vision|audio)|visual|multi_modal_projector)\."
 )
+# One folder, for every request, or folders by the names that requests choose them by.
+Adapters = str | Path | Mapping[str, str | Path]
 
 
-def with_adapters(spec: ModelSpec, ranks: Mapping[str, int], bias: bool = False) -> ModelSpec:
+def _low_rank(site: Site, rank: int, bias: bool, label: str = "adapter") -> LowRank:
+    down = Projection(f"{site.name}.{label}_down", site.inputs, rank)
+    return down, Projection(f"{site.name}.{label}_up", rank, site.outputs, bias)
+
+
+def _map_sites(spec: ModelSpec, change: Callable[[Site], Site]) -> ModelSpec:
+    sublayers = (replace(sub, block=sub.block.map_sites(change)) for sub in spec.sublayers)
+    return replace(spec, sublayers=tuple(sublayers))
+
+
+def with_adapters(spec: ModelSpec, ranks: Mapping[str, int]) -> ModelSpec:
     """`ranks` is by site name."""
 
     def adapted(site: Site) -> Site:
-        if not (rank := ranks.get(site.name)):
-            return site
-        down = Projection(f"{site.name}.adapter_down", site.inputs, rank)
-        up = Projection(f"{site.name}.adapter_up", rank, site.outputs, bias)
-        return replace(site, adapter=(down, up))
+        rank = ranks.get(site.name)
+        return replace(site, adapter=_low_rank(site, rank, False)) if rank else site
 
-    sublayers = (replace(sub, block=sub.block.map_sites(adapted)) for sub in spec.sublayers)
-    return replace(spec, sublayers=tuple(sublayers))
+    return _map_sites(spec, adapted)
 
 
 def _by_projection(model: Model, folder: Path, stored: Mapping[str, Lora]) -> dict[str, Lora]:
@@ -114,25 +123,23 @@ def _stack(parts: Sequence[Projection], modules: Mapping[str, Lora]) -> Lora:
 
 class AdaptedModel(Model):
     def __init__(
-        self, name: str | Path, revision: str | None, context: int | None, adapter: str | Path
+        self, name: str | Path, revision: str | None, context: int | None, adapter: Adapters
     ) -> None:
         super().__init__(name, revision, context)
         self._adapters: dict[str, Linear] = {}
-        modules = self._read(Path(adapter).expanduser())
-        terms = {
-            site.name: _stack(site.projections, modules)
-            for site in self.spec.sites
-            if any(part.name in modules for part in site.projections)
-        }
-        bias = any(module.bias is not None for module in modules.values())
-        self.spec = with_adapters(self.spec, {n: len(term.down) for n, term in terms.items()}, bias)
-        # Beside quantized weights, float16 loses nothing that shows, and halves what a step reads.
-        dtype = torch.float16 if self.quantization.has_codes else torch.float32
-        for site in self.spec.sites:
-            if site.adapter:
-                term, (down, up) = terms[site.name], site.adapter
-                self._adapters[down.name] = Linear(term.down.to(dtype))
-                self._adapters[up.name] = Linear(term.up.to(dtype), term.bias if bias else None)
+        if not isinstance(adapter, Mapping):
+            only = self._load(adapter, "adapter")
+            self.spec = _map_sites(self.spec, lambda x: replace(x, adapter=only.get(x.name)))
+            return
+        # In the order of their names, so that ranks agree however each was given them.
+        names = tuple(sorted(adapter))
+        loaded = [self._load(adapter[name], f"adapters.{name}") for name in names]
+
+        def adapted(site: Site) -> Site:
+            terms = tuple(each.get(site.name) for each in loaded)
+            return replace(site, adapters=terms) if any(terms) else site
+
+        self.spec = replace(_map_sites(self.spec, adapted), adapters=names)
 
     def shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         return (
@@ -147,6 +154,20 @@ class AdaptedModel(Model):
             return super().linear(projection, device)
         bias = None if layer.bias is None else layer.bias.to(device)
         return Linear(layer.matrix.to(device), bias)
+
+    def _load(self, folder: str | Path, label: str) -> dict[str, LowRank]:
+        """Keep an adapter's weights, and give its terms by site name."""
+        modules, terms = self._read(Path(folder).expanduser()), {}
+        bias = any(module.bias is not None for module in modules.values())
+        # Beside quantized weights, float16 loses nothing that shows, and halves what a step reads.
+        dtype = torch.float16 if self.quantization.has_codes else torch.float32
+        for site in self.spec.sites:
+            if any(part.name in modules for part in site.projections):
+                term = _stack(site.projections, modules)
+                down, up = terms[site.name] = _low_rank(site, len(term.down), bias, label)
+                self._adapters[down.name] = Linear(term.down.to(dtype))
+                self._adapters[up.name] = Linear(term.up.to(dtype), term.bias if bias else None)
+        return terms
 
     def _read(self, folder: Path) -> dict[str, Lora]:
         """By module, moved from the channel scales that it was trained under to this model's."""
@@ -173,11 +194,23 @@ class AdaptedModel(Model):
         return modules
 
 
+def check_adapters(adapter: object) -> None:
+    """Refuse what a caller of the library may give in place of `Adapters`."""
+    named = adapter if isinstance(adapter, Mapping) else {"one": adapter}
+    for name, folder in named.items():
+        if not (isinstance(name, str) and name.strip() and name.isprintable()):
+            raise QuantkitError(f"An adapter is named {name!r:.80}. Give a name in plain text.")
+        if not isinstance(folder, str | os.PathLike) or folder == "":
+            raise QuantkitError(
+                f"adapter holds {folder!r:.80}. Give a folder, or a dict from names to folders."
+            )
+
+
 def open_model(
     name: str | Path,
     revision: str | None = None,
     context: int | None = None,
-    adapter: str | Path | None = None,
+    adapter: Adapters | None = None,
 ) -> Model:
     if adapter is None:
         return Model(name, revision, context)

@@ -28,13 +28,14 @@ def file_stamps(model: Model) -> list[object]:
 
 
 def fingerprint(model: Model) -> str:
-    """The same for copies of a model and its adapter on different hosts, and quick at any size."""
+    """The same for copies of a model and its adapters on different hosts, and quick at any size."""
     digest = hashlib.sha256(json.dumps(model.source.config, sort_keys=True).encode())
     for path in model.source.shards():
         with path.open("rb") as file:
             digest.update(b"%d" % file.seek(max(0, path.stat().st_size - _TAIL_BYTES)))
             digest.update(file.read())
-    for _, up in (site.adapter for site in model.spec.sites if site.adapter):
+    for _, up in (term for site in model.spec.sites for term in site.terms):
+        digest.update(up.name.encode())
         digest.update(model.linear(up).dense[[0, -1]].numpy().tobytes())
     return digest.hexdigest()
 

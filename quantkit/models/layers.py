@@ -5,7 +5,8 @@ Each `name` is that of the module in transformers, unless a comment says otherwi
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
 ActivationFunction = Literal[
@@ -25,6 +26,9 @@ class Projection:
     sensitive: bool = False  # too small to be worth the loss, so recipes leave it in float
 
 
+LowRank = tuple[Projection, Projection]  # LoRA's A and B
+
+
 @dataclass(frozen=True)
 class Site:
     """Linear layers that read one input, such as q, k and v. Their outputs are concatenated.
@@ -34,11 +38,13 @@ class Site:
 
     name: str  # as recipes know it, such as layers.3.qkv
     projections: tuple[Projection, ...]
-    adapter: tuple[Projection, Projection] | None = None  # LoRA's A and B
+    adapter: LowRank | None = None  # for every row
     experts: str | None = None  # in a routed expert, the name of all its layer's: layers.3.experts
     # A pooled site only gathers the layers of others that read one input, as all experts do. They
     # share its channel scales.
     pooled: bool = False
+    # Where each chunk chooses one of the spec's adapters: their terms here, if any has one.
+    adapters: tuple[LowRank | None, ...] = ()
 
     @property
     def unit(self) -> str:
@@ -56,6 +62,15 @@ class Site:
     @property
     def parameters(self) -> int:
         return self.inputs * self.outputs
+
+    @property
+    def terms(self) -> tuple[LowRank, ...]:
+        """Those of all its adapters."""
+        return tuple(term for term in (self.adapter, *self.adapters) if term)
+
+    def map_terms(self, change: Callable[[Projection, Projection], LowRank]) -> "Site":
+        adapter, *adapters = (term and change(*term) for term in (self.adapter, *self.adapters))
+        return replace(self, adapter=adapter, adapters=tuple(adapters))
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,17 @@ def pack(
     )
 
 
+def rows_by_adapter(chunks: Sequence[Chunk]) -> dict[int, list[int]]:
+    """The rows of a packed batch that have chosen an adapter."""
+    rows: dict[int, list[int]] = {}
+    end = 0
+    for chunk in chunks:
+        end += len(chunk.tokens)
+        if chunk.adapter is not None and chunk.tokens:
+            rows.setdefault(chunk.adapter, []).extend(range(end - len(chunk.tokens), end))
+    return rows
+
+
 class TpGroup(Protocol):
     """The ranks that divide each layer of a stage. All make the same calls, on contiguous rows."""
 
@@ -136,6 +147,9 @@ class Ops(Protocol[T]):
     def norm(self, x: T, gain: T | None, bias: T | None, norm: Norm) -> T: ...
 
     def linear(self, x: T, projection: Projection) -> T: ...
+
+    def adapt(self, x: T, y: T, site: Site, batch: Batch[T]) -> T:
+        """The site's output `x`, plus what each chunk's own adapter makes of its input `y`."""
 
     def concat(self, parts: Sequence[T]) -> T: ...
 
@@ -214,19 +228,23 @@ def by_part(heads: int, widths: Sequence[int]) -> tuple[int, ...]:
     return tuple(torch.cat([part.flatten() for part in parts]).tolist())
 
 
-def project(ops: Ops[T], site: Site, x: T) -> T:
+def project(ops: Ops[T], site: Site, x: T, batch: Batch[T] | None = None) -> T:
+    """Only a site that never has adapters, as the head or a routed expert, needs no `batch`."""
     parts = [ops.linear(x, projection) for projection in site.projections]
     y = ops.concat(parts) if len(parts) > 1 else parts[0]
     if site.adapter:
         down, up = site.adapter
         y = ops.add(y, ops.linear(ops.linear(x, down), up))
+    if site.adapters:
+        assert batch, "only the batch knows each row's adapter"
+        y = ops.adapt(y, x, site, batch)
     return y
 
 
-def expand(ops: Ops[T], layers: FeedForward, x: T) -> T:
+def expand(ops: Ops[T], layers: FeedForward, x: T, batch: Batch[T] | None = None) -> T:
     """What `down` reads."""
-    return ops.activate(project(ops, layers.gate_up, x), layers.activation)
+    return ops.activate(project(ops, layers.gate_up, x, batch), layers.activation)
 
 
-def feed_forward(ops: Ops[T], layers: FeedForward, x: T) -> T:
-    return project(ops, layers.down, expand(ops, layers, x))
+def feed_forward(ops: Ops[T], layers: FeedForward, x: T, batch: Batch[T] | None = None) -> T:
+    return project(ops, layers.down, expand(ops, layers, x, batch), batch)

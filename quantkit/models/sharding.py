@@ -130,8 +130,8 @@ class Sharder:
             inside = [stretch(r, 1, -first) for r in rows if 0 <= r.start - first < each.outputs]
             parts.append(self._cut(each, inside))
             first += each.outputs
-        adapter = site.adapter and (self._cut(site.adapter[0]), self._cut(site.adapter[1], rows))
-        return replace(site, projections=tuple(parts), adapter=adapter)
+        site = site.map_terms(lambda down, up: (self._cut(down), self._cut(up, rows)))
+        return replace(site, projections=tuple(parts))
 
     def by_inputs(self, site: Site, columns: range) -> Site:
         """Row parallelism, in Megatron's words."""
@@ -139,11 +139,9 @@ class Sharder:
         parts = tuple(self._cut(each, columns=columns, bias=bias) for each in site.projections)
         for each in site.projections:  # so that a bad cut shows before any loading
             self.slices[each.name].regrouped(self._scheme_of(each))
-        if site.adapter is None:
-            return replace(site, projections=parts)
-        down, up = site.adapter
-        adapter = self._cut(down, columns=columns), self._cut(up, bias=bias)
-        return replace(site, projections=parts, adapter=adapter)
+        return replace(site, projections=parts).map_terms(
+            lambda down, up: (self._cut(down, columns=columns), self._cut(up, bias=bias))
+        )
 
     def _cut(
         self,

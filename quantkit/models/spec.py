@@ -7,6 +7,7 @@ knows no back end, weight format or family.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import ClassVar
 
 import torch
@@ -113,7 +114,7 @@ class Sublayer:
     @property
     def projections(self) -> tuple[Projection, ...]:
         """With those of its adapters, and those that stay in float."""
-        layers = (p for site in self.sites for p in site.projections + (site.adapter or ()))
+        layers = (p for site in self.sites for p in chain(site.projections, *site.terms))
         return *layers, *self.block.float_layers
 
     def fold_target(self, site: Site) -> Norm | OutputRows | None:

@@ -49,12 +49,15 @@ class Linear:
         return Linear(weight, torch.cat(biases) if biases else None)
 
 
-def merge_adapter(site: Site, read: Callable[[Projection], Linear]) -> Linear:
+def merge_adapter(
+    site: Site, read: Callable[[Projection], Linear], chosen: int | None = None
+) -> Linear:
     """A site of one layer, which has no bias. With an adapter, it is in float32."""
     layer = read(site.projections[0])
-    if site.adapter is None:
+    term = site.adapters[chosen] if site.adapters and chosen is not None else site.adapter
+    if term is None:
         return layer
-    down, up = map(read, site.adapter)
+    down, up = map(read, term)
     return Linear(layer.dense.addmm(up.dense, down.dense), up.bias)
 
 

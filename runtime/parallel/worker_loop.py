@@ -66,15 +66,18 @@ def _decode_state(text: str) -> Sequence[int]:
 def encode_chunk(chunk: Chunk) -> list[object]:
     tables = [[table.first, table.blocks] for table in chunk.block_tables]
     saves = [[stop, _encode_state(blocks)] for stop, blocks in chunk.state.saves.items()]
-    return [list(chunk.tokens), chunk.start, tables, _encode_state(chunk.state.source), saves]
+    source = _encode_state(chunk.state.source)
+    return [list(chunk.tokens), chunk.start, tables, source, saves, chunk.adapter]
 
 
 def _decode_chunk(stage: Stage, encoded: list[Any]) -> Chunk:
     """The next stage needs every hidden state, and the driver has its own of the last."""
-    tokens, start, tables, source, saves = encoded
+    tokens, start, tables, source, saves, adapter = encoded
     outputs = 0 if stage.is_last else len(tokens)
     state = StateBlocks(_decode_state(source), {stop: _decode_state(text) for stop, text in saves})
-    return Chunk(tokens, start, (), outputs, [BlockTable(*table) for table in tables], state)
+    return Chunk(
+        tokens, start, (), outputs, [BlockTable(*table) for table in tables], state, adapter
+    )
 
 
 def worker_loop(stage: Stage, channel: ControlChannel) -> NoReturn:

@@ -30,8 +30,8 @@ from quantkit.kernels.gpu.tasks import TaskCounts
 from quantkit.kernels.graph import Graph, Tracer
 from quantkit.kernels.layer_groups import LayerGroups
 from quantkit.models.families import read_family
-from quantkit.models.layers import Activation, Convolution, Norm, Recurrence
-from quantkit.models.ops import normalize, split_heads
+from quantkit.models.layers import Activation, Convolution, Norm, Projection, Recurrence, Site
+from quantkit.models.ops import normalize, project, split_heads
 from quantkit.models.weights import Linear, int8_scheme
 
 META = torch.device("meta")
@@ -119,7 +119,10 @@ MIXERS = {
     "mamba-128": (Recurrence("mixer", 128, 8, 128, 64, False), 4, 8),
     "mamba-256": (Recurrence("mixer", 256, 1, 256, 64, False), 4, 1),
 }
-ALL = MODELS | MIXERS | MORE_MODELS
+# The type of a site's adapters, and whether they have a bias.
+ADAPTERS = {"adapters-float16": (torch.float16, False), "adapters-float32": (torch.float32, True)}
+USUAL = MODELS | MIXERS | ADAPTERS
+ALL = USUAL | MORE_MODELS
 LAYER_SETTINGS = re.compile(
     r".*STRIDE|INPUTS|PADDED|WIDTH|SPLITS|READERS|ACTIVATION|GATED|LIMIT|ALPHA|y|out|bias"
 )
@@ -259,14 +262,33 @@ def mixer_steps(target, layer, taps, groups):
     return body, step, [(body, shape) for shape in step.usual_shapes()]
 
 
+def adapter_steps(target, dtype, bias):
+    """The same, for a site with adapters of three ranks."""
+
+    def linear(layer):
+        weight = torch.empty(layer.outputs, layer.inputs, dtype=dtype, device=META)
+        return Linear(weight, torch.empty(layer.outputs, device=META) if layer.bias else None)
+
+    terms = [(Projection("a", 4096, n), Projection("b", n, 6144, bias)) for n in (8, 48, 192)]
+    site, ops = Site("qkv", (Projection("qkv", 4096, 6144),), adapters=tuple(terms)), Tracer()
+    graph = Graph(project(ops, site, ops.input(site.inputs), ops.batch))
+    weights = SimpleNamespace(tensor=None, scheme=lambda layer: None, linear=linear)
+    step = Step(target, [], 512, 1, 512, adapters=len(terms))
+    body = Program(graph, weights, target, torch.bfloat16, 512, step)
+    return body, step, [(body, shape) for shape in step.usual_shapes()]
+
+
 def compile_for(capability, names, every_layer):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     target, seen = Target(META, capability, MULTIPROCESSORS[capability], "an absent GPU"), {}
     for name in names:
-        body, step, usual = (mixer_steps if name in MIXERS else model_steps)(target, *ALL[name])
+        steps = (
+            mixer_steps if name in MIXERS else adapter_steps if name in ADAPTERS else model_steps
+        )
+        body, step, usual = steps(target, *ALL[name])
         launches = [x for program, shape in usual for x in program.launches(shape)]
         # Counts of 1 and multiples of 16 are what Triton would specialise on.
-        shapes = [Shape(n, (TaskCounts(n, n),) * len(step.planners), n) for n in (1, 4, 16)]
+        shapes = [Shape(n, (TaskCounts(n, n),) * len(step.planners), n, True) for n in (1, 4, 16)]
         small = [body.launches(shape) for shape in shapes]
         # A grouped product's tiles and splits follow its count of choices.
         dense = [variants(x for x in each if not x.arguments.get("EXPERTS")) for each in small]
@@ -286,6 +308,6 @@ if __name__ == "__main__":
     parser.add_argument("--all", action="store_true", help="every layer, and more models")
     parser.add_argument("--only", nargs="+", choices=ALL, help="these models alone")
     options = parser.parse_args()
-    names = options.only or (ALL if options.all else MODELS | MIXERS)
+    names = options.only or (ALL if options.all else USUAL)
     for capability in options.capabilities:
         compile_for(capability, names, options.all)

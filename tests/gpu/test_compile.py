@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most for one program
 DENSE = "row_op", "linear", "rotate_and_cache", "attend", "merge"
-KERNELS = (*DENSE, "route", "sort_choices", "combine", "convolve", "recur")
+KERNELS = (*DENSE, "route", "sort_choices", "combine", "convolve", "recur", "shrink", "expand")
 
 
 @pytest.fixture(scope="module")

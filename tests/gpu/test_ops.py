@@ -43,6 +43,8 @@ def short(name):
     case = make_case(name)
     if case.stateful:
         return replace(case, steps=[[*map(shortened, chunks)] for chunks in case.steps])
+    if case.adapters:
+        return case
     if name.startswith("latent"):  # the interpreter takes long over each head's products
         return replace(case, steps=case.steps[: 3 if name.startswith("latent_attention-") else 1])
     return case if name.startswith("attention") else replace(case, steps=row_steps(1, 7))

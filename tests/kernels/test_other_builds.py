@@ -94,6 +94,7 @@ class Runner:
             self.ask(WRITE, moved(x.data_ptr()), len(content), send=content)
             ints, length = ctypes.cast(words, ctypes.POINTER(ctypes.c_int32)), 0
             for _ in range(chunks):
+                length += 1  # its adapter
                 start = ints[length]
                 for _ in range(1 + layout.tables):  # its tokens, then each table
                     length += 2 + ints[length + 1]

@@ -52,7 +52,9 @@ class SelfAttention(Block):
         return q * (1 + self.gated), k, v
 
     def forward(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
-        return project(ops, self.out, self.attend(ops, project(ops, self.qkv, x), batch))
+        return project(
+            ops, self.out, self.attend(ops, project(ops, self.qkv, x, batch), batch), batch
+        )
 
     def attend(self, ops: Ops[T], qkv: T, batch: Batch[T]) -> T:
         """What lies between its two sites."""

@@ -48,7 +48,7 @@ class Experts(Block):
             return y
         shared = self.shared.forward(ops, x, batch)
         if self.shared_gate:
-            gate = ops.activate(project(ops, self.shared_gate, x), SIGMOID)
+            gate = ops.activate(project(ops, self.shared_gate, x, batch), SIGMOID)
             shared = ops.multiply(shared, ops.select(gate, (0,) * self.shared.down.outputs))
         return ops.add(y, shared)
 

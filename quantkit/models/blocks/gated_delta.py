@@ -26,13 +26,13 @@ class GatedDeltaNet(Block):
 
     def forward(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
         layer, size = self.recurrence, self.recurrence.key_dim
-        qkv, z, gates = self._parts(ops, project(ops, self.in_proj, x))
+        qkv, z, gates = self._parts(ops, project(ops, self.in_proj, x, batch))
         q, k, v = ops.split(ops.convolve(qkv, self.convolution, batch), layer.widths[:3])
         # An L2 norm is an RMS norm over the root of the size. Queries are divided by that again.
         unit = Norm(f"{layer.name}.l2norm", size, _L2_EPS / size, scale=size**-0.5, gain=None)
         q, k = normalize(ops, replace(unit, scale=1 / size), q), normalize(ops, unit, k)
         y = normalize(ops, self.norm, ops.recur(q, k, v, gates, layer, batch))
-        return project(ops, self.out, ops.multiply(y, ops.activate(z, SILU)))
+        return project(ops, self.out, ops.multiply(y, ops.activate(z, SILU)), batch)
 
     def _parts(self, ops: Ops[T], x: T) -> Sequence[T]:
         """What the convolution reads, z, and the gates."""

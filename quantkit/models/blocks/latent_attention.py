@@ -48,9 +48,9 @@ class LatentAttention(Block):
         attention, plain = self.attention, self.plain_dim
         heads, (_, turned) = attention.heads, attention.cached_parts
         widths = self.qkv.projections[0].outputs, *attention.cached_parts
-        q, latent, key = ops.split(project(ops, self.qkv, x), widths)
+        q, latent, key = ops.split(project(ops, self.qkv, x, batch), widths)
         if self.q_up:
-            q = project(ops, self.q_up, normalize(ops, self.q_norm, q))
+            q = project(ops, self.q_up, normalize(ops, self.q_norm, q), batch)
         q = ops.select(q, _query_order(heads, plain, turned, self.interleaved))
         q, q_turned = ops.split(q, [heads * plain, heads * turned])
         if self.interleaved:
@@ -60,7 +60,7 @@ class LatentAttention(Block):
             q_turned, key = (ops.rotate(y, table, batch.positions, turned) for y in (q_turned, key))
         latent = normalize(ops, self.kv_norm, latent)
         mixed = ops.attend_latent(q, q_turned, latent, key, self.kv_up, attention, batch)
-        return project(ops, self.out, mixed)
+        return project(ops, self.out, mixed, batch)
 
     def fold_target(self, site: Site) -> Norm | OutputRows | None:
         if site.name == self.out.name:

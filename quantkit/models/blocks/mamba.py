@@ -24,11 +24,13 @@ class Mamba2(Block):
 
     def forward(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
         keys, _, inner, heads = self.recurrence.widths
-        z, xbc, steps = ops.split(project(ops, self.in_proj, x), [inner, inner + 2 * keys, heads])
+        z, xbc, steps = ops.split(
+            project(ops, self.in_proj, x, batch), [inner, inner + 2 * keys, heads]
+        )
         x, b, c = ops.split(ops.convolve(xbc, self.convolution, batch), [inner, keys, keys])
         y = ops.recur(c, b, x, steps, self.recurrence, batch)
         y = normalize(ops, self.norm, ops.multiply(y, ops.activate(z, SILU)))
-        return project(ops, self.out, narrow(ops, y, self.kept, inner) if self.kept else y)
+        return project(ops, self.out, narrow(ops, y, self.kept, inner) if self.kept else y, batch)
 
     def fold_target(self, site: Site) -> Norm | None:
         return self.norm if site.name == self.out.name else None

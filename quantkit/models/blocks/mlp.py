@@ -12,7 +12,7 @@ from quantkit.models.sharding import Sharder, divide, stretch
 @dataclass(frozen=True)
 class Mlp(Block, FeedForward):
     def forward(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
-        return feed_forward(ops, self, x)
+        return feed_forward(ops, self, x, batch)
 
     def fold_target(self, site: Site) -> OutputRows | None:
         """The rows of up, unless they pass through the activation, which no scale can."""

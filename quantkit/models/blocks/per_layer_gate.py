@@ -24,11 +24,11 @@ class PerLayerGate(Block):
         return (self.input,)
 
     def forward(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
-        gate = ops.activate(project(ops, self.gate, x), self.activation)
+        gate = ops.activate(project(ops, self.gate, x, batch), self.activation)
         up = batch.carried[self.input]
         if self.kept:
             up = narrow(ops, up, self.kept, self.input.width)
-        return project(ops, self.out, ops.multiply(gate, up))
+        return project(ops, self.out, ops.multiply(gate, up), batch)
 
     def fold_target(self, site: Site) -> None:
         """The gate reads the stream itself, and all layers' inputs share one norm."""

@@ -18,9 +18,9 @@ class ShortConvolution(Block):
     out: Site
 
     def forward(self, ops: Ops[T], x: T, batch: Batch[T]) -> T:
-        before, after, x = ops.split(project(ops, self.in_proj, x), [self.out.inputs] * 3)
+        before, after, x = ops.split(project(ops, self.in_proj, x, batch), [self.out.inputs] * 3)
         y = ops.convolve(ops.multiply(before, x), self.convolution, batch)
-        return project(ops, self.out, ops.multiply(after, y))
+        return project(ops, self.out, ops.multiply(after, y), batch)
 
     def fold_target(self, site: Site) -> OutputRows | None:
         """The rows of its input, in which it is linear unless the convolution has a bias."""
