@@ -4,6 +4,7 @@ import json
 import socket
 import threading
 import time
+import uuid
 from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Literal
@@ -18,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from quantkit.runtime.grammar.limits import GrammarError
 from quantkit.runtime.request import Sequence
 from quantkit.runtime.sampling.sampler import Sampler
+from quantkit.runtime.server.limits import Limits
 from quantkit.runtime.server.serve import Server, bind
 from quantkit.runtime.startup import EngineConfig
 
@@ -50,6 +52,11 @@ def strictly(kind, data):
     return _adapter(kind).validate_json(json.dumps(data), strict=True)
 
 
+def uncached():
+    """Fields that give a repeated request the same usage."""
+    return {"cache_salt": uuid.uuid4().hex}
+
+
 def until(condition):
     deadline = time.monotonic() + 60
     while not condition():
@@ -58,8 +65,8 @@ def until(condition):
 
 
 class Running:
-    def __init__(self, engine, port):
-        self.engine, self.port = engine, port
+    def __init__(self, engine, port, server):
+        self.engine, self.port, self.server = engine, port, server
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
         self.client = openai.OpenAI(
@@ -142,13 +149,24 @@ class Running:
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         return {s.name.removeprefix("quantkit_"): s.value for f in families for s in f.samples}
 
-    def send(self, body):
-        """A request on a socket of its own, whose reply nobody reads."""
-        raw = json.dumps(body)
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(raw)}\r\n\r\n"
-        connection = socket.create_connection(("127.0.0.1", self.port))
-        connection.sendall((head + raw).encode())
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (each for family in families for each in family.samples)
+        return sum(s.value for s in samples if (s.name, s.labels) == (f"quantkit_{name}", labels))
+
+    def connect(self, first=b""):
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 16_384)  # so that it soon fills
+        connection.settimeout(60)
+        connection.connect(("127.0.0.1", self.port))
+        connection.sendall(first)
         return connection
+
+    def send(self, body, path="/v1/completions", missing=0):
+        """A request on a socket of its own, whose reply nobody reads, less its last bytes."""
+        raw = json.dumps(body)
+        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(raw)}\r\n\r\n"
+        return self.connect((head + raw[: len(raw) - missing]).encode())
 
     @contextmanager
     def paused(self, after=0):
@@ -171,11 +189,11 @@ class Running:
 
 
 @contextmanager
-def running(folder, key=None, queue=64, **options):
+def running(folder, key=None, queue=64, origins=(), limits=None, **options):
     engine = EngineConfig(folder, threads=1, **options).start()
     with bind("127.0.0.1", 0) as listener:
-        server = Server(engine, listener, "tiny", key, queue)
-        served = Running(engine, listener.getsockname()[1])
+        server = Server(engine, listener, "tiny", key, queue, origins, limits and Limits(**limits))
+        served = Running(engine, listener.getsockname()[1], server)
         thread = threading.Thread(target=server.run_engine, daemon=True)
         thread.start()
         try:

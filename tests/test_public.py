@@ -56,7 +56,8 @@ FLAGS = {
     "quantize": f"{WRITING} -r --recipe --samples --seq-len --group-size --kv --bits --dry-run",
     "generate": f"{ENGINE} --chat --max-tokens --temperature --seed --json --json-schema",
     "chat": f"{ENGINE} --system --max-tokens --temperature --seed",
-    "serve": f"{ENGINE} --host --port --api-key --served-model-name --max-queue",
+    "serve": f"""{ENGINE} --host --port --api-key --served-model-name --max-queue
+        --allowed-origins --log-level""",
     "eval": f"{SCORING} --base --base-revision",
     "check": f"{SCORING} --baseline --update --tolerance --junit --markdown",
     "bench": f"{ENGINE} --concurrency --requests --input-len --output-len --seed --json",
@@ -68,7 +69,8 @@ FLAGS = {
 }
 ROUTES = """POST:/v1/completions POST:/v1/chat/completions POST:/tokenize POST:/detokenize
     GET:/v1/models GET:/v1/models/{name:path} GET:/health HEAD:/health GET:/metrics GET:/
-    POST:/v1/responses POST:/v1/messages POST:/v1/messages/count_tokens"""
+    POST:/v1/responses POST:/v1/messages POST:/v1/messages/count_tokens
+    GET:/docs GET:/openapi.json"""
 
 RECIPES = "int4 int4-sym gptq awq rtn mixed smoothquant smoothquant-static fp8 kv-fp8 prune"
 RECIPE_KEYS = {

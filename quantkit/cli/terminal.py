@@ -9,13 +9,14 @@ import logging
 import math
 import os
 import re
+import select
 import shutil
 import signal
 import sys
 import textwrap
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import IO, Any
 
@@ -47,14 +48,32 @@ class _Notes(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._shown: set[str] = set()
+        self._lost = 0
 
     def emit(self, record: logging.LogRecord) -> None:
         text = self.format(record)
-        if record.levelno >= logging.ERROR:
+        if record.name == "quantkit.requests":
+            self._log_request(text)
+        elif record.levelno >= logging.ERROR:
             error(text)
         elif text not in self._shown:
             self._shown.add(text)
             (warn if record.levelno == logging.WARNING else note)(text)
+
+    def _log_request(self, text: str) -> None:
+        """These have no end, so none is remembered, and none may wait for a pipe that is full."""
+        if _would_block(_stderr.file):
+            self._lost += 1
+            return
+        if self._lost:
+            warn(f"{self._lost} lines were left out, because nothing was reading this log.")
+            self._lost = 0
+        with suppress(OSError):  # a full disk is no reason to fail a request
+            print(text, file=_stderr.file, flush=True)
+
+
+def set_log_level(level: str) -> None:
+    logging.getLogger("quantkit").setLevel(level.upper())
 
 
 def set_up() -> None:
@@ -197,6 +216,13 @@ def _tell(text: str, style: str) -> None:
 
 def _is_terminal(stream: IO[str]) -> bool:
     return bool(stream) and stream.isatty()  # a stream that the shell closed is None
+
+
+def _would_block(stream: IO[str]) -> bool:
+    try:
+        return not select.select([], [stream], [], 0)[1]
+    except (OSError, TypeError, ValueError):  # it is no file
+        return False
 
 
 def _animated() -> bool:

@@ -14,7 +14,11 @@ from quantkit.runtime.engine import BrokenModelError, EngineStoppedError, Prompt
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {**_TYPES, 413: "request_too_large", 500: "api_error", 503: "api_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
 _BRANCHES = ("str", "bool")  # of a union. The names of the others have brackets
 
 

@@ -1,15 +1,19 @@
-"""What stands in front of the routes: the API key, the size of a body, and unknown paths."""
+"""What stands in front of the routes: the API key, browsers' origins, and unknown paths."""
 
 import re
 import secrets
+from collections.abc import Sequence
 
-from starlette.requests import ClientDisconnect, HTTPConnection, Request
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import HTTPConnection, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from quantkit.errors import QuantkitError
+from quantkit.runtime.server.access import ID_HEADER, IGNORED_HEADER
 from quantkit.runtime.server.errors import ApiError
 
 MAX_BODY_BYTES = 4_000_000
-_OPEN = ("/", "/health")  # the chat page asks for the key itself
+OPEN_PATHS = ("/", "/health", "/docs", "/openapi.json")  # the chat page asks for the key itself
 _BASE_URLS = "The base URL ends in /v1 for OpenAI's clients, and has no /v1 for Anthropic's."
 _HINTS = {
     "/responses/": "quantkit stores no responses, so keep each one that you need.",
@@ -28,7 +32,7 @@ class RequireKey:
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         given = (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
         known = any(secrets.compare_digest(each.strip(), self._key) for each in given)
-        if known or scope["path"] in _OPEN:
+        if known or scope["path"] in OPEN_PATHS:
             await self._app(scope, receive, send)
         else:
             message = (
@@ -39,19 +43,24 @@ class RequireKey:
             await error.response(HTTPConnection(scope))(scope, receive, send)
 
 
-async def read_body(http_request: Request) -> bytes:
-    size, parts = 0, []
-    if int(http_request.headers.get("content-length", 0)) <= MAX_BODY_BYTES:
-        try:
-            async for part in http_request.stream():
-                parts.append(part)
-                if (size := size + len(part)) > MAX_BODY_BYTES:
-                    break
-            else:
-                return b"".join(parts)
-        except ClientDisconnect:
-            raise ApiError(400, "The connection closed before the body ended.") from None
-    raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes. Send less.")
+def check_origins(origins: Sequence[str]) -> None:
+    """A browser's origin is compared as text, so any other spelling would silently never match."""
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:\d+)?", origin):
+            raise QuantkitError(
+                f"{origin!r:.100} is not an origin. Give --allowed-origins a scheme and a host in "
+                "lower case with no path, such as http://localhost:3000, or * for all."
+            )
+
+
+def allow_origins(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
+    return CORSMiddleware(
+        app,
+        allow_origins=origins,
+        allow_methods=("GET", "HEAD", "POST"),
+        allow_headers=("*",),  # the SDKs send many of their own
+        expose_headers=(ID_HEADER, "request-id", IGNORED_HEADER, "retry-after"),
+    )
 
 
 def _hint(path: str, known: list[str]) -> str:

@@ -1,6 +1,6 @@
 """Prometheus metrics. Counts are read from the scheduler when scraped, so a step pays nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -50,14 +50,18 @@ class _SchedulerCollector(Collector):
         yield preemptions
 
 
+def latency(
+    registry: CollectorRegistry, name: str, meaning: str, labels: Sequence[str] = ()
+) -> Histogram:
+    full_name = f"quantkit_{name}_seconds"
+    return Histogram(full_name, meaning, labels, buckets=_SECONDS, registry=registry)
+
+
 def make_registry(engine: Engine) -> CollectorRegistry:
     registry = CollectorRegistry()
-
-    def latency(name: str, meaning: str) -> Histogram:
-        return Histogram(f"quantkit_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
-
-    engine.on_first_token = latency("time_to_first_token", "From arrival, queue included.").observe
-    engine.on_next_token = latency("time_between_tokens", "Within one sequence.").observe
+    first = latency(registry, "time_to_first_token", "From arrival, queue included.")
+    later = latency(registry, "time_between_tokens", "Within one sequence.")
+    engine.on_first_token, engine.on_next_token = first.observe, later.observe
     registry.register(_SchedulerCollector(engine))
     ProcessCollector(registry=registry)
     return registry

@@ -1,4 +1,4 @@
-"""Serves the chat page."""
+"""Serves the chat page and the reference."""
 
 import base64
 import hashlib
@@ -15,8 +15,11 @@ def _hashes(html: str, tag: str) -> str:
 
 
 def chat_page() -> HTMLResponse:
+    return page(resources.files("quantkit.runtime.server").joinpath("chat.html").read_text("utf-8"))
+
+
+def page(html: str) -> HTMLResponse:
     """Only the page's own script and style may run, and they may reach only this server."""
-    html = resources.files("quantkit.runtime.server").joinpath("chat.html").read_text("utf-8")
     policy = (
         f"default-src 'none'; script-src {_hashes(html, 'script')}; "
         f"style-src {_hashes(html, 'style')}; connect-src 'self'; img-src data:; "

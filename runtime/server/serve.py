@@ -4,12 +4,16 @@ import asyncio
 import gc
 import ipaddress
 import logging
+import math
 import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import uvicorn
 
@@ -18,6 +22,9 @@ from quantkit.runtime.engine import Engine
 from quantkit.runtime.request import Request
 from quantkit.runtime.server.app import make_app
 from quantkit.runtime.server.async_engine import AsyncEngine
+from quantkit.runtime.server.connections import ACCEPTED_AT_ONCE, Connection, Connections
+from quantkit.runtime.server.guards import check_origins
+from quantkit.runtime.server.limits import Limits
 from quantkit.runtime.startup import EngineConfig
 
 _log = logging.getLogger(__name__)
@@ -79,24 +86,48 @@ def _prepare(engine: Engine) -> None:
         _log.warning("Tools and schemas will not work with this tokenizer: %s", error)
 
 
+def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    if "socket" in context and isinstance(error := context.get("exception"), OSError):
+        _log.warning("Cannot accept connections for a moment: %s.", error.strerror)
+    else:
+        loop.default_exception_handler(context)
+
+
 class Server(uvicorn.Server):
     def __init__(
-        self, engine: Engine, listener: socket.socket, name: str, api_key: str | None, queue: int
+        self,
+        engine: Engine,
+        listener: socket.socket,
+        name: str,
+        api_key: str | None,
+        queue: int,
+        origins: Sequence[str] = (),
+        limits: Limits | None = None,
     ) -> None:
         _prepare(engine)
+        if limits is None:  # a longer queue needs more connections
+            limits = Limits()
+            places = engine.max_requests + queue
+            limits = replace(limits, connections=max(limits.connections, 2 * places))
         self._engine, self._listener = engine, listener
         self._async_engine = AsyncEngine(engine, queue)
         self._loop = asyncio.new_event_loop()
+        self._loop.set_exception_handler(_report)
         self._stopping = asyncio.Event()
         self._ended = False
+        self.app = make_app(self._async_engine, name, api_key, origins, limits)
+        self.connections = Connections(limits, self.app.state.recorder)
+        # Its warnings are about clients' faults, one for each, and the log of requests has those.
+        logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
         config = uvicorn.Config(
-            make_app(self._async_engine, name, api_key),
+            self.app,
+            http=partial(Connection, self.connections),  # type: ignore[arg-type]
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
-            backlog=_BACKLOG,
-            timeout_keep_alive=75,  # longer than clients keep theirs, so none reuses a closing one
+            backlog=ACCEPTED_AT_ONCE,
+            timeout_keep_alive=math.ceil(limits.request_seconds),
         )
         super().__init__(config)
         with _address_errors(*listener.getsockname()[:2]):
@@ -127,6 +158,10 @@ class Server(uvicorn.Server):
         """From any thread, or from a signal handler."""
         self._loop.call_soon_threadsafe(self._stopping.set)
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._listener.listen(_BACKLOG)  # asyncio has one number for this and for its batches
+
     async def main_loop(self) -> None:
         """uvicorn's own wakes ten times a second, and an idle server should sleep."""
         await self._stopping.wait()
@@ -155,17 +190,25 @@ class Server(uvicorn.Server):
 
 
 def serve(
-    config: EngineConfig, *, host: str, port: int, name: str, api_key: str | None, max_queue: int
+    config: EngineConfig,
+    *,
+    host: str,
+    port: int,
+    name: str,
+    api_key: str | None,
+    max_queue: int,
+    origins: Sequence[str] = (),
 ) -> None:
     """Serve until SIGTERM or Ctrl-C. Call it from the main thread."""
     if api_key is not None and not (api_key and api_key == api_key.strip() and api_key.isascii()):
         raise QuantkitError("The API key must be ASCII, not empty, with no space at either end.")
+    check_origins(origins)
     config.run_worker()
     with bind(host, port) as listener:
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             _log.warning("Anyone who can reach %s can use this model. Set --api-key.", address)
-        server = Server(config.start(), listener, name, api_key, max_queue)
+        server = Server(config.start(), listener, name, api_key, max_queue, origins)
         signals = (signal.SIGTERM, signal.SIGINT)
 
         def finish(*_: object) -> None:

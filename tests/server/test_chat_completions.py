@@ -10,7 +10,7 @@ import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from serving import ASK, CITY, TOOLS, WEATHER, Place, call, strictly, until
+from serving import ASK, CITY, TOOLS, WEATHER, Place, call, strictly, uncached, until
 
 PATH = "/v1/chat/completions"
 HUGE = 300_000
@@ -20,9 +20,11 @@ UNIQUE = {"type": "object", "properties": {"ids": {"type": "array", "uniqueItems
 def both_ways(agent, **options):
     """The whole answer, once the SDK has put the same together from a stream."""
     body = {"model": "tiny", "messages": ASK, "max_tokens": 300, "temperature": 0, **options}
-    whole = strictly(ChatCompletion, agent.http.post(PATH, json=body).json())
+    whole = strictly(ChatCompletion, agent.http.post(PATH, json=body | uncached()).json())
     state = ChatCompletionStreamState()
-    for event in agent.events(PATH, body | {"stream_options": {"include_usage": True}}):
+    for event in agent.events(
+        PATH, body | uncached() | {"stream_options": {"include_usage": True}}
+    ):
         state.handle_chunk(strictly(ChatCompletionChunk, event))
     streamed = state.current_completion_snapshot
     assert [*map(summary, streamed.choices)] == [*map(summary, whole.choices)]

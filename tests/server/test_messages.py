@@ -5,7 +5,7 @@ import re
 import anthropic
 import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
-from serving import ASK, CITY, CLOCK, TOOLS, Place, call, running, strictly, until
+from serving import ASK, CITY, CLOCK, TOOLS, Place, call, running, strictly, uncached, until
 
 from quantkit.runtime.server.guards import MAX_BODY_BYTES
 
@@ -29,11 +29,11 @@ def summary(message):
 def both_ways(agent, **options):
     """The whole message, once the SDK has put the same together from a stream."""
     body = BODY | options
-    whole = strictly(Message, agent.http.post(PATH, json=body).json())
+    whole = strictly(Message, agent.http.post(PATH, json=body | uncached()).json())
     kinds = [strictly(RawMessageStreamEvent, each).type for each in agent.events(PATH, body)]
     block = "content_block_start (content_block_delta )*content_block_stop "
     assert re.fullmatch(f"message_start ({block})*message_delta message_stop", " ".join(kinds))
-    with agent.anthropic.messages.stream(**body) as stream:
+    with agent.anthropic.messages.stream(**body, extra_body=uncached()) as stream:
         streamed = stream.get_final_message()
     assert (summary(streamed), streamed.usage.to_dict()) == (summary(whole), whole.usage.to_dict())
     assert all(each.signature for each in streamed.content if each.type == "thinking")
@@ -64,7 +64,11 @@ def test_each_other_way_to_stop_has_its_reason(agent):
         assert summary(both_ways(agent)) == (["one two"], "end_turn", None)
         stopped = both_ways(agent, stop_sequences=["x", " t"])
         assert summary(stopped) == (["one"], "stop_sequence", " t")
-        room = agent.engine.context - stopped.usage.input_tokens
+        room = (
+            agent.engine.context
+            - stopped.usage.input_tokens
+            - stopped.usage.cache_read_input_tokens
+        )
         long = [{"role": "user", "content": "Hello" + "o" * (room - 3)}]
         full = both_ways(agent, messages=long)
         assert summary(full) == (["one"], "model_context_window_exceeded", None)

@@ -6,7 +6,7 @@ import re
 import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
-from serving import ASK, CITY, CLOCK, TOOLS, WEATHER, Place, call, strictly
+from serving import ASK, CITY, CLOCK, TOOLS, WEATHER, Place, call, strictly, uncached
 
 PATH, CHAT = "/v1/responses", "/v1/chat/completions"
 FLAT = [{"type": "function", **each} for each in (WEATHER, CLOCK)]
@@ -24,8 +24,8 @@ def summary(response):
 def both_ways(agent, **options):
     """The whole response and the events, once they are found to agree."""
     body = {"model": "tiny", "input": "Hello", "max_output_tokens": 300, "seed": 0, **options}
-    whole = strictly(Response, agent.http.post(PATH, json=body).json())
-    events = [strictly(ResponseStreamEvent, each) for each in agent.events(PATH, body)]
+    whole = strictly(Response, agent.http.post(PATH, json=body | uncached()).json())
+    events = [strictly(ResponseStreamEvent, e) for e in agent.events(PATH, body | uncached())]
     last = events[-1].response
     assert [event.sequence_number for event in events] == [*range(len(events))]
     assert events[-1].type == f"response.{whole.status}"

@@ -11,7 +11,7 @@ import httpx
 import openai
 import pytest
 from drafting import script
-from serving import ASK, running, until
+from serving import ASK, running, uncached, until
 from tiny import VOCABULARY, random_tokens, transformers_logits
 
 from quantkit import QuantkitError
@@ -61,10 +61,10 @@ def test_characters_split_across_tokens_arrive_whole(served, say):
 
 def test_a_chat_stream_matches_the_whole_answer(served):
     options = {"logprobs": True, "top_logprobs": 3, "max_completion_tokens": 9}
-    whole = served.chat(**options)
+    whole = served.chat(**options, extra_body=uncached())
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
     *chunks, last = served.chat(
-        parts, stream=True, stream_options={"include_usage": True}, **options
+        parts, stream=True, stream_options={"include_usage": True}, extra_body=uncached(), **options
     )
     deltas = [chunk.choices[0] for chunk in chunks]
     scores = whole.choices[0].logprobs.content

@@ -2,26 +2,27 @@
 
 from typing import Any
 
-from pydantic import BaseModel, StrictInt, ValidationError, field_validator
+from pydantic import StrictInt, ValidationError, field_validator
 from pydantic import ValidatorFunctionWrapHandler as Handler
 
 from quantkit.runtime.chat.prompt import ChatOptions
-from quantkit.runtime.engine import Engine, Prompt
+from quantkit.runtime.engine import Engine, Prompt, check_length
 from quantkit.runtime.params import SamplingParams
-from quantkit.runtime.server.bodies.base import Body, Items, Json, refuse
+from quantkit.runtime.server.bodies.base import Body, Fields, Items, Json, refuse
 from quantkit.runtime.server.bodies.generation import (
     ChatRequest,
     Conversation,
     EngineInputs,
     Generation,
 )
+from quantkit.runtime.server.bodies.lengths import bound_scores, check_countable, check_prompt
 from quantkit.runtime.server.errors import ApiError
 
 MAX_ANSWERS = 1024  # in one request: prompts times n
-MAX_PROMPT_SCORES = 2_000_000  # in one request, where they all wait in memory
+MAX_HELD_TOKENS = 20_000_000  # in one request, where each answer has a copy of its prompt
 
 
-class _StreamOptions(BaseModel):
+class _StreamOptions(Fields):
     include_usage: bool | None = None
 
 
@@ -71,15 +72,17 @@ class CompletionBody(ChoicesBody):
             raise ApiError(
                 400, f"Prompts times n is {answers}, and the limit is {MAX_ANSWERS}. Send fewer."
             )
-        special, tokenizer = self.add_special_tokens, engine.tokenizer
-        prompts = [tokenizer.encode(p, special) if isinstance(p, str) else p for p in self.prompts]
-        listed = 0 if params.prompt_logprobs is None else params.prompt_logprobs + 1
-        if (scores := sum(map(len, prompts)) * params.n * listed) > MAX_PROMPT_SCORES:
-            raise ApiError(
-                400,
-                f"Prompt tokens times n times (logprobs + 1) is {scores:,}, and the limit with "
-                f"echo is {MAX_PROMPT_SCORES:,}. Send fewer prompts, or lower logprobs.",
-            )
+        prompts = []
+        for prompt in self.prompts:
+            if isinstance(prompt, str):
+                check_prompt(engine, prompt)
+                prompt = engine.tokenizer.encode(prompt, self.add_special_tokens)
+            check_length(len(prompt), params, engine.context)
+            prompts.append(prompt)
+        if (held := sum(map(len, prompts)) * params.n) > MAX_HELD_TOKENS:
+            message = f"Prompt tokens times n is {held:,}, and the limit is {MAX_HELD_TOKENS:,}."
+            raise ApiError(400, f"{message} Send fewer.")
+        params = bound_scores(engine, [len(prompt) for prompt in prompts], params)
         return [(prompt, params) for prompt in prompts]
 
 
@@ -143,9 +146,11 @@ class TokenizeBody(ChatBody):
         if (self.prompt is None) == (not self.messages):
             raise ApiError(400, "Give either prompt or messages.")
         if self.prompt is None:
-            return ChatRequest(self.messages, self._options(), self.sampling()).encode(engine).ids
+            request = ChatRequest(self.messages, self._options(), self.sampling())
+            return request.encode(engine, must_fit=False).ids
         if self.tools or self.functions:
             raise ApiError(400, "Tools need messages, in place of prompt.", param="tools")
+        check_countable(engine, self.prompt)
         return engine.tokenizer.encode(self.prompt, self.add_special_tokens)
 
 

@@ -2,16 +2,17 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
 from quantkit.runtime.chat.prompt import ChatOptions
-from quantkit.runtime.engine import Engine, Prompt
+from quantkit.runtime.engine import Engine, Prompt, check_length
 from quantkit.runtime.params import SamplingParams
 from quantkit.runtime.reply import EncodedPrompt
-from quantkit.runtime.server.bodies.base import Body, Items, Json
+from quantkit.runtime.server.bodies.base import Body, Items, Json, at_most, refuse
 from quantkit.runtime.server.bodies.constraints import Constraints
+from quantkit.runtime.server.bodies.lengths import bound_scores, check_chat
 
 MAX_LISTED_IDS = 1024  # in logit_bias or stop_token_ids, which every answer keeps a copy of
 
@@ -30,7 +31,7 @@ class _Sampling(BaseModel):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[int, float] | None = Field(None, max_length=MAX_LISTED_IDS)
+    logit_bias: Annotated[dict[int, float], at_most(MAX_LISTED_IDS)] | None = None
     seed: int | None = None
     stop: str | Items[str] | None = None
     stop_token_ids: Items[int] | None = Field(None, max_length=MAX_LISTED_IDS)
@@ -38,10 +39,12 @@ class _Sampling(BaseModel):
     priority: int | None = None
     skip_special_tokens: bool | None = None
     thinking_token_budget: int | None = None
+    cache_salt: str | None = None
 
 
 class Generation(Body, _Sampling, Constraints):
     stream: bool | None = None
+    repeat_last_n: int | None = None  # llama.cpp's window for penalties, where -1 is everything
 
     @property
     def may_compile(self) -> bool:
@@ -49,6 +52,13 @@ class Generation(Body, _Sampling, Constraints):
 
     def sampling(self, **own: Any) -> SamplingParams:
         """`own` are the settings that this API has other names for. None leaves one as it is."""
+        penalised = (
+            self.repetition_penalty not in (None, 1)
+            or self.presence_penalty
+            or self.frequency_penalty
+        )
+        if penalised and self.repeat_last_n not in (None, -1):
+            raise refuse("repeat_last_n", "Leave it out, and penalties count every token.")
         shared = [(name, getattr(self, name)) for name in _Sampling.model_fields]
         given = {name: value for name, value in (*shared, *own.items()) if value is not None}
         return SamplingParams(structured_outputs=self.constraint(), **given)
@@ -63,8 +73,12 @@ class ChatRequest:
     options: ChatOptions
     params: SamplingParams
 
-    def encode(self, engine: Engine) -> EncodedPrompt:
-        return engine.chat.encode(self.messages, self.options, self.params)
+    def encode(self, engine: Engine, *, must_fit: bool) -> EncodedPrompt:
+        options = self.options
+        schema = self.params.structured_outputs if options.tools else None  # which is then shown
+        others = [options.tools, options.chat_template_kwargs, schema]
+        check_chat(engine, self.messages, others, must_fit)
+        return engine.chat.encode(self.messages, options, self.params)
 
 
 class Conversation(Generation):
@@ -81,4 +95,6 @@ class Conversation(Generation):
 
     def engine_inputs(self, engine: Engine) -> EngineInputs:
         request = self.chat_request()
-        return [(request.encode(engine), request.params)]
+        prompt = request.encode(engine, must_fit=True)
+        check_length(len(prompt.ids), request.params, engine.context)
+        return [(prompt, bound_scores(engine, [len(prompt.ids)], request.params))]

@@ -7,7 +7,15 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import BaseModel, Discriminator, Field, Tag, field_validator, model_validator
 
 from quantkit.runtime.chat.prompt import ChatOptions
-from quantkit.runtime.server.bodies.base import Body, Fields, Items, Json, Unsupported, refuse
+from quantkit.runtime.server.bodies.base import (
+    Body,
+    Fields,
+    Items,
+    Json,
+    Unsupported,
+    at_most,
+    refuse,
+)
 from quantkit.runtime.server.bodies.constraints import Format
 from quantkit.runtime.server.bodies.generation import ChatRequest, Conversation, Effort
 from quantkit.runtime.server.bodies.turns import (
@@ -22,6 +30,7 @@ _SEND_HISTORY = (
     "quantkit stores nothing, so send the earlier input and output items in input, and set store "
     "to false."
 )
+_Label = Annotated[str, Field(max_length=1024)]
 _USE_CHAT = "Get logprobs from /v1/chat/completions."
 
 
@@ -150,13 +159,12 @@ class ResponsesBody(Conversation):
     reasoning: _ReasoningOptions | None = None
     max_output_tokens: int | None = None
     include: Items[str] | None = None
-    metadata: dict[str, str] | None = None
+    metadata: Annotated[dict[_Label, _Label], at_most(64)] | None = None  # the response repeats it
 
     unsupported: ClassVar[Unsupported] = {
         **Body.unsupported,
         "background": (False,),
         "context_management": ([],),
-        "top_logprobs": (0,),
         **dict.fromkeys(("previous_response_id", "conversation", "prompt"), ()),
     }
     fixes: ClassVar[Mapping[str, str]] = {

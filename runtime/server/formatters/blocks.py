@@ -42,12 +42,13 @@ class BlockFormatter(Formatter):
         self.finish_reason: FinishReason | None = None
         self.stop_string: str | None = None
 
-    def add(self, piece: Completion) -> None:
+    def add(self, piece: Completion) -> Iterable[str]:
         for _ in self._take(piece):
             pass
+        return ()
 
-    def events(self, piece: Completion) -> str:
-        return self.encode(self._take(piece))
+    def events(self, piece: Completion) -> Iterable[str]:
+        return [self.encode(self._take(piece))]
 
     def encode(self, events: Iterable[Json]) -> str:
         return "".join(f"event: {event['type']}\ndata: {dumps(event)}\n\n" for event in events)

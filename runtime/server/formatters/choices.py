@@ -4,7 +4,7 @@ import codecs
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.detokenizer import Utf8Decoder
@@ -12,9 +12,10 @@ from quantkit.runtime.params import Completion, TokenLogprob, ToolCall
 from quantkit.runtime.server.bodies.base import Json
 from quantkit.runtime.server.bodies.completions import ChatBody, ChoicesBody, CompletionBody
 from quantkit.runtime.server.errors import ApiError
-from quantkit.runtime.server.formatters.base import Formatter, dumps, new_id
+from quantkit.runtime.server.formatters.base import Formatter, dumps, fragments, new_id
 
 _DONE = "data: [DONE]\n\n"
+_FEW_SCORES = 32  # a piece with more is written a little at a time
 
 
 def _token_name(piece: bytes) -> str:
@@ -38,31 +39,46 @@ class _ChoicesFormatter(Formatter):
             "created": int(time.time()),
             "model": model,
         }
-        self._event_prefix = f'data: {dumps(self._head)[:-1]},"choices":['
+        self._opening = f'{dumps(self._head)[:-1]},"choices":['
+        self._event_end = '],"usage":null}\n\n' if self._include_usage else "]}\n\n"
         self._begun: set[int] = set()
-        self._choices: list[Json] = []
 
-    def add(self, piece: Completion) -> None:
-        self._choices.append(self._choice(piece))
+    def add(self, piece: Completion) -> Iterator[str]:
+        yield "," if piece.index else ""
+        yield from self._written(piece)
 
-    def response(self) -> str:
+    def response(self) -> tuple[str, str]:
         usage = {
             "prompt_tokens": self.usage.prompt_tokens,
             "completion_tokens": self.usage.completion_tokens,
             "total_tokens": self.usage.total_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.usage.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": self.usage.reasoning_tokens},
         }
-        ordered = sorted(self._choices, key=lambda choice: choice["index"])
-        return dumps({**self._head, "choices": ordered, "usage": usage})
+        return self._opening, f'],"usage":{dumps(usage)}}}'
 
-    def events(self, piece: Completion) -> str:
-        return f"{self._event_prefix}{dumps(self._choice(piece))}]}}\n\n"
+    def events(self, piece: Completion) -> Iterator[str]:
+        if not self._begun:
+            for choice in self._introductions():
+                yield f"data: {self._opening}{dumps(choice)}{self._event_end}"
+        yield f"data: {self._opening}"
+        yield from self._written(piece)
+        yield self._event_end
 
     def end(self) -> str:
-        return f"data: {self.response()}\n\n{_DONE}" if self._include_usage else _DONE
+        return f"data: {''.join(self.response())}\n\n{_DONE}" if self._include_usage else _DONE
 
     def fail(self, error: ApiError) -> str:
         return f"data: {dumps(error.for_openai())}\n\n{_DONE}"
+
+    def _introductions(self) -> list[Json]:
+        """The choices of the chunks that open a stream."""
+        return []
+
+    def _written(self, piece: Completion) -> Iterable[str]:
+        scores = len(piece.logprobs or ()) + len(piece.prompt_logprobs or ())
+        choice = self._choice(piece)
+        return fragments(choice) if scores > _FEW_SCORES else [dumps(choice)]
 
     def _choice(self, piece: Completion) -> Json:
         first = piece.index not in self._begun
@@ -82,12 +98,21 @@ class ChatFormatter(_ChoicesFormatter):
     def __init__(self, tokenizer: Tokenizer, model: str, body: ChatBody) -> None:
         super().__init__(tokenizer, model, body)
         self._legacy, self._may_call = bool(body.functions), bool(body.tools or body.functions)
-        self._shows_reasoning = body.include_reasoning is not False
+        self._shows_reasoning, self._scores = body.include_reasoning is not False, body.logprobs
         self._calls: dict[int, int] = defaultdict(int)  # how many each choice has begun
+
+    def _introductions(self) -> list[Json]:
+        """All at once and in order, since OpenAI's SDK lists choices as it first meets them."""
+        delta = {"role": "assistant", "content": None if self._may_call else ""}
+        scores: Json | None = {"content": []} if self._scores else None
+        return [
+            {"index": index, "finish_reason": None, "delta": delta, "logprobs": scores}
+            for index in range(self._n)
+        ]
 
     def _content(self, piece: Completion, first: bool) -> Json:
         calls = [self._call(piece.index, call) for call in piece.tool_calls]
-        message: Json = {"role": "assistant", "content": None} if first else {}
+        message: Json = {} if self.stream else {"role": "assistant", "content": None}
         # Content stays null in an answer that has only calls, or may yet turn out to.
         ends_without_calls = piece.finish_reason and not self._calls[piece.index]
         if piece.text or ends_without_calls or not self._may_call:
@@ -100,7 +125,10 @@ class ChatFormatter(_ChoicesFormatter):
             message["function_call"] = calls[0]["function"]
         content: Json = {"delta" if self.stream else "message": message, "logprobs": None}
         if piece.logprobs is not None:
-            content["logprobs"] = {"content": [self._scored(score) for score in piece.logprobs]}
+            # The token that ends an answer is no part of its content.
+            ended = piece.finish_reason in ("stop", "tool_calls") and piece.stop_string is None
+            scores = piece.logprobs[:-1] if ended else piece.logprobs
+            content["logprobs"] = {"content": map(self._scored, scores)}
         if self._legacy and piece.finish_reason == "tool_calls":
             content["finish_reason"] = "function_call"
         return content
@@ -160,7 +188,7 @@ class CompletionFormatter(_ChoicesFormatter):
         return {
             "tokens": [_token_name(spell(token)) for token in tokens],
             "token_logprobs": [score and score.logprob for score in scores],
-            "top_logprobs": [score and self._top(score) for score in scores],
+            "top_logprobs": (score and self._top(score) for score in scores),
             "text_offset": offsets,
         }
 

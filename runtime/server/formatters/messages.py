@@ -43,12 +43,12 @@ class MessagesFormatter(BlockFormatter):
         self._max_tokens = body.max_tokens
         self._shows_thinking = not (body.thinking and body.thinking.display == "omitted")
 
-    def response(self) -> str:
+    def response(self) -> tuple[str, str]:
         content = [self._content(block) for block in self.blocks]
-        return dumps({**self._head, "content": content, **self._stop(), "usage": self._usage()})
+        return dumps({**self._head, "content": content, **self._stop(), "usage": self._usage()}), ""
 
     def started(self) -> Events:
-        usage = {"input_tokens": self.usage.prompt_tokens, "output_tokens": 0}
+        usage = {**self._input_usage(), "output_tokens": 0}
         message = {**self._head, "content": [], **self._stop(), "usage": usage}
         yield {"type": "message_start", "message": message}
 
@@ -94,9 +94,17 @@ class MessagesFormatter(BlockFormatter):
             reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": None}
 
+    def _input_usage(self) -> Json:
+        """In this API the three add up to the prompt."""
+        return {
+            "input_tokens": self.usage.prompt_tokens - self.usage.cached_tokens,
+            "cache_read_input_tokens": self.usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+        }
+
     def _usage(self) -> Json:
         return {
-            "input_tokens": self.usage.prompt_tokens,
+            **self._input_usage(),
             "output_tokens": self.usage.completion_tokens,
             "output_tokens_details": {"thinking_tokens": self.usage.reasoning_tokens},
         }

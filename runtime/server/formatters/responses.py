@@ -84,8 +84,8 @@ class ResponsesFormatter(BlockFormatter):
             **_settings(body),
         }
 
-    def response(self) -> str:
-        return dumps(self._finished())
+    def response(self) -> tuple[str, str]:
+        return dumps(self._finished()), ""
 
     def encode(self, events: Iterable[Json]) -> str:
         return super().encode({**each, "sequence_number": next(self._numbers)} for each in events)
@@ -139,8 +139,10 @@ class ResponsesFormatter(BlockFormatter):
     def _response(self, status: str) -> Json:
         usage = {
             "input_tokens": self.usage.prompt_tokens,
-            # The API requires these, and the engine counts cache hits only in its metrics.
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "input_tokens_details": {
+                "cached_tokens": self.usage.cached_tokens,
+                "cache_write_tokens": 0,
+            },
             "output_tokens": self.usage.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": self.usage.reasoning_tokens},
             "total_tokens": self.usage.total_tokens,

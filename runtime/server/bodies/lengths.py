@@ -1,0 +1,103 @@
+"""Refuses text that is far too long without tokenizing all of it, and bounds lists of scores."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from quantkit.errors import QuantkitError
+from quantkit.runtime.engine import Engine, PromptTooLongError
+from quantkit.runtime.params import SamplingParams, with_defaults
+from quantkit.runtime.server.bodies.base import Json
+from quantkit.runtime.server.errors import ApiError
+
+MAX_SCORES = 2_000_000  # in one request: those of its prompts and of its answers
+MAX_COUNTED_TOKENS = 250_000  # in a text that need not fit in the context
+_PIECE = 16_384  # characters
+_CUT_TOKENS = 64  # far more than cutting a text in two adds to its tokens
+
+
+def most_counted(engine: Engine) -> int:
+    return max(MAX_COUNTED_TOKENS, 2 * engine.context)
+
+
+def _exceeds(engine: Engine, text: str, most: int) -> bool:
+    """Whether `text` surely has more tokens. It is tokenized in pieces, only until that is known.
+
+    Its length alone cannot tell: a token may have hundreds of characters, and a normalizer may
+    drop any number.
+    """
+    if len(text) <= max(_PIECE, most // 4):  # as cheap to tokenize whole as a text that fits
+        return False
+    count = 0
+    for at in range(0, len(text), _PIECE):
+        tokens = len(engine.tokenizer.encode(text[at : at + _PIECE], special=False))
+        if (count := count + max(tokens - _CUT_TOKENS, 0)) > most:
+            return True
+    return False
+
+
+def check_prompt(engine: Engine, text: str) -> None:
+    # With a margin, so that a near miss is told its exact count.
+    if _exceeds(engine, text, 2 * engine.context):
+        raise PromptTooLongError(
+            f"The prompt has over {2 * engine.context} tokens, and the maximum context length is "
+            f"{engine.context} tokens, answer included. Shorten the prompt."
+        )
+
+
+def check_countable(engine: Engine, text: str) -> None:
+    if _exceeds(engine, text, most := most_counted(engine)):
+        raise PromptTooLongError(
+            f"The request has over {most:,} tokens, which is the most that are counted. The "
+            f"maximum context length is {engine.context} tokens. Send less."
+        )
+
+
+def _shown(messages: Iterable[Json]) -> Iterator[str]:
+    """What no chat template may leave out. Many drop parts of the assistant's earlier turns."""
+    for message in messages:
+        if message.get("role") != "assistant":
+            content = message.get("content")
+            for part in content if isinstance(content, list) else [content]:
+                text = part.get("text") if isinstance(part, dict) else part
+                if not isinstance(text, str):
+                    break  # the chat's own checks will name it
+                yield text
+
+
+def check_chat(engine: Engine, messages: list[Json], others: object, must_fit: bool) -> None:
+    """`others` is whatever else the template is given."""
+    if must_fit:
+        check_prompt(engine, "\n".join(_shown(messages)))
+    everything = json.dumps([messages, others], ensure_ascii=False, separators=(",", ":"))
+    check_countable(engine, everything)
+
+
+def check_spelling(engine: Engine, ids: Sequence[int], most_bytes: int) -> None:
+    if len(ids) > (most := most_counted(engine)):
+        raise QuantkitError(f"There are {len(ids):,} tokens. Send at most {most:,}.")
+    engine.check_ids(ids, "tokens")
+    if sum(len(engine.tokenizer.piece(token)) for token in ids) > most_bytes:
+        raise QuantkitError(f"The tokens spell over {most_bytes:,} bytes. Send fewer.")
+
+
+def bound_scores(engine: Engine, lengths: Sequence[int], params: SamplingParams) -> SamplingParams:
+    """For prompts of these `lengths`. Answers with no cap get the one that the limit allows."""
+    if params.logprobs is None:
+        return params
+    each = params.n * (params.logprobs + 1)
+    echoed = 0 if params.prompt_logprobs is None else sum(lengths)
+    cap = with_defaults(params, engine.defaults).max_tokens
+    cap = engine.context if cap is None else cap
+    tokens = echoed + sum(min(cap, engine.context - length) for length in lengths)
+    if tokens * each <= MAX_SCORES:
+        return params
+    allowed = (MAX_SCORES // each - echoed) // len(lengths)
+    if params.max_tokens is None and allowed > 0:
+        return replace(params, max_tokens=allowed)
+    raise ApiError(
+        400,
+        f"Scored tokens times n times (logprobs + 1) is {tokens * each:,}, and the limit is "
+        f"{MAX_SCORES:,}. Lower max_tokens, n or logprobs, or echo fewer prompts.",
+        param="logprobs",
+    )

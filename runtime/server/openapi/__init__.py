@@ -1,0 +1,1 @@
+"""The API described in OpenAPI, and that description as a page."""
