@@ -21,25 +21,33 @@ from quantkit.runtime.server.formatters.base import dumps
 from quantkit.runtime.server.limits import Limits
 
 _log = logging.getLogger(__name__)
-ACCEPTED_AT_ONCE = 8
-# A turn of the loop accepts some, and it takes four turns to close those that they replace.
-_SPARE_FILES = 4 * ACCEPTED_AT_ONCE + 16
+_SPARE_FILES = 16
 _READ_BYTES = 32_768  # from one connection in a turn, which keeps turns short
 _PIPELINED_BYTES = 262_144
 _SEND_BYTES = 131_072  # the kernel would take megabytes, and hide that nobody reads them
 
 
+def _batch(connections: int) -> int:
+    """How many to accept in a turn of the loop. In a flood, /health waits for those turns."""
+    return max(connections // 16, 4)
+
+
 def _affordable(wanted: int) -> int:
     """How many connections the limit on open files allows, once it is raised if it can be."""
     others = psutil.Process().num_fds() + _SPARE_FILES
+    # It takes up to four turns to close the connections that a batch replaces.
+    needed = others + wanted + 4 * _batch(wanted)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY or soft >= wanted + others:
+    if soft == resource.RLIM_INFINITY or soft >= needed:
         return wanted
     with suppress(ValueError, OSError):
-        raised = wanted + others if hard == resource.RLIM_INFINITY else min(wanted + others, hard)
+        raised = needed if hard == resource.RLIM_INFINITY else min(needed, hard)
         resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
         soft = raised
-    if (most := max(soft - others, ACCEPTED_AT_ONCE)) < wanted:
+    most = wanted
+    while most > 8 and others + most + 4 * _batch(most) > soft:
+        most -= 1
+    if most < wanted:
         _log.warning("There are files for only %d connections. Raise `ulimit -n` for more.", most)
     return most
 
@@ -50,6 +58,7 @@ class Connections:
     def __init__(self, limits: Limits, recorder: Recorder) -> None:
         self.limits, self.recorder = limits, recorder
         self.most = _affordable(limits.connections)
+        self.batch = _batch(self.most)
         self.open: set[Connection] = set()
         self.awaited: dict[Connection, None] = {}  # those that owe a request or a read, in order
 

@@ -16,6 +16,7 @@ from quantkit.runtime.server.limits import Share
 
 MAX_NODES = 250_000  # objects, arrays and keys in a body: each takes two bytes to send
 _NODE_BYTES, _ITEM_BYTES = 100, 8  # about what Python takes for one of those, and for any value
+_SMALL_PART = 4096
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"{[:,'))
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)
@@ -43,17 +44,21 @@ async def run(lane: Lane | None, work: Callable[[], T]) -> T:
 
 
 async def read_body(http_request: Request, share: Share) -> bytearray:
-    raw = bytearray()
+    # One growing buffer for each of many bodies would fragment the heap.
+    size, parts = 0, [bytearray()]
     if int(http_request.headers.get("content-length", 0)) <= MAX_BODY_BYTES:
         try:
             async for part in http_request.stream():
-                raw += part
+                if len(parts[-1]) < _SMALL_PART:  # or a trickle would take an object for each byte
+                    parts[-1] += part
+                else:
+                    parts.append(bytearray(part))
                 share.add(len(part))
-                if len(raw) > MAX_BODY_BYTES:
+                if (size := size + len(part)) > MAX_BODY_BYTES:
                     break
             else:
                 share.settle()
-                return raw
+                return bytearray().join(parts)
         except ClientDisconnect:
             raise ApiError(400, "The connection closed before the body ended.") from None
     raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes. Send less.")

@@ -22,7 +22,7 @@ from quantkit.runtime.engine import Engine
 from quantkit.runtime.request import Request
 from quantkit.runtime.server.app import make_app
 from quantkit.runtime.server.async_engine import AsyncEngine
-from quantkit.runtime.server.connections import ACCEPTED_AT_ONCE, Connection, Connections
+from quantkit.runtime.server.connections import Connection, Connections
 from quantkit.runtime.server.guards import check_origins
 from quantkit.runtime.server.limits import Limits
 from quantkit.runtime.startup import EngineConfig
@@ -126,7 +126,7 @@ class Server(uvicorn.Server):
             ws="none",
             log_config=None,
             access_log=False,
-            backlog=ACCEPTED_AT_ONCE,
+            backlog=self.connections.batch,
             timeout_keep_alive=math.ceil(limits.request_seconds),
         )
         super().__init__(config)

@@ -148,10 +148,11 @@ def test_silence_slow_headers_and_half_bodies_have_a_deadline(tiny):
 
 
 def test_pipelined_requests_are_answered_but_may_not_pile_up(agent):
-    request = b'POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 14\r\n\r\n{"prompt":"a"}'
+    body = b'{"prompt":"a","max_tokens":1}'
+    request = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 29\r\n\r\n" + body
     with agent.connect(request * 5) as connection:
         text = b""
-        while text.count(b'"count":1') < 5:
+        while text.count(b'"usage"') < 5:
             text += (part := connection.recv(4096))
             assert part
         with suppress(ConnectionError):
@@ -272,7 +273,7 @@ def measured(given, more, sizes, encode=json.JSONEncoder.iterencode):
     return parts
 
 
-LONG = "word " * 600_000
+LONG = "word " * 380_000
 
 
 @pytest.mark.parametrize(
@@ -285,6 +286,7 @@ LONG = "word " * 600_000
         ("/v1/responses", {"input": "Hi", "instructions": LONG}),
         ("/v1/responses", {"input": "a", "tools": [{"type": "function", "name": LONG}]}),
         ("/tokenize", {"prompt": LONG}),
+        ("/tokenize", {"prompt": LONG * 2}),
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(value),
 )
@@ -296,7 +298,7 @@ def test_a_far_too_long_prompt_is_refused_before_it_is_tokenized(agent, path, bo
     ):
         reply = agent.http.post(path, json=body)
     assert (reply.status_code, reply.json()["error"]["code"]) == (400, "context_length_exceeded")
-    assert sum(len(call.args[0]) for call in encode.call_args_list) < len(LONG) / 10
+    assert sum(len(call.args[0]) for call in encode.call_args_list) < len(LONG) / 5
     assert not render.called
 
 

@@ -6,11 +6,13 @@ from http.client import HTTPResponse
 from unittest import mock
 
 import pytest
+from adapters import TOKENS, save_adapter
 from click.testing import CliRunner
 from serving import ASK, running, uncached, until
 
 from quantkit.cli import main, terminal
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # says the client of completions
 SECRET = [{"role": "user", "content": "My password is hunter2. " * 3}]
 PAGE = {"Origin": "http://localhost:3000"}
 
@@ -110,6 +112,22 @@ def test_every_api_reports_cached_tokens_and_salts_keep_them_apart(agent):
     for ask in (chat, response, message):
         salt = uncached()
         assert [ask(salt), ask(salt)] == [(count, 0), (count, (count - 1) // 16 * 16)]
+
+
+def test_model_chooses_an_adapter(tiny, tmp_path, logged):
+    expected = save_adapter(tiny(), tmp_path).log_softmax(-1)[range(len(TOKENS) - 1), TOKENS[1:]]
+    with running(tiny(), adapter={"poet": tmp_path}) as served:
+        assert [model.id for model in served.client.models.list()] == ["tiny", "poet"]
+        assert served.client.models.retrieve("poet").id == "poet"
+        ask = {"prompt": list(TOKENS), "echo": True, "logprobs": 0, "max_tokens": 0}
+        base, poet = (served.complete(model=name, **ask) for name in ("tiny", "poet"))
+        unnamed = served.http.post("/v1/completions", json=ask).json()
+        unknown = served.http.post("/v1/completions", json=ask | {"model": "other"})
+    plain, adapted = (each.choices[0].logprobs.token_logprobs[1:] for each in (base, poet))
+    assert adapted == pytest.approx(expected.tolist(), abs=0.01) != plain
+    assert unnamed["choices"][0]["logprobs"]["token_logprobs"][1:] == plain
+    assert poet.model == logged(poet._request_id)["model"] == "poet"
+    assert (unknown.status_code, "'tiny' or 'poet'" in unknown.text) == (404, True)
 
 
 def test_browsers_are_not_allowed_by_default(agent):

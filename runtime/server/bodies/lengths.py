@@ -12,6 +12,7 @@ from quantkit.runtime.server.errors import ApiError
 
 MAX_SCORES = 2_000_000  # in one request: those of its prompts and of its answers
 MAX_COUNTED_TOKENS = 250_000  # in a text that need not fit in the context
+MAX_COUNTED_BYTES = 2_000_000  # likewise. Tokenizing takes about 80 times as much memory
 _PIECE = 16_384  # characters
 _CUT_TOKENS = 64  # far more than cutting a text in two adds to its tokens
 
@@ -45,11 +46,14 @@ def check_prompt(engine: Engine, text: str) -> None:
         )
 
 
-def check_countable(engine: Engine, text: str) -> None:
-    if _exceeds(engine, text, most := most_counted(engine)):
+def check_countable(engine: Engine, text: str, fitting: str = "") -> None:
+    """`fitting` is a part of it that has passed `check_prompt`."""
+    most, most_bytes = most_counted(engine), max(MAX_COUNTED_BYTES, 16 * engine.context)
+    if len(text.encode()) - len(fitting.encode()) > most_bytes or _exceeds(engine, text, most):
         raise PromptTooLongError(
-            f"The request has over {most:,} tokens, which is the most that are counted. The "
-            f"maximum context length is {engine.context} tokens. Send less."
+            f"The request has over {most:,} tokens or {most_bytes:,} bytes of text, which is the "
+            f"most that is counted. The maximum context length is {engine.context} tokens. Send "
+            "less."
         )
 
 
@@ -67,10 +71,10 @@ def _shown(messages: Iterable[Json]) -> Iterator[str]:
 
 def check_chat(engine: Engine, messages: list[Json], others: object, must_fit: bool) -> None:
     """`others` is whatever else the template is given."""
-    if must_fit:
-        check_prompt(engine, "\n".join(_shown(messages)))
+    shown = "\n".join(_shown(messages)) if must_fit else ""
+    check_prompt(engine, shown)
     everything = json.dumps([messages, others], ensure_ascii=False, separators=(",", ":"))
-    check_countable(engine, everything)
+    check_countable(engine, everything, shown)
 
 
 def check_spelling(engine: Engine, ids: Sequence[int], most_bytes: int) -> None:
