@@ -145,9 +145,12 @@ class Clients:
         async def turn(salt: str) -> int:
             return sum(await asyncio.gather(*(self.cached(words(500, n), salt) for n in range(12))))
 
-        first, again, salted = await turn("a"), await turn("a"), await turn("b")
-        assert first == salted == 0
-        return f"{again} of 12 hit, and none with another cache_salt"
+        # A turn that waits behind the 128 long answers finds that they have taken the pool.
+        hits = [await turn("a")]
+        while hits[-1] < 12 and len(hits) < 4:
+            hits.append(await turn("a"))
+        assert (hits[0], hits[-1], await turn("b")) == (0, 12, 0), hits
+        return f"{hits} hit in each turn, and none with another cache_salt"
 
 
 class Watch(threading.Thread):

@@ -17,7 +17,7 @@ from quantkit.runtime.server.bodies.generation import Generation
 from quantkit.runtime.server.delivery import Delivery, until_hang_up
 from quantkit.runtime.server.errors import ApiError
 from quantkit.runtime.server.formatters.base import Formatter, dumps
-from quantkit.runtime.server.intake import Lane, parse, read_body, run
+from quantkit.runtime.server.intake import Lane, TrimmingLane, parse, read_body, run
 from quantkit.runtime.server.limits import Limits, Room, Share
 
 _QUICK_BYTES = 4_000  # a larger body is prepared in another thread, so that streams keep flowing
@@ -73,7 +73,7 @@ class Endpoints:
         self.bodies = Room(limits.body_bytes, limits.spared_bytes, "requests' bodies")
         self.outputs = Room(limits.output_bytes, limits.spared_bytes, "unsent answers")
         self._tokenizer_lane = Lane(1)
-        self._huge_lane = Lane(1)  # one thread bounds the memory of tokenizing
+        self._huge_lane = TrimmingLane(1)  # one thread bounds the memory of tokenizing
         self._grammar_lane = Lane(_GRAMMAR_THREADS)
 
     def find_model(self, name: str | None) -> str:

@@ -1,6 +1,7 @@
 """From a request's bytes to its body, in bounded memory, and off the event loop if it is long."""
 
 import asyncio
+import ctypes
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -37,6 +38,25 @@ class Lane:
     def _release(self, running: "asyncio.Future[T]") -> None:
         self._free.release()
         running.exception()  # or asyncio would log it, if the client has left
+
+
+class TrimmingLane(Lane):
+    """For huge bodies. glibc would keep what each one freed, where no other thread can use it."""
+
+    async def run(self, work: Callable[[], T]) -> T:
+        def trimmed() -> T:
+            _trim()
+            try:
+                return work()
+            finally:
+                _trim()
+
+        return await super().run(trimmed)
+
+
+def _trim() -> None:
+    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 async def run(lane: Lane | None, work: Callable[[], T]) -> T:
