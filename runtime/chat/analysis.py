@@ -231,29 +231,3 @@ class Analysis:
         except ValueError:
             return False
         return read == list(zip(NAMES, arguments, strict=False)) and not output.text
-
-
-def with_variants(form: ReplyFormat, tokenizer: Tokenizer) -> ReplyFormat:
-    """Adds what models are known to write, though their templates print it otherwise."""
-    if not (calls := form.calls):
-        return form
-    read, head = form.alphabet.read, calls.heads[0]
-    if form.reasoning and head.opening.endswith(" to=functions.") and form.text_openings:
-        channel = read("<|channel|>commentary")
-        kinds = (" <|constrain|>json", " json", "<|constrain|>json", "")
-        namings = [NAME + read(f"{kind}<|message|>") for kind in kinds]
-        heads = (head, *(Head(channel + head.opening, naming) for naming in namings))
-        return replace(
-            form,
-            text_openings=(form.text_openings[0], channel + read("<|message|>")),
-            text_closing=form.reasoning.closing,
-            calls=replace(calls, heads=heads),
-        )
-    if head.opening.lstrip().startswith('{"name"'):
-        typed = head.opening.replace("{", '{"type": "function", ', 1)
-        openings = [head.opening, typed]
-        if "<|python_tag|>" in tokenizer.added.values():
-            openings += [read("<|python_tag|>") + opening.lstrip() for opening in openings]
-        heads = tuple(Head(opening, head.naming) for opening in openings)
-        return replace(form, calls=replace(calls, heads=heads))
-    return form

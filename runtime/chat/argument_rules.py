@@ -27,13 +27,25 @@ _HEX = "[0-9a-fA-F]"
 _UNICODE = rf"[0-9a-ce-fA-CE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}"
 _PAIR = rf"[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
 _DOUBLE_QUOTED = rf"""/"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u({_UNICODE}|{_PAIR}))*"/"""
+_WITH_LINES = _DOUBLE_QUOTED.replace(r"\x00-\x1f", r"\x00-\x08\x0b-\x1f")
+_INDENT = r"/[ \t\r\n]{0,40}/"
 _PYTHON_WORDS = {"boolean": ["True", "False"], "null": ["None"]}
+
+
+def _unescaped(quote: str) -> str:
+    """A Python string with quotes inside, where the parser can tell that they do not end it."""
+    inner = rf"{quote}[0-9A-Za-z]|\\[^uxU]|\\x[0-9a-f]{{2}}|\\u({_UNICODE}|{_PAIR})"
+    after_space = rf"[^{quote}\\\s,:)\]}}]|{inner}"
+    return rf"/{quote}([^{quote}\\]|{inner}|{quote} ({after_space}))*{quote}/"
 
 
 class ArgumentRules:
     def __init__(
-        self, rules: Rules, name: str, parameters: Parameters, syntax: Literals | Tags
+        self, rules: Rules, name: str, parameters: Parameters, syntax: Literals | Tags, spaced: bool
     ) -> None:
+        """With `spaced`, white space is the model's to choose. Else it is the template's."""
+        self._gap = rules.terminal(_INDENT) if spaced else ""
+        self._lenient = spaced and not parameters.exact  # strings too are taken as they come
         self._rules, self._parameters, self._syntax = rules, parameters, syntax
         self._what = f"The schema of the tool {name}"
         self._literals = syntax.literals if isinstance(syntax, Tags) else syntax
@@ -65,16 +77,28 @@ class ArgumentRules:
         return top
 
     def _arguments(self, members: Members) -> str:
-        marker, syntax = self._rules.marker, self._syntax
+        syntax = self._syntax
         if isinstance(syntax, Tags):
-            first, later = marker(syntax.first_key), marker(syntax.next_key)
-            return self._list(members, self._tagged, first, later, marker(syntax.no_arguments))
+            keys = (syntax.first_key, syntax.next_key)
+            if self._gap:
+                first, later = (self._rules.spaced(f" {key}") for key in keys)
+                return self._list(members, self._tagged, first, later)
+            first, later, nothing = map(self._rules.marker, (*keys, syntax.no_arguments))
+            return self._list(members, self._tagged, first, later, nothing)
         if syntax.style == "python":
-            return f'"(" {self._list(members, self._keyword, "", literal(syntax.comma))} ")"'
+            keywords = self._list(members, self._keyword, "", self._separator(syntax.comma))
+            return self._within("()", keywords)
         return self._object(members)
 
+    def _separator(self, text: str) -> str:
+        return f"{self._gap} {literal(text.strip())} {self._gap}" if self._gap else literal(text)
+
+    def _within(self, brackets: str, inner: str) -> str:
+        return f'"{brackets[0]}" {self._gap} {inner} {self._gap} "{brackets[1]}"'
+
     def _object(self, members: Members) -> str:
-        return f'"{{" {self._list(members, self._member, "", literal(self._literals.comma))} "}}"'
+        comma = self._separator(self._literals.comma)
+        return self._within("{}", self._list(members, self._member, "", comma))
 
     def _list(
         self,
@@ -118,10 +142,11 @@ class ArgumentRules:
 
     def _member(self, key: str | Members, schema: Any) -> str:
         quotes = {"json": ['"'], "python": ['"', "'"], "bare": [""]}[self._literals.style]
-        return f"{self._key(key, quotes)} {literal(self._literals.colon)} {self._value(schema)}"
+        colon = self._separator(self._literals.colon)
+        return f"{self._key(key, quotes)} {colon} {self._value(schema)}"
 
     def _keyword(self, key: str | Members, schema: Any) -> str:
-        return f'{self._key(key, [""])} "=" {self._value(schema)}'
+        return f"{self._key(key, [''])} {self._separator('=')} {self._value(schema)}"
 
     def _tagged(self, key: str | Members, schema: Any) -> str:
         rules, tags = self._rules, self._syntax
@@ -134,23 +159,29 @@ class ArgumentRules:
                 )
             key = _ANY_OBJECT
         strings, others = self._parameters.raw_strings(schema, split(tags.after_value)[1])
-        before, options = rules.marker(tags.before_string), []
+        before, options = self._before_value(tags.before_string), []
         options += [f"{before} {self._raw(branch, tags.after_value)}" for branch in strings]
         untyped = tags.before_string == tags.before_other
         if untyped and strings:
             if any(self._is_free(branch) for branch in strings):
                 others = []  # any text will do, and the parser finds its type
             elif {"type": "null"} in others:  # as one terminal, like the strings beside it
-                options.append(f"{before} {rules.text_before(tags.after_value, '/null|None/')}")
+                null = rules.text_before(tags.after_value, "/null|None/", self._lenient)
+                options.append(f"{before} {null}")
         if others:
             value = self._any_of(others, python_words=True)
-            options.append(
-                f"{rules.marker(tags.before_other)} {value} {rules.marker(tags.after_value)}"
-            )
+            after = (rules.spaced if self._lenient else rules.marker)(tags.after_value)
+            options.append(f"{self._before_value(tags.before_other)} {value} {after}")
         if not options:
             raise GrammarError(f"{self._what} has a property that no value fits. Leave it out.")
         name = literal(key) if isinstance(key, str) else self._key(key, [""])
         return f"{name} {either(options)}"
+
+    def _before_value(self, marker: str) -> str:
+        tag = marker.rstrip()
+        if not self._lenient or tag == marker:
+            return self._rules.marker(marker)
+        return f"{self._rules.marker(tag)} {literal(marker[len(tag) :])}?"
 
     def _is_free(self, string: Schema) -> bool:
         return "enum" not in string and not (self._parameters.exact and len(string) > 1)
@@ -163,7 +194,7 @@ class ArgumentRules:
         elif not self._is_free(string):
             least, most = int(string.get("minLength", 0)), string.get("maxLength")
             text = f"/(?s:.{{{least},{'' if most is None else int(most)}}})/"
-        return self._rules.text_before(closing, text)
+        return self._rules.text_before(closing, text, self._lenient)
 
     def _value(self, schema: Any) -> str:
         schema = self._parameters.resolve(schema)
@@ -195,12 +226,14 @@ class ArgumentRules:
         elif kind == "string" and syntax.quote and parameters.can_be_raw(branch, syntax.quote):
             return f"{self._rules.marker(syntax.quote)} {self._raw(branch, syntax.quote)}"
         elif kind == "string" and syntax.style == "python":
+            if self._is_free(branch) and self._lenient:
+                return self._rules.terminal(either(map(_unescaped, "'\"")))
             if self._is_free(branch):
                 return self._rules.terminal(f"{_DOUBLE_QUOTED} | {_SINGLE_QUOTED}")
             words = [word for word in branch.get("enum", ()) if re.fullmatch(_BARE_KEY, word)]
             return either([self._json(branch), *(literal(f"'{word}'") for word in words)])
         elif branch == {"type": "string"}:
-            return self._rules.terminal(_DOUBLE_QUOTED)
+            return self._rules.terminal(_WITH_LINES if self._lenient else _DOUBLE_QUOTED)
         return self._json(branch)
 
     def _array(self, branch: Schema) -> str | None:
@@ -216,8 +249,8 @@ class ArgumentRules:
             items = ANY
         item = self._value(items)
         count = f"{{{max(least - 1, 0)},{'' if most is None else int(most) - 1}}}"
-        listed = f"{item} ({literal(self._literals.comma)} {item}){count}"
-        return f'"[" ({listed}){"" if least else "?"} "]"'
+        listed = f"{item} ({self._separator(self._literals.comma)} {item}){count}"
+        return self._within("[]", f"({listed}){'' if least else '?'}")
 
     def _json(self, branch: Schema) -> str:
         schema = self._parameters.standalone(branch)

@@ -50,6 +50,8 @@ class Calls:
     short_ids: bool = False  # an id has nine letters or digits
     example: str = ""  # a call as the template prints it, for a prompt that has to teach it
     within_text: bool = False  # calls are part of the text, even where that has its own markers
+    optional_id: str = ""  # may follow the arguments
+    name_last: Head | None = None  # the other order of JSON's keys, with `naming` after arguments
 
     @property
     def stand_alone(self) -> bool:

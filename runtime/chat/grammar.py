@@ -13,6 +13,7 @@ from quantkit.runtime.chat.schemas import ANY, Parameters
 from quantkit.runtime.grammar.limits import MAX_CHARACTERS, GrammarError, find_fault
 
 _MOST_OPTIONAL = 300_000  # characters of grammar for schemas that need not be enforced
+_ANY_ARGUMENTS = Parameters(ANY, exact=False)
 _JSON_TERMINALS = re.compile(r'("[^"]*"|: |, |[{}\[\]])')
 
 
@@ -28,8 +29,7 @@ def reply_grammar(expected: Expected, answer: str | None, pads_start: bool) -> s
                 trial := _Writer(expected, None, pads_start, _MOST_OPTIONAL).grammar()
             ):
                 return _Writer(expected, answer, pads_start).grammar() if answer else trial
-        loose = Parameters(ANY, exact=False)
-        schemas = {name: each if each.exact else loose for name, each in tools.callable.items()}
+        schemas = {n: each if each.exact else _ANY_ARGUMENTS for n, each in tools.callable.items()}
         expected = replace(expected, tools=replace(tools, callable=schemas))
     return _Writer(expected, answer, pads_start).grammar()
 
@@ -59,14 +59,22 @@ class _Writer:
         # Either each kind of message has its own opening, or one goes before text and calls alike.
         self._openings = openings if self._format.calls_apart else ()
         self._lead = "" if self._openings else "".join(openings[:1])
+        # A model that calls by choice spaces its call as it likes. Else one spelling is forced.
+        self._marker = (
+            self._rules.spaced if self._free and not self._openings else self._rules.marker
+        )
         self._arguments: dict[str, str] = {}
         if self._calls and self._tools:
             written: dict[int, str] = {}
             for name, schema in self._tools.callable.items():
                 if id(schema) not in written:
-                    rules = ArgumentRules(self._rules, name, schema, self._calls.arguments)
-                    written[id(schema)] = self._rules.rule(rules.expression())
+                    written[id(schema)] = self._arguments_rule(name, schema)
                 self._arguments[name] = written[id(schema)]
+
+    def _arguments_rule(self, name: str, schema: Parameters) -> str:
+        assert self._calls
+        rules = ArgumentRules(self._rules, name, schema, self._calls.arguments, self._free)
+        return self._rules.rule(rules.expression())
 
     def grammar(self) -> str:
         rules, expected, reasoning = self._rules, self._expected, self._format.reasoning
@@ -138,7 +146,8 @@ class _Writer:
             starts.append(f"{opening} {self._run(head, text)}")
         if not (calls.stand_alone and self._parallel):
             return f"{either(starts)} {space}?"
-        again = self._run(calls.heads[0], calls.heads[0].opening.lstrip())
+        usual = (head for head in calls.heads if head.opening == calls.heads[0].opening)
+        again = either(self._run(head, head.opening.lstrip()) for head in usual)
         return f"{either(starts)} ({space}? {again})* {space}?"
 
     def _free_body(self) -> str:
@@ -167,12 +176,25 @@ class _Writer:
                 announced.append(f"{rules.through(trigger)} {self._run(head, rest)}")
             else:
                 options.append(self._run(head, head.opening, among_text=True))
+        assert self._tools
+        if calls.name_last and form.is_announced(calls.name_last) and not self._tools.any_exact:
+            announced.append(self._name_last(calls.name_last, calls.last))
         if announced and self._parallel and calls.between and calls.last.strip():
             options.append(f"{either(announced)}+ {self._text}")
         elif announced:
             repeat = "+" if self._parallel and calls.stand_alone else ""
             options.append(f"{either(announced)}{repeat} {rules.terminal(SPACE)}")
         return either(options)
+
+    def _name_last(self, head: Head, last: str) -> str:
+        """The tool is not yet known, so its arguments are any object."""
+        _, trigger, rest = split(head.opening)
+        arguments = self._arguments_rule("", _ANY_ARGUMENTS)
+        before, _, after = head.naming.partition(NAME)
+        names = either(self._rules.marker(name + after) for name in self._arguments)
+        markers = (rest, f" {before}", f" {last.rstrip()}")
+        opening, to_name, closing = map(self._marker, markers)
+        return f"{self._rules.through(trigger)} {opening} {arguments} {to_name} {names} {closing}"
 
     def _text_without_reasoning(self) -> str:
         reasoning = self._format.reasoning
@@ -184,15 +206,23 @@ class _Writer:
     def _run(self, head: Head, opening: str, among_text: bool = False) -> str:
         """A call, from `opening` on, and those that share its list or section."""
         assert self._calls
-        rules, calls = self._rules, self._calls
-        if among_text or self._openings or opening.lstrip(" \n[")[:1] == "{":
+        calls = self._calls
+        like_json = opening.lstrip(" \n[")[:1] == "{"
+        if among_text or self._openings or (like_json and not self._free):
             first = self._named(opening + head.naming, among_text)
         else:
-            first = f"{rules.marker(opening)} {self._named(head.naming)}"
-        last = rules.marker(calls.last.rstrip())
+            first = f"{self._marker(opening)} {self._named(head.naming)}"
+        last = self._after_arguments(calls.last.rstrip())
         if not (self._parallel and calls.between) or (calls.stand_alone and not among_text):
             return f"{first} {last}"
-        return f"{first} ({rules.marker(calls.between)} {self._named(head.naming)})* {last}"
+        between = self._after_arguments(calls.between)
+        return f"{first} ({between} {self._named(head.naming)})* {last}"
+
+    def _after_arguments(self, marker: str) -> str:
+        assert self._calls
+        gap = " " if self._marker == self._rules.spaced and marker else ""
+        call_id = self._calls.optional_id and f"({self._marker(gap + self._calls.optional_id)})?"
+        return f"{call_id} {self._marker(gap + marker)}"
 
     def _named(self, marker: str, among_text: bool = False) -> str:
         """Any tool's name within this marker, and then its arguments."""
@@ -201,10 +231,10 @@ class _Writer:
             text = marker.replace(NAME, name)
             if among_text:  # it is text until all of this has matched, as it is to the parser
                 plain = re.split(SPECIAL, text)[0].rstrip()
-                head = f"{rules.lazy(rules.loosely(plain))} {rules.marker(text[len(plain) :])}"
+                head = f"{rules.lazy(rules.loosely(plain))} {self._marker(text[len(plain) :])}"
             elif self._answer and text.lstrip(" \n[")[:1] == "{":  # as a JSON answer is cut
                 head = " ".join(map(rules.marker, _JSON_TERMINALS.split(text)))
             else:
-                head = rules.marker(text)
+                head = self._marker(text)
             options.append(f"{head} {arguments}")
         return rules.rule(" | ".join(options))

@@ -5,7 +5,15 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from quantkit.runtime.chat.markers import COUNT, ID, MOST_SPACE, Alphabet, is_special, split
+from quantkit.runtime.chat.markers import (
+    COUNT,
+    ID,
+    MOST_SPACE,
+    Alphabet,
+    is_special,
+    split,
+    with_gaps,
+)
 from quantkit.runtime.grammar.limits import GrammarError, on_deep_stack, parser_limits
 from quantkit.runtime.grammar.rules import literal
 
@@ -100,7 +108,16 @@ class Rules:
 
     def loosely(self, marker: str) -> str:
         """A marker without special tokens as the parser takes it: with any white space."""
-        return " ".join(f"{SPACE} {self.marker(word)}" for word in marker.split())
+        return " ".join(f"{SPACE} {self.marker(word)}" for word in with_gaps(marker).split())
+
+    def spaced(self, marker: str) -> str:
+        """A marker with any white space in its gaps, but some between two words."""
+        parts = re.split(r"( )", with_gaps(marker))
+        for at in range(1, len(parts), 2):
+            joins = re.fullmatch(rf"[\w{ID}-]\w", parts[at - 1][-1:] + parts[at + 1][:1])
+            parts[at] = self.terminal(SPACE.replace("{0,", "{1,") if joins else SPACE)
+        parts[::2] = map(self.marker, parts[::2])
+        return " ".join(parts)
 
     def through(self, trigger: str) -> str:
         """Any text, and then the trigger."""
@@ -109,13 +126,17 @@ class Rules:
         text = self.terminal(f"{ANY_TEXT} {self.marker(trigger[:-1])}")
         return f"{text} {self.marker(trigger[-1])}"
 
-    def text_before(self, closing: str, text: str | None = None) -> str:
-        """Text that `closing` ends, which must match the terminal `text` if there is one."""
+    def text_before(self, closing: str, text: str | None = None, lenient: bool = False) -> str:
+        """Text that `closing` ends, which must match the terminal `text` if there is one.
+
+        With `lenient`, the white space that begins `closing` may be left out.
+        """
         space, trigger, rest = split(closing)
         if text is None:
             return f"{self.through(trigger)} {self.marker(rest)}"
+        gap = space and literal(space) + "?" * lenient
         if is_special(trigger[-1]):
-            whole = self.terminal(f"{text} {self.marker(space + trigger[:-1])}")
+            whole = self.terminal(f"{text} {gap} {self.marker(trigger[:-1])}")
             return f"{whole} {self.marker(trigger[-1] + rest)}"
         without = f"({text} & ~({ANY_TEXT} {literal(trigger)} {ANY_TEXT}))"
-        return f"{self.terminal(f'{without} {literal(space + trigger)}')} {self.marker(rest)}"
+        return f"{self.terminal(f'{without} {gap} {literal(trigger)}')} {self.marker(rest)}"

@@ -17,6 +17,12 @@ MOST_SPACE = 16  # characters in a row that count as the white space of a marker
 
 _TAG = re.compile(rf"{SPECIAL}|<[^<>\s\ud800-\udfff]+>|\[/?[A-Z][A-Z_ ]+\]|◁/?\w+▷")
 _PIECE = re.compile(rf"{_TAG.pattern}|\w+|.", re.S)
+_JSON_GAP = re.compile(r'(?=\[?\{")|(?<=[{:,])(?=")|(?<=\})|(?<=")(?=[:,])')
+
+
+def with_gaps(marker: str) -> str:
+    """One space wherever a model may write any white space or none, as it may within JSON."""
+    return re.sub(r"\s+", " ", _JSON_GAP.sub(" ", marker))
 
 
 def common_start(one: str, other: str) -> str:

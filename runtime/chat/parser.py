@@ -212,12 +212,37 @@ class ChatParser(Parser):
             if (yield from self._open_call(calls, head.opening + head.naming)):
                 break
         else:
-            return False
+            return (yield from self._read_name_last(calls))
         while (yield from self._read_arguments(calls)):
             self.called = True
+            yield from self._finish_marker(calls.optional_id)
             if not (yield from self._next_call(calls, head)):
                 yield from self._finish_marker(calls.last)
                 break
+        return True
+
+    def _read_name_last(self, calls: Calls) -> Reading[bool]:
+        """Such arguments wait for their name, and no tool's schema has held them."""
+        scan, head, syntax, parts = self._scan, calls.name_last, calls.arguments, list[str]()
+        assert self._expected.tools
+        if not head or isinstance(syntax, Tags) or self._exact or self._expected.tools.any_exact:
+            return False
+
+        def call() -> Reading[bool]:
+            reader = ArgumentReader(scan, self._format.alphabet, parts.append)
+            return (
+                (yield from scan.match(head.opening))
+                and (yield from scan.look("{")) is not None
+                and (yield from reader.literal(syntax))
+                and (yield from scan.match(head.naming))
+            )
+
+        if not (yield from scan.attempt(call())):
+            return False
+        self._begin_call()
+        self._add_arguments("".join(parts))
+        self.called = True
+        yield from self._finish_marker(calls.last)
         return True
 
     def _next_call(self, calls: Calls, head: Head) -> Reading[bool]:
@@ -234,13 +259,16 @@ class ChatParser(Parser):
             if (yield from scan.look(bracket, end)) is None:
                 return False
         scan.take(end)
+        self._begin_call()
+        return True
+
+    def _begin_call(self) -> None:
         self._text.trim()
         self._exact, self._text.holds_space = False, True  # calls take the place of an answer
         index = self._call.index + 1 if self._call else 0
         call_id = f"call_{secrets.token_hex(12)}"
-        self._call = ToolCall(index=index, id=call_id, name=scan.name, arguments="")
+        self._call = ToolCall(index=index, id=call_id, name=self._scan.name, arguments="")
         self._pieces.append((self._call, []))
-        return True
 
     def _read_arguments(self, calls: Calls) -> Reading[bool]:
         assert self._expected.tools

@@ -14,7 +14,7 @@ from quantkit.models.chat_template import TemplateRefusal
 from quantkit.models.dialect import ASKED, KEY, TEXT_CALL, said
 from quantkit.models.tokenizer import Message, Tokenizer
 from quantkit.phrases import first_line
-from quantkit.runtime.chat.analysis import Analysis, with_variants
+from quantkit.runtime.chat.analysis import Analysis
 from quantkit.runtime.chat.effort import SWITCH_NAMES, Efforts, check_effort
 from quantkit.runtime.chat.format import Calls, ReplyFormat, prompted_calls
 from quantkit.runtime.chat.grammar import reply_grammar
@@ -23,6 +23,7 @@ from quantkit.runtime.chat.parser import ChatParser, Expected, Start
 from quantkit.runtime.chat.response_template import with_stated
 from quantkit.runtime.chat.schemas import inline_references
 from quantkit.runtime.chat.tools import Toolset, read_tools
+from quantkit.runtime.chat.variants import in_either_order, with_variants
 from quantkit.runtime.params import SamplingParams
 from quantkit.runtime.reply import EncodedPrompt, Parser, Reply
 
@@ -92,7 +93,7 @@ def _analyse(tokenizer: Tokenizer) -> _Findings:
     schema = {"type": "object", "properties": properties, "$defs": {"a": {"enum": ["Qzdefined"]}}}
     tool = {"type": "function", "function": {"name": "f", "description": "", "parameters": schema}}
     prints_definitions = "Qzdefined" in template.probe([said("user", ASKED)], [tool])
-    return _Findings(form, prompted_calls(alphabet), efforts, prints_definitions)
+    return _Findings(form, in_either_order(prompted_calls(alphabet)), efforts, prints_definitions)
 
 
 def _start(form: ReplyFormat, ids: list[int], begun: int | None) -> Start:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Generator, Sequence
 from functools import lru_cache
 from typing import TypeVar
 
-from quantkit.runtime.chat.markers import COUNT, ID, MOST_SPACE, NAME
+from quantkit.runtime.chat.markers import COUNT, ID, MOST_SPACE, NAME, with_gaps
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -28,7 +28,7 @@ _NAME = re.compile(rf"{NAME_LETTERS}{{0,{LONGEST_NAME + 1}}}")
 
 @lru_cache(maxsize=1024)
 def _steps(marker: str) -> list[str]:
-    return [s for s in re.split(f"([ {NAME}{ID}{COUNT}])", re.sub(r"\s+", " ", f" {marker}")) if s]
+    return [s for s in re.split(f"([ {NAME}{ID}{COUNT}])", with_gaps(f" {marker}").rstrip()) if s]
 
 
 @lru_cache(maxsize=1024)
@@ -45,6 +45,7 @@ class Scanner:
         self.name = ""  # the tool that the last marker named
         self.cut_short = False  # the last marker failed only because the text had ended
         self._text, self._at, self._names = "", 0, names
+        self._taken: list[str] | None = None  # during an attempt
 
     def feed(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
@@ -52,7 +53,17 @@ class Scanner:
     def take(self, length: int) -> str:
         text = self._text[self._at : self._at + length]
         self._at += len(text)
+        if self._taken is not None:
+            self._taken.append(text)
         return text
+
+    def attempt(self, reading: Reading[bool]) -> Reading[bool]:
+        """If the reading fails, what it took is put back."""
+        self._taken = taken = []
+        if not (succeeded := (yield from reading)):
+            self._text, self._at = "".join(taken) + self._text[self._at :], 0
+        self._taken = None
+        return succeeded
 
     def peek(self, length: int = 1) -> Reading[str]:
         """Fewer characters only at the end."""
@@ -101,7 +112,7 @@ class Scanner:
 
     def look(self, marker: str, ahead: int = 0) -> Reading[int | None]:
         """Where the marker ends, if it comes next. Its white space may be any, or none."""
-        for step in _steps(marker.rstrip()) if marker.strip() else ():
+        for step in _steps(marker):
             if step == NAME:
                 if not (name := self._known((yield from self._word(_NAME, ahead)))):
                     return None

@@ -28,6 +28,10 @@ class Toolset:
     required: bool
     parallel: bool
 
+    @property
+    def any_exact(self) -> bool:
+        return any(schema.exact for schema in self.callable.values())
+
 
 def _function(tool: Any) -> dict[str, Any]:
     if isinstance(tool, Mapping) and tool.get("type", "function") != "function":
