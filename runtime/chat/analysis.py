@@ -47,6 +47,17 @@ _KNOWN_TAGS = (
     ("◁think▷", "◁/think▷"),
     ("<|START_THINKING|>", "<|END_THINKING|>"),
     ("<|inner_prefix|>", "<|inner_suffix|>"),
+    ("<|channel>thought\n", "<channel|>"),
+)
+# gpt-oss's opening and closing of reasoning, and the opening of its answer.
+_CHANNELS = (
+    "<|channel|>analysis<|message|>",
+    "<|end|><|start|>assistant",
+    "<|channel|>final<|message|>",
+)
+_ODD_TAG = re.compile(r"[^\w\s]+\w+[^\w\s]+\s*$")
+_NAME_LAST = re.compile(
+    rf'(?s)(?<=\{{)(\s*)("\w+": ?\{{.*?\}})(,\s*)("\w+": ?"(?:{"|".join(NAMES)})")'
 )
 _BRACKETED = (
     ("json", rf'\{{\s*"{KEY}"(?P<colon>:\s*)"{VALUE}"\s*\}}'),
@@ -88,6 +99,9 @@ class Analysis:
     def text_format(self) -> ReplyFormat:
         """All but the calls."""
         reasoning, opening = self._rendered_reasoning()
+        if not reasoning and _CHANNELS[2] in self._alphabet.spell(self._render(SAID)):
+            *markers, opening = map(self._alphabet.read, _CHANNELS)
+            reasoning = Reasoning(markers[0], markers[1])
         if not reasoning:
             reasoning = self._known_reasoning()
             if reasoning and (at := self._prompt.rfind(reasoning.opening.strip())) >= 0:
@@ -112,7 +126,8 @@ class Analysis:
         header = common_start(self._prompt, before)
         opening = before[len(header) :]
         if not opening.strip():
-            opening = self._prompt[len(header) :].strip() or last_tag(before)
+            tag = last_tag(before) or "".join(_ODD_TAG.findall(before))
+            opening = self._prompt[len(header) :].strip() or tag
             header = self._prompt[: self._prompt.rfind(opening.strip())]
         if not (found and opening.strip()):
             return None, ""
@@ -136,8 +151,9 @@ class Analysis:
     def _known_reasoning(self) -> Reasoning | None:
         """Tags that the template mentions, or else that the vocabulary has."""
         source, added = self._template.source, set(self._tokenizer.added.values())
-        mentioned = [tags for tags in _KNOWN_TAGS if any(tag in source for tag in tags)]
-        pairs = mentioned or [tags for tags in _KNOWN_TAGS if added.issuperset(tags)]
+        known = {pair: [split(marker)[1] for marker in pair] for pair in _KNOWN_TAGS}
+        mentioned = [pair for pair, tags in known.items() if any(tag in source for tag in tags)]
+        pairs = mentioned or [pair for pair, tags in known.items() if added.issuperset(tags)]
         if not pairs:
             return None
         opening, closing = map(self._alphabet.read, pairs[0])
@@ -154,8 +170,9 @@ class Analysis:
         return text
 
     def _calls_text(self, form: ReplyFormat, *calls: dict[str, Any]) -> str:
-        """What the model would write, up to its end token."""
+        """What the model would write, up to its end token, with names before arguments."""
         text = self._without_header(self._render("", calls), form.reasoning)
+        text = _NAME_LAST.sub(r"\1\4\3\2", text)
         if (whole := self._alphabet.before_end(text)) is not None:
             return whole
         return text.removesuffix(common_end(text, self._render(SAID).partition(SAID)[2]))

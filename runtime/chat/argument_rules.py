@@ -142,6 +142,8 @@ class ArgumentRules:
 
     def _member(self, key: str | Members, schema: Any) -> str:
         quotes = {"json": ['"'], "python": ['"', "'"], "bare": [""]}[self._literals.style]
+        if self._gap and quotes == [""]:
+            quotes = ["", '"']
         colon = self._separator(self._literals.colon)
         return f"{self._key(key, quotes)} {colon} {self._value(schema)}"
 
@@ -224,7 +226,8 @@ class ArgumentRules:
             if array := self._array(branch):
                 return array
         elif kind == "string" and syntax.quote and parameters.can_be_raw(branch, syntax.quote):
-            return f"{self._rules.marker(syntax.quote)} {self._raw(branch, syntax.quote)}"
+            raw = f"{self._rules.marker(syntax.quote)} {self._raw(branch, syntax.quote)}"
+            return either([raw, self._json(branch)]) if self._gap else raw
         elif kind == "string" and syntax.style == "python":
             if self._is_free(branch) and self._lenient:
                 return self._rules.terminal(either(map(_unescaped, "'\"")))

@@ -7,16 +7,20 @@ from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.chat.format import Calls, Head, ReplyFormat
 from quantkit.runtime.chat.markers import ID, NAME, last_tag
 
+_RECIPIENT = " to=functions."  # of a call by gpt-oss
+
 
 def with_variants(form: ReplyFormat, tokenizer: Tokenizer) -> ReplyFormat:
     if not (calls := form.calls):
         return form
     read, head = form.alphabet.read, calls.heads[0]
-    if form.reasoning and head.opening.endswith(" to=functions.") and form.text_openings:
+    if form.reasoning and head.opening.endswith(_RECIPIENT) and form.text_openings:
         channel = read("<|channel|>commentary")
         kinds = (" <|constrain|>json", " json", "<|constrain|>json", "")
-        namings = [NAME + read(f"{kind}<|message|>") for kind in kinds]
-        heads = (head, *(Head(channel + head.opening, naming) for naming in namings))
+        ends = [read(f"{kind}<|message|>") for kind in kinds]
+        channel_first = [Head(channel + _RECIPIENT, NAME + end) for end in ends]
+        recipient_first = [Head(_RECIPIENT, NAME + channel + end) for end in ends[:2]]
+        heads = tuple(dict.fromkeys([head, *channel_first, *recipient_first]))
         return replace(
             form,
             text_openings=(form.text_openings[0], channel + read("<|message|>")),

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from styles import USER, allows, read, script, subject, tool
+from styles import ARGUMENTS, NAME, STYLES, USER, allows, calls, chatml, read, script, subject, tool
 
 from quantkit.runtime.chat.prompt import ChatOptions
 
@@ -88,3 +88,31 @@ def test_arguments_come_first_only_if_no_schema_is_enforced():
     model = subject("granite")
     reply = model.chat.encode([USER], ChatOptions(tools=strict)).reply
     assert not allows(model, reply, '<tool_call>{"arguments": {"n": "x"}, "name": "f"}</tool_call>')
+
+
+def test_bare_keys_and_raw_strings_may_be_json():
+    check("gemma", f"<|tool_call>call:get{json.dumps(GIVEN)}<tool_call|>", ("get", GIVEN))
+
+
+def test_a_template_may_print_the_name_last():
+    template = chatml(calls(f'<go>{{"input": {ARGUMENTS}, "tool": "{NAME}"}}</go>'))
+    check(template, '<go>{"input": {"n": 1}, "tool": "get.all-2"}</go>', ("get.all-2", {"n": 1}))
+
+
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize(
+    ("template", "written"),
+    [
+        (
+            STYLES["gpt-oss"].replace("if m.thinking", "if false"),
+            "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>4",
+        ),
+        (chatml("{# <|channel> <channel|> #}"), "<|channel>thought\nHm\n<channel|>4"),
+        (chatml(thinking="((so)){{ m.reasoning }}((/so))", prompt="((so))"), "Hm((/so))4"),
+    ],
+    ids=["channels", "thought", "odd tags"],
+)
+def test_reasoning_is_found_in_a_sparing_template(template, written, special):
+    model = subject(template, special)
+    output = read(model, model.chat.encode([USER]).reply, written)
+    assert (output.reasoning, output.text) == ("Hm", "4")
