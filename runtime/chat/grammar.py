@@ -77,6 +77,11 @@ class _Writer:
         return self._rules.rule(rules.expression())
 
     def grammar(self) -> str:
+        # Forcing would also choose the tokens that spell a call, which is here up to the model.
+        options = '%llguidance {"no_forcing": true}\n' if self._free else ""
+        return options + self._rules.grammar(self._reply())
+
+    def _reply(self) -> str:
         rules, expected, reasoning = self._rules, self._expected, self._format.reasoning
         body = self._free_body() if self._free else self._fixed_body()
         closing = self._format.text_closing
@@ -87,16 +92,19 @@ class _Writer:
         spaced = bool(pad) and self._can_begin(" ")
         direct = f'" " {body}' if spaced else f"{pad} {body}"
         if not reasoning:
-            return rules.grammar(direct)
+            return direct
         _, trigger, rest = split(reasoning.closing)
         if not (self._has_schema or self._openings or self._lead):
             rest = rest.rstrip()
         # Some text must come first, or the space to be dropped would be the answer's own.
         thought = f"{'/(?s:.)/' if spaced else ''} {rules.through(trigger)} {rules.marker(rest)}"
+        after_opening = f"{thought} {body}"
+        if self._free and expected.reasoning_may_stay_open:
+            after_opening = either([after_opening, self._unclosed(body)])
         if expected.start == "thinking":
-            return rules.grammar(f"{thought} {body}")
+            return after_opening
         if not expected.can_open_reasoning(not self._free):
-            return rules.grammar(direct)
+            return direct
         opening = reasoning.opening.strip()
         if self._free and not self._openings and _is_plain(opening):
             opened = rules.lazy(rules.loosely(opening))
@@ -105,13 +113,18 @@ class _Writer:
         else:
             space = split(reasoning.opening)[0]
             opened = f"{pad} {either([rules.marker(space + opening), rules.marker(opening)])}"
-        thinking = f"{opened} {thought} {body}"
+        thinking = f"{opened} {after_opening}"
         # If the answer could begin as reasoning does, only reasoning first leaves no doubt.
         if _is_plain(opening) and any(map(self._can_begin, {opening, reasoning.opening.rstrip()})):
-            return rules.grammar(thinking)
+            return thinking
         if reasoning.closes_alone:
             direct += f" | {rules.marker(reasoning.closing.strip())} {body}"
-        return rules.grammar(f"{thinking} | {direct}")
+        return f"{thinking} | {direct}"
+
+    def _unclosed(self, body: str) -> str:
+        """Reasoning that is never closed. A special token in it is taken to open a call."""
+        triggers = [split(head.opening)[1] for head in self._calls.heads] if self._calls else []
+        return self._text if self._openings or any(map(_is_plain, triggers)) else body
 
     def _can_begin(self, text: str) -> bool:
         """Whether the answer, with no marker before it, can begin with this. JSON never can."""

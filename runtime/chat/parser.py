@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from quantkit.runtime.chat.arguments import ArgumentReader
+from quantkit.runtime.chat.field import Field
 from quantkit.runtime.chat.format import Calls, Head, ReplyFormat, Tags
 from quantkit.runtime.chat.markers import split
 from quantkit.runtime.chat.scanner import Reading, Scanner
@@ -25,42 +26,17 @@ class Expected:
     tools: Toolset | None = None
     may_think: bool = True
 
+    @property
+    def reasoning_may_stay_open(self) -> bool:
+        """No grammar holds the calls within it, so the request must not count on one."""
+        return not self.tools or (self.tools.parallel and not self.tools.any_exact)
+
     def can_open_reasoning(self, constrained: bool) -> bool:
         """Under a constraint, a model that does not reason would take the tag as a way out."""
         reasoning = self.format.reasoning
         if not (reasoning and self.may_think) or self.start in ("thinking", "text"):
             return False
         return not constrained or (reasoning.in_template and self.start == "open")
-
-
-class _Field:
-    """Text on its way out. White space waits, since a marker may yet claim it."""
-
-    def __init__(self) -> None:
-        self.ready: list[str] = []
-        self.holds_space = self.drops_space = False
-        self._space: list[str] = []
-
-    def add(self, text: str) -> None:
-        if self.drops_space:
-            text = text.lstrip()
-            self.drops_space = not text
-        body = text.rstrip() if self.holds_space else text
-        if body:
-            self.release()
-            self.ready.append(body)
-        self._space.append(text[len(body) :])
-
-    def release(self) -> None:
-        self.ready += self._space
-        self._space.clear()
-
-    def trim(self) -> None:
-        self._space.clear()
-
-    def drain(self) -> str:
-        text, self.ready = "".join(self.ready), []
-        return text
 
 
 class ChatParser(Parser):
@@ -70,7 +46,7 @@ class ChatParser(Parser):
         self._calls = expected.format.calls if expected.tools else None
         self._exact = params.structured_outputs is not None  # the text must be left as it is
         self._scan = Scanner(expected.tools.callable if expected.tools else ())
-        self._text, self._reasoning = _Field(), _Field()
+        self._text, self._reasoning = Field(), Field()
         self._text.holds_space = bool(self._calls) and not self._exact
         self._reasoning.holds_space = True
         self._pieces: list[tuple[ToolCall, list[str]]] = []  # of calls, since the last output
@@ -148,7 +124,7 @@ class ChatParser(Parser):
         scan = self._scan
         _, trigger, rest = split(self._format.reasoning.closing)
         self.thinking = self._reasoning.drops_space = True
-        if not (yield from scan.until([trigger], self._add_reasoning)):
+        if not (yield from self._read_reasoning(trigger)):
             return
         scan.take(len(trigger))
         self.thinking = False
@@ -159,6 +135,28 @@ class ChatParser(Parser):
         else:
             yield from self._finish_marker(rest)
             self._text.drops_space = True
+
+    def _read_reasoning(self, closing: str) -> Reading[bool]:
+        """False if it is never closed. A call within it is then a call, and otherwise a draft."""
+        scan, calls = self._scan, self._calls
+        may_call = self._expected.reasoning_may_stay_open and not self._exact
+        heads = (
+            [h for h in calls.heads if self._format.is_announced(h)] if calls and may_call else []
+        )
+        triggers = [split(head.opening)[1] for head in heads]
+        while found := (yield from scan.until([closing, *triggers], self._add_reasoning)):
+            if found == closing:
+                return True
+            head = heads[triggers.index(found)]
+            if (yield from scan.look(head.opening + head.naming)) is not None:
+                held: list[str] = []
+                closed = yield from scan.attempt(scan.until([closing], held.append))
+                if closed:
+                    self._add_reasoning("".join(held))
+                self.thinking = closed
+                return closed
+            self._add_reasoning(scan.take(len(found)))
+        return False
 
     def _finish_marker(self, marker: str) -> Reading[bool]:
         """Take a marker that is due. If the reply ends within it, that much is no text."""

@@ -57,10 +57,10 @@ class Scanner:
             self._taken.append(text)
         return text
 
-    def attempt(self, reading: Reading[bool]) -> Reading[bool]:
+    def attempt(self, reading: Reading[object]) -> Reading[bool]:
         """If the reading fails, what it took is put back."""
-        self._taken = taken = []
-        if not (succeeded := (yield from reading)):
+        self._taken = taken = list[str]()
+        if not (succeeded := bool((yield from reading))):
             self._text, self._at = "".join(taken) + self._text[self._at :], 0
         self._taken = None
         return succeeded

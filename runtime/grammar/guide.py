@@ -14,6 +14,11 @@ if TYPE_CHECKING:
 _Draft = tuple[int, ...]
 
 
+def _has_one_token(mask: bytes) -> bool:
+    """Forced text leaves more where a grammar has `no_forcing`, so that the model spells it."""
+    return len(byte := mask.strip(b"\0")) == 1 and byte[0].bit_count() == 1
+
+
 class Guide:
     """Follows an answer through its grammar, if it has one, and through any tokens imposed on it.
 
@@ -25,7 +30,7 @@ class Guide:
         self._matcher = matcher and matcher.deep_copy()
         self.has_grammar, self._ends, self._endless = bool(matcher), ends, endless
         self._ahead: list[int] = []  # draft tokens that the matcher has taken, to be rolled back
-        self._imposed = 0  # how many of the next forced tokens `impose` gave
+        self.imposed = 0  # how many of the next forced tokens `impose` gave
         self._fault = ""
         # Both are for this position, by the draft that would come first.
         self._forced: dict[_Draft, list[int]] = {}
@@ -50,15 +55,15 @@ class Guide:
 
     def impose(self, tokens: Sequence[int]) -> bool:
         """Make these the next tokens. False if others are waiting, or the grammar forbids them."""
-        if self._imposed or not self._move_to(tokens):
+        if self.imposed or not self._move_to(tokens):
             return False
-        self._imposed, self._forced, self._allowed = len(tokens), {(): [*tokens]}, {}
+        self.imposed, self._forced, self._allowed = len(tokens), {(): [*tokens]}, {}
         return True
 
     def advance(self, token: int) -> None:
         """The answer takes an allowed token."""
         rest = self._forced_after(())[1:]
-        self._imposed = max(self._imposed - 1, 0)
+        self.imposed = max(self.imposed - 1, 0)
         self._forced, self._allowed = {(): rest} if rest else {}, {}
         if not (matcher := self._matcher):
             return
@@ -80,7 +85,7 @@ class Guide:
             if not (tokens or self._fault) and self._matcher and self._move_to(draft):
                 if (size := len(self._matcher.compute_ff_bytes())) > MAX_FORCED_BYTES:
                     self._fault = f"it forces over {MAX_FORCED_BYTES:,} bytes in a row"
-                elif size:
+                elif size and _has_one_token(self._matcher.compute_bitmask()):
                     tokens = self._matcher.compute_ff_tokens()
             self._forced[draft] = tokens
         return self._forced[draft]

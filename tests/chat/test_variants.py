@@ -3,9 +3,12 @@
 import json
 
 import pytest
+import tokenizers
 from styles import ARGUMENTS, NAME, STYLES, USER, allows, calls, chatml, read, script, subject, tool
 
+from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.chat.prompt import ChatOptions
+from quantkit.runtime.grammar.guide import Guide
 
 PROPERTIES = {
     "city": {"type": "string"},
@@ -116,3 +119,40 @@ def test_reasoning_is_found_in_a_sparing_template(template, written, special):
     model = subject(template, special)
     output = read(model, model.chat.encode([USER]).reply, written)
     assert (output.reasoning, output.text) == ("Hm", "4")
+
+
+def test_a_call_within_reasoning_counts_only_if_that_is_never_closed():
+    model = subject("qwen3", special=False)
+    reply = model.chat.encode([USER], ChatOptions(tools=TOOLS)).reply
+    call = '<tool_call>\n{"name": "get.all-2", "arguments": {}}\n</tool_call>'
+    for written, parts in [
+        ("Hm", ("Hm", "", [])),
+        (f"A <tool_call> then.\n{call}", ("A <tool_call> then.", "", [("get.all-2", "{}")])),
+        (f"Say {call}? No.</think>4", (f"Say {call}? No.", "4", [])),
+    ]:
+        assert allows(model, reply, f"<think>{written}")
+        for spans in (f"<think>{written}", [f"<think>{written}"]):
+            assert script.parse(reply, [(span, False) for span in spans]) == parts
+
+
+def test_a_special_token_opens_a_call_within_reasoning():
+    model = subject("qwen3.5")
+    reply = model.chat.encode([USER], ChatOptions(tools=TOOLS)).reply
+    written = "Hm\n<tool_call>\n<function=get.all-2>\n</function>\n</tool_call>"
+    output = read(model, reply, written)
+    assert allows(model, reply, written)
+    assert (output.reasoning, output.tool_calls[0].name) == ("Hm", "get.all-2")
+
+
+def test_a_model_that_calls_by_choice_picks_its_own_tokens(tmp_path):
+    script.save_tokenizer(tmp_path, STYLES["granite"], special=True)
+    core = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    core.add_tokens(["get."])
+    core.save(str(tmp_path / "tokenizer.json"))
+    model, tools = script.Subject(Tokenizer(tmp_path)), [tool("get.all.of.them")]
+    for choice, allowed in [("auto", ["g", "get."]), ("required", ["get."])]:
+        reply = model.chat.encode([USER], ChatOptions(tools=tools, tool_choice=choice)).reply
+        guide = Guide(model.compiler.compile(reply.grammar(None)), model.compiler.ends, False)
+        for token in model.tokenizer.encode('<tool_call>\n{"name": "', special=False):
+            guide.advance(token)
+        assert [model.tokenizer.decode([token]) for token in guide.allowed()] == allowed
