@@ -150,7 +150,7 @@ class Subject:
         if got != (thought if thought and thought in written else "", text, calls):
             logging.debug(f"{written!r}\n  was read as {read}")
             return "misread"
-        matcher = self.compiler.compile(reply.grammar(None))
+        matcher = self.compiler.compile(reply.grammar(None)).matcher
         taken = matcher.try_consume_tokens(ids)
         if taken < len(ids) or not matcher.is_accepting():
             logging.debug(f"{written!r}\n  was refused at token {taken}, with {choice}")

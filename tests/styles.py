@@ -181,5 +181,5 @@ def read(model, reply, written, **params):
 
 def allows(model, reply, written, answer=None):
     ids = model.tokenizer.encode(written, special=False)
-    matcher = model.compiler.compile(reply.grammar(answer))
+    matcher = model.compiler.compile(reply.grammar(answer)).matcher
     return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()

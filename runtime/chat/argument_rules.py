@@ -12,7 +12,7 @@ from typing import Any
 
 from quantkit.runtime.chat.format import Literals, Tags
 from quantkit.runtime.chat.lark import EMPTY, Rules, either
-from quantkit.runtime.chat.markers import split
+from quantkit.runtime.chat.markers import MOST_SPACE, split
 from quantkit.runtime.chat.schemas import ANY, Members, Parameters, Schema, constraints
 from quantkit.runtime.grammar.limits import GrammarError
 from quantkit.runtime.grammar.rules import literal
@@ -28,14 +28,14 @@ _UNICODE = rf"[0-9a-ce-fA-CE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}"
 _PAIR = rf"[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
 _DOUBLE_QUOTED = rf"""/"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u({_UNICODE}|{_PAIR}))*"/"""
 _WITH_LINES = _DOUBLE_QUOTED.replace(r"\x00-\x1f", r"\x00-\x08\x0b-\x1f")
-_INDENT = r"/[ \t\r\n]{0,40}/"
+_INDENT = rf"/[ \t\r\n]{{0,{MOST_SPACE}}}/"
 _PYTHON_WORDS = {"boolean": ["True", "False"], "null": ["None"]}
 
 
 def _unescaped(quote: str) -> str:
     """A Python string with quotes inside, where the parser can tell that they do not end it."""
     inner = rf"{quote}[0-9A-Za-z]|\\[^uxU]|\\x[0-9a-f]{{2}}|\\u({_UNICODE}|{_PAIR})"
-    after_space = rf"[^{quote}\\\s,:)\]}}]|{inner}"
+    after_space = rf"[^{quote}\\\s,:=)\]}}]|{inner}"
     return rf"/{quote}([^{quote}\\]|{inner}|{quote} ({after_space}))*{quote}/"
 
 

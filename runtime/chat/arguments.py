@@ -120,7 +120,7 @@ class ArgumentReader:
         return (
             seen[:1] == quote
             and (seen[1:].isalnum() or seen[1:] == " ")
-            and not (yield from self._sees_any([",", ":", *_CLOSERS.values()], 1))
+            and not (yield from self._sees_any([",", ":", "=", *_CLOSERS.values()], 1))
         )
 
     def _escape(self) -> Reading[None]:

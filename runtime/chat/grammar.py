@@ -10,6 +10,7 @@ from quantkit.runtime.chat.lark import ANY_TEXT, SPACE, Rules, accepts, either
 from quantkit.runtime.chat.markers import NAME, SPECIAL, split
 from quantkit.runtime.chat.parser import Expected
 from quantkit.runtime.chat.schemas import ANY, Parameters
+from quantkit.runtime.grammar.compiler import NO_FORCING
 from quantkit.runtime.grammar.limits import MAX_CHARACTERS, GrammarError, find_fault
 
 _MOST_OPTIONAL = 300_000  # characters of grammar for schemas that need not be enforced
@@ -77,9 +78,7 @@ class _Writer:
         return self._rules.rule(rules.expression())
 
     def grammar(self) -> str:
-        # Forcing would also choose the tokens that spell a call, which is here up to the model.
-        options = '%llguidance {"no_forcing": true}\n' if self._free else ""
-        return options + self._rules.grammar(self._reply())
+        return (NO_FORCING if self._free else "") + self._rules.grammar(self._reply())
 
     def _reply(self) -> str:
         rules, expected, reasoning = self._rules, self._expected, self._format.reasoning
@@ -192,11 +191,15 @@ class _Writer:
         assert self._tools
         if calls.name_last and form.is_announced(calls.name_last) and not self._tools.any_exact:
             announced.append(self._name_last(calls.name_last, calls.last))
-        if announced and self._parallel and calls.between and calls.last.strip():
+        if (
+            announced
+            and self._parallel
+            and calls.between
+            and (calls.last.strip() or calls.stand_alone)
+        ):
             options.append(f"{either(announced)}+ {self._text}")
         elif announced:
-            repeat = "+" if self._parallel and calls.stand_alone else ""
-            options.append(f"{either(announced)}{repeat} {rules.terminal(SPACE)}")
+            options.append(f"{either(announced)} {rules.terminal(SPACE)}")
         return either(options)
 
     def _name_last(self, head: Head, last: str) -> str:
@@ -233,9 +236,14 @@ class _Writer:
 
     def _after_arguments(self, marker: str) -> str:
         assert self._calls
-        gap = " " if self._marker == self._rules.spaced and marker else ""
-        call_id = self._calls.optional_id and f"({self._marker(gap + self._calls.optional_id)})?"
-        return f"{call_id} {self._marker(gap + marker)}"
+
+        def write(text: str) -> str:
+            return (
+                self._rules.spaced(f" {text}") if self._free and text else self._rules.marker(text)
+            )
+
+        call_id = self._calls.optional_id and f"({write(self._calls.optional_id)})?"
+        return f"{call_id} {write(marker)}"
 
     def _named(self, marker: str, among_text: bool = False) -> str:
         """Any tool's name within this marker, and then its arguments."""

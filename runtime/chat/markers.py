@@ -13,7 +13,7 @@ from quantkit.models.tokenizer import Tokenizer
 NAME, ID, COUNT = "\ud800", "\ud801", "\ud802"  # where a call's own name, id and number go
 _FIRST_SPECIAL = 0xD810
 SPECIAL = "[\ud810-\udfff]"
-MOST_SPACE = 16  # characters in a row that count as the white space of a marker
+MOST_SPACE = 32  # characters in a row that count as the white space of a marker
 
 _TAG = re.compile(rf"{SPECIAL}|<[^<>\s\ud800-\udfff]+>|\[/?[A-Z][A-Z_ ]+\]|◁/?\w+▷")
 _PIECE = re.compile(rf"{_TAG.pattern}|\w+|.", re.S)

@@ -1,6 +1,7 @@
 """Compiles grammars for one model's vocabulary."""
 
 import threading
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from quantkit.models.tokenizer import Tokenizer
@@ -14,6 +15,15 @@ from quantkit.runtime.grammar.limits import (
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
+
+# A grammar that begins with this lets a model spell fixed text in whichever tokens it likes.
+NO_FORCING = '%llguidance {"no_forcing": true}\n'
+
+
+@dataclass(frozen=True)
+class Grammar:
+    matcher: "LLMatcher"  # at its start
+    forces: bool  # else asking the matcher for forced text would spoil its next mask
 
 
 class _Vocabulary:
@@ -75,11 +85,8 @@ class GrammarCompiler:
                 wrapper = TokenizerWrapper(_Vocabulary(self._tokenizer, self._size, self.ends))
                 self._index = LLTokenizer(wrapper, eos_token=self.ends)
 
-    def compile(self, grammar: str) -> "LLMatcher":
-        """A matcher at the start of a Lark grammar.
-
-        None is kept for a later request: copies share a lexer, with its lock and its limits.
-        """
+    def compile(self, grammar: str) -> Grammar:
+        """None is kept for a later request: copies share a lexer, with its lock and its limits."""
         from llguidance import LLMatcher
 
         check_text(grammar, "The grammar of this request")
@@ -100,4 +107,4 @@ class GrammarCompiler:
                 f"The grammar cannot be enforced: {reason(matcher.get_error())}. Mend it, or "
                 "make it simpler."
             )
-        return matcher
+        return Grammar(matcher, not grammar.startswith(NO_FORCING))

@@ -1,22 +1,14 @@
 """The tokens that one sequence may take next."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from quantkit.runtime.grammar.compiler import Grammar
 from quantkit.runtime.grammar.limits import MAX_FORCED_BYTES, GrammarError, reason
 from quantkit.runtime.sampling.filters import Ids
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
 _Draft = tuple[int, ...]
-
-
-def _has_one_token(mask: bytes) -> bool:
-    """Forced text leaves more where a grammar has `no_forcing`, so that the model spells it."""
-    return len(byte := mask.strip(b"\0")) == 1 and byte[0].bit_count() == 1
 
 
 class Guide:
@@ -26,9 +18,10 @@ class Guide:
     `ends` are the model's end tokens. With `endless`, they are allowed only where nothing else is.
     """
 
-    def __init__(self, matcher: "LLMatcher | None", ends: list[int], endless: bool) -> None:
-        self._matcher = matcher and matcher.deep_copy()
-        self.has_grammar, self._ends, self._endless = bool(matcher), ends, endless
+    def __init__(self, grammar: Grammar | None, ends: list[int], endless: bool) -> None:
+        self._matcher = grammar.matcher.deep_copy() if grammar else None
+        self._forces = bool(grammar and grammar.forces)
+        self.has_grammar, self._ends, self._endless = bool(grammar), ends, endless
         self._ahead: list[int] = []  # draft tokens that the matcher has taken, to be rolled back
         self.imposed = 0  # how many of the next forced tokens `impose` gave
         self._fault = ""
@@ -82,10 +75,11 @@ class Guide:
         """Forced text is tokenized once, where it begins, and its tokens then need no masks."""
         if draft not in self._forced:
             tokens = self._forced_after(draft[:-1])[1:] if draft else []
-            if not (tokens or self._fault) and self._matcher and self._move_to(draft):
+            may_force = self._forces and not (tokens or self._fault)
+            if may_force and self._matcher and self._move_to(draft):
                 if (size := len(self._matcher.compute_ff_bytes())) > MAX_FORCED_BYTES:
                     self._fault = f"it forces over {MAX_FORCED_BYTES:,} bytes in a row"
-                elif size and _has_one_token(self._matcher.compute_bitmask()):
+                elif size:
                     tokens = self._matcher.compute_ff_tokens()
             self._forced[draft] = tokens
         return self._forced[draft]

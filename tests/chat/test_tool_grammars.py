@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from quantkit import QuantkitError
 from quantkit.models import tokenizer as quantkit_tokenizer
+from quantkit.runtime.chat.markers import COUNT, ID, NAME
 from quantkit.runtime.chat.prompt import ChatOptions
 from quantkit.runtime.grammar.guide import Guide
 from quantkit.runtime.grammar.rules import answer_rule
@@ -46,10 +47,12 @@ ANSWER = {"type": "object", "properties": {"name": STRING, "n": INTEGER}, "requi
 ANSWER |= {"additionalProperties": False}
 
 
-def walk(model, grammar, rng):
+def walk(model, grammar, rng, begun=()):
     """Random tokens. Free text is ended by writing out one of the template's tags."""
     tokenizer, ends = model.tokenizer, model.compiler.ends
-    guide, ids = Guide(model.compiler.compile(grammar), ends, False), []
+    guide, ids = Guide(model.compiler.compile(grammar), ends, False), [*begun]
+    for token in begun:
+        guide.advance(token)
     tags = re.findall(r'</\w+>|<\w+\|>|<\|"\|>|<\|end\|>', tokenizer.template.source) or ["x"]
     likely = [*tokenizer.encode("\"'}],)", special=False), *tokenizer.added]
     weights = np.ones(max(tokenizer.added) + 1)
@@ -88,6 +91,23 @@ def test_required_calls_fit_their_schemas(style, special):
     for output in replies(subject(style, special), WALKS, tools=TOOLS, tool_choice="required"):
         assert not output.text
         check_calls(output)
+
+
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize("style", STYLES)
+def test_strict_calls_that_a_model_chose_fit_their_schemas(style, special):
+    model, rng = subject(style, special), np.random.default_rng(0)
+    tools = [each | {"function": each["function"] | {"strict": True}} for each in TOOLS]
+    reply = model.chat.encode([USER], ChatOptions(tools=tools)).reply
+    form, grammar, walks = reply.expected.format, reply.grammar(None), []
+    start = form.reasoning.closing if reply.expected.start == "thinking" else ""
+    start += form.calls.heads[0].opening + form.calls.heads[0].naming
+    for name in ("t0", "t4", "t5", "t9"):
+        head = start.replace(NAME, name).replace(ID, "abcdefghi").replace(COUNT, "0")
+        walks.append(walk(model, grammar, rng, form.alphabet.encode(head)))
+    assert any(walks)
+    for ids in filter(None, walks):
+        check_calls(read(model, reply, ids))
 
 
 @pytest.mark.parametrize("style", STYLES)

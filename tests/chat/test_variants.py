@@ -54,6 +54,9 @@ def test_json_may_have_any_white_space_and_either_order(spelling, special):
 def test_mistral_need_not_write_ids(choice):
     written = "[TOOL_CALLS]get.all-2[ARGS]{}" * 2
     check("mistral", written, *[("get.all-2", {})] * 2, tool_choice=choice)
+    model = subject("mistral")
+    reply = model.chat.encode([USER], ChatOptions(tools=TOOLS, tool_choice=choice)).reply
+    assert allows(model, reply, f"{written} Done.") == (choice == "auto")
     written = '[TOOL_CALLS][{"name": "get.all-2", "arguments": {}}]'
     check("mistral list", written, ("get.all-2", {}), tool_choice=choice)
 
