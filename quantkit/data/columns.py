@@ -97,6 +97,10 @@ def _turn(value: Row) -> Row:
     """From OpenAI's form (role, content) or ShareGPT's (from, value). Tool calls pass through."""
     turn = {name: cell for name, cell in _by_plain_name(value).items() if cell is not None}
     role = _plain(turn.pop("role", None) or turn.pop("from", "user"))
+    if isinstance(parts := turn.get("content"), list):
+        thoughts = [part.get("thinking") for part in parts if isinstance(part, dict)]
+        if thought := _text(thoughts):
+            turn.setdefault("reasoning_content", thought)
     contents = [_said(turn.pop(name, None)) for name in ("content", "value", "text")]
     if isinstance(calls := _from_json(turn.get("tool_calls")), list):
         # Some data sets keep only the fact that there was a call.
@@ -165,6 +169,13 @@ def _tool_turn(turn: Row) -> Row:
     return turn
 
 
+def _as_served(function: Row) -> Row:
+    """A tool as a request shows it to the template, so that training sees the same prompt."""
+    shown = {key: value for key, value in function.items() if value is not None and key != "strict"}
+    shown.setdefault("description", "")
+    return shown | {"parameters": shown.get("parameters") or {"type": "object", "properties": {}}}
+
+
 def _with_tools(chat: Conversation, cell: object, source: str) -> Conversation:
     listed = _from_json(cell)
     if not listed or (isinstance(listed, float) and math.isnan(listed)):
@@ -176,7 +187,7 @@ def _with_tools(chat: Conversation, cell: object, source: str) -> Conversation:
     ):
         _warn_once(f"Where the column 'tools' of {source} does not define tools, it is not read.")
         return chat
-    wrapped = [{"type": "function", "function": function} for function in functions]
+    wrapped = [{"type": "function", "function": _as_served(function)} for function in functions]
     return WithTools([_tool_turn(turn) for turn in chat], wrapped)
 
 
