@@ -18,7 +18,7 @@ _MAX_STOP_LENGTH = 1024
 _MAX_SALT_LENGTH = 1024
 
 Ranges = dict[str, tuple[type, float, float]]  # for each field: its type, least and most
-_RANGES: Ranges = {
+SAMPLING_RANGES: Ranges = {
     "max_tokens": (Integral, 0, math.inf),
     "temperature": (Real, 0, math.inf),
     "top_k": (Integral, -1, math.inf),
@@ -89,7 +89,7 @@ class SamplingParams:
         for name, empty in (("logit_bias", dict[int, float]()), ("stop_token_ids", ())):
             if getattr(self, name) is None:  # as vLLM's callers write it
                 object.__setattr__(self, name, empty)
-        check_fields(self, _RANGES)
+        check_fields(self, SAMPLING_RANGES)
         if self.structured_outputs is not None:
             check_structured_outputs(self.structured_outputs)
         salt = self.cache_salt

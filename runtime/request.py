@@ -113,19 +113,21 @@ class Sequence(ScheduledSequence):
 
     def _add_token(self, token: int, logprob: TokenLogprob | None, last: bool) -> None:
         output, detokenizer, parser = self._output, self._detokenizer, self._parser
+        was_thinking = parser.thinking and not (self.guide and self.guide.imposed)
         if self.guide:
             self.guide.advance(token)
         output.token_ids.append(token)
         if logprob and output.logprobs is not None:
             output.logprobs.append(logprob)
-        output.reasoning_tokens += parser.thinking
-        self._reasoning_tokens += parser.thinking
         ended = token in self._stop_ids
         spans = [] if ended else detokenizer.push(token)
         if finished := ended or detokenizer.stopped_at or last:
             spans += detokenizer.flush()
         for text, special in spans:
             parser.push(text, special, output)
+        if was_thinking and parser.thinking and not ended:  # the markers do not count
+            output.reasoning_tokens += 1
+            self._reasoning_tokens += 1
         if finished:
             parser.flush(output)
             output.stop_string = detokenizer.stopped_at

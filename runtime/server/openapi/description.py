@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from quantkit import __version__
-from quantkit.runtime.params import _RANGES
+from quantkit.runtime.params import SAMPLING_RANGES
 from quantkit.runtime.server.access import ID_PATTERN
 from quantkit.runtime.server.bodies.base import Body, Json
 from quantkit.runtime.server.bodies.completions import (
@@ -122,7 +122,7 @@ def _add_ranges(properties: Json) -> None:
     also = {"top_logprobs": "logprobs", "best_of": "n"}
     also |= dict.fromkeys(("max_completion_tokens", "max_output_tokens"), "max_tokens")
     for name, shape in properties.items():
-        limits, number = _RANGES.get(also.get(name, name)), shape.get("anyOf", [shape])[0]
+        limits, number = SAMPLING_RANGES.get(also.get(name, name)), shape.get("anyOf", [shape])[0]
         if limits and number.get("type") in ("integer", "number"):
             number["minimum"] = -1 if name in UNLIMITED else limits[1]
             if limits[2] != math.inf:
