@@ -6,6 +6,7 @@ length to the same prompt. One client is timed from its first token, and several
 `stall` times the gaps between one answer's tokens while another thread compiles large schemas.
 """
 
+import gc
 import json
 import statistics
 import sys
@@ -114,6 +115,9 @@ def stall(llm: LLM) -> None:
         between = [1000 * (after - before) for before, after in pairwise(times)]
         return f"median {statistics.median(between):.1f} ms, longest {max(between):.1f} ms"
 
+    # As the server does before it listens, index the vocabulary and freeze the heap.
+    llm.stream("Hi", SamplingParams(structured_outputs={"json_object": True}))
+    gc.freeze()
     print(f"Between tokens, alone: {gaps()}")
     (thread := threading.Thread(target=compile_again)).start()
     beside = gaps()
