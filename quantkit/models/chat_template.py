@@ -54,9 +54,11 @@ class ChatTemplate:
         fixed_date: bool = False,
         tools: Tools | None = None,
         example: str | None = None,
+        check_text: Callable[[str], None] | None = None,
     ) -> list[int]:
         """Tools are described in the system message if there is an `example` of a call to show
-        with them, or if the template would not print them.
+        with them, or if the template would not print them. `check_text` may refuse the prompt
+        before it is tokenized.
         """
         if reserved := sorted(self._reserved.intersection(variables)):
             raise QuantkitError(f"{reserved[0]} is not a variable of a chat template. Drop it.")
@@ -83,9 +85,13 @@ class ChatTemplate:
         refusals = []
         for way in product(texts, systems):
             try:
-                return self._encoder.encode(self._render_whole(turns, partial(render, *way)))
+                text = self._render_whole(turns, partial(render, *way))
             except TemplateRefusal as refusal:
                 refusals.append(refusal)
+                continue
+            if check_text:
+                check_text(text)
+            return self._encoder.encode(text)
         raise refusals[0]
 
     def probe(

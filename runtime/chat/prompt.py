@@ -3,7 +3,7 @@
 import json
 import logging
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -42,6 +42,7 @@ class ChatOptions:
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, Any] | None = None
+    check_text: Callable[[str], None] | None = None  # may refuse a prompt before it is tokenized
 
 
 class ChatReply(Reply):
@@ -167,7 +168,7 @@ class Chat:
         prompts = variables.pop(
             "add_generation_prompt", not continues if prompts is None else prompts
         )
-        ids, form = self._render(messages, variables, prompts, tools)
+        ids, form = self._render(messages, variables, prompts, tools, options.check_text)
         begun = len(str(messages[-1].get("content") or "")) if continues else None
         expected = Expected(form, _start(form, ids, begun), tools)
         if effort == "none" and not chosen and (prompts or continues):
@@ -180,6 +181,7 @@ class Chat:
         variables: dict[str, Any],
         prompts: bool,
         tools: Toolset | None,
+        check_text: Callable[[str], None] | None,
     ) -> tuple[list[int], ReplyFormat]:
         found, fixed_date = self._found(), bool(variables.pop("fixed_date", False))
 
@@ -191,6 +193,7 @@ class Chat:
                 fixed_date=fixed_date,
                 tools=definitions,
                 example=example,
+                check_text=check_text,
             )
 
         if not tools:

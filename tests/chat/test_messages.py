@@ -1,6 +1,7 @@
 """Conversations as clients and data sets write them, given to templates that are particular."""
 
 import json
+import re
 
 import pytest
 from styles import HERMES, STYLES, USER, calls, chatml, prompt_text, refuse, subject, tool
@@ -8,7 +9,7 @@ from styles import HERMES, STYLES, USER, calls, chatml, prompt_text, refuse, sub
 from quantkit import QuantkitError
 from quantkit.data.examples import read_examples
 from quantkit.data.samples import draw_samples
-from quantkit.runtime.chat.prompt import ChatOptions
+from quantkit.runtime.chat.prompt import Chat, ChatOptions
 
 TOOLS = [tool("f", {"city": {"type": "string"}})]
 USUAL_ROLES = chatml().replace(
@@ -175,8 +176,10 @@ def test_data_has_its_tools_and_developer_messages(tmp_path):
     turns = [("human", "Hello"), ("function_call", '{"name": "f", "arguments": {"city": "Oslo"}}')]
     turns += [("observation", "from call_1!"), ("gpt", "Bon")]
     sharegpt = {"conversations": [{"from": a, "value": b} for a, b in turns], "system": "In French"}
-    expected = tokenizer.encode_chat(messages, add_generation_prompt=False, tools=TOOLS)
-    assert tokenizer.decode(expected).startswith(f"Tools: {json.dumps(TOOLS)}\n<|im_start|>system")
+    served = ChatOptions(tools=TOOLS, add_generation_prompt=False)
+    expected = Chat(tokenizer).encode(messages, served).ids
+    assert re.match(r'Tools: \[.*"city".*\]
+<\|im_start\|>system', tokenizer.decode(expected))
     for row in (
         {"messages": messages, "tools": TOOLS},
         sharegpt | {"tools": json.dumps([TOOLS[0]["function"]])},

@@ -1,13 +1,16 @@
 """Huge bodies, prompts and lists of scores cost little before they are refused."""
 
 import json
+import shutil
 import threading
 import tracemalloc
 from unittest import mock
 
 import pytest
-from serving import ASK, until
+from serving import ASK, running, until
+from tiny import TEMPLATE
 
+from quantkit.models.chat import ChatEncoder
 from quantkit.runtime.server.bodies import completions, lengths
 from quantkit.runtime.server.intake import MAX_NODES
 
@@ -124,6 +127,20 @@ def test_a_far_too_long_prompt_is_refused_before_it_is_tokenized(agent, path, bo
     assert (reply.status_code, reply.json()["error"]["code"]) == (400, "context_length_exceeded")
     assert sum(len(call.args[0]) for call in encode.call_args_list) < len(LONG) / 5
     assert not render.called
+
+
+def test_a_prompt_that_its_template_inflates_is_not_tokenized(tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(TEMPLATE + "{{ (extra or 0) | tojson(indent=4) }}")
+    deep = json.loads("[" * 60 + ",".join("1" * 10_000) + "]" * 60)
+    body = {
+        "messages": [{"role": "user", "content": "Hi"}],
+        "chat_template_kwargs": {"extra": deep},
+    }
+    with running(folder) as served, mock.patch.object(ChatEncoder, "encode") as encode:
+        reply = served.http.post("/v1/chat/completions", json=body)
+    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "context_length_exceeded")
+    assert not encode.called
 
 
 def test_long_texts_are_counted_and_those_that_shrink_are_answered(agent):

@@ -1,7 +1,7 @@
 """What every generating route takes, and the one request that every chat API becomes."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
@@ -77,7 +77,8 @@ class ChatRequest:
         options = self.options
         schema = self.params.structured_outputs if options.tools else None  # which is then shown
         others = [options.tools, options.chat_template_kwargs, schema]
-        check_chat(engine, self.messages, others, must_fit)
+        check_text = check_chat(engine, self.messages, others, must_fit)
+        options = replace(options, check_text=check_text)
         return engine.chat.encode(self.messages, options, self.params)
 
 

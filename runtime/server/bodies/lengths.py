@@ -1,8 +1,9 @@
 """Refuses text that is far too long without tokenizing all of it, and bounds lists of scores."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from quantkit.errors import QuantkitError
 from quantkit.runtime.engine import Engine, PromptTooLongError
@@ -69,12 +70,18 @@ def _shown(messages: Iterable[Json]) -> Iterator[str]:
                 yield text
 
 
-def check_chat(engine: Engine, messages: list[Json], others: object, must_fit: bool) -> None:
-    """`others` is whatever else the template is given."""
+def check_chat(
+    engine: Engine, messages: list[Json], others: object, must_fit: bool
+) -> Callable[[str], None]:
+    """`others` is whatever else the template is given.
+
+    Returns the check for the rendered text, which indenting deep JSON can make far longer.
+    """
     shown = "\n".join(_shown(messages)) if must_fit else ""
     check_prompt(engine, shown)
     everything = json.dumps([messages, others], ensure_ascii=False, separators=(",", ":"))
     check_countable(engine, everything, shown)
+    return partial(check_countable, engine, fitting=shown)
 
 
 def check_spelling(engine: Engine, ids: Sequence[int], most_bytes: int) -> None:
