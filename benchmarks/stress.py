@@ -124,10 +124,10 @@ class Clients:
         body = json.dumps({"prompt": text}).encode()
         for _, writer in await asyncio.gather(*(self.open(body) for _ in range(4))):
             writer.close()
-        for path, each in ((COMPLETE, body), (CHAT, ask(text)), ("/tokenize", body)):
+        for path, each in ((COMPLETE, body), (CHAT, ask(text))):
             reply = await self.post("long", path, each)
             assert reply.json()["error"]["code"] == "context_length_exceeded"
-        counted = await self.post("long", "/tokenize", {"prompt": words(240_000, 0)})
+        counted = await self.post("long", "/tokenize", body)
         return f"400, and {counted.json()['count']:,} tokens are still counted"
 
     async def stop_strings(self) -> str:

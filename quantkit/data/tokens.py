@@ -7,12 +7,11 @@ from itertools import takewhile
 
 from quantkit.data.columns import Conversation, tools_of
 from quantkit.errors import QuantkitError
+from quantkit.models.long_texts import encode_in_parts
 from quantkit.models.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 _warn_once = cache(_log.warning)
-
-_REACH = 256  # characters, beyond which text has no say in where a token ends
 
 
 def window_prefix(tokenizer: Tokenizer) -> list[int]:
@@ -65,21 +64,5 @@ def encode_body(tokenizer: Tokenizer, document: str | Conversation, prefix: list
 def encode_pieces(
     tokenizer: Tokenizer, pieces: Iterable[str], prefix: list[int]
 ) -> Iterator[list[int]]:
-    """`encode_body` of the joined pieces, a part at a time.
-
-    A tokenizer needs hundreds of bytes for each character. So the text is cut where no token
-    straddles the cut, and each part is encoded after the end of the one before.
-    """
-    pending, known = "", 0  # `known` tokens at the start of `pending` have been given already
-    held = ""
-    for piece in pieces:
-        held += piece
-        if len(held) < 16 * _REACH:
-            continue
-        tail = pending[-_REACH:]
-        alone = encode_body(tokenizer, tail, prefix)
-        if tail and encode_body(tokenizer, tail + held[:_REACH], prefix)[: len(alone)] == alone:
-            yield encode_body(tokenizer, pending, prefix)[known:]
-            pending, known = tail, len(alone)
-        pending, held = pending + held, ""
-    yield encode_body(tokenizer, pending + held, prefix)[known:]
+    """`encode_body` of the joined pieces, a part at a time."""
+    return encode_in_parts(lambda text: encode_body(tokenizer, text, prefix), pieces)

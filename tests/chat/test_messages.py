@@ -178,8 +178,7 @@ def test_data_has_its_tools_and_developer_messages(tmp_path):
     sharegpt = {"conversations": [{"from": a, "value": b} for a, b in turns], "system": "In French"}
     served = ChatOptions(tools=TOOLS, add_generation_prompt=False)
     expected = Chat(tokenizer).encode(messages, served).ids
-    assert re.match(r'Tools: \[.*"city".*\]
-<\|im_start\|>system', tokenizer.decode(expected))
+    assert re.match(r'Tools: \[.*"city".*\]\n<\|im_start\|>system', tokenizer.decode(expected))
     for row in (
         {"messages": messages, "tools": TOOLS},
         sharegpt | {"tools": json.dumps([TOOLS[0]["function"]])},

@@ -1,6 +1,7 @@
 """The tokenizer against transformers, and streamed text against text decoded at once."""
 
 import json
+import random
 
 import pytest
 from hypothesis import given
@@ -12,6 +13,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from quantkit import QuantkitError
 from quantkit.formats.source import Source
+from quantkit.models.long_texts import encode_long
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.detokenizer import Detokenizer
 from quantkit.runtime.grammar.compiler import GrammarCompiler
@@ -145,6 +147,16 @@ def test_a_tokenizers_own_code_never_runs(tmp_path):
     with pytest.raises(QuantkitError, match="no code of its own"):
         Tokenizer(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize("start", ["", "<s>"])
+def test_a_long_text_is_encoded_in_parts_to_the_same_ids(pair, start, special):
+    ours, _ = pair
+    text = start + "".join(
+        random.Random(0).choices(["the", " ", "a", "\n", "é漢", "</s>"], k=40_000)
+    )
+    assert encode_long(ours, text, special, len(text)) == ours.encode(text, special)
 
 
 def plain(spans):

@@ -112,8 +112,7 @@ LONG = "word " * 380_000
         ("/v1/chat/completions", {"messages": ASK, "chat_template_kwargs": {"a": LONG}}),
         ("/v1/responses", {"input": "Hi", "instructions": LONG}),
         ("/v1/responses", {"input": "a", "tools": [{"type": "function", "name": LONG}]}),
-        ("/tokenize", {"prompt": LONG}),
-        ("/tokenize", {"prompt": LONG * 2}),
+        ("/tokenize", {"messages": [{"role": "user", "content": LONG}]}),
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(value),
 )
@@ -141,6 +140,14 @@ def test_a_prompt_that_its_template_inflates_is_not_tokenized(tiny, tmp_path):
         reply = served.http.post("/v1/chat/completions", json=body)
     assert (reply.status_code, reply.json()["error"]["code"]) == (400, "context_length_exceeded")
     assert not encode.called
+
+
+def test_any_text_is_tokenized_a_part_at_a_time(agent):
+    text, tokenizer = LONG[:400_000], agent.engine.tokenizer
+    with mock.patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode:
+        tokens = agent.http.post("/tokenize", json={"prompt": text}).json()["tokens"]
+    assert max(len(call.args[0]) for call in encode.call_args_list) < len(text) / 10
+    assert agent.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"] == text
 
 
 def test_long_texts_are_counted_and_those_that_shrink_are_answered(agent):

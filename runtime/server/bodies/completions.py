@@ -15,7 +15,7 @@ from quantkit.runtime.server.bodies.generation import (
     EngineInputs,
     Generation,
 )
-from quantkit.runtime.server.bodies.lengths import bound_scores, check_countable, check_prompt
+from quantkit.runtime.server.bodies.lengths import bound_scores, check_prompt, tokenize
 from quantkit.runtime.server.errors import ApiError
 
 MAX_ANSWERS = 1024  # in one request: prompts times n
@@ -150,8 +150,7 @@ class TokenizeBody(ChatBody):
             return request.encode(engine, must_fit=False).ids
         if self.tools or self.functions:
             raise ApiError(400, "Tools need messages, in place of prompt.", param="tools")
-        check_countable(engine, self.prompt)
-        return engine.tokenizer.encode(self.prompt, self.add_special_tokens)
+        return tokenize(engine, self.prompt, self.add_special_tokens)
 
 
 class DetokenizeBody(Body):

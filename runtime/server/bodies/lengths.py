@@ -6,20 +6,17 @@ from dataclasses import replace
 from functools import partial
 
 from quantkit.errors import QuantkitError
+from quantkit.models.long_texts import encode_long
 from quantkit.runtime.engine import Engine, PromptTooLongError
 from quantkit.runtime.params import SamplingParams, with_defaults
 from quantkit.runtime.server.bodies.base import Json
 from quantkit.runtime.server.errors import ApiError
 
 MAX_SCORES = 2_000_000  # in one request: those of its prompts and of its answers
-MAX_COUNTED_TOKENS = 250_000  # in a text that need not fit in the context
+MAX_COUNTED_TOKENS = 250_000  # tokenized at once, in a text that need not fit in the context
 MAX_COUNTED_BYTES = 2_000_000  # likewise. Tokenizing takes about 80 times as much memory
 _PIECE = 16_384  # characters
 _CUT_TOKENS = 64  # far more than cutting a text in two adds to its tokens
-
-
-def most_counted(engine: Engine) -> int:
-    return max(MAX_COUNTED_TOKENS, 2 * engine.context)
 
 
 def _exceeds(engine: Engine, text: str, most: int) -> bool:
@@ -49,13 +46,23 @@ def check_prompt(engine: Engine, text: str) -> None:
 
 def check_countable(engine: Engine, text: str, fitting: str = "") -> None:
     """`fitting` is a part of it that has passed `check_prompt`."""
-    most, most_bytes = most_counted(engine), max(MAX_COUNTED_BYTES, 16 * engine.context)
+    most = max(MAX_COUNTED_TOKENS, 2 * engine.context)
+    most_bytes = max(MAX_COUNTED_BYTES, 16 * engine.context)
     if len(text.encode()) - len(fitting.encode()) > most_bytes or _exceeds(engine, text, most):
         raise PromptTooLongError(
             f"The request has over {most:,} tokens or {most_bytes:,} bytes of text, which is the "
             f"most that is counted. The maximum context length is {engine.context} tokens. Send "
             "less."
         )
+
+
+def tokenize(engine: Engine, text: str, special: bool) -> list[int]:
+    """Whole if there is memory for that, since a cut in a very long word can change its tokens."""
+    try:
+        check_countable(engine, text)
+    except PromptTooLongError:
+        return encode_long(engine.tokenizer, text, special, MAX_COUNTED_BYTES // 2)
+    return engine.tokenizer.encode(text, special)
 
 
 def _shown(messages: Iterable[Json]) -> Iterator[str]:
@@ -85,8 +92,6 @@ def check_chat(
 
 
 def check_spelling(engine: Engine, ids: Sequence[int], most_bytes: int) -> None:
-    if len(ids) > (most := most_counted(engine)):
-        raise QuantkitError(f"There are {len(ids):,} tokens. Send at most {most:,}.")
     engine.check_ids(ids, "tokens")
     if sum(len(engine.tokenizer.piece(token)) for token in ids) > most_bytes:
         raise QuantkitError(f"The tokens spell over {most_bytes:,} bytes. Send fewer.")
