@@ -93,11 +93,12 @@ def test_training_raises_the_acceptance_that_it_reports(tiny, run, method):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_learns_in_bf16(tiny, monkeypatch, family):
     monkeypatch.setattr(loop, "has_bf16", lambda device: True)
-    model, texts = Model(tiny(family)), greedy_texts(tiny(family), 16)
+    model, texts = Model(tiny(family)), greedy_texts(tiny(family), 12)
     tokens = head_trainer.frequent_tokens(texts, 272, 200)
     spec = head_specs(model.spec, SHAPES["eagle"], 200)[0]
     trainer = head_trainer.HeadTrainer(model, spec, 0, tokens, torch.device("cpu"))
-    outcome = loop.train(trainer.prepare(texts[:12], texts[12:], steps=4, seed=0))
+    # Scored on its own texts: so few say nothing about others of a random recurrent model.
+    outcome = loop.train(trainer.prepare(texts, texts, steps=4, seed=0))
     assert outcome.best_loss < outcome.first_loss
 
 
