@@ -7,7 +7,6 @@ Run it in an environment that has them, against a model that can call tools:
     python benchmarks/clients.py http://127.0.0.1:8000
 """
 
-import argparse
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from arguments import script_parser
 from pydantic import BaseModel
 
 QUESTION = "What is the weather in Paris? Use the tool."
@@ -259,9 +259,7 @@ CLIENTS = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = script_parser(__doc__)
     parser.add_argument("url", help="the server's")
     parser.add_argument("--api-key", default="none")
     parser.add_argument("--clients", nargs="+", choices=CLIENTS, default=[*CLIENTS])

@@ -8,7 +8,6 @@ server's resident size. The pages of the KV pool become resident only as they ar
 the pool is filled before idle is measured.
 """
 
-import argparse
 import asyncio
 import json
 import random
@@ -23,6 +22,7 @@ from typing import Any
 
 import httpx
 import psutil
+from arguments import script_parser
 from client import serve_command, started
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
@@ -220,7 +220,7 @@ async def stress(pid: int, port: int, tokens: int) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = script_parser(__doc__)
     parser.add_argument("model")
     parser.add_argument("--kv-memory", default="1GB", help="It is filled first, so keep it small.")
     parser.add_argument("--tokens", type=int, default=400, help="In each answer with logprobs.")

@@ -118,11 +118,11 @@ class Engine:
             if (wanted := params.structured_outputs) and id(wanted) not in rules:
                 rules[id(wanted)] = wanted, answer_rule(wanted)
             grammar = encoded.reply.grammar(rules[id(wanted)][1] if wanted else None)
-            matcher = compile_once(grammar) if grammar else None
-            guided = matcher or params.thinking_token_budget is not None
+            compiled = compile_once(grammar) if grammar else None
+            guided = compiled or params.thinking_token_budget is not None
             params = with_defaults(params, self.defaults)
             for number in range(params.n):
-                guide = Guide(matcher, self.grammars.ends, params.ignore_eos) if guided else None
+                guide = Guide(compiled, self.grammars.ends, params.ignore_eos) if guided else None
                 Sequence(
                     request, encoded, params, number, self.tokenizer, self.context, guide, adapter
                 )
@@ -147,10 +147,8 @@ class Engine:
         elif params.thinking_token_budget is not None:
             raise QuantkitError("thinking_token_budget needs a chat. Give messages, or drop it.")
         else:
-            ids, reply = (
-                self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt,
-                Reply(),
-            )
+            ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+            reply = Reply()
         check_length(len(ids), params, self.context)
         return EncodedPrompt(self.check_ids(ids, "The prompt"), reply)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
 from quantkit.errors import QuantkitError
-from quantkit.models.tokenizer import Message
+from quantkit.models.messages import Message
 from quantkit.runtime.chat.prompt import ChatOptions
 from quantkit.runtime.engine import Prompt
 from quantkit.runtime.params import Completion, SamplingParams

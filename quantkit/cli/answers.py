@@ -49,8 +49,6 @@ def answer(
     ids = [token for piece in pieces for token in piece.token_ids]
     rate = (len(ids) - 1) / (times[-1] - times[0]) if len(times) > 1 else 0.0
     text = "".join(piece.text for piece in pieces)
-    reasoning, finish_reason = (
-        "".join(piece.reasoning for piece in pieces),
-        pieces[-1].finish_reason,
-    )
+    reasoning = "".join(piece.reasoning for piece in pieces)
+    finish_reason = pieces[-1].finish_reason
     return Answer(text, reasoning, ids, finish_reason, len(prompt.ids), times[0] - started, rate)

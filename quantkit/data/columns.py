@@ -12,6 +12,7 @@ from itertools import chain, islice
 from typing import Any
 
 from quantkit.data.textfile import NoTextError
+from quantkit.models.messages import complete_function
 
 _log = logging.getLogger(__name__)
 _warn_once = cache(_log.warning)
@@ -169,13 +170,6 @@ def _tool_turn(turn: Row) -> Row:
     return turn
 
 
-def _as_served(function: Row) -> Row:
-    """A tool as a request shows it to the template, so that training sees the same prompt."""
-    shown = {key: value for key, value in function.items() if value is not None and key != "strict"}
-    shown.setdefault("description", "")
-    return shown | {"parameters": shown.get("parameters") or {"type": "object", "properties": {}}}
-
-
 def _with_tools(chat: Conversation, cell: object, source: str) -> Conversation:
     listed = _from_json(cell)
     if not listed or (isinstance(listed, float) and math.isnan(listed)):
@@ -187,7 +181,8 @@ def _with_tools(chat: Conversation, cell: object, source: str) -> Conversation:
     ):
         _warn_once(f"Where the column 'tools' of {source} does not define tools, it is not read.")
         return chat
-    wrapped = [{"type": "function", "function": _as_served(function)} for function in functions]
+    shown = (complete_function(f | {"strict": None}) for f in functions)  # no prompt has strict
+    wrapped = [{"type": "function", "function": function} for function in shown]
     return WithTools([_tool_turn(turn) for turn in chat], wrapped)
 
 

@@ -7,7 +7,11 @@ from quantkit.errors import QuantkitError
 from quantkit.models.tokenizer import Tokenizer
 
 _REACH = 256  # characters, beyond which text has no say in where a token ends
-_PIECE = 16_384
+PIECE = 16_384  # characters
+
+
+def pieces_of(text: str) -> Iterator[str]:
+    return (text[at : at + PIECE] for at in range(0, len(text), PIECE))
 
 
 def encode_in_parts(
@@ -44,10 +48,9 @@ def encode_long(tokenizer: Tokenizer, text: str, special: bool, most: int) -> li
             )
         return tokenizer.encode(part, special=False)
 
-    pieces = (text[at : at + _PIECE] for at in range(0, len(text), _PIECE))
-    ids = list(chain.from_iterable(encode_in_parts(encode, pieces)))
+    ids = list(chain.from_iterable(encode_in_parts(encode, pieces_of(text))))
     # The special tokens go around the whole text as they do around its start.
-    bare, whole = (tokenizer.encode(text[:_PIECE], each) for each in (False, special))
+    bare, whole = (tokenizer.encode(text[:PIECE], each) for each in (False, special))
     before = next((n for n in range(len(whole)) if whole[n : n + len(bare)] == bare), 0)
     ids[:0] = whole[:before]
     ids += whole[before + len(bare) :]

@@ -110,6 +110,13 @@ def _turn(message: object) -> Turn:
     return turn
 
 
+def complete_function(function: Mapping[str, Any]) -> dict[str, Any]:
+    """A tool as a template is shown it, so that training and serving make the same prompt."""
+    shown = {key: value for key, value in function.items() if value is not None}
+    shown.setdefault("description", "")
+    return shown | {"parameters": shown.get("parameters") or {"type": "object", "properties": {}}}
+
+
 def normalise(messages: Sequence[Message]) -> list[Turn]:
     """Null fields are gone, content is a string, and `tool_calls` is absent or has `Call`s."""
     if not messages:

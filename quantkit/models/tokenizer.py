@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,11 @@ from quantkit.errors import QuantkitError
 from quantkit.formats.files import read_json
 from quantkit.models.chat import encode_text
 from quantkit.models.chat_template import ChatTemplate, Tools
+from quantkit.models.messages import Message
 from quantkit.models.tokenizer_conversion import BYTE_LETTERS
 from quantkit.models.tokenizer_files import Loaded, load_from_files, mistral_file
 from quantkit.phrases import first_line
 
-Message = Mapping[str, Any]
 _SPELLED = {letter: byte for byte, letter in BYTE_LETTERS.items()}
 
 
@@ -61,9 +61,10 @@ class Tokenizer:
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
         self._pieces: dict[int, bytes] = {}
         self._anchor = self.encode("a", special=False)
+        self._anchor_text = self.decode(self._anchor)
         # SentencePiece puts a space before a text, and takes it off again when decoding.
         spelled = b"".join(map(self.piece, self._anchor))
-        self.pads_start = spelled != self.decode(self._anchor).encode()
+        self.pads_start = spelled != self._anchor_text.encode()
 
     def role_id(self, role: str) -> int | None:
         """The id of the special token that has a role, such as "pad_token"."""
@@ -125,24 +126,20 @@ class Tokenizer:
         """What a token adds in the middle of a text, which may be part of a character."""
         piece = self._pieces.get(token)
         if piece is None:
-            piece = self._pieces[token] = self._spell([token])[0]
+            piece = self._pieces[token] = self._spell(token)
         return piece
 
     def pieces(self, count: int) -> list[bytes]:
         """The `piece` of each of the first so many ids."""
-        return self._spell(range(count))
+        return [self._spell(token) for token in range(count)]
 
     def names(self) -> dict[int, str]:
         """The tokens that spell text, by id."""
         return {i: name for name, i in self._core.get_vocab().items() if i not in self.special_ids}
 
-    def _spell(self, tokens: Sequence[int]) -> list[bytes]:
-        before = self.decode(self._anchor)
-        texts = (self.decode([*self._anchor, token]).removeprefix(before) for token in tokens)
-        return [self._bytes_of(*pair) for pair in zip(tokens, texts, strict=True)]
-
-    def _bytes_of(self, token: int, text: str) -> bytes:
+    def _spell(self, token: int) -> bytes:
         name = self._core.id_to_token(token) or ""  # embedding tables are often padded
+        text = self.decode([*self._anchor, token]).removeprefix(self._anchor_text)
         if "\ufffd" in text:
             if re.fullmatch("<0x[0-9A-Fa-f]{2}>", name):
                 return bytes.fromhex(name[3:5])

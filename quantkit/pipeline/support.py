@@ -154,7 +154,8 @@ def assess(source: Source) -> Support:
     if quantized and not refusal:
         refusal = "It is already quantized. Give the float model that it was made from."
     unserved = unread and f"It uses {unread}, which quantkit does not read."
-    refusal, unserved = refusal or source.weights_refusal, unserved or source.weights_refusal
+    unreadable = source.weights_refusal
+    refusal, unserved = refusal or unreadable, unserved or unreadable
     if not unserved and not model.is_general:
         unserved = _beyond_the_kernels(model)
     return Support(model, unread, _quantize(plain, plan, refusal), _serve(model, plan, unserved))

@@ -13,7 +13,14 @@ from typing import Any
 from quantkit.runtime.chat.format import Literals, Tags
 from quantkit.runtime.chat.lark import EMPTY, Rules, either
 from quantkit.runtime.chat.markers import MOST_SPACE, split
-from quantkit.runtime.chat.schemas import ANY, Members, Parameters, Schema, constraints
+from quantkit.runtime.chat.schemas import (
+    ANY,
+    PLAIN_OBJECT,
+    Members,
+    Parameters,
+    Schema,
+    constraints,
+)
 from quantkit.runtime.grammar.limits import GrammarError
 from quantkit.runtime.grammar.rules import literal
 from quantkit.runtime.grammar.schema import json_rule
@@ -64,8 +71,7 @@ class ArgumentRules:
         elif isinstance(self._syntax, Literals) and self._syntax.style != "python":
             top = self._rules.rule(whole)
         else:
-            simple = {"type", "properties", "required", "additionalProperties"}
-            keys = sorted(constraints(parameters.resolve(parameters.root)) - simple)
+            keys = sorted(constraints(parameters.resolve(parameters.root)) - PLAIN_OBJECT)
             raise GrammarError(
                 f"{self._what} cannot be enforced at #/{keys[0] if keys else 'properties'}: this "
                 f"model writes arguments as a plain list of up to {MOST_PROPERTIES}. Move that "

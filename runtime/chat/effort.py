@@ -1,13 +1,14 @@
 """Gives `reasoning_effort` to a chat template, in the variables that the template reads."""
 
 import re
-from typing import Any
+from typing import Any, Literal, get_args
 
 from quantkit.errors import QuantkitError
 from quantkit.models.chat_template import ChatTemplate
 from quantkit.models.dialect import ASKED, said
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[str, ...] = get_args(Effort)
 _USUAL = ("low", "medium", "high")  # a template that only prints the value was trained on these
 # Variables, each with its values for reasoning and for none.
 _SWITCHES: list[tuple[str, Any, Any]] = [

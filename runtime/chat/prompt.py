@@ -12,7 +12,8 @@ from typing import Any
 from quantkit.errors import QuantkitError
 from quantkit.models.chat_template import TemplateRefusal
 from quantkit.models.dialect import ASKED, KEY, TEXT_CALL, said
-from quantkit.models.tokenizer import Message, Tokenizer
+from quantkit.models.messages import Message
+from quantkit.models.tokenizer import Tokenizer
 from quantkit.phrases import first_line
 from quantkit.runtime.chat.analysis import Analysis
 from quantkit.runtime.chat.effort import SWITCH_NAMES, Efforts, check_effort

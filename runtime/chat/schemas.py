@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
+from quantkit.runtime.grammar.schema import DEFINITIONS
+
 Schema = Mapping[str, Any]
 
 ANY: Schema = {}
@@ -30,7 +32,7 @@ _BY_TYPE = {
 }
 _COMBINING = {"$ref", "$dynamicRef", "anyOf", "oneOf", "allOf", "not", "if", "then", "else"}
 _CONSTRAINTS = {"type", "enum", "const"}.union(_COMBINING, *_BY_TYPE.values())
-_DEFINITIONS = ("$defs", "definitions")
+PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}  # its constraints
 _HOLD_NAMED = ("properties", "patternProperties", "dependentSchemas")
 _HOLD_VALUES = ("const", "enum", "default", "examples")
 _MOST_LINKS = 32  # references that lead straight to another
@@ -69,7 +71,7 @@ def _rewrite(schema: Any, change: Any) -> Any:
     for key, value in schema.items():
         if key in _HOLD_NAMED and isinstance(value, Mapping):
             copy[key] = {name: _rewrite(each, change) for name, each in value.items()}
-        elif key not in (*_DEFINITIONS, "$id"):
+        elif key not in (*DEFINITIONS, "$id"):
             copy[key] = value if key in _HOLD_VALUES else _rewrite(value, change)
     return change(copy) if "$ref" in copy else copy
 
@@ -162,8 +164,7 @@ class Parameters:
     def members(self, branch: Schema) -> Members | None:
         """An object that lists properties gets no others, unless it asks for them."""
         properties, required = branch.get("properties", {}), branch.get("required", [])
-        simple = {"type", "properties", "required", "additionalProperties"}
-        if branch.get("type") != "object" or (self.exact and constraints(branch) - simple):
+        if branch.get("type") != "object" or (self.exact and constraints(branch) - PLAIN_OBJECT):
             return None
         if not (isinstance(properties, Mapping) and isinstance(required, list)):
             return None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantkit.errors import QuantkitError
-from quantkit.models.messages import depth
+from quantkit.models.messages import complete_function, depth
 from quantkit.runtime.chat.scanner import LONGEST_NAME, NAME_LETTERS
 from quantkit.runtime.chat.schemas import Parameters
 from quantkit.runtime.grammar.limits import check_text
@@ -47,7 +47,7 @@ def _function(tool: Any) -> dict[str, Any]:
             f"A tool's name has 1 to {LONGEST_NAME} letters, digits and any of _-.:/, unlike "
             f"{function['name']!r:.60}. Rename it."
         )
-    if not isinstance(function.setdefault("description", ""), str):
+    if not isinstance(function.get("description", ""), str):
         raise QuantkitError("A tool's description must be a string.")
     if not isinstance(function.get("strict", False), bool):
         raise QuantkitError("strict must be true or false.")
@@ -57,8 +57,7 @@ def _function(tool: Any) -> dict[str, Any]:
         raise QuantkitError('parameters must be a JSON schema with "type": "object".')
     if depth(function, MAX_SCHEMA_DEPTH) > MAX_SCHEMA_DEPTH:
         raise QuantkitError(f"parameters may nest {MAX_SCHEMA_DEPTH} deep. Flatten them.")
-    function["parameters"] = schema or {"type": "object", "properties": {}}
-    return function
+    return complete_function(function)
 
 
 def _functions(tools: Any) -> dict[str, dict[str, Any]]:

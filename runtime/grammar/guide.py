@@ -65,7 +65,8 @@ class Guide:
         else:
             self._move_to(())
             matcher.consume_token(token)
-        if fault := self._fault or reason(matcher.get_error()):
+        if self._fault or matcher.is_error():
+            fault = self._fault or reason(matcher.get_error())
             raise GrammarError(
                 f"The grammar could not be followed to the end of this answer: {fault}. "
                 "Make it simpler."

@@ -10,7 +10,7 @@ from quantkit.runtime.grammar.limits import GrammarError, check_text, find_fault
 # One spelling of white space, so that a model cannot pad for ever and more tokens are forced.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LARGEST_BOUND = 10**18  # llguidance fails on those of a 64-bit integer
-_DEFINITIONS = ("$defs", "definitions")
+DEFINITIONS = ("$defs", "definitions")
 _HOLD_NAMED_SCHEMAS = ("properties", "patternProperties")
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "allOf", "oneOf")
 # The search for a faulty part compiles about so much text, and each try counts as some more.
@@ -36,6 +36,12 @@ def _children(part: Mapping[str, Any], path: str, defined: Mapping[str, Any]) ->
             yield f"{path}/{key}", value
 
 
+def _defined(part: Mapping[str, Any], path: str) -> Iterator[_Part]:
+    for key in DEFINITIONS:
+        if isinstance(table := part.get(key), Mapping):
+            yield from ((f"{path}/{key}/{name}", each) for name, each in table.items())
+
+
 def _mend(part: Any, path: str, what: str) -> None:
     """Change what llguidance would refuse needlessly, and refuse what it only half enforces."""
     if not isinstance(part, dict):
@@ -50,13 +56,7 @@ def _mend(part: Any, path: str, what: str) -> None:
     if isinstance(least, int) and least > 1 + (len(required) if isinstance(required, list) else 0):
         cause = "a model could meet minProperties by repeating a name that is not required"
         raise _unenforceable(what, path, cause)
-    defined = (
-        (f"{path}/{key}/{name}", each)
-        for key in _DEFINITIONS
-        if isinstance(part.get(key), dict)
-        for name, each in part[key].items()
-    )
-    for place, child in (*_children(part, path, {}), *defined):
+    for place, child in (*_children(part, path, {}), *_defined(part, path)):
         _mend(child, place, what)
 
 
@@ -71,8 +71,8 @@ def _locate(schema: Mapping[str, Any], fault: str) -> tuple[str, str]:
 
     llguidance names a keyword, but not where it stands.
     """
-    tables = {key: schema[key] for key in _DEFINITIONS if isinstance(schema.get(key), Mapping)}
-    defined = {f"#/{key}/{name}": each for key in tables for name, each in tables[key].items()}
+    tables = {key: schema[key] for key in DEFINITIONS if isinstance(schema.get(key), Mapping)}
+    defined = dict(_defined(schema, "#"))
     kind, place, budget = fault.partition(":")[0], "#", _SEARCH_CHARACTERS
     candidates, seen = _children(schema, place, defined), set()
     while budget > 0 and (candidate := next(candidates, None)):

@@ -38,7 +38,7 @@ from quantkit.runtime.server.limits import Limits
 from quantkit.runtime.server.metrics import make_registry
 from quantkit.runtime.server.openapi.description import describe
 from quantkit.runtime.server.openapi.reference import reference
-from quantkit.runtime.server.page import chat_page, page
+from quantkit.runtime.server.page import chat_html, page
 
 
 def _json(content: object) -> Response:
@@ -90,7 +90,7 @@ class _Routes:
         return Response(generate_latest(self.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def page(self) -> Response:
-        return chat_page()
+        return page(chat_html())
 
     async def description(self) -> Response:
         return Response(self._description, media_type="application/json")

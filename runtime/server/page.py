@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import re
+from functools import cache
 from importlib import resources
 
 from starlette.responses import HTMLResponse
@@ -14,19 +15,24 @@ def _hashes(html: str, tag: str) -> str:
     return " ".join(f"'sha256-{digest.decode()}'" for digest in digests) or "'none'"
 
 
-def chat_page() -> HTMLResponse:
-    return page(resources.files("quantkit.runtime.server").joinpath("chat.html").read_text("utf-8"))
-
-
-def page(html: str) -> HTMLResponse:
+@cache
+def _policy(html: str) -> str:
     """Only the page's own script and style may run, and they may reach only this server."""
-    policy = (
+    return (
         f"default-src 'none'; script-src {_hashes(html, 'script')}; "
         f"style-src {_hashes(html, 'style')}; connect-src 'self'; img-src data:; "
         "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
     )
+
+
+@cache
+def chat_html() -> str:
+    return resources.files("quantkit.runtime.server").joinpath("chat.html").read_text("utf-8")
+
+
+def page(html: str) -> HTMLResponse:
     headers = {
-        "Content-Security-Policy": policy,
+        "Content-Security-Policy": _policy(html),
         "X-Content-Type-Options": "nosniff",
         "Cache-Control": "no-cache",
     }

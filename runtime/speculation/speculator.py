@@ -169,9 +169,9 @@ class Speculator:
             lengths = policy.keep(rows, depth, [*made.values()], [able[i].room for i in made])
             chances, depth = {}, depth + 1
             for (i, chance), length in zip(made.items(), lengths, strict=True):
-                draft, guide = [each.token for each in drafts[sequences[i]]], sequences[i].guide
-                possible = length and (guide is None or guide.permits(draft))
-                if possible and scheduler.extend(plan, i, draft[-1]):
+                draft, guide = drafts[sequences[i]], sequences[i].guide
+                possible = length and (not guide or guide.permits([each.token for each in draft]))
+                if possible and scheduler.extend(plan, i, draft[-1].token):
                     rows += 1
                     if length > 1:
                         chances[i] = chance

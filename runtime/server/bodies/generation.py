@@ -2,10 +2,11 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
+from quantkit.runtime.chat.effort import Effort
 from quantkit.runtime.chat.prompt import ChatOptions
 from quantkit.runtime.engine import Engine, Prompt, check_length
 from quantkit.runtime.params import SamplingParams
@@ -16,7 +17,6 @@ from quantkit.runtime.server.bodies.lengths import bound_scores, check_chat
 
 MAX_LISTED_IDS = 1024  # in logit_bias or stop_token_ids, which every answer keeps a copy of
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EngineInputs = list[tuple[Prompt | EncodedPrompt, SamplingParams]]
 
 

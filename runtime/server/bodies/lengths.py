@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from quantkit.errors import QuantkitError
-from quantkit.models.long_texts import encode_long
+from quantkit.models.long_texts import PIECE, encode_long, pieces_of
 from quantkit.runtime.engine import Engine, PromptTooLongError
 from quantkit.runtime.params import SamplingParams, with_defaults
 from quantkit.runtime.server.bodies.base import Json
@@ -15,7 +15,6 @@ from quantkit.runtime.server.errors import ApiError
 MAX_SCORES = 2_000_000  # in one request: those of its prompts and of its answers
 MAX_COUNTED_TOKENS = 250_000  # tokenized at once, in a text that need not fit in the context
 MAX_COUNTED_BYTES = 2_000_000  # likewise. Tokenizing takes about 80 times as much memory
-_PIECE = 16_384  # characters
 _CUT_TOKENS = 64  # far more than cutting a text in two adds to its tokens
 
 
@@ -25,11 +24,11 @@ def _exceeds(engine: Engine, text: str, most: int) -> bool:
     Its length alone cannot tell: a token may have hundreds of characters, and a normalizer may
     drop any number.
     """
-    if len(text) <= max(_PIECE, most // 4):  # as cheap to tokenize whole as a text that fits
+    if len(text) <= max(PIECE, most // 4):  # as cheap to tokenize whole as a text that fits
         return False
     count = 0
-    for at in range(0, len(text), _PIECE):
-        tokens = len(engine.tokenizer.encode(text[at : at + _PIECE], special=False))
+    for piece in pieces_of(text):
+        tokens = len(engine.tokenizer.encode(piece, special=False))
         if (count := count + max(tokens - _CUT_TOKENS, 0)) > most:
             return True
     return False

@@ -6,10 +6,11 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Discriminator, Field, field_validator, model_validator
 
+from quantkit.runtime.chat.effort import Effort
 from quantkit.runtime.chat.prompt import ChatOptions
 from quantkit.runtime.server.bodies.base import Body, Fields, Items, Json, Unsupported
 from quantkit.runtime.server.bodies.constraints import Format
-from quantkit.runtime.server.bodies.generation import ChatRequest, Conversation, Effort
+from quantkit.runtime.server.bodies.generation import ChatRequest, Conversation
 from quantkit.runtime.server.bodies.turns import (
     Turn,
     function_tool,

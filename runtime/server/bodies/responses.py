@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BaseModel, Discriminator, Field, Tag, field_validator, model_validator
 
+from quantkit.runtime.chat.effort import Effort
 from quantkit.runtime.chat.prompt import ChatOptions
 from quantkit.runtime.server.bodies.base import (
     Body,
@@ -17,7 +18,7 @@ from quantkit.runtime.server.bodies.base import (
     refuse,
 )
 from quantkit.runtime.server.bodies.constraints import Format
-from quantkit.runtime.server.bodies.generation import ChatRequest, Conversation, Effort
+from quantkit.runtime.server.bodies.generation import ChatRequest, Conversation
 from quantkit.runtime.server.bodies.turns import (
     Turn,
     function_tool,
