@@ -1,6 +1,5 @@
 """Recipes: which grid each site gets, and the passes that put it there."""
 
-import codecs
 import os
 from collections.abc import Sequence
 from importlib import resources
@@ -25,6 +24,7 @@ from quantkit.passes import PASSES
 from quantkit.passes.base import Pass, Stage
 from quantkit.passes.scaling import Awq
 from quantkit.passes.settings import Settings, mistake, suggest
+from quantkit.recipe_yaml import parse_yaml
 
 RECIPE_VERSION = 1
 _BUILT_IN = resources.files("quantkit") / "recipes"
@@ -198,35 +198,6 @@ def _validate(given: Any, origin: str, root: yaml.Node | None = None) -> RecipeS
     raise QuantkitError(f"{origin}{f', line {_line(root, path)}' if root else ''}: {text}")
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        """PyYAML would quietly keep the last of two equal keys."""
-        names = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in names[:index]:
-                problem = f"the key {key.value!r} appears twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-def _parse(content: bytes, origin: str) -> tuple[Any, yaml.Node | None]:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", "replace")  # keys and values are ASCII in any case
-    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
-    try:
-        return yaml.load(text, _Loader), yaml.compose(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        fix = "Indent with spaces, and quote patterns that begin with *."
-        raise QuantkitError(f"{origin}{line}: This is not YAML: {error.problem}. {fix}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        reason = str(error).partition("\n")[0]
-        raise QuantkitError(f"{origin} is not YAML: {reason}. Save it as UTF-8 text.") from None
-
-
 class Recipe:
     """How to quantize a model. The keyword arguments are the keys of a recipe file.
 
@@ -243,7 +214,7 @@ class Recipe:
         path = Path(recipe).expanduser()
         try:
             file = _BUILT_IN / f"{recipe}.yaml" if recipe in names else path
-            given, root = _parse(file.read_bytes(), str(recipe))
+            given, root = parse_yaml(file.read_bytes(), str(recipe))
         except OSError as error:
             raise QuantkitError(
                 f"{recipe} is neither a built-in recipe nor a file that can be read "

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantkit.errors import QuantkitError
+from quantkit.formats.json_text import depth
 
 Message = Mapping[str, Any]
 Turn = dict[str, Any]  # a normalised message, whose content is one string
@@ -25,15 +26,6 @@ class Call:
     @property
     def json(self) -> str:
         return self.text or json.dumps(self.arguments, ensure_ascii=False, default=str)
-
-
-def depth(value: Any, most: int) -> int:
-    """How deeply lists and dicts nest, counted no further than one past `most`."""
-    level, count = [value], 0
-    while count <= most and (level := [v for v in level if isinstance(v, Mapping | list | tuple)]):
-        level = [item for v in level for item in (v.values() if isinstance(v, Mapping) else v)]
-        count += 1
-    return count
 
 
 def _arguments(given: Any) -> tuple[dict[str, Any], str | None]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantkit.errors import QuantkitError
-from quantkit.models.messages import complete_function, depth
+from quantkit.formats.json_text import depth
+from quantkit.models.messages import complete_function
 from quantkit.runtime.chat.scanner import LONGEST_NAME, NAME_LETTERS
 from quantkit.runtime.chat.schemas import Parameters
 from quantkit.runtime.grammar.limits import check_text
