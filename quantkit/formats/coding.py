@@ -1,19 +1,22 @@
 """What the readers of all formats share: from a layer's stored tensors to a `QuantizedWeight`."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Protocol
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.weight import QuantizedWeight, Scheme
+from quantkit.phrases import name_some
 
 Shape = tuple[int, ...]
 Read = Callable[[str], Tensor]
 HEAD = "lm_head"  # what files and configs call the output layer, in every family
+FLOATS = ("BF16", "F16", "F32", "F64")  # dtypes, as safetensors spells them
+INDICES = ("I32", "I64")
 
 
 class FormatError(QuantkitError):
@@ -29,6 +32,21 @@ def unsupported(what: str) -> FormatError:
     )
     error.what = what
     return error
+
+
+def unknown_keys(stated: Mapping[str, Any], known: Container[str]) -> list[str]:
+    """But for those that are left empty, as tools write the features that they did not use."""
+    return [key for key, x in stated.items() if key not in known and x not in (None, "", [], {})]
+
+
+def note_unknown(stated: Mapping[str, Any], known: Container[str]) -> list[str]:
+    """For `Format.notes`."""
+    if not (keys := unknown_keys(stated, known)):
+        return []
+    return [
+        f"Its quantization_config sets {name_some(keys, 8)}, which quantkit does not know. "
+        "If that changes how the weights are read, the answers are wrong."
+    ]
 
 
 @dataclass(frozen=True)
@@ -51,6 +69,9 @@ class Coding:
     unpack: Callable[[Read], QuantizedWeight]  # with its inputs and groups as they are stored
     groups: Tensor | None = None  # the stored group behind each of the scheme's, if they differ
     order: Tensor | None = None  # as in `QuantizedWeight`
+    # By tensor, the dtypes that it may have. `unpack` must itself check any that is not listed.
+    dtypes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    idle: Collection[str] = ()  # tensors that it may also have, and that quantkit has no use for
 
     def decode(self, read: Read) -> QuantizedWeight:
         stored = self.unpack(read)
@@ -74,7 +95,10 @@ class Coding:
         inputs, size = layer.inputs, self.scheme.group_size
         if size is None or not (index or inputs % size):
             return self
-        coding = replace(self, shapes={**self.shapes, index: (inputs,)}) if index else self
+        coding = self
+        if index:
+            shapes, dtypes = {**self.shapes, index: (inputs,)}, {**self.dtypes, index: INDICES}
+            coding = replace(self, shapes=shapes, dtypes=dtypes)
         plain = homes = torch.arange(inputs) // size
         if index and layer.shape(index) == (inputs,):
             homes = layer.read(index).long()
@@ -98,6 +122,7 @@ class Format(Protocol):
 
     has_codes: bool  # whether any weights are quantized
     kv_scales: bool
+    notes: list[str]  # warnings, which are given when the weights are opened
 
     def scheme(self, module: str) -> Scheme | None:
         """As far as the config alone tells."""

@@ -11,7 +11,18 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from quantkit.formats.coding import HEAD, Coding, Read, Shape, StoredLayer, unsupported
+from quantkit.formats.coding import (
+    FLOATS,
+    HEAD,
+    INDICES,
+    Coding,
+    Read,
+    Shape,
+    StoredLayer,
+    note_unknown,
+    unknown_keys,
+    unsupported,
+)
 from quantkit.formats.weight import NUMBER_FORMATS, QuantizedWeight, Scheme
 
 _Value = TypeVar("_Value")
@@ -22,6 +33,20 @@ _KV_SCHEME = {
     "strategy": "tensor",
     "dynamic": False,
 }
+# The keys that are read, or that say only how the checkpoint was made or how to load it.
+_CONFIG_KEYS = (
+    *("quant_method", "format", "config_groups", "ignore", "kv_cache_scheme", "version"),
+    *("quantization_status", "sparsity_config", "transform_config", "global_compression_ratio"),
+    *("run_compressed", "dequantize", "use_optimized_inference"),
+)
+_GROUP_KEYS = ("targets", "format", "weights", "input_activations", "output_activations")
+_ARGUMENT_KEYS = (
+    *("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "dynamic"),
+    *("actorder", "scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
+)
+_ACTORDERS = (None, False, True, "group", "dynamic", "weight", "static")
+# Early releases left the status at "frozen" as they packed, so the tensors' dtypes decide.
+_STATUSES = (None, "initialized", "calibration", "frozen", "compressed", "decompressed")
 _NESTED = "model.language_model."
 _EXPERT = re.compile(r"layers\.(\d+)\.(.*\.)?experts\.\d+\.")
 
@@ -72,6 +97,16 @@ class _Group:
         if scheme.activations == "static":
             shapes["input_scale"] = (1,)
         return shapes
+
+    def dtypes(self) -> dict[str, Sequence[str]]:
+        return {
+            "weight": ("I8",) if self.scheme.kind == "int" else ("F8_E4M3",),
+            "weight_packed": ("I32",),
+            "weight_shape": INDICES,
+            "weight_zero_point": ("I32",) if self.packed else ("I8",),
+            "weight_scale": FLOATS,
+            "input_scale": FLOATS,
+        }
 
     def unpack(self, outputs: int, inputs: int, read: Read) -> QuantizedWeight:
         scheme, scales = self.scheme, read("weight_scale")
@@ -169,9 +204,24 @@ def write_config(
     }
 
 
+def _arguments(holder: Mapping[str, Any], key: str) -> Any:
+    """How weights, activations or a KV cache are rounded. Empty if they are not."""
+    stated = holder.get(key) or {}
+    if unknown := unknown_keys(stated, _ARGUMENT_KEYS):
+        raise unsupported(f"the setting {unknown[0]} of its {key}")
+    allowed = {"symmetric": (True, False), "dynamic": (True, False, None, "local")}
+    for name, values in (allowed | {"actorder": _ACTORDERS}).items():
+        if name in stated and stated[name] not in values:
+            raise unsupported(f"the {name} {stated[name]!r} for its {key}")
+    return stated
+
+
 def _read_group(group: Mapping[str, Any], stored_as: str | None) -> _Group:
-    weights: Any = group.get("weights") or {}
-    inputs = group.get("input_activations")
+    if unknown := unknown_keys(group, _GROUP_KEYS):
+        raise unsupported(f"the setting {unknown[0]} in its config_groups")
+    weights, inputs = _arguments(group, "weights"), _arguments(group, "input_activations")
+    if weights.get("dynamic"):
+        raise unsupported("weights whose scales are dynamic")
     kind, bits, strategy = weights.get("type"), weights.get("num_bits"), weights.get("strategy")
     if (kind, bits) not in NUMBER_FORMATS:
         raise unsupported(f"{bits}-bit {kind} weights")
@@ -220,6 +270,11 @@ def _has_codes(layer: StoredLayer) -> bool:
     return layer.read("weight").itemsize == 1
 
 
+def _has_index(layer: StoredLayer) -> bool:
+    """Some releases stored one for every layer, and left it at -1 where it had no use."""
+    return bool(layer.shape("weight_g_idx") and (layer.read("weight_g_idx") != -1).any())
+
+
 class Quantization:
     """What a `quantization_config` says. An empty one is that of a float model."""
 
@@ -235,11 +290,16 @@ class Quantization:
         sparsity = config.get("sparsity_config") or {}
         if sparsity.get("targets") and sparsity.get("format") != "dense":
             raise unsupported(f"a sparsity_config with the format {sparsity.get('format')!r}")
-        kv = config.get("kv_cache_scheme")
+        if (status := config.get("quantization_status")) not in _STATUSES:
+            raise unsupported(f"the quantization_status {status!r}")
+        self.notes = note_unknown(config, _CONFIG_KEYS)
+        kv = _arguments(config, "kv_cache_scheme")
         if kv and any(kv.get(key, value) != value for key, value in _KV_SCHEME.items()):
             raise unsupported(f"the kv_cache_scheme {kv}")
         targets: list[tuple[str, _Group]] = []
-        for stated in (config.get("config_groups") or {}).values():
+        for label, stated in (config.get("config_groups") or {}).items():
+            if isinstance(stated, list):
+                raise unsupported(f"the preset {label} in place of a scheme's settings")
             if listed := stated.get("targets"):
                 group = _read_group(stated, config.get("format"))
                 targets += ((name, group) for name in listed)
@@ -258,5 +318,6 @@ class Quantization:
         # A pattern for the router, such as re:.*gate, also matches a name that w1 may have.
         if group is None or (self._ignored.find(*names) and not _has_codes(layer)):
             return None
-        coding = Coding(group.scheme, group.shapes(*sizes), partial(group.unpack, *sizes))
-        return coding.evened(layer, "weight_g_idx" if group.indexed else None)
+        unpack = partial(group.unpack, *sizes)
+        coding = Coding(group.scheme, group.shapes(*sizes), unpack, dtypes=group.dtypes())
+        return coding.evened(layer, "weight_g_idx" if group.indexed or _has_index(layer) else None)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from quantkit.errors import QuantkitError
-from quantkit.formats.coding import Coding, Read, Shape, StoredLayer, unsupported
+from quantkit.formats.coding import Coding, Read, Shape, StoredLayer, note_unknown, unsupported
 from quantkit.formats.stack import Stack
 from quantkit.formats.weight import QuantizedWeight, Scheme
 
@@ -79,6 +79,7 @@ class Mxfp4:
         packed = [stack for stack in stacks if stack.name.endswith("_blocks")]
         if not packed:
             raise unsupported(f"the quant_method {METHOD!r} outside gpt-oss's experts")
+        self.notes = note_unknown(config, ("quant_method", "modules_to_not_convert", "dequantize"))
         exempt = config.get("modules_to_not_convert") or ()
         self._modules = {
             name.removesuffix(".blocks")

@@ -12,7 +12,15 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.formats.coding import HEAD, Coding, Read, StoredLayer, unsupported
+from quantkit.formats.coding import (
+    FLOATS,
+    HEAD,
+    Coding,
+    Read,
+    StoredLayer,
+    note_unknown,
+    unsupported,
+)
 from quantkit.formats.weight import NUMBER_FORMATS, QuantizedWeight, Scheme
 
 METHODS = ("awq", "gptq", "auto-round")
@@ -26,6 +34,27 @@ _AUTO_ROUND: dict[str, _Layout] = {
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies in its word
 _ONES = {4: 0x11111111, 8: 0x01010101}
 _GROUP_SIZES = (32, 64, 128, 256, 512, 1024, 16)
+_DTYPES = {"qweight": ("I32",), "qzeros": ("I32",), "scales": FLOATS}
+_KEYS = {
+    # Read here, or else told by the tensors.
+    *("quant_method", "method", "version", "format", "checkpoint_format", "packing_format"),
+    *("is_marlin_format", "backend", "bits", "w_bit", "group_size", "q_group_size", "sym"),
+    *("zero_point", "desc_act", "pack_dtype", "data_type", "act_bits", "lm_head", "dynamic"),
+    *("modules_to_not_convert", "modules_in_block_to_quantize", "block_name_to_quantize"),
+    *("to_quant_block_names", "quant_block_list", "extra_config", "scale_dtype"),
+    *("act_data_type", "act_dynamic", "act_group_size", "act_sym"),
+    # How the codes were chosen.
+    *("damp_percent", "damp_auto_increment", "static_groups", "true_sequential", "mse", "meta"),
+    *("act_group_aware", "hyb_act", "dataset", "tokenizer", "batch_size", "pad_token_id", "amp"),
+    *("model_seqlen", "module_name_preceding_first_block", "cache_block_outputs", "pack_impl"),
+    *("model_name_or_path", "model_file_base_name", "autoround_version", "provider", "iters"),
+    *("lr", "minmax_lr", "nsamples", "seqlen", "gradient_accumulate_steps", "low_gpu_mem_usage"),
+    *("enable_minmax_tuning", "enable_norm_bias_tuning", "enable_quanted_input", "train_bs"),
+    # Which of another runtime's kernels to use.
+    *("use_exllama", "disable_exllama", "exllama_config", "use_cuda_fp16", "max_input_length"),
+    *("do_fuse", "fuse_max_seq_len", "modules_to_fuse"),
+}
+_SAMPLED_WORDS = 64  # of each output, to see whether a layer's weights centre on zero
 
 
 def _read_layout(config: Mapping[str, Any]) -> _Layout:
@@ -48,6 +77,10 @@ def _read_layout(config: Mapping[str, Any]) -> _Layout:
     return _AUTO_ROUND[stored]
 
 
+def _in_words(layer: StoredLayer, key: str) -> bool:
+    return layer.read(key).dtype == torch.int32
+
+
 class Packing:
     """What the `quantization_config` of one of `METHODS` says."""
 
@@ -66,6 +99,9 @@ class Packing:
         size = int(config.get("group_size", config.get("q_group_size", 128)))
         symmetric = config.get("sym", not config.get("zero_point", layout == "awq"))
         self.stated = Scheme(bits, "int", symmetric, size if size > 0 else None)
+        self.notes = note_unknown(config, _KEYS)
+        self._indexed = layout != "awq" and bool(config.get("desc_act"))
+        self._version_checked = layout == "awq"
 
     def scheme(self, module: str) -> Scheme | None:
         return None if module == HEAD else self.stated
@@ -83,10 +119,26 @@ class Packing:
         groups, packed = -(-inputs // (size or inputs)), -(-outputs * bits // 32)
         rows = (inputs, packed) if self.layout == "awq" else (-(-inputs * bits // 32), outputs)
         shapes = {"qweight": rows, "qzeros": (groups, packed), "scales": (groups, outputs)}
-        whole = layer.shape("qzeros") == shapes["qzeros"]
+        whole = layer.shape("qzeros") == shapes["qzeros"] and _in_words(layer, "qzeros")
         scheme = Scheme(bits, "int", whole and self._is_symmetric(layer, bits), size)
-        coding = Coding(scheme, shapes, partial(self._unpack, scheme, outputs, inputs))
-        return coding.evened(layer, "g_idx" if layer.shape("g_idx") else None)
+        if whole and words == rows and not self._version_checked and _in_words(layer, "qweight"):
+            self._check_version(layer, bits)
+        unpack = partial(self._unpack, scheme, outputs, inputs)
+        coding = Coding(scheme, shapes, unpack, dtypes=_DTYPES)
+        return coding.evened(layer, "g_idx" if self._indexed or layer.shape("g_idx") else None)
+
+    def _check_version(self, layer: StoredLayer, bits: int) -> None:
+        """Weights average 0. With the zero points of GPTQ's other version, they average a step."""
+        self._version_checked = True
+        words = layer.read("qweight")[:_SAMPLED_WORDS].T
+        codes = NUMBER_FORMATS["int", bits].unpack(words, words.shape[1] * 32 // bits)
+        offset = codes.float().mean() - self._zeros(layer.read, bits, layer.outputs).float().mean()
+        if round(offset.item()) == (-1 if self.layout == "gptq" else 1):
+            other = "gptq_v2" if self.layout == "gptq" else "gptq"
+            self.notes.append(
+                f"The zero points of {layer.name} seem to be off by one, as in the other version "
+                f"of the GPTQ format. If the answers are poor, set checkpoint_format to {other!r}."
+            )
 
     def _group_size(self, layer: StoredLayer) -> int | None:
         """The stated size, unless the layer has the scales of another."""

@@ -39,8 +39,9 @@ def random_weight(scheme, outputs=21, inputs=128):
 def test_weights_come_back_whole(scheme):
     weight = random_weight(scheme)
     tensors = encode(weight)
-    assert {name: tuple(t.shape) for name, t in tensors.items()} == layout(scheme, 21, 128)
-    layer = StoredLayer("layer", 21, 128, lambda key: tensors[key].shape, tensors.__getitem__)
+    shapes = {name: tuple(t.shape) for name, t in tensors.items()}
+    assert shapes == layout(scheme, 21, 128)
+    layer = StoredLayer("layer", 21, 128, shapes.get, tensors.__getitem__)
     config = write_config({"layer": scheme}, [], kv_scales=False)
     restored = Quantization(config).coding(layer).decode(layer.read)
     assert torch.equal(restored.dequantize(), weight.dequantize())
@@ -72,6 +73,10 @@ def test_a_mixed_config_is_valid_and_reads_back():
     [
         ({"num_bits": 3}, "3-bit"),
         ({"strategy": "block"}, "block"),
+        ({"codebook": "nf4"}, "codebook"),
+        ({"symmetric": "no"}, "symmetric 'no'"),
+        ({"actorder": "random"}, "actorder 'random'"),
+        ({"dynamic": True}, "dynamic"),
     ],
 )
 def test_what_cannot_be_run_is_refused_by_name(change, named):
