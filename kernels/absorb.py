@@ -49,7 +49,7 @@ class HeadLinear:
         """All heads' layers, one below the other.
 
         Rows keep their codes. Transposed, a group would run along the outputs, which no kernel
-        takes. So those are decoded, and held in twice their bits, which adds little to their error.
+        takes. So those are decoded, and held in 8 or 16 bits, which adds little to their error.
         """
         layer = merge_adapter(self.site, weights.linear)
         weight, scheme = layer.weight, weights.scheme(self.site.projections[0])
@@ -60,11 +60,12 @@ class HeadLinear:
             scales, zeros = self._stacked(weight.scales), self._stacked(weight.zeros)
             # It now reads other inputs than those whose rounding the scheme states.
             scheme = replace(weight.scheme, activations=None)
-            return Linear(QuantizedWeight(codes, scales, zeros, scheme), bias)
+            overall = None if weight.global_scale is None else self._stacked(weight.global_scale)
+            return Linear(QuantizedWeight(codes, scales, zeros, scheme, global_scale=overall), bias)
         matrix = self._stacked(layer.floats())
         if scheme is None:
             return Linear(matrix, bias)
-        narrow = scheme.bits == 4 and not self.site.adapter  # whose change may be under a step
+        narrow = scheme.bits <= 4 and not self.site.adapter  # whose change may be under a step
         return Linear(round_to_int8(matrix) if narrow else matrix.half(), bias)
 
     def by_head(self, down: Linear, up: Linear) -> list[tuple[Linear, Linear]]:

@@ -19,57 +19,15 @@ from pydantic import (
 )
 
 from quantkit.errors import QuantkitError
-from quantkit.formats.weight import GROUP_MULTIPLE
 from quantkit.passes import PASSES
 from quantkit.passes.base import Pass, Stage
 from quantkit.passes.scaling import Awq
-from quantkit.passes.settings import Settings, mistake, suggest
+from quantkit.passes.scheme import SchemeSettings
+from quantkit.passes.settings import Settings, mistake, suggest, unquoted
 from quantkit.recipe_yaml import parse_yaml
 
 RECIPE_VERSION = 1
 _BUILT_IN = resources.files("quantkit") / "recipes"
-
-
-def _unquoted(given: Any) -> Any:
-    return int(given) if isinstance(given, str) and given.isdecimal() else given
-
-
-def _group_size(given: Any) -> Any:
-    size = _unquoted(given)
-    if size in ("auto", "row"):
-        return size
-    if not isinstance(size, int) or size <= 0 or size % GROUP_MULTIPLE:
-        raise mistake(
-            f"The group size {given!r} is not one that the kernels take. "
-            f"Use a multiple of {GROUP_MULTIPLE} or, in a recipe, auto or row."
-        )
-    return size
-
-
-class SchemeSettings(Settings):
-    bits: Annotated[Literal[4, 8], BeforeValidator(_unquoted)]
-    type: Literal["int", "float"] = "int"
-    symmetric: bool = True
-    group_size: Annotated[int | Literal["auto", "row"], PlainValidator(_group_size)] = "auto"
-    activations: Literal["dynamic", "static"] | None = None
-
-    @property
-    def by_row(self) -> bool:
-        """Whether the formats allow only one symmetric 8-bit scale for each row."""
-        return self.type == "float" or self.activations is not None
-
-    @model_validator(mode="after")
-    def _storable(self) -> Self:
-        if not self.by_row:
-            return self
-        needs: dict[str, list[object]]
-        needs = {"bits": [8], "symmetric": [True], "group_size": ["row", "auto"]}
-        for key, allowed in needs.items():
-            if getattr(self, key) not in allowed:
-                fix = f"Set {key}: {str(allowed[0]).lower()}."
-                cause = "FP8 and quantized activations need symmetric 8-bit weights scaled by row."
-                raise mistake(f"{cause} {fix}", key)
-        return self
 
 
 def _listed(given: Any) -> Any:
@@ -112,7 +70,7 @@ class RecipeSettings(Settings):
     def _readable_version(cls, given: Any) -> Any:
         """Checked first, since a later version may have other keys."""
         keys = given if isinstance(given, dict) else {}
-        if (version := _unquoted(keys.get("format_version", RECIPE_VERSION))) != RECIPE_VERSION:
+        if (version := unquoted(keys.get("format_version", RECIPE_VERSION))) != RECIPE_VERSION:
             raise mistake(
                 f"This quantkit reads format_version {RECIPE_VERSION}, not {version!r}. "
                 "Upgrade quantkit, or mend the number.",
@@ -252,7 +210,7 @@ def resolve(
     keys = recipe._settings.model_dump()
     schemes = [part["scheme"] for part in (keys, *keys["overrides"]) if part["scheme"]]
     for scheme in schemes:
-        if group_size is not None and not SchemeSettings(**scheme).by_row:
+        if group_size is not None and SchemeSettings(**scheme).any_group:
             scheme["group_size"] = group_size
     options = {"kv_cache": kv, "mean_bits": bits}
     keys |= {key: value for key, value in options.items() if value is not None}

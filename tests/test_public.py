@@ -11,7 +11,8 @@ import quantkit
 from quantkit import LLM, Recipe
 from quantkit.cli import main
 from quantkit.passes import PASSES
-from quantkit.recipe import RecipeSettings, SchemeSettings
+from quantkit.passes.scheme import SchemeSettings
+from quantkit.recipe import RecipeSettings
 from quantkit.runtime.server.app import make_app
 
 CHAT = "chat_template_kwargs tools tool_choice parallel_tool_calls=True reasoning_effort"

@@ -8,12 +8,17 @@ import torch
 from torch import Tensor
 
 from quantkit.formats.numbers.base import NumberFormat
+from quantkit.formats.numbers.fp4 import FP4
 from quantkit.formats.numbers.fp8 import FP8
-from quantkit.formats.numbers.integer import INT4, INT8
+from quantkit.formats.numbers.integer import INT2, INT3, INT4, INT5, INT6, INT8
 
 # By the type and the bits that configs and recipes state.
-NUMBER_FORMATS = {("int", 4): INT4, ("int", 8): INT8, ("float", 8): FP8}
+NUMBER_FORMATS: dict[tuple[str, int], NumberFormat] = {
+    **{("int", number.bits): number for number in (INT2, INT3, INT4, INT5, INT6, INT8)},
+    **{("float", number.bits): number for number in (FP4, FP8)},
+}
 GROUP_MULTIPLE = 32  # the kernels take groups of any multiple of this many inputs
+NVFP4_GROUP, MXFP4_GROUP = 16, 32
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class Scheme:
     # Inputs go to 8 bits of the same kind, with a scale for each token or one calibrated scale.
     activations: Literal["dynamic", "static"] | None = None
     permuted: bool = False  # a g_idx scatters each group's inputs, as the weight's `order` says
+    # FP8 by block: so many rows share a group's scale. The weight repeats it for each of them.
+    block_rows: int | None = None
 
     def __post_init__(self) -> None:
         if (self.kind, self.bits) not in NUMBER_FORMATS:
@@ -42,16 +49,44 @@ class Scheme:
         return NUMBER_FORMATS[self.kind, 8]
 
     @property
+    def input_group(self) -> int | None:
+        """The inputs that share a dynamic activation scale. None is all of a token's."""
+        return self.group_size if self.block_rows and self.activations == "dynamic" else None
+
+    @property
+    def is_nvfp4(self) -> bool:
+        """Each scale is an E4M3 value, divided by the layer's global scale."""
+        return self.number is FP4 and self.group_size == NVFP4_GROUP
+
+    @property
+    def is_mxfp4(self) -> bool:
+        """Each scale is a power of two."""
+        return self.number is FP4 and self.group_size == MXFP4_GROUP
+
+    @property
+    def free_scales(self) -> bool:
+        """Whether each scale can be any float, whatever the others are."""
+        return self.number is not FP4 and not self.block_rows
+
+    @property
     def code_range(self) -> tuple[float, float]:
         return self.number.low, self.number.high
 
     def __str__(self) -> str:
         words = [self.number.name]
         words += [] if self.symmetric else ["asymmetric"]
-        words += [f"group {self.group_size}" if self.group_size else "per row"]
+        if self.is_nvfp4 or self.is_mxfp4:
+            words = ["nvfp4" if self.is_nvfp4 else "mxfp4"]
+        elif self.block_rows and self.group_size:
+            words += [f"block {self.block_rows}x{self.group_size}"]
+        else:
+            words += [f"group {self.group_size}" if self.group_size else "per row"]
         words += [f"{self.activations} activations"] if self.activations else []
         words += ["permuted by g_idx"] if self.permuted else []
         return ", ".join(words)
+
+
+NVFP4, MXFP4 = (Scheme(4, "float", group_size=size) for size in (NVFP4_GROUP, MXFP4_GROUP))
 
 
 @dataclass(frozen=True)
@@ -59,12 +94,14 @@ class QuantizedWeight:
     """N outputs by K inputs in G groups: weight = (codes - zeros) * scales."""
 
     codes: Tensor  # [N, K], in the dtype of the number format
-    scales: Tensor  # [N, G], in the dtype that they are stored in
+    scales: Tensor  # [N, G], in the dtype that they are stored in; FP4's are widened
     zeros: Tensor  # [N, G], signed int8; all 0 when the scheme is symmetric
     scheme: Scheme
     input_scale: Tensor | None = None  # [1], for static activations
     # [K]: the input that each column of codes reads. Only a permuted scheme has one.
     order: Tensor | None = None
+    # [N, 1], for NVFP4. `scales` has it divided out already, so only a writer needs it.
+    global_scale: Tensor | None = None
 
     def dequantize(self) -> Tensor:
         groups = self.codes.float().view(*self.scales.shape, -1)
@@ -74,16 +111,24 @@ class QuantizedWeight:
 
     def rows(self, start: int, stop: int) -> "QuantizedWeight":
         cut = slice(start, stop)
-        return replace(self, codes=self.codes[cut], scales=self.scales[cut], zeros=self.zeros[cut])
+        return replace(
+            self,
+            codes=self.codes[cut],
+            scales=self.scales[cut],
+            zeros=self.zeros[cut],
+            global_scale=None if self.global_scale is None else self.global_scale[cut],
+        )
 
     @staticmethod
     def stack(parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
         """Join the rows of weights of one scheme. The widest input scale covers them all."""
         input_scales = [part.input_scale for part in parts if part.input_scale is not None]
+        global_scales = [part.global_scale for part in parts if part.global_scale is not None]
         return QuantizedWeight(
             torch.cat([part.codes for part in parts]),
             torch.cat([part.scales for part in parts]),
             torch.cat([part.zeros for part in parts]),
             parts[0].scheme,
             torch.stack(input_scales).amax(0) if input_scales else None,
+            global_scale=torch.cat(global_scales) if len(global_scales) == len(parts) else None,
         )

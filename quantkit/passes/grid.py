@@ -47,6 +47,10 @@ class Grid:
         low, high = self.scheme.code_range
         return low - self.zeros, high - self.zeros
 
+    def centred(self, weight: Tensor) -> Tensor:
+        """The weight less the grid's offsets, for passes that divide by `scales` themselves."""
+        return weight
+
     def steps(self, weight: Tensor) -> Tensor:
         """The nearest codes less their zero points, as [N, G, group]."""
         steps = in_groups(weight, self.scheme) / self.scales

@@ -20,6 +20,10 @@ def mistake(text: str, at: str | int | None = None) -> PydanticCustomError:
     return PydanticCustomError("recipe", "{text}", {"text": text, "at": at})
 
 
+def unquoted(given: Any) -> Any:
+    return int(given) if isinstance(given, str) and given.isdecimal() else given
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 

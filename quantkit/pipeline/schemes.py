@@ -4,20 +4,23 @@ import logging
 import math
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.coding import HEAD
-from quantkit.formats.weight import Scheme
+from quantkit.formats.weight import NVFP4_GROUP, Scheme
 from quantkit.models.general.model import GeneralSpec
 from quantkit.models.layers import Site
 from quantkit.models.spec import ModelSpec
+from quantkit.passes.scheme import SchemeSettings
 from quantkit.phrases import name_some
-from quantkit.recipe import RecipeSettings, SchemeSettings
+from quantkit.recipe import RecipeSettings
 
 _log = logging.getLogger(__name__)
 _GROUP_SIZES = (128, 64, 32)
+_WIDEST_GROUP = {2: 32, 3: 64}  # by bits, for `auto`: few codes cannot span a wide range
 
 
 def _matches(pattern: str, name: str) -> bool:
@@ -84,23 +87,39 @@ def _has_groups(settings: SchemeSettings) -> bool:
     return not settings.by_row and settings.group_size != "row"
 
 
-def _fit(settings: SchemeSettings, sites: list[Site]) -> Scheme:
-    size = "row" if settings.by_row else settings.group_size
+def _group_size(settings: SchemeSettings, fitting: Sequence[int]) -> int | None:
+    if not _has_groups(settings):
+        return None
+    if isinstance(settings.group_size, int):
+        return settings.group_size
+    if settings.is_fp4:
+        return NVFP4_GROUP
+    widest = _WIDEST_GROUP.get(settings.bits, _GROUP_SIZES[0])
+    return next((size for size in fitting if size <= widest), _GROUP_SIZES[-1])
+
+
+def fit_scheme(settings: SchemeSettings, sites: Sequence[Site]) -> Scheme:
+    """The one scheme that these settings give to all these sites."""
     fitting = _fitting(sites)
-    if size == "auto":
-        size = fitting[0] if fitting else _GROUP_SIZES[-1]
-    group_size = size if isinstance(size, int) else None
-    if odd := [site for site in sites if group_size and site.inputs % group_size]:
+    size = _group_size(settings, fitting)
+    if odd := [site for site in sites if size and site.inputs % size]:
         alike = [site for site in odd if site.inputs == odd[0].inputs]
-        fix = f"Set --group-size to {' or '.join(map(str, fitting))}, which fits every layer."
+        if not settings.any_group:
+            fix = "Put them under `ignore` in a recipe file, or use the recipe fp8."
+        elif fitting:
+            fix = f"Set --group-size to {' or '.join(map(str, fitting))}, which fits every layer."
+        else:
+            fix = "No size does: set `group_size: row` in a recipe file."
         raise QuantkitError(
             f"The group size {size} does not divide the {alike[0].inputs} inputs of "
-            f"{_names(alike)}. "
-            + (fix if fitting else "No size does: set `group_size: row` in a recipe file.")
+            f"{_names(alike)}. {fix}"
         )
-    return Scheme(
-        settings.bits, settings.type, settings.symmetric, group_size, settings.activations
-    )
+    scheme = Scheme(settings.bits, settings.type, settings.symmetric, size, settings.activations)
+    if size and settings.group_size == "block":
+        # A site is rounded as one matrix, and none of its blocks may lie across two layers.
+        heights = (p.outputs for site in sites for p in site.projections[:-1] if not p.sensitive)
+        return replace(scheme, block_rows=math.gcd(size, *heights))
+    return scheme
 
 
 def assign_schemes(spec: ModelSpec, recipe: RecipeSettings) -> dict[str, Scheme]:
@@ -133,7 +152,7 @@ def assign_schemes(spec: ModelSpec, recipe: RecipeSettings) -> dict[str, Scheme]
     schemes: dict[str, Scheme] = {}
     split = []
     for settings, sites in wanted.items():
-        scheme = _fit(settings, sites)
+        scheme = fit_scheme(settings, sites)
         schemes |= {p.name: scheme for s in sites for p in s.projections if p.name not in floats}
         split += [s for s in sites if ignored & {p.name for p in s.projections if not p.sensitive}]
     if split:

@@ -33,7 +33,9 @@ def _read_window(
     assert coding, "a float layer has no words"
     if coding.groups is not None or rows.stop > layer.outputs or columns.stop > layer.inputs:
         return None
-    if layer.outputs % _WORD or layer.inputs % _WORD:
+    if layer.outputs % (coding.scheme.block_rows or 1) or layer.outputs % _WORD:
+        return None
+    if layer.inputs % _WORD:
         return None
     axes = [(rows, layer.outputs), (columns, layer.inputs)]
     if "qweight" in coding.shapes:
@@ -105,7 +107,8 @@ class ShardModel(DerivedModel):
         layer, columns = cut.whole, cut.columns
         stored = self.base.scheme(layer)
         group = stored.group_size if stored else None
-        window = _around(rows, _WORD), _around(columns, math.lcm(group or 1, _WORD))
+        height, width = (math.lcm(size or 1, _WORD) for size in (scheme.block_rows, group))
+        window = _around(rows, height), _around(columns, width)
         weight = _read_window(self.base, layer, *window)
         top, left = window[0].start, window[1].start
         if weight is None:
@@ -121,4 +124,5 @@ class ShardModel(DerivedModel):
             weight.zeros[:, groups].to(device),
             scheme,
             None if weight.input_scale is None else weight.input_scale.to(device),
+            global_scale=None if weight.global_scale is None else weight.global_scale.to(device),
         )

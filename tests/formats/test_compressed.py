@@ -71,7 +71,7 @@ def test_a_mixed_config_is_valid_and_reads_back():
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"num_bits": 3}, "3-bit"),
+        ({"num_bits": 7}, "7-bit"),
         ({"strategy": "block"}, "block"),
         ({"codebook": "nf4"}, "codebook"),
         ({"symmetric": "no"}, "symmetric 'no'"),

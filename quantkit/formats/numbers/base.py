@@ -19,6 +19,11 @@ class NumberFormat(ABC):
     low: float
     high: float
 
+    @property
+    @abstractmethod
+    def levels(self) -> Tensor:
+        """Every value that a code can have, once each, ascending, in float32."""
+
     @abstractmethod
     def round_(self, steps: Tensor) -> Tensor:
         """Round floats to the nearest codes, in place. They must be within the range."""

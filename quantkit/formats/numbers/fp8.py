@@ -12,6 +12,11 @@ class Fp8(NumberFormat):
     name, bits, dtype = "fp8", 8, torch.float8_e4m3fn
     low, high = -448.0, 448.0
 
+    @property
+    def levels(self) -> Tensor:
+        sizes = torch.arange(0x7F, dtype=torch.uint8).view(self.dtype).float()  # 0x7F is NaN
+        return torch.cat([-sizes[1:].flip(0), sizes])
+
     def round_(self, steps: Tensor) -> Tensor:
         return steps.copy_(steps.to(self.dtype))
 
