@@ -9,9 +9,9 @@ from checkpoints import config, edit_json, logits, served_logits, without_report
 from tiny import VARIANTS, save_tiny
 
 from quantkit import QuantkitError, quantize
-from quantkit.export.gguf.architecture import ARCHITECTURES
 from quantkit.kernels.select import open_any
 from quantkit.models.families import FAMILIES, read_family
+from quantkit.models.gguf.architecture import ARCHITECTURES
 
 YARN = VARIANTS["llama-yarn"]["rope_parameters"]
 

@@ -4,15 +4,14 @@ import gguf
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
-from numpy.typing import NDArray
 from torch import Tensor
 
 from quantkit.formats import mxfp4
 from quantkit.formats.numbers.fp8 import FP8
 from quantkit.formats.numbers.integer import INT4, INT8
 from quantkit.formats.weight import QuantizedWeight, Scheme
+from quantkit.models.gguf.conversion import Bytes
 
-Bytes = NDArray[np.uint8]
 BLOCK, SUPER_BLOCK = 32, 256
 FLOAT_TYPES = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
 # The types that keep a format's codes: with zero points, and without.

@@ -10,13 +10,21 @@ from gguf import GGMLQuantizationType as Type
 
 from quantkit.errors import QuantkitError
 from quantkit.export.gguf import blocks
-from quantkit.export.gguf.contents import convert
-from quantkit.export.gguf.conversion import Conversion, Entry, Floats, Matrix, TokenTable
 from quantkit.export.gguf.trial import run_llama_cpp
-from quantkit.export.gguf.vocabulary import Vocabulary
 from quantkit.export.target import WRITING, Target, Trial
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.kernels.served import head_needs_floats
+from quantkit.models.gguf.contents import convert
+from quantkit.models.gguf.conversion import (
+    Bytes,
+    Constant,
+    Conversion,
+    Entry,
+    Floats,
+    Matrix,
+    TokenTable,
+)
+from quantkit.models.gguf.vocabulary import Vocabulary
 from quantkit.models.layers import Projection, Table
 from quantkit.models.model import Model
 from quantkit.progress import Progress
@@ -74,7 +82,7 @@ class Gguf(Target):
         return run_llama_cpp(path, self._vocabulary.tokenizer, self.spec.context, threads)
 
     def _type(self, entry: Entry) -> Type:
-        if isinstance(entry, Matrix):
+        if isinstance(entry, Matrix) and not entry.routes:
             return self._matrix_type(entry)
         return self._table_type(entry.table) if isinstance(entry, TokenTable) else Type.F32
 
@@ -120,9 +128,11 @@ class Gguf(Target):
         self.note(f"The embedding and the head are rounded to {kind.name}.")
         return kind
 
-    def _data(self, entry: Entry, kind: Type) -> blocks.Bytes:
-        if isinstance(entry, Floats):
+    def _data(self, entry: Entry, kind: Type) -> Bytes:
+        if isinstance(entry, Constant):
             return blocks.from_floats(entry.values, kind)
+        if isinstance(entry, Floats):
+            return blocks.from_floats(entry.values(self.model), kind)
         if isinstance(entry, TokenTable):
             table = entry.table
             return blocks.from_floats(self.model.tensor(table.tensor_name)[: table.rows], kind)
@@ -132,10 +142,12 @@ class Gguf(Target):
             data[index] = entry.arrange(self._encode(layer, kind)).reshape(-1)
         return data
 
-    def _encode(self, layer: Projection, kind: Type) -> blocks.Bytes:
+    def _encode(self, layer: Projection, kind: Type) -> Bytes:
         weight = self.model.linear(layer).weight
         if not isinstance(weight, QuantizedWeight):
             return blocks.from_floats(weight, kind)
+        if kind == Type.F32:
+            return blocks.from_floats(weight.dequantize(), kind)
         if kind == Type.MXFP4:  # reading the weight has checked these two
             stored = (self.model.tensor(f"{layer.name}.{key}") for key in ("blocks", "scales"))
             return blocks.from_mxfp4(*stored)

@@ -1,25 +1,28 @@
 """What every kind of block is converted with, and the entries that its tensors become."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import numpy as np
 import torch
 from gguf import GGUFWriter
+from numpy.typing import NDArray
 from torch import Tensor
 
-from quantkit.export.gguf.architecture import architecture_of
-from quantkit.export.gguf.blocks import Bytes
+from quantkit.models.gguf.architecture import architecture_of
 from quantkit.models.layers import Norm, Projection, Table
 from quantkit.models.model import Model
 
+Bytes = NDArray[np.uint8]
 _Block = TypeVar("_Block")
 _OLDEST_BUILD = 9222  # of llama.cpp, that exports are tested in
 
 
 @dataclass(frozen=True)
-class Floats:
-    """A small tensor, which llama.cpp wants in float32."""
+class Constant:
+    """A small tensor that follows from the config."""
 
     name: str
     values: Tensor
@@ -30,8 +33,33 @@ class Floats:
 
 
 @dataclass(frozen=True)
+class Floats:
+    """A small tensor, which llama.cpp wants in float32. It is (stored + offset) * factor."""
+
+    name: str
+    stored: tuple[str, ...]  # the model's tensors, which are of one size
+    places: Tensor  # of its values among theirs, when those are laid end to end
+    offset: float = 0.0
+    factor: float = 1.0
+    exponential: bool = False  # the model stores logarithms
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.places.shape)
+
+    def values(self, model: Model) -> Tensor:
+        x = torch.cat([model.tensor(name).float().flatten() for name in self.stored])[self.places]
+        return ((x.exp() if self.exponential else x) + self.offset) * self.factor
+
+    def as_stored(self, values: Tensor) -> Tensor:
+        """What the model has at the `places`."""
+        x = values / self.factor - self.offset
+        return x.log() if self.exponential else x
+
+
+@dataclass(frozen=True)
 class TokenTable:
-    """An embedding or a float head."""
+    """An embedding or a head."""
 
     name: str
     table: Table
@@ -50,12 +78,13 @@ class Matrix:
     rows: Tensor | None = None  # those that it takes of each. In 2-D, a matrix for each head
     heads: Tensor | None = None  # if its inputs are heads that change places, their new order
     transposed: bool = False
+    routes: bool = False  # llama.cpp wants a router or a gate in float32
 
     @property
     def shape(self) -> tuple[int, ...]:
         first = self.layers[0]
-        *heads, rows = (first.outputs,) if self.rows is None else self.rows.shape
-        each = (*heads, first.inputs, rows) if self.transposed else (*heads, rows, first.inputs)
+        rows = (first.outputs,) if self.rows is None else tuple(self.rows.shape)
+        each = (*rows[:-1], first.inputs, rows[-1]) if self.transposed else (*rows, first.inputs)
         return (len(self.layers), *each) if len(self.layers) > 1 else each
 
     def arrange(self, data: Bytes) -> Bytes:
@@ -68,8 +97,16 @@ class Matrix:
             data = data.reshape(*data.shape[:-1], self.layers[0].inputs, -1).swapaxes(-2, -3)
         return data
 
+    def restore(self, values: Tensor, weight: Tensor) -> None:
+        """The inverse of `arrange`, from one layer's values into its `weight`."""
+        values = values.mT if self.transposed else values
+        values = values.reshape(-1, weight.shape[1])
+        if self.heads is not None:
+            values = values.view(len(values), len(self.heads), -1)[:, self.heads.argsort()]
+        weight[slice(None) if self.rows is None else self.rows.flatten()] = values.flatten(1)
 
-Entry = Floats | TokenTable | Matrix
+
+Entry = Constant | Floats | TokenTable | Matrix
 
 
 def one_or_each(sizes: list[int]) -> int | list[int]:
@@ -90,6 +127,7 @@ class Conversion:
         self.architecture = architecture_of(model.spec)
         self.refuse = self.architecture.refuse
         self.writer = GGUFWriter(None, self.architecture.name)
+        self._shapes = dict(model.shapes())
 
     def note_new_build(self, what: str) -> None:
         self.note(f"This file needs a llama.cpp later than build {_OLDEST_BUILD}, for {what}.")
@@ -112,18 +150,17 @@ class Conversion:
         """One for each layer, with 0 for those that have none."""
         return [sizes.get(layer, 0) for layer in range(self.spec.depth)]
 
-    def values(self, stored: str) -> Tensor:
-        return self.model.tensor(stored).to(torch.float32, copy=True)  # which lets its mapping go
+    def floats(
+        self, name: str, stored: str, arrange: Callable[[Tensor], Tensor] = lambda x: x
+    ) -> Floats:
+        """`arrange` may only move values."""
+        shape = self._shapes[stored]
+        return Floats(name, (stored,), arrange(torch.arange(math.prod(shape)).view(shape)))
 
-    def floats(self, name: str, stored: str) -> Floats:
-        return Floats(name, self.values(stored))
-
-    def gain(self, norm: Norm) -> Tensor:
-        return self.values(f"{norm.name}.weight") + norm.offset
-
-    def norm(self, name: str, norm: Norm | None, factor: float = 1.0) -> Iterator[Entry]:
+    def norm(self, name: str, norm: Norm | None, factor: float = 1.0) -> Iterator[Floats]:
         if norm:
-            yield Floats(f"{name}.weight", self.gain(norm) * factor)
+            gain = self.floats(f"{name}.weight", f"{norm.name}.weight")
+            yield replace(gain, offset=norm.offset, factor=factor)
             if norm.centered:
                 yield self.floats(f"{name}.bias", f"{norm.name}.bias")
 
@@ -132,6 +169,7 @@ class Conversion:
     ) -> Iterator[Entry]:
         yield (matrix := Matrix(f"{name}.weight", layers, rows))
         if layers[0].bias:
-            biases = torch.stack([self.model.tensor(f"{layer.name}.bias") for layer in layers])
-            biases = biases if rows is None else biases[:, rows]
-            yield Floats(f"{name}.bias", biases.view(matrix.shape[:-1]))
+            places = torch.arange(len(layers) * layers[0].outputs).view(len(layers), -1)
+            places = places if rows is None else places[:, rows]
+            biases = tuple(f"{layer.name}.bias" for layer in layers)
+            yield Floats(f"{name}.bias", biases, places.view(matrix.shape[:-1]))

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from quantkit.export.gguf.conversion import Conversion, Entry, Matrix
-from quantkit.export.gguf.rope import interleaved
 from quantkit.models.blocks.latent_attention import LatentAttention
+from quantkit.models.gguf.conversion import Conversion, Entry, Matrix
+from quantkit.models.gguf.rope import interleaved
 
 
 def _taken_for_lite(to: Conversion) -> bool:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from quantkit.export.gguf.conversion import Conversion, Entry, one_or_each, period_of
-from quantkit.export.gguf.rope import interleaved
 from quantkit.models.blocks.attention import SelfAttention
+from quantkit.models.gguf.conversion import Conversion, Entry, one_or_each, period_of
+from quantkit.models.gguf.rope import interleaved
 from quantkit.models.layers import Attention
 
 

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from quantkit.export.gguf.conversion import Conversion, Entry, Floats, Matrix, period_of
 from quantkit.models.blocks.gated_delta import GatedDeltaNet
 from quantkit.models.blocks.mamba import Mamba2
 from quantkit.models.blocks.short_convolution import ShortConvolution
+from quantkit.models.gguf.conversion import Constant, Conversion, Entry, Floats, Matrix, period_of
 from quantkit.models.layers import Convolution, Recurrence
 from quantkit.models.ops import by_part
 
@@ -70,14 +71,15 @@ def describe(to: Conversion) -> None:
         _add_pattern(to, [index in blocks for index in range(to.spec.depth)])
 
 
-def _taps(to: Conversion, convolution: Convolution) -> Tensor:
-    return to.values(convolution.vectors[0].name)[:, 0]
+def _taps(to: Conversion, name: str, convolution: Convolution, channels: Tensor | slice) -> Floats:
+    return to.floats(name, convolution.vectors[0].name, lambda taps: taps[channels, 0])
 
 
-def _decays(to: Conversion, layer: Recurrence) -> tuple[Tensor, Tensor]:
+def _decays(to: Conversion, at: str, layer: Recurrence, heads: Tensor) -> Iterator[Entry]:
     """Each head's A, which llama.cpp wants itself and not as a logarithm, and its step's bias."""
-    logarithm, bias = (to.values(each.name) for each in layer.vectors[:2])
-    return -logarithm.exp(), bias
+    logarithm, bias = (each.name for each in layer.vectors[:2])
+    yield Floats(f"{at}.ssm_a", (logarithm,), heads, factor=-1, exponential=True)
+    yield Floats(f"{at}.ssm_dt.bias", (bias,), heads.flatten())
 
 
 def _gated_delta(to: Conversion, at: str, block: GatedDeltaNet) -> Iterator[Entry]:
@@ -97,10 +99,8 @@ def _gated_delta(to: Conversion, at: str, block: GatedDeltaNet) -> Iterator[Entr
         orders = {"attn_qkv": channels, "attn_gate": values, "ssm_alpha": heads, "ssm_beta": heads}
         for (name, rows), each in zip(orders.items(), layers, strict=True):
             yield Matrix(f"{at}.{name}.weight", [each], rows)
-    decays, bias = _decays(to, layer)
-    yield Floats(f"{at}.ssm_conv1d.weight", _taps(to, block.convolution)[channels])
-    yield Floats(f"{at}.ssm_a", decays[heads])
-    yield Floats(f"{at}.ssm_dt.bias", bias[heads])
+    yield _taps(to, f"{at}.ssm_conv1d.weight", block.convolution, channels)
+    yield from _decays(to, at, layer, heads)
     yield from to.norm(f"{at}.ssm_norm", block.norm)
     moved = not heads.equal(torch.arange(layer.heads))
     yield Matrix(f"{at}.ssm_out.weight", block.out.projections, heads=heads if moved else None)
@@ -109,16 +109,15 @@ def _gated_delta(to: Conversion, at: str, block: GatedDeltaNet) -> Iterator[Entr
 def _mamba(to: Conversion, at: str, block: Mamba2) -> Iterator[Entry]:
     layer, convolution = block.recurrence, block.convolution
     yield from to.linear(f"{at}.ssm_in", block.in_proj.projections)
-    yield Floats(f"{at}.ssm_conv1d.weight", _taps(to, convolution))
+    yield _taps(to, f"{at}.ssm_conv1d.weight", convolution, slice(None))
     if convolution.bias:
         yield to.floats(f"{at}.ssm_conv1d.bias", convolution.vectors[1].name)
     else:  # llama.cpp loads a file without one, and then crashes
-        yield Floats(f"{at}.ssm_conv1d.bias", torch.zeros(convolution.width))
-    decays, bias = _decays(to, layer)
-    yield Floats(f"{at}.ssm_a", decays[:, None])
-    yield Floats(f"{at}.ssm_dt.bias", bias)
-    yield Floats(f"{at}.ssm_d", to.values(layer.vectors[2].name)[:, None])
-    yield Floats(f"{at}.ssm_norm.weight", to.gain(block.norm).view(layer.key_heads, -1))
+        yield Constant(f"{at}.ssm_conv1d.bias", torch.zeros(convolution.width))
+    yield from _decays(to, at, layer, torch.arange(layer.heads)[:, None])
+    yield to.floats(f"{at}.ssm_d", layer.vectors[2].name, lambda x: x[:, None])
+    for gain in to.norm(f"{at}.ssm_norm", block.norm):
+        yield replace(gain, places=gain.places.view(layer.key_heads, -1))
     yield from to.linear(f"{at}.ssm_out", block.out.projections)
 
 
@@ -129,5 +128,5 @@ def tensors(to: Conversion, at: str, block: Recurrent) -> Iterator[Entry]:
         yield from _mamba(to, at, block)
     else:
         yield from to.linear(f"{at}.shortconv.in_proj", block.in_proj.projections)
-        yield Floats(f"{at}.shortconv.conv.weight", _taps(to, block.convolution))
+        yield _taps(to, f"{at}.shortconv.conv.weight", block.convolution, slice(None))
         yield from to.linear(f"{at}.shortconv.out_proj", block.out.projections)

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
-from quantkit.export.gguf.conversion import Conversion, Entry, TokenTable
-from quantkit.export.gguf.kinds import attention, feed_forward, latent_attention, recurrent
-from quantkit.export.gguf.rope import add_rope
 from quantkit.models.blocks.attention import SelfAttention
 from quantkit.models.blocks.experts import Experts
 from quantkit.models.blocks.latent_attention import LatentAttention
 from quantkit.models.blocks.mlp import Mlp
 from quantkit.models.blocks.mlp_with_experts import MlpWithExperts
 from quantkit.models.blocks.per_layer_gate import PerLayerGate
+from quantkit.models.gguf.conversion import Conversion, Entry, TokenTable
+from quantkit.models.gguf.kinds import attention, feed_forward, latent_attention, recurrent
+from quantkit.models.gguf.rope import add_rope
 from quantkit.models.layers import Table
 from quantkit.models.spec import Sublayer
 
@@ -79,6 +79,6 @@ def _tensors(to: Conversion) -> Iterator[Entry]:
 
 
 def convert(to: Conversion) -> list[Entry]:
-    """Only small tensors are read here. The rest are named, to be read when they are due."""
+    """No weight is read here. Each is named, to be read when it is due."""
     _describe(to)
     return [*add_rope(to), *_tensors(to)]

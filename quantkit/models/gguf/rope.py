@@ -7,9 +7,9 @@ import torch
 from gguf import RopeScalingType
 from torch import Tensor
 
-from quantkit.export.gguf.conversion import Conversion, Floats
 from quantkit.models.blocks.latent_attention import LatentAttention
 from quantkit.models.families import read_family
+from quantkit.models.gguf.conversion import Constant, Conversion
 from quantkit.models.layers import Rope
 
 _YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
@@ -41,7 +41,7 @@ def _own_share(to: Conversion, factor: float, magnitude: float) -> float:
     return 1 + 0.1 * math.log(factor)
 
 
-def _add_scaled(to: Conversion, settings: dict[str, Any], rope: Rope) -> list[Floats]:
+def _add_scaled(to: Conversion, settings: dict[str, Any], rope: Rope) -> list[Constant]:
     writer, architecture, pairs = to.writer, to.architecture, len(rope.frequencies)
     kind, theta, magnitude = settings["rope_type"], settings["rope_theta"], rope.magnitude
     writer.add_rope_freq_base(theta)
@@ -73,10 +73,10 @@ def _add_scaled(to: Conversion, settings: dict[str, Any], rope: Rope) -> list[Fl
         writer.add_rope_scaling_orig_ctx_len(settings["original_max_position_embeddings"])
     if not math.isclose(magnitude, 1):
         writer.add_rope_scaling_attn_factors(magnitude)
-    return [Floats(*each) for each in tensors.items()]
+    return [Constant(*each) for each in tensors.items()]
 
 
-def add_rope(to: Conversion) -> list[Floats]:
+def add_rope(to: Conversion) -> list[Constant]:
     writer, architecture, layers = to.writer, to.architecture, to.spec.attentions
     windows = [each.window for each in layers]
     # Layers with no window come first, since only theirs can be scaled.

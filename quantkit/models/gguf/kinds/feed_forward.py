@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from gguf import ExpertGatingFuncType
 
-from quantkit.export.gguf.conversion import Conversion, Entry, Floats, one_or_each
 from quantkit.models.blocks.experts import Experts
 from quantkit.models.blocks.latent_experts import LatentExperts
 from quantkit.models.blocks.mlp import Mlp
 from quantkit.models.blocks.mlp_with_experts import MlpWithExperts
+from quantkit.models.gguf.conversion import Constant, Conversion, Entry, Matrix, one_or_each
 
 _CLAMPED_SWIGLU = 7.0, 1.702  # the limit and alpha that llama.cpp has built in
 
@@ -93,13 +93,13 @@ def _mlps(to: Conversion, at: str, mlps: Sequence[Mlp], suffix: str = "") -> Ite
 
 def _router(to: Conversion, at: str, block: Experts) -> Iterator[Entry]:
     router = block.router
-    yield Floats(f"{at}.ffn_gate_inp.weight", to.model.linear(router).matrix)
+    yield Matrix(f"{at}.ffn_gate_inp.weight", [router], routes=True)
     if router.bias:
         yield to.floats(f"{at}.ffn_gate_inp.bias", f"{router.name}.bias")
     if block.bias:
         yield to.floats(f"{at}.exp_probs_b.bias", block.bias.name)
     elif block.routing.scoring == "sigmoid":  # llama.cpp insists on one
-        yield Floats(f"{at}.exp_probs_b.bias", torch.zeros(router.outputs))
+        yield Constant(f"{at}.exp_probs_b.bias", torch.zeros(router.outputs))
     if block.gain:
         yield to.floats(f"{at}.ffn_down_exps.scale", block.gain.name)
     if block.router_norm:
@@ -116,8 +116,8 @@ def _experts(to: Conversion, at: str, block: Experts) -> Iterator[Entry]:
     if block.shared:
         yield from _mlps(to, at, [block.shared], "_shexp")
     if block.shared_gate:
-        [gate] = block.shared_gate.projections
-        yield Floats(f"{at}.ffn_gate_inp_shexp.weight", to.model.linear(gate).matrix[0])
+        gate, only_row = block.shared_gate.projections, torch.tensor(0)
+        yield Matrix(f"{at}.ffn_gate_inp_shexp.weight", gate, only_row, routes=True)
 
 
 def tensors(to: Conversion, at: str, block: Mlp | Experts | MlpWithExperts) -> Iterator[Entry]:
