@@ -74,6 +74,7 @@ ROUTES = """POST:/v1/completions POST:/v1/chat/completions POST:/tokenize POST:/
     GET:/docs GET:/openapi.json"""
 
 RECIPES = "int4 int4-sym gptq awq rtn mixed smoothquant smoothquant-static fp8 kv-fp8 prune"
+RECIPES += " nvfp4 mxfp4 fp8-block"
 RECIPE_KEYS = {
     "recipe": "format_version name scheme overrides ignore mean_bits kv_cache passes",
     "scheme": "bits type symmetric group_size activations",

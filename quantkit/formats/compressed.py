@@ -1,29 +1,29 @@
-"""The compressed-tensors format: its tensors, and its `quantization_config`."""
+"""The compressed-tensors format: its `quantization_config`, which gives each layer a `Layout`."""
 
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import Any, Generic, TypeVar
 
-import torch
 from torch import Tensor
 
 from quantkit.formats.coding import (
-    FLOATS,
     HEAD,
-    INDICES,
     Coding,
-    Read,
     Shape,
     StoredLayer,
     note_unknown,
-    unknown_keys,
     unsupported,
 )
-from quantkit.formats.weight import NUMBER_FORMATS, QuantizedWeight, Scheme
+from quantkit.formats.config_groups import Group, group_config, read_arguments, read_group
+from quantkit.formats.layouts import written_layout
+from quantkit.formats.numbers.fp4 import FP4
+from quantkit.formats.weight import (
+    QuantizedWeight,
+    Scheme,
+)
 
 _Value = TypeVar("_Value")
 _KV_SCHEME = {
@@ -39,120 +39,25 @@ _CONFIG_KEYS = (
     *("quantization_status", "sparsity_config", "transform_config", "global_compression_ratio"),
     *("run_compressed", "dequantize", "use_optimized_inference"),
 )
-_GROUP_KEYS = ("targets", "format", "weights", "input_activations", "output_activations")
-_ARGUMENT_KEYS = (
-    *("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "dynamic"),
-    *("actorder", "scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
-)
-_ACTORDERS = (None, False, True, "group", "dynamic", "weight", "static")
 # Early releases left the status at "frozen" as they packed, so the tensors' dtypes decide.
 _STATUSES = (None, "initialized", "calibration", "frozen", "compressed", "decompressed")
+FP4_INPUTS = (
+    "It asks for FP4 activations (W4A4). quantkit leaves them unrounded, so it loses less here "
+    "than in a runtime that rounds them."
+)
 _NESTED = "model.language_model."
 _EXPERT = re.compile(r"layers\.(\d+)\.(.*\.)?experts\.\d+\.")
 
 
-def _format(scheme: Scheme) -> str:
-    if scheme.kind == "float":
-        return "float-quantized"
-    return "int-quantized" if scheme.activations else "pack-quantized"
-
-
 def encode(weight: QuantizedWeight) -> dict[str, Tensor]:
     """The tensors that store one module's weight, by their names within the module."""
-    scheme = weight.scheme
-    tensors = {"weight_scale": weight.scales}
-    if _format(scheme) == "pack-quantized":
-        tensors["weight_packed"] = scheme.number.pack(weight.codes)
-        tensors["weight_shape"] = torch.tensor(weight.codes.shape)
-        if not scheme.symmetric:
-            tensors["weight_zero_point"] = scheme.number.pack(weight.zeros.T).T
-    else:
-        tensors["weight"] = weight.codes
-    if weight.input_scale is not None:
-        tensors["input_scale"] = weight.input_scale
+    tensors = written_layout(weight.scheme).encode(weight)
     return {name: tensor.contiguous() for name, tensor in tensors.items()}
-
-
-@dataclass(frozen=True)
-class _Group:
-    """How the layers of one of the `config_groups` are stored."""
-
-    scheme: Scheme
-    packed: bool
-    one_scale: bool = False  # for the whole layer
-    indexed: bool = False  # weight_g_idx gives each input its group
-
-    def shapes(self, outputs: int, inputs: int) -> dict[str, Shape]:
-        scheme = self.scheme
-        groups = -(-inputs // (scheme.group_size or inputs))
-        shapes: dict[str, Shape] = {"weight_scale": (1,) if self.one_scale else (outputs, groups)}
-        if self.packed:
-            shapes["weight_packed"] = (outputs, -(-inputs * scheme.bits // 32))
-            shapes["weight_shape"] = (2,)
-        else:
-            shapes["weight"] = (outputs, inputs)
-        if not scheme.symmetric:
-            rows = -(-outputs * scheme.bits // 32) if self.packed else outputs
-            shapes["weight_zero_point"] = (rows, groups)
-        if scheme.activations == "static":
-            shapes["input_scale"] = (1,)
-        return shapes
-
-    def dtypes(self) -> dict[str, Sequence[str]]:
-        return {
-            "weight": ("I8",) if self.scheme.kind == "int" else ("F8_E4M3",),
-            "weight_packed": ("I32",),
-            "weight_shape": INDICES,
-            "weight_zero_point": ("I32",) if self.packed else ("I8",),
-            "weight_scale": FLOATS,
-            "input_scale": FLOATS,
-        }
-
-    def unpack(self, outputs: int, inputs: int, read: Read) -> QuantizedWeight:
-        scheme, scales = self.scheme, read("weight_scale")
-        if self.one_scale:
-            scales = scales.reshape(1, 1).repeat(outputs, 1)
-        if self.packed:
-            codes = scheme.number.unpack(read("weight_packed"), inputs)
-        else:
-            codes = read("weight").to(scheme.number.dtype)
-        if scheme.symmetric:
-            zeros = torch.zeros_like(scales, dtype=torch.int8)
-        elif self.packed:
-            zeros = scheme.number.unpack(read("weight_zero_point").T, outputs).T.contiguous()
-        else:
-            zeros = read("weight_zero_point").to(torch.int8)
-        input_scale = read("input_scale").reshape(1) if scheme.activations == "static" else None
-        return QuantizedWeight(codes, scales, zeros, scheme, input_scale)
 
 
 def layout(scheme: Scheme, outputs: int, inputs: int) -> dict[str, Shape]:
     """The shapes of what `encode` returns, without a weight at hand."""
-    return _Group(scheme, _format(scheme) == "pack-quantized").shapes(outputs, inputs)
-
-
-def _group_config(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
-    activations = scheme.activations and {
-        "num_bits": 8,
-        "type": scheme.kind,
-        "symmetric": True,
-        "strategy": "token" if scheme.activations == "dynamic" else "tensor",
-        "dynamic": scheme.activations == "dynamic",
-    }
-    weights = {
-        "num_bits": scheme.bits,
-        "type": scheme.kind,
-        "symmetric": scheme.symmetric,
-        "strategy": "group" if scheme.group_size else "channel",
-        "group_size": scheme.group_size,
-        "dynamic": False,
-    }
-    return {
-        "targets": targets,
-        "format": _format(scheme),
-        "weights": weights,
-        "input_activations": activations,
-    }
+    return written_layout(scheme).shapes(outputs, inputs)
 
 
 def _shortened(lists: Sequence[Sequence[str]]) -> list[list[str]]:
@@ -190,7 +95,7 @@ def write_config(
     # Readers disagree on which group wins when targets overlap, so those of several never do.
     every = ["Linear", *({HEAD} & schemes.keys())]  # to vLLM, a head is no Linear
     groups = [
-        _group_config(scheme, names if len(modules) > 1 else every)
+        group_config(scheme, names if len(modules) > 1 else every)
         for scheme, names in zip(modules, targets, strict=True)
     ]
     formats = {group["format"] for group in groups} or {"dense"}
@@ -204,56 +109,11 @@ def write_config(
     }
 
 
-def _arguments(holder: Mapping[str, Any], key: str) -> Any:
-    """How weights, activations or a KV cache are rounded. Empty if they are not."""
-    stated = holder.get(key) or {}
-    if unknown := unknown_keys(stated, _ARGUMENT_KEYS):
-        raise unsupported(f"the setting {unknown[0]} of its {key}")
-    allowed = {"symmetric": (True, False), "dynamic": (True, False, None, "local")}
-    for name, values in (allowed | {"actorder": _ACTORDERS}).items():
-        if name in stated and stated[name] not in values:
-            raise unsupported(f"the {name} {stated[name]!r} for its {key}")
-    return stated
-
-
-def _read_group(group: Mapping[str, Any], stored_as: str | None) -> _Group:
-    if unknown := unknown_keys(group, _GROUP_KEYS):
-        raise unsupported(f"the setting {unknown[0]} in its config_groups")
-    weights, inputs = _arguments(group, "weights"), _arguments(group, "input_activations")
-    if weights.get("dynamic"):
-        raise unsupported("weights whose scales are dynamic")
-    kind, bits, strategy = weights.get("type"), weights.get("num_bits"), weights.get("strategy")
-    if (kind, bits) not in NUMBER_FORMATS:
-        raise unsupported(f"{bits}-bit {kind} weights")
-    if strategy not in ("channel", "tensor") and (kind, strategy) != ("int", "group"):
-        raise unsupported(f"{kind} weights with the scale strategy {strategy!r}")
-    if group.get("output_activations"):
-        raise unsupported("output_activations")
-    scheme = Scheme(
-        bits,
-        kind,
-        weights.get("symmetric", True),
-        weights["group_size"] if strategy == "group" and weights["group_size"] > 0 else None,
-        ("dynamic" if inputs.get("dynamic") else "static") if inputs else None,
-    )
-    if inputs:
-        known = _group_config(scheme, [])["input_activations"]
-        if any(inputs.get(key, value) != value for key, value in known.items()):
-            raise unsupported(f"the input_activations {inputs}")
-    if not scheme.symmetric and (inputs or kind == "float" or strategy == "tensor"):
-        raise unsupported(f"zero points on these weights ({scheme})")
-    stored_as = group.get("format") or stored_as
-    packed = (kind, stored_as) == ("int", "pack-quantized")
-    if not packed and stored_as not in (f"{kind}-quantized", "naive-quantized"):
-        raise unsupported(f"the format {stored_as!r} for its weights ({scheme})")
-    indexed = weights.get("actorder") in ("group", "dynamic", True)
-    return _Group(scheme, packed, strategy == "tensor", indexed)
-
-
 class _Targets(Generic[_Value]):
     """Gives a module the value of its closest target: its name, a pattern, or else its class."""
 
-    def __init__(self, targets: Sequence[tuple[str, _Value]]) -> None:
+    def __init__(self, targets: Sequence[tuple[str, _Value]], module_class: str) -> None:
+        self._class = module_class
         self._named = dict(reversed(targets))  # of two that are as close, the first wins
         self._patterns = [(re.compile(t[3:]), value) for t, value in targets if t.startswith("re:")]
 
@@ -261,7 +121,7 @@ class _Targets(Generic[_Value]):
         """For a module that goes by any of these names."""
         named = (self._named[name] for name in names if name in self._named)
         matched = (value for pattern, value in self._patterns if any(map(pattern.match, names)))
-        return next(chain(named, matched), self._named.get("Linear"))
+        return next(chain(named, matched), self._named.get(self._class))
 
 
 def _has_codes(layer: StoredLayer) -> bool:
@@ -279,9 +139,12 @@ class Quantization:
     """What a `quantization_config` says. An empty one is that of a float model."""
 
     def __init__(
-        self, config: Mapping[str, Any], names: Callable[[str], Sequence[str]] = lambda name: [name]
+        self,
+        config: Mapping[str, Any],
+        names: Callable[[str], Sequence[str]] = lambda name: [name],
+        module_class: str = "Linear",
     ) -> None:
-        """`names` gives all those that the config may have for a module."""
+        """`names` gives all those that the config may have for a module of `module_class`."""
         self._names = names
         if config and config.get("quant_method") != "compressed-tensors":
             raise unsupported(f"the quant_method {config.get('quant_method')!r}")
@@ -293,24 +156,28 @@ class Quantization:
         if (status := config.get("quantization_status")) not in _STATUSES:
             raise unsupported(f"the quantization_status {status!r}")
         self.notes = note_unknown(config, _CONFIG_KEYS)
-        kv = _arguments(config, "kv_cache_scheme")
+        kv = read_arguments(config, "kv_cache_scheme")
         if kv and any(kv.get(key, value) != value for key, value in _KV_SCHEME.items()):
             raise unsupported(f"the kv_cache_scheme {kv}")
-        targets: list[tuple[str, _Group]] = []
+        targets: list[tuple[str, Group]] = []
         for label, stated in (config.get("config_groups") or {}).items():
             if isinstance(stated, list):
                 raise unsupported(f"the preset {label} in place of a scheme's settings")
             if listed := stated.get("targets"):
-                group = _read_group(stated, config.get("format"))
+                group = read_group(stated, config.get("format"))
                 targets += ((name, group) for name in listed)
-        self._targets = _Targets(targets)
-        self._ignored = _Targets([(name, True) for name in config.get("ignore") or ()])
+        self._targets = _Targets(targets, module_class)
+        self._ignored = _Targets(
+            [(name, True) for name in config.get("ignore") or ()], module_class
+        )
+        if any(group.fp4_inputs for _, group in targets):
+            self.notes.append(FP4_INPUTS)
         self.has_codes, self.kv_scales = bool(targets), bool(kv)
 
     def scheme(self, module: str) -> Scheme | None:
         names = self._names(module)
         group = None if self._ignored.find(*names) else self._targets.find(*names)
-        return group.scheme if group else None
+        return group.layout.scheme if group else None
 
     def coding(self, layer: StoredLayer) -> Coding | None:
         names, sizes = self._names(layer.name), (layer.outputs, layer.inputs)
@@ -318,6 +185,14 @@ class Quantization:
         # A pattern for the router, such as re:.*gate, also matches a name that w1 may have.
         if group is None or (self._ignored.find(*names) and not _has_codes(layer)):
             return None
-        unpack = partial(group.unpack, *sizes)
-        coding = Coding(group.scheme, group.shapes(*sizes), unpack, dtypes=group.dtypes())
+        stored, scheme = group.layout, group.layout.scheme
+        if scheme.number is FP4 and layer.inputs % (scheme.group_size or 1):
+            raise unsupported(f"{scheme} on {layer.inputs} inputs, which make no whole groups")
+        coding = Coding(
+            scheme,
+            stored.shapes(*sizes),
+            partial(stored.unpack, *sizes),
+            dtypes=stored.dtypes(),
+            idle=["input_global_scale"] if group.fp4_inputs else (),
+        )
         return coding.evened(layer, "weight_g_idx" if group.indexed or _has_index(layer) else None)

@@ -9,10 +9,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from quantkit.formats.numbers.fp4 import FP4
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.models.blocks.base import OutputRows
 from quantkit.models.layers import Norm
 from quantkit.models.weights import Linear, Weights
+from quantkit.passes.grid import E4M3_SCALES, MXFP4_SCALES
 
 
 def _exact(before: Tensor, after: Tensor) -> Tensor:
@@ -22,6 +24,8 @@ def _exact(before: Tensor, after: Tensor) -> Tensor:
 
 
 class NormFold:
+    coarse = False  # whether `snap` moves scales far enough to change which are best
+
     def __init__(self, norm: Norm, weights: Weights, dtype: torch.dtype) -> None:
         self.names, self.offset = norm.tensor_names, norm.offset
         self.tensors, self.dtype = weights.tensors, dtype
@@ -43,6 +47,8 @@ class NormFold:
 
 
 class RowFold:
+    coarse = False
+
     def __init__(self, target: OutputRows, weights: Weights, dtype: torch.dtype) -> None:
         self.name, self.shape, self.rows = target.projection.name, target.shape, target.count
         self.by_row, self.linears, self.dtype = target.by_row, weights.linears, dtype
@@ -58,27 +64,48 @@ class RowFold:
         if not isinstance(weight, QuantizedWeight):
             return scales
         first = weight.scales[-self.rows :, 0].float()
-        exact = _exact(first, (first / self.by_row(scales)).to(self.dtype).float())
-        heads = scales.view(self.shape)
-        return exact.view(len(heads), 1, -1)[..., -heads.shape[-1] :].expand_as(heads).flatten()
+        return self._by_input(_exact(first, (first / self.by_row(scales)).to(self.dtype).float()))
+
+    def _by_input(self, by_row: Tensor) -> Tensor:
+        heads, _, size = self.shape
+        return by_row.view(heads, 1, -1)[..., -size:].expand(self.shape).flatten()
 
     def apply(self, scales: Tensor) -> None:
-        def divided(tensor: Tensor) -> Tensor:
+        def divided(tensor: Tensor, dtype: torch.dtype = self.dtype) -> Tensor:
             result = tensor.to(torch.float32, copy=True)
             result.view(len(result), -1)[-self.rows :] /= self.by_row(scales)[:, None]
-            return result.to(self.dtype)
+            return result.to(dtype)
 
         linear = self.linears[self.name]
         weight = linear.weight
-        if isinstance(weight, QuantizedWeight):
+        if not isinstance(weight, QuantizedWeight):
+            weight = divided(weight.contiguous())
+        elif self.coarse:
+            weight = replace(weight, scales=divided(weight.scales, weight.scales.dtype))
+        else:
             info = torch.finfo(self.dtype)
             signed = divided(weight.scales)
             sizes = signed.abs().clamp(min=info.tiny * info.eps)
             weight = replace(weight, scales=sizes.copysign(signed))
-        else:
-            weight = divided(weight.contiguous())
         bias = None if linear.bias is None else divided(linear.bias).float()
         self.linears[self.name] = Linear(weight, bias)
+
+
+class Fp4RowFold(RowFold):
+    """FP4's scales have three bits of mantissa or none, so only a power of two divides them."""
+
+    coarse = True
+
+    def snap(self, scales: Tensor) -> Tensor:
+        weight = self.linears[self.name].weight
+        assert isinstance(weight, QuantizedWeight)
+        stored, (low, high) = weight.scales[-self.rows :].float(), MXFP4_SCALES
+        if weight.global_scale is not None:
+            stored, (low, high) = stored * weight.global_scale[-self.rows :], E4M3_SCALES
+        # Each row's scales must stay in their range, and 1 always leaves them as they are.
+        least = (stored.amax(1) / high).log2().ceil().clamp(max=0)
+        most = (stored.amin(1) / low).log2().floor().clamp(min=0)
+        return self._by_input(self.by_row(scales).log2().round().clamp(least, most).exp2())
 
 
 Fold = NormFold | RowFold
@@ -89,4 +116,9 @@ def make_fold(
 ) -> Fold | None:
     if isinstance(target, Norm):
         return NormFold(target, weights, dtype)
-    return RowFold(target, weights, dtype) if target else None
+    if target is None:
+        return None
+    scheme = weights.linears[target.projection.name].scheme
+    if scheme and scheme.block_rows:  # rows that share a scale cannot each take their own
+        return None
+    return (Fp4RowFold if scheme and scheme.number is FP4 else RowFold)(target, weights, dtype)

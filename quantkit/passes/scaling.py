@@ -37,6 +37,8 @@ def _choose(
     inputs, weights = (size.clamp(min=1e-3 * size.median() + 1e-20).log() for size in tied)
     exponents = (a * inputs - b * weights for a, b in powers)
     candidates = [(x - x.mean()).exp().clamp(1 / _LARGEST_SCALE, _LARGEST_SCALE) for x in exponents]
+    if problem.fold.coarse:
+        candidates = [problem.fold.snap(scales) for scales in candidates]
     problem.scales = problem.fold.snap(min(candidates, key=lambda scales: cost(scales).item()))
 
 

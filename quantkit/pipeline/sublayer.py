@@ -245,7 +245,7 @@ class SublayerQuantizer:
         self.output.tensors = self.model.checkpoint.as_stored(self._tensors)
 
     def _store(self, name: str, tensor: Tensor) -> None:
-        if name.endswith("_scale") and not tensor.isfinite().all():
+        if name.endswith("_scale") and not tensor.float().isfinite().all():
             raise QuantkitError(
                 f"{name} overflows {self.dtype}. Save the model in bfloat16 or float32 first."
             )

@@ -1,4 +1,6 @@
-"""4-bit floats."""
+"""4-bit floats, and the powers of two that scale them in MXFP4."""
+
+import math
 
 import torch
 from torch import Tensor
@@ -12,12 +14,27 @@ _PAIRS = torch.cartesian_prod(_BY_NIBBLE, _BY_NIBBLE).flip(1).view(torch.int16).
 # By the byte of an E4M3 value that E2M1 has too.
 _NIBBLES = torch.zeros(256, dtype=torch.uint8)
 _NIBBLES[_BY_NIBBLE.long()] = torch.arange(16, dtype=torch.uint8)
+_BIAS = 127
+# By stored exponent. 255 stands for NaN, and the two below it let a weight overflow float32.
+LARGEST_EXPONENT = 252
+_POWERS = [math.ldexp(1, each - _BIAS) for each in range(LARGEST_EXPONENT + 1)]
+_BY_EXPONENT = torch.tensor([*_POWERS, math.inf, math.inf, math.nan]).bfloat16()
 
 
 def _looked_up(table: Tensor, indices: Tensor) -> Tensor:
     """In pieces, since torch widens indices to 32 bits."""
     table, pieces = table.to(indices.device), indices.reshape(-1).split(1 << 18)
     return torch.cat([table.index_select(0, piece.int()) for piece in pieces]).view(indices.shape)
+
+
+def powers_of_two(exponents: Tensor) -> Tensor:
+    """MXFP4's scales, from the bytes that store them."""
+    return _looked_up(_BY_EXPONENT, exponents)
+
+
+def exponents_of(powers: Tensor) -> Tensor:
+    """The inverse of `powers_of_two`: float32 has the same bias."""
+    return (powers.float().view(torch.int32) >> 23).to(torch.uint8)
 
 
 class Fp4(NumberFormat):
