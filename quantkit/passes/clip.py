@@ -26,7 +26,7 @@ from quantkit.passes.problem import Problem
 
 _CANDIDATES = 11
 # By bits. The fewer codes there are, the more a finer step is worth, and the less the extremes.
-_NARROWEST = {2: 0.4, 3: 0.55, 4: 0.7, 5: 0.85, 6: 0.9, 8: 0.97}
+_NARROWEST = {2: 0.4, 3: 0.55, 4: 0.7, 5: 0.9, 6: 0.94, 8: 0.97}
 _E4M3_STEPS = 8  # from one power of two to the next
 
 

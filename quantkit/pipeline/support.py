@@ -81,7 +81,7 @@ def _beyond_the_kernels(model: Model) -> str | None:
     """What a family's model has that they would refuse as it loads."""
     spec = model.spec
     schemes = {model.quantization.scheme(layer.name) for layer in spec.site_projections}
-    if any(each and (each.group_size or 0) % GROUP_MULTIPLE for each in schemes):
+    if any(x and not x.is_nvfp4 and (x.group_size or 0) % GROUP_MULTIPLE for x in schemes):
         return f"The kernels need a group size that is a multiple of {GROUP_MULTIPLE}."
     try:
         PagedCache(spec.attentions, "float", [], 1, spec.context, stateful=spec.stateful)

@@ -56,7 +56,8 @@ class Student(TrainingOps):
         norms = [norm for sub in self.sublayers for norm in sub.norms]
         norms += [model.spec.head.norm] if group.is_last else []
         self._offsets = {norm.tensor_names[0]: norm.offset for norm in norms if norm.gain}
-        coded = (p for sub in self.sublayers for p in sub.projections if model.scheme(p))
+        layers = (p for sub in self.sublayers for p in sub.projections)
+        coded = (p for p in layers if (scheme := model.scheme(p)) and scheme.free_scales)
         self.trained = {
             name: torch.zeros(self.stored(name).shape, device=self.device, requires_grad=True)
             for name in (*self._offsets, *(f"{p.name}.weight_scale" for p in coded))

@@ -8,7 +8,7 @@ from quantkit.calibration.runner import Runner
 from quantkit.calibration.sequential import Calibration, SequentialPipeline, SublayerOutput
 from quantkit.calibration.statistics import Statistics, StatsLevel
 from quantkit.formats import compressed
-from quantkit.formats.weight import QuantizedWeight
+from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.formats.writer import write_checkpoint
 from quantkit.models.layers import Site
 from quantkit.models.model import Model
@@ -20,11 +20,15 @@ _DAMPING = 0.03  # of the mean of the Hessian's diagonal
 _STRENGTH = 0.5  # the fraction of earlier errors to make up for; all of them would fit their noise
 
 
+def _learns_codes(scheme: Scheme | None) -> bool:
+    return scheme is not None and scheme.kind == "int" and scheme.bits < 8
+
+
 def obstacle(model: Model, base: Model) -> str | None:
     """Why the checkpoint's layers cannot learn from the base's one by one."""
     schemes = (model.scheme(p) for p in model.spec.site_projections)
-    if not any(scheme and scheme.bits == 4 for scheme in schemes):
-        return "it has no 4-bit weights"
+    if not any(map(_learns_codes, schemes)):
+        return "it has no integer weights of under 8 bits"
     if model.spec.experts:
         return "experts cannot learn layer by layer"
     if model.spec.sites != base.spec.sites:
@@ -59,7 +63,7 @@ def _learn_sublayer(
         for projection in site.projections:
             layer, exact = model.linear(projection, device), original.linears[projection.name].dense
             rows, columns = (factor.to(device) for factor in factors[projection.name])
-            if isinstance(layer.weight, QuantizedWeight) and layer.weight.scheme.bits == 4:
+            if isinstance(layer.weight, QuantizedWeight) and _learns_codes(layer.scheme):
                 # The last site's targets are outputs, and the others' are the float inputs.
                 wanted = cross if site == sublayer.sites[-1] else exact @ cross
                 miss = (wanted - exact @ hessian) * (_STRENGTH / size) * rows / columns

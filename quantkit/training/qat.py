@@ -144,7 +144,9 @@ def _first_stage(
     before = measure("before", run.model)
     run.progress("Measuring the checkpoint", 1, 1)
     if reason := group.on_driver(obstacle, run.model, base):
-        _log.info(f"Only the checkpoint's scales and norms will learn, as {reason}.")
+        schemes = map(run.model.scheme, run.model.spec.site_projections)
+        parts = "scales and norms" if any(x and x.free_scales for x in schemes) else "norms"
+        _log.info(f"Only the checkpoint's {parts} will learn, as {reason}.")
         return run.model, before, before
     # The driver works alone, since sums in another order would make --pp change the codes.
     alone = Calibration(rows, workspace, ProcessGroup(device=group.device), run.progress)

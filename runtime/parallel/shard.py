@@ -18,7 +18,11 @@ from quantkit.models.weights import Linear
 from quantkit.runtime.parallel.layout import UNCUT, Slices
 from quantkit.runtime.parallel.shard_spec import ParallelSublayer, ShardSpec
 
-_WORD = 8  # the most codes that any format packs together
+
+
+def _word(scheme: Scheme) -> int:
+    """So many codes fill whole int32 words, in any format."""
+    return max(8, 32 // math.gcd(32, scheme.bits))
 
 
 def _around(span: range, step: int) -> range:
@@ -33,9 +37,8 @@ def _read_window(
     assert coding, "a float layer has no words"
     if coding.groups is not None or rows.stop > layer.outputs or columns.stop > layer.inputs:
         return None
-    if layer.outputs % (coding.scheme.block_rows or 1) or layer.outputs % _WORD:
-        return None
-    if layer.inputs % _WORD:
+    word = _word(coding.scheme)
+    if layer.outputs % math.lcm(coding.scheme.block_rows or 1, word) or layer.inputs % word:
         return None
     axes = [(rows, layer.outputs), (columns, layer.inputs)]
     if "qweight" in coding.shapes:
@@ -107,7 +110,7 @@ class ShardModel(DerivedModel):
         layer, columns = cut.whole, cut.columns
         stored = self.base.scheme(layer)
         group = stored.group_size if stored else None
-        height, width = (math.lcm(size or 1, _WORD) for size in (scheme.block_rows, group))
+        height, width = (math.lcm(size or 1, _word(scheme)) for size in (scheme.block_rows, group))
         window = _around(rows, height), _around(columns, width)
         weight = _read_window(self.base, layer, *window)
         top, left = window[0].start, window[1].start

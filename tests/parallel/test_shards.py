@@ -9,7 +9,7 @@ from checkpoints import edit_json, kl, rewrite, with_kv_scales
 from ranks import TOKENS, alone, logits_of, on_threads
 from tiny import FAMILIES, save_tiny, transformers_logits
 
-from quantkit import QuantkitError
+from quantkit import QuantkitError, Recipe
 from quantkit.formats.numbers.integer import Integer
 from quantkit.models.adapter import open_model
 from quantkit.models.model import Model
@@ -160,6 +160,29 @@ def test_slices_hold_the_very_weights_of_the_whole(uneven, quantized, tmp_path, 
                 scheme = shard.scheme(cut.projection)
                 assert layer.scheme == scheme or scheme.permuted  # whose slices are dequantized
                 assert torch.equal(layer.dense, model.linear(cut.whole).dense[rows][:, cut.columns])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        {"bits": 3, "symmetric": False},
+        {"bits": 6, "symmetric": False},
+        {"bits": 4, "type": "float"},
+        {"bits": 4, "type": "float", "group_size": 32},
+        {"bits": 8, "type": "float", "group_size": "block"},
+    ],
+    ids=["int3", "int6", "nvfp4", "mxfp4", "fp8-block"],
+)
+def test_slices_of_other_number_formats_are_those_of_the_whole(uneven, quantized, scheme):
+    model = Model(quantized(uneven, Recipe(scheme=scheme)))
+    for slices, shard in shards(model, Layout(tp=6)):
+        for cut in slices.by_module.values():
+            rows = [row for span in cut.rows for row in span]
+            part, whole = shard.linear(cut.projection), model.linear(cut.whole)
+            assert torch.equal(part.dense, whole.dense[rows][:, cut.columns])
+            if part.scheme and part.scheme.is_nvfp4:
+                assert torch.equal(part.weight.global_scale, whole.weight.global_scale[rows])
 
 
 def test_a_rank_unpacks_only_its_slice(uneven, quantized, monkeypatch):

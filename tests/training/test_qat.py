@@ -73,6 +73,7 @@ def test_the_gradient_of_a_scale_is_the_slope_of_the_loss(tiny, convert):
     ("family", "recipe"),
     [
         ("llama-mqa-bias", "rtn"),
+        ("llama", Recipe(scheme={"bits": 3, "symmetric": False}, passes="rtn")),
         ("phi3", Recipe(scheme=INT4, passes=["awq"], ignore=["layers.1.o"])),
         ("gemma3-multimodal", Recipe(scheme={"bits": 4}, passes=[{"clip": {"signed": True}}])),
     ],
@@ -90,6 +91,16 @@ def test_transformers_computes_what_training_measured(
         assert total / sum(map(len, held)) == pytest.approx(loss, rel=0.05)
     assert config(result.out) == config(given)
     assert (result.out / "quantkit.scales").exists() == (given / "quantkit.scales").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["nvfp4", "fp8-block"])
+def test_scales_that_are_not_free_stay_as_they_are(tiny, convert, heal, caplog, recipe):
+    caplog.set_level("INFO", "quantkit")
+    given = convert(tiny(), recipe, samples=2)
+    before, after = tensors(given), tensors(heal(given, steps=4).out)
+    assert "Only the checkpoint's norms will learn" in caplog.text
+    assert all(x.float().equal(after[k].float()) for k, x in before.items() if "norm" not in k)
 
 
 @pytest.mark.slow
