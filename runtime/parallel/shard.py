@@ -19,7 +19,6 @@ from quantkit.runtime.parallel.layout import UNCUT, Slices
 from quantkit.runtime.parallel.shard_spec import ParallelSublayer, ShardSpec
 
 
-
 def _word(scheme: Scheme) -> int:
     """So many codes fill whole int32 words, in any format."""
     return max(8, 32 // math.gcd(32, scheme.bits))
