@@ -13,11 +13,23 @@ from torch import Tensor
 
 from quantkit.calibration.activations import BATCH_TOKENS, ActivationCache
 from quantkit.kernels.reference import ReferenceOps
-from quantkit.models.layers import Carried
+from quantkit.models.layers import Carried, Table
 from quantkit.models.model import Model
 from quantkit.models.ops import Batch
 from quantkit.models.spec import ModelSpec
-from quantkit.models.weights import Linear
+from quantkit.models.weights import Linear, Weights
+
+
+class _OneLayer(ReferenceOps):
+    """Looks up only a `span` of the channels of the per-layer `table`."""
+
+    def __init__(self, weights: Weights, table: Table, span: slice) -> None:
+        super().__init__(weights)
+        self._table, self._span = table, span
+
+    def lookup(self, table: Table, index: Tensor) -> Tensor:
+        channels = self._span if table == self._table else slice(None)
+        return self.weights.table(table)[index, channels].float()
 
 
 def per_layer_input(model: Model, wanted: Carried, tokens: Tensor) -> Tensor:
@@ -26,10 +38,9 @@ def per_layer_input(model: Model, wanted: Carried, tokens: Tensor) -> Tensor:
     assert whole, "only a model with per-layer embeddings has such inputs"
     start = whole.inputs.index(wanted) * wanted.width
     span, weights = slice(start, start + wanted.width), model.load(whole)
-    table, projection = whole.table.tensor_name, whole.projection.name
-    weights.tensors[table] = weights.tensors[table][:, span]
+    projection = whole.projection.name
     weights.linears[projection] = Linear(weights.linears[projection].matrix[span])
-    one, ops = replace(whole, inputs=(wanted,)), ReferenceOps(weights)
+    one, ops = replace(whole, inputs=(wanted,)), _OneLayer(weights, whole.table, span)
     batches = (Batch(some, torch.zeros_like(some)) for some in tokens.cpu().split(BATCH_TOKENS))
     return torch.cat([one.forward(ops, batch)[wanted] for batch in batches]).to(tokens.device)
 

@@ -189,7 +189,7 @@ class ReferenceOps:
         return _rotary_table(rope, self.device)
 
     def lookup(self, table: Table, index: Tensor) -> Tensor:
-        return self.weights.tensors[table.tensor_name][index].float()
+        return self.weights.table(table)[index].float()
 
     def affine(self, x: Tensor, scale: float, shift: float) -> Tensor:
         return x * scale + shift

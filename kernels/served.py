@@ -26,7 +26,7 @@ class ServedWeights:
 
     def __init__(self, model: Model, widen_permuted: bool = True) -> None:
         self._model, head = model, model.spec.head.projection
-        self.tensor, self.input_scale = model.tensor, model.input_scale
+        self.tensor, self.table, self.input_scale = model.tensor, model.table, model.input_scale
         self._rounded = {*model.permuted_layers} if widen_permuted else set()
         if model.is_quantized and not model.scheme(head) and not keeps_float_head(model):
             self._rounded.add(head)

@@ -12,7 +12,9 @@ from quantkit.formats import compressed, mxfp4, qweight
 from quantkit.formats.coding import HEAD, Coding, Format, Shape, StoredLayer, unsupported
 from quantkit.formats.source import Source
 from quantkit.formats.stack import Stack
+from quantkit.formats.table import check_table, table_quantization
 from quantkit.formats.tensors import TensorFiles
+from quantkit.formats.weight import Scheme
 from quantkit.phrases import name_some
 
 CODES = ("qweight", "weight_packed", "weight_scale")  # a quantized module has one of these
@@ -26,6 +28,7 @@ class Checkpoint:
     `stacks` are the 3-D tensors that the files may have in place of one for each expert.
     `renames` are parts of names, each with another that single tensors may have in its place.
     The `optional` modules may be in float although the config says otherwise.
+    `tables` are the modules that are embeddings, which the config may state to be packed.
     """
 
     def __init__(
@@ -37,11 +40,13 @@ class Checkpoint:
         stacks: Sequence[Stack],
         renames: Mapping[str, str],
         optional: Container[str],
+        tables: Container[str] = (),
     ) -> None:
         self.source, self.aliases, self._table, self._tied = source, aliases, table, tied
         self.stacks, self._renames, self._optional = stacks, renames, optional
         stated = source.config.get("quantization_config") or {}
         self.quantization = self._read_format(stated)
+        self.tables, self._of_tables = tables, table_quantization(stated, self._config_names)
         # Whether no more exact model lies behind it. gpt-oss is published only in MXFP4.
         self.is_original = not stated or stated.get("quant_method") == mxfp4.METHOD
         self._codings: dict[str, Coding | None] = {}
@@ -92,8 +97,10 @@ class Checkpoint:
     def stored_name(self, name: str) -> str:
         """What all tools call a tensor or module. Files use aliases throughout, or not at all."""
         entries = self.files.entries
-        stored = self.alias(name) if self.alias(self._table) in entries else name
-        if name == self._table and self._tied and stored not in entries:
+        table = self.alias(self._table)
+        stored = self.alias(name) if table in entries or f"{table}_packed" in entries else name
+        absent = stored not in entries and f"{stored}_packed" not in entries
+        if name == self._table and self._tied and absent:
             return f"{HEAD}.weight"  # of a tied pair, some writers keep the other name
         return stored
 
@@ -130,9 +137,16 @@ class Checkpoint:
         stack, expert, part = self._stacked[name]
         return stack.take(stored, expert, part)
 
+    def _format(self, module: str) -> Format:
+        return self._of_tables if module in self.tables else self.quantization
+
+    def stated_scheme(self, module: str) -> Scheme | None:
+        """Of a linear layer or a table, as far as the config alone tells."""
+        return self._format(module).scheme(module)
+
     def coding(self, module: str, outputs: int, inputs: int) -> Coding | None:
-        """How a linear layer is stored, if it is quantized."""
-        if module not in self._codings and f"{module}.weight" != self._table:
+        """How a linear layer or a table is stored, if it is quantized."""
+        if module not in self._codings:
             layer = StoredLayer(
                 module,
                 outputs,
@@ -140,9 +154,12 @@ class Checkpoint:
                 shape=lambda key: self.shape(f"{module}.{key}"),
                 read=lambda key: self.tensor(f"{module}.{key}"),
             )
-            coding = self.quantization.coding(layer)
-            self._codings[module] = None if coding and self._left_in_float(module) else coding
-        return self._codings.get(module)
+            coding = self._format(module).coding(layer)
+            coding = None if coding and self._left_in_float(module) else coding
+            if coding and module in self.tables:
+                check_table(module, coding)
+            self._codings[module] = coding
+        return self._codings[module]
 
     def _left_in_float(self, module: str) -> bool:
         if module not in self._optional or self.shape(f"{module}.weight_scale") is not None:
@@ -206,9 +223,14 @@ class Checkpoint:
     def _check_tied(self) -> None:
         """transformers unties a head that is stored with other values, whatever the config says."""
         files, head = self.files, self.stored_name(f"{HEAD}.weight")
-        both = head != self.stored_name(self._table) and head in files.entries
-        coded = any(head.replace("weight", key) in files.entries for key in CODES)
-        if coded or (both and not files.read(head).equal(self.tensor(self._table))):
+
+        def differs(key: str) -> bool:
+            ours, theirs = self._table.removesuffix("weight") + key, head.replace("weight", key)
+            if theirs not in files.entries or theirs == self.stored_name(ours):
+                return False
+            return self.shape(ours) is None or not files.read(theirs).equal(self.tensor(ours))
+
+        if any(map(differs, ("weight", "weight_zero_point", *CODES))):
             raise QuantkitError(
                 f"{self.source.name} stores a {head} that differs from its embedding, but its "
                 "config.json ties them. Set tie_word_embeddings to false there."

@@ -34,6 +34,8 @@ _TOKENS = "shortlist"  # the stored name of the draft vocabulary
 
 def head_rows(model: Model, tokens: Tensor) -> Tensor:
     """The rows of a model's output layer that score `tokens`."""
+    if model.spec.tied:  # a packed table decodes only these
+        return model.table(model.spec.embedding.tokens)[tokens.cpu()]
     return model.linear(model.spec.head.projection).matrix[tokens]
 
 
@@ -55,15 +57,18 @@ class DraftModel(DerivedModel):
     def tensor(self, name: str) -> Tensor:
         return self._own[name] if name in self._own else self.base.tensor(name)
 
+    def _is_own(self, projection: Projection) -> bool:
+        return bool(self._own) and projection.name not in self.checkpoint.tables
+
     def scheme(self, projection: Projection) -> Scheme | None:
-        if self._own or projection == self.spec.head.projection:
+        if self._is_own(projection) or projection == self.spec.head.projection:
             return int8_scheme(projection.inputs)
         return self.base.scheme(projection)
 
     def linear(self, projection: Projection, device: torch.device | str = "cpu") -> Linear:
         if projection == self.spec.head.projection:
             weight = head_rows(self.base, self.tokens)
-        elif self._own:
+        elif self._is_own(projection):
             weight = self._own[f"{projection.name}.weight"]
         else:
             return self.base.linear(projection, device)

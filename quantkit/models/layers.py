@@ -130,6 +130,11 @@ class Table:
     def tensor_name(self) -> str:
         return f"{self.name}.weight"
 
+    @property
+    def projection(self) -> Projection:
+        """As the linear layer that it is stored like, and that it is when the head is tied."""
+        return Projection(self.name, self.width, self.rows)
+
 
 @dataclass(frozen=True)
 class Activation:

@@ -13,10 +13,11 @@ from quantkit.errors import QuantkitError
 from quantkit.formats.checkpoint import Checkpoint
 from quantkit.formats.coding import Coding, Shape
 from quantkit.formats.source import Source, read_metadata
+from quantkit.formats.table import PackedTable
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.weight import Scheme
 from quantkit.models.families import read_family
-from quantkit.models.layers import Attention, Projection
+from quantkit.models.layers import Attention, Projection, Table
 from quantkit.models.spec import Embedding, ModelSpec, Part, PerLayerEmbedding
 from quantkit.models.weights import Linear, Weights
 
@@ -46,7 +47,7 @@ def checking_config(source: Source) -> Iterator[None]:
 class Model:
     """Opening reads only the config, so a plan can be checked before weights are downloaded.
 
-    A back end asks it for a `tensor`, or for a linear layer's `scheme` and `linear`.
+    A back end asks it for a `tensor`, a `table`, or a linear layer's `scheme` and `linear`.
     """
 
     is_general = False  # whether transformers runs its layers
@@ -63,6 +64,7 @@ class Model:
             # To transformers, routers and experts are no Linears, so a tool may pass them by.
             experts = (p for site in spec.sites if site.experts for p in site.projections)
             optional = {layer.name for layer in (*spec.float_layers, *experts)}
+            tables = {each.name for each in spec.tables}
             self.checkpoint = Checkpoint(
                 source,
                 table,
@@ -70,7 +72,8 @@ class Model:
                 family.aliases,
                 family.stacks(spec),
                 family.renames,
-                optional,
+                optional | tables,
+                tables,
             )
         self.quantization = self.checkpoint.quantization
 
@@ -97,7 +100,9 @@ class Model:
         """Every tensor that the forward pass reads. For a float model, from the config alone."""
         for part in self.spec.parts:
             if isinstance(part, Embedding | PerLayerEmbedding):
-                yield from ((table.tensor_name, (table.rows, table.width)) for table in part.tables)
+                for table in part.tables:
+                    for key, shape in self._layout(table.projection).items():
+                        yield f"{table.name}.{key}", shape
             if isinstance(part, Embedding):
                 continue
             yield from ((vector.name, vector.shape) for vector in part.vectors)
@@ -146,6 +151,18 @@ class Model:
             raise self.checkpoint.bad_scale(f"{projection.name}.{key}", "is not finite")
         return Linear(weight, bias)
 
+    def table(self, table: Table) -> Tensor | PackedTable:
+        """As stored, and mapped from its file."""
+        coding = self.coding(table.projection)
+        if coding is None:
+            return self.tensor(table.tensor_name)
+        packed = PackedTable.read(
+            coding, table.width, lambda key: self.tensor(f"{table.name}.{key}")
+        )
+        if not all(extreme.isfinite() for extreme in packed.scales.aminmax()):
+            raise self.checkpoint.bad_scale(f"{table.name}.weight_scale", "is not finite")
+        return packed
+
     def input_scale(self, projection: Projection) -> float:
         """The calibrated scale of a layer with static activations."""
         return self.checkpoint.scale(f"{projection.name}.input_scale")
@@ -161,7 +178,10 @@ class Model:
         for part in parts:
             if isinstance(part, Embedding | PerLayerEmbedding):
                 for table in part.tables:
-                    weights.tensors[table.tensor_name] = self.tensor(table.tensor_name).to(device)
+                    if isinstance(rows := self.table(table).to(device), Tensor):
+                        weights.tensors[table.tensor_name] = rows
+                    else:
+                        weights.packed_tables[table.name] = rows
             if isinstance(part, Embedding):
                 continue
             for name in (vector.name for vector in part.vectors):
@@ -210,3 +230,6 @@ class DerivedModel(Model):
 
     def linear(self, projection: Projection, device: torch.device | str = "cpu") -> Linear:
         return self.base.linear(projection, device)
+
+    def table(self, table: Table) -> Tensor | PackedTable:
+        return self.base.table(table)

@@ -268,10 +268,13 @@ class ModelSpec:
         return tuple(each for sublayer in self.sublayers if (each := sublayer.experts))
 
     @property
+    def tables(self) -> tuple[Table, ...]:
+        return *self.embedding.tables, *([self.per_layer.table] if self.per_layer else [])
+
+    @property
     def parameters(self) -> int:
         """The count of weights in tables and linear layers."""
-        tables = sum(table.rows * table.width for table in self.embedding.tables)
-        tables += self.per_layer.table.rows * self.per_layer.table.width if self.per_layer else 0
+        tables = sum(table.rows * table.width for table in self.tables)
         floats = sum(p.inputs * p.outputs for p in self.float_layers)
         head = 0 if self.tied else self.head.site.parameters
         return tables + floats + head + self.site_parameters

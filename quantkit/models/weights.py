@@ -8,8 +8,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from quantkit.formats.table import PackedTable
 from quantkit.formats.weight import QuantizedWeight, Scheme
-from quantkit.models.layers import FeedForward, Projection, Site
+from quantkit.models.layers import FeedForward, Projection, Site, Table
 
 _ROUNDED_ROWS = 256  # at a time, so that their float32 copy stays in cache
 
@@ -89,6 +90,11 @@ class Weights:
     linears: dict[str, Linear] = field(default_factory=dict)  # by module name
     # By module name, what has multiplied its columns and divided its inputs since it was loaded.
     channel_scales: dict[str, Tensor] = field(default_factory=dict)
+    packed_tables: dict[str, PackedTable] = field(default_factory=dict)  # by module name
+
+    def table(self, table: Table) -> Tensor | PackedTable:
+        packed = self.packed_tables.get(table.name)
+        return self.tensors[table.tensor_name] if packed is None else packed
 
     def forget_floats(self, expert: FeedForward) -> None:
         """Drop an expert's float32 copies. Those of a whole layer's would take too much memory."""
@@ -101,6 +107,8 @@ class WeightSource(Protocol):
     """Where a compiler gets weights, one at a time, so that it never holds two copies of all."""
 
     def tensor(self, name: str) -> Tensor: ...
+
+    def table(self, table: Table) -> Tensor | PackedTable: ...
 
     def scheme(self, projection: Projection) -> Scheme | None: ...
 

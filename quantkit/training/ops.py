@@ -83,6 +83,7 @@ class TrainingOps(ReferenceOps):
         self._routed = {p.name for s in model.spec.sites if s.experts for p in s.projections}
         self._input_scale = cache(model.input_scale)
         self._kv_scales = cache(model.kv_scales)
+        self._packed_table = cache(lambda table: model.table(table).to(self.device))
         self._kept_bytes = _kept_bytes(model.spec)
 
     @property
@@ -102,6 +103,8 @@ class TrainingOps(ReferenceOps):
         return self.stored(name).float()
 
     def lookup(self, table: Table, index: Tensor) -> Tensor:
+        if self.model.scheme(table.projection):
+            return self._packed_table(table)[index]
         return self.stored(table.tensor_name)[index].float()
 
     def linear(self, x: Tensor, projection: Projection) -> Tensor:

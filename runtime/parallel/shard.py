@@ -1,7 +1,7 @@
 """One rank's shard of a model, as a model that any back end opens. Nothing is quantized anew."""
 
 import math
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cache
 from typing import Any
 
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from quantkit.formats.coding import Shape, StoredLayer
+from quantkit.formats.table import PackedTable
 from quantkit.formats.weight import QuantizedWeight, Scheme
-from quantkit.models.layers import Projection
+from quantkit.models.layers import Projection, Table
 from quantkit.models.model import DerivedModel, Model
 from quantkit.models.ops import TpGroup
 from quantkit.models.sharding import Slice
@@ -77,17 +78,30 @@ class ShardModel(DerivedModel):
         )
         super().__init__(whole, spec)
         self._slices = slices
+        self._tables = {prefix + x.name: x for x in whole.spec.tables for prefix in ("", UNCUT)}
 
     def tensor(self, name: str) -> Tensor:
         tensor, spans = self.base.tensor(name.removeprefix(UNCUT)), self._slices.spans.get(name)
         parts = [tensor[span.start : span.stop] for span in spans] if spans else [tensor]
         return torch.cat(parts) if len(parts) > 1 else parts[0]  # one stays mapped from its file
 
+    def table(self, table: Table) -> Tensor | PackedTable:
+        whole = self.base.table(self._tables[table.name])
+        [span] = self._slices.spans.get(table.tensor_name) or [range(len(whole))]
+        if isinstance(whole, Tensor):
+            return whole[span.start : span.stop]
+        return whole.rows(span.start, span.stop)
+
     def scheme(self, projection: Projection) -> Scheme | None:
+        if table := self._tables.get(projection.name):
+            return self.base.scheme(table.projection)
         cut = self._slices.by_module[projection.name]
         return cut.regrouped(self.base.scheme(cut.whole))
 
     def linear(self, projection: Projection, device: torch.device | str = "cpu") -> Linear:
+        if table := self._tables.get(projection.name):  # such as a tied head
+            own = self.table(replace(table, name=projection.name)).to(device)
+            return Linear(own if isinstance(own, Tensor) else own.unpack(slice(None)))
         cut, scheme = self._slices.by_module[projection.name], self.scheme(projection)
         if projection == cut.whole:
             return self.base.linear(projection, device)

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from quantkit.models.draft import head_rows
 from quantkit.models.draft_spec import DraftSpec
 from quantkit.models.model import Model
 from quantkit.models.ops import Batch, Chunk, normalize, pack, project
-from quantkit.models.weights import Linear, Weights
+from quantkit.models.weights import Linear
 from quantkit.training.draft.initialisation import Moments, ridge
 from quantkit.training.draft.samples import DistillationSample
 from quantkit.training.draft.shampoo import Shampoo
@@ -65,7 +65,7 @@ class HeadTrainer:
         self, target: Model, spec: DraftSpec, ahead: int, tokens: Tensor, device: torch.device
     ) -> None:
         self._spec, self._ahead, self._device = spec, ahead, device
-        self._table = target.load(spec.embedding, device=device).tensors
+        self._embedding = target.load(spec.embedding, device=device)
         norm = target.spec.head.norm
         gain, *shift = (target.tensor(name).to(device, torch.float32) for name in norm.tensor_names)
         self._last_norm = (gain + norm.offset) * norm.scale, *shift
@@ -137,7 +137,8 @@ class HeadTrainer:
         own = self.tensors()
         layers = [name.removesuffix(".weight") for name, x in own.items() if x.dim() == 2]
         linears = {name: Linear(own[f"{name}.weight"], own[f"{name}.bias"]) for name in layers}
-        return ReferenceOps(Weights(self._table | own, linears), device=self._device)
+        weights = replace(self._embedding, tensors=self._embedding.tensors | own, linears=linears)
+        return ReferenceOps(weights, device=self._device)
 
     def _loss(self, samples: Sequence[DistillationSample]) -> tuple[Tensor, float]:
         batch, spec, ops = self._collate(samples), self._spec, self._ops()
@@ -219,6 +220,6 @@ class HeadTrainer:
     def _pairs(self, batch: _TrainingBatch) -> Tensor:
         """Rows of [embedding | hidden state | later state], each normalised."""
         assert batch.inputs.hidden_states is not None
-        ops = ReferenceOps(Weights(self._table), device=self._device)
+        ops = ReferenceOps(self._embedding, device=self._device)
         parts = self._spec.embedding.forward(ops, batch.inputs), batch.inputs.hidden_states
         return torch.cat([self._unit(x) for x in (*parts, batch.hidden_states)], 1)
