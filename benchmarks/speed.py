@@ -24,7 +24,7 @@ from libraries import LIBRARIES, running
 from rich.console import Console
 from rich.table import Table
 
-from quantkit.kernels.cpu.packing import kernel_group
+from quantkit.kernels.cpu.packing import packed_bytes
 from quantkit.kernels.cpu.threads import default_threads
 from quantkit.kernels.served import ServedWeights
 from quantkit.models.layers import Projection
@@ -39,10 +39,8 @@ def ceiling_rates(model: Model, ceilings: Ceilings) -> dict[str, float]:
     spec, weights = model.spec, ServedWeights(model)
 
     def size(layer: Projection) -> float:
-        scheme, each = weights.scheme(layer), float(spec.dtype.itemsize)
-        if scheme:
-            scales = 4 / kernel_group(scheme, layer.inputs) if scheme.kind == "int" else 0
-            each = scheme.bits / 8 + scales
+        scheme = weights.scheme(layer)
+        each = packed_bytes(scheme, layer.inputs) if scheme else spec.dtype.itemsize
         return each * layer.inputs * layer.outputs
 
     routers = (layer for sublayer in spec.sublayers for layer in sublayer.block.float_layers)

@@ -69,8 +69,15 @@ def straight_through(exact: Tensor, rounded: Tensor) -> Tensor:
     return rounded.detach() + (exact - exact.detach()) if exact.requires_grad else rounded
 
 
-def fake_quantize(x: Tensor, number: NumberFormat, scale: Tensor | float | None = None) -> Tensor:
-    """`x` as it comes back from symmetric codes. With no `scale`, each row takes its own."""
+def fake_quantize(
+    x: Tensor, number: NumberFormat, scale: Tensor | float | None = None, group: int | None = None
+) -> Tensor:
+    """`x` as it comes back from symmetric codes.
+
+    With no `scale`, each row takes its own, or each `group` of its values does.
+    """
+    if group:
+        return fake_quantize(torch.unflatten(x, -1, (-1, group)), number, scale).flatten(-2)
     values, limit = x.detach(), number.high
     if scale is None:
         scale = (values.abs().amax(-1, keepdim=True) / limit).clamp(min=1e-30)
@@ -206,8 +213,9 @@ class ReferenceOps:
 
     def linear(self, x: Tensor, projection: Projection) -> Tensor:
         layer = self.weights.linears[projection.name]
-        if isinstance(layer.weight, QuantizedWeight) and layer.weight.scheme.activations:
-            x = fake_quantize(x, layer.weight.scheme.input_number, layer.weight.input_scale)
+        if isinstance(weight := layer.weight, QuantizedWeight) and weight.scheme.activations:
+            scheme = weight.scheme
+            x = fake_quantize(x, scheme.input_number, weight.input_scale, scheme.input_group)
         return functional.linear(x, layer.dense, layer.bias).float()  # autocast may give 16 bits
 
     def adapt(self, x: Tensor, y: Tensor, site: Site, batch: Batch[Tensor]) -> Tensor:

@@ -9,7 +9,7 @@ enum class Kind : int32_t {
   lookup, affine, add, multiply, activate, soft_cap, norm, quantize, linear, cache, attend, route,
   experts, convolve, recur, select, head_linear, adapt
 };
-enum class Type : int32_t { f32, f16, bf16, fp8, int8, int4 };
+enum class Type : int32_t { f32, f16, bf16, fp8, int8, int4, int2, int3, int5, int6, nvfp4, mxfp4 };
 enum class Activation : int32_t {
   none, silu, gelu, gelu_tanh, relu, relu2, sigmoid, clamped_swiglu
 };
@@ -24,12 +24,14 @@ struct Rows {
 struct Op {
   Kind kind;
   int32_t inputs, outputs;  // channels in a row
+  int32_t block;            // inputs that share a scale among `weights`, if any scale is there
   Rows x, y, out;           // y is the other operand, the residual, the values to cache, or routes
 
   Type type;            // of `weights`
+  Type scale_type;      // of a table's `scales`. Its `bias` is then int8 zero points, if it has any
   const void *weights;  // a table, a packed matrix, a norm's gain or the channels to select
   const float *bias;
-  const float *scales;  // for each output of a float matrix
+  const float *scales;  // for each output of a matrix of FP8 or FP4
   float scale, shift;   // of affine; `scale` also multiplies attention scores
   float cap;            // of soft_cap, or on attention scores; 0 is none
   int32_t by_position;  // lookup indexes by position, not token
@@ -44,6 +46,7 @@ struct Op {
   Scaling scaling;
   int32_t group;  // inputs in an int8 group; 0 rounds to FP8 and leaves floats
   float input_scale;
+  int32_t fp8_group;  // inputs that share a scale, when they go to FP8 by group
 
   int64_t cache_offset, head_bytes;  // where the layer starts in a block, and each KV head's size
   int32_t table;                     // which of a chunk's block tables is the layer's

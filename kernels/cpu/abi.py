@@ -10,7 +10,7 @@ Kind = IntEnum(
     "convolve recur select head_linear adapt",
     start=0,
 )
-Type = IntEnum("Type", "f32 f16 bf16 fp8 int8 int4", start=0)
+Type = IntEnum("Type", "f32 f16 bf16 fp8 int8 int4 int2 int3 int5 int6 nvfp4 mxfp4", start=0)
 Activation = IntEnum(
     "Activation", "none silu gelu gelu_tanh relu relu2 sigmoid clamped_swiglu", start=0
 )
@@ -27,9 +27,9 @@ class Rows(Structure):
 
 class Op(Structure):
     _fields_ = (
-        *_fields(c_int32, "kind inputs outputs"),
+        *_fields(c_int32, "kind inputs outputs block"),
         *_fields(Rows, "x y out"),
-        *_fields(c_int32, "type"),
+        *_fields(c_int32, "type scale_type"),
         *_fields(c_void_p, "weights bias scales"),
         *_fields(c_float, "scale shift cap"),
         *_fields(c_int32, "by_position norm_width norm_groups centered"),
@@ -38,6 +38,7 @@ class Op(Structure):
         *_fields(c_float, "limit alpha"),
         *_fields(c_int32, "scaling group"),
         *_fields(c_float, "input_scale"),
+        *_fields(c_int32, "fp8_group"),
         *_fields(c_int64, "cache_offset head_bytes"),
         *_fields(c_int32, "table heads kv_heads head_dim window query_interval"),
         *_fields(c_float, "query_beta"),

@@ -17,9 +17,10 @@ inline bool has_adapters(const Op &op, const Step &step) {
 // One panel and not a whole N block, most of which would be padding at the usual ranks.
 template <class Format> void multiply_panel(const Op &layer, int panel, int rows) {
   constexpr int kPanels = kBlockN / kPanel, kAhead = 2048;
-  const char *weights = panel_at<Format>(layer.weights, layer.inputs, panel % kPanels,
-                                         panel / kPanels, count_n_blocks(layer));
-  const Panels<1> panels = {{weights}, {weights + kAhead}, int(Format::panel_bytes(1))};
+  const char *weights =
+      panel_at<Format>(layer, panel % kPanels, panel / kPanels, count_n_blocks(layer));
+  const int step = int(Format::panel_bytes(layer) / Format::units(layer));
+  const Panels<1> panels = {{weights}, {weights + kAhead}, step};
   alignas(64) float sums[kRows * kBlockN];
   for (int row = 0; row < rows; row += kRows)
     with_rows(rows - row, [&](auto count) {

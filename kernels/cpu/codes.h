@@ -1,105 +1,151 @@
-// Tiles of integer weights times int8 activations, on the layouts of packing.py.
+// Tiles of integer weights times int8 activations, on the layouts of numbers.h.
 #pragma once
-#include "tile.h"
+#include "numbers.h"
 
-// One group of one panel. Lane n of a line holds four inputs of output n, and in int4 four more
-// in its high nibbles. The last line is float32 scales, each with its zero point as its low byte.
-// UNPACKED is int4 as `unpack` leaves it, a code to a byte.
-template <int BITS, int G, bool UNPACKED = false> struct Codes {
-  static constexpr int halves = UNPACKED ? 1 : 8 / BITS;
-  static constexpr int lines = G / 4 / halves, bytes = (lines + 1) * 64, sums = kSums;
+// A panel is a row of blocks. Each has the codes for some groups of G activations, and then the
+// scales that they share.
+template <class Number, int G> struct Codes {
+  static constexpr int group = G, lines = G * Number::bits / 32, sums = kSums;
+  static constexpr bool unpacks = kWideSums && Number::bits < 8;
 
-  static int64_t panel_bytes(int inputs) { return int64_t(ceil_div(inputs, G)) * bytes; }
-  static int units(int inputs) { return ceil_div(inputs, G) * (lines + 1); }
+  static int shared(const Op &op) { return Number::shares_scales ? op.block / G : 1; }
+  static constexpr int bytes(int shared) { return shared * lines * kLine + Number::scale_bytes; }
+  static int blocks(const Op &op) { return ceil_div(op.inputs, shared(op) * G); }
+  static int64_t panel_bytes(const Op &op) { return int64_t(blocks(op)) * bytes(shared(op)); }
+  static int units(const Op &op) { return blocks(op) * (shared(op) * lines + 1); }
 
   template <int ROWS, int PANELS>
   static void multiply(const Op &op, int row, const Panels<PANELS> &panels, float *out) {
     for (int r = 0; r < ROWS; r++) std::fill_n(out + r * kBlockN, PANELS * kPanel, 0.0f);
-    add<ROWS>(groups_of<G>(op.x, op.inputs, row), ceil_div(op.inputs, G), panels, out);
+    add<ROWS>(groups_of<G>(op.x, op.inputs, row), blocks(op), shared(op), panels, out);
   }
 
-  // Adds `groups` groups to the totals in `out`.
+  // Adds `blocks` blocks to the totals in `out`.
   template <int ROWS, int PANELS>
-  static void add(const Group<G> *x, int groups, Panels<PANELS> panels, float *out) {
-    constexpr int V = PANELS * kPanelVectors;
-    constexpr int span = BITS == 4 ? std::min(G, kSpan) : G, span_lines = span / 4 / halves;
+  static void add(const Group<G> *x, int blocks, int shared, Panels<PANELS> panels, float *out) {
+    if (!Number::shares_scales) shared = 1;  // as a constant
+    Stream<PANELS> stream = {panels};
+    for (; blocks; blocks--, stream.at += Number::scale_bytes) {
+      const int64_t scales = stream.at + shared * lines * kLine;
+      for (int i = 0; i < shared; i++, x += kRows) {
+        vi dots[ROWS][PANELS * kPanelVectors];
+        dot_group(x, stream, dots);
+        if (i == 0) stream.fetch();  // for the scales
+        scale_group(x, panels, scales, dots, out);
+      }
+    }
+  }
+
+  // To `Unpacked`. It takes the zero points off too, which only wide sums have room for.
+  static void unpack(const char *from, int groups, int shared, char *to) {
+    if (!Number::shares_scales) shared = 1;
+    for (; groups; groups -= shared, from += Number::scale_bytes) {
+      const char *scales = from + shared * lines * kLine;
+      for (int i = 0; i < shared; i++, from += lines * kLine, to += (G / 4 + 1) * kLine)
+        UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
+          const vi shift = (-excess - Number::zero(scales, lane)) * 0x01010101;
+          _Pragma("GCC unroll 32") for (int quad = 0; quad < G / 4; quad++)
+            store(to + quad * kLine + 4 * lane, read_quad(from + 4 * lane, quad) + shift);
+          store(to + G / 4 * kLine + 4 * lane, Number::scale(scales, lane));
+        }
+    }
+  }
+
+  static void read_output(const Op &op, const char *panel, int lane, float *out) {
+    const int block = shared(op) * G, first_lane = lane / kLanes * kLanes;
+    for (int first = 0; first < op.inputs; first += block, panel += bytes(shared(op))) {
+      const char *scales = panel + shared(op) * lines * kLine;
+      const float scale = Number::scale(scales, first_lane)[lane % kLanes];
+      const int zero = Number::zero(scales, first_lane)[lane % kLanes];
+      const int offset = Number::is_signed ? 0 : Number::offset;
+      for (int i = 0; i < std::min(block, op.inputs - first); i += 4) {
+        const int32_t codes = read_quad(panel + 4 * first_lane, i / 4)[lane % kLanes];
+        for (int k = 0; k < std::min(4, op.inputs - first - i); k++)
+          out[first + i + k] = (int8_t(codes >> 8 * k) - offset - zero) * scale;
+      }
+    }
+  }
+
+ private:
+  // Narrow sums of 5 or 6 bits start from 0, and settle before they can overflow. Otherwise
+  // rows.h has started them at a multiple of the activations' sum.
+  static constexpr bool narrow = !kWideSums && !Number::is_signed;
+  static constexpr bool started = kWideSums || Number::bits <= 4;
+  static constexpr int span = !narrow ? G : started ? std::min(G, kSpan) : 512 >> Number::bits;
+  // How far a weight is too high, in a sum that has been started so.
+  static constexpr int excess = Number::offset - (kWideSums ? kLift : started ? 8 : 0);
+
+  template <int PANELS> struct Stream {
+    const Panels<PANELS> &panels;
     int64_t at = 0, ahead = 0;
-    auto vector = [&](int v) {
-      return load<vi>(panels.now[v / kPanelVectors] + at + v % kPanelVectors * sizeof(vi));
-    };
-    auto fetch = [&] {
+
+    INLINE const char *lanes(int v) const {
+      return panels.now[v / kPanelVectors] + at + v % kPanelVectors * sizeof(vi);
+    }
+    INLINE void fetch() {
       UNROLL for (int p = 0; p < PANELS; p++) prefetch(panels.next[p] + ahead);
       ahead += panels.step;
-    };
-    for (; groups; groups--, x += kRows, at += 64) {
-      vi dots[ROWS][V];
-      UNROLL for (int s = 0; s < G / span; s++) {
-        vi sums[ROWS][V];
-        UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < V; v++)
-          sums[r][v] = BITS == 4 || kWideSums ? splat(x[r].start[s]) : vi{};
-        _Pragma("GCC unroll 1") for (int first = 0; first < span_lines; first += 4 / halves) {
-          UNROLL for (int line = 0; line < 4 / halves; line++, at += 64) {
-            if (!UNPACKED || line % 2) fetch();
-            UNROLL for (int half = 0; half < halves; half++) {
-              const int k = s * span + 4 * ((first + line) * halves + half);
-              vi w[V];
-              UNROLL for (int v = 0; v < V; v++)
-                w[v] = halves == 2 ? nibbles(vector(v), half) : vector(v);
-              UNROLL for (int r = 0; r < ROWS; r++) {
-                vi four = splat(load<int32_t>(x[r].codes + k));
-                UNROLL for (int v = 0; v < V; v++)
-                  sums[r][v] = BITS == 4 ? dot4(sums[r][v], w[v], four)
-                                         : dot8(sums[r][v], w[v], four);
-              }
-            }
+    }
+  };
+
+  static INLINE vi read_quad(const char *lanes, int quad) {
+    return Number::decode(Number::read(lanes, quad));
+  }
+
+  template <int ROWS, int V, int PANELS>
+  static INLINE void dot_group(const Group<G> *x, Stream<PANELS> &stream, vi (&dots)[ROWS][V]) {
+    constexpr int quads = std::min(span / 4, Number::run);
+    UNROLL for (int s = 0; s < G / span; s++) {
+      vi sums[ROWS][V];
+      UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < V; v++)
+        sums[r][v] = started ? splat(x[r].start[s]) : vi{};
+      _Pragma("GCC unroll 1") for (int first = 0; first < span; first += 4 * quads) {
+        UNROLL for (int i = 0; i < quads; i++) {
+          const int quad = (s * span / 4 + i) % Number::run;
+          if (Number::opens_line(quad)) stream.fetch();
+          vi w[V];
+          UNROLL for (int v = 0; v < V; v++) w[v] = read_quad(stream.lanes(v), quad);
+          UNROLL for (int r = 0; r < ROWS; r++) {
+            const vi four = splat(load<int32_t>(x[r].codes + s * span + first + 4 * i));
+            UNROLL for (int v = 0; v < V; v++)
+              sums[r][v] = Number::is_signed ? dot8(sums[r][v], w[v], four)
+                                             : dot4(sums[r][v], w[v], four);
           }
-        }
-        UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < V; v++) {
-          vi whole = BITS == 4 ? settle(sums[r][v]) : sums[r][v];
-          dots[r][v] = s ? dots[r][v] + whole : whole;
+          if (quad == Number::run - 1) stream.at += Number::run_lines * kLine;
         }
       }
-      fetch();
-      UNROLL for (int v = 0; v < V; v++) {
-        const vf scale = vf(vector(v) & ~0xff), origin = scale * -kRounder;
-        const vf minus_zero = to_float(-(BITS == 4 ? kExcess4 : kExcess8) - zero_points(vector(v)));
-        UNROLL for (int r = 0; r < ROWS; r++) {
-          // Only the product with `scale` rounds, so unpacking changes no bit of a result.
-          vf dot = kWideSums ? vf(dots[r][v]) : to_float(dots[r][v]);
-          if (!UNPACKED) dot = fma(minus_zero, splat(x[r].sum), dot);
-          dot = kWideSums ? fma(dot, scale, origin) : dot * scale;
-          float *total = out + r * kBlockN + v * kLanes;
-          store(total, fma(dot, splat(x[r].scale), load<vf>(total)));
-        }
+      UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < V; v++) {
+        const vi whole = narrow ? settle(sums[r][v]) : sums[r][v];
+        dots[r][v] = s ? dots[r][v] + whole : whole;
       }
     }
   }
 
-  static INLINE vi nibbles(vi word, int half) { return vi(vu(word) >> 4 * half) & 0x0f0f0f0f; }
-  static INLINE vi zero_points(vi last) { return vi(vu(last) << 24) >> 24; }
-
-  static void read_output(const char *panel, int lane, int inputs, float *out) {
-    static_assert(BITS == 8);
-    for (int i = 0; i < inputs; i++) {
-      const char *group = panel + i / G * bytes + 4 * lane;
-      const int32_t last = load<int32_t>(group + lines * 64), scale = last & ~0xff;
-      out[i] = (int8_t(group[i % G / 4 * 64 + i % 4]) - int8_t(last)) * load<float>(&scale);
-    }
-  }
-
-  // Takes the zero points off too, which only wide sums have room for.
-  static void unpack(const char *from, int groups, char *to) {
-    using Packed = Codes<4, G>;
-    for (; groups; groups--, from += Packed::bytes, to += bytes)
-      UNROLL for (int lane = 0; lane < 64; lane += sizeof(vi)) {
-        const vi last = load<vi>(from + Packed::lines * 64 + lane);
-        const vi shift = (-kExcess4 - zero_points(last)) * 0x01010101;
-        UNROLL for (int line = 0; line < Packed::lines; line++) {
-          const vi word = load<vi>(from + line * 64 + lane);
-          UNROLL for (int half = 0; half < 2; half++)
-            store(to + (2 * line + half) * 64 + lane, nibbles(word, half) + shift);
-        }
-        store(to + lines * 64 + lane, last);
+  template <int ROWS, int V, int PANELS>
+  static INLINE void scale_group(const Group<G> *x, const Panels<PANELS> &panels, int64_t at,
+                                 const vi (&dots)[ROWS][V], float *out) {
+    UNROLL for (int v = 0; v < V; v++) {
+      const char *scales = panels.now[v / kPanelVectors] + at;
+      const int lane = v % kPanelVectors * kLanes;
+      const vf scale = Number::scale(scales, lane), origin = scale * -kRounder;
+      const vf minus_zero = to_float(-excess - Number::zero(scales, lane));
+      UNROLL for (int r = 0; r < ROWS; r++) {
+        // Only the product with `scale` rounds, so unpacking changes no bit of a result.
+        vf dot = kWideSums ? vf(dots[r][v]) : to_float(dots[r][v]);
+        if (Number::has_zeros || excess) dot = fma(minus_zero, splat(x[r].sum), dot);
+        dot = kWideSums ? fma(dot, scale, origin) : dot * scale;
+        float *total = out + r * kBlockN + v * kLanes;
+        store(total, fma(dot, splat(x[r].scale), load<vf>(total)));
       }
+    }
   }
 };
+
+// Does nothing if the op's weights are multiplied as floats.
+template <class F> INLINE void with_codes(const Op &op, F f) {
+  with_number(op.type, [&](auto number) {
+    using Number = decltype(number);
+    if constexpr (Number::group) f(Codes<Number, Number::group>());
+    else with_group(op.group, [&](auto size) { f(Codes<Number, size>()); });
+  });
+}

@@ -4,8 +4,10 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from quantkit.kernels.cpu.abi import Scaling, Type
-from quantkit.kernels.cpu.packing import code_type, kernel_group
+from quantkit.formats.numbers.fp4 import FP4
+from quantkit.formats.numbers.fp8 import FP8
+from quantkit.kernels.cpu.abi import Scaling
+from quantkit.kernels.cpu.packing import kernel_group
 from quantkit.kernels.fusion import (
     add_in_source,
     finish_in_linear,
@@ -25,20 +27,25 @@ class Rounding:
     scaling: Scaling
     group: int  # inputs in an int8 group; 0 is FP8
     input_scale: float = 0.0
+    fp8_group: int = 0  # inputs that share a scale in FP8, if not all of a token's do
 
     def __str__(self) -> str:
         return f"{f'int8/{self.group}' if self.group else 'fp8'} {self.scaling.name} scale"
 
 
 def input_rounding(weights: WeightSource, projections: Sequence[Projection]) -> Rounding | None:
-    """Integer weights always take int8 inputs: by group, unless their scheme says otherwise."""
+    """Integer and FP4 weights always take int8 inputs: by group, unless the scheme says not."""
     scheme = weights.scheme(projections[0])
-    if scheme is None or (code_type(scheme) == Type.fp8 and not scheme.activations):
+    if scheme is None or (scheme.number is FP8 and not scheme.activations):
         return None
-    group = 0 if code_type(scheme) == Type.fp8 else kernel_group(scheme, projections[0].inputs)
+    group = kernel_group(scheme, projections[0].inputs)
+    if scheme.number is FP4 or not scheme.activations:
+        return Rounding(Scaling.group, group)
+    if scheme.input_group:
+        return Rounding(Scaling.group, 0, fp8_group=scheme.input_group)
     if scheme.activations == "static":
         return Rounding(Scaling.fixed, group, max(map(weights.input_scale, projections)))
-    return Rounding(Scaling.token if scheme.activations else Scaling.group, group)
+    return Rounding(Scaling.token, group)
 
 
 def _round_inputs(weights: WeightSource, node: Node, shared: Container[Node]) -> Node | None:

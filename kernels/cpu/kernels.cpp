@@ -6,8 +6,10 @@
 #include "latent.h"
 #include "pack.h"
 #include "recurrent.h"
+#include "rounding.h"
 #include "route.h"
 #include "sampling.h"
+#include "tables.h"
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -21,10 +23,8 @@
 namespace {
 
 void run_row(const Op &op, const Step &step, int row) {
-  if (op.kind == Kind::lookup) {
-    const int index = op.by_position ? step.rows[row].position : step.rows[row].token;
-    return op.inputs ? lookup_packed(op, row, index) : lookup_row(op, row, index);
-  }
+  if (op.kind == Kind::lookup)
+    return lookup_row(op, row, op.by_position ? step.rows[row].position : step.rows[row].token);
   if (op.kind == Kind::norm) return norm_row(op, row);
   if (op.kind == Kind::quantize) return quantize_row(op, op.x[row], row);
   if (op.kind == Kind::route) return route_row(op, row);
@@ -90,13 +90,16 @@ EXPORT int qk_run(const Op *ops, int count, int rows, const Cache *cache, const 
   return 0;
 }
 
-EXPORT void qk_pack(const int8_t *const *rows, int panels, int groups, int group, int bits,
-                    const uint32_t *last, uint32_t *out, int threads) {
-  const int64_t words = int64_t(groups) * kPanel, lines = group * bits / 32 + 1;
+EXPORT void qk_pack_codes(const int8_t *const *rows, int panels, int blocks, int block, Type type,
+                          const char *scales, char *out, int threads) {
 #pragma omp parallel for num_threads(threads)
   for (int i = 0; i < panels; i++)
-    pack_panel(rows + i * kPanel, groups, group, bits, last + i * words, out + i * words * lines);
+    with_number(type, [&](auto number) {
+      pack_panel<decltype(number)>(i, rows, blocks, block, scales, out);
+    });
 }
+
+EXPORT void qk_round(const RoundingTile *tile) { round_tile(*tile); }
 
 EXPORT void qk_weigh(const float *logits, int count, float peak, float sharpness, float top_p,
                      float *weights) {

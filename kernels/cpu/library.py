@@ -35,7 +35,7 @@ def load(build: str) -> ctypes.CDLL:
     if (library.qk_layout_version(), library.qk_op_bytes()) != (LAYOUT_VERSION, ctypes.sizeof(Op)):
         raise QuantkitError(f"{path} was built from other source. Install quantkit again.")
     library.qk_run.argtypes = (c_void_p, c_int, c_int, c_void_p, c_void_p, c_int, c_int)
-    library.qk_pack.argtypes = (c_void_p, c_int, c_int, c_int, c_int, c_void_p, c_void_p, c_int)
+    library.qk_pack_codes.argtypes = (c_void_p, *[c_int] * 4, c_void_p, c_void_p, c_int)
     library.qk_weigh.argtypes = (c_void_p, c_int, c_float, c_float, c_float, c_void_p)
     library.qk_draw.argtypes = (c_void_p, c_int, c_double)
     library.qk_supports.argtypes = (c_char_p,)

@@ -23,17 +23,17 @@ inline void finish_block(const Op &op, int row, int n_block, const float *sums) 
 }
 
 template <class Format>
-INLINE const char *panel_at(const void *weights, int inputs, int panel, int n_block, int n_blocks) {
+INLINE const char *panel_at(const Op &op, int panel, int n_block, int n_blocks) {
   const int64_t index = int64_t(panel) * n_blocks + n_block;
-  return static_cast<const char *>(weights) + index * Format::panel_bytes(inputs);
+  return static_cast<const char *>(op.weights) + index * Format::panel_bytes(op);
 }
 
 template <class Format>
 void multiply_block(const Op &op, int n_block, int n_blocks, int first, int last) {
   constexpr int kAhead = 4096;  // bytes on their way from memory, over all the panels of a tile
-  const int64_t bytes = Format::panel_bytes(op.inputs);
+  const int64_t bytes = Format::panel_bytes(op);
   const int passes = ceil_div(last - first, kRows);
-  const int step = ceil_div(int(bytes / Format::units(op.inputs)), passes);
+  const int step = ceil_div(int(bytes / Format::units(op)), passes);
   alignas(64) float sums[kRows * kBlockN];
   for (int pass = 0, row = first; row < last; pass++, row += kRows) {
     const int rows = std::min(kRows, last - row);
@@ -45,7 +45,7 @@ void multiply_block(const Op &op, int n_block, int n_blocks, int first, int last
         Panels<PANELS> panels;
         panels.step = step;
         for (int p = 0; p < PANELS; p++) {
-          panels.now[p] = panel_at<Format>(op.weights, op.inputs, panel + p, n_block, n_blocks);
+          panels.now[p] = panel_at<Format>(op, panel + p, n_block, n_blocks);
           panels.next[p] = panels.now[p] + ahead;
         }
         Format::template multiply<ROWS, PANELS>(op, row, panels, sums + panel * kPanel);
@@ -55,35 +55,35 @@ void multiply_block(const Op &op, int n_block, int n_blocks, int first, int last
   }
 }
 
-// With many rows, a slab of int4 is unpacked once into L1, and the next is fetched meanwhile.
+// With many rows, a slab of codes is unpacked once into L1, and the next is fetched meanwhile.
 // Narrow sums gain nothing by it: they cannot take the zero points in.
-template <int G>
+template <class Packed>
 void multiply_unpacked(const Op &op, int n_block, int n_blocks, int first, int last) {
-  using Packed = Codes<4, G>;
-  using Bytes = Codes<4, G, true>;
-  constexpr int PANELS = panels_for(kRows, kSums), kSlabGroups = 512 / G;
+  constexpr int G = Packed::group, PANELS = panels_for(kRows, kSums), kSlabGroups = 512 / G;
+  using Bytes = Codes<Unpacked, G>;
   const int groups = ceil_div(op.inputs, G), passes = ceil_div(last - first, kRows);
-  alignas(64) char slab[PANELS][kSlabGroups * Bytes::bytes];
+  const int shared = Packed::shared(op), group_bytes = Packed::bytes(shared) / shared;
+  alignas(64) char slab[PANELS][kSlabGroups * Bytes::bytes(1)];
   alignas(64) float sums[kBlockM * kBlockN];
   std::fill_n(sums, (last - first) * kBlockN, 0.0f);
   for (int group = 0; group < groups; group += kSlabGroups)
     for (int panel = 0; panel < kBlockN / kPanel; panel += PANELS) {
       const int count = std::min(kSlabGroups, groups - group);
       Panels<PANELS> panels;
-      panels.step = ceil_div(64, passes);
+      panels.step = ceil_div(group_bytes, passes * (G / 8 + 1));
       for (int p = 0; p < PANELS; p++) {
-        const char *packed = panel_at<Packed>(op.weights, op.inputs, panel + p, n_block, n_blocks);
-        packed += group * Packed::bytes;
-        Bytes::unpack(packed, count, slab[p]);
+        const char *packed = panel_at<Packed>(op, panel + p, n_block, n_blocks);
+        packed += group * group_bytes;
+        Packed::unpack(packed, count, shared, slab[p]);
         panels.now[p] = slab[p];
-        panels.next[p] = packed + kSlabGroups * Packed::bytes;
+        panels.next[p] = packed + kSlabGroups * group_bytes;
       }
       for (int row = first; row < last; row += kRows) {
         with_rows(last - row, [&](auto rows) {
-          Bytes::template add<rows>(groups_of<G>(op.x, op.inputs, row) + group * kRows, count,
+          Bytes::template add<rows>(groups_of<G>(op.x, op.inputs, row) + group * kRows, count, 1,
                                     panels, sums + (row - first) * kBlockN + panel * kPanel);
         });
-        for (int p = 0; p < PANELS; p++) panels.next[p] += count * Packed::bytes / passes;
+        for (int p = 0; p < PANELS; p++) panels.next[p] += count * group_bytes / passes;
       }
     }
   for (int row = first; row < last; row++)
@@ -91,16 +91,13 @@ void multiply_unpacked(const Op &op, int n_block, int n_blocks, int first, int l
 }
 
 inline auto *kernel_for(const Op &op, int rows) {
-  auto *kernel = multiply_block<Floats<float>>;
-  if (op.type == Type::f16) kernel = multiply_block<Floats<Half>>;
-  if (op.type == Type::bf16) kernel = multiply_block<Floats<Bf16>>;
-  if (op.type == Type::fp8) kernel = multiply_block<Fp8s>;
-  with_group(op.group, [&](auto size) {
-    constexpr int G = size;
-    if (op.type == Type::int8) kernel = multiply_block<Codes<8, G>>;
-    if (op.type == Type::int4) kernel = multiply_block<Codes<4, G>>;
-    if constexpr (kWideSums)
-      if (op.type == Type::int4 && rows > 3 * kRows) kernel = multiply_unpacked<G>;
+  auto *kernel = multiply_block<Fp8s>;
+  with_float(op.type, [&](auto zero) { kernel = multiply_block<Floats<decltype(zero)>>; });
+  with_codes(op, [&](auto format) {
+    using Format = decltype(format);
+    kernel = multiply_block<Format>;
+    if constexpr (Format::unpacks)
+      if (rows > 3 * kRows) kernel = multiply_unpacked<Format>;
   });
   return kernel;
 }
@@ -154,19 +151,4 @@ inline void head_linear(const Op &op, int rows, Worker &worker) {
     }
     kernel_for(layer, count)(layer, task % n_blocks, n_blocks, 0, count);
   });
-}
-
-// A table that is tied to the head is read from the head's weights, so that memory holds it once.
-// Its `inputs` are the head's outputs.
-inline void lookup_packed(const Op &op, int row, int index) {
-  auto read = [&](auto format) {
-    using Format = decltype(format);
-    const char *panel = panel_at<Format>(op.weights, op.outputs, index % kBlockN / kPanel,
-                                         index / kBlockN, ceil_div(op.inputs, kBlockN));
-    Format::read_output(panel, index % kPanel, op.outputs, op.out[row]);
-  };
-  if (op.type == Type::f32) return read(Floats<float>());
-  if (op.type == Type::f16) return read(Floats<Half>());
-  if (op.type == Type::bf16) return read(Floats<Bf16>());
-  with_group(op.group, [&](auto size) { read(Codes<8, size>()); });
 }

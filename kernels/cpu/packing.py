@@ -1,4 +1,4 @@
-"""Repacking weights, once, into the layouts that codes.h and floats.h read in every build.
+"""Repacking weights, once, into the layouts that numbers.h and floats.h read in every build.
 
 Outputs go in N blocks of four panels of 16. Panel p of every block lies in the p-th quarter of the
 matrix, so that a thread reads four long streams, which keeps more cache misses in flight than one.
@@ -13,8 +13,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantkit.errors import QuantkitError
+from quantkit.formats.numbers.base import NumberFormat
+from quantkit.formats.numbers.fp4 import FP4, exponents_of
 from quantkit.formats.numbers.fp8 import FP8
-from quantkit.formats.numbers.integer import INT4, INT8
+from quantkit.formats.numbers.integer import INT2, INT3, INT4, INT5, INT6, INT8
 from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.kernels.cpu import library
 from quantkit.kernels.cpu.abi import Type
@@ -23,7 +25,10 @@ from quantkit.models.weights import Linear
 
 PANEL, BLOCK_N = 16, 64
 FLOAT_TYPES = {torch.float32: Type.f32, torch.float16: Type.f16, torch.bfloat16: Type.bf16}
-_CODE_TYPES = {INT4: Type.int4, INT8: Type.int8, FP8: Type.fp8}
+_CODE_TYPES: dict[NumberFormat, Type] = {
+    **{number: Type[number.name] for number in (INT2, INT3, INT4, INT5, INT6, INT8, FP8)},
+    FP4: Type.mxfp4,
+}
 _FP8_GAIN = 256  # see simd.h
 
 
@@ -33,23 +38,47 @@ class Packed:
     weights: Tensor
     bias: Tensor | None
     scales: Tensor | None = None
-    group: int = 0
+    group: int = 0  # inputs in one integer dot product
+    block: int = 0  # inputs that share a scale among `weights`
+
+
+def in_float_type(x: Tensor) -> Tensor:
+    """As it is, if the kernels read its type."""
+    return x if x.dtype in FLOAT_TYPES else x.float()
 
 
 def code_type(scheme: Scheme) -> Type:
-    return scheme.number.look_up(_CODE_TYPES, "The CPU kernels")
+    if scheme.number is FP4 and not (scheme.is_nvfp4 or scheme.is_mxfp4):
+        raise QuantkitError(f"The CPU kernels take FP4 only as NVFP4 or MXFP4, and not {scheme}.")
+    return Type.nvfp4 if scheme.is_nvfp4 else scheme.number.look_up(_CODE_TYPES, "The CPU kernels")
 
 
-def kernel_group(scheme: Scheme, inputs: int) -> int:
-    """The inputs in one integer dot product. Longer groups repeat their scale."""
+def kernel_block(scheme: Scheme, inputs: int) -> int:
+    """The inputs that one packed scale covers. Longer groups repeat theirs."""
     whole = scheme.group_size or inputs
-    group = next((size for size in (128, 64, 32) if whole % size == 0), None)
-    if group is None and whole != inputs:
+    if scheme.is_nvfp4 or (scheme.number is FP8 and whole % 4 == 0):
+        return whole
+    block = next((size for size in (128, 64, 32) if whole % size == 0), None)
+    if block is None and whole != inputs:
         raise QuantkitError(
             f"The kernels need a group size that is a multiple of 32, and this checkpoint has "
             f"{whole}. Quantize the float model again with --group-size 32."
         )
-    return group or 32
+    return block or 32
+
+
+def kernel_group(scheme: Scheme, inputs: int) -> int:
+    """The inputs in one integer dot product, which share a scale too. FP8 has no such product."""
+    if scheme.number is FP8:
+        return 0
+    return 32 if scheme.number in (INT5, INT6) else kernel_block(scheme, inputs)
+
+
+def packed_bytes(scheme: Scheme, inputs: int) -> float:
+    """For each weight, with its share of the scales."""
+    if scheme.number is FP8 and not scheme.group_size:
+        return 1
+    return scheme.bits / 8 + (1 if scheme.number is FP4 else 4) / kernel_block(scheme, inputs)
 
 
 def _in_n_blocks(x: Tensor, gated: bool) -> Tensor:
@@ -84,22 +113,52 @@ def _without_subnormals(codes: Tensor) -> Tensor:
     return moved
 
 
-def _pack_codes(parts: Sequence[QuantizedWeight], group: int, gated: bool, arena: Arena) -> Tensor:
-    words = [_in_words(part.codes, group) for part in parts]
-    groups, bits = words[0].shape[1] * 4 // group, parts[0].scheme.bits
+def _packed_scales(weight: QuantizedWeight) -> Tensor:
+    """[outputs, groups], as numbers.h reads them."""
+    if weight.scheme.is_mxfp4:
+        return exponents_of(weight.scales)
+    if weight.scheme.is_nvfp4:
+        assert weight.global_scale is not None, "NVFP4 has a global scale"
+        return (weight.scales * weight.global_scale).to(FP8.dtype).view(torch.uint8)
+    # A scale keeps 16 significant bits: all that fp16 and bf16 have.
+    scales = (weight.scales.float().view(torch.int32) + 0x80) & ~0xFF
+    return scales | weight.zeros.view(torch.uint8)
+
+
+def _fp4_gains(weight: QuantizedWeight) -> Tensor:
+    """What each output still lacks after doubled codes and `_packed_scales`."""
+    if weight.global_scale is None:
+        return torch.full((len(weight.codes),), 0.5)
+    gains = 0.5 * _FP8_GAIN / weight.global_scale.float().flatten()
+    return gains.nan_to_num(posinf=0)  # a row of padding has a global scale of 0
+
+
+def _by_block(scales: Tensor, blocks: int) -> Tensor:
+    return scales.repeat_interleave(blocks // scales.shape[1], 1)
+
+
+def _pack_codes(parts: Sequence[QuantizedWeight], block: int, gated: bool, arena: Arena) -> Tensor:
+    scheme, words = parts[0].scheme, [_in_words(x.codes.view(torch.uint8), block) for x in parts]
+    blocks = words[0].shape[1] * 4 // block
     # Only the rows' addresses are stacked and reordered here. pack.h moves the codes, once.
     rows = torch.cat([x.data_ptr() + torch.arange(len(x)) * 4 * x.shape[1] for x in words])
-    # A scale keeps 16 significant bits: all that fp16 and bf16 have.
-    scales = (torch.cat([part.scales.float() for part in parts]).view(torch.int32) + 0x80) & ~0xFF
-    last = scales | torch.cat([part.zeros for part in parts]).view(torch.uint8)
-    last = last.repeat_interleave(groups // last.shape[1], 1)
-    rows, last = (_in_panels(x, gated).contiguous() for x in (rows, last))
-    packed = arena.take((*last.shape[:3], group * bits // 32 + 1, PANEL), torch.int32)
-    library.load("portable").qk_pack(
-        *(rows.data_ptr(), rows.numel() // PANEL, groups, group, bits),
-        *(last.data_ptr(), packed.data_ptr(), torch.get_num_threads()),
+    scales = _by_block(torch.cat([_packed_scales(part) for part in parts]), blocks)
+    rows, scales = (_in_panels(x, gated).contiguous() for x in (rows, scales))
+    size = PANEL * (block * scheme.bits // 8 + scales.itemsize)
+    packed = arena.take((*scales.shape[:3], size), torch.uint8)
+    library.load("portable").qk_pack_codes(
+        *(rows.data_ptr(), rows.numel() // PANEL, blocks, block, code_type(scheme)),
+        *(scales.data_ptr(), packed.data_ptr(), torch.get_num_threads()),
     )
     return packed
+
+
+def _fp8_in_blocks(weight: QuantizedWeight, block: int) -> Tensor:
+    """Rows of words, in which each block's codes are followed by its scale."""
+    words = _in_words(_without_subnormals(weight.codes.contiguous()), block)
+    words = torch.unflatten(words, 1, (-1, block // 4))
+    scales = _by_block(weight.scales.float() * _FP8_GAIN, words.shape[1])
+    return torch.cat([words, scales.view(torch.int32)[..., None]], 2).flatten(1)
 
 
 def pack(layers: Sequence[Linear], gated: bool, arena: Arena) -> Packed:
@@ -115,12 +174,17 @@ def pack(layers: Sequence[Linear], gated: bool, arena: Arena) -> Packed:
     biases = [layer.bias for layer in layers if layer.bias is not None]
     bias = by_output(torch.cat(biases)) if biases else None
     coded = [layer.weight for layer in layers if isinstance(layer.weight, QuantizedWeight)]
-    if coded and (kind := code_type(coded[0].scheme)) != Type.fp8:
-        group = kernel_group(coded[0].scheme, coded[0].codes.shape[1])
-        return Packed(kind, _pack_codes(coded, group, gated, arena), bias, group=group)
+    if coded and (kind := code_type(scheme := coded[0].scheme)) != Type.fp8:
+        inputs = coded[0].codes.shape[1]
+        group, block = kernel_group(scheme, inputs), kernel_block(scheme, inputs)
+        gains = by_output(torch.cat([*map(_fp4_gains, coded)])) if scheme.number is FP4 else None
+        return Packed(kind, _pack_codes(coded, block, gated, arena), bias, gains, group, block)
     weight = Linear.stack(layers).weight
     if isinstance(weight, Tensor):
-        weight = weight if weight.dtype in FLOAT_TYPES else weight.float()
+        weight = in_float_type(weight)
         return Packed(FLOAT_TYPES[weight.dtype], in_panels(weight), bias)
+    if weight.scheme.group_size:
+        block = kernel_block(weight.scheme, weight.codes.shape[1])
+        return Packed(Type.fp8, in_panels(_fp8_in_blocks(weight, block)), bias, block=block)
     words = _in_words(_without_subnormals(weight.codes.contiguous()), 4)
     return Packed(Type.fp8, in_panels(words), bias, by_output(weight.scales) * _FP8_GAIN)

@@ -20,7 +20,15 @@ from quantkit.kernels.cpu import abi
 from quantkit.kernels.cpu.cache import PagedCache
 from quantkit.kernels.cpu.fusion import input_rounding, rules
 from quantkit.kernels.cpu.memory import Arena
-from quantkit.kernels.cpu.packing import BLOCK_N, FLOAT_TYPES, PANEL, Packed, pack
+from quantkit.kernels.cpu.packing import (
+    BLOCK_N,
+    FLOAT_TYPES,
+    PANEL,
+    Packed,
+    code_type,
+    in_float_type,
+    pack,
+)
 from quantkit.kernels.evaluate import run_in_torch, without_kernels
 from quantkit.kernels.fusion import check_experts
 from quantkit.kernels.graph import NO_KERNEL, Graph, Node
@@ -158,12 +166,23 @@ class Program:
                 "type": packed.type,
                 "weights": weights,
                 "group": packed.group,
+                "block": packed.block,
                 "inputs": table.rows,
             }
         # It stays mapped from its file, so rows that are never used take no memory.
-        rows = self._weights.tensor(table.tensor_name)
-        rows = rows if rows.dtype in FLOAT_TYPES else rows.float()
-        return {"type": FLOAT_TYPES[rows.dtype], "weights": self._keep(rows)}
+        rows = self._weights.table(table)
+        if isinstance(rows, Tensor):
+            rows = in_float_type(rows)
+            return {"type": FLOAT_TYPES[rows.dtype], "weights": self._keep(rows)}
+        scales = in_float_type(rows.scales)
+        return {
+            "type": code_type(rows.scheme),
+            "block": rows.scheme.group_size or table.width,
+            "weights": self._keep(rows.words),
+            "scale_type": FLOAT_TYPES[scales.dtype],
+            "scales": self._keep(scales),
+            "bias": self._keep(rows.zeros),
+        }
 
     def _linear(
         self, layers: Sequence[Projection], activation: Activation | None
@@ -182,6 +201,7 @@ class Program:
             "inputs": inputs,
             "type": packed.type,
             "group": packed.group,
+            "block": packed.block,
             "weights": self._keep(packed.weights),
             "bias": self._keep(packed.bias),
             "scales": self._keep(packed.scales),

@@ -1,4 +1,4 @@
-// Operations on one row at a time: lookup, elementwise, norms, and rounding to 8 bits.
+// Operations on one row at a time: elementwise, norms, and rounding to 8 bits.
 #pragma once
 #include <type_traits>
 #include <vector>
@@ -46,6 +46,10 @@ template <int G> INLINE void quantize_group(const float *x, int count, float sca
   to.sum = float(total);
 }
 
+template <class F> INLINE void fill(float *out, int width, F value) {
+  for (int i = 0; i < width; i += kLanes) store(out + i, value(i, width - i), width - i);
+}
+
 INLINE float scale_for(const float *x, int count, float limit) {
   return std::max(magnitude(x, count) / limit, 1e-30f);
 }
@@ -55,11 +59,15 @@ inline void quantize_row(const Op &op, const float *x, int row) {
   float scale = op.input_scale;
   if (op.scaling == Scaling::token) scale = scale_for(x, width, op.group ? 127 : kFp8Max);
   if (!op.group) {
-    for (int i = 0; i < width; i += kLanes)
-      store(op.out[row] + i, round_to_fp8(widen(x + i, width - i) / scale) * scale, width - i);
+    for (int first = 0, count = op.fp8_group ? op.fp8_group : width; first < width; first += count) {
+      if (op.fp8_group) scale = scale_for(x + first, count, kFp8Max);
+      fill(op.out[row] + first, count, [&](int i, int left) {
+        return round_to_fp8(widen(x + first + i, left) / scale) * scale;
+      });
+    }
     return;
   }
-  with_group(op.group, [&](auto size) {
+  auto in_groups = [&](auto size) {
     constexpr int G = size;
     Group<G> *to = groups_of<G>(op.out, width, row);
     for (int i = 0; i < width; i += G, to += kRows) {
@@ -67,11 +75,8 @@ inline void quantize_row(const Op &op, const float *x, int row) {
       if (op.scaling == Scaling::group) scale = scale_for(x + i, count, 127);
       count == G ? quantize_group(x + i, G, scale, *to) : quantize_group(x + i, count, scale, *to);
     }
-  });
-}
-
-template <class F> INLINE void fill(float *out, int width, F value) {
-  for (int i = 0; i < width; i += kLanes) store(out + i, value(i, width - i), width - i);
+  };
+  op.group == 16 ? in_groups(Int<16>()) : with_group(op.group, in_groups);
 }
 
 // One group of channels, whose gains start at `first`.
@@ -103,16 +108,6 @@ inline void norm_row(const Op &op, int row) {
   for (int i = 0; i < op.outputs; i += op.norm_width / op.norm_groups)
     normalize(op, op.x[row] + i, i % op.norm_width, out + i);
   if (op.scaling != Scaling::none) quantize_row(op, out, row);
-}
-
-inline void lookup_row(const Op &op, int row, int index) {
-  auto copy = [&](auto *table) {
-    auto *entry = table + int64_t(index) * op.outputs;
-    fill(op.out[row], op.outputs, [&](int i, int left) { return widen(entry + i, left); });
-  };
-  if (op.type == Type::f16) return copy(static_cast<const Half *>(op.weights));
-  if (op.type == Type::bf16) return copy(static_cast<const Bf16 *>(op.weights));
-  copy(static_cast<const float *>(op.weights));
 }
 
 inline void select_row(const Op &op, int row) {

@@ -30,6 +30,7 @@ constexpr int kLanes = 4, kRows = 2, kSums = 8, kFloatSums = 8;
 using vf = float __attribute__((vector_size(4 * kLanes)));
 using vi = int32_t __attribute__((vector_size(4 * kLanes)));
 using vu = uint32_t __attribute__((vector_size(4 * kLanes)));
+using vi8 = int8_t __attribute__((vector_size(4 * kLanes)));
 using vi16 = int16_t __attribute__((vector_size(4 * kLanes)));
 using vu16 = uint16_t __attribute__((vector_size(4 * kLanes)));
 
@@ -54,20 +55,32 @@ INLINE vf min(vf a, vf b) { return a < b ? a : b; }
 INLINE vf abs(vf x) { return vf(vi(x) & INT32_MAX); }
 
 // dot4 and dot8 add, in each lane, the products of four weights and four int8 activations.
-// dot4 takes unsigned codes (nibbles, which are 8 too high) and at most kSpan inputs before `settle`
-// makes int32 of its sums. kWideSums says that they were int32 all along. Counted from where rows.h
-// starts them, sums exceed the signed codes' by kExcess4 or kExcess8 times the activations' sum.
-constexpr int kLift = 15;  // keeps an int4 code minus its zero point unsigned
+// dot4 takes unsigned codes: of nibbles, at most kSpan before `settle` makes int32 of its sums.
+// kWideSums says that they were int32 all along. dot8 takes signed codes, and adds kDot8Offset to
+// them. double_fp4 turns each byte's E2M1 into twice its value, plus kFp4Offset.
+constexpr int kLift = 63;  // keeps a code of up to 6 bits minus its zero point unsigned
+
+template <int OFFSET> INLINE vi fp4_table() {  // once for each 16 bytes
+  constexpr int8_t sizes[] = {0, 1, 2, 3, 4, 6, 8, 12};
+  vi8 table = {};
+  _Pragma("GCC unroll 64") for (int i = 0; i < 4 * kLanes; i++)
+    table[i] = OFFSET + (i & 8 ? -sizes[i % 8] : sizes[i % 8]);
+  return vi(table);
+}
+
 #if defined(QK_AVX512)
 
 constexpr bool kWideSums = true;
-constexpr int kSpan = 128, kExcess4 = 8 - kLift, kExcess8 = 128 - kLift;
+constexpr int kSpan = 128, kDot8Offset = 128, kFp4Offset = kLift;
 INLINE vf fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vi dot4(vi sums, vi w, vi x) {
   return vi(_mm512_dpbusd_epi32(__m512i(sums), __m512i(w), __m512i(x)));
 }
 INLINE vi dot8(vi sums, vi w, vi x) { return dot4(sums, w ^ int32_t(0x80808080), x); }
 INLINE vi settle(vi sums) { return sums; }
+INLINE vi double_fp4(vi codes) {
+  return vi(_mm512_shuffle_epi8(__m512i(fp4_table<kFp4Offset>()), __m512i(codes)));
+}
 INLINE vi extend(const int8_t *p) { return vi(_mm512_cvtepi8_epi32(load<__m128i>(p))); }
 INLINE vi extend(const uint16_t *p) { return vi(_mm512_cvtepu16_epi32(load<__m256i>(p))); }
 INLINE vf widen(const Half *p) { return _mm512_cvtph_ps(load<__m256i>(p)); }
@@ -82,7 +95,7 @@ INLINE void narrow(int8_t *to, vi x) { store(to, _mm512_cvtepi32_epi8(__m512i(x)
 // Sums stay in wrapping int16 halves, which start at -8 times their activations' sum. What is left
 // at the end of 64 inputs is at most 32 * 8 * 127, so it fits, whatever wrapped on the way.
 constexpr bool kWideSums = false;
-constexpr int kSpan = 64, kExcess4 = 0, kExcess8 = 0;
+constexpr int kSpan = 64, kDot8Offset = 0, kFp4Offset = 12;
 INLINE vf fma(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vi dot4(vi sums, vi w, vi x) {
   sums = vi(vu16(sums) + vu16(_mm256_maddubs_epi16(__m256i(w), __m256i(x))));
@@ -95,6 +108,9 @@ INLINE vi dot8(vi sums, vi w, vi x) {  // magnitudes, since pairs of unsigned co
   sums += settle(vi(_mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(w)), signs)));
   __asm__("" : "+x"(sums));
   return sums;
+}
+INLINE vi double_fp4(vi codes) {
+  return vi(_mm256_shuffle_epi8(__m256i(fp4_table<kFp4Offset>()), __m256i(codes)));
 }
 INLINE __m128i load_8_bytes(const void *p) { return _mm_cvtsi64_si128(load<int64_t>(p)); }
 INLINE vi extend(const int8_t *p) { return vi(_mm256_cvtepi8_epi32(load_8_bytes(p))); }
@@ -114,15 +130,18 @@ INLINE void narrow(int8_t *to, vi x) {
 
 #if defined(QK_NEON)
 constexpr bool kWideSums = true;
-constexpr int kSpan = 128, kExcess4 = 8 - kLift, kExcess8 = -kLift;
+constexpr int kSpan = 128, kDot8Offset = 0, kFp4Offset = kLift;
 INLINE vi dot8(vi sums, vi w, vi x) {
   return vi(vdotq_s32(int32x4_t(sums), int8x16_t(w), int8x16_t(x)));
 }
 INLINE vi dot4(vi sums, vi w, vi x) { return dot8(sums, w, x); }
 INLINE vi settle(vi sums) { return sums; }
+INLINE vi double_fp4(vi codes) {
+  return vi(vqtbl1q_s8(int8x16_t(fp4_table<kFp4Offset>()), uint8x16_t(codes)));
+}
 #else  // AVX2's method, in the int16 multiplies that every CPU has
 constexpr bool kWideSums = false;
-constexpr int kSpan = 64, kExcess4 = 0, kExcess8 = 0;
+constexpr int kSpan = 64, kDot8Offset = 0, kFp4Offset = 12;
 INLINE vu16 pair_products(vi w, vi x) {
   auto even = [](vi v) { return vu16(vi16(vu16(v) << 8) >> 8); };
   auto odd = [](vi v) { return vu16(vi16(v) >> 8); };
@@ -131,6 +150,11 @@ INLINE vu16 pair_products(vi w, vi x) {
 INLINE vi dot4(vi sums, vi w, vi x) { return vi(vu16(sums) + pair_products(w, x)); }
 INLINE vi settle(vi sums) { return (vi(vu(sums) << 16) >> 16) + (sums >> 16); }
 INLINE vi dot8(vi sums, vi w, vi x) { return sums + settle(vi(pair_products(w, x))); }
+INLINE vi double_fp4(vi codes) {  // a comparison gives -1 for true
+  const vi8 index = vi8(codes) & 7, negative = vi8(codes) > 7;
+  const vi8 size = index + ((index - 4) & (index > 4)) + ((index == 7) & 2);
+  return vi((size ^ negative) - negative + kFp4Offset);
+}
 #endif
 
 INLINE vi extend(const int8_t *p) { return vi{p[0], p[1], p[2], p[3]}; }

@@ -146,15 +146,17 @@ def test_a_token_is_drawn_from_the_nucleus(runner, size):
     runner.release()
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [3, 4, 6, 8])
 def test_a_panel_is_packed_lane_by_lane(runner, bits):
-    codes = np.random.default_rng(0).integers(-8, 8, (15, 2, 32), np.int8)
+    codes = np.random.default_rng(0).integers(-(1 << bits - 1), 1 << bits - 1, (15, 2, 32), np.int8)
     expected = np.zeros((2, bits + 1, 16, 4), np.uint8)  # groups, lines, lanes, bytes
-    quads = codes.reshape(15, 2, 8, 4).transpose(1, 2, 0, 3).astype(int)
-    lines = quads[:, 0::2] + 8 + 16 * (quads[:, 1::2] + 8) if bits == 4 else quads % 256
+    fields = codes.view(np.uint8) + (0 if bits == 8 else 1 << bits - 1)
+    quads = fields.reshape(15, 2, 8, 4).transpose(1, 0, 3, 2)[..., None]
+    stream = np.unpackbits(quads, -1, bits, "little").reshape(2, 15, 4, -1)
+    lines = np.packbits(stream, -1, "little").transpose(0, 3, 1, 2)
     expected[:, :-1, :15], expected[:, -1] = lines, 7
     rows = np.array([*(runner.copy(row.tobytes()) for row in codes), 0])
     last, out = runner.copy(expected[:, -1].tobytes()), runner.copy(bytes(expected.size))
-    runner.ask(PACK, runner.copy(rows.tobytes()), 1, 2, 32, bits, last, out)
+    runner.ask(PACK, runner.copy(rows.tobytes()), 1, 2, 32, abi.Type[f"int{bits}"], last, out)
     assert runner.ask(READ, out, expected.size, expect=expected.size) == expected.tobytes()
     runner.release()

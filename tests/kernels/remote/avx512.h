@@ -11,6 +11,11 @@ inline __v16si dpbusd(__v16si sums, __v64qu a, __v64qi b) {
   for (int i = 0; i < 64; i++) sums[i / 4] += a[i] * b[i];
   return sums;
 }
+inline __v64qi shuffle(__v64qi table, __v64qi index) {  // of indices under 16
+  for (int i = 0; i < 64; i++) index[i] = table[i / 16 * 16 + index[i]];
+  return index;
+}
+#define _mm512_shuffle_epi8(table, index) shuffle(__v64qi(table), __v64qi(index))
 #define _mm512_dpbusd_epi32(sums, a, b) dpbusd(__v16si(sums), __v64qu(a), __v64qi(b))
 #define _mm512_fmadd_ps(a, b, c) LANES(__v16sf, std::fma(a[i], b[i], c[i]))
 #define _mm512_cvtph_ps(x) LANES(__v16sf, _cvtsh_ss(__v16hu(x)[i]))

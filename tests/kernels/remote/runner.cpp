@@ -23,7 +23,7 @@ int main() {
       reply(qk_draw(weights, w[2], 0.6));
     }
     if (w[0] == pack)
-      qk_pack(static_cast<int8_t **>(address), w[2], w[3], w[4], w[5],
-              reinterpret_cast<uint32_t *>(w[6]), reinterpret_cast<uint32_t *>(w[7]), 2);
+      qk_pack_codes(static_cast<int8_t **>(address), w[2], w[3], w[4], Type(w[5]),
+                    reinterpret_cast<char *>(w[6]), reinterpret_cast<char *>(w[7]), 2);
   }
 }
