@@ -14,6 +14,12 @@ def name_some(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
+def name_counts(counts: Mapping[str, int], unit: str) -> str:
+    """The commonest first: a (3 rows), b (1 row)."""
+    ranked = sorted(counts.items(), key=lambda pair: (-pair[1], pair[0]))
+    return name_some([f"{name} ({n:,} {unit}{'s' * (n != 1)})" for name, n in ranked], 12)
+
+
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 

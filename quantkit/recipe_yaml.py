@@ -1,12 +1,13 @@
 """Reading the YAML of a recipe file."""
 
-import codecs
 from collections.abc import Iterator
+from io import BytesIO
 from itertools import chain, islice
 from typing import Any
 
 import yaml
 
+from quantkit.data.textfile import encoding_of
 from quantkit.errors import QuantkitError
 from quantkit.phrases import first_line
 
@@ -63,13 +64,9 @@ def _check_size(root: yaml.Node, origin: str) -> None:
 
 def parse_yaml(content: bytes, origin: str) -> tuple[Any, yaml.Node | None]:
     """The value, and its tree of nodes, which know their lines."""
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", "replace")  # keys and values are ASCII in any case
-    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
-    try:
+        text = content.decode(encoding_of(BytesIO(content), origin))
+        text = text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
         if root := yaml.compose(text, _Loader):
             _check_size(root, origin)
         return yaml.load(text, _Loader), root

@@ -1,64 +1,63 @@
-"""Finding the text or the conversation in a row of a table."""
+"""Finding the text or the conversation in a row. What is left in the row afterwards is counted."""
 
 import ast
 import json
 import logging
-import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import cache
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
 from quantkit.data.textfile import NoTextError
-from quantkit.models.messages import complete_function
+from quantkit.formats.json_text import parse_json
+from quantkit.models.messages import TRAINING_FLAGS, complete_function
+from quantkit.phrases import name_counts
 
 _log = logging.getLogger(__name__)
-_warn_once = cache(_log.warning)
 
 Conversation = list[dict[str, Any]]
 Row = dict[str, Any]
 
+# Names of columns, the most telling first.
+_CHOSEN = ("chosen", "chosen_messages")
+_CHATS = ("messages", "conversations", "conversation", "chat", "dialogue", *_CHOSEN)
+_QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "input", "user")
+_ANSWERS = ("output", "response", "completion", "answer", "solution", "assistant", *_CHOSEN)
+_TEXTS = ("text", "content", "body", "document", "article", "sentence", "texts")
+_SIDES = ("user", "assistant")
+_ROLES = {"human": "user", "prompter": "user", "observation": "tool"}
+_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "bard", "bing", "model", "ai"), "assistant")
+_ID = re.compile(r"(.*_)?(u?u?id|idx|index)")
+_WORDS = re.compile(r"[^\W\d]\W*\s\W*[^\W\d]|[^\0-\x7f]|\S{200}")  # more than a number or a label
+_ROWS_TO_GUESS_FROM = 100
+_UNREAD_FIX = "Move what matters into the text or the messages, or choose with --column."
+
 
 class WithTools(Conversation):
-    """A conversation, and the tools that its assistant may call."""
-
-    def __init__(self, turns: Conversation, tools: list[Row]) -> None:
-        super().__init__(turns)
-        self.tools = tools
-
-
-def tools_of(chat: Conversation) -> list[Row] | None:
-    return chat.tools if isinstance(chat, WithTools) else None
-
-
-# Names of columns, the most telling first.
-_CHATS = ("messages", "conversations", "conversation", "chat", "dialogue", "chosen")
-_QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "input", "user")
-_ANSWERS = ("output", "response", "completion", "answer", "solution", "assistant")
-_TEXTS = ("text", "content", "body", "document", "article", "sentence", "texts")
-_KNOWN = {*_CHATS, *_QUESTIONS, *_ANSWERS, *_TEXTS}
-_SIDES = ("user", "assistant")
-_ROLES = {
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "bard", "bing", "model", "ai"), "assistant"),
-}
-_ROWS_TO_GUESS_FROM = 100
+    tools: list[Row]  # that the assistant may call
 
 
 def _plain(name: object) -> str:
     return re.sub(r"[\s_-]+", "_", str(name).strip(" \t\"'\ufeff\xa0").casefold())
 
 
+def keep_repeats(pairs: list[tuple[str, Any]]) -> Row:
+    """Of two cells with one name the last is read, as is usual. The other stays, to be counted."""
+    row = dict(pairs)
+    return row | {f"{name} (repeated)": cell for name, cell in pairs if cell is not row[name]}
+
+
 def _by_plain_name(row: Row) -> Row:
-    return {_plain(name): cell for name, cell in row.items()}
+    return keep_repeats([(_plain(name), cell) for name, cell in row.items()])
 
 
-def is_known(name: str, column: str | None = None, *, sure: bool = False) -> bool:
-    """Whether text is read from a column of this name. `sure` leaves out the everyday words."""
-    names = {"text", "messages", "conversations"} if sure else _KNOWN
-    return _plain(name) in names or (column is not None and _plain(name) == _plain(column))
+def names_text(columns: Iterable[str], column: str | None, *, sure: bool = True) -> bool:
+    """Whether these names say where the text is. Unless `sure`, a question or an answer will do."""
+    names = {*map(_plain, columns)}
+    sides = (all if sure else any)([names & {*_QUESTIONS}, names & {*_ANSWERS}])
+    return _plain(column) in names if column else sides or bool(names & {*_CHATS, *_TEXTS})
 
 
 def _is_turn(value: object) -> bool:
@@ -67,178 +66,180 @@ def _is_turn(value: object) -> bool:
 
 def is_chat(values: list[Any]) -> bool:
     """Messages, and not rows that happen to have a column called "from" or "role"."""
-    return all(map(_is_turn, values)) and any(_turn(value)["role"] in _SIDES for value in values)
+    return all(map(_is_turn, values)) and any(_turn(v, set())["role"] in _SIDES for v in values)
 
 
-def _text(cell: object) -> str:
-    if isinstance(cell, list):  # of lines, or of the parts of a message
-        parts = (part.get("text") if isinstance(part, dict) else part for part in cell)
-        return "\n".join(filter(None, map(_text, parts)))
-    if not isinstance(cell, str):
-        return ""
-    return cell.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
+def _nested(cell: Any) -> Any:
+    """Tables often hold lists and objects as text, in JSON or as Python prints them."""
+    if isinstance(cell, str) and re.match(r"""\s*[\[{][\s\[{(]*["']""", cell):
+        for parse in (parse_json, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+                return parse(cell)
+    return cell
+
+
+def _listed(cell: Any) -> list[Any]:
+    value = _nested(cell)
+    return value if isinstance(value, list) else [value] if value else []
 
 
 def _said(cell: object) -> str:
-    """An answer may be a number or an object, which is then written as JSON. NaN is a gap."""
-    if isinstance(cell, dict | int) or (isinstance(cell, float) and math.isfinite(cell)):
-        cell = json.dumps(cell, ensure_ascii=False, default=str)
-    return _text(cell)
+    """A list of lines is joined, and other values are written as JSON. NaN is a gap."""
+    if isinstance(cell, list) and all(isinstance(line, str) for line in cell):
+        cell = "\n".join(filter(None, cell))
+    elif not isinstance(cell, str):
+        is_gap = cell is None or cell != cell
+        cell = "" if is_gap else json.dumps(cell, ensure_ascii=False, default=str)
+    return cell.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
 
 
-def _from_json(cell: object) -> object:
-    """Tables often hold nested values as text."""
-    try:
-        return json.loads(cell) if isinstance(cell, str) else cell
-    except (ValueError, RecursionError):
-        return cell
+def _take(row: Row, *names: str) -> Any:
+    """Removes and gives the first cell with something in it, of those with one of these names."""
+    return next((cell for name in names if (cell := row.pop(name, None)) not in (None, "", [])), "")
 
 
-def _turn(value: Row) -> Row:
-    """From OpenAI's form (role, content) or ShareGPT's (from, value). Tool calls pass through."""
+def _turn(value: Row, unread: set[str]) -> Row:
+    """From OpenAI's form (role, content) or ShareGPT's (from, value). Other keys pass through."""
     turn = {name: cell for name, cell in _by_plain_name(value).items() if cell is not None}
-    role = _plain(turn.pop("role", None) or turn.pop("from", "user"))
-    if isinstance(parts := turn.get("content"), list):
-        thoughts = [part.get("thinking") for part in parts if isinstance(part, dict)]
-        if thought := _text(thoughts):
-            turn.setdefault("reasoning_content", thought)
-    contents = [_said(turn.pop(name, None)) for name in ("content", "value", "text")]
-    if isinstance(calls := _from_json(turn.get("tool_calls")), list):
-        # Some data sets keep only the fact that there was a call.
-        turn["tool_calls"] = [{"name": "", **c} if isinstance(c, dict) else c for c in calls]
-    return {"role": _ROLES.get(role, role), "content": next(filter(None, contents), ""), **turn}
+    role = _plain(_take(turn, "role", "from") or "user")
+    content = _take(turn, "content", "value", "text", "parts")
+    calls = _listed(turn.get("tool_calls"))
+    if isinstance(content, list) and any(
+        isinstance(p, dict) and {"type", "text"} & {*p} for p in content
+    ):
+        texts = []
+        for part in (dict(p) if isinstance(p, dict) else {"text": p} for p in content):
+            kind = part.pop("type", None)
+            if kind in ("thinking", "reasoning"):
+                thoughts = turn.get("reasoning_content"), _take(part, kind, "text", "value")
+                turn["reasoning_content"] = _said([*map(_said, thoughts)])
+            elif kind == "tool_call":
+                calls += _listed(_take(part, "value"))
+            else:
+                texts.append(_said(_take(part, "text", "value" if kind == "text" else "text")))
+            unread.update(f"{key!r} in {kind or 'text'} parts" for key in part if part[key])
+        content = texts
+    if role == "function_call" and isinstance(_nested(content), dict | list):
+        role, content, calls = "assistant", "", calls + _listed(content)
+    if calls and all(isinstance(call, dict) for call in calls):  # some keep only the fact of one
+        turn["tool_calls"] = [c if "function" in c else {"name": ""} | c for c in calls]
+    return {"role": _ROLES.get(role, role), "content": _said(content), **turn}
 
 
-def _document(cell: object) -> str | Conversation:
-    if isinstance(cell, str) and re.match(r"""\s*\[\s*\{\s*["']\w+["']\s*:""", cell):
-        for parse in (json.loads, ast.literal_eval):  # a list, as a CSV cell has to hold it
-            try:
-                parsed = parse(cell)
-            except (ValueError, SyntaxError, TypeError):
-                continue
-            cell = parsed if isinstance(parsed, list) and all(map(_is_turn, parsed)) else cell
-            break
-    if isinstance(cell, list) and cell and all(map(_is_turn, cell)):
-        turns = [_turn(value) for value in cell]
-        return turns if any(turn["content"].strip() for turn in turns) else ""
-    return _text(cell)
+def _messages(cell: object, unread: set[str], role: str | None = None) -> Conversation:
+    """Those that a cell holds. Given a `role`, any other cell is one message."""
+    values = _listed(cell)
+    if values and all(map(_is_turn, values)) and (isinstance(cell, list) or is_chat(values)):
+        return [_turn(value, unread) for value in values]
+    return [_turn({"role": role, "content": cell}, unread)] if role else []
 
 
-def _exchange(row: Row, question: str, answer: str) -> str | Conversation:
-    """Alpaca's form, and the others that have a column for each side."""
-    cells = ([cell] if is_chat([cell]) else cell for cell in (row[question], row[answer]))
-    asked, reply = (_document(cell) or _said(cell) for cell in cells)
-    if isinstance(asked, str):
-        extra = [_text(row.get(name)) for name in ("input", "context") if name != question]
-        asked = [{"role": "user", "content": "\n\n".join(filter(str.strip, [asked, *extra]))}]
-    if isinstance(reply, str):
-        reply = [{"role": "assistant", "content": reply}] if reply.strip() else []
-    return _document(asked + reply)
-
-
-def _by_name(row: Row) -> str | Conversation | None:
-    """None if the row's columns have none of the usual names."""
-    chats = (_document(row[name]) for name in _CHATS if name in row)
-    question, answer, text = (
-        next((name for name in names if name in row), None)
-        for names in (_QUESTIONS, _ANSWERS, _TEXTS)
+def _document(cell: object, unread: set[str]) -> str | Conversation:
+    is_text = isinstance(cell, str | list)
+    return _messages(cell, unread) or (
+        _turn({"content": cell}, unread)["content"] if is_text else ""
     )
-    found: str | Conversation
-    if chat := next((chat for chat in chats if isinstance(chat, list)), None):
-        found = chat
-    elif question and answer and text != "text":
-        found = _exchange(row, question, answer)
-    elif text:
-        found = _document(row[text])
-    else:
-        return None
-    system = _text(row.get("system", row.get("system_prompt")))
-    if isinstance(found, list) and system.strip() and found[0]["role"] != "system":
-        return [{"role": "system", "content": system}, *found]
+
+
+def _by_name(row: Row, unread: set[str]) -> str | Conversation:
+    """Columns for the question and the answer make a conversation, or complete one."""
+    name = next((name for name in _CHATS if _messages(row.get(name), set())), "")
+    chat = _messages(_take(row, name), unread) if name else []
+    asks, answers = (row.keys() & names for names in (_QUESTIONS, _ANSWERS))
+    if not chat and ("text" in row or not (asks and answers)):
+        return _document(_take(row, *_TEXTS), unread)
+    if asks and all(turn["role"] != "user" for turn in chat):
+        asked = _messages(_take(row, *_QUESTIONS), unread, "user")
+        texts = (asked[-1]["content"], _said(_take(row, "input")), _said(_take(row, "context")))
+        asked[-1]["content"] = "\n\n".join(filter(str.strip, texts))
+        chat = _before(asked, chat)
+    if chat[-1]["role"] != "assistant" and _said(reply := _take(row, *_ANSWERS)).strip():
+        chat += _messages(reply, unread, "assistant")
+    return chat
+
+
+def _before(earlier: Conversation, chat: Conversation) -> Conversation:
+    system = [turn for turn in chat[:1] if turn["role"] == "system"]
+    return system + earlier + chat[len(system) :]
+
+
+def _in_context(chat: Conversation, row: Row, unread: set[str]) -> Conversation:
+    """With the row's history, system message and tools, where they have the usual forms."""
+    history = _listed(row.get("history"))
+    if all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+        history = [{"role": _SIDES[i], "content": pair[i]} for pair in history for i in (0, 1)]
+    if earlier := _messages(history, unread):
+        chat, row["history"] = _before(earlier, chat), None
+    if chat[0]["role"] != "system" and _said(rule := _take(row, "system", "system_prompt")).strip():
+        chat = _messages(rule, unread, "system") + chat
+    tools = map(_nested, _listed(row.get("tools")))
+    functions = [t.get("function") or t if isinstance(t, dict) else {} for t in tools]
+    if functions and all(isinstance(f, dict) and f.get("name") for f in functions):
+        chat, row["tools"] = WithTools(chat), None
+        shown = (complete_function(f | {"strict": None}) for f in functions)  # no prompt has strict
+        chat.tools = [{"type": "function", "function": function} for function in shown]
+    return chat
+
+
+def _read_row(row: Row, column: str | None, unread: set[str]) -> str | Conversation:
+    cells = _by_plain_name(row)
+    cell = column and row.get(column, _take(cells, _plain(column)))
+    found = _document(cell, unread) if column else _by_name(cells, unread)
+    texts = [found] if isinstance(found, str) else [turn["content"] for turn in found]
+    if not any(map(str.strip, texts)):
+        return ""
+    if isinstance(found, list):
+        found = _in_context(found, cells, unread)
+    for name, rest in ((name, _said(cell).strip()) for name, cell in cells.items()):
+        matters = isinstance(found, list) or name in TRAINING_FLAGS or _WORDS.search(rest)
+        is_copy = any(rest == t.strip() or (len(rest) > 20 and rest in t) for t in texts)
+        if matters and not (is_copy or rest in ("", "[]", "{}") or _ID.fullmatch(name)):
+            unread.add(f"the column {name!r}")
     return found
 
 
-def _tool_turn(turn: Row) -> Row:
-    """ShareGPT has roles for a call and for its result."""
-    if turn["role"] == "observation":
-        return turn | {"role": "tool"}
-    if turn["role"] == "function_call" and isinstance(
-        calls := _from_json(turn["content"]), dict | list
-    ):
-        calls = [calls] if isinstance(calls, dict) else calls
-        return {"role": "assistant", "content": "", "tool_calls": calls}
-    return turn
-
-
-def _with_tools(chat: Conversation, cell: object, source: str) -> Conversation:
-    listed = _from_json(cell)
-    if not listed or (isinstance(listed, float) and math.isnan(listed)):
-        return chat
-    tools = [*map(_from_json, listed if isinstance(listed, list) else [listed])]
-    functions = [tool.get("function") or tool for tool in tools if isinstance(tool, dict)]
-    if len(functions) < len(tools) or not all(
-        isinstance(f, dict) and f.get("name") for f in functions
-    ):
-        _warn_once(f"Where the column 'tools' of {source} does not define tools, it is not read.")
-        return chat
-    shown = (complete_function(f | {"strict": None}) for f in functions)  # no prompt has strict
-    wrapped = [{"type": "function", "function": function} for function in shown]
-    return WithTools([_tool_turn(turn) for turn in chat], wrapped)
-
-
-def _guess_column(rows: list[Row], source: str) -> str:
-    """The column that holds far more text than any other."""
-    sizes: Counter[str] = Counter()
-    for row in rows:
-        for name, cell in row.items():
-            sizes[name] += sum(map(str.isalpha, str(_document(cell))))
-    (best, most), (_, second) = [*sizes.most_common(2), ("", 0), ("", 0)][:2]
-    if most <= 3 * second:
-        raise NoTextError(
-            f"Cannot tell which column of {source} holds the text. "
-            f"Give --column with one of: {', '.join(sizes)}."
-        )
-    if len(sizes) > 1:
-        _log.info(f"Reading the column {best!r} of {source}. --column chooses another.")
-    return best
+def _guess_column(rows: list[Row], names: list[str]) -> str | None:
+    """The column that holds far more text than any other, and not just labels."""
+    texts = {name: "|".join(str(_document(row.get(name), set())) for row in rows) for name in names}
+    sizes = Counter({name: sum(map(str.isalpha, text)) for name, text in texts.items()})
+    (best, most), (_, second) = [*sizes.most_common(2), ("", 0)][:2]
+    return best if len(names) == 1 or (most > 3 * second and _WORDS.search(texts[best])) else None
 
 
 def read_rows(
-    values: Iterable[Any], source: str, column: str | None
+    values: Iterable[Any], source: str, given: str | None
 ) -> Iterator[str | Conversation]:
     """The text or conversation of each row that has one. There is at least one, or an error."""
     # A bare string or list of messages is a row with one column.
-    rows = (value if isinstance(value, dict) else {column or "text": value} for value in values)
+    rows = (value if isinstance(value, dict) else {given or "text": value} for value in values)
     rows = (row for row in rows if any(cell not in (None, "", []) for cell in row.values()))
-    head = list(islice(rows, _ROWS_TO_GUESS_FROM))
+    head, column = list(islice(rows, _ROWS_TO_GUESS_FROM)), given
     names = list(dict.fromkeys(name for row in head for name in row))
+    fix = f"Give --column with one of: {', '.join(names)}."
     if not head:
         raise NoTextError(f"{source} has no rows, or only blank ones. Give a file with text in it.")
-    if column is None and all(_by_name(_by_plain_name(row)) is None for row in head):
-        column = _guess_column(head, source)
-    elif column is not None and _plain(column) not in map(_plain, names):
-        raise NoTextError(
-            f"{source} has no column {column!r}. Give --column with one of: {', '.join(names)}."
-        )
-    used = skipped = 0
-    for row in chain(head, rows):
-        cells = _by_plain_name(row)
-        if column is None:
-            document = _by_name(cells)
-        else:
-            document = _document(row.get(column, cells.get(_plain(column))))
-        if document and isinstance(document, list):
-            document = _with_tools(document, cells.get("tools"), source)
-        if document and (isinstance(document, list) or document.strip()):
-            used += 1
-            yield document
-        else:
-            skipped += 1
+    if given and not names_text(names, given):
+        raise NoTextError(f"{source} has no column {given!r}. {fix}")
+    known = (
+        given or {*map(_plain, names)} & {*_TEXTS} or any(_read_row(r, None, set()) for r in head)
+    )
+    if not known and (column := _guess_column(head, names)) is None:
+        raise NoTextError(f"Cannot tell which column of {source} holds the text. {fix}")
+    if not known and len(names) > 1:
+        _log.info(f"Reading the column {column!r} of {source}. --column chooses another.")
+    used, total, counts = 0, 0, Counter[str]()
+    try:
+        for row in chain(head, rows):
+            total += 1
+            if document := _read_row(row, column, unread := set[str]()):
+                used += 1
+                counts.update(() if given and isinstance(document, str) else unread)
+                yield document
+    finally:  # also when only the first rows are wanted
+        if 0 < used < total:
+            _log.warning(f"Left out {total - used:,} of the {total:,} rows of {source}: no text.")
+        if counts:
+            _log.warning(f"Not read from {source}: {name_counts(counts, 'row')}. {_UNREAD_FIX}")
     if not used:
         where = f"The column {column!r} of {source}" if column else source
-        raise NoTextError(
-            f"{where} holds no text, only blank rows or other values. "
-            f"Give other data, or --column with one of: {', '.join(names)}."
-        )
-    if skipped:
-        _log.warning(f"Left out {skipped:,} of the {used + skipped:,} rows of {source}: no text.")
+        raise NoTextError(f"{where} holds no text, only blank rows or other values. {fix}")

@@ -95,7 +95,8 @@ def _stream(name: str, config: str | None, split: str | None, held_out: bool) ->
         if split not in splits:
             raise ValueError(f"it has no config or split {split!r}; splits: {', '.join(splits)}")
         _log.info(f"Streaming the {split} split of {name}.")
-        yield from splits[split].decode(False)  # pictures and sound are not wanted
+        rows = splits[split]
+        yield from rows.decode(False) if rows.features else rows  # no pictures or sound
     except Exception as error:  # `datasets` passes on whatever its HTTP client raises
         reason = " ".join(str(error).split()).rstrip(".")
         raise QuantkitError(

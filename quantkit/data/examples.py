@@ -3,20 +3,24 @@
 import heapq
 import logging
 import random
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantkit.data.columns import Conversation, Row, tools_of
+from quantkit.data.columns import Conversation, Row
 from quantkit.data.documents import read_documents
 from quantkit.data.samples import Passage, cut_passages
-from quantkit.data.tokens import common_start, encode_body, plain_chat, window_prefix
+from quantkit.data.tokens import common_start, encode_body, encode_chat, plain_chat, window_prefix
 from quantkit.errors import QuantkitError
+from quantkit.models.messages import Verbatim, asks_to_be_learnt, is_learnt
+from quantkit.models.survival import beyond_content, name_parts, report_lost
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.phrases import name_some
 
 _log = logging.getLogger(__name__)
 _PASSAGE_CHARACTERS = 1 << 15
+_OTHER_PROMPT = "the prompt that serving would send, as other text precedes the reply"
 _ROLES = {"system", "developer", "user", "assistant", "tool", "function"}
 
 
@@ -36,48 +40,63 @@ def _end(tokenizer: Tokenizer) -> list[int]:
 
 
 def _reply(
-    tokenizer: Tokenizer, chat: Conversation, tools: list[Row] | None
+    tokenizer: Tokenizer, chat: Conversation, tools: list[Row] | None, lost: set[str]
 ) -> tuple[list[int], int]:
     """The tokens up to the end of the last message, and how many of them are its prompt."""
     if tokenizer.has_chat_template:
-        prompt = tokenizer.encode_chat(chat[:-1], fixed_date=True, tools=tools)
-        whole = tokenizer.encode_chat(
-            chat, add_generation_prompt=False, fixed_date=True, tools=tools
-        )
+        last = len(chat) - 1
+        if (last, "content") in (places := tokenizer.template.left_out(chat, tools)):
+            chat = [*chat[:-1], chat[-1] | {"content": Verbatim(chat[-1]["content"])}]
+            places = tokenizer.template.left_out(chat, tools)
+        # What a template cuts from earlier replies, it cuts when serving too.
+        context = {at for at in range(last) if chat[at]["role"] == "assistant"}
+        lost |= name_parts(chat, (place for place in places if place[0] not in context))
+        prompt = encode_chat(tokenizer, chat[:-1], tools, prompt=True)
+        whole = encode_chat(tokenizer, chat, tools)
     else:
+        lost |= beyond_content(chat, tools)
         prompt = tokenizer.encode(plain_chat([*chat[:-1], chat[-1] | {"content": ""}]))
         whole = tokenizer.encode(plain_chat(chat)) + _end(tokenizer)
     start = len(common_start(prompt, whole))
+    # A token may join the prompt's end to the reply's start, but never a control token.
+    same_text = tokenizer.decode(whole).startswith(tokenizer.decode(prompt))
+    if not same_text or tokenizer.special_ids.intersection(prompt[start:]):
+        lost.add(_OTHER_PROMPT)
     # What a template writes after the end token is never the model's to predict.
     ends = (at + 1 for at in range(start, len(whole)) if whole[at] in tokenizer.eos_ids)
     return whole[: next(ends, len(whole))], start
 
 
-def _check_turns(chat: Conversation) -> None:
-    """An empty turn would teach the model to answer nothing, or to ignore what is asked."""
+def _replies(chat: Conversation) -> list[int]:
+    """Those to learn. An empty turn would teach the model to answer nothing, or not to listen."""
     for turn in chat:
         empty = not (turn["content"].strip() or turn.get("tool_calls") or turn.get("function_call"))
         if empty and turn["role"] in ("user", "assistant"):
             raise QuantkitError(f"A message by the {turn['role']} is empty. Fill it in.")
-    if not any(turn["role"] == "assistant" for turn in chat[1:]):
+    replies = [at for at, turn in enumerate(chat) if at and turn["role"] == "assistant"]
+    if not replies:
         roles = ", ".join(dict.fromkeys(turn["role"] for turn in chat))
         raise QuantkitError(
             f"Only the assistant's replies are learnt, and a chat has none. Its roles: {roles}."
         )
+    if not (replies := [at for at in replies if is_learnt(chat[at])]):
+        raise QuantkitError("Every reply of a chat is flagged as not to be learnt.")
+    return replies
 
 
-def _chat_examples(tokenizer: Tokenizer, chat: Conversation) -> list[Example]:
+def _chat_examples(
+    tokenizer: Tokenizer, chat: Conversation, seq_len: int, lost: set[str]
+) -> list[Example]:
     """One example, unless the template rewrites earlier replies, as those that drop thinking do."""
-    _check_turns(chat)
     examples: list[Example] = []
-    for turn in range(1, len(chat)):
-        if chat[turn]["role"] != "assistant":
-            continue
-        ids, start = _reply(tokenizer, chat[: turn + 1], tools_of(chat))
+    for turn in _replies(chat):
+        ids, start = _reply(tokenizer, chat[: turn + 1], getattr(chat, "tools", None), lost)
         tokens, targets = tuple(ids), tuple(range(start, len(ids)))
         if examples and tokens[: len(examples[-1].tokens)] == examples[-1].tokens:
             targets = examples.pop().targets + targets
         examples.append(Example(tokens, targets))
+        if start >= seq_len:
+            break
     return examples
 
 
@@ -106,6 +125,7 @@ def read_examples(
     passages = cut_passages(read_documents(data, column), _PASSAGE_CHARACTERS)
     examples: list[Example] = []
     roles: set[str] = set()
+    lost: Counter[str] = Counter()
     faults, shortened, rows, chats = [], 0, 0, 0
     for passage in heapq.nsmallest(most, passages, key=lambda _: rng.random()):
         if len(examples) >= most:
@@ -115,7 +135,7 @@ def read_examples(
             examples += (e for e in _text_examples(tokenizer, passage, seq_len) if e.targets)
             continue
         try:
-            whole = _chat_examples(tokenizer, passage.content)
+            whole = _chat_examples(tokenizer, passage.content, seq_len, parts := set[str]())
         except QuantkitError as error:
             faults.append(str(error))
             continue
@@ -124,7 +144,11 @@ def read_examples(
             faults.append(f"A reply starts after the first {seq_len:,} tokens. Raise --seq-len.")
             continue
         examples += kept
-        roles |= {turn["role"] for turn in passage.content}
+        lost.update(parts)
+        # These may be meant as replies: an unknown role, or a flag that asks for them.
+        roles |= {
+            t["role"] for t in passage.content if t["role"] not in _ROLES or asks_to_be_learnt(t)
+        }
         chats += 1
         shortened += any(len(example.tokens) > seq_len for example in whole)
     if not examples:
@@ -133,11 +157,12 @@ def read_examples(
     kinds = {"the assistant's replies": chats, "plain text": rows - chats - len(faults)}
     learnt = " and ".join(kind for kind, count in kinds.items() if count)
     _log.info(f"Learning {learnt} from {data}.")
-    if others := sorted(roles - _ROLES):
+    if others := sorted(roles - {"assistant"}):
         _log.warning(
             f"{data} has messages with the role {name_some(list(map(repr, others)))}, which are "
             "not learnt. If they are replies, give them the role 'assistant'."
         )
+    report_lost(lost, data)
     if faults:
         _log.warning(f"Left out {len(faults):,} of {rows:,} rows of {data}. {faults[0]}")
     if shortened:

@@ -2,9 +2,11 @@
 
 import hashlib
 import heapq
+import itertools
 import json
 import logging
 import random
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +16,7 @@ from quantkit.data.documents import Document, data_name, read_documents
 from quantkit.data.textfile import TextFile
 from quantkit.data.tokens import encode_body, window_prefix
 from quantkit.errors import QuantkitError
+from quantkit.models.survival import report_lost
 from quantkit.models.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
@@ -103,9 +106,9 @@ def draw_samples(
     row_size = _CHARACTERS_PER_TOKEN * seq_len
     passages = cut_passages(read_documents(data, column), max(1 << 15, 4 * row_size))
     windows: list[tuple[int, float, int, list[int]]] = []  # rank, tie-break, place, tokens
-    seen: set[int] = set()
+    seen, lost, places = set[int](), Counter[str](), itertools.count()
     for passage in _draw(passages, samples, row_size, rng):
-        ids = encode_body(tokenizer, passage.content, prefix)
+        ids = encode_body(tokenizer, passage.content, prefix, lost)
         best = 0 if passage.in_row else room * rng.randrange(max(1, len(ids) // room))
         for start in range(0, len(ids), room):
             body = ids[start : start + room]
@@ -113,7 +116,9 @@ def draw_samples(
             rank += bool(start) and len(body) < room
             rank += 3 * (hash(tuple(body)) in seen)
             seen.add(hash(tuple(body)))
-            windows.append((rank, rng.random(), len(windows), prefix + body))
+            windows.append((rank, rng.random(), next(places), prefix + body))
+        windows = heapq.nsmallest(samples, windows) if len(windows) > 2 * samples else windows
+    report_lost(lost, data)
     chosen = sorted(heapq.nsmallest(samples, windows), key=lambda window: window[2])
     result = Samples([window[3] for window in chosen], data_name(data))
     if not result.rows:

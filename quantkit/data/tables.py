@@ -3,27 +3,28 @@
 import csv
 import json
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
-from quantkit.data.columns import is_chat, is_known
-from quantkit.data.textfile import open_text
+from quantkit.data.columns import is_chat, keep_repeats, names_text
+from quantkit.data.textfile import open_text, warn_once
 from quantkit.errors import QuantkitError
+from quantkit.formats.json_text import Decoder
+from quantkit.phrases import name_some
 
 _BLOCK = 1 << 20
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```).*\n)*")
-_DELIMITERS = ",\t;|"
-_HEAD_LINES = 200
-_TITLE_ROWS = 10
-_LABEL = re.compile(r"(.{0,39}[^.!?])?")  # could name a column: short, and no sentence
+_QUOTED = re.compile(r'(?<![^,\t;|\n ])"(?:[^"]|"")*+"')
+_NAME = re.compile(r"(?!.{41}|[\d .:/+-]+$)(\S+ +){0,3}\S*(?<![.!?。])")  # no number or sentence
+_HEAD_LINES, _TITLE_ROWS = 200, 10
 
 
 def _json_values(path: Path, file: IO[str]) -> Iterator[Any]:
     """Values one after another, on a line each or not. A long array comes item by item."""
-    decode = json.JSONDecoder().raw_decode
+    decode = Decoder(object_pairs_hook=keep_repeats).raw_decode
     buffer, at, line, in_array = "", 0, 1, False
     while True:
         gap = _BETWEEN_VALUES.match(buffer, at)
@@ -33,7 +34,9 @@ def _json_values(path: Path, file: IO[str]) -> Iterator[Any]:
             continue
         try:
             value, at = decode(buffer, at)
-        except json.JSONDecodeError as error:
+        except ValueError as fault:
+            broken = isinstance(fault, json.JSONDecodeError)  # or else past a limit
+            error: Any = fault if broken else json.JSONDecodeError(str(fault), buffer, at)
             cut_short = error.msg.startswith("Unterminated") or error.pos > len(buffer) - 10
             left = len(buffer) - at
             if cut_short and left > _BLOCK and buffer[at] == "[" and not in_array:
@@ -51,37 +54,33 @@ def _json_values(path: Path, file: IO[str]) -> Iterator[Any]:
             yield value
 
 
-def _is_grid(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(row, list) for row in value)
-
-
-def _rows_in(value: Any, column: str | None) -> Iterator[Any]:
+def _rows_in(value: Any, path: Path, column: str | None) -> Iterator[Any]:
     """The rows in a file's value: a list of them, perhaps in a wrapper, or a table by columns."""
-    if isinstance(value, list) and (column or not is_chat(value)):
-        yield from value
-    elif not isinstance(value, dict) or not value:
-        yield value
-    elif isinstance(value.get("columns"), list) and _is_grid(value.get("data")):
-        names = list(map(str, value["columns"]))
-        yield from (dict(zip(names, row, strict=False)) for row in value["data"])
-    elif all(isinstance(cells, dict) for cells in value.values()):
-        if any(is_known(name, column) for name in value):  # what pandas writes by default
-            index = next(iter(value.values()))
-            yield from ({name: cells.get(i) for name, cells in value.items()} for i in index)
-        else:
-            yield from value.values()
-    else:
-        lists = {name: cells for name, cells in value.items() if isinstance(cells, list) and cells}
-        tables = [cells for cells in lists.values() if isinstance(cells[0], dict | list)]
-        others = [name for name, cells in value.items() if cells not in tables]
-        if any(map(is_chat, tables)):
-            yield value
-        elif len(tables) == 1 and not any(is_known(name, column) for name in others):
-            yield from tables[0]
-        elif len(lists) == len(value) and len(set(map(len, lists.values()))) == 1:
-            rows = zip(*lists.values(), strict=True)
-            yield from (dict(zip(lists, row, strict=True)) for row in rows)
-        else:
+    match value:
+        case list() if column or not is_chat(value):
+            yield from value
+        case {"columns": list(names), "data": list(rows)} if {*map(type, rows)} == {list}:
+            yield from (keep_repeats([*zip(map(str, names), row, strict=False)]) for row in rows)
+        case dict() if {*map(type, value.values())} == {dict}:
+            if names_text(value, column, sure=False):  # what pandas writes by default
+                index = dict.fromkeys(chain.from_iterable(value.values()))
+                yield from ({name: by_row.get(i) for name, by_row in value.items()} for i in index)
+            else:
+                yield from value.values()
+        case dict() if not any(isinstance(v, list) and is_chat(v) for v in value.values()):
+            lists = {name: v for name, v in value.items() if isinstance(v, list) and v}
+            tables = [name for name in lists if isinstance(lists[name][0], dict | list)]
+            others = [name for name in value if name not in tables]
+            if len(tables) == 1 and not names_text(others, column, sure=False):
+                if others:
+                    warn_once(f"Reading {tables[0]!r} of {path}, and not {name_some(others)}.")
+                yield from lists[tables[0]]
+            elif len(lists) == len(value) and len({*map(len, lists.values())}) == 1:
+                cells = zip(*lists.values(), strict=True)
+                yield from (dict(zip(lists, row, strict=True)) for row in cells)
+            else:
+                yield value
+        case _:
             yield value
 
 
@@ -89,73 +88,66 @@ def json_rows(path: Path, column: str | None) -> Iterator[Any]:
     with open_text(path) as file:
         values = _json_values(path, file)
         first = list(islice(values, 2))
-        yield from _rows_in(first[0], column) if len(first) == 1 else chain(first, values)
+        yield from _rows_in(first[0], path, column) if len(first) == 1 else chain(first, values)
 
 
-def _cells(row: list[str]) -> int:
-    return max((i + 1 for i, cell in enumerate(row) if cell.strip()), default=0)
+def _sniff(lines: list[str]) -> str:
+    """The delimiter that the first line has, and that all agree on. Or nothing."""
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list("\t|;,")  # text is likeliest to have the last
+    with suppress(csv.Error):
+        return sniffer.sniff("\n".join(lines), "".join({*lines[0]} & {*"\t|;,"})).delimiter
+    return ""
 
 
-class _Layout(NamedTuple):
-    """One way to read the top of a CSV file. Of two, the greater is the likelier."""
-
-    named: bool  # its header has a name that we know
-    divided: bool  # the delimiter makes columns
-    delimiter: str = "\0"  # with this one, each line is a cell
-    start: int = 0  # rows above the table: titles, notes, groups of columns
-    header: list[str] | None = None
-
-
-def _layout(lines: list[str], delimiter: str, column: str | None) -> _Layout:
-    rows = {i: row for i, row in enumerate(csv.reader(lines, delimiter=delimiter)) if _cells(row)}
-    widths = Counter(map(len, rows.values()))
-    width = max(widths, key=lambda width: (widths[width], width), default=1)
-    top = list(rows)[:_TITLE_ROWS]
-    full = [i for i in top if len(rows[i]) >= width and _cells(rows[i]) >= min(2, width)]
-    labels = [i for i in top if all(_LABEL.fullmatch(cell) for cell in rows[i])]
-    for i in top:
-        known = [cell for cell in rows[i] if is_known(cell, column)]
-        # Further down, a lone "user" or "answer" is more likely a value than a name.
-        if known and (
-            i <= min(full, default=i) or len(known) > 1 or is_known(known[0], column, sure=True)
-        ):
-            return _Layout(True, len(rows[i]) > 1, delimiter, i, rows[i])
-    if width == 1 or not full or widths[width] < 0.9 * len(rows) - top.index(full[0]) - 1:
-        return _Layout(False, False)
-    start = full[0]
-    if start + 1 in labels and not all(rows[start][1:]) and all(rows[start + 1]):
-        start += 1
-    if start in labels:
-        return _Layout(False, True, delimiter, start, rows[start])
-    in_prose = any(cell.startswith(" ") for cell in rows[start])  # where a space follows a comma
-    return _Layout(False, False) if in_prose else _Layout(False, True, delimiter, start)
+def _layout(head: list[str], column: str | None) -> tuple[int | None, str]:
+    """The place of the header among the rows, if there is one, and the delimiter."""
+    # What is in quotes has no say in the dialect.
+    text = _QUOTED.sub(lambda cell: re.sub(r"[^\w.!?]", " ", cell[0][:50]).strip(), "".join(head))
+    lines = re.sub("['\"\ufeff]", "", text).split("\n")
+    rows = {at: [*map(str.strip, re.split("[\t|;,]", line))] for at, line in enumerate(lines)}
+    rows = {at: row for at, row in rows.items() if any(row)}
+    layouts = []
+    for at, row in islice(rows.items(), _TITLE_ROWS):
+        below = [i for i in rows if i > at and rows[i] != row]
+        recurs = any(a and a == b for i in below for a, b in zip(row, rows[i], strict=False))
+        named, prose = names_text(row, column), ", " in lines[at]
+        is_header = not recurs and all(map(_NAME.fullmatch, row[:1] if named else row))
+        agreed = _sniff([lines[i] for i in (at, *below[: 2 if is_header else 9])])
+        opens = at == min(rows) and ((is_header and " " not in row[0]) or (agreed and not prose))
+        if opens or (is_header and (named or (agreed and not prose))):
+            is_title = prose or not agreed or at + 1 not in rows or 2 * row.count("") >= len(row)
+            rank = not (column and named), is_title and not named, at
+            layouts.append((rank, at if is_header else None, agreed or _sniff([lines[at]])))
+    return min(layouts)[1:] if layouts else (None, "")
 
 
 def csv_rows(path: Path, column: str | None) -> Iterator[Any]:
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 30))
     with open_text(path) as file:
         head = list(islice(file, _HEAD_LINES))
-        delimiters = "\t" * (".tsv" in path.name.lower()) + _DELIMITERS
-        layouts = (_layout(head, delimiter, column) for delimiter in delimiters)
-        _, _, delimiter, start, header = max(layouts, key=lambda layout: layout[:2])
-        spaced = any(name.startswith(" ") for name in (header or [])[1:])
-        lines = chain(head, file)
+        start, delimiter = _layout(head, column)
+        spaced = start is not None and f"{delimiter} " in head[start] and bool(delimiter)
+        lines, delimiter = chain(head, file), delimiter or "\0"  # then each line is a cell
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
-        first: list[str] = []
         line = 1
         try:
-            for row in filter(_cells, islice(reader, start, None)):
-                if not first:
-                    first = row
-                    names = [
-                        (header and cell.strip()) or f"column {i}" for i, cell in enumerate(row, 1)
-                    ]
-                if len(names) == 1:
-                    row = [delimiter.join(row)]  # one column needs no quotes around its commas
-                if _cells(row) > len(names):
-                    raise csv.Error(f"it has {_cells(row)} cells for {len(names)} columns")
-                if not (header and row == first):  # joined files repeat their header
-                    yield dict(zip(names, row, strict=False))
+            *titles, header = [[]] if start is None else islice(reader, start + 1)
+            if header and (any(map(any, titles)) or not names_text(header, column)):
+                warn_once(
+                    f"{path}: {delimiter.join(header)!r:.60} is taken for the header, so the data "
+                    f"starts after line {reader.line_num}. If not, add a header and give --column."
+                )
+            line = reader.line_num + 1
+            for row in reader:
+                if header and any(map(str.strip, row[len(header) :])):
+                    raise csv.Error(f"it has {len(row)} cells for {len(header)} columns")
+                if any(map(str.strip, row)) and row != header:  # joined files repeat their header
+                    names = (
+                        n.strip() or f"column {i}"
+                        for i, n in enumerate(header or [""] * len(row), 1)
+                    )
+                    yield keep_repeats([*zip(names, row, strict=False)])
                 line = reader.line_num + 1
         except csv.Error as error:
             raise QuantkitError(

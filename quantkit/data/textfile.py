@@ -1,79 +1,73 @@
 """Opening a text file, however it was encoded or compressed."""
 
-import bz2
-import codecs
-import gzip
-import io
 import logging
 import lzma
 import re
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
+from io import TextIOWrapper
 from pathlib import Path
 from typing import IO, Any
 
 from quantkit.errors import QuantkitError
 
-_log = logging.getLogger(__name__)
-
-COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-# UTF-32 goes first, since its little-endian mark starts with that of UTF-16.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
+warn_once = cache(logging.getLogger(__name__).warning)
+COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".xz": "xz"}
 _BLOCK = 1 << 20
 _PIECE = 1 << 14
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_ENCODINGS += [f"cp{page}" for page in (*range(1250, 1258), 932, 949, 950)] + ["gb18030", "euc_jp"]
+# Short texts fit many encodings. The usual two are preferred, up to so much of the library's chaos.
+_USUAL = {"utf_8": 3.5, "cp1252": 0.5}
 
 
 class NoTextError(QuantkitError):
     """A sound file with nothing in it to read. In a folder it is passed over."""
 
 
-def _encoding(path: Path, raw: IO[bytes]) -> str:
-    block = raw.read(_BLOCK)
-    for marks, name in _MARKS:
-        if block.startswith(marks):
-            return name
-    if block.startswith((b"%PDF", b"{\\rtf")) or block.count(0) > 1 + len(block) / 1000:
-        zeros = block[::2].count(0), block[1::2].count(0)
-        if max(zeros) > 20 * min(zeros) and max(zeros) > len(block) / 20:
-            return "utf-16-be" if zeros[0] > zeros[1] else "utf-16-le"
-        raise NoTextError(f"{path} is not plain text. Save it as text, JSON, CSV or Parquet.")
-    decoder, line, plain = codecs.getincrementaldecoder("utf-8")(), 1, True
-    while True:
-        try:
-            decoder.decode(block, final=not block)
-        except UnicodeDecodeError as error:
-            before = error.object[: error.start]
-            # Western text has its accents one or two at a time. Other code pages have long runs.
-            if plain and before.isascii() and not re.search(rb"[\x80-\xff]{4}", block):
-                _log.warning(f"{path} is not UTF-8, so it is read as Windows-1252.")
-                return "cp1252"
-            line += before.count(b"\n")
-            raise QuantkitError(
-                f"{path}, line {line}: the byte {error.object[error.start]:#x} is not UTF-8. "
-                "Save the file as UTF-8."
-            ) from None
-        if not block:
-            return "utf-8-sig"
-        line, plain = line + block.count(b"\n"), plain and block.isascii()
-        block = raw.read(_BLOCK)
+def _open_bytes(path: Path) -> Any:
+    if (codec := COMPRESSED.get(path.suffix.lower())) in (None, "xz"):
+        return lzma.open(path) if codec else path.open("rb")
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(path.open("rb"), codec)
+
+
+def encoding_of(raw: IO[bytes], name: object) -> str:
+    """A file may be larger than memory, so it is judged by its first block that is not ASCII."""
+    from charset_normalizer import from_bytes
+
+    sample = raw.read(_BLOCK)
+    if sample.isascii():
+        sample = next((b for b in iter(lambda: raw.read(_BLOCK), b"") if not b.isascii()), sample)
+    if len(sample) == _BLOCK:  # end it after a space or the like, and not inside a character
+        sample = sample[: next((n for n in range(_BLOCK, 0, -4) if sample[n - 1] < 48), _BLOCK)]
+    fits = from_bytes(sample, threshold=9, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+    chaos = {each: fit.chaos for fit in fits for each in fit.could_be_from_charset}  # best first
+    encoding = next((e for e in (*_USUAL, *chaos) if chaos.get(e, 9) < _USUAL.get(e, 0.5)), None)
+    text = sample.decode(encoding) if encoding else ""
+    if (
+        not encoding
+        or text.startswith(("%PDF", "{\\rtf"))
+        or text.count("\0") > 1 + len(text) / 999
+    ):
+        raise NoTextError(f"{name} is not plain text. Save it as UTF-8 text, JSON, CSV or Parquet.")
+    if "utf" not in encoding and (shown := re.search(r".{0,15}[^\0-\x7f].{0,15}", text)):
+        warn_once(f"{name} is read as {encoding}. If {shown[0]!r} is wrong, save it as UTF-8.")
+    return "utf-8-sig" if encoding == "utf_8" else encoding
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[IO[str]]:
     """Without its byte order mark, and with every kind of line end read as a newline."""
     try:
-        with COMPRESSED.get(path.suffix.lower(), open)(path, "rb") as raw:
-            encoding = _encoding(path, raw)
-            raw.seek(0)
-            yield io.TextIOWrapper(raw, encoding)
+        with _open_bytes(path) as ahead, _open_bytes(path) as raw:
+            yield TextIOWrapper(raw, encoding_of(ahead, path))
     except UnicodeError as error:
         raise QuantkitError(f"Cannot decode {path}: {error}. Save the file as UTF-8.") from None
-    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+    except (OSError, EOFError, lzma.LZMAError) as error:
         raise QuantkitError(f"Cannot read {path}: {error}. Check or restore the file.") from None
 
 
@@ -85,5 +79,4 @@ class TextFile:
 
     def __iter__(self) -> Iterator[str]:
         with open_text(self.path) as file:
-            while piece := file.read(_PIECE):
-                yield piece
+            yield from iter(lambda: file.read(_PIECE), "")

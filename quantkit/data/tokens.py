@@ -1,17 +1,20 @@
 """Documents to token ids, with one BOS at the start of every window if the model takes one."""
 
-import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
-from itertools import takewhile
+from contextlib import suppress
+from functools import lru_cache
+from itertools import chain, takewhile
 
-from quantkit.data.columns import Conversation, tools_of
+from quantkit.data.columns import Conversation, Row
+from quantkit.data.textfile import warn_once
 from quantkit.errors import QuantkitError
-from quantkit.models.long_texts import encode_in_parts
+from quantkit.models.long_texts import encode_in_parts, pieces_of
+from quantkit.models.survival import beyond_content, name_parts
 from quantkit.models.tokenizer import Tokenizer
+from quantkit.runtime.chat.prompt import Chat, ChatOptions
 
-_log = logging.getLogger(__name__)
-_warn_once = cache(_log.warning)
+_served = lru_cache(1)(Chat)
 
 
 def window_prefix(tokenizer: Tokenizer) -> list[int]:
@@ -40,29 +43,46 @@ def plain_chat(chat: Conversation) -> str:
     return "\n\n".join(f"{turn['role'].capitalize()}: {turn['content']}" for turn in chat)
 
 
-def _encode_chat(tokenizer: Tokenizer, chat: Conversation) -> list[int]:
-    """Data sets hold the odd chat that a template refuses, which should not end a run."""
-    try:
-        return tokenizer.encode_chat(
-            chat, add_generation_prompt=False, fixed_date=True, tools=tools_of(chat)
-        )
-    except QuantkitError as error:
-        cause = error if tokenizer.has_chat_template else "The model has no chat template."
-        _warn_once(f"{cause} Such conversations are read as 'User: ...' and 'Assistant: ...' text.")
-    return tokenizer.encode(plain_chat(chat), special=False)
+def encode_chat(
+    tokenizer: Tokenizer, chat: Conversation, tools: list[Row] | None, prompt: bool = False
+) -> list[int]:
+    """As it is served. How tools are shown depends on the calls that a server can follow."""
+    if tools:
+        variables = {"fixed_date": True, "add_generation_prompt": prompt}
+        with suppress(QuantkitError):  # no request could have these tools
+            options = ChatOptions(tools=tools, chat_template_kwargs=variables)
+            return _served(tokenizer).encode(chat, options).ids
+    return tokenizer.encode_chat(chat, prompt, fixed_date=True, tools=tools)
 
 
-def encode_body(tokenizer: Tokenizer, document: str | Conversation, prefix: list[int]) -> list[int]:
-    """Without `prefix`, whether a chat template added it or the text spelt it out."""
+def encode_body(
+    tokenizer: Tokenizer,
+    document: str | Conversation,
+    prefix: list[int],
+    lost: Counter[str] | None = None,
+) -> list[int]:
+    """Without `prefix`. The parts of a chat that get no tokens are counted in `lost`."""
     if isinstance(document, str):
-        ids = tokenizer.encode(document, special=False)
-    else:
-        ids = _encode_chat(tokenizer, document)
-    return ids[len(prefix) :] if ids[: len(prefix)] == prefix else ids
+        return [*chain.from_iterable(encode_pieces(tokenizer, pieces_of(document), prefix))]
+    tools, lost = getattr(document, "tools", None), Counter() if lost is None else lost
+    try:
+        ids = _without(prefix, encode_chat(tokenizer, document, tools))
+        lost.update(name_parts(document, tokenizer.template.left_out(document, tools)))
+    except QuantkitError as error:  # data sets hold the odd such chat, which should not end a run
+        cause = error if tokenizer.has_chat_template else "The model has no chat template."
+        warn_once(f"{cause} Such conversations are read as 'User: ...' and 'Assistant: ...' text.")
+        ids = encode_body(tokenizer, plain_chat(document), prefix)
+        lost.update(beyond_content(document, tools))
+    return ids
 
 
 def encode_pieces(
     tokenizer: Tokenizer, pieces: Iterable[str], prefix: list[int]
 ) -> Iterator[list[int]]:
     """`encode_body` of the joined pieces, a part at a time."""
-    return encode_in_parts(lambda text: encode_body(tokenizer, text, prefix), pieces)
+    return encode_in_parts(lambda text: _without(prefix, tokenizer.encode(text, False)), pieces)
+
+
+def _without(prefix: list[int], ids: list[int]) -> list[int]:
+    """A chat template may have added it, or the text spelt it out."""
+    return ids[len(prefix) :] if ids[: len(prefix)] == prefix else ids

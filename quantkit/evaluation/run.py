@@ -129,7 +129,9 @@ def evaluate_all(
     tokenizer = _shared_tokenizer(models)
     original = models.pop(0) if bases else None
     documents = read_documents(data, column, held_out=True)
-    with cut_windows(documents, tokenizer, seq_len=seq_len, stride=stride, count=windows) as cut:
+    with cut_windows(
+        documents, tokenizer, seq_len=seq_len, stride=stride, count=windows, whole=False
+    ) as cut:
         scorer = Scorer(cut, progress, device, threads)
         for model in models if original else models[1:]:
             scorer.check(model, kv_cache)

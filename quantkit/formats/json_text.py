@@ -26,8 +26,8 @@ def _integer(digits: str) -> int:
 class Decoder(json.JSONDecoder):
     """Every fault is a ValueError whose text is fit for people."""
 
-    def __init__(self) -> None:
-        super().__init__(parse_int=_integer)
+    def __init__(self, **options: Any) -> None:
+        super().__init__(parse_int=_integer, **options)
 
     def raw_decode(self, s: str, idx: int = 0) -> tuple[Any, int]:
         too_deep = ValueError(f"lists and objects nest over {MOST_DEEP} deep")

@@ -3,11 +3,13 @@
 import re
 import secrets
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import tokenizers
 
 from quantkit.errors import QuantkitError
+from quantkit.models.long_texts import encode_in_parts, pieces_of
 
 # Put before a template that prints today's date, this makes its tokens the same every day.
 FIXED_DATE = (
@@ -79,6 +81,10 @@ class ChatEncoder:
             return [self.protect(item, reply) for item in value]
         return value
 
+    def trust_think_tags(self, reply: str) -> str:
+        """For a protected reply that is to be learnt, where they count even if they are special."""
+        return re.sub(rf"{self._mark}(?=\W{{1,3}}think)", "", reply, flags=re.IGNORECASE)
+
     def unmark(self, text: str) -> str:
         return text.replace(self._mark, "")
 
@@ -87,5 +93,9 @@ class ChatEncoder:
             typed = match[0].startswith(self._mark)
             return (match[1] or "") if typed else self._twin_mark + match[0]
 
-        ids = encode_text(self._twin, self._either.sub(flip, rendered), special=False).ids
-        return [self._ids.get(token, token) for token in ids]
+        def encode(part: str) -> list[int]:
+            ids = encode_text(self._twin, part, special=False).ids
+            return [self._ids.get(token, token) for token in ids]
+
+        parts = encode_in_parts(encode, pieces_of(self._either.sub(flip, rendered)))
+        return list(chain.from_iterable(parts))

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -14,7 +15,8 @@ from transformers import PreTrainedTokenizerFast
 from quantkit.errors import QuantkitError
 from quantkit.models.chat import FIXED_DATE, ChatEncoder
 from quantkit.models.dialect import PROBE_TOOLS, TEXT_CALL, Dialect, describe_tools
-from quantkit.models.messages import Message, Turn, normalise
+from quantkit.models.messages import Message, Turn, Verbatim, normalise
+from quantkit.models.survival import left_out
 from quantkit.phrases import first_line
 
 Tools = Sequence[Mapping[str, Any]]
@@ -41,6 +43,7 @@ class ChatTemplate:
         # These would reach transformers, not the template, and one replaces the template.
         names = inspect.signature(self._renderer.apply_chat_template).parameters
         self._reserved = {*names, "messages", "conversations"} - {"continue_final_message"}
+        self._stand_in = f"Qz{secrets.token_hex(12)}"  # for a `Verbatim` reply
         # Many templates take another path when there are tools.
         self.plain = Dialect(self.probe, self.source)
         self.with_tools = Dialect(partial(self.probe, tools=PROBE_TOOLS), self.source)
@@ -50,15 +53,27 @@ class ChatTemplate:
         messages: Sequence[Message],
         variables: Mapping[str, Any],
         *,
+        check_text: Callable[[str], None] | None = None,
+        **options: Any,
+    ) -> list[int]:
+        """The tokens of `render`. `check_text` may refuse the prompt before it is tokenized."""
+        text = self.render(messages, variables, **options)
+        if check_text:
+            check_text(text)
+        return self._encoder.encode(text)
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        *,
         add_generation_prompt: bool = True,
         fixed_date: bool = False,
         tools: Tools | None = None,
         example: str | None = None,
-        check_text: Callable[[str], None] | None = None,
-    ) -> list[int]:
-        """Tools are described in the system message if there is an `example` of a call to show
-        with them, or if the template would not print them. `check_text` may refuse the prompt
-        before it is tokenized.
+    ) -> str:
+        """Control tokens typed in a message are marked. Tools are described in the system message
+        if there is an `example` of a call to show with them, or the template would not print them.
         """
         if reserved := sorted(self._reserved.intersection(variables)):
             raise QuantkitError(f"{reserved[0]} is not a variable of a chat template. Drop it.")
@@ -67,6 +82,9 @@ class ChatTemplate:
             variables, tools = self._encoder.protect(variables), self._encoder.protect(tools or [])
         except RecursionError:
             raise QuantkitError("A message or a variable nests too deeply. Flatten it.") from None
+        reply = turns[-1]["content"]
+        if isinstance(messages[-1].get("content"), Verbatim):
+            reply, turns[-1]["content"] = self._encoder.trust_think_tags(reply), self._stand_in
         if tools and not example and not self.with_tools.prints_tools:
             example = TEXT_CALL
         described, as_text = describe_tools(tools, example) if example else "", example == TEXT_CALL
@@ -88,11 +106,14 @@ class ChatTemplate:
                 text = self._render_whole(turns, partial(render, *way))
             except TemplateRefusal as refusal:
                 refusals.append(refusal)
-                continue
-            if check_text:
-                check_text(text)
-            return self._encoder.encode(text)
+            else:
+                return text.replace(self._stand_in, reply)
         raise refusals[0]
+
+    def left_out(self, messages: Sequence[Message], tools: Tools | None) -> set[tuple[int, str]]:
+        """The place and the key of each part of a finished conversation that is not printed."""
+        render = partial(self.render, variables={}, add_generation_prompt=False, tools=tools)
+        return left_out(messages, render, self.source)
 
     def probe(
         self, turns: list[Turn], tools: Tools | None = None, prompt: bool = False, **variables: Any

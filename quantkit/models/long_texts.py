@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
+from typing import TYPE_CHECKING
 
 from quantkit.errors import QuantkitError
-from quantkit.models.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from quantkit.models.tokenizer import Tokenizer
 
 _REACH = 256  # characters, beyond which text has no say in where a token ends
 PIECE = 16_384  # characters
@@ -37,7 +40,7 @@ def encode_in_parts(
     yield encode(pending + held)[known:]
 
 
-def encode_long(tokenizer: Tokenizer, text: str, special: bool, most: int) -> list[int]:
+def encode_long(tokenizer: "Tokenizer", text: str, special: bool, most: int) -> list[int]:
     """What `Tokenizer.encode` gives, with no more than `most` characters tokenized at once."""
 
     def encode(part: str) -> list[int]:

@@ -12,8 +12,18 @@ Message = Mapping[str, Any]
 Turn = dict[str, Any]  # a normalised message, whose content is one string
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+# Keys by which data sets say whether a message is learnt.
+TRAINING_FLAGS: tuple[str, ...]
+TRAINING_FLAGS = ("weight", "loss_weight", "loss", "loss_mask", "step_loss_mask", "masked")
+TRAINING_FLAGS += ("train", "training", "trainable")
+_YES_OR_NO = dict.fromkeys(("true", "yes", "1", "1.0"), True)
+_YES_OR_NO |= dict.fromkeys(("false", "no", "0", "0.0"), False)
 _CALL_SHAPE = '{"id": ..., "type": "function", "function": {"name": ..., "arguments": ...}}'
 _MOST_BRACKETS_DEEP = 100  # templates walk arguments by recursion
+
+
+class Verbatim(str):
+    """A last reply that is to be printed whole, even by a template that would cut its reasoning."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +110,30 @@ def _turn(message: object) -> Turn:
     if "tool_call_id" in turn:
         turn["tool_call_id"] = str(turn["tool_call_id"])
     return turn
+
+
+def _flags(message: Message) -> dict[str, bool | None]:
+    """What each of a data set's flags says of learning the message. None is neither yes nor no."""
+    said = {
+        key: _YES_OR_NO.get(str(message[key]).lower()) for key in TRAINING_FLAGS if key in message
+    }
+    return {
+        key: not yes if key == "masked" and yes is not None else yes for key, yes in said.items()
+    }
+
+
+def asks_to_be_learnt(message: Message) -> bool:
+    return any(_flags(message).values())
+
+
+def is_learnt(reply: Message) -> bool:
+    flags = _flags(reply)
+    if unclear := [key for key, flag in flags.items() if flag is None]:
+        raise QuantkitError(
+            f"A reply's {unclear[0]} is {reply[unclear[0]]!r:.40}, but a reply is learnt whole or "
+            "not at all. Make it 1 or 0."
+        )
+    return all(flags.values())
 
 
 def complete_function(function: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,18 +1,22 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
+import re
 import subprocess
 import sys
 
 import pyarrow
 import pytest
+import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
 from quantkit import QuantkitError
-from quantkit.data import documents, tables
+from quantkit.data import documents, tables, textfile
 from quantkit.data.documents import read_documents
 from quantkit.data.textfile import TextFile
 
@@ -62,6 +66,38 @@ def test_encodings_and_line_ends_change_nothing(tmp_path, encode):
     assert read(save(tmp_path, "a.csv", encode(as_csv(ROWS)))) == TEXTS
 
 
+WRITTEN = {
+    "cp1251": "Сегодня хорошая погода, и мы идём гулять в парк.",
+    "cp1250": "W Polsce wiele osób lubi spędzać wolny czas na świeżym powietrzu.",
+    "cp1252": "São João não está à venda. Où est-il? Déjà vu, très élégant.",
+    "cp932": "今日は天気がいいので、公園を散歩します。",
+    "gbk": "今天天气很好。我们去公园散步吧。这是一个测试。",
+}
+
+
+@pytest.mark.parametrize("encoding", WRITTEN)
+def test_a_code_page_is_read_with_a_warning(tmp_path, caplog, encoding):
+    text = WRITTEN[encoding]
+    assert read(save(tmp_path, "a.txt", text.encode(encoding))) == [text]
+    assert "save it as UTF-8" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text", ["é\n" * 40, "a ½±§¶ ☃☃☃ ||| ^^^", "\x1b[1mred\x07\x08 \x01", "Ã©Ã¨"]
+)
+def test_odd_text_in_utf_8_is_not_taken_for_another_encoding(tmp_path, caplog, text):
+    assert read(save(tmp_path, "a.txt", text)) == [text]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "cp1252"])
+def test_the_encoding_of_a_long_file_may_show_late(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr(textfile, "_BLOCK", 256)
+    for shift in range(8):
+        text = "plain words " * 50 + "a" * shift + "The café’s crêpes cost €5. " * 40  # noqa: RUF001
+        assert read(save(tmp_path, "a.txt", text.encode(encoding))) == [text]
+
+
 FORMS = {
     "semicolons.csv": as_csv(ROWS, ";"),
     "tabs.CSV": as_csv(ROWS, "\t"),
@@ -91,6 +127,11 @@ FORMS = {
     "by index.json": json.dumps({"id": dict(enumerate("abc")), "text": dict(enumerate(TEXTS))}),
     "by key.json": json.dumps(dict(zip("abc", ROWS, strict=True))),
     "split.json": json.dumps({"columns": ["text"], "data": [[text] for text in TEXTS]}),
+    "packed.csv.bz2": bz2.compress(as_csv(ROWS).encode()),
+    "packed.json.xz": lzma.compress(json.dumps(ROWS).encode()),
+    "frames.jsonl.zst": b"".join(zstandard.compress(as_lines([row]).encode()) for row in ROWS),
+    "a value like a name.csv": as_csv([{"id": 1, "type": "text", "message": t} for t in TEXTS]),
+    "title with a comma.csv": "Our export, March\n" + as_csv(ROWS),
     "packed.jsonl.gz": gzip.compress(as_lines(ROWS).encode()),
 }
 
@@ -104,6 +145,28 @@ def test_a_table_without_a_header_keeps_its_first_row(tmp_path):
     lines = ["When the rain stopped, we went out to look at the damage.", "It was, we saw, slight."]
     assert read(save(tmp_path, "a.csv", "\n".join(lines))) == lines
     assert read(save(tmp_path, "b.csv", f'1,"{lines[0]}"\n2,"{lines[1]}"\n')) == lines
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["1,The harbour opens", "2,Ships come in"],
+        ["1,text,The harbour opens", "2,image,Ships come in from all the seven seas"],
+        ["text,The harbour opens", "text,Ships come in"],
+        ["The harbour opens", "Ships come in", "Done"],
+    ],
+)
+def test_a_first_row_that_could_be_names_is_still_data(tmp_path, rows):
+    texts = [row.split(",")[-1] for row in rows]
+    assert read(save(tmp_path, "a.csv", "\n".join(rows))) == texts
+
+
+def test_a_header_in_doubt_is_named_unless_the_column_is_given(tmp_path, caplog):
+    path = save(tmp_path, "a.csv", "kind,message\ntext,The harbour opens today\n")
+    assert read(path, "message") == ["The harbour opens today"]
+    assert not caplog.text
+    assert read(path) == ["The harbour opens today"]
+    assert re.search("'kind,message' is taken for the header.*--column", caplog.text)
 
 
 @given(st.lists(st.text('ab ,;|"\t\n', min_size=1).filter(str.strip), min_size=1), st.data())
@@ -222,11 +285,16 @@ def test_a_folder_of_splits_gives_one_of_them(tmp_path):
         ("a.jsonl", as_lines(ROWS) + '{"text": "cut\n{"text": "b"}\n', None, "line 4: not valid"),
         ("a.csv", "id,text\n1,fine\n2,one, two\n", None, "line 3.*3 cells for 2 columns"),
         ("a.csv", 'id,text\n1,"open\n2,lost\n', None, "line 2: not valid CSV"),
-        ("a.txt", b"one\n" + "Привет".encode("cp1251"), None, "line 2.*not UTF-8"),
+        ("a.txt", "é".encode() + b"a " * 2**20 + b"\xe9", None, "Cannot decode"),
+        ("a.pdf", b"%PDF-1.4\n1 0 obj\n", None, "not plain text"),
+        ("a.txt.zst", zstandard.compress(b"words" * 99)[:-3], None, "Cannot read"),
+        ("a.jsonl", as_lines(ROWS) + "[" * 2000 + "]" * 2000, None, "line 4.*nest over 100 deep"),
+        ("a.json", '[{"text": "a", "n": ' + "9" * 4301 + "}]", None, "over 4,300 digits"),
         ("a.xlsx", b"PK\x03\x04\x14\0\0\0\x08\0", None, "not plain text"),
         ("a.parquet", b"PAR1 cut short", None, "Cannot read"),
         ("a.txt.gz", gzip.compress(b"words" * 99, mtime=0)[:-9], None, "Cannot read"),
     ],
+    ids=lambda value: ascii(value)[1:30],
 )
 def test_a_fault_is_named(tmp_path, name, content, column, message):
     with pytest.raises(QuantkitError, match=message):
@@ -277,6 +345,30 @@ def test_a_data_set_is_streamed_by_config_and_split(hub, monkeypatch):
         read("owner/other")
     monkeypatch.setattr(documents, "_HUB_CHARACTERS", 20)
     assert len(read("owner/set")) == 2
+
+
+@pytest.mark.parametrize("suffix", ["json", "csv", "txt", "jsonl.zst"])
+def test_a_data_set_need_not_state_its_columns(hub, tmp_path, suffix):
+    lines = ["First, a line.", "Then another."]
+    rows = [{"text": line} for line in lines]
+    forms = {"json": json.dumps(rows), "csv": as_csv(rows), "txt": "\n".join(lines)}
+    (tmp_path / "plain").mkdir()
+    save(
+        tmp_path / "plain",
+        f"train.{suffix}",
+        forms.get(suffix) or zstandard.compress(as_lines(rows).encode()),
+    )
+    assert read("owner/plain") == lines
+
+
+def test_what_is_not_read_of_a_stream_is_told_though_it_is_cut(hub, tmp_path, monkeypatch, caplog):
+    (tmp_path / "wide").mkdir()
+    save(
+        tmp_path / "wide", "train.jsonl", as_lines([{"text": "Some text", "notes": "and more"}] * 9)
+    )
+    monkeypatch.setattr(documents, "_HUB_CHARACTERS", 10)
+    assert len(read("owner/wide")) == 2
+    assert "the column 'notes' (2 rows)" in caplog.text
 
 
 def test_the_reader_imports_nothing_heavy():

@@ -81,7 +81,7 @@ def test_a_mistake_gets_its_line_and_the_nearest_key(tmp_path, right, wrong, mes
         ("passes: [gptq]", "gptq needs a scheme"),
         ("scheme: {bits: 4}\npasses: [awq, clip]", "awq has clipped already"),
         ("scheme: {bits: 8}\nmean_bits: 5", "needs a 4-bit scheme"),
-        (b"\x00\x01\x80", "not YAML"),
+        (b"\x00\x01\x80", "not plain text|not YAML"),
     ],
 )
 def test_a_file_that_is_no_recipe_is_refused(tmp_path, content, message):
