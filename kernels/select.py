@@ -199,6 +199,11 @@ def open_backend(
             "This checkpoint's g_idx permutes its groups, so those layers are widened to int8 at "
             "load, in twice the memory."
         )
+    if any(x.is_k_quant for x in map(model.scheme, model.spec.site_projections) if x):
+        _log.info(
+            "This checkpoint has llama.cpp's K-quants, which are decoded to fp16 at load. For "
+            "their size and speed, export it to GGUF."
+        )
     if build == "triton":
         from quantkit.kernels.gpu.backend import GpuBackend  # only this imports Triton
         from quantkit.kernels.gpu.target import Target

@@ -1,7 +1,11 @@
 """A model's weights as the compiled back ends serve them."""
 
+import torch
+from torch import Tensor
+
+from quantkit.formats.table import PackedTable
 from quantkit.formats.weight import Scheme
-from quantkit.models.layers import Projection
+from quantkit.models.layers import Projection, Table
 from quantkit.models.model import Model
 from quantkit.models.spec import ModelSpec
 from quantkit.models.weights import Linear, int8_scheme, round_to_int8
@@ -22,11 +26,13 @@ class ServedWeights:
 
     That costs little beside what the checkpoint has lost, and halves the head's share of a step.
     So are layers whose groups a g_idx scatters, which no kernel takes as they are stored.
+    Nor does one take K-quants. They are decoded to fp16, which is next to exact, since they are
+    there to be scored for llama.cpp.
     """
 
     def __init__(self, model: Model, widen_permuted: bool = True) -> None:
         self._model, head = model, model.spec.head.projection
-        self.tensor, self.table, self.input_scale = model.tensor, model.table, model.input_scale
+        self.tensor, self.input_scale = model.tensor, model.input_scale
         self._rounded = {*model.permuted_layers} if widen_permuted else set()
         if model.is_quantized and not model.scheme(head) and not keeps_float_head(model):
             self._rounded.add(head)
@@ -34,10 +40,22 @@ class ServedWeights:
     def scheme(self, projection: Projection) -> Scheme | None:
         if projection in self._rounded:
             return int8_scheme(projection.inputs)
-        return self._model.scheme(projection)
+        return None if self._decodes(projection) else self._model.scheme(projection)
+
+    def _decodes(self, projection: Projection) -> bool:
+        scheme = self._model.scheme(projection)
+        return scheme is not None and scheme.is_k_quant
+
+    def table(self, table: Table) -> Tensor | PackedTable:
+        stored = self._model.table(table)
+        if isinstance(stored, Tensor) or not stored.scheme.is_k_quant:
+            return stored
+        return torch.cat([piece.dequantize().half() for piece in stored.pieces()])
 
     def linear(self, projection: Projection) -> Linear:
         layer = self._model.linear(projection)
+        if self._decodes(projection):
+            return Linear(layer.floats().half(), layer.bias)
         if projection not in self._rounded:
             return layer
         return Linear(round_to_int8(layer.matrix), layer.bias)

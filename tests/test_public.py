@@ -60,7 +60,7 @@ FLAGS = {
     "serve": f"""{ENGINE} --host --port --api-key --served-model-name --max-queue
         --allowed-origins --log-level""",
     "eval": f"{SCORING} --base --base-revision",
-    "check": f"{SCORING} --baseline --update --tolerance --junit --markdown",
+    "check": f"{SCORING} --baseline --update --tolerance --junit --markdown --base --base-revision",
     "bench": f"{ENGINE} --concurrency --requests --input-len --output-len --seed --json",
     "inspect": f"{RANKS} --revision --device --graph --json",
     "export": "--format -o --out --dtype --max-model-len --revision --threads --json",
@@ -74,7 +74,7 @@ ROUTES = """POST:/v1/completions POST:/v1/chat/completions POST:/tokenize POST:/
     GET:/docs GET:/openapi.json"""
 
 RECIPES = "int4 int4-sym gptq awq rtn mixed smoothquant smoothquant-static fp8 kv-fp8 prune"
-RECIPES += " nvfp4 mxfp4 fp8-block"
+RECIPES += " nvfp4 mxfp4 fp8-block q4_k"
 RECIPE_KEYS = {
     "recipe": "format_version name scheme overrides ignore mean_bits kv_cache passes",
     "scheme": "bits type symmetric group_size activations",

@@ -132,6 +132,7 @@ def _compare(
 @options.option("--junit", type=_file, metavar="FILE", help="Write the outcome as JUnit XML.")
 @options.option("--markdown", type=_file, metavar="FILE", help="Write a summary in Markdown.")
 @options.data(unset="the baseline's")
+@options.base(also="For a GGUF file, which then takes its config and tokenizer.")
 @options.windows
 @options.adapter
 @options.loading
@@ -149,6 +150,7 @@ def command(
 
     The exit status is 0 if it held, 1 if it is worse, and 2 if it cannot be compared.
     Once there is a baseline, the window options default to those in it.
+    MODEL may be a GGUF file.
     """
     given["settings"] = {key: given.pop(key) for key in ("column", "seq_len", "stride", "windows")}
     if not update:

@@ -58,6 +58,7 @@ def command(models: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Measure perplexity, and the distance from a base model.
 
     Each MODEL is scored as it would be served, on the same windows, for one table.
+    A MODEL or the base may also be a GGUF file, which is scored on exactly its weights.
     """
     from quantkit.evaluation.run import evaluate_all
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from quantkit.cli import options, terminal
+from quantkit.cli import gguf_facts, options, terminal
 from quantkit.errors import QuantkitError
 from quantkit.phrases import describe_floats, format_bytes
 
@@ -201,6 +201,18 @@ def _show_model(facts: dict[str, Any], support: "Support") -> None:
     _show_answer("Serve", _serve_in_words(support.serve, facts.get("context", 0)))
 
 
+def _inspect_gguf(name: str, as_json: bool) -> None:
+    model, own = gguf_facts.open_file(name)
+    shape = _describe(model, "GGUF", config_only=True) if model else {}
+    facts = {"model": name, "family": None, **shape, **own}
+    if as_json:
+        terminal.print_json(facts)
+        return
+    words = _model_in_words(facts, general=False) if model else {}
+    kept = {label: x for label, x in words.items() if label not in ("On disk", "CPU kernels")}
+    terminal.print_facts({"Model": name, **kept, **gguf_facts.in_words(facts)})
+
+
 def _show_ranks(ranks: list[dict[str, Any]]) -> None:
     columns = [
         {
@@ -251,17 +263,26 @@ def command(model: str, graph: bool, device: str, as_json: bool, **given: Any) -
     """Show the shape, quantization and size of MODEL, and with --tp or --pp each rank's shard.
 
     It also says whether quantkit can quantize and serve it, and the memory that each takes.
-    A config.json is enough.
+    A config.json is enough. MODEL may also be a GGUF file.
     """
     from quantkit.formats.coding import unsupported
     from quantkit.kernels.report import describe_graphs
     from quantkit.models.general.model import GeneralModel
+    from quantkit.models.gguf.file import is_gguf
     from quantkit.models.model import open_source
     from quantkit.pipeline.support import assess
     from quantkit.runtime.parallel.estimate import estimate_rank
     from quantkit.runtime.parallel.layout import Layout
 
     layout = Layout(given["tp"], given["pp"], given["sp"])
+    if is_gguf(model):
+        if graph or layout.size > 1 or given["revision"]:
+            raise QuantkitError(
+                f"{model} is a GGUF file, which has no revisions and is not served. "
+                "Drop --revision, --graph, --tp and --pp."
+            )
+        _inspect_gguf(model, as_json)
+        return
     source = open_source(model, given["revision"])
     support = assess(source)
     facts: dict[str, Any] = {"model": source.name, "family": source.config.get("model_type")}

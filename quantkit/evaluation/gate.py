@@ -24,6 +24,7 @@ from quantkit.evaluation.baseline import (
 from quantkit.evaluation.run import open_models
 from quantkit.evaluation.scorer import Scorer
 from quantkit.evaluation.windows import Windows, cut_windows
+from quantkit.models.gguf.model import open_base
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.models.tokenizer_files import load_by_class
 from quantkit.progress import Progress
@@ -94,6 +95,8 @@ class Gate:
     threads: int | None
     kv_cache: str | None
     progress: Progress
+    base: str | None = None  # the model whose config and tokenizer a GGUF file takes
+    base_revision: str | None = None
 
     def record(self) -> Baseline:
         """Only a baseline is ever overwritten."""
@@ -133,8 +136,9 @@ class Gate:
         if old and stored != old.data and not must_match:
             del kept["column"]  # it belonged to the old data
         chosen = {name: value or kept.get(name) for name, value in self.settings.items()}
+        like = open_base(self.model, self.base, self.base_revision)
         (model,), seq_len = open_models(
-            [(self.model, self.revision, self.adapter)], chosen["seq_len"]
+            [(self.model, self.revision, self.adapter)], chosen["seq_len"], like
         )
         chosen |= {"seq_len": seq_len, "stride": chosen["stride"] or seq_len}
         settings = Settings.model_validate(chosen)

@@ -1,5 +1,6 @@
 """`quantkit.evaluate`: perplexity, and the distance from a base model."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -11,11 +12,16 @@ from quantkit.errors import QuantkitError
 from quantkit.evaluation import statistics
 from quantkit.evaluation.scorer import Scorer, Scores
 from quantkit.evaluation.windows import cut_windows, vocabulary_digest
+from quantkit.formats.source import Source
 from quantkit.kernels.select import announce, open_any
+from quantkit.models.gguf.file import GgufFile, is_gguf
+from quantkit.models.gguf.model import GgufModel
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
+from quantkit.phrases import name_some
 from quantkit.progress import Progress, silent
 
+_log = logging.getLogger(__name__)
 _DEFAULT_SEQ_LEN = 2048
 
 
@@ -46,13 +52,42 @@ class Evaluation:
     top1_stderr: float | None = None
 
 
+def _open_gguf(
+    name: str | Path,
+    revision: str | None,
+    adapter: str | Path | None,
+    like: Source | None,
+    context: int,
+) -> Model:
+    for option, value in ("a revision", revision), ("an adapter", adapter):
+        if value is not None:
+            raise QuantkitError(f"{name} is a GGUF file, which cannot have {option}. Drop that.")
+    model = GgufModel(GgufFile(name), like, context)
+    model.add_tokenizer()
+    if model.unused:
+        _log.warning(f"{name} is scored without its {name_some(model.unused)}.")
+    return model
+
+
 def open_models(
-    names: Sequence[tuple[str | Path, str | None, str | Path | None]], seq_len: int | None
+    names: Sequence[tuple[str | Path, str | None, str | Path | None]],
+    seq_len: int | None,
+    like: Source | None = None,
 ) -> tuple[list[Model], int]:
-    """Each name, revision and adapter, set up as a server would be, and their context."""
+    """Each name, revision and adapter, set up as a server would be, and their context.
+
+    A GGUF file takes its config and tokenizer from `like`, or from the first model that is none.
+    """
     wanted = _DEFAULT_SEQ_LEN if seq_len is None else seq_len
+    context = max(wanted, 1)
+    folders = {
+        place: open_any(name, revision, context, adapter)
+        for place, (name, revision, adapter) in enumerate(names)
+        if not is_gguf(name)
+    }
+    like = like or next((model.source for model in folders.values()), None)
     models = [
-        open_any(name, revision, max(wanted, 1), adapter) for name, revision, adapter in names
+        folders.get(place) or _open_gguf(*given, like, context) for place, given in enumerate(names)
     ]
     shortest = min(models, key=lambda model: model.spec.context)
     if seq_len is not None and seq_len > shortest.spec.context:

@@ -7,10 +7,12 @@ turn them into logits beside each model under test, so two models are never in m
 import gc
 import shutil
 import tempfile
+import weakref
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 from typing import IO, Protocol
 
 import torch
@@ -27,7 +29,24 @@ from quantkit.models.model import DerivedModel, Model
 from quantkit.phrases import format_bytes
 from quantkit.progress import Progress
 
-States = Sequence[Tensor] | None  # for a later stage of a model, what it reads for each window
+
+class _States:
+    """For a later stage of a model, what it reads for each window. They wait on disk."""
+
+    def __init__(self, windows: Iterable[Tensor]) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._shapes = []
+        for rows in windows:
+            self._shapes.append(rows.shape)
+            self._device = rows.device
+            self._file.write(rows.float().cpu().numpy().tobytes())
+
+    def __iter__(self) -> Iterator[Tensor]:
+        self._file.seek(0)
+        for shape in self._shapes:
+            data = bytearray(self._file.read(4 * shape.numel()))
+            yield torch.frombuffer(data, dtype=torch.float32).view(shape).to(self._device)
 
 
 class WindowSet(Protocol):
@@ -76,12 +95,8 @@ class Scorer:
     @contextmanager
     def reference(self, base: Model, hidden: Iterable[Tensor]) -> Iterator[Reference]:
         """`hidden` yields the base's final states for the scored tokens, in order."""
-        needed = 4 * base.spec.width * sum(window.scored for window in self.windows)
-        if needed > shutil.disk_usage(tempfile.gettempdir()).free:
-            raise QuantkitError(
-                f"The base model's hidden states need {format_bytes(needed)} in "
-                f"{tempfile.gettempdir()}. Score fewer --windows, or set TMPDIR to a larger disk."
-            )
+        scored = sum(window.scored for window in self.windows)
+        _require_disk("The base model's hidden states", 4 * base.spec.width * scored)
         with tempfile.TemporaryFile() as file:
             width = 0  # which on transformers is not always the model's
             for rows in hidden:
@@ -92,7 +107,8 @@ class Scorer:
 
     def hidden(self, base: Model, stage: str = "Running the base model") -> Iterator[Tensor]:
         """The base's final states, with a float KV cache so that a quantized one counts as loss."""
-        for _, slices in self._run(base, self._open(base, "float"), stage):
+        base, states = self._up_to_last(base, "float", stage) if base.is_decoded else (base, None)
+        for _, slices in self._run(base, self._open(base, "float"), stage, states):
             yield from (rows for rows, _ in slices)
 
     def check(self, model: Model, kv_cache: str) -> None:
@@ -100,25 +116,39 @@ class Scorer:
         self._open_head(model, kv_cache)
 
     def score_in_stages(self, model: Model, reference: Reference, stage: str) -> Scores:
-        """As `score`, with part of a large model loaded at a time, and all hidden states held."""
+        """As `score`, with part of a large model loaded at a time."""
+        return self._score(*self._up_to_last(model, "auto", stage), "auto", reference, stage)
+
+    def score(self, model: Model, kv_cache: str, reference: Reference | None, stage: str) -> Scores:
+        last = self._up_to_last(model, kv_cache, stage) if model.is_decoded else (model, None)
+        return self._score(*last, kv_cache, reference, stage)
+
+    def _up_to_last(self, model: Model, kv_cache: str, stage: str) -> tuple[Model, _States | None]:
+        """Run all of its stages but the last. Returns that one, and what it reads."""
         *earlier, last = in_stages(model)
-        states = None
-        for part in earlier:
-            states = self._all_states(part, states, stage)
-        return self.score(last, "auto", reference, stage, states)
-
-    def _all_states(self, model: Model, states: States, stage: str) -> list[Tensor]:
+        if not earlier:
+            return last, None
         whole = [replace(window, scored=len(window.tokens) - 1) for window in self.windows]
-        runs = replace(self, windows=whole)._run(model, self._open(model, "auto"), stage, states)
-        return [torch.cat([rows.clone() for rows, _ in slices]) for _, slices in runs]
+        tokens = sum(window.scored for window in whole)
+        _require_disk("The hidden states between stages", 2 * 4 * model.spec.width * tokens)
+        scorer, states = replace(self, windows=whole), None
+        for part in earlier:
+            states = scorer._all_states(part, states, kv_cache, stage)
+        return last, states
 
-    def score(
+    def _all_states(
+        self, part: Model, states: _States | None, kv_cache: str, stage: str
+    ) -> _States:
+        runs = self._run(part, self._open(part, kv_cache), stage, states)
+        return _States(torch.cat([rows.clone() for rows, _ in slices]) for _, slices in runs)
+
+    def _score(
         self,
         model: Model,
+        states: _States | None,
         kv_cache: str,
         reference: Reference | None,
         stage: str,
-        states: States = None,
     ) -> Scores:
         backend = self._open(model, kv_cache)
         scores = Scores(backend.name, backend.kv_type)
@@ -154,14 +184,23 @@ class Scorer:
         return self._open(_head_of(model), kv_cache)
 
     def _run(
-        self, model: Model, backend: Backend, stage: str, states: States = None
+        self, model: Model, backend: Backend, stage: str, states: _States | None = None
     ) -> Iterator[tuple[Window, Iterator[tuple[Tensor, Tensor]]]]:
         model.check_ids(max(max(window.tokens) for window in self.windows))
         sequence = OneSequence(backend, max(len(window.tokens) for window in self.windows))
-        for done, window in enumerate(self.windows):
+        inputs: Iterable[Tensor | None] = states or repeat(None)
+        for done, (window, rows) in enumerate(zip(self.windows, inputs, strict=False)):
             self.progress(stage, done, len(self.windows))
-            yield window, _slices(backend, window, sequence, states[done] if states else None)
+            yield window, _slices(backend, window, sequence, rows)
         self.progress(stage, len(self.windows), len(self.windows))
+
+
+def _require_disk(what: str, needed: int) -> None:
+    if needed > shutil.disk_usage(tempfile.gettempdir()).free:
+        raise QuantkitError(
+            f"{what} need {format_bytes(needed)} in {tempfile.gettempdir()}. "
+            "Score fewer --windows, or set TMPDIR to a larger disk."
+        )
 
 
 def _head_of(model: Model) -> Model:

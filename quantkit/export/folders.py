@@ -123,6 +123,10 @@ class CompressedTensors(_Folder):
                 "`quantkit quantize` writes compressed-tensors."
             )
         self.refuse_permuted("compressed-tensors")
+        if any(scheme.is_k_quant for scheme in self.schemes.values()):
+            raise QuantkitError(
+                "compressed-tensors cannot hold llama.cpp's K-quants. Use --format gguf or dense."
+            )
         self._fault = checkpoint_fault(model)
         if self._fault:
             self.note(self._fault.advice)

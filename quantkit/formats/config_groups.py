@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from quantkit.formats.coding import unknown_keys, unsupported
+from quantkit.formats.k_quants import K_QUANTS
 from quantkit.formats.layouts import Layout, written_layout
 from quantkit.formats.numbers.fp4 import FP4
 from quantkit.formats.weight import MXFP4_GROUP, NUMBER_FORMATS, NVFP4_GROUP, Scheme
@@ -101,6 +102,8 @@ def _read_scheme(weights: Mapping[str, Any]) -> Scheme:
     if (kind, bits) not in NUMBER_FORMATS:
         raise unsupported(f"{bits}-bit {kind} weights")
     scheme, size = Scheme(bits, kind, weights.get("symmetric", True)), weights.get("group_size")
+    if scheme.is_k_quant:
+        return K_QUANTS[bits]
     if scheme.number is FP4:
         if (strategy, size) not in (("tensor_group", NVFP4_GROUP), ("group", MXFP4_GROUP)):
             raise unsupported(f"FP4 weights with the strategy {strategy!r} and groups of {size}")
@@ -123,6 +126,8 @@ def read_group(group: Mapping[str, Any], stored_as: str | None) -> Group:
     if group.get("output_activations"):
         raise unsupported("output_activations")
     fp4 = scheme.number is FP4
+    if inputs and scheme.is_k_quant:
+        raise unsupported(f"input_activations beside {scheme}")
     if inputs:
         known: Any = {"num_bits": 4, "type": "float"}
         if not fp4:
@@ -134,8 +139,9 @@ def read_group(group: Mapping[str, Any], stored_as: str | None) -> Group:
         raise unsupported(f"zero points on these weights ({scheme})")
     stored_as = group.get("format") or stored_as
     packed = (scheme.kind, stored_as) == ("int", "pack-quantized")
-    stored = written_layout(scheme) if fp4 else Layout(scheme, packed, one_scale)
-    if stored_as != stored.format and (fp4 or stored_as != "naive-quantized"):
+    one_layout = fp4 or scheme.is_k_quant
+    stored = written_layout(scheme) if one_layout else Layout(scheme, packed, one_scale)
+    if stored_as != stored.format and (one_layout or stored_as != "naive-quantized"):
         raise unsupported(f"the format {stored_as!r} for its weights ({scheme})")
     indexed = weights.get("actorder") in ("group", "dynamic", True)
     return Group(stored, indexed, fp4 and bool(inputs))

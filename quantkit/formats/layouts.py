@@ -8,11 +8,12 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from quantkit.formats.coding import FLOATS, INDICES, Read, Shape
+from quantkit.formats.coding import FLOATS, INDICES, Read, Shape, unsupported
+from quantkit.formats.k_quants import SUPER_BLOCK, SuperScales
 from quantkit.formats.numbers.fp4 import FP4, exponents_of, powers_of_two
 from quantkit.formats.weight import QuantizedWeight, Scheme
 
-_ITEM_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "I32": 4, "F32": 4, "I64": 8}
+_ITEM_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "F16": 2, "I32": 4, "F32": 4, "I64": 8}
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,44 @@ class Fp4Layout(Layout):
         return QuantizedWeight(codes, scales, zeros, self.scheme, global_scale=overall)
 
 
+class KLayout(Layout):
+    """A K-quant. It is quantkit's own, and other readers refuse its type and its format."""
+
+    @property
+    def format(self) -> str:
+        return "quantkit-k-quant"
+
+    def shapes(self, outputs: int, inputs: int) -> dict[str, Shape]:
+        if inputs % SUPER_BLOCK:
+            raise unsupported(f"{self.scheme} on {inputs} inputs, which make no whole super-blocks")
+        groups = outputs, inputs // (self.scheme.group_size or inputs)
+        shapes: dict[str, Shape] = {
+            "weight_scale_unit": (outputs, 2 * inputs // SUPER_BLOCK),
+            "weight_scale": groups,
+            "weight_packed": (outputs, inputs * self.scheme.bits // 32),
+        }
+        return shapes if self.scheme.symmetric else shapes | {"weight_minimum": groups}
+
+    def dtypes(self) -> dict[str, Sequence[str]]:
+        multiples = dict.fromkeys(("weight_scale", "weight_minimum"), ("I8",))
+        return {"weight_packed": ("I32",), "weight_scale_unit": ("F16",), **multiples}
+
+    def encode(self, weight: QuantizedWeight) -> dict[str, Tensor]:
+        parts = SuperScales.of(weight)
+        tensors = {
+            "weight_scale_unit": parts.units.flatten(1),
+            "weight_scale": parts.scales,
+            "weight_packed": self.scheme.number.pack(weight.codes),
+        }
+        return tensors if self.scheme.symmetric else tensors | {"weight_minimum": parts.minimums}
+
+    def unpack(self, outputs: int, inputs: int, read: Read) -> QuantizedWeight:
+        scheme, scales = self.scheme, read("weight_scale")
+        minimums = torch.zeros_like(scales) if scheme.symmetric else read("weight_minimum")
+        parts = SuperScales(read("weight_scale_unit").unflatten(1, (-1, 2)), scales, minimums)
+        return parts.weight(scheme.number.unpack(read("weight_packed"), inputs), scheme)
+
+
 def _shared(by_row: Tensor, rows: int) -> Tensor:
     """One row for each run of so many equal ones."""
     first = by_row[::rows]
@@ -147,6 +186,8 @@ def written_layout(scheme: Scheme) -> Layout:
     """The one that quantkit writes."""
     if scheme.number is FP4:
         return Fp4Layout(scheme, packed=True)
+    if scheme.is_k_quant:
+        return KLayout(scheme, packed=True)
     return Layout(scheme, packed=scheme.kind == "int" and not scheme.activations)
 
 

@@ -1,6 +1,6 @@
 """Embedding tables that are stored packed: what a config says of them, and decoding their rows."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from quantkit.formats.coding import HEAD, Coding, Read, unsupported
 from quantkit.formats.weight import QuantizedWeight, Scheme
 
 _CLASS = "Embedding"  # as a config's targets call any table
+_PIECE_WEIGHTS = 1 << 22
 _ZEROS = "weight_zero_point"
 _NOT_BY_ROW = ("weight_shape", _ZEROS)
 
@@ -108,6 +109,11 @@ class PackedTable:
             return self.coding.decode(part.tensors.__getitem__)
         codes = self.scheme.number.unpack(part.words, self.width)
         return QuantizedWeight(codes, part.scales, part.zeros, self.scheme)
+
+    def pieces(self) -> Iterator[QuantizedWeight]:
+        """All its rows, a few at a time."""
+        count = -(-_PIECE_WEIGHTS // self.width)
+        return (self.unpack(slice(start, start + count)) for start in range(0, len(self), count))
 
     def rows(self, start: int, stop: int) -> "PackedTable":
         return self._map(lambda tensor: tensor[start:stop])

@@ -45,6 +45,9 @@ def loading_fault(
     spec: ModelSpec, schemes: Mapping[str, Scheme], kv_scales: bool
 ) -> LoadingFault | None:
     """Of a checkpoint with these schemes by module. None if its weights load exactly."""
+    if any(scheme.is_k_quant for scheme in schemes.values()):
+        exports = not isinstance(spec, GeneralSpec)
+        return LoadingFault("llama.cpp's K-quants", Outcome.RAISES, exports)
     if isinstance(spec, GeneralSpec):
         fault = _general_fault(spec, schemes)
         return fault and replace(fault, exports=False)

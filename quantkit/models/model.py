@@ -52,6 +52,7 @@ class Model:
 
     is_general = False  # whether transformers runs its layers
     reason: str | None = None  # why, if it does
+    is_decoded = False  # whether its float weights come from a far smaller file
 
     def __init__(
         self, name: str | Path | Source, revision: str | None = None, context: int | None = None

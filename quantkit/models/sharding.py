@@ -57,7 +57,7 @@ class Slice:
 
     def regrouped(self, scheme: Scheme | None) -> Scheme | None:
         """A cut inside a group leaves smaller groups, which repeat its scale and zero point."""
-        if not (scheme and (group := scheme.group_size)) or scheme.permuted:
+        if not (scheme and (group := scheme.group_size)) or not scheme.cuttable:
             return scheme
         start, stop = self.columns.start, self.columns.stop
         run = math.gcd(group, start, stop)
@@ -83,7 +83,7 @@ class Sharder:
     def group_units(self, site: Site) -> tuple[int, ...]:
         """If a site's inputs are in groups, the multiples at which to cut them, best first."""
         scheme = self._scheme_of(site.projections[0])
-        group = scheme and not scheme.permuted and scheme.group_size
+        group = scheme and scheme.cuttable and scheme.group_size
         return (group, 64, GROUP_MULTIPLE) if group else ()
 
     def own_heads(self, count: int, out: Site) -> range:

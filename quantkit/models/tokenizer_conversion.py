@@ -33,7 +33,7 @@ _TEKKEN_CONTROL = (
 )
 
 
-def _merges(scores: Mapping[str, float]) -> list[tuple[str, str]]:
+def merges_by_score(scores: Mapping[str, float]) -> list[tuple[str, str]]:
     """Both formats merge whichever neighbours make the best piece, so every split is a merge.
 
     Of equal scores they take the leftmost, which in a run of spaces has the longest left half.
@@ -86,7 +86,7 @@ def from_sentencepiece(
     text = scores(kinds.NORMAL, kinds.USER_DEFINED)
     if trainer.model_type == trainer.BPE:
         options = {"byte_fallback": trainer.byte_fallback, "ignore_merges": bool(whole)}
-        merges = _merges(scores(kinds.NORMAL))
+        merges = merges_by_score(scores(kinds.NORMAL))
         core = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, **options))
     else:
         scored = [(piece, text.get(piece, _NEVER)) for piece in ids]
@@ -137,7 +137,7 @@ def from_tekken(path: Path) -> tuple[Tokenizer, dict[str, str]]:
         for token in tekken["vocab"][: config["default_vocab_size"] - len(control)]
     ]
     ids = {piece: i for i, piece in enumerate(control + pieces)}
-    merges = _merges({piece: -rank for rank, piece in enumerate(pieces)})
+    merges = merges_by_score({piece: -rank for rank, piece in enumerate(pieces)})
     core = Tokenizer(models.BPE(ids, merges, ignore_merges=True))
     core.pre_tokenizer, core.decoder = tekken_splitter(tekken), decoders.ByteLevel()
     core.add_special_tokens(control)

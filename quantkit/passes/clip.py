@@ -12,6 +12,7 @@ from torch import Tensor
 from quantkit.calibration.statistics import StatsLevel
 from quantkit.formats.numbers.fp4 import FP4
 from quantkit.formats.numbers.fp8 import FP8
+from quantkit.passes import k_grid
 from quantkit.passes.base import Pass, Stage
 from quantkit.passes.grid import (
     E4M3_SCALES,
@@ -70,6 +71,11 @@ def search_grid(
     scheme = problem.scheme
     assert scheme is not None
     narrowest = narrowest or _NARROWEST[scheme.bits]
+    if scheme.is_k_quant:
+        blocks = (x * problem.scales for x in problem.weight.split(block_rows(problem.weight)))
+        ratios = torch.linspace(1, narrowest, _CANDIDATES).tolist()
+        problem.grid = k_grid.search(blocks, scheme, ratios, cost)
+        return
     whole = Grid.covering(problem.weight * problem.scales, scheme, problem.dtype)
     shared = scheme.block_rows or 1
     count = -(-block_rows(problem.weight) // shared) * shared

@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from quantkit.formats.k_quants import scale_rows
 from quantkit.formats.numbers.fp4 import FP4
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.models.blocks.base import OutputRows
@@ -61,7 +62,7 @@ class RowFold:
     def snap(self, scales: Tensor) -> Tensor:
         """Exact for each row's first group, and so for all of a row that has one scale."""
         weight = self.linears[self.name].weight
-        if not isinstance(weight, QuantizedWeight):
+        if not isinstance(weight, QuantizedWeight) or weight.scheme.is_k_quant:
             return scales
         first = weight.scales[-self.rows :, 0].float()
         return self._by_input(_exact(first, (first / self.by_row(scales)).to(self.dtype).float()))
@@ -80,6 +81,8 @@ class RowFold:
         weight = linear.weight
         if not isinstance(weight, QuantizedWeight):
             weight = divided(weight.contiguous())
+        elif weight.scheme.is_k_quant:
+            weight = scale_rows(weight, divided(scales.new_ones(len(weight.codes)), torch.float32))
         elif self.coarse:
             weight = replace(weight, scales=divided(weight.scales, weight.scales.dtype))
         else:

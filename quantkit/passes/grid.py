@@ -69,6 +69,10 @@ class Grid:
     @staticmethod
     def covering(weight: Tensor, scheme: Scheme, dtype: torch.dtype) -> "Grid":
         """The grid of plain rounding."""
+        if scheme.is_k_quant:
+            from quantkit.passes import k_grid  # which builds on this class
+
+            return k_grid.covering(weight, scheme)
         least, most = ranges(weight, scheme)
         if scheme.number is FP4:
             return Grid._for_fp4(most.maximum(-least).float(), scheme)

@@ -43,7 +43,8 @@ class Gptq(Pass):
     def apply(self, problem: Problem) -> None:
         grid, order, lower = problem.final_grid(), problem.factor.order, problem.factor.lower
         number, channel_scales = grid.scheme.number, problem.scales[order, None]
-        errors = problem.weight.T[order].contiguous().mul_(channel_scales)  # once it is rounded
+        # It holds each column's error once that is rounded.
+        errors = grid.centred(problem.weight * problem.scales).T[order].contiguous()
         steps = torch.empty_like(errors, dtype=torch.float16)  # which holds every code exactly
         scales, low, high = (x[..., 0].T.contiguous() for x in (grid.scales, *grid.limits))
         columns, group_size = order.tolist(), len(order) // len(scales)

@@ -24,7 +24,7 @@ def _group_size(given: Any) -> Any:
 
 class SchemeSettings(Settings):
     bits: Annotated[Literal[2, 3, 4, 5, 6, 8], BeforeValidator(unquoted)]
-    type: Literal["int", "float"] = "int"
+    type: Literal["int", "float", "k-quant"] = "int"
     symmetric: bool = True
     group_size: Annotated[int | Literal["auto", "row", "block"], PlainValidator(_group_size)] = (
         "auto"
@@ -36,6 +36,10 @@ class SchemeSettings(Settings):
         return (self.type, self.bits) == ("float", 4)
 
     @property
+    def is_k_quant(self) -> bool:
+        return self.type == "k-quant"
+
+    @property
     def any_group(self) -> bool:
         """Whether the group size is free, as it is for integer weights with float activations."""
         return self.type == "int" and self.activations is None
@@ -43,11 +47,19 @@ class SchemeSettings(Settings):
     @property
     def by_row(self) -> bool:
         """Whether the formats allow only one symmetric 8-bit scale for each row."""
-        return not (self.any_group or self.is_fp4 or self.group_size == "block")
+        return not (self.any_group or self.is_fp4 or self.is_k_quant or self.group_size == "block")
 
     @model_validator(mode="after")
     def _storable(self) -> Self:
-        if self.is_fp4:
+        if self.is_k_quant:
+            self._require(
+                "K-quants are weight-only, with 2 to 6 bits and groups and minimums of their own.",
+                bits=[6, 5, 4, 3, 2],
+                symmetric=[True],
+                group_size=["auto"],
+                activations=[None],
+            )
+        elif self.is_fp4:
             self._require(
                 f"FP4 is symmetric and weight-only, in groups of {NVFP4_GROUP} (NVFP4) or "
                 f"{MXFP4_GROUP} (MXFP4).",

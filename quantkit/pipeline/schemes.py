@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.coding import HEAD
+from quantkit.formats.k_quants import K_QUANTS, SUPER_BLOCK
 from quantkit.formats.weight import NVFP4_GROUP, Scheme
 from quantkit.models.general.model import GeneralSpec
 from quantkit.models.layers import Site
@@ -98,8 +99,26 @@ def _group_size(settings: SchemeSettings, fitting: Sequence[int]) -> int | None:
     return next((size for size in fitting if size <= widest), _GROUP_SIZES[-1])
 
 
+def _fit_k_quant(settings: SchemeSettings, sites: Sequence[Site]) -> Scheme:
+    """Other widths take the nearest of llama.cpp's types whose blocks have 32 weights."""
+    wanted, bits = K_QUANTS[settings.bits], {5: 5, 6: 8}.get(settings.bits, 4)
+    if not any(site.inputs % SUPER_BLOCK for site in sites):
+        return wanted
+    if odd := [site for site in sites if site.inputs % _GROUP_SIZES[-1]]:
+        raise QuantkitError(
+            f"None of llama.cpp's blocks divides the {odd[0].inputs} inputs of {_names(odd)}. "
+            "Put them under `ignore` in a recipe file."
+        )
+    _log.info(
+        f"{wanted} needs inputs that {SUPER_BLOCK} divides, so {_names(sites)} will be Q{bits}_0."
+    )
+    return Scheme(bits, group_size=_GROUP_SIZES[-1])
+
+
 def fit_scheme(settings: SchemeSettings, sites: Sequence[Site]) -> Scheme:
     """The one scheme that these settings give to all these sites."""
+    if settings.is_k_quant:
+        return _fit_k_quant(settings, sites)
     fitting = _fitting(sites)
     size = _group_size(settings, fitting)
     if odd := [site for site in sites if size and site.inputs % size]:
@@ -145,13 +164,14 @@ def assign_schemes(spec: ModelSpec, recipe: RecipeSettings) -> dict[str, Scheme]
             "To give them some, name `experts` in an override."
         )
     chosen |= {site: None for site in misfits(spec) if (x := chosen[site]) and _has_groups(x)}
-    wanted: dict[SchemeSettings, list[Site]] = {}
+    wanted: dict[tuple[SchemeSettings, bool], list[Site]] = {}
     for site, settings in chosen.items():
         if settings and any(p.name not in floats for p in site.projections):
-            wanted.setdefault(settings, []).append(site)
+            misfit = settings.is_k_quant and site.inputs % SUPER_BLOCK != 0
+            wanted.setdefault((settings, misfit), []).append(site)
     schemes: dict[str, Scheme] = {}
     split = []
-    for settings, sites in wanted.items():
+    for (settings, _), sites in wanted.items():
         scheme = fit_scheme(settings, sites)
         schemes |= {p.name: scheme for s in sites for p in s.projections if p.name not in floats}
         split += [s for s in sites if ignored & {p.name for p in s.projections if not p.sensitive}]

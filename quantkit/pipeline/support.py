@@ -67,6 +67,8 @@ def _served_weights(model: Model, scheme_of: Callable[[str], Scheme | None], rou
     def saved(layer: Projection, scheme: Scheme | None) -> int:
         if scheme is None:
             return 0
+        if scheme.is_k_quant:  # it is held in fp16
+            return layer.outputs * layer.inputs * (spec.dtype.itemsize - 2)
         groups = -(-layer.inputs // (scheme.group_size or layer.inputs))
         coded = layer.inputs * scheme.bits // 8 + groups * _GROUP_BYTES
         return layer.outputs * (layer.inputs * spec.dtype.itemsize - coded)
@@ -81,7 +83,8 @@ def _beyond_the_kernels(model: Model) -> str | None:
     """What a family's model has that they would refuse as it loads."""
     spec = model.spec
     schemes = {model.quantization.scheme(layer.name) for layer in spec.site_projections}
-    if any(x and not x.is_nvfp4 and (x.group_size or 0) % GROUP_MULTIPLE for x in schemes):
+    free = (x for x in schemes if x and not (x.is_nvfp4 or x.is_k_quant))
+    if any((x.group_size or 0) % GROUP_MULTIPLE for x in free):
         return f"The kernels need a group size that is a multiple of {GROUP_MULTIPLE}."
     try:
         PagedCache(spec.attentions, "float", [], 1, spec.context, stateful=spec.stateful)

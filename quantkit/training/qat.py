@@ -60,6 +60,11 @@ def _check_storage(model: Model) -> None:
             "`quantkit quantize` on it first, or use --method qlora."
         )
     for projection, coding in codings.items():
+        if coding.scheme.is_k_quant:
+            raise QuantkitError(
+                f"{name} has llama.cpp's K-quants, which QAT cannot train. Quantize the float "
+                "model with the recipe int4-sym, which GGUF holds too."
+            )
         layout = compressed.layout(coding.scheme, projection.outputs, projection.inputs)
         if coding.groups is not None or dict(coding.shapes) != layout:
             raise QuantkitError(

@@ -105,10 +105,10 @@ class ShardModel(DerivedModel):
         cut, scheme = self._slices.by_module[projection.name], self.scheme(projection)
         if projection == cut.whole:
             return self.base.linear(projection, device)
-        if scheme and not scheme.permuted:
+        if scheme and scheme.cuttable:
             bias = self.base.tensor(f"{projection.name}.bias").float() if cut.bias else None
             parts = [Linear(self._codes(cut, rows, scheme, device)) for rows in cut.rows]
-        else:  # a permuted layer is dequantized, and of a float one only the slice is read
+        else:  # any other layer is dequantized, and of a float one only the slice is read
             layer = self.base.linear(cut.whole)
             bias, kept = layer.bias, layer.matrix[:, cut.columns.start : cut.columns.stop]
             parts = [Linear(kept[rows.start : rows.stop].to(device)) for rows in cut.rows]

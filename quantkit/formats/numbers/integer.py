@@ -22,8 +22,8 @@ class Integer(NumberFormat):
 
     dtype = torch.int8
 
-    def __init__(self, bits: int) -> None:
-        self.name, self.bits = f"int{bits}", bits
+    def __init__(self, bits: int, name: str | None = None) -> None:
+        self.name, self.bits = name or f"int{bits}", bits
         self.low, self.high = -(1 << bits - 1), (1 << bits - 1) - 1
 
     @property

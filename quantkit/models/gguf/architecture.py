@@ -159,12 +159,15 @@ ARCHITECTURES = {  # by model_type
     "qwen3_vl_moe": _QWEN3_MOE,
     "smollm3": Architecture("smollm3", interleaved=True, nope_every=4),
 }
+_GRANITE_HYBRID = replace(_GRANITE, name="granitehybrid", hybrid=True, expansion=2)
+_NEMOTRON_MOE = replace(_NEMOTRON, name="nemotron_h_moe", biases=(), reads_routing=True)
+NAMES = {each.name for each in (*ARCHITECTURES.values(), _GRANITE_HYBRID, _NEMOTRON_MOE)}
 
 
 def architecture_of(spec: ModelSpec) -> Architecture:
     """Two families are each two architectures to llama.cpp."""
     if spec.family == "granitemoehybrid" and spec.stateful:
-        return replace(_GRANITE, name="granitehybrid", hybrid=True, expansion=2)
+        return _GRANITE_HYBRID
     if spec.family == "nemotron_h" and spec.experts:
-        return replace(_NEMOTRON, name="nemotron_h_moe", biases=(), reads_routing=True)
+        return _NEMOTRON_MOE
     return ARCHITECTURES[spec.family]

@@ -1,7 +1,6 @@
 """What a file holds of a model: the settings in its header, and its tensors in order."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import chain
 
 from quantkit.models.blocks.attention import SelfAttention
@@ -10,7 +9,7 @@ from quantkit.models.blocks.latent_attention import LatentAttention
 from quantkit.models.blocks.mlp import Mlp
 from quantkit.models.blocks.mlp_with_experts import MlpWithExperts
 from quantkit.models.blocks.per_layer_gate import PerLayerGate
-from quantkit.models.gguf.conversion import Conversion, Entry, TokenTable
+from quantkit.models.gguf.conversion import Conversion, Entry, Matrix, TokenTable
 from quantkit.models.gguf.kinds import attention, feed_forward, latent_attention, recurrent
 from quantkit.models.gguf.rope import add_rope
 from quantkit.models.layers import Table
@@ -61,21 +60,21 @@ def _sublayer(to: Conversion, sublayer: Sublayer) -> Iterator[Entry]:
 
 def _tensors(to: Conversion) -> Iterator[Entry]:
     spec, head = to.spec, to.spec.head.projection
-    yield TokenTable("token_embd.weight", spec.embedding.tokens)
+    yield TokenTable("token_embd.weight", spec.embedding.tokens, spec.vocabulary)
     if positions := spec.embedding.positions:
-        yield to.floats("position_embd.weight", positions.tensor_name)
+        yield Matrix("position_embd.weight", [positions.projection], in_floats=True)
     if per_layer := spec.per_layer:
-        table = replace(per_layer.table, rows=spec.vocabulary)  # no token reaches any further
-        yield TokenTable("per_layer_token_embd.weight", table)
+        yield TokenTable("per_layer_token_embd.weight", per_layer.table, spec.vocabulary)
         yield from to.linear("per_layer_model_proj", per_layer.projections)
         yield from to.norm("per_layer_proj_norm", per_layer.norm)
     for sublayer in spec.sublayers:
         yield from _sublayer(to, sublayer)
     yield from to.norm(to.architecture.final_norm, spec.head.norm)
-    if to.model.scheme(head):
+    if to.model.scheme(head) and not spec.tied:
         yield from to.linear("output", [head])
     elif not (spec.tied and to.architecture.ties):
-        yield TokenTable("output.weight", Table(head.name, head.outputs, head.inputs))
+        table = Table(head.name, head.outputs, head.inputs)
+        yield TokenTable("output.weight", table, table.rows)
 
 
 def convert(to: Conversion) -> list[Entry]:

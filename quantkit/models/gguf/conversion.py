@@ -63,10 +63,11 @@ class TokenTable:
 
     name: str
     table: Table
+    rows: int  # the first of the table's. No token reaches any further
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.table.rows, self.table.width
+        return self.rows, self.table.width
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Matrix:
     rows: Tensor | None = None  # those that it takes of each. In 2-D, a matrix for each head
     heads: Tensor | None = None  # if its inputs are heads that change places, their new order
     transposed: bool = False
-    routes: bool = False  # llama.cpp wants a router or a gate in float32
+    in_floats: bool = False  # llama.cpp wants it in float32, as it does a router
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -86,6 +87,11 @@ class Matrix:
         rows = (first.outputs,) if self.rows is None else tuple(self.rows.shape)
         each = (*rows[:-1], first.inputs, rows[-1]) if self.transposed else (*rows, first.inputs)
         return (len(self.layers), *each) if len(self.layers) > 1 else each
+
+    @property
+    def scale_name(self) -> str:
+        """Of the tensor that has a factor for each of its layers, in NVFP4."""
+        return self.name.removesuffix("weight") + "scale"
 
     def arrange(self, data: Bytes) -> Bytes:
         """From the encoded rows of one of its layers."""

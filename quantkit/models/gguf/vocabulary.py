@@ -40,7 +40,7 @@ _DEEPSEEK_STEPS = (
     rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
 )
 # The steps of a pre-tokenizer, and llama.cpp's name for them.
-_SPLITTERS = {
+SPLITTERS = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
     (_words(r"\p{N}"),): "qwen2",
@@ -92,9 +92,9 @@ def _splitter(description: dict[str, Any]) -> str:
         raise _refuse("a pre-tokenizer that adds a space, or keeps digits together")
     rules = tuple(_rule(step) for step in steps if step.get("use_regex", True))
     removes = len(rules) > 1 and any(step.get("behavior") == "Removed" for step in steps)
-    if removes or rules not in _SPLITTERS or steps[-1]["type"] != "ByteLevel":
+    if removes or rules not in SPLITTERS or steps[-1]["type"] != "ByteLevel":
         raise _refuse(f"the pre-tokenizer {' then '.join(rules) or 'None'}")
-    name = _SPLITTERS[rules]
+    name = SPLITTERS[rules]
     # The same splitting, but a word that is in the vocabulary still goes through the merges.
     return "dbrx" if name == "llama-bpe" and not description["model"].get("ignore_merges") else name
 

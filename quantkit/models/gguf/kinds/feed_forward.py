@@ -93,7 +93,7 @@ def _mlps(to: Conversion, at: str, mlps: Sequence[Mlp], suffix: str = "") -> Ite
 
 def _router(to: Conversion, at: str, block: Experts) -> Iterator[Entry]:
     router = block.router
-    yield Matrix(f"{at}.ffn_gate_inp.weight", [router], routes=True)
+    yield Matrix(f"{at}.ffn_gate_inp.weight", [router], in_floats=True)
     if router.bias:
         yield to.floats(f"{at}.ffn_gate_inp.bias", f"{router.name}.bias")
     if block.bias:
@@ -117,7 +117,7 @@ def _experts(to: Conversion, at: str, block: Experts) -> Iterator[Entry]:
         yield from _mlps(to, at, [block.shared], "_shexp")
     if block.shared_gate:
         gate, only_row = block.shared_gate.projections, torch.tensor(0)
-        yield Matrix(f"{at}.ffn_gate_inp_shexp.weight", gate, only_row, routes=True)
+        yield Matrix(f"{at}.ffn_gate_inp_shexp.weight", gate, only_row, in_floats=True)
 
 
 def tensors(to: Conversion, at: str, block: Mlp | Experts | MlpWithExperts) -> Iterator[Entry]:

@@ -1,0 +1,11 @@
+# The method of int4 on the grid of llama.cpp's Q4_K, which `export --format gguf` keeps exactly.
+format_version: 1
+scheme:
+  bits: 4
+  type: k-quant
+passes:
+  - compensate
+  - equalize
+  - clip:
+      signed: true
+  - gptq
