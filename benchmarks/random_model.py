@@ -13,7 +13,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from quantkit.formats.files import write_json
-from quantkit.formats.source import INDEX, Source
+from quantkit.formats.foreign import INDEX
+from quantkit.formats.source import Source
 from quantkit.formats.writer import copy_companions
 from quantkit.models.model import Model
 

@@ -21,6 +21,7 @@ from quantkit.models.ops import BLOCK_TOKENS
 from quantkit.models.spec import ModelSpec
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.progress import Progress
+from quantkit.runtime.generation_config import GenerationConfig
 from quantkit.runtime.llm import LLM
 from quantkit.runtime.params import SamplingParams
 
@@ -108,6 +109,7 @@ def _generate(
         max_model_len=max(seq_len, 2),
         max_requests=_MOST_ROWS,
     ) as llm:
+        llm._sync.engine.generation = {None: GenerationConfig()}  # nor may it ban any token
         for wave in range(waves):
             part = slice(samples * wave // waves, samples * (wave + 1) // waves)
             answers = llm.generate(prompts[part], params[part])

@@ -22,7 +22,7 @@ from quantkit.kernels.layer_groups import ONE_GROUP, LayerGroups
 from quantkit.models.adapter import Adapters, open_model
 from quantkit.models.general.model import GeneralModel, open_general
 from quantkit.models.model import Model, open_source
-from quantkit.phrases import format_bytes, name_some
+from quantkit.phrases import format_bytes
 
 _log = logging.getLogger(__name__)
 _GENERAL = "transformers"  # as QUANTKIT_KERNELS, it sends any model the general way
@@ -52,8 +52,11 @@ def announce(model: Model) -> None:
     """Say so if a model is about to run on transformers."""
     if isinstance(model, GeneralModel):
         _log.warning(f"{model.source.name} runs on transformers, slowly, since {model.reason}.")
-        if unread := model.checkpoint.unread:
-            _log.warning(f"Its files also hold {name_some(unread)}, which this model does not use.")
+        # Its weights are read as requests need them, which would be late to learn of damage.
+        files = model.files
+        for name, _ in model.shapes():
+            for stored in model.checkpoint.holders(name):
+                files.read(stored)
         if model.quantization.kv_scales:
             _log.warning("Its KV cache scales are not used: transformers' cache is in float.")
 

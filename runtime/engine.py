@@ -79,7 +79,7 @@ class Engine:
         groups: LayerGroups,
     ) -> None:
         """A `proposer` is profiled on the worker's KV pool. `idle_limit` is as in `BlockPool`."""
-        self.worker, self.tokenizer, self.defaults = worker, config.tokenizer, config.defaults
+        self.worker, self.tokenizer, self.generation = worker, config.tokenizer, config.generation
         self.vocabulary, self.max_requests = config.model.spec.vocabulary, config.max_running
         self.adapters = config.model.spec.adapters  # the names that requests can choose
         kv_blocks = len(worker.pool) - worker.backend.state_blocks  # of a sequence that runs alone
@@ -120,11 +120,20 @@ class Engine:
             grammar = encoded.reply.grammar(rules[id(wanted)][1] if wanted else None)
             compiled = compile_once(grammar) if grammar else None
             guided = compiled or params.thinking_token_budget is not None
-            params = with_defaults(params, self.defaults)
+            generation = self.generation[params.adapter]
+            params = with_defaults(params, generation.defaults)
             for number in range(params.n):
                 guide = Guide(compiled, self.grammars.ends, params.ignore_eos) if guided else None
                 Sequence(
-                    request, encoded, params, number, self.tokenizer, self.context, guide, adapter
+                    request,
+                    encoded,
+                    params,
+                    number,
+                    self.tokenizer,
+                    self.context,
+                    guide,
+                    adapter,
+                    generation,
                 )
         if not self._paged:
             for sequence in request.sequences:

@@ -4,11 +4,9 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from pathlib import Path
 from typing import Any, Literal
 
 from quantkit.errors import QuantkitError
-from quantkit.formats.files import read_json
 from quantkit.runtime.grammar.rules import check_structured_outputs
 
 _MAX_CHOICES = 128
@@ -35,7 +33,7 @@ SAMPLING_RANGES: Ranges = {
     "thinking_token_budget": (Integral, 0, math.inf),
 }
 # The settings that a model's generation config may give, by its names for them.
-_FROM_CONFIG = {
+FROM_CONFIG = {
     "max_tokens": "max_new_tokens",
     **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")},
 }
@@ -118,23 +116,8 @@ def stop_strings(params: SamplingParams) -> tuple[str, ...]:
     return tuple(each for each in listed if each != "")
 
 
-def read_defaults(folder: Path) -> SamplingParams:
-    """What the model's generation config says."""
-    path = folder / "generation_config.json"
-    config = read_json(path, optional=True)
-    settings = {name: config.get(key) for name, key in _FROM_CONFIG.items()}
-    if config.get("do_sample") is False:
-        settings["temperature"] = 0.0
-    elif config.get("do_sample") and settings["temperature"] is None:
-        settings["temperature"] = 1.0
-    try:
-        return replace(SamplingParams(), **settings)  # type: ignore[arg-type]
-    except QuantkitError as error:
-        raise QuantkitError(f"In {path}: {error} Mend that file.") from None
-
-
 def with_defaults(params: SamplingParams, defaults: SamplingParams) -> SamplingParams:
-    unset = (name for name in _FROM_CONFIG if getattr(params, name) is None)
+    unset = (name for name in FROM_CONFIG if getattr(params, name) is None)
     return replace(params, **{name: getattr(defaults, name) for name in unset})
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.runtime.detokenizer import Detokenizer
+from quantkit.runtime.generation_config import GenerationConfig
 from quantkit.runtime.grammar.guide import Guide
 from quantkit.runtime.params import (
     Completion,
@@ -56,7 +57,9 @@ class Sequence(ScheduledSequence):
         context: int,
         guide: Guide | None = None,
         adapter: int | None = None,
+        generation: GenerationConfig | None = None,
     ) -> None:
+        generation = generation or GenerationConfig()
         prompt, self._reply, self.guide = encoded.ids, encoded.reply, guide
         logits_from = len(prompt) - 1 if params.prompt_logprobs is None else 0
         super().__init__(prompt, params.priority, logits_from)
@@ -67,7 +70,7 @@ class Sequence(ScheduledSequence):
         self.request, self.index = request, len(request.sequences)
         request.sequences.append(self)
         request.unread += 1
-        self.sampler = Sampler(params, self.tokens, number, guide)
+        self.sampler = Sampler(params, self.tokens, number, guide, generation.rules)
         self.last_token_at: float | None = None
         self.finish_reason: FinishReason | None = None
         # If the engine returns them: on the CPU, a row for each position that had logits.
@@ -77,8 +80,12 @@ class Sequence(ScheduledSequence):
         self.limit = min(most, context)  # on the tokens, the prompt's included
         # Nothing can follow an end token in a grammar, so its guide sees to `ignore_eos`.
         endless = params.ignore_eos and not (guide and guide.has_grammar)
-        self._stop_ids = {*params.stop_token_ids, *(() if endless else tokenizer.eos_ids)}
-        self._detokenizer = Detokenizer(tokenizer, stop_strings(params), self._reply.new_turn)
+        ends = () if endless else (*tokenizer.eos_ids, *generation.rules.end_ids)
+        self._stop_ids = {*params.stop_token_ids, *ends}
+        # The model's own stop strings are its other way to end, and must not cut a grammar short.
+        own = () if params.ignore_eos or (guide and guide.has_grammar) else generation.stop_strings
+        stops = (*stop_strings(params), *own)
+        self._detokenizer = Detokenizer(tokenizer, stops, self._reply.new_turn)
         self._parser = self._reply.parser(params)
         self._reasoning_tokens = 0
         self._output = self._empty_output(scores_prompt=params.prompt_logprobs is not None)

@@ -16,6 +16,7 @@ from quantkit.kernels.backend import MAX_STEP_TOKENS
 from quantkit.kernels.layer_groups import LayerGroups
 from quantkit.kernels.select import announce, open_any, open_backend
 from quantkit.models.adapter import Adapters, check_adapters
+from quantkit.models.adapter_tokenizer import adapter_tokenizer
 from quantkit.models.general.model import GeneralModel
 from quantkit.models.model import Model
 from quantkit.models.ops import BLOCK_TOKENS
@@ -24,8 +25,9 @@ from quantkit.models.tokenizer import Tokenizer
 from quantkit.phrases import format_bytes
 from quantkit.runtime.chat.prompt import Chat
 from quantkit.runtime.engine import Engine
+from quantkit.runtime.generation_config import GenerationConfig, read_generation_config
 from quantkit.runtime.memory import parse_size
-from quantkit.runtime.params import Ranges, SamplingParams, check_fields, read_defaults
+from quantkit.runtime.params import Ranges, SamplingParams, check_fields
 from quantkit.runtime.speculation.loading import Loader, find_proposer
 from quantkit.runtime.speculation.policy import FIRST_TRIAL_STEPS, MAX_DRAFT
 from quantkit.runtime.speculation.proposer import LearnedProposer, Proposer
@@ -147,15 +149,41 @@ class EngineConfig:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.model.source.folder)
+        own, *adapter = self._folders[None]
+        base = Tokenizer(own)
+        return adapter_tokenizer(base, adapter[0], alone=True) if adapter else base
+
+    @cached_property
+    def _folders(self) -> dict[str | None, list[Path]]:
+        """By what a request gives as its `adapter`: the model's folder, then any adapter's."""
+        own, given = self.model.source.folder, self.adapter or {}
+        named = given.items() if isinstance(given, Mapping) else [(None, given)]
+        return {None: [own]} | {name: [own, Path(path).expanduser()] for name, path in named}
+
+    @cached_property
+    def _named_tokenizers(self) -> dict[str, Tokenizer]:
+        named = ((name, folders[-1]) for name, folders in self._folders.items() if name)
+        return {name: adapter_tokenizer(self.tokenizer, x, alone=False) for name, x in named}
 
     @cached_property
     def chat(self) -> Chat:
-        return Chat(self.tokenizer)
+        own = (pair for pair in self._named_tokenizers.items() if pair[1] is not self.tokenizer)
+        return Chat(self.tokenizer, {name: Chat(tokenizer) for name, tokenizer in own})
 
     @cached_property
+    def generation(self) -> dict[str | None, GenerationConfig]:
+        """By what a request gives as its `adapter`."""
+        spec, named = self.model.spec, self._named_tokenizers
+        return {
+            name: read_generation_config(
+                folders, spec, (named[name] if name else self.tokenizer).eos_ids
+            )
+            for name, folders in self._folders.items()
+        }
+
+    @property
     def defaults(self) -> SamplingParams:
-        return read_defaults(self.model.source.folder)
+        return self.generation[None].defaults
 
     def run_worker(self) -> None:
         """On a worker rank, run the worker loop and exit when the driver ends. Else do nothing."""

@@ -17,7 +17,7 @@ from gpu_parts.bench import INT4, Bench
 from quantkit import LLM, SamplingParams
 from quantkit.formats import compressed
 from quantkit.formats.files import write_json
-from quantkit.formats.source import INDEX
+from quantkit.formats.foreign import INDEX
 from quantkit.kernels.reference import ReferenceOps
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk, pack

@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.formats import compressed, mxfp4, qweight
-from quantkit.formats.coding import HEAD, Coding, Format, Shape, StoredLayer, unsupported
+from quantkit.formats import compressed, inventory, mxfp4, qweight
+from quantkit.formats.coding import HEAD, PLAIN, Coding, Format, Shape, StoredLayer, unsupported
+from quantkit.formats.foreign import maker
 from quantkit.formats.source import Source
 from quantkit.formats.stack import Stack
 from quantkit.formats.table import check_table, table_quantization
@@ -18,7 +19,7 @@ from quantkit.formats.weight import Scheme
 from quantkit.phrases import name_some
 
 CODES = ("qweight", "weight_packed", "weight_scale")  # a quantized module has one of these
-_FLOATS = ("F32", "F16", "BF16")
+_KV_SCALES = (".k_scale", ".v_scale", ".q_scale")
 
 
 class Checkpoint:
@@ -30,6 +31,8 @@ class Checkpoint:
     The `optional` modules may be in float although the config says otherwise.
     `tables` are the modules that are embeddings, which the config may state to be packed.
     """
+
+    has_family = True
 
     def __init__(
         self,
@@ -60,7 +63,7 @@ class Checkpoint:
 
     @cached_property
     def files(self) -> TensorFiles:
-        return TensorFiles(self.source.shards())
+        return self.source.files
 
     @cached_property
     def _stacked(self) -> dict[str, tuple[Stack, int, int]]:
@@ -165,13 +168,15 @@ class Checkpoint:
         if module not in self._optional or self.shape(f"{module}.weight_scale") is not None:
             return False
         entry = self.files.entries.get(self.holder(f"{module}.weight"))
-        return entry is not None and entry.dtype in _FLOATS
+        return entry is not None and entry.dtype in PLAIN
 
     def scale(self, name: str) -> float:
         """A calibrated scale, of activations or of a KV cache."""
         if self.shape(name) is None:
             raise self.bad_scale(name, "is missing")
-        scale = self.tensor(name).float().max().item()
+        if not (stored := self.tensor(name)).is_floating_point() or not stored.numel():
+            raise self.bad_scale(name, f"is a {stored.dtype} of the shape {list(stored.shape)}")
+        scale = stored.float().max().item()
         if not 0 < scale < math.inf:
             raise self.bad_scale(name, f"is {scale}")
         return scale
@@ -181,9 +186,61 @@ class Checkpoint:
             f"The scale {name} in {self.source.name} {fault}. Quantize the float model again."
         )
 
-    def require(self, shapes: Iterable[tuple[str, Shape]]) -> None:
-        """Refuse files that lack one of these tensors, or that disagree with the config."""
+    def require(self, shapes: Iterable[tuple[str, Shape]], idle: Sequence[str] = ()) -> None:
+        """Refuse files that disagree with the config, and warn of those that may.
+
+        `shapes` are of all the tensors that the model reads. It is known not to read the `idle`.
+        """
         self._check_stacks()
+        wanted = dict(shapes)
+        holders = {name: self.holders(name) for name in wanted}
+        dtypes = {
+            x: kinds for name in wanted if (kinds := self._dtypes(name)) for x in holders[name]
+        }
+        inventory.check_dtypes(self.source, dtypes)
+        self._require_shapes(wanted.items())
+        if self._tied:
+            self._check_tied()
+        used = {each for stored in holders.values() for each in stored}
+        unused = self._unused({*used, *map(self.entry_name, idle)})
+        inventory.check_unused(self.source, used, unused, knows_layers=self.has_family)
+        for note in self.quantization.notes:
+            self.source.warn(note)
+        self.source.checksums.compare(self.files.entries, self.source.config)
+        if not self.source.checksums:
+            inventory.note_odd_floats(self.source, self._floats_by_role(holders))
+
+    def holders(self, name: str) -> list[str]:
+        """The stored tensors that one of the model's is made from."""
+        return [stored] if (stored := self.holder(name)) in self.files.entries else []
+
+    def _dtypes(self, name: str) -> Sequence[str] | None:
+        """None if any will do."""
+        module, _, key = name.rpartition(".")
+        coding = self._codings.get(module)
+        return coding.dtypes.get(key) if coding and key in coding.shapes else PLAIN
+
+    def _floats_by_role(self, holders: Mapping[str, Sequence[str]]) -> Iterable[set[str]]:
+        """Tensors that tools write in one dtype: plain weights, and each part of coded layers."""
+        roles: dict[str, set[str]] = {}
+        for name, stored in holders.items():
+            module, _, key = name.rpartition(".")
+            if stored and "F16" in (self._dtypes(name) or ()):
+                roles.setdefault(key if self._codings.get(module) else "", set()).update(stored)
+        return roles.values()
+
+    def _unused(self, used: Container[str]) -> list[str]:
+        """The stored tensors that are not `used`, but for those that are known to be of no use."""
+        codings = ((module, coding) for module, coding in self._codings.items() if coding)
+        idle = [f"{module}.{key}" for module, coding in codings for key in coding.idle]
+        idle += [f"{HEAD}.weight"] if self._tied else []
+        known = {self.entry_name(name) for name in idle}
+        scales = _KV_SCALES if self.quantization.kv_scales else ()
+        return [
+            x for x in self.files.entries if not (x in used or x in known or x.endswith(scales))
+        ]
+
+    def _require_shapes(self, shapes: Iterable[tuple[str, Shape]]) -> None:
         missing = []
         unread = (s for s in self.stacks if s.members[0][0] not in self._stacked)
         misshapen = [(s.name, s.shape) for s in unread if self._stored_shape(s.name)]
@@ -196,12 +253,12 @@ class Checkpoint:
                     f"config.json calls for {list(shape)}. Use the config saved with these weights."
                 )
         if missing:
+            found = maker(self.files.entries) if self.is_original else None
+            fix = f"It has the tensors of {found}, and no settings for them. " if found else ""
             raise QuantkitError(
                 f"{self.source.name} lacks {name_some(self._as_expected(missing))}, which its "
-                "config.json calls for. Copy, download or quantize the model again."
+                f"config.json calls for. {fix}Copy, download or quantize the model again."
             )
-        if self._tied:
-            self._check_tied()
 
     def _check_stacks(self) -> None:
         for stack in self.stacks:

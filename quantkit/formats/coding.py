@@ -15,7 +15,8 @@ from quantkit.phrases import name_some
 Shape = tuple[int, ...]
 Read = Callable[[str], Tensor]
 HEAD = "lm_head"  # what files and configs call the output layer, in every family
-FLOATS = ("BF16", "F16", "F32", "F64")  # dtypes, as safetensors spells them
+FLOATS = ("BF16", "F16", "F32")  # dtypes, as safetensors spells them
+PLAIN = (*FLOATS, "F64")  # of a tensor that is no part of a coding
 INDICES = ("I32", "I64")
 
 

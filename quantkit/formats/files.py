@@ -3,10 +3,37 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from quantkit.errors import QuantkitError
+from quantkit.formats.json_text import parse_json
+
+_AGAIN = "Download the file itself, as `hf download` does."
+# What may lie under a file's name in its place, by how it begins.
+_IMPOSTORS = {
+    b"version https://git-lfs": "a Git LFS pointer to the real file. Run `git lfs pull` there.",
+    b"/annex/objects/": "a git-annex pointer to the real file. Run `git annex get` there.",
+    b"<!doctype html": f"a web page. {_AGAIN}",
+    b"<html": f"a web page. {_AGAIN}",
+    b"gguf": "a GGUF file. Give it back the ending .gguf.",
+    b"pk\3\4": "a zip archive, as `torch.save` writes. Save it with safetensors.",
+}
+
+
+def refuse_impostor(path: Path) -> None:
+    """For a file that could not be read: say what it is instead, if that can be told."""
+    if path.is_symlink() and not path.exists():
+        raise QuantkitError(
+            f"{path} is a link to {path.readlink()}, which is not there. Copy the folder again "
+            "with its links followed, as `cp -rL` does."
+        )
+    with suppress(OSError), path.open("rb") as file:
+        head = file.read(64).lstrip().lower()
+        for start, what in _IMPOSTORS.items():
+            if head.startswith(start):
+                raise QuantkitError(f"{path} is {what}") from None
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
@@ -14,8 +41,9 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
     try:
-        content = json.loads(path.read_bytes())
+        content = parse_json(path.read_bytes())
     except (OSError, ValueError) as error:
+        refuse_impostor(path)
         raise QuantkitError(f"Cannot read {path}: {error}. Restore or mend that file.") from None
     if not isinstance(content, dict):
         raise QuantkitError(f"{path} does not hold a JSON object. Restore or mend that file.")

@@ -1,5 +1,6 @@
 """LoRA adapters in PEFT's format."""
 
+import logging
 import math
 import re
 from collections.abc import Mapping
@@ -11,11 +12,15 @@ from safetensors.torch import save
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
+from quantkit.formats.coding import PLAIN, unknown_keys
 from quantkit.formats.files import read_json, write_json
-from quantkit.formats.source import ADAPTER_CONFIG
+from quantkit.formats.foreign import ADAPTER_CONFIG, ADAPTER_WEIGHTS, not_an_adapter
 from quantkit.formats.tensors import TensorFiles
+from quantkit.formats.zero_tail import check_tail
+from quantkit.phrases import name_some
 
-WEIGHTS = "adapter_model.safetensors"
+_log = logging.getLogger(__name__)
+WEIGHTS = ADAPTER_WEIGHTS
 _PREFIX = "base_model.model."
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(A\.weight|B\.weight|B\.bias)")
 # Settings under which an adapter is more than a low-rank term beside a linear layer.
@@ -30,6 +35,15 @@ _REFUSED = (
     "arrow_config",
     "kasa_config",
 )
+# Those that are read, that the tensors tell too, or that matter only in training.
+_KNOWN = {
+    *("peft_type", "task_type", "base_model_name_or_path", "revision", "r", "lora_alpha", "bias"),
+    *("rank_pattern", "alpha_pattern", "use_rslora", "lora_bias", "fan_in_fan_out", "auto_mapping"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "peft_version"),
+    *("init_lora_weights", "lora_dropout", "inference_mode", "megatron_config", "megatron_core"),
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+    *("velora_config", "qalora_group_size", "runtime_config", "ensure_weight_tying"),
+}
 # Initialisations that take their low-rank part out of the model's own weights.
 _CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "astra", "lora_ga")
 MERGE = "Merge it into the float model with peft's `merge_and_unload`, and quantize that."
@@ -46,11 +60,10 @@ class Lora:
 
 def read_config(folder: Path) -> dict[str, Any]:
     if not (folder / ADAPTER_CONFIG).is_file():
-        raise QuantkitError(
-            f"There is no {folder / ADAPTER_CONFIG}. Give --adapter a folder written by "
-            "peft's `save_pretrained` or by `quantkit finetune --method qlora`."
-        )
+        raise QuantkitError(not_an_adapter(folder))
     config = read_json(folder / ADAPTER_CONFIG)
+    if "lora_parameters" in config:  # MLX gives its own config the same name
+        raise QuantkitError(not_an_adapter(folder))
     if (kind := config.get("peft_type")) != "LORA":
         raise QuantkitError(f"{folder} has the peft_type {kind!r}, and only LORA is run. {MERGE}")
     if targets := config.get("target_parameters"):
@@ -65,6 +78,11 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise QuantkitError(
             f"The adapter {folder} sets {used[0]} to {config[used[0]]!r}, so it is more than a "
             f"low-rank term beside the model's weights. {MERGE}"
+        )
+    if unknown := [key for key in unknown_keys(config, _KNOWN) if config[key] is not False]:
+        _log.warning(
+            f"The adapter {folder} sets {name_some(unknown, 8)}, which quantkit does not know. "
+            "It is run as plain LoRA."
         )
     return config
 
@@ -96,17 +114,20 @@ def _join(config: Mapping[str, Any], module: str, parts: Mapping[str, Tensor]) -
 def read_modules(folder: Path, config: Mapping[str, Any]) -> dict[str, Lora]:
     """By module name, in float32, with PEFT's scaling multiplied in."""
     if not (folder / WEIGHTS).is_file():
-        raise QuantkitError(
-            f"{folder} has no {WEIGHTS}. quantkit reads only safetensors, since a pickle (.bin) "
-            "can run code. Save the adapter again with peft's `save_pretrained`."
-        )
+        raise QuantkitError(not_an_adapter(folder))
     files = TensorFiles([folder / WEIGHTS])
+    check_tail(files.entries, ignore="lora_B")  # which starts at zero, and may never be trained
     modules: dict[str, dict[str, Tensor]] = {}
     for name in files.entries:
         if not (match := _TENSOR.fullmatch(name)):
             raise QuantkitError(
                 f"The adapter {folder} holds {name.removeprefix(_PREFIX)}, which is no low-rank "
                 f"term of a linear layer. {MERGE}"
+            )
+        if (dtype := files.entries[name].dtype) not in PLAIN:
+            raise QuantkitError(
+                f"The adapter {folder} stores {name.removeprefix(_PREFIX)} as {dtype}, and "
+                "quantkit reads only float adapters. Save it in bfloat16 or float32."
             )
         modules.setdefault(match[1], {})[match[2]] = files.read(name).float()
     try:

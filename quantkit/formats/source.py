@@ -1,24 +1,39 @@
 """Finding a model's files, in a folder or on the Hugging Face Hub."""
 
 import copy
+import fnmatch
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import huggingface_hub
 from huggingface_hub import errors as hub
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
+from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.formats.coding import HEAD
-from quantkit.formats.files import check_version, read_json, write_json
-from quantkit.formats.tensors import TensorFiles
+from quantkit.formats.checksums import Checksums
+from quantkit.formats.files import check_version, read_json, refuse_impostor, write_json
+from quantkit.formats.foreign import (
+    ADAPTER_WEIGHTS,
+    INDEX,
+    WEIGHTS,
+    list_files,
+    not_a_folder,
+    not_a_model,
+)
+from quantkit.formats.model_config import SETTINGS_FILES, read_config
+from quantkit.formats.tensors import Entry, TensorFiles, is_finite
+from quantkit.formats.zero_tail import check_tail
 from quantkit.phrases import first_line, name_some
 
+_log = logging.getLogger(__name__)
 HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
 # The files that go with a model's weights. They are listed, as a folder may hold private ones too.
 COMPANIONS = (
     "generation_config.json",
@@ -37,20 +52,13 @@ COMPANIONS = (
     "NOTICE*",
     "USE_POLICY*",
 )
-ADAPTER_CONFIG, DRAFT_CONFIG = "adapter_config.json", "draft.json"
 METADATA_FILE = "quantkit.json"  # our own record, beside a checkpoint or an adapter
 _METADATA_VERSION = 1
-# Some quantizers keep their settings in a file of their own, and AutoGPTQ names its weights.
-_SETTINGS_FILES = {
-    "quantize_config.json": "gptq",
-    "quant_config.json": "awq",
-    "hf_quant_config.json": "modelopt",
-}
-_AUTO_GPTQ_WEIGHTS = "gptq_model-*.safetensors"
-_OTHER_WEIGHTS = re.compile(r"(?!training_args\.).*\.(safetensors|bin|pth?|ckpt|gguf|h5|msgpack)")
-_ONLY_SAFETENSORS = (
-    "quantkit reads only the safetensors that transformers' `save_pretrained` writes, and never a "
-    "pickle (.bin, .pt), which can run code. Convert the model with that."
+_AUTO_GPTQ_WEIGHTS = "gptq_model-*.safetensors"  # as AutoGPTQ names them
+# Of the small files, those that an answer can depend on.
+_TELLING = (
+    *("generation_config.json", "tokenizer_config.json", "chat_template.j*", "quantkit.*"),
+    *("additional_chat_templates/*", *SETTINGS_FILES),
 )
 
 
@@ -80,44 +88,6 @@ def shard_names(folder: Path) -> list[str]:
     return sorted(set(map(str, homes.values())))
 
 
-def _read_config(folder: Path) -> dict[str, Any]:
-    """config.json, with all that is said of the quantization under `quantization_config`."""
-    config = read_json(folder / "config.json")
-    if "compression_config" in config and not config.get("quantization_config"):
-        config["quantization_config"] = config.pop("compression_config")
-    text = config.get("text_config")
-    if isinstance(text, dict) and (inner := text.pop("quantization_config", None)):
-        config["quantization_config"] = config.get("quantization_config") or inner
-    for name, method in _SETTINGS_FILES.items():
-        stated = config.get("quantization_config") or {}
-        ours = isinstance(stated, dict) and stated.get("quant_method", method) == method
-        if ours and (folder / name).is_file():
-            beside = read_json(folder / name)
-            config["quantization_config"] = {"quant_method": method} | beside | stated
-    # transformers saves a multimodal config as tied by default, and unties a head that is stored.
-    if isinstance(text, dict) and text.get("tie_word_embeddings") is False and _has_head(folder):
-        config["tie_word_embeddings"] = False
-    return config
-
-
-def _has_head(folder: Path) -> bool:
-    """As far as the files that are here tell."""
-    whole = [folder / WEIGHTS] if (folder / WEIGHTS).is_file() else []
-    names = TensorFiles(whole).entries or read_json(folder / INDEX, optional=True).get("weight_map")
-    return any(f"{HEAD}." in name for name in names or ())
-
-
-def _not_a_model(name: str, folder: Path) -> str:
-    if (folder / ADAPTER_CONFIG).exists():
-        return f"{name} is an adapter. Give the model that it is for, with --adapter {name}."
-    if (folder / DRAFT_CONFIG).exists():
-        return f"{name} holds draft heads. Give their model, with --speculate {name}."
-    return (
-        f"{name} has no config.json, so it is not a Hugging Face model. "
-        "Give a folder written by `save_pretrained` or by `quantkit quantize`."
-    )
-
-
 class _NoBar(tqdm):
     """Hides the progress of small downloads, or every command would start with empty bars."""
 
@@ -131,6 +101,7 @@ class Source:
     def __init__(self, name: str | Path, revision: str | None = None) -> None:
         self.name = str(name)
         self.revision: str | None = None  # the commit, for a model from the Hub
+        self._warned, self._found_nan = set[str](), False
         try:
             self.folder = Path(name).expanduser()
             is_file = self.folder.is_file()
@@ -140,19 +111,31 @@ class Source:
                 f"Cannot open the model {self.name!r:.80} ({reason}). Give a folder or a Hub name."
             ) from None
         if is_file:
-            raise QuantkitError(f"{name} is a file. Give the folder that holds config.json.")
+            raise QuantkitError(not_a_folder(self.folder))
         if not self.folder.is_dir():
             if not HUB_NAME.fullmatch(self.name):
                 raise QuantkitError(f"There is no folder {name}. Check the path.")
             # Pickles and Python files are never fetched.
-            small = ["config.json", INDEX, "quantkit.*", *_SETTINGS_FILES, *COMPANIONS]
+            small = ["config.json", INDEX, "quantkit.*", *SETTINGS_FILES, *COMPANIONS]
             self.folder = self._download(revision, small, _NoBar)
             self.revision = self.folder.name
+            if self.unfetched(["config.json"]):
+                raise self._offline("config.json")
+            if absent := self.unfetched(_TELLING):
+                self.warn(
+                    f"The Hub cannot be reached, and the cache lacks {name_some(absent)}. Answers "
+                    "may differ until it has been opened once online."
+                )
         elif revision is not None:
             raise QuantkitError(f"{name} is a folder, which has no revisions. Drop --revision.")
         if not (self.folder / "config.json").is_file():
-            raise QuantkitError(_not_a_model(self.name, self.folder))
-        self.config = _read_config(self.folder)
+            refuse_impostor(self.folder / "config.json")
+            raise QuantkitError(
+                not_a_model(self.name, self._listing)
+                or f"{name} has no config.json, so it is not a Hugging Face model. "
+                "Give a folder written by `save_pretrained` or by `quantkit quantize`."
+            )
+        self.config = read_config(self.folder)
 
     def as_float(self) -> Self:
         """The config of the model that it was made from, as far as this one tells."""
@@ -177,12 +160,66 @@ class Source:
 
     @property
     def weights_refusal(self) -> str | None:
-        """Why not, if the folder has weights, but only in files that quantkit does not read."""
-        found = sorted(x.name for x in self.folder.iterdir() if _OTHER_WEIGHTS.fullmatch(x.name))
-        # A snapshot of the Hub may hold what another tool fetched, and lack what we would.
-        if self.revision or not found or not self.has_no_weights:
+        """Why not, if it has weights, but only in files that quantkit does not read."""
+        if not self.has_no_weights or set(shard_names(self.folder)) & {*self._listing}:
             return None
-        return f"{self.name} has {name_some(found)}, but no {WEIGHTS}. {_ONLY_SAFETENSORS}"
+        if self.revision and not self._on_hub:  # the cache may hold what another tool fetched
+            return None
+        if self.revision and fnmatch.filter(self._listing, _AUTO_GPTQ_WEIGHTS):
+            return None
+        return not_a_model(self.name, self._listing)
+
+    @cached_property
+    def _on_hub(self) -> list[str]:
+        """The repository's files, if the Hub's client has noted them. Early releases do not."""
+        with suppress(AttributeError, getattr(hub, "CachedRepoTreeNotFoundError", OSError)):
+            if self.revision:
+                noted, cache = huggingface_hub.get_cached_repo_tree, self.folder.parents[2]
+                return [x.path for x in noted(self.name, revision=self.revision, cache_dir=cache)]
+        return []
+
+    @property
+    def _listing(self) -> list[str]:
+        return self._on_hub or list_files(self.folder)
+
+    def unfetched(self, patterns: Iterable[str]) -> list[str]:
+        """Of the repository's files, those that the cache lacks, as it may when offline."""
+        listed = (name for each in patterns for name in fnmatch.filter(self._on_hub, each))
+        return [name for name in listed if not (self.folder / name).exists()]
+
+    def warn(self, text: str) -> None:
+        """Once, however often the model is opened from here."""
+        if text not in self._warned:
+            self._warned.add(text)
+            _log.warning(f"{self.name}: {text}")
+
+    @cached_property
+    def checksums(self) -> Checksums:
+        return Checksums(self.folder)
+
+    @cached_property
+    def files(self) -> TensorFiles:
+        """The weights. Each tensor is checked when it is first read."""
+        files = TensorFiles(shards := self.shards(), self._check_tensor)
+        check_tail(files.entries)
+        if twice := files.repeated:
+            self.warn(f"Several of its files hold {name_some(twice)}. The last file's is read.")
+        beside = (*self.folder.glob("model*.safetensors"), *self.folder.glob(ADAPTER_WEIGHTS))
+        if unread := sorted(path.name for path in beside if path not in shards):
+            adapter = " To run with its adapter, give the folder as --adapter too."
+            self.warn(
+                f"It also has {name_some(unread)}, which is not read as part of the model."
+                + adapter * (ADAPTER_WEIGHTS in unread)
+            )
+        return files
+
+    def _check_tensor(self, name: str, entry: Entry, tensor: Tensor) -> None:
+        if self.checksums.vouches_for(name, entry, tensor) or self._found_nan:
+            return
+        # Single numbers may be open bounds. A request that meets a NaN fails, and others go on.
+        if entry.shape and not is_finite(tensor):
+            self._found_nan = True
+            self.warn(f"{name} holds NaN or infinity, and so may others. Expect requests to fail.")
 
     def shards(self) -> list[Path]:
         """The weight files, downloaded if need be."""
@@ -191,8 +228,12 @@ class Source:
                 self._download(self.revision, wanted)
         paths = [self.folder / name for name in shard_names(self.folder)]
         missing = [path.name for path in paths if not path.is_file()]
+        for name in missing:
+            refuse_impostor(self.folder / name)
+        if missing and (unfetched := self.unfetched([*missing, INDEX])):
+            raise self._offline(name_some(unfetched))
         if missing == [WEIGHTS]:
-            absent = f"{self.name} has no {WEIGHTS}. {_ONLY_SAFETENSORS}"
+            absent = f"{self.name} has no {WEIGHTS} or other safetensors. Give a model with those."
             raise QuantkitError(self.weights_refusal or absent)
         if missing:
             raise QuantkitError(
@@ -200,6 +241,12 @@ class Source:
                 "Copy or download the model again."
             )
         return paths
+
+    def _offline(self, lacking: str) -> QuantkitError:
+        return QuantkitError(
+            f"The Hugging Face Hub cannot be reached, and the cache of {self.name} lacks "
+            f"{lacking}. Open it once with the network on and HF_HUB_OFFLINE unset."
+        )
 
     def _download(self, revision: str | None, wanted: list[str], bar: Any = None) -> Path:
         try:
@@ -219,6 +266,8 @@ class Source:
                 "Check the name. For a private model, run `hf auth login` or set HF_TOKEN."
             )
         except Exception as error:  # the HTTP client's errors share no base class with OSError
+            if cached := getattr(error, "snapshot_path", None):  # offline, with some of the files
+                return Path(cached)
             reason = first_line(error.__cause__ or error)
             cause = (
                 f"{self.name} is not a folder, and the Hugging Face Hub did not supply it "

@@ -13,7 +13,7 @@ from typing import Any
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.files import check_version, folder_bytes, sync, write_json
-from quantkit.formats.source import ADAPTER_CONFIG, DRAFT_CONFIG
+from quantkit.formats.foreign import ADAPTER_CONFIG, DRAFT_CONFIG
 from quantkit.phrases import format_bytes
 
 _log = logging.getLogger(__name__)

@@ -6,11 +6,12 @@ import struct
 from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
-import torch
-
+from quantkit.formats import checksums
 from quantkit.formats.files import write_json
-from quantkit.formats.source import COMPANIONS, INDEX, WEIGHTS, Source
-from quantkit.formats.tensors import Entry, TensorFiles
+from quantkit.formats.foreign import INDEX, WEIGHTS
+from quantkit.formats.source import COMPANIONS, Source
+from quantkit.formats.tensors import SEAL, Entry, TensorFiles, raw_bytes
+from quantkit.phrases import name_some
 
 SHARD_BYTES = 5 * 10**9
 
@@ -20,10 +21,10 @@ def _item_bytes(entry: Entry) -> int:
     return int(entry.dtype.partition("_")[0].lstrip("BFIUCOL") or 8) // 8
 
 
-def _write_shard(path: Path, files: TensorFiles, names: Sequence[str]) -> None:
-    """The safetensors library writes only from a dict of all the tensors."""
+def _write_shard(path: Path, files: TensorFiles, names: Sequence[str]) -> dict[str, str]:
+    """Returns the checksums. The safetensors library writes only from a dict of all tensors."""
     names = sorted(names, key=lambda name: -_item_bytes(files.entries[name]))  # keeps each aligned
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **SEAL}}
     offset = 0
     for name in names:
         entry = files.entries[name]
@@ -31,16 +32,20 @@ def _write_shard(path: Path, files: TensorFiles, names: Sequence[str]) -> None:
         header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    digests, hashed = {}, checksums.can_hash()
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         for name in names:
-            file.write(files.read(name).reshape(-1).view(torch.uint8).numpy().data)
+            file.write(raw_bytes(tensor := files.read(name)))
+            if hashed:
+                digests[name] = checksums.digest(files.entries[name], tensor)
+    return digests
 
 
 def write_weights(
     folder: Path, files: TensorFiles, names: Sequence[str], shard_bytes: int = SHARD_BYTES
-) -> None:
-    """Copy the named tensors into one file, or into shards with their index."""
+) -> dict[str, str]:
+    """Copy the named tensors into one file, or into shards with an index. Returns the checksums."""
     shards: list[list[str]] = []
     room = -1
     for name in names:
@@ -51,15 +56,16 @@ def write_weights(
         shards[-1].append(name)
         room -= size
     if len(shards) == 1:
-        _write_shard(folder / WEIGHTS, files, names)
-        return
+        return _write_shard(folder / WEIGHTS, files, names)
+    digests: dict[str, str] = {}
     homes: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         home = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        _write_shard(folder / home, files, shard)
+        digests |= _write_shard(folder / home, files, shard)
         homes |= dict.fromkeys(shard, home)
     total = sum(len(files.entries[name].span) for name in names)
     write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
+    return digests
 
 
 def write_checkpoint(
@@ -73,7 +79,13 @@ def write_checkpoint(
 
     Patches that lie in `folder` already become shards as they are, which spares a copy.
     """
-    files, patched = TensorFiles([*source.shards(), *patches]), TensorFiles(patches).entries
+    patched = TensorFiles(patches).entries
+
+    def check(name: str, *_: object) -> None:
+        if name not in patched:  # or damage would be copied under a new checksum
+            source.files.read(name)
+
+    files = TensorFiles([*source.shards(), *patches], check)
     kept = [name for name in files.entries if name not in dropped and name not in patched]
     replaced: dict[str, object] = {}
     if patches and all(patch.parent == folder for patch in patches):
@@ -81,14 +93,18 @@ def write_checkpoint(
         homes = {name: entry.file.name for name, entry in patched.items()}
         replaced[INDEX] = {"weight_map": dict.fromkeys(kept, rest.name) | homes}
     else:
-        write_weights(folder, files, sorted([*kept, *patched]))
+        digests = write_weights(folder, files, sorted([*kept, *patched]))
+        checksums.write_checksums(folder, digests, config or source.config)
+        if absent := source.unfetched(COMPANIONS):
+            source.warn(f"The cache lacks {name_some(absent)}, so what is written lacks that too.")
     copy_companions(source.folder, folder, replaced | {"config.json": config or source.config})
 
 
 def copy_provenance(source: Path, folder: Path) -> None:
     """Channel scales stay folded into the weights, so an adapter still needs the record of them."""
     for path in source.glob("quantkit.*"):
-        shutil.copyfile(path, folder / path.name)
+        if path.name != checksums.FILE:
+            shutil.copyfile(path, folder / path.name)
 
 
 def copy_companions(source: Path, folder: Path, replaced: Mapping[str, object]) -> None:

@@ -9,7 +9,8 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 
 from quantkit.errors import QuantkitError
-from quantkit.formats.source import ADAPTER_CONFIG, HUB_NAME
+from quantkit.formats.foreign import ADAPTER_CONFIG
+from quantkit.formats.source import HUB_NAME
 from quantkit.models.identity import ancestor
 from quantkit.models.model import Model
 from quantkit.models.provenance import Provenance

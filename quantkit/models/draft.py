@@ -15,17 +15,20 @@ from safetensors.torch import save
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
+from quantkit.formats.coding import INDICES, PLAIN
 from quantkit.formats.compressed import Quantization
 from quantkit.formats.files import check_version, read_json, write_json
-from quantkit.formats.source import DRAFT_CONFIG
+from quantkit.formats.foreign import DRAFT_CONFIG
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.weight import Scheme
+from quantkit.formats.zero_tail import check_tail
 from quantkit.models.draft_spec import METHODS, HeadShape, draft_vocabulary_site, head_specs
 from quantkit.models.identity import ancestor
 from quantkit.models.layers import Projection
 from quantkit.models.model import DerivedModel, Model
 from quantkit.models.spec import ModelSpec
 from quantkit.models.weights import Linear, int8_scheme, round_to_int8
+from quantkit.phrases import name_some
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS = DRAFT_CONFIG, "draft.safetensors"
@@ -139,17 +142,24 @@ def open_heads(folder: str | Path, target: Model) -> DraftHeads:
     if not (folder / WEIGHTS).is_file():
         raise _damaged(folder, f"there is no {WEIGHTS}")
     files = TensorFiles([folder / WEIGHTS])
+    check_tail(files.entries)
+    for name, entry in files.entries.items():
+        if entry.dtype not in (INDICES if name == _TOKENS else PLAIN):
+            raise _damaged(folder, f"{name} is stored as {entry.dtype}")
     tensors = {name: files.read(name) for name in files.entries}
     tokens = tensors.pop(_TOKENS, torch.empty(0)).long().flatten()
     known = len(tokens) and tokens[0] >= 0 and tokens[-1] < target.spec.vocabulary
     if not (known and (tokens.diff() > 0).all()):
         raise _damaged(folder, "their draft vocabulary is not a sorted set of the model's tokens")
     specs = head_specs(target.spec, shape, len(tokens))
-    for name, size in (item for spec in specs for item in spec.stored_shapes().items()):
+    shapes = {name: size for spec in specs for name, size in spec.stored_shapes().items()}
+    for name, size in shapes.items():
         if name not in tensors or tensors[name].shape != size:
             raise _damaged(folder, f"{WEIGHTS} has no {name} of the shape {list(size)}")
         if not tensors[name].float().isfinite().all():
             raise _damaged(folder, f"{name} holds NaN or infinity")
+    if others := [name for name in tensors if name not in shapes]:
+        raise _damaged(folder, f"{WEIGHTS} holds {name_some(others)}, which {CONFIG} does not")
     models = tuple(DraftModel(target, spec, tokens, tensors) for spec in specs)
     return DraftHeads(shape.method, tokens, models)
 

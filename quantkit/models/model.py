@@ -85,7 +85,11 @@ class Model:
     @cached_property
     def files(self) -> TensorFiles:
         """The weight files, checked to hold every tensor that the config calls for."""
-        self.checkpoint.require(self.shapes())
+        # Published files keep the keys' and values' layers of an attention that borrows another's.
+        attentions = (each for sub in self.spec.sublayers for each in sub.block.find(Attention))
+        parts = ("k_proj", "v_proj", "k_norm")
+        idle = [f"{x.borrower}.{part}.weight" for x in attentions if x.borrower for part in parts]
+        self.checkpoint.require(self.shapes(), idle)
         return self.checkpoint.files
 
     @property

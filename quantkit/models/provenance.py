@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.source import read_metadata
-from quantkit.formats.tensors import TensorFiles
+from quantkit.formats.tensors import TensorFiles, is_finite
 from quantkit.models.blocks.base import OutputRows
 from quantkit.models.layers import Projection
 from quantkit.models.spec import Sublayer
@@ -40,7 +40,14 @@ class Provenance:
                 "weights. Copy or download that file too."
             )
         files = TensorFiles([folder / SCALES_FILE])
-        return Provenance(folder, metadata, {name: files.read(name) for name in files.entries})
+        scales = {name: files.read(name) for name in files.entries}
+        for name, each in scales.items():
+            if not (each.is_floating_point() and is_finite(each) and each.float().all()):
+                raise QuantkitError(
+                    f"{folder / SCALES_FILE} is damaged: the scales of {name} are not all finite "
+                    "floats other than 0. Copy or download that file again."
+                )
+        return Provenance(folder, metadata, scales)
 
     @property
     def source(self) -> tuple[str, str | None] | None:

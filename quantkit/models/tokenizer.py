@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.errors import QuantkitError
-from quantkit.formats.files import read_json
+from quantkit.formats.files import read_json, refuse_impostor
 from quantkit.models.chat import encode_text
 from quantkit.models.chat_template import ChatTemplate, Tools
 from quantkit.models.messages import Message
@@ -19,7 +19,7 @@ from quantkit.phrases import first_line
 _SPELLED = {letter: byte for byte, letter in BYTE_LETTERS.items()}
 
 
-def _end_ids(folder: Path, own: int | None) -> frozenset[int]:
+def end_ids(folder: Path, own: int | None) -> frozenset[int]:
     """Models list their end tokens in up to three files, which often disagree."""
     listed: list[Any] = [own]
     for path in (folder / "generation_config.json", folder / "config.json"):
@@ -36,23 +36,25 @@ class Tokenizer:
     def __init__(
         self, folder: str | Path, load: Callable[[Path], Loaded] = load_from_files
     ) -> None:
-        self._folder = folder = Path(folder)
+        self.folder = folder = Path(folder)
         try:
             loaded = load(folder)
         except QuantkitError:
             raise
         except Exception as error:  # the tokenizers library raises bare Exceptions
+            for path in sorted(folder.glob("tokenizer*")):
+                refuse_impostor(path)
             reason = first_line(error)
             raise QuantkitError(
                 f"Cannot load the tokenizer in {folder} ({reason}). It needs a sound "
                 "tokenizer.json and tokenizer_config.json, and no code of its own. Copy or "
                 "download the model again."
             ) from None
-        self._core, self._roles = loaded.core, loaded.roles
+        self.loaded, self._core, self._roles = loaded, loaded.core, loaded.roles
         self._core.no_truncation()
         self._core.no_padding()
         self.bos_id = self.role_id("bos_token")
-        self.eos_ids = _end_ids(folder, self.role_id("eos_token"))
+        self.eos_ids = end_ids(folder, self.role_id("eos_token"))
         self.chat_template = loaded.chat_template
         self.has_chat_template = bool(self.chat_template)
         self.response_template = loaded.response_template
@@ -107,7 +109,7 @@ class Tokenizer:
     def require_chat_template(self) -> None:
         if self.has_chat_template:
             return
-        if path := mistral_file(self._folder):
+        if path := mistral_file(self.folder):
             raise QuantkitError(
                 f"This model has no chat template, and Mistral's {path.name} holds none. Install "
                 "mistral-common 1.13 or later, which writes one, or copy in a chat_template.jinja."

@@ -106,6 +106,17 @@ def load_from_files(folder: Path) -> Loaded:
     return Loaded(core, roles, *_templates(folder, config))
 
 
+def load_beside(base: Loaded, folder: Path) -> Loaded:
+    """With the templates and the special tokens' roles that another folder gives, if it does."""
+    config = _read_config(folder)
+    named = {role: token["content"] for role, token in _special_tokens(config)[0].items()}
+    roles = {role: name for role, name in named.items() if base.core.token_to_id(name) is not None}
+    chat, response = _templates(folder, config)
+    if not chat or chat == base.chat_template:
+        chat, response = base.chat_template, response or base.response_template
+    return Loaded(base.core, base.roles | roles, chat, response)
+
+
 def _read_config(folder: Path) -> dict[str, Any]:
     """special_tokens_map.json rules only in folders from before added_tokens_decoder."""
     config = read_json(folder / "tokenizer_config.json", optional=True)

@@ -118,7 +118,9 @@ def _start(form: ReplyFormat, ids: list[int], begun: int | None) -> Start:
 class Chat:
     """One for each model. Threads may share it."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, adapters: Mapping[str, "Chat"] | None = None) -> None:
+        """`adapters` are those of the named adapters that bring a template of their own."""
+        self._adapters = adapters or {}
         self._tokenizer, self._lock = tokenizer, threading.Lock()
         self._findings: _Findings | None = None
         self._told = False
@@ -139,6 +141,8 @@ class Chat:
         options: ChatOptions | None = None,
         params: SamplingParams | None = None,
     ) -> EncodedPrompt:
+        if params and (own := self._adapters.get(params.adapter or "")):
+            return own.encode(messages, options, params)
         options = options or ChatOptions()
         wanted = (params and params.structured_outputs) or {}
         if not (messages and options.tools and wanted.keys() & {"json", "json_object"}):

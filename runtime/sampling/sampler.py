@@ -4,7 +4,7 @@ import hashlib
 import math
 import secrets
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from quantkit.runtime.grammar.guide import Guide
 from quantkit.runtime.params import SamplingParams, TokenLogprob
 from quantkit.runtime.sampling.filters import Ids, Row, candidates, likeliest
 from quantkit.runtime.sampling.rejection import DraftToken, locate, probability, verify
+from quantkit.runtime.sampling.token_rules import RuleFollower, TokenRules
 
 _MIN_TEMPERATURE = 1e-5  # a lower temperature is greedy
 Amounts = tuple[Ids, Row]  # distinct tokens, and a number for each
@@ -54,6 +55,12 @@ def score(row: Row, token: int, alternatives: int) -> TokenLogprob | None:
         ids = ids[np.argsort(-row[ids], kind="stable")[:alternatives]]
         top = {i: logit - total for i, logit in zip(ids.tolist(), row[ids].tolist(), strict=True)}
     return TokenLogprob(token_id=token, logprob=float(row[token]) - total, top=top)
+
+
+def _amounts(by_token: Mapping[int, float]) -> Amounts | None:
+    if not by_token:
+        return None
+    return np.array([*by_token]), np.array([*by_token.values()], np.float32)
 
 
 def _within(tokens: Ids | None, amounts: Amounts) -> Amounts:
@@ -134,15 +141,20 @@ class Sampler:
     """For one sequence. `tokens` is that sequence's own list, which grows as it runs."""
 
     def __init__(
-        self, params: SamplingParams, tokens: list[int], choice: int = 0, guide: Guide | None = None
+        self,
+        params: SamplingParams,
+        tokens: list[int],
+        choice: int = 0,
+        guide: Guide | None = None,
+        rules: TokenRules | None = None,
     ) -> None:
         self._params, self._tokens, self._choice, self._guide = params, tokens, choice, guide
         self._seed = secrets.randbits(64) if params.seed is None else params.seed
         temperature = 1.0 if params.temperature is None else params.temperature
         self.temperature = temperature if temperature >= _MIN_TEMPERATURE else 0.0
         self._spare_draws = 0
-        bias = params.logit_bias
-        self._bias = (np.array([*bias]), np.array([*bias.values()], np.float32)) if bias else None
+        self._bias = _amounts(params.logit_bias)
+        self._rules = RuleFollower(rules, tokens) if rules else None
         penalised = params.presence_penalty or params.frequency_penalty
         penalised = penalised or params.repetition_penalty not in (None, 1)
         self._token_counts = _TokenCounts(len(tokens)) if penalised else None
@@ -155,6 +167,8 @@ class Sampler:
             return SamplingInput(params, tokens[position + 1], params.prompt_logprobs or 0)
         if params.max_tokens == 0:
             return None
+        drafted = [each.token for each in draft[:depth]]
+        allowed = self._guide.allowed(drafted) if self._guide else None
         return SamplingInput(
             params,
             None,
@@ -162,10 +176,21 @@ class Sampler:
             self.temperature,
             uniform(self._seed, self._choice, position) if self.temperature else 0.0,
             self._token_counts.count(tokens, draft[:depth]) if self._token_counts else None,
-            self._bias,
+            self._biases(drafted, allowed),
             draft[depth] if depth < len(draft) else None,
-            self._guide.allowed([each.token for each in draft[:depth]]) if self._guide else None,
+            allowed,
         )
+
+    def _biases(self, draft: Sequence[int], allowed: Ids | None) -> Amounts | None:
+        """The request's and the model's. The model's give way to a grammar that they would end."""
+        if not self._rules:
+            return self._bias
+        biases = self._rules.biases(draft)
+        if allowed is not None and all(biases.get(int(each)) == -math.inf for each in allowed):
+            return self._bias
+        for token, bias in self._params.logit_bias.items():
+            biases[token] = biases.get(token, 0.0) + bias
+        return _amounts(biases)
 
     def sample_draft(
         self, row: Row, draft_vocabulary: Ids, draft: Sequence[DraftToken]

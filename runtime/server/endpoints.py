@@ -92,9 +92,9 @@ class Endpoints:
             body, lane = await self._parse(exchange, kind)
             model = exchange.record.model = self.find_model(body.model)
             inputs = await run(lane, lambda: body.engine_inputs(self._engine))
-            if model in self._engine.adapters:
-                params = replace(inputs[0][1], adapter=model)  # its prompts share them
-                inputs = [(prompt, params) for prompt, _ in inputs]
+            adapter = model if model in self._engine.adapters else None
+            params = replace(inputs[0][1], adapter=adapter)  # its prompts share them
+            inputs = [(prompt, params) for prompt, _ in inputs]
             formatter = make_formatter(model, body)
             deltas = formatter.stream or formatter.needs_deltas
             if (answers := len(inputs) * inputs[0][1].n) > _QUICK_SEQUENCES:

@@ -106,7 +106,7 @@ def test_side_files_are_copied_byte_for_byte(convert, tmp_path):
     copied += ["chat_template.jinja", "LICENSE"]
     for name in copied:
         assert (out / name).read_bytes() == (source / name).read_bytes()
-    written = {"config.json", "model.safetensors", "quantkit.json"}
+    written = {"config.json", "model.safetensors", "quantkit.json", "quantkit.checksums"}
     assert {path.name for path in out.iterdir()} == {*copied, *written}
     assert len(AutoTokenizer.from_pretrained(out)("x" * 100).input_ids) == 100
 

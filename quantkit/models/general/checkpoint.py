@@ -10,6 +10,7 @@ from torch import Tensor
 from quantkit.errors import QuantkitError
 from quantkit.formats.checkpoint import Checkpoint
 from quantkit.formats.coding import Shape, unsupported
+from quantkit.formats.inventory import DERIVED
 from quantkit.formats.source import Source
 from quantkit.models.general.experts import FusedExperts
 from quantkit.models.general.names import Conversion, Names
@@ -32,6 +33,8 @@ class _Index:
 
 
 class GeneralCheckpoint(Checkpoint):
+    has_family = False
+
     def __init__(
         self, source: Source, skeleton: Skeleton, names: Names, experts: Sequence[FusedExperts]
     ) -> None:
@@ -107,7 +110,7 @@ class GeneralCheckpoint(Checkpoint):
             stack, expert, part = self._stacked[name]
             return stack.take(self.tensor(stack.name), expert, part)
         if name not in self._index.converted:
-            self.require([] if name in self._skeleton.defaults else [(name, ())])
+            self._require_shapes([] if name in self._skeleton.defaults else [(name, ())])
             return self._skeleton.defaults[name]
         conversion = self._index.converted[name][0]
         if self._last[0] != conversion.name:
@@ -156,11 +159,22 @@ class GeneralCheckpoint(Checkpoint):
         return {self.stored_name(name): tensor for name, tensor in rest.items()}
 
     def holders(self, name: str) -> list[str]:
-        """The stored tensors that one of the model's is made from."""
         name = self._stacked[name][0].name if name in self._stacked else name
         if name in self._index.converted:
             return [key for key, _ in self._index.converted[name][0].sources]
         return [self._index.keys[name]] if name in self._index.keys else []
+
+    def _dtypes(self, name: str) -> Sequence[str] | None:
+        like = self._skeleton.shapes.get(name)
+        plain = like is None or (like.is_floating_point() and not DERIVED.search(name))
+        return super()._dtypes(name) if plain else None
+
+    def _unused(self, used: Container[str]) -> list[str]:
+        """transformers' model has parts that text does not go through, and those are no surplus."""
+        index, shapes = self._index, self._skeleton.shapes
+        parts = {key for name, key in index.keys.items() if name in shapes}
+        parts |= {key for each, _ in index.converted.values() for key, _ in each.sources}
+        return [key for key in super()._unused(used) if key not in parts]
 
     def rewritten(self, replaced: Container[str]) -> Iterator[str]:
         """The converted tensors that a compressed checkpoint must hold under the model's names.

@@ -61,7 +61,8 @@ class Generation(Body, _Sampling, Constraints):
             raise refuse("repeat_last_n", "Leave it out, and penalties count every token.")
         shared = [(name, getattr(self, name)) for name in _Sampling.model_fields]
         given = {name: value for name, value in (*shared, *own.items()) if value is not None}
-        return SamplingParams(structured_outputs=self.constraint(), **given)
+        # The endpoint takes the adapter out again, if `model` names none.
+        return SamplingParams(structured_outputs=self.constraint(), adapter=self.model, **given)
 
     @abstractmethod
     def engine_inputs(self, engine: Engine) -> EngineInputs: ...

@@ -102,7 +102,8 @@ def bound_scores(engine: Engine, lengths: Sequence[int], params: SamplingParams)
         return params
     each = params.n * (params.logprobs + 1)
     echoed = 0 if params.prompt_logprobs is None else sum(lengths)
-    cap = with_defaults(params, engine.defaults).max_tokens
+    generation = engine.generation.get(params.adapter, engine.generation[None])
+    cap = with_defaults(params, generation.defaults).max_tokens
     cap = engine.context if cap is None else cap
     tokens = echoed + sum(min(cap, engine.context - length) for length in lengths)
     if tokens * each <= MAX_SCORES:
