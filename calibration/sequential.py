@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from safetensors.torch import save
 from torch import Tensor
 
@@ -15,7 +16,9 @@ from quantkit.calibration.general.runner import GeneralRunner
 from quantkit.calibration.statistics import StatsLevel
 from quantkit.distributed.group import ProcessGroup
 from quantkit.formats.files import sync
+from quantkit.formats.table import PackedTable
 from quantkit.formats.workspace import Workspace
+from quantkit.kernels.reference import ReferenceOps
 from quantkit.models.general.model import GeneralModel
 from quantkit.models.model import Model
 from quantkit.models.spec import Sublayer
@@ -58,9 +61,14 @@ class SequentialPipeline:
         level: StatsLevel,
         stage: str,
         folder: str = ".",
+        embedding: PackedTable | None = None,
     ) -> None:
-        """`stage` is its name in progress reports, and `folder` lies within the workspace."""
+        """`stage` is its name in progress reports, and `folder` lies within the workspace.
+
+        If the driver has a quantized `embedding`, the quantized stream starts from that.
+        """
         rows, self._workspace, self._group, self._progress = calibration
+        self._rows, self._embedding = rows, embedding
         self._model, self._stage, self._subfolder = model, stage, folder
         self.folder = self._workspace.folder / folder
         self.folder.mkdir(exist_ok=True)
@@ -76,8 +84,7 @@ class SequentialPipeline:
         done, total = group.broadcast(len(self.records)), len(spec.sublayers)
         if runner and done < total and not (done and runner.resume(done)):
             self.records, done = {}, 0
-            tables = [spec.embedding] if group.is_driver else []
-            runner.start(self._model.load(*tables, device=runner.device))
+            self._start(runner)
         if done:
             _log.info(f"Resuming: {done} of {total} sublayers are already done.")
         for index in range(done, total):
@@ -97,6 +104,23 @@ class SequentialPipeline:
         if runner:
             runner.forget(total)
         progress(self._stage, total, total)
+
+    def _start(self, runner: ShardedRunner | GeneralRunner) -> None:
+        embedding, group = self._model.spec.embedding, self._group
+        weights = self._model.load(*[embedding] * group.is_driver, device=runner.device)
+        runner.start(weights)
+        if not group.broadcast(self._embedding is not None):
+            return
+        assert isinstance(runner, ShardedRunner), "the general path quantizes no table"
+        # The ranks get only the rows of the tokens that the samples have.
+        tokens = torch.tensor(sorted({token for row in self._rows for token in row}))
+        rows = group.broadcast(self._embedding and self._embedding[tokens])
+        weights.tensors[embedding.tokens.tensor_name] = rows.to(runner.device)
+        ops, cache = ReferenceOps(weights, device=runner.device), runner.hidden_states(0)
+        cache.clear()
+        for batch in runner.batches:
+            places = torch.searchsorted(tokens.to(runner.device), batch.tokens)
+            cache.append(embedding.forward(ops, replace(batch, tokens=places)))
 
     def save(self, sublayer: Sublayer, output: SublayerOutput) -> None:
         name, sizes = sublayer.name, {}

@@ -60,6 +60,8 @@ class RecipeSettings(Settings):
     name: str = Field("custom", pattern=r"^[^/\\]+$")
     scheme: SchemeSettings | None = None
     overrides: Annotated[tuple[Override, ...], BeforeValidator(_listed)] = ()
+    embedding: SchemeSettings | None = None  # also for Gemma 4's per-layer table
+    head: SchemeSettings | None = None
     ignore: _Patterns = ()
     mean_bits: float | None = Field(None, ge=4, le=8)
     kv_cache: Literal["fp8"] | None = None
@@ -95,6 +97,16 @@ class RecipeSettings(Settings):
                 )
         return passes
 
+    @field_validator("embedding", "head")
+    @classmethod
+    def _by_rows(cls, scheme: SchemeSettings | None) -> SchemeSettings | None:
+        if scheme and (scheme.type == "float" or scheme.activations):
+            raise mistake(
+                "The embedding and the head take only weight-only integers. "
+                "Leave out `type` and `activations`."
+            )
+        return scheme
+
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         if self.mean_bits and not (self.scheme and self.scheme.bits == 4):
@@ -102,7 +114,7 @@ class RecipeSettings(Settings):
                 "A mean of 4 and 8 bits needs a 4-bit scheme. Use one, as `mixed` does.",
                 "mean_bits",
             )
-        if not (self.scheme or self.overrides):
+        if not (self.scheme or self.overrides or self.embedding or self.head):
             in_float = (Stage.PRUNE, Stage.SCALE)
             if idle := [step.name for step in self.passes if step.stage not in in_float]:
                 fix = "Add one, such as `scheme: {bits: 4, symmetric: false}`."
@@ -209,7 +221,7 @@ def resolve(
     recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
     keys = recipe._settings.model_dump()
     schemes = [part["scheme"] for part in (keys, *keys["overrides"]) if part["scheme"]]
-    for scheme in schemes:
+    for scheme in filter(None, [*schemes, keys["embedding"], keys["head"]]):
         if group_size is not None and SchemeSettings(**scheme).any_group:
             scheme["group_size"] = group_size
     options = {"kv_cache": kv, "mean_bits": bits}

@@ -40,7 +40,7 @@ FIELDS = {
     "ToolCall": "index id name arguments",
     "TokenLogprob": "token_id logprob top",
     "QuantizeResult": """out recipe source_bytes output_bytes mean_bits calibration_samples
-        calibration_tokens kl top1 fewest_expert_tokens routing_changed left_in_float""",
+        calibration_tokens kl top1 fewest_expert_tokens routing_changed left_in_float loads_in""",
     "Evaluation": """model weight_bytes kernels kv_cache seq_len stride windows tokens perplexity
         perplexity_stderr base base_weight_bytes base_perplexity base_perplexity_stderr kl kl_stderr
         kl_p99 kl_p99_stderr top1 top1_stderr""",
@@ -76,7 +76,8 @@ ROUTES = """POST:/v1/completions POST:/v1/chat/completions POST:/tokenize POST:/
 RECIPES = "int4 int4-sym gptq awq rtn mixed smoothquant smoothquant-static fp8 kv-fp8 prune"
 RECIPES += " nvfp4 mxfp4 fp8-block q4_k"
 RECIPE_KEYS = {
-    "recipe": "format_version name scheme overrides ignore mean_bits kv_cache passes",
+    "recipe": """format_version name scheme overrides embedding head ignore mean_bits kv_cache
+        passes""",
     "scheme": "bits type symmetric group_size activations",
     "prune": "channels layers",
     "compensate": "strength",

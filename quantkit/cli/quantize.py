@@ -141,6 +141,7 @@ def command(model: str, dry_run: bool, as_json: bool, **given: Any) -> None:
         "Top-1": f"the same likeliest token {result.top1:.1%} of the time",
         "Experts": _experts(result.routing_changed, result.fewest_expert_tokens),
         "In float": "\n".join(describe_floats(result.left_in_float)) or None,
+        "Loads in": "\n".join(map(": ".join, result.loads_in.items())),
         "Try it": shlex.join(["quantkit", "chat", str(result.out)]),
     }
     terminal.print_result(result, as_json, facts)

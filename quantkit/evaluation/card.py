@@ -28,6 +28,12 @@ _CARD = """\
 quantkit chat FOLDER     # or: quantkit serve FOLDER
 ```
 {fault}
+## Where it loads
+
+| Runtime | Whether it loads |
+|---|---|
+| quantkit | yes |
+{runtimes}
 ## What it lost
 
 | | Original | This checkpoint |
@@ -58,7 +64,7 @@ _GENERAL_SECTION = """
 ## What is not quantized
 
 quantkit has no kernels for this model, and runs it on transformers. The embedding, the head and the
-norms are in float, as always.
+norms are in float.
 """
 _CHART_SECTION = f"""
 ## Error by sublayer
@@ -130,6 +136,7 @@ def write_card(
     treatment: str = "quantized",
     fewest_expert_tokens: int | None = None,
     fault: LoadingFault | None = None,
+    loads_in: Mapping[str, str] | None = None,
     floats: Mapping[str, str] | None = None,
     unscaled: Sequence[str] = (),
 ) -> None:
@@ -163,6 +170,7 @@ def write_card(
         treatment=treatment,
         storage=" and stored as compressed-tensors" * coded,
         fault=(_FAULT_SECTION if fault.exports else "\n**{}**\n").format(fault) if fault else "",
+        runtimes="".join(f"| {name} | {answer} |\n" for name, answer in (loads_in or {}).items()),
         runner="quantkit's kernels" if floats is None else "transformers",
         general="" if floats is None else _general_section(floats, unscaled),
         base=base,

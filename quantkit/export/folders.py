@@ -17,16 +17,18 @@ from quantkit.export.target import WRITING, NotRun, Target, Trial, require_memor
 from quantkit.formats import compressed
 from quantkit.formats.checkpoint import CODES
 from quantkit.formats.coding import HEAD
+from quantkit.formats.numbers.fp4 import FP4
+from quantkit.formats.table import write_config
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.formats.writer import copy_provenance, write_checkpoint
-from quantkit.models.in_transformers import checkpoint_fault
+from quantkit.models.in_transformers import checkpoint_fault, must_dequantize
 from quantkit.models.layers import Projection
 from quantkit.models.model import Model
 from quantkit.progress import Progress
 
 
 class _Folder(Target):
-    """Rewrites the quantized layers and all experts, and copies every other tensor as it is."""
+    """Rewrites all that is quantized and all experts, and copies every other tensor as it is."""
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
@@ -36,6 +38,8 @@ class _Folder(Target):
         modules = {layer.name for layer in self._rewritten}
         names = (name for name, _ in model.shapes() if name.rpartition(".")[0] in modules)
         homes = {model.checkpoint.holder(name).rpartition(".")[0] for name in names}
+        if self.spec.tied and self.spec.head.projection in self.schemes:
+            homes.add(model.stored_name(HEAD))  # some writers store the matrix twice
         self.copied = [name for name in model.files.entries if name.rpartition(".")[0] not in homes]
         if coded := [name for name in self.copied if name.rpartition(".")[2] in CODES]:
             raise QuantkitError(
@@ -64,12 +68,14 @@ class _Folder(Target):
         return save({name: tensor.contiguous() for name, tensor in stored.items()})
 
     def write(self, path: Path, progress: Progress) -> None:
-        source, parts = self.model.source, self.parts
+        source, parts = self.model.source, [part.projections for part in self.parts]
+        tables = (table.projection for table in self.spec.tables)
+        parts += [(table,) for table in tables if table != self.spec.head.projection]
         with tempfile.TemporaryDirectory(dir=path) as scratch:
             pieces = [Path(scratch, str(index)) for index in range(len(parts))]
             for done, (piece, part) in enumerate(zip(pieces, parts, strict=True)):
                 progress(WRITING, done, len(pieces) + 1)
-                piece.write_bytes(self._piece(part.projections))
+                piece.write_bytes(self._piece(part))
             dropped = self.model.files.entries.keys() - self.copied
             write_checkpoint(path, source, pieces, dropped, self.config)
         copy_provenance(source.folder, path)
@@ -132,15 +138,19 @@ class CompressedTensors(_Folder):
             self.note(self._fault.advice)
         head = self.spec.head.projection
         dense = [HEAD if p == head else p.name for p in self.projections if p not in self.schemes]
-        self.config["quantization_config"] = compressed.write_config(
-            {p.name: scheme for p, scheme in self.schemes.items()},
+        schemes = {p.name: scheme for p, scheme in self.schemes.items()}
+        self.config["quantization_config"] = write_config(
+            schemes,
+            [table.name for table in self.spec.tables],
+            self.spec.tied,
             [*dense, *self.foreign],
             model.quantization.kv_scales,
-        )
+        ) | ({"dequantize": True} if must_dequantize(self.spec, schemes) else {})
 
     def _encode(self, projection: Projection, weight: QuantizedWeight) -> dict[str, Tensor]:
         scales, dtype = weight.scales, self.spec.dtype
-        if not scales.to(dtype).float().equal(scales.float()):
+        in_bytes = weight.scheme.number is FP4  # and loaders leave those as they are
+        if not (in_bytes or scales.to(dtype).float().equal(scales.float())):
             name = str(dtype).removeprefix("torch.")
             self.note(f"loading in {name}, the config's dtype, will round the scales.", projection)
         return compressed.encode(weight)
@@ -148,6 +158,9 @@ class CompressedTensors(_Folder):
     def run(self, path: Path, threads: int) -> Trial:
         if self._fault:
             raise NotRun(f"transformers cannot load {self._fault.what}")
+        fp4 = any(scheme.number is FP4 for scheme in self.schemes.values())
+        if fp4 and "dequantize" not in self.config["quantization_config"]:
+            raise NotRun("transformers loads its FP4 only in bfloat16, which would blur them")
         if not find_spec("compressed_tensors"):
             raise NotRun("compressed-tensors is not installed")
         return super().run(path, threads)

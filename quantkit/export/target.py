@@ -48,7 +48,8 @@ class Target(ABC):
         self.model, self.spec = model, model.spec
         self.parts = [part for part in self.spec.parts if not isinstance(part, Embedding)]
         self.projections = [layer for part in self.parts for layer in part.projections]
-        self.schemes = {p: scheme for p in self.projections if (scheme := model.scheme(p))}
+        matrices = *self.projections, *(table.projection for table in self.spec.tables)
+        self.schemes = {p: scheme for p in matrices if (scheme := model.scheme(p))}
         read = {model.checkpoint.holder(name) for name, _ in model.shapes()}
         read.add(model.stored_name(f"{HEAD}.weight"))  # some writers store a tied one too
         self.foreign = model.foreign_modules(n for n in model.files.entries if n not in read)

@@ -10,9 +10,9 @@ from safetensors.torch import save, save_file
 from torch import nn
 
 from quantkit.calibration.sequential import SequentialPipeline
-from quantkit.formats import compressed
 from quantkit.formats.coding import HEAD
 from quantkit.formats.source import write_metadata
+from quantkit.formats.table import write_config
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.weight import Scheme
 from quantkit.formats.writer import write_checkpoint
@@ -28,11 +28,13 @@ _log = logging.getLogger(__name__)
 _DERIVED = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")  # buffers of old models
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
     """How the source's tensors and modules reach the checkpoint."""
 
-    left_out: set[str]  # of the stored tensors
-    patches: Sequence[Path]  # besides the sublayers'
+    replaced: set[str]  # of the stored tensors, as are the next two
+    dropped: list[str]
+    foreign: list[str]  # which are copied
+    converted: list[str]  # float tensors that are written as transformers makes them on loading
     schemes: Mapping[str, Scheme]  # by all the names that the config gives them
     ignore: list[str]
 
@@ -40,15 +42,10 @@ class _Layout(NamedTuple):
 def _sort_out(others: Sequence[str], tied_head: str | None = None) -> tuple[list[str], list[str]]:
     """Of the stored tensors that the model does not read, those to drop and those to copy."""
     dropped = [name for name in others if name == tied_head or _DERIVED.search(name)]
-    foreign = [name for name in others if name not in dropped]
-    if dropped:
-        _log.info(f"Dropped {name_some(dropped)}, which loaders derive from the config.")
-    if foreign:
-        _log.info(f"Copied {name_some(foreign)} unquantized: the language model has no such part.")
-    return dropped, foreign
+    return dropped, [name for name in others if name not in dropped]
 
 
-def _family_layout(model: Model, plan: Plan) -> _Layout:
+def _family_layout(model: Model, plan: Plan) -> Layout:
     holders = {name: model.checkpoint.holder(name) for name, _ in model.shapes()}
     known = set(holders.values())
     tied_head = model.stored_name(f"{HEAD}.weight") if model.spec.tied else None
@@ -59,29 +56,31 @@ def _family_layout(model: Model, plan: Plan) -> _Layout:
     replaced = {model.stored_name(f"{module}.weight") for module in plan.schemes}
     replaced |= {holder for name, holder in holders.items() if holder != model.stored_name(name)}
     ignore = [HEAD, *dense, *model.foreign_modules(foreign)]
-    return _Layout({*replaced, *dropped}, (), plan.schemes, ignore)
+    return Layout(replaced, dropped, foreign, [], plan.schemes, ignore)
 
 
-def _general_layout(model: GeneralModel, plan: Plan, folder: Path) -> _Layout:
-    """Float tensors that transformers converts as it loads are written converted, in `folder`."""
+def _general_layout(model: GeneralModel, plan: Plan) -> Layout:
     checkpoint, spec = model.checkpoint, model.spec
     dropped, foreign = _sort_out(checkpoint.unread)
     written = {vector.name for sublayer in spec.sublayers for vector in sublayer.vectors}
     written |= {f"{p.name}.{key}" for p in spec.site_projections for key in ("weight", "bias")}
     written |= {stack.name for stack in checkpoint.stacks}
     replaced = {key for name in written for key in checkpoint.holders(name)}
-    patches: list[Path] = []
-    for name in [name for name in checkpoint.rewritten(replaced) if name not in written]:
-        patches.append(path := folder / f"converted-{len(patches)}.weights")
-        save_file({name: checkpoint.tensor(name).contiguous()}, path)
-        replaced.update(checkpoint.holders(name))
+    converted = [name for name in checkpoint.rewritten(replaced) if name not in written]
+    replaced |= {key for name in converted for key in checkpoint.holders(name)}
     linears = [name for name, x in model.skeleton.modules.items() if isinstance(x, nn.Linear)]
     linears += [p.name for site in spec.sites if site.experts for p in site.projections]
     linears += spec.routers  # which are Linears to vLLM
     dense = [each for x in linears if x not in plan.schemes for each in model.config_names(x)]
     ignore = list(dict.fromkeys([HEAD, *dense, *model.foreign_modules(foreign)]))
     schemes = {each: x for name, x in plan.schemes.items() for each in model.config_names(name)}
-    return _Layout({*replaced, *dropped}, patches, schemes, ignore)
+    return Layout(replaced, dropped, foreign, converted, schemes, ignore)
+
+
+def lay_out(model: Model, plan: Plan) -> Layout:
+    if isinstance(model, GeneralModel):
+        return _general_layout(model, plan)
+    return _family_layout(model, plan)
 
 
 def assemble(
@@ -89,12 +88,17 @@ def assemble(
     model: Model,
     plan: Plan,
     layers: SequentialPipeline,
+    tables: Sequence[Path],
     provenance: Mapping[str, Any],
 ) -> None:
-    if isinstance(model, GeneralModel):
-        layout = _general_layout(model, plan, layers.folder)
-    else:
-        layout = _family_layout(model, plan)
+    layout, patches = lay_out(model, plan), [*layers.files("weights"), *tables]
+    if layout.dropped:
+        _log.info(f"Dropped {name_some(layout.dropped)}, which loaders derive from the config.")
+    if foreign := layout.foreign:
+        _log.info(f"Copied {name_some(foreign)} unquantized: the language model has no such part.")
+    for number, name in enumerate(layout.converted):
+        patches.append(path := layers.folder / f"converted-{number}.weights")
+        save_file({name: model.checkpoint.tensor(name).contiguous()}, path)
 
     # The source may be a float model that an earlier run scaled or pruned.
     earlier, folded = Provenance.read(model.source.folder), TensorFiles(layers.files("scales"))
@@ -106,8 +110,9 @@ def assemble(
     config = dict(model.source.config)
     config.pop("quantization_config", None)  # that of an MXFP4 source
     if plan.schemes or plan.kv_scales:
-        config["quantization_config"] = compressed.write_config(
-            layout.schemes, layout.ignore, plan.kv_scales
+        names, tied = [table.name for table in plan.spec.tables], plan.spec.tied
+        config["quantization_config"] = write_config(
+            layout.schemes, names, tied, layout.ignore, plan.kv_scales
         )
         if must_dequantize(model.spec, plan.schemes):
             config["quantization_config"]["dequantize"] = True
@@ -118,5 +123,4 @@ def assemble(
         "ancestor": ancestor(model),
     }
     write_metadata(folder, metadata)
-    patches = [*layers.files("weights"), *layout.patches]
-    write_checkpoint(folder, model.source, patches, layout.left_out, config)
+    write_checkpoint(folder, model.source, patches, {*layout.replaced, *layout.dropped}, config)

@@ -18,6 +18,7 @@ from quantkit.formats.weight import Scheme
 from quantkit.models.general.model import GeneralModel
 from quantkit.models.in_transformers import LoadingFault, loading_fault
 from quantkit.models.layers import Projection, Site
+from quantkit.models.loading import where_it_loads
 from quantkit.models.model import Model
 from quantkit.models.spec import ModelSpec, Sublayer
 from quantkit.passes.base import Pass, Stage
@@ -27,6 +28,7 @@ from quantkit.passes.rounding import Rtn
 from quantkit.phrases import describe_floats, name_some
 from quantkit.pipeline.pruned_shape import PrunedShape
 from quantkit.pipeline.schemes import assign_schemes, channel_group, misfits
+from quantkit.pipeline.tables import table_schemes
 from quantkit.recipe import RecipeSettings
 
 _log = logging.getLogger(__name__)
@@ -36,7 +38,7 @@ _log = logging.getLogger(__name__)
 class Plan:
     spec: ModelSpec
     passes: tuple[Pass, ...]  # the last one rounds
-    schemes: Mapping[str, Scheme]  # by module; the rest stay in float
+    schemes: Mapping[str, Scheme]  # by module, with any tables and head; the rest stay in float
     kv_scales: bool = False
     pruning: PrunedShape | None = None  # it comes first, so `spec` is that of the pruned model
     spare_bits: float = 0  # still to be spent on raising 4-bit sites to 8
@@ -66,6 +68,10 @@ class Plan:
         return loading_fault(self.spec, self.schemes, self.kv_scales)
 
     @property
+    def loads_in(self) -> dict[str, str]:
+        return where_it_loads(self.spec, self.schemes, self.kv_scales)
+
+    @property
     def floats(self) -> dict[str, str]:
         """By module, why each matrix that the general path cannot quantize stays in float."""
         odd = (p.name for site in misfits(self.spec) for p in site.projections)
@@ -90,7 +96,8 @@ class Plan:
 
     @property
     def mean_bits(self) -> float | None:
-        return self.bits / sum(map(self.size, self.spec.sites)) if self.schemes else None
+        weights = sum(map(self.size, self.spec.sites))
+        return self.bits / weights if weights else None
 
     def spend(self, divergence: Mapping[str, float]) -> "Plan":
         """Greedily raise to 8 bits the sites with most KL for their size, while bits are spare."""
@@ -164,7 +171,8 @@ def make_plan(model: Model, recipe: RecipeSettings) -> Plan:
     if isinstance(passes[0], Prune):
         pruning = PrunedShape(passes[0], spec, channel_group(spec, recipe))
         spec, passes = pruning.spec(model.source.config), passes[1:]
-    plan = Plan(spec, passes, assign_schemes(spec, recipe), recipe.kv_cache is not None, pruning)
+    schemes = assign_schemes(spec, recipe) | table_schemes(model, recipe)
+    plan = Plan(spec, passes, schemes, recipe.kv_cache is not None, pruning)
     if recipe.mean_bits:
         spare = recipe.mean_bits * sum(map(plan.size, spec.sites)) - plan.bits
         if spare < 0:

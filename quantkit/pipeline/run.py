@@ -30,6 +30,7 @@ from quantkit.pipeline.plan import allocate_bits, make_plan
 from quantkit.pipeline.pruning import prune
 from quantkit.pipeline.request import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, PathLike, Request
 from quantkit.pipeline.sublayer import fewest_expert_tokens, quantize_layers, unscaled_sites
+from quantkit.pipeline.tables import quantize_tables
 from quantkit.progress import Progress, silent
 from quantkit.recipe import Recipe, RecipeSettings
 
@@ -55,6 +56,8 @@ class QuantizeResult:
     routing_changed: float | None = None
     # Of a model that has no family: by module, why each matrix could not be quantized.
     left_in_float: Mapping[str, str] = field(default_factory=dict)
+    # By runtime, "transformers" and "vLLM": whether it loads there, and if not, why.
+    loads_in: Mapping[str, str] = field(default_factory=dict)
 
 
 def _read_data(request: Request) -> Samples | None:
@@ -202,7 +205,8 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
             short = Model(pruned.folder, context=seq_len)
             plan = replace(plan, spec=short.spec)
         plan = allocate_bits(short, plan, calibration, sizes["seed"])
-        layers = quantize_layers(short, plan, calibration)
+        tables = quantize_tables(short, plan.schemes, plan.stats_level, calibration)
+        layers = quantize_layers(short, plan, calibration, tables.embedding)
         if unscaled := by_kind(unscaled_sites(layers)):
             _log.info(
                 "No channel scales, as folding them would change the outputs: "
@@ -213,7 +217,7 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
 
         folder, provenance = workspace.stage(), _provenance(request, used)
         provenance |= {"pruned": pruned.record} if pruned else {}
-        assemble(folder, short, plan, layers, provenance)
+        assemble(folder, short, plan, layers, tables.patches, provenance)
         source_bytes, output_bytes = base.files.size, TensorFiles(Source(folder).shards()).size
         report = evaluate_checkpoint(base, folder, progress, group)
         fewest = fewest_expert_tokens(layers)
@@ -226,6 +230,7 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
             treatment=plan.treatment,
             fewest_expert_tokens=fewest,
             fault=plan.loading_fault,
+            loads_in=plan.loads_in,
             floats=plan.floats if base.is_general else None,
             unscaled=unscaled,
             provenance={"command": request.command, **provenance},
@@ -244,6 +249,7 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
             fewest_expert_tokens=fewest,
             routing_changed=report.routing_changed,
             left_in_float=plan.floats,
+            loads_in=plan.loads_in,
         )
         group.broadcast(asdict(result))
         return result

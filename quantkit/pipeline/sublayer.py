@@ -16,6 +16,7 @@ from quantkit.errors import QuantkitError
 from quantkit.formats import compressed
 from quantkit.formats.numbers.base import NumberFormat
 from quantkit.formats.numbers.fp8 import FP8
+from quantkit.formats.table import PackedTable
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.kernels.reference import fake_quantize
 from quantkit.models.blocks.base import OutputRows
@@ -252,8 +253,12 @@ class SublayerQuantizer:
         self._tensors[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
-def quantize_layers(model: Model, plan: Plan, calibration: Calibration) -> SequentialPipeline:
-    layers = SequentialPipeline(calibration, model, plan.stats_level, "Quantizing")
+def quantize_layers(
+    model: Model, plan: Plan, calibration: Calibration, embedding: PackedTable | None = None
+) -> SequentialPipeline:
+    layers = SequentialPipeline(
+        calibration, model, plan.stats_level, "Quantizing", embedding=embedding
+    )
     for sublayer in layers:
         quantizer = SublayerQuantizer(model, plan, sublayer, calibration.group.device)
         layers.save(sublayer, quantizer.run(layers.runner))

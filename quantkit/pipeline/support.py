@@ -75,8 +75,10 @@ def _served_weights(model: Model, scheme_of: Callable[[str], Scheme | None], rou
 
     head = spec.head.projection
     rounded = int8_scheme(head.inputs) if rounds and not head_needs_floats(spec) else None
-    savings = sum(saved(layer, scheme_of(layer.name)) for layer in spec.site_projections)
-    return spec.parameters * spec.dtype.itemsize - savings - saved(head, rounded)
+    layers = {*spec.site_projections, *(table.projection for table in spec.tables)} - {head}
+    savings = sum(saved(layer, scheme_of(layer.name)) for layer in layers)
+    savings += saved(head, scheme_of(head.name) or rounded)
+    return spec.parameters * spec.dtype.itemsize - savings
 
 
 def _beyond_the_kernels(model: Model) -> str | None:
@@ -125,7 +127,7 @@ def _serve(model: Model | None, plan: Plan | None, refusal: str | None) -> dict[
     if refusal:
         return answer
     rounds = model.quantization.has_codes and not model.checkpoint.is_original
-    weights = _served_weights(model, model.quantization.scheme, rounds)
+    weights = _served_weights(model, model.checkpoint.stated_scheme, rounds)
     return answer | {
         "on": "transformers" if model.is_general else "kernels",
         "reason": model.reason,

@@ -30,7 +30,8 @@ from quantkit.formats import compressed
 from quantkit.formats.source import write_metadata
 from quantkit.formats.writer import copy_provenance, write_checkpoint
 from quantkit.models.identity import file_stamps, source_record
-from quantkit.models.in_transformers import checkpoint_fault
+from quantkit.models.in_transformers import checkpoint_fault, stored_schemes
+from quantkit.models.loading import where_it_loads
 from quantkit.models.model import Model
 from quantkit.models.provenance import Provenance
 from quantkit.models.tokenizer import Tokenizer
@@ -122,6 +123,9 @@ def _describe(run: FinetuneRun, base: Model, report: QualityReport, record: dict
         provenance=metadata,
         treatment="pruned, " * ("pruned" in metadata) + "quantized and trained",
         fault=checkpoint_fault(trained),
+        loads_in=where_it_loads(
+            trained.spec, stored_schemes(trained), trained.quantization.kv_scales
+        ),
     )
 
 

@@ -5,7 +5,7 @@ from quantkit.kernels.served import keeps_float_head
 from quantkit.models.layers import Projection
 from quantkit.models.model import Model
 from quantkit.models.weights import int8_scheme
-from quantkit.runtime.parallel.layout import Layout, Slices
+from quantkit.runtime.parallel.layout import UNCUT, Layout, Slices
 
 _FLOAT = 4  # bytes, of an activation that travels
 _GROUP = 4  # bytes, of a scale and its zero point
@@ -23,8 +23,7 @@ def estimate_rank(model: Model, layout: Layout, rank: int) -> dict[str, int]:
     spec, tp, float_bytes = model.spec, layout.tp, model.spec.dtype.itemsize
 
     def scheme_of(layer: Projection) -> Scheme | None:
-        tied = layer.name == spec.embedding.tokens.name
-        return None if tied else model.quantization.scheme(layer.name)
+        return model.checkpoint.stated_scheme(layer.name.removeprefix(UNCUT))
 
     slices = Slices(spec, layout, rank, scheme_of)
     weights = sum(
@@ -37,12 +36,11 @@ def estimate_rank(model: Model, layout: Layout, rank: int) -> dict[str, int]:
         floats = keeps_float_head(model) or not model.quantization.has_codes
         rounded = None if floats else int8_scheme(head.inputs)
         weights += _bytes(head, scheme_of(head) or rounded, float_bytes)
-    if slices.embedding:
-        tables = slices.embedding.tables[spec.tied :]  # a tied one is read from the head
-        weights += sum(table.rows * table.width for table in tables) * float_bytes
+    tables = slices.embedding.tables[spec.tied :] if slices.embedding else ()  # or else the head's
+    layers = [table.projection for table in tables]
     if own := slices.per_layer:
-        weights += sum(table.rows * table.width for table in own.tables) * float_bytes
-        weights += _bytes(own.projection, scheme_of(own.projection), float_bytes)
+        layers += [own.projection, *(table.projection for table in own.tables)]
+    weights += sum(_bytes(layer, scheme_of(layer), float_bytes) for layer in layers)
 
     row, sums = spec.width * _FLOAT, (len(slices.sublayers) + 1) * (tp > 1)
     summed = 1 + sum(sublayer.block.partial_sums for sublayer in slices.sublayers)

@@ -3,16 +3,21 @@
 import pytest
 import torch
 import yaml
-from checkpoints import INT4, TOKENS, config
-from tiny import MIXTURES, load_in_transformers
+from checkpoints import INT4, TOKENS, config, kl, reference_logits
+from tiny import MIXTURES, load_in_transformers, transformers_logits
+from transformers import CompressedTensorsConfig
 
 from quantkit import Recipe, quantize
 from quantkit.export.folders import Dense
 from quantkit.models.in_transformers import Outcome, checkpoint_fault
 from quantkit.models.model import Model
+from quantkit.pipeline.plan import make_plan
 from quantkit.progress import silent
+from quantkit.recipe import resolve
 
 INT8, FP8 = {"bits": 8}, {"bits": 8, "type": "float"}
+NVFP4, MXFP4 = ({"bits": 4, "type": "float", "group_size": size} for size in (16, 32))
+INT3, INT6 = INT4 | {"bits": 3}, INT4 | {"bits": 6, "symmetric": True}
 
 
 def override(site, scheme):
@@ -31,12 +36,28 @@ RECIPES = {
     "a-float-layer": Recipe(scheme=INT4, ignore=["layers.1.experts"]),
     "fp8-float-experts": Recipe(scheme=FP8, ignore=["experts"]),
     "fp8-a-float-layer": Recipe(scheme=FP8, ignore=["layers.1.experts"]),
+    "nvfp4": Recipe(scheme=NVFP4),
+    "mxfp4": Recipe(scheme=MXFP4),
+    "int6": Recipe(scheme=INT6),
+    "a-head": Recipe(scheme=INT4, head=INT6),
+    "tables": Recipe(scheme=INT6, embedding=INT6, head=INT6),
+    "wider-tables": Recipe(scheme=INT4, embedding=INT6),
+}
+DENSE_RECIPES = {
+    "3-and-6": Recipe(scheme=INT3, overrides=[{"sites": ["down"], "scheme": INT6}]),
+    "nvfp4-and-int": override("down", NVFP4),
+    "only-tables": Recipe(embedding=INT3, head=INT3),
 }
 LOADING = ["int4", "rtn", "int4-sym", "gptq", "awq", "fp8"]
-QUICK = [("qwen3_moe", "plain"), ("granitemoe", "plain")]
+QUICK = [("qwen3_moe", "plain"), ("granitemoe", "plain"), ("llama-mha-tied", "tables")]
 CASES = {
     *(("qwen3_moe", name) for name in (*RECIPES, "kv-fp8", "smoothquant")),
     *((variant, name) for variant in MIXTURES for name in ("plain", "fp8", "float-experts")),
+    *(("llama", name) for name in (*DENSE_RECIPES, "nvfp4", "mxfp4", "fp8-block", "wider-tables")),
+    *((variant, "tables") for variant in ("gemma3-multimodal", "gemma4-per-layer", "gpt2")),
+    ("llama-mha-tied", "wider-tables"),
+    ("qwen3_moe", "only-tables"),
+    ("gpt2", "only-tables"),
     ("gpt2", "plain"),
     ("granitemoe", "kv-fp8"),
 }
@@ -69,14 +90,15 @@ def test_the_usual_recipes_load_with_exactly_our_weights(convert, tiny, tmp_path
     [*QUICK, *(pytest.param(*case, marks=pytest.mark.slow) for case in sorted(CASES - {*QUICK}))],
 )
 def test_the_warning_says_what_transformers_does(convert, tiny, tmp_path, caplog, variant, recipe):
-    out = convert(tiny(variant), RECIPES.get(recipe, recipe))
+    out = convert(tiny(variant), (RECIPES | DENSE_RECIPES).get(recipe, recipe))
     fault, found = checkpoint_fault(Model(out)), observed(out, tmp_path / "dense")
     if fault is None:
         assert found is None
         assert "Stock transformers" not in caplog.text
     else:
         assert found is not None
-        assert fault.outcome in (found, Outcome.ERRATIC)
+        said = Outcome.RANDOM if fault.outcome is Outcome.WRONG else fault.outcome
+        assert said in (found, Outcome.ERRATIC)
         assert fault.advice in caplog.text
 
 
@@ -94,6 +116,7 @@ def test_mixed_precision_warns_once_it_has_chosen(convert, tiny, caplog):
 def test_the_card_says_where_it_does_not_load(tiny, tmp_path, variant, library):
     card = (quantize(tiny(variant), "rtn", out=tmp_path / "out").out / "README.md").read_text()
     assert yaml.safe_load(card.split("---")[1])["library_name"] == library
+    assert ("| transformers | yes" in card) == (library == "transformers")
     for said in ("random weights", "--format dense"):
         assert (said in card) == (library == "quantkit")
 
@@ -102,3 +125,32 @@ def test_the_config_names_no_single_expert(convert, tiny):
     stated = config(convert(tiny("mixtral"), RECIPES["a-float-layer"]))["quantization_config"]
     assert len(stated["config_groups"]) == 2
     assert "experts.0" not in str(stated)
+
+
+def loads_in(folder, recipe):
+    return make_plan(Model(folder), resolve(recipe, None, None, None)).loads_in
+
+
+def test_the_option_that_loads_wrong_weights_is_warned_of(convert, tiny):
+    source, recipe = tiny("llama-mha-tied"), Recipe(scheme=INT6 | {"bits": 4}, embedding=INT6)
+    out, option = convert(source, recipe), CompressedTensorsConfig(dequantize=True)
+    theirs = transformers_logits(out, TOKENS, quantization_config=option)
+    assert kl(reference_logits(out), theirs) > 0.1
+    assert "Never pass dequantize=True" in loads_in(source, recipe)["transformers"]
+    assert loads_in(source, RECIPES["tables"])["transformers"] == "yes"
+
+
+@pytest.mark.parametrize(
+    ("variant", "settings", "said"),
+    [
+        ("llama", {"embedding": INT8, "head": INT4}, "takes the format. "),
+        ("llama", {"head": INT6}, "on CUDA only"),
+        ("llama", {"embedding": INT6}, "of 2, 4 or 8 bits"),
+        ("llama", {"embedding": INT4}, "unless it is symmetric"),
+        ("llama", {"ignore": ["k_proj"]}, "layers.0.qkv"),
+        ("llama-mha-tied", {"embedding": INT8}, "tied to the head"),
+        ("mixtral", {"embedding": INT8}, "embedding of mixtral"),
+    ],
+)
+def test_what_vllm_would_refuse_is_named(tiny, variant, settings, said):
+    assert said in loads_in(tiny(variant), Recipe(scheme=INT4, **settings))["vLLM"]

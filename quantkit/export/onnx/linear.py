@@ -1,4 +1,4 @@
-"""A linear layer in ONNX, by the scheme of its weights."""
+"""A linear layer or a table in ONNX, by the scheme of its weights."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,12 +16,16 @@ from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.models.weights import Linear
 
 _INT8_INPUTS = 4  # the accuracy_level that rounds inputs by block, as our own kernels do
-_INTEGER_OPERATORS = {INT4: True, INT8: True, FP8: False}
 
 
 def runs_in_integers(scheme: Scheme) -> bool:
     """Otherwise a runtime widens the weights to float32 as it loads them."""
-    return scheme.number.look_up(_INTEGER_OPERATORS, "ONNX")
+    return scheme.kind == "int"
+
+
+def container(scheme: Scheme) -> NumberFormat:
+    """The narrowest integers that have fast operators and hold these codes."""
+    return INT4 if scheme.bits <= INT4.bits else INT8
 
 
 def is_int8_product(scheme: Scheme) -> bool:
@@ -39,15 +43,21 @@ def _bytes(codes: Tensor, number: NumberFormat) -> Tensor:
     return number.pack(codes).view(torch.uint8)[:, : -(-codes.shape[1] * number.bits // 8)]
 
 
-def _n_bits(builder: Builder, name: str, x: str, weight: QuantizedWeight, block: int) -> str:
-    (outputs, inputs), number, bits = weight.codes.shape, weight.scheme.number, weight.scheme.bits
+def _blocks(builder: Builder, name: str, weight: QuantizedWeight, block: int) -> list[str]:
+    """Its codes, scales and any zero points, which a tied head and its table share."""
+    (outputs, inputs), number = weight.codes.shape, container(weight.scheme)
     codes = _bytes(pad(weight.codes, (0, -inputs % block)), number)
-    codes = codes.reshape(outputs, -1, block * bits // 8)
+    codes = codes.reshape(outputs, -1, block * number.bits // 8)
     repeats = codes.shape[1] // weight.scales.shape[1]
     tensors = {"codes": codes, "scales": weight.scales.float().repeat_interleave(repeats, 1)}
     if not weight.scheme.symmetric:
         tensors["zeros"] = _bytes(weight.zeros.repeat_interleave(repeats, 1), number)
-    stored = (builder.tensor(f"{name}.{key}", tensor) for key, tensor in tensors.items())
+    return [builder.tensor(f"{name}.{key}", tensor) for key, tensor in tensors.items()]
+
+
+def _n_bits(builder: Builder, name: str, x: str, weight: QuantizedWeight, block: int) -> str:
+    (outputs, inputs), bits = weight.codes.shape, container(weight.scheme).bits
+    stored = _blocks(builder, name, weight, block)
     sizes: dict[str, Any] = {"K": inputs, "N": outputs, "bits": bits, "block_size": block}
     return builder.op(
         "MatMulNBits", x, *stored, domain=MICROSOFT, accuracy_level=_INT8_INPUTS, **sizes
@@ -75,7 +85,7 @@ def _float_matrix(builder: Builder, name: str, weight: Tensor | QuantizedWeight)
     """[inputs, outputs], from constants, which a runtime folds as it loads."""
     if isinstance(weight, Tensor):  # under its usual name, so a tied head shares the table
         matrix = builder.widened(f"{name}.weight", weight)
-    elif weight.scheme.number is FP8:
+    elif weight.scheme.number is FP8 and not weight.scheme.group_size:
         scales = builder.tensor(f"{name}.scales", weight.scales.float())
         matrix = builder.op("Mul", builder.widened(f"{name}.codes", weight.codes), scales)
     else:
@@ -97,3 +107,19 @@ def lower_linear(builder: Builder, name: str, x: str, layer: Linear) -> str:
     if layer.bias is None:
         return y
     return builder.op("Add", y, builder.tensor(f"{name}.bias", layer.bias))
+
+
+def lower_lookup(builder: Builder, name: str, index: str, table: Tensor | QuantizedWeight) -> str:
+    if isinstance(table, Tensor):
+        rows = builder.op("Gather", builder.tensor(f"{name}.weight", table), index)
+        return builder.cast(rows, TensorProto.FLOAT)
+    count, width = table.codes.shape
+    block = block_size(table.scheme, width)
+    if not block or width % block:
+        return builder.op(
+            "Gather", builder.tensor(f"{name}.dequantized", table.dequantize()), index
+        )
+    codes, *rest = _blocks(builder, name, table, block)
+    codes = builder.op("Reshape", codes, builder.number([count, -1]))
+    sizes: dict[str, Any] = {"bits": container(table.scheme).bits, "block_size": block}
+    return builder.op("GatherBlockQuantized", codes, index, *rest, domain=MICROSOFT, **sizes)

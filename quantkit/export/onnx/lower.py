@@ -4,9 +4,10 @@ from functools import cached_property
 
 import torch
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
+from torch import Tensor
 
 from quantkit.export.onnx.builder import MICROSOFT, Builder
-from quantkit.export.onnx.linear import lower_linear
+from quantkit.export.onnx.linear import lower_linear, lower_lookup
 from quantkit.export.target import WRITING
 from quantkit.kernels.graph import Graph, Node
 from quantkit.models.layers import Attention, QueryScaling
@@ -63,9 +64,9 @@ class Lowering:
             case "positions":
                 return self._positions
             case "lookup":
-                name = attrs["table"].tensor_name
-                stored = builder.tensor(name, self._weights.tensor(name))
-                return builder.cast(op("Gather", stored, given["index"]), TensorProto.FLOAT)
+                stored = self._weights.table(attrs["table"])
+                rows = stored if isinstance(stored, Tensor) else stored.unpack(slice(None))
+                return lower_lookup(builder, attrs["table"].name, given["index"], rows)
             case "affine":
                 y = op("Mul", x, builder.real(attrs["scale"]))
                 return op("Add", y, builder.real(attrs["shift"])) if attrs["shift"] else y

@@ -12,7 +12,7 @@ import torch
 from quantkit.errors import QuantkitError
 from quantkit.export.compare import sample_tokens
 from quantkit.export.onnx.builder import Builder
-from quantkit.export.onnx.linear import block_size, is_int8_product, runs_in_integers
+from quantkit.export.onnx.linear import block_size, container, is_int8_product, runs_in_integers
 from quantkit.export.onnx.lower import MASK, PAST, TOKENS, Lowering, cache_names
 from quantkit.export.onnx.rules import rules
 from quantkit.export.target import NotRun, Target, Trial, require_memory
@@ -72,6 +72,8 @@ class Onnx(Target):
                 continue
             if block_size(scheme, layer.inputs):
                 self.note_float_inputs(layer, "ONNX Runtime rounds them by block.")
+                if (wider := container(scheme)) is not scheme.number:
+                    self.note(f"{scheme.number.name} is stored, exactly, as {wider.name}.", layer)
             else:
                 self.note(f"no operator takes {scheme}, so it runs in float32.", layer)
         if short := self.spec.short_context:
