@@ -19,7 +19,8 @@ def rounded_inputs(x: Tensor, layer: Linear) -> Tensor:
     """What a layer multiplies, if its scheme has activations."""
     weight = layer.weight
     if isinstance(weight, QuantizedWeight) and weight.scheme.activations:
-        return fake_quantize(x, weight.scheme.input_number, weight.input_scale)
+        scheme = weight.scheme
+        return fake_quantize(x, scheme.input_number, weight.input_scale, scheme.input_group)
     return x
 
 

@@ -72,8 +72,8 @@ class SmoothQuant(Pass):
             if scheme.activations:
                 x, static = sample / scales, scheme.activations == "static"
                 step = (peak / scales).max() / scheme.input_number.high if static else None
-                error = fake_quantize(x, scheme.input_number, step).sub_(x).square_().sum(0)
-                noise += error @ (weight_energy * scales.square())
+                rounded = fake_quantize(x, scheme.input_number, step, scheme.input_group)
+                noise += rounded.sub_(x).square_().sum(0) @ (weight_energy * scales.square())
             return noise
 
         searched = [(0.0, 0.0), *((i / 20, 1 - i / 20) for i in range(4, 21))]

@@ -111,7 +111,7 @@ class TrainingOps(ReferenceOps):
         scheme = self.model.scheme(projection)
         if scheme and scheme.activations:
             scale = self._input_scale(projection) if scheme.activations == "static" else None
-            x = fake_quantize(x.float(), scheme.input_number, scale)
+            x = fake_quantize(x.float(), scheme.input_number, scale, scheme.input_group)
         unpack = partial(self.unpack, projection)
         powers = self.scale_powers(projection)
         y: Tensor = _PackedProduct.apply(x, powers, unpack)  # type: ignore[no-untyped-call]

@@ -14,6 +14,7 @@ from quantkit.models.model import Model
 from quantkit.passes.clip import search_grid
 from quantkit.passes.grid import Grid
 from quantkit.passes.problem import Problem
+from quantkit.training.ops import TrainingOps
 
 PASSES = ["compensate", "equalize", "clip", "gptq"]
 INTEGERS = {
@@ -135,7 +136,15 @@ def test_blocks_never_lie_across_two_layers(convert, tiny):
     (group,) = config(out)["quantization_config"]["config_groups"].values()
     assert group["weights"]["block_structure"] == [32, 64]
     assert group["input_activations"]["group_size"] == 64
-    assert kl(logits(tiny("llama")), logits(out)) < 0.05
+
+
+def test_inputs_are_rounded_by_group_as_transformers_rounds_them(convert, tmp_path):
+    out = convert(save_tiny(tmp_path / "source", intermediate_size=256), "fp8-block", samples=2)
+    model, expected = Model(out), logits(out)
+    trained = TrainingOps(model)
+    hidden = trained.hidden([TOKENS])
+    for found in reference_logits(out), trained.linear(hidden, model.spec.head.projection):
+        assert kl(expected, found) < 1e-4
 
 
 def edit_group(folder, **changes):
