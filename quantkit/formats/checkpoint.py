@@ -19,6 +19,7 @@ from quantkit.formats.weight import Scheme
 from quantkit.phrases import name_some
 
 CODES = ("qweight", "weight_packed", "weight_scale")  # a quantized module has one of these
+_OF_A_TABLE = ("weight", "weight_zero_point", *CODES)  # which a tied head may repeat
 _KV_SCALES = (".k_scale", ".v_scale", ".q_scale")
 
 
@@ -233,7 +234,7 @@ class Checkpoint:
         """The stored tensors that are not `used`, but for those that are known to be of no use."""
         codings = ((module, coding) for module, coding in self._codings.items() if coding)
         idle = [f"{module}.{key}" for module, coding in codings for key in coding.idle]
-        idle += [f"{HEAD}.weight"] if self._tied else []
+        idle += [f"{HEAD}.{key}" for key in (*_OF_A_TABLE, "weight_shape") if self._tied]
         known = {self.entry_name(name) for name in idle}
         scales = _KV_SCALES if self.quantization.kv_scales else ()
         return [
@@ -287,7 +288,7 @@ class Checkpoint:
                 return False
             return self.shape(ours) is None or not files.read(theirs).equal(self.tensor(ours))
 
-        if any(map(differs, ("weight", "weight_zero_point", *CODES))):
+        if any(map(differs, _OF_A_TABLE)):
             raise QuantkitError(
                 f"{self.source.name} stores a {head} that differs from its embedding, but its "
                 "config.json ties them. Set tie_word_embeddings to false there."

@@ -14,7 +14,7 @@ from quantkit.formats.files import refuse_impostor
 
 # In the metadata of the weight files that quantkit writes. Other writers drop it.
 SEAL = {"written_by": "quantkit"}
-_DTYPES = {
+DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -85,7 +85,7 @@ class TensorFiles:
 def map_tensor(name: str, entry: Entry) -> Tensor:
     """Each tensor has a mapping of its own, so its pages leave memory when it is dropped."""
     # The library parses the whole header for each mapping, and experts make a header long.
-    if (dtype := _DTYPES.get(entry.dtype)) and entry.span.start % dtype.itemsize == 0:
+    if (dtype := DTYPES.get(entry.dtype)) and entry.span.start % dtype.itemsize == 0:
         data = torch.from_file(str(entry.file), False, entry.span.stop, dtype=torch.uint8)
         # With a storage that starts where it does, bytes can be viewed as wider words.
         own = data.untyped_storage()[entry.span.start :]

@@ -21,20 +21,45 @@ def _item_bytes(entry: Entry) -> int:
     return int(entry.dtype.partition("_")[0].lstrip("BFIUCOL") or 8) // 8
 
 
-def _write_shard(path: Path, files: TensorFiles, names: Sequence[str]) -> dict[str, str]:
-    """Returns the checksums. The safetensors library writes only from a dict of all tensors."""
-    names = sorted(names, key=lambda name: -_item_bytes(files.entries[name]))  # keeps each aligned
+def _header(entries: Mapping[str, Entry], names: Sequence[str]) -> tuple[bytes, list[str]]:
+    """The start of a file of these tensors, and the order in which they follow it."""
+    order = sorted(names, key=lambda name: -_item_bytes(entries[name]))  # keeps each aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt", **SEAL}}
     offset = 0
-    for name in names:
-        entry = files.entries[name]
+    for name in order:
+        entry = entries[name]
         span = [offset, offset := offset + len(entry.span)]
         header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text, order
+
+
+def _in_shards(entries: Mapping[str, Entry], names: Sequence[str], limit: int) -> list[list[str]]:
+    shards: list[list[str]] = []
+    room = -1
+    for name in names:
+        size = len(entries[name].span)
+        if size > room:
+            shards.append([])
+            room = limit
+        shards[-1].append(name)
+        room -= size
+    return shards
+
+
+def weights_bytes(entries: Mapping[str, Entry]) -> int:
+    """Of the weight files that `write_checkpoint` makes of these tensors."""
+    headers = (_header(entries, x)[0] for x in _in_shards(entries, sorted(entries), SHARD_BYTES))
+    return sum(map(len, headers)) + sum(len(entry.span) for entry in entries.values())
+
+
+def _write_shard(path: Path, files: TensorFiles, names: Sequence[str]) -> dict[str, str]:
+    """Returns the checksums. The safetensors library writes only from a dict of all tensors."""
+    header, names = _header(files.entries, names)
     digests, hashed = {}, checksums.can_hash()
     with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
+        file.write(header)
         for name in names:
             file.write(raw_bytes(tensor := files.read(name)))
             if hashed:
@@ -46,15 +71,7 @@ def write_weights(
     folder: Path, files: TensorFiles, names: Sequence[str], shard_bytes: int = SHARD_BYTES
 ) -> dict[str, str]:
     """Copy the named tensors into one file, or into shards with an index. Returns the checksums."""
-    shards: list[list[str]] = []
-    room = -1
-    for name in names:
-        size = len(files.entries[name].span)
-        if size > room:
-            shards.append([])
-            room = shard_bytes
-        shards[-1].append(name)
-        room -= size
+    shards = _in_shards(files.entries, names, shard_bytes)
     if len(shards) == 1:
         return _write_shard(folder / WEIGHTS, files, names)
     digests: dict[str, str] = {}

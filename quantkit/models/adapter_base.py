@@ -52,8 +52,8 @@ def trained_on(model: Model, ours: Provenance, theirs: Provenance, name: str) ->
     sample: Any = theirs.metadata.get("embedding_sample")
     if sample is None and name and (base := _at_hand(name)):
         theirs, sample = Provenance.read(base.source.folder), ancestor(base)["embedding_sample"]
-    if sample is not None:
-        pair = torch.tensor(sample), torch.tensor(ancestor(model)["embedding_sample"])
+    if sample is not None and (own := ancestor(model)["embedding_sample"]) is not None:
+        pair = torch.tensor(sample), torch.tensor(own)
         if not torch.allclose(*pair, rtol=2**-7, atol=1e-7):  # one may have been cast to bf16
             raise QuantkitError(f"{another} Run it on that model, or on a checkpoint of it.")
         return theirs

@@ -44,14 +44,16 @@ def ancestor(model: Model) -> dict[str, Any]:
     """Marks of the original's embedding, which a model and all its checkpoints have in common.
 
     Adapters store the sample, and draft heads the signs. A checkpoint records both, so that they
-    hold whatever happens to its own table. One that records none is marked by the table it has.
+    hold whatever happens to its own table. One that records none is marked by the table it has,
+    and has no sample if that is packed, since rounded values would match no other's.
     """
     if recorded := read_metadata(model.source.folder).get("ancestor"):
         return dict(recorded)
     table, width = model.table(model.spec.embedding.tokens), model.spec.embedding.tokens.width
     sampled = table[torch.arange(_SAMPLE) * len(table) // _SAMPLE]
     signs = table[:: max(1, len(table) // 128)].signbit()  # they survive a change of dtype
+    sample = sampled[range(_SAMPLE), torch.arange(_SAMPLE) % width].float().tolist()
     return {
-        "embedding_sample": sampled[range(_SAMPLE), torch.arange(_SAMPLE) % width].float().tolist(),
+        "embedding_sample": sample if isinstance(table, torch.Tensor) else None,
         "embedding_signs": hashlib.sha256(signs.numpy().tobytes()).hexdigest(),
     }

@@ -1,7 +1,6 @@
 """Joining the finished sublayers and the rest of the source into a checkpoint."""
 
 import logging
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from torch import nn
 
 from quantkit.calibration.sequential import SequentialPipeline
 from quantkit.formats.coding import HEAD
+from quantkit.formats.inventory import DERIVED
 from quantkit.formats.source import write_metadata
 from quantkit.formats.table import write_config
 from quantkit.formats.tensors import TensorFiles
@@ -25,7 +25,6 @@ from quantkit.phrases import name_some
 from quantkit.pipeline.plan import Plan
 
 _log = logging.getLogger(__name__)
-_DERIVED = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")  # buffers of old models
 
 
 class Layout(NamedTuple):
@@ -41,7 +40,7 @@ class Layout(NamedTuple):
 
 def _sort_out(others: Sequence[str], tied_head: str | None = None) -> tuple[list[str], list[str]]:
     """Of the stored tensors that the model does not read, those to drop and those to copy."""
-    dropped = [name for name in others if name == tied_head or _DERIVED.search(name)]
+    dropped = [name for name in others if name == tied_head or DERIVED.search(name)]
     return dropped, [name for name in others if name not in dropped]
 
 
