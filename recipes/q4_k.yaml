@@ -3,6 +3,12 @@ format_version: 1
 scheme:
   bits: 4
   type: k-quant
+embedding:
+  bits: 4
+  type: k-quant
+head:
+  bits: 6
+  type: k-quant
 passes:
   - compensate
   - equalize

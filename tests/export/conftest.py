@@ -25,6 +25,7 @@ RECIPES = {
     **{f"int{bits}": {"scheme": INT4 | {"bits": bits}} for bits in (2, 3, 5, 6)},
     **{f"int{bits}-row": {"scheme": {"bits": bits, "group_size": "row"}} for bits in (3, 6)},
     **{f"Q{bits}_K": {"scheme": {"bits": bits, "type": "k-quant"}} for bits in range(2, 7)},
+    "tables": {"scheme": {"bits": 4}, "embedding": {"bits": 4}, "head": {"bits": 5}},
     "plain-nvfp4": {"scheme": {"bits": 4, "type": "float"}},
     "plain-mxfp4": {"scheme": {"bits": 4, "type": "float", "group_size": 32}},
     "w8a8": {"scheme": {"bits": 8, "activations": "dynamic"}},

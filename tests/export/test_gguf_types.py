@@ -12,6 +12,7 @@ from quantkit.models.model import Model
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}
 NAMES = {"attn_v": "self_attn.v_proj", "ffn_up": "mlp.up_proj", "ffn_down": "mlp.down_proj"}
+TABLES = {"token_embd": "model.embed_tokens", "output": "lm_head"}
 EXACT = {
     **{f"Q{bits}_K": f"Q{bits}_K" for bits in range(2, 7)},
     "q4_k": "Q4_K",
@@ -48,6 +49,27 @@ def test_the_file_holds_exactly_the_weights(quantized, export, wide, recipe, kin
         assert torch.equal(found[f"blk.0.{name}.weight"][1], weight_of(folder, module).dequantize())
     assert "moves a weight" not in notes
     assert ("takes more bits" in notes) == (kind in ("Q4_0", "Q8_0"))
+
+
+@pytest.mark.parametrize(
+    ("variant", "width", "recipe", "kinds"),
+    [
+        ("llama", 256, "q4_k", {"token_embd": "Q4_K", "output": "Q6_K"}),
+        ("llama-mha-tied", 256, "q4_k", {"token_embd": "Q6_K"}),
+        ("llama-mha-tied", 64, "q4_k", {"token_embd": "Q8_0"}),
+        ("llama", 64, "tables", {"token_embd": "Q4_0", "output": "Q5_0"}),
+    ],
+)
+def test_quantized_tables_keep_their_codes(
+    quantized, export, tmp_path, variant, width, recipe, kinds
+):
+    source = save_tiny(tmp_path / "x", variant, torch.bfloat16, **WIDE | {"hidden_size": width})
+    result = export(folder := quantized(source, recipe), "gguf")
+    found, dense = read(result.out), tensors(export(folder, "dense").out)
+    assert {x: found[f"{x}.weight"][0] for x in TABLES if f"{x}.weight" in found} == kinds
+    for name in kinds:
+        assert torch.equal(found[f"{name}.weight"][1], dense[f"{TABLES[name]}.weight"])
+    assert not result.approximations
 
 
 def test_5_bits_with_zero_points_move_only_by_their_offsets(quantized, export, wide):

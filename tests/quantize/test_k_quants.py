@@ -69,9 +69,10 @@ def source(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("source"), dtype=torch.bfloat16, **sizes)
 
 
-def quantized(source, out, bits=4):
+def quantized(source, out, bits=4, *also):
+    schemes = {key: {"bits": bits, "type": "k-quant"} for key in ("scheme", *also)}
     with without_report():
-        return quantize(source, Recipe(scheme={"bits": bits, "type": "k-quant"}), out=out).out
+        return quantize(source, Recipe(**schemes), out=out).out
 
 
 @pytest.mark.parametrize(("bits", "other"), [(3, 4), (4, 4), (5, 5), (6, 8)])
@@ -84,7 +85,7 @@ def test_other_widths_take_blocks_of_32(source, tmp_path, caplog, bits, other):
 
 
 def test_the_kernels_run_it_decoded(source, tmp_path, caplog):
-    folder = quantized(source, tmp_path / "out")
+    folder = quantized(source, tmp_path / "out", 4, "embedding", "head")
     with caplog.at_level(logging.INFO, "quantkit"):
         backend = with_pool(open_backend(Model(folder), "cpu", 1))
     expected = reference_logits(folder)

@@ -74,7 +74,6 @@ class Gguf(Target):
         self._vocabulary = Vocabulary(source.folder, spec.vocabulary, self.note)
         self._writer.add_name(self._vocabulary.model_name(source.short_name))
         self._vocabulary.add_to(self._writer)
-        self.schemes |= {x.projection: s for x in spec.tables if (s := model.scheme(x.projection))}
         self._names = {entry.name for entry in entries}
         types = {x.name: self._matrix_type(x) for x in entries if isinstance(x, Matrix)}
         sizes: Counter[Type] = Counter()

@@ -157,7 +157,7 @@ class GgufModel(Model):
         if others := [name for name in tensors.unread if not idle.match(name)]:
             raise _Misfit(f"it also has {name_some(others)}")
         self.unused = [*unknown, *tensors.unread]
-        self.checkpoint.files = tensors
+        source.files = tensors
 
     def check_tokenizer(self) -> None:
         file, base = self.file, self._base
