@@ -64,6 +64,10 @@ def _is_turn(value: object) -> bool:
     return isinstance(value, dict) and any(_plain(name) in ("role", "from") for name in value)
 
 
+def _is_part(value: object) -> bool:
+    return isinstance(value, dict) and ("type" in value or "text" in value)
+
+
 def is_chat(values: list[Any]) -> bool:
     """Messages, and not rows that happen to have a column called "from" or "role"."""
     return all(map(_is_turn, values)) and any(_turn(v, set())["role"] in _SIDES for v in values)
@@ -103,10 +107,8 @@ def _turn(value: Row, unread: set[str]) -> Row:
     turn = {name: cell for name, cell in _by_plain_name(value).items() if cell is not None}
     role = _plain(_take(turn, "role", "from") or "user")
     content = _take(turn, "content", "value", "text", "parts")
-    calls = _listed(turn.get("tool_calls"))
-    if isinstance(content, list) and any(
-        isinstance(p, dict) and {"type", "text"} & {*p} for p in content
-    ):
+    calls = [*_listed(turn.get("tool_calls"))]
+    if isinstance(content, list) and any(map(_is_part, content)):
         texts = []
         for part in (dict(p) if isinstance(p, dict) else {"text": p} for p in content):
             kind = part.pop("type", None)
@@ -115,8 +117,8 @@ def _turn(value: Row, unread: set[str]) -> Row:
                 turn["reasoning_content"] = _said([*map(_said, thoughts)])
             elif kind == "tool_call":
                 calls += _listed(_take(part, "value"))
-            else:
-                texts.append(_said(_take(part, "text", "value" if kind == "text" else "text")))
+            elif "text" in str(kind or "text") or part.get("text"):
+                texts.append(_said(_take(part, "text", "value")))
             unread.update(f"{key!r} in {kind or 'text'} parts" for key in part if part[key])
         content = texts
     if role == "function_call" and isinstance(_nested(content), dict | list):
@@ -129,16 +131,17 @@ def _turn(value: Row, unread: set[str]) -> Row:
 def _messages(cell: object, unread: set[str], role: str | None = None) -> Conversation:
     """Those that a cell holds. Given a `role`, any other cell is one message."""
     values = _listed(cell)
-    if values and all(map(_is_turn, values)) and (isinstance(cell, list) or is_chat(values)):
-        return [_turn(value, unread) for value in values]
+    turns = [_turn(value, unread) for value in values] if all(map(_is_turn, values)) else []
+    # An object on its own may be an answer that happens to have the key "role" or "from".
+    if turns and (isinstance(_nested(cell), list) or (is_chat(values) and turns[0]["content"])):
+        return turns
     return [_turn({"role": role, "content": cell}, unread)] if role else []
 
 
 def _document(cell: object, unread: set[str]) -> str | Conversation:
-    is_text = isinstance(cell, str | list)
-    return _messages(cell, unread) or (
-        _turn({"content": cell}, unread)["content"] if is_text else ""
-    )
+    parts = cell if isinstance(cell, list) else [cell]
+    is_text = any(isinstance(part, str) or _is_part(part) for part in parts)
+    return _messages(cell, unread) or _turn({"text": parts if is_text else ""}, unread)["content"]
 
 
 def _by_name(row: Row, unread: set[str]) -> str | Conversation:
@@ -191,7 +194,7 @@ def _read_row(row: Row, column: str | None, unread: set[str]) -> str | Conversat
     if isinstance(found, list):
         found = _in_context(found, cells, unread)
     for name, rest in ((name, _said(cell).strip()) for name, cell in cells.items()):
-        matters = isinstance(found, list) or name in TRAINING_FLAGS or _WORDS.search(rest)
+        matters = isinstance(found, list) or name in TRAINING_FLAGS or _WORDS.search(rest[:999])
         is_copy = any(rest == t.strip() or (len(rest) > 20 and rest in t) for t in texts)
         if matters and not (is_copy or rest in ("", "[]", "{}") or _ID.fullmatch(name)):
             unread.add(f"the column {name!r}")
@@ -203,7 +206,8 @@ def _guess_column(rows: list[Row], names: list[str]) -> str | None:
     texts = {name: "|".join(str(_document(row.get(name), set())) for row in rows) for name in names}
     sizes = Counter({name: sum(map(str.isalpha, text)) for name, text in texts.items()})
     (best, most), (_, second) = [*sizes.most_common(2), ("", 0)][:2]
-    return best if len(names) == 1 or (most > 3 * second and _WORDS.search(texts[best])) else None
+    has_words = _WORDS.search(texts[best][:999])
+    return best if len(names) == 1 or (has_words and most > 3 * second) else None
 
 
 def read_rows(
@@ -220,9 +224,8 @@ def read_rows(
         raise NoTextError(f"{source} has no rows, or only blank ones. Give a file with text in it.")
     if given and not names_text(names, given):
         raise NoTextError(f"{source} has no column {given!r}. {fix}")
-    known = (
-        given or {*map(_plain, names)} & {*_TEXTS} or any(_read_row(r, None, set()) for r in head)
-    )
+    has_text = {*map(_plain, names)} & {*_TEXTS}
+    known = given or has_text or any(_read_row(row, None, set()) for row in head)
     if not known and (column := _guess_column(head, names)) is None:
         raise NoTextError(f"Cannot tell which column of {source} holds the text. {fix}")
     if not known and len(names) > 1:

@@ -20,7 +20,7 @@ from quantkit.phrases import name_some
 
 _log = logging.getLogger(__name__)
 _PASSAGE_CHARACTERS = 1 << 15
-_OTHER_PROMPT = "the prompt that serving would send, as other text precedes the reply"
+_OTHER_PROMPT = "other prompt"
 _ROLES = {"system", "developer", "user", "assistant", "tool", "function"}
 
 
@@ -161,6 +161,11 @@ def read_examples(
         _log.warning(
             f"{data} has messages with the role {name_some(list(map(repr, others)))}, which are "
             "not learnt. If they are replies, give them the role 'assistant'."
+        )
+    if differ := lost.pop(_OTHER_PROMPT, 0):
+        _log.warning(
+            f"{differ:,} of {chats:,} chats do not start with the prompt that serving would send, "
+            "since the template writes a finished reply otherwise. It may expect reasoning."
         )
     report_lost(lost, data)
     if faults:

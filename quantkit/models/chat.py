@@ -95,7 +95,7 @@ class ChatEncoder:
 
         def encode(part: str) -> list[int]:
             ids = encode_text(self._twin, part, special=False).ids
-            return [self._ids.get(token, token) for token in ids]
+            return [self._ids.setdefault(token, token) for token in ids]  # one object for each id
 
         parts = encode_in_parts(encode, pieces_of(self._either.sub(flip, rendered)))
         return list(chain.from_iterable(parts))

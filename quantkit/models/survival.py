@@ -13,6 +13,7 @@ _log = logging.getLogger(__name__)
 
 # Templates cut a message at tags, so the text on each side of a tag is followed separately.
 _TAG = re.compile(r"(</?[\w|:]{1,40}>|\[/?[A-Z_]{1,40}\])")
+_MOST_KEPT = 100_000  # characters of a text, so that a huge one is not copied again
 _NO_CONTENT = {"role", "id", "tool_call_id", "type", "index", *TRAINING_FLAGS}
 
 
@@ -31,7 +32,7 @@ def left_out(
             return text
         places.append(place)
         kept = text.rstrip()
-        return f"{kept}Qz{len(places) - 1}zQ{text[len(kept) :]}"
+        return f"{kept[:_MOST_KEPT]}Qz{len(places) - 1}zQ{text[len(kept) :]}"
 
     def numbered(value: Any, place: tuple[int, str]) -> Any:
         if isinstance(value, str):

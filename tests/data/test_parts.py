@@ -94,6 +94,17 @@ def test_what_is_not_read_is_counted(tmp_path, caplog, name):
     assert message.count("rows)") == 1
 
 
+@pytest.mark.parametrize("answer", ['{"role": "user", "age": 3}', [1, 2], [{"to": "Rome"}]], ids=str)
+def test_an_answer_that_only_looks_like_messages_is_kept(tmp_path, answer):
+    [chat, _] = read_documents(save(tmp_path, *[{"prompt": "Hi", "output": answer}] * 2))
+    assert chat == [user("Hi"), reply(answer if isinstance(answer, str) else json.dumps(answer))]
+
+
+def test_token_ids_are_not_taken_for_text(tmp_path):
+    with pytest.raises(QuantkitError, match="holds no text"):
+        list(read_documents(save(tmp_path, *[{"input_ids": [1, 2, 3]}] * 2)))
+
+
 def test_a_name_that_a_file_repeats_is_counted(tmp_path, caplog):
     (tmp_path / "a.csv").write_text("text,text\nthe first,the second\n")
     (tmp_path / "b.jsonl").write_text('{"text": "the first", "text": "the second"}')
