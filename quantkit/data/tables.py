@@ -111,9 +111,10 @@ def _layout(head: list[str], column: str | None) -> tuple[int | None, str]:
     for at, row in islice(rows.items(), _TITLE_ROWS):
         below = [i for i in rows if i > at and rows[i] != row]
         recurs = any(a and a == b for i in below for a, b in zip(row, rows[i], strict=False))
-        named, prose = names_text(row, column), ", " in lines[at]
+        named = names_text(row, column)
         is_header = not recurs and all(map(_NAME.fullmatch, row[:1] if named else row))
         agreed = _sniff([lines[i] for i in (at, *below[: 2 if is_header else 9])])
+        prose = f"{agreed or ','} " in lines[at]  # where a space follows the delimiter
         opens = at == min(rows) and ((is_header and " " not in row[0]) or (agreed and not prose))
         if opens or (is_header and (named or (agreed and not prose))):
             is_title = prose or not agreed or at + 1 not in rows or 2 * row.count("") >= len(row)

@@ -161,6 +161,13 @@ def test_a_first_row_that_could_be_names_is_still_data(tmp_path, rows):
     assert read(save(tmp_path, "a.csv", "\n".join(rows))) == texts
 
 
+@pytest.mark.parametrize("delimiter", "\t|;")
+def test_commas_in_the_text_do_not_hide_another_delimiter(tmp_path, delimiter):
+    texts = ["When it stopped, we went out.", "It was, we saw, slight."]
+    content = "".join(f"{i}{delimiter}{text}\n" for i, text in enumerate(texts))
+    assert read(save(tmp_path, "a.csv", content)) == texts
+
+
 def test_a_header_in_doubt_is_named_unless_the_column_is_given(tmp_path, caplog):
     path = save(tmp_path, "a.csv", "kind,message\ntext,The harbour opens today\n")
     assert read(path, "message") == ["The harbour opens today"]

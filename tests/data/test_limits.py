@@ -3,6 +3,7 @@
 import pytest
 
 from quantkit import QuantkitError, Recipe
+from quantkit.evaluation.baseline import read_baseline
 from quantkit.formats.json_text import parse_json
 
 BOMB = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(12))
@@ -36,3 +37,10 @@ def test_json_is_read_up_to_its_limits():
             parse_json("[" * levels + "]" * levels)
     with pytest.raises(ValueError, match="a number has over 4,300 digits"):
         parse_json("9" * 4301)
+
+
+@pytest.mark.parametrize("value", ["[" * 2000 + "]" * 2000, "9" * 4301], ids=["deep", "long"])
+def test_a_baseline_past_a_limit_is_refused(tmp_path, value):
+    (tmp_path / "a.json").write_text(f'{{"format_version": {value}}}')
+    with pytest.raises(QuantkitError, match=r"over (100 deep|4,300 digits)"):
+        read_baseline(tmp_path / "a.json")

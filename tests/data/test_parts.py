@@ -94,7 +94,9 @@ def test_what_is_not_read_is_counted(tmp_path, caplog, name):
     assert message.count("rows)") == 1
 
 
-@pytest.mark.parametrize("answer", ['{"role": "user", "age": 3}', [1, 2], [{"to": "Rome"}]], ids=str)
+@pytest.mark.parametrize(
+    "answer", ['{"role": "user", "age": 3}', [1, 2], [{"to": "Rome"}]], ids=str
+)
 def test_an_answer_that_only_looks_like_messages_is_kept(tmp_path, answer):
     [chat, _] = read_documents(save(tmp_path, *[{"prompt": "Hi", "output": answer}] * 2))
     assert chat == [user("Hi"), reply(answer if isinstance(answer, str) else json.dumps(answer))]
