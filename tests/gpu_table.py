@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 from op_table import BLOCKS, CONTEXT, KV_SCALES, VOCABULARY, assert_near, trace
+from torch.nn import functional
 
 from quantkit.kernels.eager import ReferenceCache
 from quantkit.kernels.gpu.cache import PagedCache
@@ -20,6 +21,16 @@ AMPERE = replace(HERE, capability=80)  # no FP8 and no TMA, which any later GPU 
 # Of the largest output. Both operands of a product are rounded to the type.
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 _ON_TENSOR_CORES = {"linear", "attend", "experts", "adapt"}
+
+
+class UnroundedGroups(ReferenceOps):
+    """The reference, but as on a GPU, inputs that a scheme rounds by group are left as they are."""
+
+    def linear(self, x, projection):
+        layer = self.weights.linear(projection)
+        if layer.scheme and layer.scheme.input_group:
+            return functional.linear(x, layer.dense, layer.bias)
+        return super().linear(x, projection)
 
 
 class Compiled:
@@ -53,7 +64,7 @@ def check_on_gpu(case, target=HERE, dtype=torch.float16):
     compile_together(call for shape in shapes for call in compiled.program.launches(shape))
     cache = ReferenceCache(case.attentions, case.kv_type, KV_SCALES, stateful=case.stateful)
     cache.allocate(BLOCKS)
-    reference = ReferenceOps(case.weights, cache)
+    reference = UnroundedGroups(case.weights, cache)
     ops = {node.op for node in compiled.program.graph.nodes}
     tolerance = max(case.tolerance, TOLERANCES[dtype] if ops & _ON_TENSOR_CORES else 0)
     for chunks in case.steps:

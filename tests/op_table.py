@@ -10,8 +10,12 @@ from functools import partial
 
 import torch
 
+from quantkit.formats.coding import Coding
+from quantkit.formats.numbers.fp4 import FP4
+from quantkit.formats.numbers.fp8 import FP8
 from quantkit.formats.numbers.integer import INT8
-from quantkit.formats.weight import QuantizedWeight, Scheme
+from quantkit.formats.table import PackedTable
+from quantkit.formats.weight import MXFP4, NVFP4, QuantizedWeight, Scheme
 from quantkit.kernels.cpu import packing
 from quantkit.kernels.cpu.cache import PagedCache
 from quantkit.kernels.cpu.memory import Arena
@@ -70,11 +74,11 @@ class Source(Weights):
 
 
 class Int8Inputs(ReferenceOps):
-    """The reference, with the CPU's one shortcut: integer weights take int8 inputs by group."""
+    """The reference, with the CPU's one shortcut: all codes but FP8 take int8 inputs by group."""
 
     def linear(self, x, projection):
         scheme = self.weights.scheme(projection)
-        if scheme and scheme.kind == "int" and not scheme.activations:
+        if scheme and scheme.number is not FP8 and not scheme.activations:
             groups = x.split(kernel_group(scheme, x.shape[1]), 1)
             x = torch.cat([fake_quantize(group, INT8) for group in groups], 1)
         return super().linear(x, projection)
@@ -120,6 +124,12 @@ FORMS = {
     "f32": torch.float32,
     "f16": torch.float16,
     "bf16": torch.bfloat16,
+    "int2/64": Scheme(2, symmetric=False, group_size=64),
+    "int3/128": Scheme(3, symmetric=False, group_size=128),
+    "int3/row-symmetric": Scheme(3),
+    "int5/64": Scheme(5, symmetric=False, group_size=64),
+    "int6/128": Scheme(6, symmetric=False, group_size=128),
+    "int6/row-symmetric": Scheme(6),
     "int4/32": Scheme(4, symmetric=False, group_size=32),
     "int4/64": Scheme(4, symmetric=False, group_size=64),
     "int4/128": Scheme(4, symmetric=False, group_size=128),
@@ -133,7 +143,23 @@ FORMS = {
     "fp8-weights": Scheme(8, "float"),
     "fp8": Scheme(8, "float", activations="dynamic"),
     "fp8-static": Scheme(8, "float", activations="static"),
+    "fp8-blocks-weights": Scheme(8, "float", group_size=64, block_rows=128),
+    "fp8-blocks": Scheme(8, "float", group_size=128, block_rows=128, activations="dynamic"),
+    "nvfp4": NVFP4,
+    "mxfp4": MXFP4,
 }
+
+
+def random_fp4(scheme, outputs, inputs):
+    codes = FP4.unpack(torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8), inputs)
+    zeros = torch.zeros(outputs, inputs // scheme.group_size, dtype=torch.int8)
+    if scheme.is_mxfp4:
+        scales = 2.0 ** torch.randint(-10, -5, zeros.shape)
+        return QuantizedWeight(codes, scales.bfloat16(), zeros, scheme)
+    # Every positive E4M3 value, subnormals too. Each row has a global scale of its own.
+    stored = torch.randint(127, zeros.shape, dtype=torch.uint8).view(FP8.dtype)
+    overall = (torch.rand(outputs, 1) + 1) * 200 * inputs**0.5
+    return QuantizedWeight(codes, stored.float() / overall, zeros, scheme, global_scale=overall)
 
 
 def random_linear(form, outputs, inputs, bias):
@@ -142,6 +168,8 @@ def random_linear(form, outputs, inputs, bias):
         return Linear((torch.randn(outputs, inputs) / inputs**0.5).to(scheme), bias)
     low, high = scheme.code_range
     shape = (outputs, inputs // (scheme.group_size or inputs))
+    if scheme.number is FP4:
+        return Linear(random_fp4(scheme, outputs, inputs), bias)
     if scheme.kind == "float":
         codes = (torch.randn(outputs, inputs) * 5 ** torch.randn(outputs, inputs) * 9).clamp(
             low, high
@@ -171,7 +199,7 @@ def add_norm(weights, norm):
 def grid_inputs(rows, width):
     """Multiples of 1/47, none of which is near a tie when it is rounded to int8."""
     x = torch.randint(-127, 128, (rows, width)) / 47
-    x[:, ::32] = 127 / 47
+    x[:, ::16] = 127 / 47
     return x
 
 
@@ -183,7 +211,7 @@ def linear(form, outputs):
     return Case(inputs, lambda ops, x, _: ops.linear(x, projection), weights, inputs=grid_inputs)
 
 
-@case(form=["int4/32", "int4/128"])
+@case(form=["int4/32", "int4/128", "int5/64", "nvfp4"])
 def linear_in_several_slabs(form):
     weights = Source()
     (projection,) = add_linears(weights, 1152, False, (form, 70))
@@ -194,7 +222,12 @@ def linear_in_several_slabs(form):
     return Case(1152, run, weights, row_steps(27, 67), inputs=grid_inputs)
 
 
-@case(form=["int4/32", "int4/64", "int4/128", "int8/128", "int8/128-asymmetric"])
+@case(
+    form=[
+        *("int2/64", "int3/128", "int4/32", "int4/64", "int4/128", "int5/64", "int6/128"),
+        *("int8/128", "int8/128-asymmetric", "mxfp4"),
+    ]
+)
 def linear_at_the_limits(form):
     """Every product as large as it can be, which overflows a sum that is too narrow."""
     weights = Source()
@@ -210,7 +243,7 @@ def linear_at_the_limits(form):
     return Case(256, lambda ops, x, _: ops.linear(x, projection), weights, inputs=inputs)
 
 
-@case(form=["bf16", "int4/64", "fp8-weights"], gated=[False, True], inner=[45, 128])
+@case(form=["bf16", "int4/64", "fp8-weights", "nvfp4"], gated=[False, True], inner=[45, 128])
 def linear_activation_and_residual(form, gated, inner):
     weights = Source()
     projections = add_linears(weights, 64, True, *[(form, inner)] * (1 + gated))
@@ -234,7 +267,7 @@ def linears_of_different_schemes():
     return Case(64, run, weights, inputs=grid_inputs)
 
 
-@case(form=["int4/32", "w8a8", "fp8"], centered=[False, True])
+@case(form=["int4/32", "w8a8", "fp8", "nvfp4"], centered=[False, True])
 def norm_then_linear(form, centered):
     weights = Source()
     norm = add_norm(weights, Norm("norm", 160, 1e-5, centered))
@@ -387,7 +420,13 @@ def lookup_affine_and_add(form, width):
     return Case(width, run, weights)
 
 
-@case(head=[("f32", 75), ("f16", 3), ("bf16", 64), ("int8/64", 128), ("w8a8", 75)])
+TABLES = [
+    *[("int2/64", 128), ("int3/row-symmetric", 75), ("int4/32", 96)],
+    *[("int5/64", 192), ("int6/row-symmetric", 75), ("int8/64", 128)],
+]
+
+
+@case(head=[*TABLES, ("f32", 75), ("f16", 3), ("bf16", 64), ("w8a8", 75)])
 def lookup_in_a_tied_head(head):
     weights, table = Source(), Table("tokens", VOCABULARY, head[1])
     layer = weights.linears["tokens"] = random_linear(head[0], table.rows, table.width, False)
@@ -397,6 +436,30 @@ def lookup_in_a_tied_head(head):
         return ops.add(ops.lookup(table, batch.tokens), x)
 
     return Case(table.width, run, weights, row_steps(1, 67), tied=["tokens"])
+
+
+@case(stored=TABLES)
+def lookup_in_a_packed_table(stored):
+    table = Table("tokens", VOCABULARY, stored[1])
+    weight = random_linear(stored[0], table.rows, table.width, False).weight
+    scheme, dtype = weight.scheme, FORMS[["bf16", "f16", "f32"][weight.scheme.bits % 3]]
+    tensors = {"weight_packed": scheme.number.pack(weight.codes)}
+    tensors["weight_scale"] = weight.scales.to(dtype)
+    tensors |= {} if scheme.symmetric else {"weight_zero_point": weight.zeros}
+
+    def decode(read):
+        codes, scales = (
+            scheme.number.unpack(read("weight_packed"), table.width),
+            read("weight_scale"),
+        )
+        return QuantizedWeight(codes, scales, torch.zeros_like(scales, dtype=torch.int8), scheme)
+
+    packed = PackedTable(tensors, Coding(scheme, {}, decode), table.width)
+
+    def run(ops, x, batch):
+        return ops.add(ops.affine(ops.lookup(table, batch.tokens), 1.7, -0.3), x)
+
+    return Case(table.width, run, Source(packed_tables={"tokens": packed}), row_steps(1, 151))
 
 
 ROUTINGS = {
@@ -463,7 +526,7 @@ def experts_case(forms, width, inner, top_k, activation=SWIGLU, bias=False):
 
     # What the second site reads is rounded too, and may fall on a tie.
     schemes = [FORMS[second] for _, second in forms if isinstance(FORMS[second], Scheme)]
-    tolerance = max((1e-2 if x.kind == "float" else 3e-3 for x in schemes), default=2e-5)
+    tolerance = max((1e-2 if x.number is FP8 else 3e-3 for x in schemes), default=2e-5)
     steps = row_steps(1, 2, 5, 13, 67)
     return Case(2 * (width + top_k), run, weights, steps, inputs=inputs, tolerance=tolerance)
 
@@ -475,7 +538,14 @@ def experts(form):
     return experts_case([(form, form)] * 5, width, inner, 2, bias=group != 32)
 
 
-@case(forms=[("int4/32", "f16"), ("f32", "w8a8-static"), ("fp8-static", "int8/64")])
+@case(
+    forms=[
+        ("int4/32", "f16"),
+        ("f32", "w8a8-static"),
+        ("fp8-static", "int8/64"),
+        ("int3/row-symmetric", "int5/64"),
+    ]
+)
 def experts_whose_sites_differ(forms):
     return experts_case([forms] * 5, 96, 64, 3)
 

@@ -10,29 +10,30 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
+from quantkit.formats.table import PackedTable
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, KvScales, KvType, output_rows
 from quantkit.kernels.gpu.cache import PagedCache
 from quantkit.kernels.gpu.launch import compile_together
-from quantkit.kernels.gpu.program import Program
+from quantkit.kernels.gpu.program import Program, place_table
 from quantkit.kernels.gpu.step import Shape, Step
 from quantkit.kernels.gpu.target import Target, bucket, buckets
 from quantkit.kernels.graph import trace_body, trace_embedding, trace_head
 from quantkit.kernels.layer_groups import ONE_GROUP, LayerGroups
 from quantkit.kernels.served import ServedWeights
+from quantkit.models.layers import Table
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
 
 _log = logging.getLogger(__name__)
-_tables: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
+_tables: WeakValueDictionary[Hashable, Tensor | PackedTable] = WeakValueDictionary()
 
 
-def _shared_table(model: Model, device: torch.device, name: str) -> Tensor:
+def _shared_table(model: Model, device: torch.device, table: Table) -> Tensor | PackedTable:
     """A model and its draft heads read one embedding, which can be a gigabyte."""
-    stored = model.tensor(name)
-    key = model.files, name, len(stored), device  # a rank may have a slice of it
-    if (table := _tables.get(key)) is None:
-        table = _tables[key] = stored.to(device).contiguous()
-    return table
+    key = model.files, table.name, table.rows, device  # a rank may have a slice of it
+    if (rows := _tables.get(key)) is None:
+        rows = _tables[key] = place_table(ServedWeights(model), device, table)
+    return rows
 
 
 class GpuBackend:
@@ -47,6 +48,8 @@ class GpuBackend:
         spec, weights = model.spec, ServedWeights(model)
         self.name = f"Triton kernels on {target.name}"
         self._target, self.device, self.kv_type = target, target.device, kv_type
+        if any((x := weights.scheme(layer)) and x.input_group for layer in spec.site_projections):
+            _log.info("The GPU runs FP8 by block weight-only: its inputs stay in 16 bits.")
         if self.device.type == "cuda":  # a closed model may still hold the GPU's memory
             gc.collect()
             torch.cuda.empty_cache()

@@ -55,7 +55,8 @@ def operand(
     scheme, half = weights.scheme(projections[0]), target.half(dtype)
     if scheme is None and dtype == torch.float32:
         return FLOAT32
-    if scheme is None or not scheme.activations:
+    # Inputs are not rounded by group: the products are in 16 bits, so that would only add error.
+    if scheme is None or not scheme.activations or scheme.input_group:
         return Rounding(half)
     narrow = scheme.input_number.dtype
     scale = max(map(weights.input_scale, projections)) if scheme.activations == "static" else None

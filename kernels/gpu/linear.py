@@ -53,7 +53,8 @@ def linear(
     EXPERTS: tl.constexpr,
     READERS: tl.constexpr,  # consecutive choices that read one row of `x`
     FORM: tl.constexpr,
-    GROUPS: tl.constexpr,  # in a run
+    BITS: tl.constexpr,
+    GROUPS: tl.constexpr,  # words of `groups` in a run
     INPUTS: tl.constexpr,
     PADDED: tl.constexpr,  # outputs of `weights`
     WIDTH: tl.constexpr,  # of `out`
@@ -110,14 +111,10 @@ def linear(
                 within = tl.arange(0, OUTPUTS)[:, None] * STRIDE + depth
                 matrix = _load_run(tile + within, depth >= 0, STRIDE - start, RAGGED)
             else:
-                WORDS: tl.constexpr = 16 if FORM == "int4" else 32
-                within = output[:, None] * WORDS + tl.arange(0, WORDS)[None, :]
-                words = tl.load(weights + step * (PADDED * WORDS) + within)
-                pairs = words  # FP8 has no groups
+                words, own = weights + step * (PADDED * 4 * BITS), groups
                 if groups is not None:
-                    places = output[:, None] * GROUPS + tl.arange(0, GROUPS)[None, :]
-                    pairs = tl.load(groups + step * (PADDED * GROUPS) + places)
-                matrix = decode(words, pairs, FORM, inputs.dtype, PTX)
+                    own += step * (PADDED * GROUPS)
+                matrix = decode(words, own, output, FORM, BITS, GROUPS, inputs.dtype, PTX)
         if inputs.dtype == tl.float32:
             sums = tl.dot(matrix, tl.trans(inputs), sums, input_precision="tf32x3")
         elif inputs.dtype == tl.float8e4nv:  # tensor cores sum it in 14 bits, so hand over often

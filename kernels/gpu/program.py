@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantkit.formats.table import PackedTable
 from quantkit.kernels.adapters import load_terms
 from quantkit.kernels.collectives import COLLECTIVES, bind, scattered
 from quantkit.kernels.evaluate import run_in_torch, without_kernels
@@ -26,6 +27,7 @@ from quantkit.kernels.gpu.target import Target, bucket, ceil_div
 from quantkit.kernels.gpu.tiling import Products
 from quantkit.kernels.graph import NO_KERNEL, Graph, Node
 from quantkit.kernels.optimise import optimise, plan_buffers
+from quantkit.models.layers import Table
 from quantkit.models.weights import Linear, WeightSource
 
 _SCANS: dict[str, Callable[..., Launch]] = {"convolve": launch_convolve, "recur": launch_recur}
@@ -33,6 +35,13 @@ _PRODUCTS = "linear", "head_linear", "experts", "adapt"
 _KERNELS = (*ROW_OPS, *_SCANS, *_PRODUCTS, "concat", "cache", "attend", "route")
 _LOWERED = (*NO_KERNEL, *COLLECTIVES, *_KERNELS)
 _LINE = 128  # bytes. Rows start on one, as TMA and vector loads need
+ReadTable = Callable[[Table], Tensor | PackedTable]
+
+
+def place_table(weights: WeightSource, device: torch.device, table: Table) -> Tensor | PackedTable:
+    """A packed table stays packed."""
+    rows = weights.table(table).to(device)
+    return rows.contiguous() if isinstance(rows, Tensor) else rows
 
 
 def _stride_bytes(node: Node) -> int:
@@ -56,7 +65,7 @@ class Program:
         max_rows: int,
         step: Step | None = None,
         cache: PagedCache | None = None,
-        read_table: Callable[[str], Tensor] | None = None,
+        read_table: ReadTable | None = None,
     ) -> None:
         self.graph = graph = optimise(traced, weights.tensor, rules(weights, target, dtype))
         self._target, self._device, self._step, self._cache = target, target.device, step, cache
@@ -68,13 +77,13 @@ class Program:
         self._packed: dict[Node, Packed] = {}
         self._mixtures: dict[Node, Mixture] = {}
         self._adapters: dict[Node, Adapters] = {}
-        self._tables: dict[Node, Tensor] = {}
+        self._tables: dict[Node, Tensor | PackedTable] = {}
         self._replays: dict[Shape, Callable[[], None]] = {}
         self._scattered = scattered(graph)
         self._in_torch = without_kernels(graph, _LOWERED, "Triton")
         self._place_results(bucket(max_rows))
         for node in graph.nodes:
-            self._load(node, weights, read_table or weights.tensor)
+            self._load(node, weights, read_table or partial(place_table, weights, self._device))
         widest = max((each.inner_width for each in self._adapters.values()), default=0)
         self._inner = torch.empty(
             bucket(max_rows) * widest, dtype=torch.float32, device=self._device
@@ -112,7 +121,7 @@ class Program:
             if rounding.grid:
                 self._row_scales[node] = buffers[home][end : end + 4 * rows].view(torch.float32)
 
-    def _load(self, node: Node, weights: WeightSource, read_table: Callable[[str], Tensor]) -> None:
+    def _load(self, node: Node, weights: WeightSource, read_table: ReadTable) -> None:
         match node.op:
             case "slice":
                 source = self._views[node.inputs["x"]]
@@ -122,8 +131,7 @@ class Program:
             case "tokens" | "positions":
                 self._views[node] = getattr(self._step, node.op)
             case "lookup":
-                table = read_table(f"{node.attrs['table'].name}.weight")
-                self._tables[node] = table.to(self._device).contiguous()
+                self._tables[node] = read_table(node.attrs["table"])
             case "linear":
                 layer = Linear.stack([weights.linear(each) for each in node.attrs["projections"]])
                 gated = "activation" in node.attrs and node.attrs["activation"].gated

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from quantkit.formats.numbers.fp8 import FP8
+from quantkit.formats.table import PackedTable
 from quantkit.kernels.gpu.dispatch import Routes, expert_of, route_arguments
 from quantkit.kernels.gpu.fusion import Rounding
 from quantkit.kernels.gpu.launch import Launch, take_turn
@@ -27,9 +28,22 @@ _RUN = 1024  # channels of a program that needs no whole row
 
 
 @triton.jit
+def _read_codes(
+    row: tl.tensor, column: tl.tensor, mask: tl.tensor, BITS: tl.constexpr
+) -> tl.tensor:
+    """Signed codes, from the bytes of a packed table's row. One may lie across two."""
+    start = column * BITS
+    low = tl.load(row + start // 8, mask, 0).to(tl.int32)
+    high = tl.load(row + (start + BITS - 1) // 8, mask, 0).to(tl.int32)
+    return (((low | high << 8) >> start % 8) & (1 << BITS) - 1) - (1 << BITS - 1)
+
+
+@triton.jit
 def row_op(
     x: tl.tensor,
     index: tl.tensor,
+    table_scales: tl.tensor,  # if `x` is a packed table
+    table_zeros: tl.tensor,
     channels: tl.tensor,  # of `x`, for each of `out`
     gain: tl.tensor,
     bias: tl.tensor,
@@ -45,6 +59,8 @@ def row_op(
     expert_scales: tl.tensor,  # in place of `input_scale`, where the rows are choices of `routes`
     routes: tl.tensor,
     X_STRIDE: tl.constexpr,
+    TABLE_BITS: tl.constexpr,
+    TABLE_GROUPS: tl.constexpr,
     FACTOR_STRIDE: tl.constexpr,
     Y_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
@@ -73,8 +89,16 @@ def row_op(
     if index is None:
         x += row * X_STRIDE
     else:
-        x += tl.load(index + row).to(tl.int64) * X_STRIDE
-    values = tl.load(x + read, mask, 0.0).to(tl.float32)
+        entry = tl.load(index + row).to(tl.int64)
+        x += entry * X_STRIDE
+    if table_scales is None:
+        values = tl.load(x + read, mask, 0.0).to(tl.float32)
+    else:
+        codes = _read_codes(x, column, mask, TABLE_BITS)
+        group = entry * TABLE_GROUPS + column // (WIDTH // TABLE_GROUPS)
+        if table_zeros is not None:
+            codes -= tl.load(table_zeros + group, mask, 0)
+        values = codes.to(tl.float32) * tl.load(table_scales + group, mask, 0.0).to(tl.float32)
     if GATED:
         up = tl.load(x + WIDTH + column, mask, 0.0)
         values = activate_gated(values, up, ACTIVATION, LIMIT, ALPHA)
@@ -119,9 +143,22 @@ def row_op(
     tl.store(out + row * OUT_STRIDE + column, values.to(out.dtype.element_ty), mask)
 
 
+def _source_arguments(x: Tensor | PackedTable) -> dict[str, Any]:
+    table = x if isinstance(x, PackedTable) else None
+    matrix = x.words.view(torch.uint8) if isinstance(x, PackedTable) else x
+    return {
+        "x": matrix,
+        "X_STRIDE": matrix.stride(0),
+        "table_scales": table and table.scales,
+        "table_zeros": table and table.zeros,
+        "TABLE_BITS": table and table.scheme.bits,
+        "TABLE_GROUPS": table and table.scales.shape[1],
+    }
+
+
 def launch_rows(
     target: Target,
-    x: Tensor,
+    x: Tensor | PackedTable,
     out: Tensor,
     rows: int,
     *,
@@ -147,7 +184,7 @@ def launch_rows(
     run = norm.width // norm.groups if norm else width if grid else min(width, _RUN)
     lanes = power_of_two(run)
     arguments: dict[str, Any] = {
-        "x": x,
+        **_source_arguments(x),
         "index": index,
         "channels": channels,
         "gain": gain,
@@ -162,7 +199,6 @@ def launch_rows(
         "cap": None if cap is None else float(cap),
         "input_scale": rounding and rounding.input_scale,
         "expert_scales": expert_scales,
-        "X_STRIDE": x.stride(0),
         "FACTOR_STRIDE": 0 if factor is None else factor.stride(0),
         "Y_STRIDE": 0 if y is None else y.stride(0),
         "OUT_STRIDE": out.stride(0),

@@ -45,17 +45,18 @@ def choose_tile(
     if rows <= 32:
         # Wider tiles spend fewer instructions a weight, if there are enough of them.
         wide = not plain and rows <= 16 and outputs >= 128 * target.multiprocessors
-        stages = 3 if plain or (wide and weights.form != "int4") else 4 if wide else 5
+        stages = 3 if plain or (wide and weights.bits > 4) else 4 if wide else 5
         return Tile(max(16, power_of_two(rows)), 128 if wide else 64, 256 // itemsize, 4, stages, 4)
     depth = 128 // itemsize if plain else RUN
     if rows <= 64:
         return Tile(64, 64, depth, 4, 4 if plain else 3, 2)
     if not target.hopper:
         return Tile(128, 128, depth, 8, 3 if plain else 2, 0)
-    # FP8's sums take twice the registers.
-    tall = rows % 256 == 0 and weights.weights.dtype != FP8.dtype
+    # FP8's sums take twice the registers, and decoding it by block leaves too few as well.
+    by_block = weights.form == "fp8" and weights.groups is not None
+    tall = rows % 256 == 0 and weights.weights.dtype != FP8.dtype and not by_block
     if tall and rows // 256 * (outputs // 128) >= target.multiprocessors:
-        return Tile(256, 128, depth, 8, {"plain": 4, "int4": 3}.get(weights.form, 2), 0)
+        return Tile(256, 128, depth, 8, 4 if plain else 3 if weights.bits <= 4 else 2, 0)
     if ceil_div(rows, 128) * (outputs // 128) > target.multiprocessors // 2:
         return Tile(128, 128, depth, 8, 3 if plain else 4, 0)
     return Tile(64, 64, depth, 4, 4 if plain else 3, 2)
@@ -123,6 +124,7 @@ class Products:
             "GROUPS_STRIDE": groups.stride(0) if dispatch and groups is not None else 0,
             "READERS": readers,
             "FORM": weights.form,
+            "BITS": weights.bits,
             "GROUPS": 0 if groups is None else groups.shape[-1],
             "INPUTS": inputs,
             "PADDED": weights.outputs,
@@ -134,7 +136,9 @@ class Products:
             "DEPTH": tile.depth,
             "SPLITS": splits,
             "TMA": tma,
-            "PTX": None if target.interpreted else decoding_ptx(weights.form, x.dtype),
+            "PTX": None
+            if target.interpreted
+            else decoding_ptx(weights.form, weights.bits, x.dtype),
             "num_warps": tile.warps,
             "num_stages": tile.stages,
             **activation_arguments(activation),

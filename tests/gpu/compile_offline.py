@@ -11,7 +11,7 @@ import json
 import re
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from types import SimpleNamespace
 
@@ -19,7 +19,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from quantkit.formats.weight import QuantizedWeight, Scheme
+from quantkit.formats.coding import Coding
+from quantkit.formats.table import PackedTable
+from quantkit.formats.weight import MXFP4, NVFP4, QuantizedWeight, Scheme
 from quantkit.kernels.gpu.backend import GpuBackend
 from quantkit.kernels.gpu.cache import PagedCache
 from quantkit.kernels.gpu.launch import compile_together
@@ -90,6 +92,7 @@ GROUPS_OF_512 = QWEN3_30B | {
 }
 DEEPSEEK = {"model_type": "deepseek_v3", "num_hidden_layers": 1, "dtype": "bfloat16"}
 GLM_FLASH = DEEPSEEK | {"model_type": "glm4_moe_lite"}
+FP8_BLOCKS = Scheme(8, "float", group_size=128, block_rows=128, activations="dynamic")
 MODELS = {
     "int4": (LLAMA_8B, Scheme(4, symmetric=False, group_size=128), "float"),
     "w8a8": (LLAMA_8B | {"dtype": "float16"}, Scheme(8, activations="dynamic"), "int8"),
@@ -109,6 +112,13 @@ MORE_MODELS = {
     "gemma4-int8": (GEMMA_26B, Scheme(8, group_size=64), "int8"),
     "gpt-oss-float32": (GPT_OSS_20B, None, "fp8"),
     "latent-w8a8": (GLM_FLASH, Scheme(8, activations="dynamic"), "int8"),
+    **{
+        f"int{bits}": (LLAMA_8B, Scheme(bits, symmetric=False, group_size=64), "float")
+        for bits in (2, 3, 5, 6)
+    },
+    "nvfp4": (LLAMA_8B, NVFP4, "float"),
+    "gpt-oss-mxfp4": (GPT_OSS_20B | {"dtype": "bfloat16"}, MXFP4, "float"),
+    "experts-fp8-blocks": (QWEN3_30B, FP8_BLOCKS, "float"),
     "latent-fp8": (GLM_FLASH, Scheme(8, "float", activations="static"), "fp8"),
 }
 # A recurrence, the taps of the convolution before it, and the groups of the norm after it.
@@ -121,7 +131,13 @@ MIXERS = {
 }
 # The type of a site's adapters, and whether they have a bias.
 ADAPTERS = {"adapters-float16": (torch.float16, False), "adapters-float32": (torch.float32, True)}
-USUAL = MODELS | MIXERS | ADAPTERS
+# Between them, these take every path that the models above do not. A whole model takes long.
+LAYERS = {
+    "layer-int3": (Scheme(3, symmetric=False, group_size=64),),
+    "layer-nvfp4": (NVFP4,),
+    "layer-fp8-blocks": (FP8_BLOCKS,),
+}
+USUAL = MODELS | MIXERS | ADAPTERS | LAYERS
 ALL = USUAL | MORE_MODELS
 LAYER_SETTINGS = re.compile(
     r".*STRIDE|INPUTS|PADDED|WIDTH|SPLITS|READERS|ACTIVATION|GATED|LIMIT|ALPHA|y|out|bias"
@@ -135,11 +151,18 @@ class Weightless:
         self.spec, self._scheme = read_family(config, 64).spec(), scheme
         self.files, self.is_quantized = object(), scheme is not None
         self.permuted_layers = []
+        self._packs_table = scheme is not None and scheme.bits in (2, 3, 5, 6)
+
+    def table(self, table):
+        if not self._packs_table:
+            return torch.empty(table.rows, table.width, dtype=self.spec.dtype, device=META)
+        weight = self.linear(table.projection).weight
+        size = table.rows, table.width * weight.scheme.bits // 32
+        tensors = {"weight_packed": torch.empty(size, dtype=torch.int32, device=META)}
+        tensors |= {"weight_scale": weight.scales.bfloat16(), "weight_zero_point": weight.zeros}
+        return PackedTable(tensors, Coding(weight.scheme, {}, None), table.width)
 
     def tensor(self, name):
-        tables = {f"{table.name}.weight": table for table in self.spec.embedding.tables}
-        if table := tables.get(name):
-            return torch.empty(table.rows, table.width, dtype=self.spec.dtype, device=META)
         shapes = {vector.name: vector.shape for x in self.spec.sublayers for vector in x.vectors}
         return torch.ones(shapes.get(name, self.spec.width))
 
@@ -161,7 +184,9 @@ class Weightless:
             groups = shape[0], shape[1] // (scheme.group_size or shape[1])
             codes = torch.empty(shape, dtype=scheme.number.dtype)
             zeros = torch.empty(groups, dtype=torch.int8)
-            return Linear(QuantizedWeight(codes, torch.empty(groups), zeros, scheme), bias)
+            weight = QuantizedWeight(codes, torch.empty(groups), zeros, scheme)
+            overall = torch.empty(shape[0], 1) if scheme.is_nvfp4 else None
+            return Linear(replace(weight, global_scale=overall), bias)
 
 
 @dataclass
@@ -278,13 +303,22 @@ def adapter_steps(target, dtype, bias):
     return body, step, [(body, shape) for shape in step.usual_shapes()]
 
 
+def layer_steps(target, scheme):
+    """The same, for an embedding and one layer, at few rows and at many."""
+    model, ops = Weightless(LLAMA_8B, scheme), Tracer()
+    x = ops.lookup(model.spec.embedding.tokens, ops.batch.tokens)
+    graph = Graph(ops.linear(x, Projection("up", x.width, 28672)))
+    step = Step(target, [], 512, 1, 512)
+    body = Program(graph, model, target, torch.bfloat16, 512, step)
+    return body, step, [(body, Shape(rows)) for rows in (1, 512)]
+
+
 def compile_for(capability, names, every_layer):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     target, seen = Target(META, capability, MULTIPROCESSORS[capability], "an absent GPU"), {}
     for name in names:
-        steps = (
-            mixer_steps if name in MIXERS else adapter_steps if name in ADAPTERS else model_steps
-        )
+        kinds = (MIXERS, mixer_steps), (ADAPTERS, adapter_steps), (LAYERS, layer_steps)
+        steps = next((steps for kind, steps in kinds if name in kind), model_steps)
         body, step, usual = steps(target, *ALL[name])
         launches = [x for program, shape in usual for x in program.launches(shape)]
         # Counts of 1 and multiples of 16 are what Triton would specialise on.

@@ -96,10 +96,16 @@ def test_a_recurrence_loads_its_tokens_ahead(kernels):
     assert [kernel for kernel in recurrences if not has(kernel, "cp.async.c")] == []
 
 
-def test_decoded_weights_stay_in_registers(kernels):
+def test_decoded_weights_stay_in_registers(kernels, sm):
     decoded = [kernel for kernel in kernels("linear") if kernel["FORM"] != "plain"]
-    assert {"int4", "int8"} <= {kernel["FORM"] for kernel in decoded}
-    assert [kernel for kernel in decoded if kernel["restaged"]] == []
+    assert {"int3", "int4", "int8", "fp4", "fp8"} <= {kernel["FORM"] for kernel in decoded}
+    # Before Hopper, Triton sends a width that has a plane of one bit through shared memory.
+    exempt = () if sm == 90 else ("int3", "int5")
+    assert [x for x in decoded if x["restaged"] and x["FORM"] not in exempt] == []
+
+
+def test_a_packed_table_is_among_them(kernels):
+    assert "3" in {kernel["TABLE_BITS"] for kernel in kernels("row_op")}
 
 
 def test_a_product_passes_no_pointers_between_threads(kernels):
