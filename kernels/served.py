@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from quantkit.formats.coding import HEAD
 from quantkit.formats.table import PackedTable
 from quantkit.formats.weight import Scheme
 from quantkit.models.layers import Projection, Table
@@ -27,13 +28,16 @@ class ServedWeights:
     That costs little beside what the checkpoint has lost, and halves the head's share of a step.
     So are layers whose groups a g_idx scatters, which no kernel takes as they are stored.
     Nor does one take K-quants. They are decoded to fp16, which is next to exact, since they are
-    there to be scored for llama.cpp.
+    there to be scored for llama.cpp. So is GPT-2's head, whose inputs the kernels must not round.
     """
 
     def __init__(self, model: Model, widen_permuted: bool = True) -> None:
         self._model, head = model, model.spec.head.projection
         self.tensor, self.input_scale = model.tensor, model.input_scale
         self._rounded = {*model.permuted_layers} if widen_permuted else set()
+        # A draft's own head is left in int8, since its errors cost only rejected tokens.
+        own = head.name in (HEAD, model.spec.embedding.tokens.name)
+        self._float_head = head.name if own and head_needs_floats(model.spec) else None
         if model.is_quantized and not model.scheme(head) and not keeps_float_head(model):
             self._rounded.add(head)
 
@@ -44,11 +48,11 @@ class ServedWeights:
 
     def _decodes(self, projection: Projection) -> bool:
         scheme = self._model.scheme(projection)
-        return scheme is not None and scheme.is_k_quant
+        return scheme is not None and (scheme.is_k_quant or projection.name == self._float_head)
 
     def table(self, table: Table) -> Tensor | PackedTable:
         stored = self._model.table(table)
-        if isinstance(stored, Tensor) or not stored.scheme.is_k_quant:
+        if isinstance(stored, Tensor) or not self._decodes(table.projection):
             return stored
         return torch.cat([piece.dequantize().half() for piece in stored.pieces()])
 

@@ -74,10 +74,10 @@ def _served_weights(model: Model, scheme_of: Callable[[str], Scheme | None], rou
         return layer.outputs * (layer.inputs * spec.dtype.itemsize - coded)
 
     head = spec.head.projection
-    rounded = int8_scheme(head.inputs) if rounds and not head_needs_floats(spec) else None
+    rounded = int8_scheme(head.inputs) if rounds else None
     layers = {*spec.site_projections, *(table.projection for table in spec.tables)} - {head}
     savings = sum(saved(layer, scheme_of(layer.name)) for layer in layers)
-    savings += saved(head, scheme_of(head.name) or rounded)
+    savings += 0 if head_needs_floats(spec) else saved(head, scheme_of(head.name) or rounded)
     return spec.parameters * spec.dtype.itemsize - savings
 
 

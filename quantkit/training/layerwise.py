@@ -8,6 +8,7 @@ from quantkit.calibration.runner import Runner
 from quantkit.calibration.sequential import Calibration, SequentialPipeline, SublayerOutput
 from quantkit.calibration.statistics import Statistics, StatsLevel
 from quantkit.formats import compressed
+from quantkit.formats.table import PackedTable
 from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.formats.writer import write_checkpoint
 from quantkit.models.layers import Site
@@ -89,7 +90,10 @@ def learn_layers(model: Model, base: Model, calibration: Calibration) -> Model:
     """Write a trained checkpoint into the workspace, with one sublayer in memory at a time."""
     provenances = [Provenance.read(each.source.folder) for each in (model, base)]
     stage = "Training layer by layer"
-    layers = SequentialPipeline(calibration, base, StatsLevel.FLOAT_OUTPUTS, stage, "layers")
+    table = model.table(model.spec.embedding.tokens)
+    packed = table if isinstance(table, PackedTable) else None
+    level = StatsLevel.FLOAT_OUTPUTS
+    layers = SequentialPipeline(calibration, base, level, stage, "layers", packed)
     assert isinstance(layers.runner, Runner)
     for sublayer in layers:
         layers.save(sublayer, _learn_sublayer(model, base, provenances, layers.runner))

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from any_tiny import save_any
 from checkpoints import TOKENS, config, edit_json, reference_logits, rewrite, tensors
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
@@ -11,6 +12,7 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from tiny import transformers_logits
 
 from quantkit.errors import QuantkitError
+from quantkit.kernels.select import open_any
 from quantkit.models.model import Model
 from quantkit.runtime.parallel.layout import Layout, Slices
 from quantkit.runtime.parallel.shard import ShardModel
@@ -102,3 +104,9 @@ def test_a_table_in_fp8_is_refused(tiny, tmp_path):
     edit_json(packed / "config.json", quantization_config=stated)
     with pytest.raises(QuantkitError, match="an embedding table"):
         reference_logits(packed)
+
+
+def test_the_general_path_refuses_it(tmp_path):
+    packed, _ = pack_tables(save_any(tmp_path / "olmo", "olmo"), tmp_path, ["Embedding"])
+    with pytest.raises(QuantkitError, match="a packed embedding in a model that has no family"):
+        _ = open_any(str(packed)).files

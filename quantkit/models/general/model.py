@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from quantkit.errors import NoFamilyError, QuantkitError
-from quantkit.formats.coding import HEAD, FormatError, Shape
+from quantkit.formats.coding import HEAD, FormatError, Shape, unsupported
 from quantkit.formats.source import Source
+from quantkit.formats.tensors import TensorFiles
 from quantkit.models.general import config as configs
 from quantkit.models.general.checkpoint import GeneralCheckpoint
 from quantkit.models.general.experts import FusedExperts, is_fused
@@ -197,6 +198,12 @@ class GeneralModel(Model):
             f"{what} needs quantkit's own kernels, and {self.source.name} runs on transformers, "
             f"since {self.reason}. Leave that out."
         )
+
+    @cached_property
+    def files(self) -> TensorFiles:
+        if self.checkpoint.shape(f"{self._table.name}.weight_packed"):
+            raise unsupported("a packed embedding in a model that has no family")
+        return super().files
 
     @property
     def permuted_layers(self) -> list[Projection]:
