@@ -20,7 +20,7 @@ from quantkit.formats.coding import Coding
 from quantkit.formats.files import sync
 from quantkit.formats.layouts import written_layout
 from quantkit.formats.table import PackedTable
-from quantkit.formats.tensors import TensorFiles
+from quantkit.formats.tensors import TensorFiles, is_finite
 from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.kernels.reference import ReferenceOps
 from quantkit.models.general.model import GeneralModel
@@ -37,7 +37,7 @@ from quantkit.recipe import RecipeSettings
 _log = logging.getLogger(__name__)
 SLICE_WEIGHTS = 1 << 23  # of a table, in float32 at a time
 _SLICE_MULTIPLE = 32  # rows, whose zero points fill whole words at any width
-_HESSIAN_TOKENS = 4096  # or twice the width, if that is more
+_HESSIAN_TOKENS = 8192  # or twice the width, if that is more
 # GPTQ's feedback enlarges a row's error, which does no harm in a head but does in an embedding.
 _DAMPING, _TIED_DAMPING = 0.08, 0.2
 
@@ -72,7 +72,7 @@ def table_schemes(model: Model, recipe: RecipeSettings) -> dict[str, Scheme]:
     }
 
 
-def scale_dtype(model: Model, layer: Projection) -> torch.dtype:
+def _scale_dtype(model: Model, layer: Projection) -> torch.dtype:
     """Loaders cast scales to the config's dtype, so they must survive that."""
     wide = model.spec.dtype == torch.float32
     return model.tensor(f"{layer.name}.weight").dtype if wide else model.spec.dtype
@@ -107,13 +107,14 @@ def _round(
     model: Model, layer: Projection, scheme: Scheme, inputs: Statistics | None, device: torch.device
 ) -> Iterator[QuantizedWeight]:
     """A slice of rows at a time. With no `inputs`, every column counts the same."""
-    dtype, damping = scale_dtype(model, layer), _damping(inputs, model.spec.tied) if inputs else 0
+    dtype = _scale_dtype(model, layer)
+    damping = _damping(inputs, model.spec.tied) if inputs else 0
     size = max(1, SLICE_WEIGHTS // layer.inputs // _SLICE_MULTIPLE) * _SLICE_MULTIPLE
     factor: Factor | None = None
     for start in range(0, layer.outputs, size):
         stored = model.tensor(f"{layer.name}.weight")  # anew, so that its pages can leave memory
         weight = stored[start : start + size].to(device, torch.float32, copy=True)
-        if not all(extreme.isfinite() for extreme in weight.aminmax()):
+        if not is_finite(weight):
             raise QuantkitError(
                 f"{layer.name}.weight in {model.source.name} holds NaN or infinity. "
                 "Copy or download the model again."

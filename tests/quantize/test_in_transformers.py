@@ -3,6 +3,7 @@
 import pytest
 import torch
 import yaml
+from any_tiny import save_any
 from checkpoints import INT4, TOKENS, config, kl, reference_logits
 from tiny import MIXTURES, load_in_transformers, transformers_logits
 from transformers import CompressedTensorsConfig
@@ -154,3 +155,11 @@ def test_the_option_that_loads_wrong_weights_is_warned_of(convert, tiny):
 )
 def test_what_vllm_would_refuse_is_named(tiny, variant, settings, said):
     assert said in loads_in(tiny(variant), Recipe(scheme=INT4, **settings))["vLLM"]
+
+
+@pytest.mark.slow
+def test_a_model_that_needs_dequantize_raises_if_its_schemes_differ(convert, tmp_path, caplog):
+    out = convert(save_any(tmp_path / "source", "mamba"), override("out_proj", INT8))
+    assert f"several schemes: {Outcome.RAISES}" in caplog.text
+    with pytest.raises(AttributeError, match="weight"):
+        load_in_transformers(out)

@@ -1,6 +1,5 @@
 """Serving checkpoints whose embedding and head are packed."""
 
-
 import pytest
 import torch
 from adapters import save_adapter
