@@ -63,7 +63,8 @@ class _Output:
         layout = written_layout(scheme)
         dtypes = layout.dtypes()
         for key, shape in layout.shapes(layer.outputs, layer.inputs).items():
-            dtype = scale_dtype if dtypes[key] == FLOATS else DTYPES[dtypes[key][-1]]
+            follows_model = dtypes[key] == FLOATS and key != "weight_global_scale"
+            dtype = scale_dtype if follows_model else DTYPES[dtypes[key][-1]]
             yield f"{layer.name}.{key}", _blank(shape, dtype)
 
     def sublayer(self, sublayer: Sublayer) -> _Blanks:

@@ -19,7 +19,6 @@ PLAIN = Recipe(scheme=INT3, ignore=["layers.0"])
 WHOLE = Recipe(scheme=INT3, embedding=INT3, head={"bits": 6}, kv_cache="fp8")
 SLOW = [
     *((variant, WHOLE) for variant in ("gpt2", "gpt_oss", "deepseek_v3", "qwen3_next")),
-    *(("llama", name) for name in ("nvfp4", "mxfp4", "fp8-block", "smoothquant-static")),
     ("llama", Recipe(scheme=INT4, head=INT4, passes=[{"prune": {"layers": 1}}])),
     *((variant, PLAIN) for variant in ("qwen3_moe", "granitemoe", "gemma4-experts")),
 ]
@@ -45,6 +44,13 @@ def size(folder):
 )
 def test_it_is_exact(convert, tiny, variant, recipe):
     assert promised(tiny(variant), recipe) == size(convert(tiny(variant), recipe, samples=1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["nvfp4", "mxfp4", "fp8-block", "smoothquant-static", "q4_k"])
+def test_it_is_exact_for_each_format_in_16_bits(convert, tmp_path, recipe):
+    source = save_tiny(tmp_path / "source", dtype=torch.bfloat16, hidden_size=256)
+    assert promised(source, recipe) == size(convert(source, recipe, samples=1))
 
 
 @pytest.mark.slow
