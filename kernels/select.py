@@ -67,6 +67,7 @@ def choose_kv_type(model: Model, wanted: str) -> KvType:
             raise model.refuse(f"--kv-cache {wanted}")
         return "float"
     if wanted == "auto":
+        _ = model.files  # which may turn out to have none of the scales that the config states
         return "fp8" if model.quantization.kv_scales else "float"
     if wanted not in get_args(KvType):
         raise QuantkitError(f"There is no KV cache type {wanted!r}. Use auto, float, fp8 or int8.")
@@ -75,6 +76,7 @@ def choose_kv_type(model: Model, wanted: str) -> KvType:
 
 def _fp8_scales(model: Model) -> KvScales:
     """FP8 is as fine at every size from 1/64 to 448, so a scale of 1 suits most models."""
+    _ = model.files
     if model.quantization.kv_scales:
         return [model.kv_scales(attention) for attention in model.spec.attentions]
     _log.warning(

@@ -15,14 +15,14 @@ from quantkit.errors import QuantkitError
 from quantkit.export.compare import sample_tokens
 from quantkit.export.target import WRITING, NotRun, Target, Trial, require_memory
 from quantkit.formats import compressed
-from quantkit.formats.checkpoint import CODES
+from quantkit.formats.checkpoint import CODES, KV_SCALES
 from quantkit.formats.coding import HEAD
 from quantkit.formats.numbers.fp4 import FP4
 from quantkit.formats.table import write_config
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.formats.writer import copy_provenance, write_checkpoint
 from quantkit.models.in_transformers import checkpoint_fault, must_dequantize
-from quantkit.models.layers import Projection
+from quantkit.models.layers import Attention, Projection
 from quantkit.models.model import Model
 from quantkit.progress import Progress
 
@@ -41,6 +41,8 @@ class _Folder(Target):
         if self.spec.tied and self.spec.head.projection in self.schemes:
             homes.add(model.stored_name(HEAD))  # some writers store the matrix twice
         self.copied = [name for name in model.files.entries if name.rpartition(".")[0] not in homes]
+        self.copied = [name for name in self.copied if not name.endswith(KV_SCALES)]
+        self.added: dict[str, Tensor] = {}
         if coded := [name for name in self.copied if name.rpartition(".")[2] in CODES]:
             raise QuantkitError(
                 f"{coded[0]} is quantized, but is not in a linear layer of the language model, so "
@@ -76,6 +78,9 @@ class _Folder(Target):
             for done, (piece, part) in enumerate(zip(pieces, parts, strict=True)):
                 progress(WRITING, done, len(pieces) + 1)
                 piece.write_bytes(self._piece(part))
+            if self.added:
+                pieces.append(Path(scratch, "added"))
+                pieces[-1].write_bytes(save(self.model.checkpoint.as_stored(self.added)))
             dropped = self.model.files.entries.keys() - self.copied
             write_checkpoint(path, source, pieces, dropped, self.config)
         copy_provenance(source.folder, path)
@@ -106,7 +111,6 @@ class Dense(_Folder):
     def __init__(self, model: Model, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(model)
         self._dtype = dtype
-        self.copied = [name for name in self.copied if not name.endswith((".k_scale", ".v_scale"))]
         self.note_kv_scales()
 
     def _encode(self, projection: Projection, weight: QuantizedWeight) -> dict[str, Tensor]:
@@ -133,6 +137,11 @@ class CompressedTensors(_Folder):
             raise QuantkitError(
                 "compressed-tensors cannot hold llama.cpp's K-quants. Use --format gguf or dense."
             )
+        if model.quantization.kv_scales:  # under this format's names, whatever the source's are
+            attentions = (x for sub in self.spec.sublayers for x in sub.block.find(Attention))
+            names = (f"{x.borrower or x.name}.{side}_scale" for x in attentions for side in "kv")
+            stored = (name for name in names if model.checkpoint.shape(name) is not None)
+            self.added = {name: torch.atleast_1d(model.tensor(name)).clone() for name in stored}
         self._fault = checkpoint_fault(model)
         if self._fault:
             self.note(self._fault.advice)

@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.formats import compressed, inventory, mxfp4, qweight
+from quantkit.formats import compressed, fp8, inventory, modelopt, mxfp4, qweight
 from quantkit.formats.coding import HEAD, PLAIN, Coding, Format, Shape, StoredLayer, unsupported
 from quantkit.formats.foreign import maker
+from quantkit.formats.scaled_floats import ScaledFloats
 from quantkit.formats.source import Source
 from quantkit.formats.stack import Stack
 from quantkit.formats.table import check_table, table_quantization
@@ -18,9 +19,10 @@ from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.weight import Scheme
 from quantkit.phrases import name_some
 
-CODES = ("qweight", "weight_packed", "weight_scale")  # a quantized module has one of these
+# A quantized module has one of these.
+CODES = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
+KV_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
 _OF_A_TABLE = ("weight", "weight_zero_point", *CODES)  # which a tied head may repeat
-_KV_SCALES = (".k_scale", ".v_scale", ".q_scale")
 
 
 class Checkpoint:
@@ -50,6 +52,9 @@ class Checkpoint:
         self.stacks, self._renames, self._optional = stacks, renames, optional
         stated = source.config.get("quantization_config") or {}
         self.quantization = self._read_format(stated)
+        if isinstance(self.quantization, ScaledFloats):
+            self._renames = {**renames, **self.quantization.renames}
+            self.stacks = [*stacks, *self.quantization.scale_stacks(stacks)]
         self.tables, self._of_tables = tables, table_quantization(stated, self._config_names)
         # Whether no more exact model lies behind it. gpt-oss is published only in MXFP4.
         self.is_original = not stated or stated.get("quant_method") == mxfp4.METHOD
@@ -60,6 +65,10 @@ class Checkpoint:
             return qweight.Packing(stated)
         if stated.get("quant_method") == mxfp4.METHOD:
             return mxfp4.Mxfp4(stated, self.stacks)
+        if modelopt.wrote(stated):
+            return modelopt.ModelOpt(stated, self._config_names)
+        if stated.get("quant_method") == fp8.METHOD:
+            return fp8.Fp8(stated, self._config_names)
         return compressed.Quantization(stated, self._config_names)
 
     @cached_property
@@ -107,6 +116,9 @@ class Checkpoint:
         if name == self._table and self._tied and absent:
             return f"{HEAD}.weight"  # of a tied pair, some writers keep the other name
         return stored
+
+    def is_stacked(self, name: str) -> bool:
+        return name in self._stacked
 
     def holder(self, name: str) -> str:
         """The stored tensor that holds this one: itself, or a stack."""
@@ -193,6 +205,8 @@ class Checkpoint:
         `shapes` are of all the tensors that the model reads. It is known not to read the `idle`.
         """
         self._check_stacks()
+        if isinstance(self.quantization, ScaledFloats):
+            self.quantization.look_for_kv_scales(self.files.entries)
         wanted = dict(shapes)
         holders = {name: self.holders(name) for name in wanted}
         dtypes = {
@@ -236,7 +250,7 @@ class Checkpoint:
         idle = [f"{module}.{key}" for module, coding in codings for key in coding.idle]
         idle += [f"{HEAD}.{key}" for key in (*_OF_A_TABLE, "weight_shape") if self._tied]
         known = {self.entry_name(name) for name in idle}
-        scales = _KV_SCALES if self.quantization.kv_scales else ()
+        scales = KV_SCALES if self.quantization.kv_scales else ()
         return [
             x for x in self.files.entries if not (x in used or x in known or x.endswith(scales))
         ]
@@ -262,9 +276,10 @@ class Checkpoint:
             )
 
     def _check_stacks(self) -> None:
+        readable = {stack.name for stack in self.stacks}
         for stack in self.stacks:
-            for suffix in ("_scale", ".weight_scale"):
-                if self._stored_shape(name := stack.name + suffix) is not None:
+            for suffix in ("_scale", ".weight_scale", "_scale_inv", "_weight_scale"):
+                if (name := stack.name + suffix) not in readable and self.shape(name) is not None:
                     raise unsupported(f"experts that are quantized as one 3-D tensor ({name})")
 
     def _as_expected(self, missing: Sequence[str]) -> list[str]:

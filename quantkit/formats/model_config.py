@@ -30,6 +30,12 @@ def read_config(folder: Path) -> dict[str, Any]:
         and (by := unstated_method(config))
     ):
         config["quantization_config"] = stated | {"quant_method": by}
+    if (
+        isinstance(stated, dict)
+        and stated.get("quant_method") == "fp8"
+        and "expert_dtype" in config
+    ):
+        config["quantization_config"] = {"expert_dtype": config["expert_dtype"]} | stated
     for name, method in SETTINGS_FILES.items():
         stated = config.get("quantization_config") or {}
         ours = isinstance(stated, dict) and stated.get("quant_method", method) == method

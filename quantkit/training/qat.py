@@ -67,7 +67,8 @@ def _check_storage(model: Model) -> None:
                 "model with the recipe int4-sym, which GGUF holds too."
             )
         layout = compressed.layout(coding.scheme, projection.outputs, projection.inputs)
-        if coding.groups is not None or dict(coding.shapes) != layout:
+        stacked = model.checkpoint.is_stacked(f"{projection.name}.weight")
+        if stacked or coding.groups is not None or dict(coding.shapes) != layout:
             raise QuantkitError(
                 f"{name} does not store its weights as quantkit does. Convert it first, with "
                 "`quantkit export --format compressed-tensors`."

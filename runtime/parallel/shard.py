@@ -40,6 +40,8 @@ def _read_window(
     word = _word(coding.scheme)
     if layer.outputs % math.lcm(coding.scheme.block_rows or 1, word) or layer.inputs % word:
         return None
+    if len(scales := coding.shapes.get("weight_scale", ())) != 2 and math.prod(scales) > 1:
+        return None
     axes = [(rows, layer.outputs), (columns, layer.inputs)]
     if "qweight" in coding.shapes:
         axes.reverse()

@@ -3,7 +3,7 @@
 import copy
 import random
 import shutil
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 
 import other_tools
@@ -25,6 +25,10 @@ RECIPES = sorted(
     if ".yaml" in x.name
 )
 FOREIGN = {"gptq-file": other_tools.gptq, "awq-file": other_tools.awq}
+FOREIGN |= {
+    "fp8-file": other_tools.fp8,
+    "modelopt-file": partial(other_tools.modelopt, beside=False),
+}
 KINDS = ["float", *FOREIGN, *(pytest.param(x, marks=pytest.mark.slow) for x in RECIPES)]
 KEYS = [
     *("weight", "bias", "weight_scale", "weight_zero_point", "weight_packed", "weight_g_idx"),
@@ -145,7 +149,7 @@ def test_any_one_setting_changed(valid, kind, tmp_path, caplog):
     folder = shutil.copytree(valid(kind), tmp_path / "model")
     if "quantization_config" not in config(folder):
         edit_json(folder / "config.json", quantization_config={})
-    each = len(WORDS) if kind in FOREIGN else 1
+    each = len(WORDS) if kind in ("gptq-file", "awq-file") else 1
     assert_never_silent(folder, setting_changes(folder, random.Random(kind), each), caplog)
 
 

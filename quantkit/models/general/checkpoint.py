@@ -21,6 +21,7 @@ from quantkit.phrases import first_line
 _CODE_KEYS = frozenset(
     {"weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx"}
     | {"input_scale", "qweight", "qzeros", "scales", "g_idx"}
+    | {"weight_global_scale", "input_global_scale", "weight_scale_2"}
 )
 
 
@@ -52,8 +53,12 @@ class GeneralCheckpoint(Checkpoint):
     def _index(self) -> _Index:
         index, names, stacks = _Index(), self._names, {stack.name: stack for stack in self.stacks}
         conversions: dict[str, Conversion] = {}
+        usual = {
+            other[1:]: key[1:] for key, other in self._renames.items() if key[1:] in _CODE_KEYS
+        }
         for key in names.in_loading_order(self.files.entries):
             module, _, last = key.rpartition(".")
+            last = usual.get(last, last)
             coded = last in _CODE_KEYS and key not in self._skeleton.shapes
             if not (target := names.target(plain := f"{module}.weight" if coded else key)):
                 continue
