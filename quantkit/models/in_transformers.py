@@ -34,12 +34,15 @@ class LoadingFault:
     what: str
     outcome: Outcome
     exports: bool = True  # whether `export` takes the checkpoint
+    for_gguf: bool = False  # it was made to be exported so
 
     def __str__(self) -> str:
         return f"Stock transformers cannot load {self.what}: {self.outcome}."
 
     @property
     def advice(self) -> str:
+        if self.for_gguf:
+            return f"{self} Write the file for llama.cpp with `quantkit export --format gguf`."
         if not self.exports:
             return f"{self} Run this checkpoint with quantkit."
         return (
@@ -53,8 +56,7 @@ def loading_fault(
 ) -> LoadingFault | None:
     """Of a checkpoint with these schemes by module. None if its weights load exactly."""
     if any(scheme.is_k_quant for scheme in schemes.values()):
-        exports = not isinstance(spec, GeneralSpec)
-        return LoadingFault("llama.cpp's K-quants", Outcome.RAISES, exports)
+        return LoadingFault("llama.cpp's K-quants", Outcome.RAISES, for_gguf=True)
     if isinstance(spec, GeneralSpec):
         fault = _general_fault(spec, schemes)
         return fault and replace(fault, exports=False)

@@ -20,7 +20,7 @@ _FLOAT_EMBEDDINGS = (
 def _in_transformers(spec: ModelSpec, schemes: Mapping[str, Scheme], kv_scales: bool) -> str:
     fault = loading_fault(spec, schemes, kv_scales)
     answer = f"no, it cannot load {fault.what}: {fault.outcome}" if fault else "yes"
-    if has_several_schemes(spec, schemes):
+    if has_several_schemes(spec, schemes) and not (fault and fault.for_gguf):
         return f"{answer}. Never pass dequantize=True, which can silently give wrong weights"
     return answer
 
@@ -58,7 +58,9 @@ def where_it_loads(
     spec: ModelSpec, schemes: Mapping[str, Scheme], kv_scales: bool
 ) -> dict[str, str]:
     """By runtime, whether a checkpoint with these schemes by module loads there."""
+    for_gguf = any(scheme.is_k_quant for scheme in schemes.values())
     return {
+        **({"llama.cpp": "yes, after `quantkit export --format gguf`"} if for_gguf else {}),
         "transformers": _in_transformers(spec, schemes, kv_scales),
         "vLLM": _in_vllm(spec, schemes),
     }

@@ -172,6 +172,11 @@ def assign_schemes(spec: ModelSpec, recipe: RecipeSettings) -> dict[str, Scheme]
     schemes: dict[str, Scheme] = {}
     split = []
     for (settings, _), sites in wanted.items():
+        if settings.is_k_quant and isinstance(spec, GeneralSpec):
+            raise QuantkitError(
+                f"K-quants are for GGUF, which quantkit cannot write for {spec.family} on "
+                "transformers. Use the recipe int4."
+            )
         scheme = fit_scheme(settings, sites)
         schemes |= {p.name: scheme for s in sites for p in s.projections if p.name not in floats}
         split += [s for s in sites if ignored & {p.name for p in s.projections if not p.sensitive}]

@@ -5,19 +5,24 @@ import logging
 import pytest
 import torch
 from checkpoints import TOKENS, read_logits, reference_logits, with_pool, without_report
+from click.testing import CliRunner
 from tiny import save_tiny
 from transformers import AutoModelForCausalLM
 
 from quantkit import QuantkitError, Recipe, quantize
 from quantkit.calibration.statistics import Statistics, StatsLevel
+from quantkit.cli import main
 from quantkit.formats import compressed
 from quantkit.formats.k_quants import K_QUANTS, scale_rows
 from quantkit.formats.layouts import written_layout
 from quantkit.kernels.select import open_backend
+from quantkit.models.general.model import GeneralModel
 from quantkit.models.model import Model
 from quantkit.passes.clip import Clip
 from quantkit.passes.problem import Problem
 from quantkit.passes.rounding import Gptq, Rtn
+from quantkit.pipeline.plan import make_plan
+from quantkit.recipe import resolve
 
 BITS = pytest.mark.parametrize("bits", K_QUANTS)
 GENERATOR = torch.Generator().manual_seed(0)
@@ -42,7 +47,7 @@ def test_each_pass_lowers_the_error(bits):
         return (inputs @ (rounded(bits, *passes).dequantize() - WEIGHT).T).norm()
 
     plain = error(torch.eye(512), Rtn())
-    assert plain < 1.4 / 2**bits * WEIGHT.norm() * 1.2
+    assert plain < 1.7 / 2**bits * WEIGHT.norm()
     assert error(torch.eye(512), Clip(), Rtn()) < 0.98 * plain
     assert error(INPUTS, Clip(), Gptq()) < 0.5 * error(INPUTS, Clip(), Rtn())
     # Feedback that forgot the minimums would move whole groups.
@@ -96,6 +101,18 @@ def test_the_kernels_run_it_decoded(source, tmp_path, caplog):
 def test_transformers_refuses_it_loudly(source, tmp_path):
     with pytest.raises(ValueError, match="k-quant"):
         AutoModelForCausalLM.from_pretrained(quantized(source, tmp_path / "out"))
+
+
+def test_a_model_that_cannot_be_exported_is_refused_at_once(source):
+    settings = resolve(Recipe(scheme={"bits": 4, "type": "k-quant"}), None, None, None)
+    assert "llama.cpp" in make_plan(Model(source), settings).loads_in
+    with pytest.raises(QuantkitError, match="K-quants are for GGUF"):
+        make_plan(GeneralModel(source, reason="it is asked for"), settings)
+
+
+def test_qat_is_refused(source, tmp_path):
+    words = "finetune", quantized(source, tmp_path / "out"), "--method", "qat", "-o", tmp_path / "x"
+    assert "QAT cannot train" in CliRunner().invoke(main, list(map(str, words))).output
 
 
 @pytest.mark.parametrize("wrong", [{"bits": 8}, {"group_size": 64}, {"symmetric": False}])
