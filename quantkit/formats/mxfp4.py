@@ -1,10 +1,5 @@
-"""Reading MXFP4 experts, as gpt-oss is published: 4-bit floats, and a power of two for each 32.
+"""Reading MXFP4 experts, as gpt-oss is published: 4-bit floats, and a power of two for each 32."""
 
-Twice an E2M1 value is an integer of at most 12. So int8 codes with half the scale are exactly the
-same weights, in a form that every back end takes.
-"""
-
-import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -15,32 +10,18 @@ import torch
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.coding import Coding, Read, Shape, StoredLayer, note_unknown, unsupported
+from quantkit.formats.numbers.fp4 import FP4, LARGEST_EXPONENT, powers_of_two
 from quantkit.formats.stack import Stack
-from quantkit.formats.weight import QuantizedWeight, Scheme
+from quantkit.formats.weight import MXFP4, MXFP4_GROUP, QuantizedWeight, Scheme
 
 METHOD = "mxfp4"
-_BLOCK = 32  # weights that share a scale
-# For each weight. A block's scale takes a byte in the files, and four on the kernels.
-STORED_BYTES, HELD_BYTES = 0.5 + 1 / _BLOCK, 1 + 4 / _BLOCK
-_DOUBLED = [sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)]
-# By byte, its two codes as one int16. The low nibble comes first.
-_PAIRS = torch.tensor([(low, high) for high in _DOUBLED for low in _DOUBLED], dtype=torch.int8)
-_PAIRS = _PAIRS.view(torch.int16).flatten()
-# By stored exponent. 255 stands for NaN, and the two below it let a weight overflow float32.
-_HALF_SCALES = torch.tensor([math.ldexp(1, each - 128) for each in range(253)]).bfloat16()
-
-
-class _Widened(Scheme):
-    def __str__(self) -> str:
-        return f"MXFP4, held as {super().__str__()}"
-
-
-SCHEME = _Widened(8, group_size=_BLOCK)
+# For each weight, in the files and on the kernels.
+STORED_BYTES = HELD_BYTES = 0.5 + 1 / MXFP4_GROUP
 
 
 def _layout(outputs: int, inputs: int) -> dict[str, Shape]:
-    groups = inputs // _BLOCK
-    return {"blocks": (outputs, groups, _BLOCK // 2), "scales": (outputs, groups)}
+    groups = inputs // MXFP4_GROUP
+    return {"blocks": (outputs, groups, MXFP4_GROUP // 2), "scales": (outputs, groups)}
 
 
 def packed_stacks(weights: Stack) -> Iterator[Stack]:
@@ -62,12 +43,12 @@ def _unpack(module: str, read: Read) -> QuantizedWeight:
     if not blocks.dtype == exponents.dtype == torch.uint8:
         found = f"{blocks.dtype} and {exponents.dtype}"
         raise _damaged(module, f"has blocks and scales of {found}, and both must be uint8")
-    if (highest := int(exponents.max())) >= len(_HALF_SCALES):
+    if (highest := int(exponents.max())) > LARGEST_EXPONENT:
         meaning = "stands for NaN" if highest == 255 else "is beyond the range of floats"
         raise _damaged(module, f"has the scale {highest}, which {meaning}")
-    codes = _PAIRS.to(blocks.device)[blocks.flatten(1).int()].view(torch.int8)
-    scales = _HALF_SCALES.to(blocks.device)[exponents.int()]
-    return QuantizedWeight(codes, scales, torch.zeros_like(scales, dtype=torch.int8), SCHEME)
+    pairs, scales = blocks.flatten(1), powers_of_two(exponents)
+    codes = FP4.unpack(pairs, 2 * pairs.shape[1])
+    return QuantizedWeight(codes, scales, torch.zeros_like(scales, dtype=torch.int8), MXFP4)
 
 
 class Mxfp4:
@@ -90,14 +71,14 @@ class Mxfp4:
         }
 
     def scheme(self, module: str) -> Scheme | None:
-        return SCHEME if module in self._modules else None
+        return MXFP4 if module in self._modules else None
 
     def coding(self, layer: StoredLayer) -> Coding | None:
         if layer.name not in self._modules:
             return None
-        if layer.inputs % _BLOCK:
+        if layer.inputs % MXFP4_GROUP:
             raise unsupported(f"MXFP4 on {layer.inputs} inputs, which make no whole blocks of 32")
-        return Coding(SCHEME, _layout(layer.outputs, layer.inputs), partial(_unpack, layer.name))
+        return Coding(MXFP4, _layout(layer.outputs, layer.inputs), partial(_unpack, layer.name))
 
 
 def _matches(pattern: str, module: str) -> bool:

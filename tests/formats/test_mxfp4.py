@@ -129,7 +129,7 @@ def test_the_slices_of_ranks_are_those_of_the_whole(published):
 
 def test_inspect_names_the_format(published):
     layers = run("inspect", published)["linear_layers"]
-    assert layers == {"bfloat16": 2 * 4, "MXFP4, held as int8, group 32": 2 * 6 * 3}
+    assert layers == {"bfloat16": 2 * 4, "mxfp4": 2 * 6 * 3}
 
 
 @pytest.mark.parametrize(

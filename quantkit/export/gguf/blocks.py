@@ -6,7 +6,6 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from quantkit.formats import mxfp4
 from quantkit.formats.k_quants import SUPER_BLOCK, SuperScales, peak
 from quantkit.formats.numbers.fp4 import FP4, exponents_of
 from quantkit.formats.weight import QuantizedWeight, Scheme
@@ -32,7 +31,7 @@ _ROWS = 1024  # of a table, rounded at a time
 def type_for(scheme: Scheme, inputs: int) -> Type | None:
     """The smallest type that keeps a scheme's codes, if there is one."""
     group = scheme.group_size or inputs
-    if scheme == mxfp4.SCHEME or scheme.is_mxfp4:
+    if scheme.is_mxfp4:
         return Type.MXFP4
     if scheme.is_nvfp4:
         return None if inputs % gguf.GGML_QUANT_SIZES[Type.NVFP4][0] else Type.NVFP4

@@ -17,7 +17,6 @@ from quantkit.errors import QuantkitError
 from quantkit.export.gguf import blocks
 from quantkit.export.gguf.trial import run_llama_cpp
 from quantkit.export.target import WRITING, Target, Trial
-from quantkit.formats import mxfp4
 from quantkit.formats.k_quants import SUPER_BLOCK
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.kernels.served import head_needs_floats
@@ -215,9 +214,6 @@ class Gguf(Target):
             return blocks.from_floats(weight.dequantize(), kind)
         if weight.global_scale is not None:
             self._global_scales[layer] = weight.global_scale[0].item()
-        if weight.scheme == mxfp4.SCHEME:  # reading the weight has checked these two
-            stored = (self.model.tensor(f"{layer.name}.{key}") for key in ("blocks", "scales"))
-            return blocks.from_mxfp4(*stored)
         if kind == Type.F16:
             halves = weight.dequantize().half()
             data, fits = blocks.from_floats(halves, kind), bool(halves.isfinite().all())
