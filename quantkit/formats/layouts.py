@@ -113,7 +113,7 @@ class Fp4Layout(Layout):
         return {
             "weight_packed": ("U8",),
             "weight_scale": ("F8_E4M3",) if self.scheme.is_nvfp4 else ("U8",),
-            "weight_global_scale": ("BF16", "F16", "F32"),
+            "weight_global_scale": FLOATS,
         }
 
     def encode(self, weight: QuantizedWeight) -> dict[str, Tensor]:
@@ -201,5 +201,6 @@ def stored_bytes(scheme: Scheme | None, outputs: int, inputs: int, dtype: torch.
         key: dtype.itemsize if allowed == FLOATS else _ITEM_BYTES[allowed[-1]]
         for key, allowed in layout.dtypes().items()
     }
+    item_bytes["weight_global_scale"] = 4  # float32 in a model of any dtype
     shapes = layout.shapes(outputs, inputs)
     return sum(math.prod(shape) * item_bytes[key] for key, shape in shapes.items())
