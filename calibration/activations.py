@@ -28,7 +28,8 @@ def batch_rows(rows: Rows, limit: int, device: torch.device) -> list[Batch[Tenso
 
 def spread_rows(rows: Rows, tokens: int) -> Rows:
     """Evenly spaced rows, with about that many tokens in all."""
-    return rows[:: -(-sum(map(len, rows)) // tokens)]
+    count = min(len(rows), -(-tokens * len(rows) // sum(map(len, rows))))
+    return [rows[i * len(rows) // count] for i in range(count)]
 
 
 class ActivationCache:

@@ -71,7 +71,8 @@ class ShardedRunner(Runner):
         statistics = super().observe(site, original, changed)
         for tensor in statistics.sums:
             self._group.reduce(tensor)
-        rest = {"peak": statistics.peak, "sample": statistics.sample, **statistics.kv_peaks}
+        rest = {"peak": statistics.peak, "sample": statistics.sample, "first": statistics.first}
+        rest |= statistics.kv_peaks
         for part in self._group.gather(rest)[1:]:
             statistics.extend(**{name: x.to(self.device) for name, x in part.items()})
         return statistics

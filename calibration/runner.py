@@ -16,6 +16,7 @@ from torch import Tensor
 from quantkit.calibration.activations import ActivationCache
 from quantkit.calibration.carried import CarriedValues, carried_width, per_layer_input
 from quantkit.calibration.experts import ExpertRunner
+from quantkit.calibration.products import CalibrationOps
 from quantkit.calibration.statistics import Statistics, StatsLevel, emphasis, relative_error
 from quantkit.kernels.evaluate import evaluate
 from quantkit.kernels.graph import Graph, Node, Tracer
@@ -166,12 +167,14 @@ class Runner:
                 x = x * pooled_scales
             if cached:
                 cache.append(x)
-            if not self.paired:
-                statistics.add(x)
-                continue
-            known |= next(exact_states)
-            if not last:
-                statistics.add(x, evaluate(float_ops, trace.input_of(site), known, batch))
+            if self.paired:
+                known |= next(exact_states)
+            if not (self.paired and last):
+                exact_x = (
+                    evaluate(float_ops, trace.input_of(site), known, batch) if self.paired else None
+                )
+                statistics.add(x, exact_x)
+                statistics.keep_first(x, exact_x, batch.positions == 0)
                 continue
             exact = known[trace.input] + evaluate(float_ops, trace.branch, known, batch)
             for result, after in exact_after.items():
@@ -296,7 +299,7 @@ class Runner:
         return Statistics(site.inputs, targets, tokens, self.level, self.device)
 
     def _ops(self, weights: Weights) -> ReferenceOps:
-        return ReferenceOps(weights, device=self.device)
+        return CalibrationOps(weights, device=self.device)
 
 
 def run_unchanged(

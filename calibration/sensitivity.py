@@ -1,152 +1,84 @@
-"""How much a change to each site's weights would move the model's predictions.
+"""How much KL divergence rounding each matrix would cause, from one backward pass.
 
-To second order, the KL divergence is half the mean of (gradient . change in output)^2, with
-the gradient of the log-probability of tokens drawn from the model itself, if errors at
-different tokens are taken to be independent. One backward pass gives that for every site, and it
-too holds one sublayer at a time.
+To second order it is half the mean of (gradient . change in output)^2. With independent rounding
+errors, each weight's counts by the mean of (gradient of its row * input of its column)^2, which is
+taken here to be a number for its row times one for its column.
 """
 
-from collections.abc import Callable
-from pathlib import Path
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
-from quantkit.calibration.activations import ActivationCache, Rows, batch_rows, spread_rows
-from quantkit.calibration.carried import per_layer_input
-from quantkit.calibration.runner import run_unchanged
-from quantkit.errors import QuantkitError
-from quantkit.kernels.reference import ReferenceOps
-from quantkit.models.layers import Projection
-from quantkit.models.model import Model
-from quantkit.models.ops import Batch
-from quantkit.models.spec import Head, Sublayer
-from quantkit.models.weights import Linear, Weights
-from quantkit.progress import Progress
+from quantkit.formats.weight import Scheme
+from quantkit.models.layers import Projection, Table
 
-SENSITIVITY_TOKENS = 4096
-_BATCH_TOKENS = 512
-_LOGIT_ROWS = 128
-RANKING_STAGE = "Ranking sites"
+_SLICE_WEIGHTS = 1 << 22
+# Powers of the columns' importance and of their weights' size, as channel scales that would help.
+_POWERS = ((0.0, 0.0), (0.125, 0.25), (0.25, 0.5))
 
 
-def _linear(x: Tensor, layer: Linear) -> Tensor:
-    return functional.linear(x, layer.floats().float(), layer.bias)
+@dataclass
+class _Importance:
+    rows: Tensor
+    columns: Tensor
 
 
-class _Taps(ReferenceOps):
-    """Adds each change in output times a zero, whose gradient is the product that we want."""
+def _rounding_noise(
+    weight: Tensor, importance: _Importance, scheme: Scheme, powers: tuple[float, float]
+) -> float:
+    """With a step of each group's whole range. Errors spread evenly over it, hence the 12."""
+    size, device = scheme.group_size or weight.shape[1], importance.rows.device
+    count = max(1, _SLICE_WEIGHTS // weight.shape[1])
+    some = weight[:: -(-len(weight) // count)].to(device, torch.float32)
+    columns, sizes = (
+        x.clamp(min=1e-3 * x.median() + 1e-30)
+        for x in (importance.columns / importance.columns.sum(), some.square().mean(0).sqrt())
+    )
+    scales = columns ** powers[0] / sizes ** powers[1]
+    costs, total = (columns / scales.square()).view(-1, size).sum(1), 0.0
+    for part, rows in zip(weight.split(count), importance.rows.split(count), strict=True):
+        groups = (part.to(device, torch.float32) * scales).unflatten(1, (-1, size))
+        least, most = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
+        ranges = 2 * most.maximum(-least) if scheme.symmetric else most - least
+        total += float(rows @ (ranges.square() @ costs))
+    return total / 12
 
-    def __init__(self, weights: Weights, changes: dict[str, Tensor], device: torch.device) -> None:
-        super().__init__(weights, device=device)
-        self.changes = changes
-        self.taps: dict[str, Tensor] = {}
 
-    def linear(self, x: Tensor, projection: Projection) -> Tensor:
-        if projection.name not in self.changes:  # a router
-            return super().linear(x, projection)
-        tap = self.taps[projection.name] = x.new_zeros(len(x), 1, requires_grad=True)
-        # The backward pass widens the weight again, or it would hold every expert's in float32.
-        y: Tensor = checkpoint(
-            _linear, x, self.weights.linears[projection.name], use_reentrant=False
+class SensitivityObserver:
+    def __init__(self, tokens: int) -> None:
+        self._tokens = tokens
+        # By layer and by whether it was looked up in, since a tied table is used in both ways.
+        self._seen: dict[tuple[Projection, bool], _Importance] = {}
+
+    def _of(self, layer: Projection, looked_up: bool, like: Tensor) -> _Importance:
+        if (layer, looked_up) not in self._seen:
+            sums = like.new_zeros(layer.outputs), like.new_zeros(layer.inputs)
+            self._seen[layer, looked_up] = _Importance(*sums)
+        return self._seen[layer, looked_up]
+
+    def linear(self, layer: Projection, x: Tensor, gradient: Tensor, first: Tensor) -> None:
+        x, gradient, importance = x.square(), gradient.square(), self._of(layer, False, x)
+        if len(first) == len(x):  # they are huge, but so alike that GPTQ cancels their errors
+            x.masked_fill_(first[:, None], 0)
+        importance.rows += x.sum(1) @ gradient
+        importance.columns += gradient.sum(1) @ x
+
+    def lookup(self, table: Table, tokens: Tensor, gradient: Tensor, column: int) -> None:
+        gradient, importance = gradient.square(), self._of(table.projection, True, gradient)
+        importance.rows.index_add_(0, tokens, gradient.sum(1))
+        importance.columns[column : column + gradient.shape[1]] += gradient.sum(0)
+
+    def noise(self, layer: Projection, weight: Tensor, scheme: Scheme, scalable: bool) -> float:
+        """The KL from plain rounding at b bits is this over (2^b - 1)^2.
+
+        A `scalable` layer is first given channel scales.
+        """
+        uses = (self._seen.get((layer, looked_up)) for looked_up in (False, True))
+        powers = _POWERS if scalable else _POWERS[:1]
+        total = sum(
+            min(_rounding_noise(weight, use, scheme, each) for each in powers)
+            for use in uses
+            if use and use.columns.any()
         )
-        return y + tap * (x.detach() @ self.changes[projection.name].float().T)
-
-
-def drawn_loss(logits: Tensor, generator: torch.Generator) -> Tensor:
-    """Of tokens that are drawn from the logits themselves."""
-    if not logits.detach().sum().isfinite():
-        raise QuantkitError(
-            "The model predicts NaN or infinity on the calibration data. "
-            "Check that it runs before it is quantized."
-        )
-    drawn = torch.multinomial(logits.detach().softmax(-1).cpu(), 1, generator=generator)
-    return functional.cross_entropy(logits, drawn[:, 0].to(logits.device), reduction="sum")
-
-
-def _head_gradient(ops: ReferenceOps, head: Head, x: Tensor, generator: torch.Generator) -> Tensor:
-    loss = drawn_loss(head.forward(ops, x.requires_grad_()), generator)
-    return torch.autograd.grad(loss, x)[0]
-
-
-def _lend(
-    ops: ReferenceOps, sublayer: Sublayer, inputs: ActivationCache, batches: list[Batch[Tensor]]
-) -> None:
-    """Put what a sublayer leaves for later ones into the batches, ready to take gradients."""
-    for batch, x in zip(batches, inputs, strict=True):
-        sublayer.forward(ops, x, batch)
-        for each in sublayer.block.leaves:
-            batch.carried[each] = batch.carried[each].detach().requires_grad_()
-
-
-@torch.inference_mode(False)  # which turns gradients on, whatever the caller has set
-def measure_sensitivity(
-    model: Model,
-    rows: Rows,
-    change: Callable[[Projection, Tensor], Tensor],
-    seed: int,
-    folder: Path,
-    device: torch.device,
-    progress: Progress,
-) -> dict[str, float]:
-    """By `Site.unit`, the KL divergence from adding `change(projection, weight)` to the weights."""
-    spec, depth = model.spec, len(model.spec.sublayers)
-    batches = batch_rows(spread_rows(rows, SENSITIVITY_TOKENS), _BATCH_TOKENS, device)
-    tokens = sum(len(batch.tokens) for batch in batches)
-    divergence = dict.fromkeys((site.unit for site in spec.sites), 0.0)
-
-    per_layer = set(spec.per_layer.inputs if spec.per_layer else ())
-
-    def backward(sublayer: Sublayer, inputs: ActivationCache, gradients: list[Tensor]) -> None:
-        sites, weights = sublayer.sites, model.load(sublayer, device=device)
-        changes = {
-            p.name: change(p, weights.linears[p.name].floats().float()).to(
-                torch.bfloat16 if site.experts else torch.float32  # all of a layer's are held
-            )
-            for site in sites
-            for p in site.projections
-        }
-        ops = _Taps(weights, changes, device)
-        for batch, x, gradient in zip(batches, inputs, gradients, strict=True):
-            for each in per_layer.intersection(sublayer.block.reads):
-                batch.carried[each] = per_layer_input(model, each, batch.tokens)
-            # Keys and values that it lent have gathered the gradients of the layers that used them.
-            lent = {each: batch.carried[each].grad for each in sublayer.block.leaves}
-            output = sublayer.forward(ops, x.requires_grad_(), batch)
-            results = [output, *(batch.carried.pop(each) for each in lent)]
-            torch.autograd.backward(results, [gradient, *lent.values()])
-            for each in per_layer.intersection(sublayer.block.reads):
-                del batch.carried[each]
-            for site in (site for site in sites if site.projections[0].name in ops.taps):
-                taps = [ops.taps.pop(part.name).grad for part in site.projections]
-                products = torch.stack([tap for tap in taps if tap is not None]).sum(0)
-                divergence[site.unit] += products.square().sum().item() / (2 * tokens)
-            assert x.grad is not None
-            gradient.copy_(x.grad)
-
-    caches: list[ActivationCache] = []
-    for cache in run_unchanged(model, batches, folder, device):
-        progress(RANKING_STAGE, len(caches), 4 * depth)  # going back costs three times as much
-        caches.append(cache)
-    for sublayer, inputs in zip(spec.sublayers, caches, strict=False):
-        if sublayer.block.leaves:
-            _lend(
-                ReferenceOps(model.load(sublayer, device=device), device=device),
-                sublayer,
-                inputs,
-                batches,
-            )
-    states = list(caches[-1])  # what the head reads. From here on they hold gradients
-    caches.pop().clear()
-    ops = ReferenceOps(model.load(spec.head, device=device), device=device)
-    generator = torch.Generator().manual_seed(seed % 2**64)
-    for x in (part for state in states for part in state.split(_LOGIT_ROWS)):
-        x.copy_(_head_gradient(ops, spec.head, x.clone(), generator))
-    del ops
-    for done, sublayer in enumerate(reversed(spec.sublayers)):
-        backward(sublayer, caches[-1], states)
-        caches.pop().clear()
-        progress(RANKING_STAGE, depth + 3 * (done + 1), 4 * depth)
-    return divergence
+        return total / (2 * self._tokens)

@@ -6,11 +6,13 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
+from quantkit.calibration.products import product
 from quantkit.models.layers import Attention
 
 SAMPLE_TOKENS = 1024
 _EMPHASIS_FLOOR = 0.02  # of the weight of a row's median token
 _STRIP = 192  # rows of the Hessian in one product
+_CROSS_ROWS = 1024
 
 
 class StatsLevel(IntEnum):
@@ -55,6 +57,9 @@ class Statistics:
         # The peaks of what entered a KV cache on the way here, by the name of its scale.
         self.kv_peaks: dict[str, Tensor] = {}
         self._sampled = [torch.zeros(0, width, device=device)]
+        # The samples' first tokens, each beside its target, where the runner has kept them.
+        self._first = [torch.zeros(0, width + len(self.cross), device=device)]
+        self.added_energy = 0.0  # what `stress_first_tokens` put on the Hessian's mean diagonal
         # Odd, so that it does not keep landing on the same positions of equally long rows.
         self._stride = total // SAMPLE_TOKENS | 1
 
@@ -67,20 +72,41 @@ class Statistics:
             x = torch.mul(x, emphasis, out=size)
         self._sampled.append(x[-self.tokens % self._stride :: self._stride].clone())
         self.tokens += len(x)
+        if self.level >= StatsLevel.HESSIAN:
+            self._add_products(
+                x, target if emphasis is None or target is None else target * emphasis
+            )
+
+    def _add_products(self, x: Tensor, target: Tensor | None) -> None:
+        channels = x.T.contiguous()
         for start in range(0, len(self._lower), _STRIP):  # x'x is symmetric: do half of it
             stop = start + _STRIP
-            self._lower[start:stop, :stop].addmm_(x[:, start:stop].T, x[:, :stop])
+            self._lower[start:stop, :stop] += product(channels[start:stop], channels[:stop].T)
         if target is not None:
-            self.cross.addmm_((target if emphasis is None else target * emphasis).T, x)
+            for total, part in zip(
+                self.cross.split(_CROSS_ROWS), target.T.split(_CROSS_ROWS), strict=True
+            ):
+                total += product(part, channels.T)
+
+    def keep_first(self, x: Tensor, target: Tensor | None, first: Tensor | slice) -> None:
+        """Keep the `first` rows, which start samples, for `stress_first_tokens`."""
+        self._first.append(torch.cat([each[first] for each in (x, target) if each is not None], 1))
+
+    def stress_first_tokens(self, weight: float) -> None:
+        """Count each `weight` times in the products. Damping should not grow with that."""
+        x, target = (self.first * (weight - 1) ** 0.5).tensor_split([len(self.peak)], 1)
+        self._add_products(x, target if len(self.cross) else None)
+        self.added_energy = float(x.square().sum(0).mean())
 
     def add_kv(self, attention: Attention, keys: Tensor, values: Tensor) -> None:
         for side, x in ("k", keys), ("v", values):
             self._raise_peak(f"{attention.name}.{side}_scale", x.abs().amax(0))
 
-    def extend(self, peak: Tensor, sample: Tensor, **kv_peaks: Tensor) -> None:
+    def extend(self, peak: Tensor, sample: Tensor, first: Tensor, **kv_peaks: Tensor) -> None:
         """Take in later tokens that were counted elsewhere, apart from their `sums`."""
         torch.maximum(self.peak, peak, out=self.peak)
         self._sampled.append(sample)
+        self._first.append(first)
         for name, each in kv_peaks.items():
             self._raise_peak(name, each)
 
@@ -109,6 +135,10 @@ class Statistics:
     def sample(self) -> Tensor:
         """Evenly spaced tokens, for what sums cannot tell."""
         return torch.cat(self._sampled)
+
+    @property
+    def first(self) -> Tensor:
+        return torch.cat(self._first)
 
     def hessian(self) -> Tensor:
         """The sum of x'x. Not a copy."""

@@ -13,6 +13,7 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
+    PositiveInt,
     ValidationError,
     field_validator,
     model_validator,
@@ -22,16 +23,24 @@ from quantkit.errors import QuantkitError
 from quantkit.passes import PASSES
 from quantkit.passes.base import Pass, Stage
 from quantkit.passes.scaling import Awq
-from quantkit.passes.scheme import SchemeSettings
+from quantkit.passes.scheme import WIDTHS, SchemeSettings, Width
 from quantkit.passes.settings import Settings, mistake, suggest, unquoted
 from quantkit.recipe_yaml import parse_yaml
+from quantkit.runtime.memory import parse_size
 
 RECIPE_VERSION = 1
 _BUILT_IN = resources.files("quantkit") / "recipes"
 
 
 def _listed(given: Any) -> Any:
-    return [] if given is None else [given] if isinstance(given, str | dict) else given
+    return [] if given is None else [given] if isinstance(given, str | dict | int) else given
+
+
+def _size(given: Any) -> Any:
+    try:
+        return None if given is None else parse_size(given)
+    except QuantkitError as error:
+        raise mistake(str(error)) from None
 
 
 def _read_pass(given: Any) -> Pass:
@@ -63,7 +72,9 @@ class RecipeSettings(Settings):
     embedding: SchemeSettings | None = None  # also for Gemma 4's per-layer table
     head: SchemeSettings | None = None
     ignore: _Patterns = ()
-    mean_bits: float | None = Field(None, ge=4, le=8)
+    mean_bits: float | None = Field(None, ge=2, le=8)
+    size: Annotated[PositiveInt | None, BeforeValidator(_size)] = None  # of the weight files
+    widths: Annotated[tuple[Width, ...], BeforeValidator(_listed)] = ()  # for those two to choose
     kv_cache: Literal["fp8"] | None = None
     passes: Annotated[tuple[_Step, ...], BeforeValidator(_listed)] = ()
 
@@ -108,12 +119,25 @@ class RecipeSettings(Settings):
         return scheme
 
     @model_validator(mode="after")
+    def _spendable(self) -> Self:
+        key = "size" if self.size else "mean_bits" if self.mean_bits else None
+        if self.size and self.mean_bits:
+            raise mistake("Both a size and a mean of bits are given. Keep one.", "size")
+        if key and not (self.scheme and self.scheme.any_group):
+            cause = "Bits can be chosen only for a scheme of weight-only integers."
+            raise mistake(f"{cause} Use one, as `int4` does.", key)
+        if self.widths and not key:
+            raise mistake("Nothing chooses among the widths. Add size or mean_bits.", "widths")
+        return self
+
+    @property
+    def choices(self) -> list[int]:
+        """The widths that a site may take. A mean on a 4-bit scheme mixes those that all serve."""
+        plain = self.scheme and self.scheme.bits == 4 and (self.mean_bits or 0) >= 4
+        return sorted(set(self.widths or ((4, 8) if plain else WIDTHS)))
+
+    @model_validator(mode="after")
     def _coherent(self) -> Self:
-        if self.mean_bits and not (self.scheme and self.scheme.bits == 4):
-            raise mistake(
-                "A mean of 4 and 8 bits needs a 4-bit scheme. Use one, as `mixed` does.",
-                "mean_bits",
-            )
         if not (self.scheme or self.overrides or self.embedding or self.head):
             in_float = (Stage.PRUNE, Stage.SCALE)
             if idle := [step.name for step in self.passes if step.stage not in in_float]:
@@ -216,6 +240,7 @@ def resolve(
     group_size: int | None,
     kv: str | None,
     bits: float | None,
+    size: int | str | None = None,
 ) -> RecipeSettings:
     """The recipe with the options of one run written into it."""
     recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
@@ -224,6 +249,9 @@ def resolve(
     for scheme in filter(None, [*schemes, keys["embedding"], keys["head"]]):
         if group_size is not None and SchemeSettings(**scheme).any_group:
             scheme["group_size"] = group_size
-    options = {"kv_cache": kv, "mean_bits": bits}
-    keys |= {key: value for key, value in options.items() if value is not None}
+    if bits is not None and not (keys["mean_bits"] or keys["widths"]):
+        keys["widths"] = [int(bits)] if bits in WIDTHS and not keys["overrides"] else WIDTHS
+    if bits is not None or size is not None:
+        keys |= {"mean_bits": bits, "size": size}
+    keys["kv_cache"] = kv or keys["kv_cache"]
     return _validate(keys, f"The recipe {recipe.name} with these options")

@@ -9,4 +9,4 @@ passes:
   - equalize
   - clip:
       signed: true
-  - gptq
+  - two_sided

@@ -9,4 +9,4 @@ passes:
   - compensate
   - equalize
   - clip
-  - gptq
+  - two_sided

@@ -8,4 +8,4 @@ passes:
   - compensate
   - equalize
   - clip
-  - gptq
+  - two_sided

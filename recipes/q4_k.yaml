@@ -14,4 +14,4 @@ passes:
   - equalize
   - clip:
       signed: true
-  - gptq
+  - two_sided

@@ -19,7 +19,7 @@ CHAT = "chat_template_kwargs tools tool_choice parallel_tool_calls=True reasonin
 # Before the star, the arguments that can go by position. A bare name after it defaults to None.
 SIGNATURES = {
     quantkit.quantize: """model recipe='int4' * out data column samples=128 seq_len=512 group_size
-        kv bits seed=0 revision device='auto' threads progress distributed=False""",
+        kv bits size seed=0 revision device='auto' threads progress distributed=False""",
     quantkit.evaluate: """model data * base column seq_len stride windows revision base_revision
         adapter device='auto' threads kv_cache='auto' progress""",
     LLM: """model * revision device='auto' threads kv_cache='auto' kv_memory max_model_len
@@ -40,7 +40,8 @@ FIELDS = {
     "ToolCall": "index id name arguments",
     "TokenLogprob": "token_id logprob top",
     "QuantizeResult": """out recipe source_bytes output_bytes mean_bits calibration_samples
-        calibration_tokens kl top1 fewest_expert_tokens routing_changed left_in_float loads_in""",
+        calibration_tokens kl top1 fewest_expert_tokens routing_changed left_in_float loads_in
+        widths""",
     "Evaluation": """model weight_bytes kernels kv_cache seq_len stride windows tokens perplexity
         perplexity_stderr base base_weight_bytes base_perplexity base_perplexity_stderr kl kl_stderr
         kl_p99 kl_p99_stderr top1 top1_stderr""",
@@ -54,7 +55,8 @@ ENGINE = f"""{MACHINE} {RANKS} --kv-cache --kv-memory --max-model-len --max-requ
 SCORING = f"{MACHINE} --kv-cache --adapter --data --column --seq-len --stride --windows --json"
 WRITING = f"{MACHINE} -o --out --data --column --seed --json"
 FLAGS = {
-    "quantize": f"{WRITING} -r --recipe --samples --seq-len --group-size --kv --bits --dry-run",
+    "quantize": f"""{WRITING} -r --recipe --samples --seq-len --group-size --kv --bits --size
+        --dry-run""",
     "generate": f"{ENGINE} --chat --max-tokens --temperature --seed --json --json-schema",
     "chat": f"{ENGINE} --system --max-tokens --temperature --seed",
     "serve": f"""{ENGINE} --host --port --api-key --served-model-name --max-queue
@@ -74,10 +76,10 @@ ROUTES = """POST:/v1/completions POST:/v1/chat/completions POST:/tokenize POST:/
     GET:/docs GET:/openapi.json"""
 
 RECIPES = "int4 int4-sym gptq awq rtn mixed smoothquant smoothquant-static fp8 kv-fp8 prune"
-RECIPES += " nvfp4 mxfp4 fp8-block q4_k"
+RECIPES += " nvfp4 mxfp4 fp8-block q4_k int4-quick"
 RECIPE_KEYS = {
     "recipe": """format_version name scheme overrides embedding head ignore mean_bits kv_cache
-        passes""",
+        passes size widths""",
     "scheme": "bits type symmetric group_size activations",
     "prune": "channels layers",
     "compensate": "strength",
@@ -87,6 +89,7 @@ RECIPE_KEYS = {
     "clip": "narrowest signed",
     "rtn": "",
     "gptq": "damping act_order",
+    "two_sided": "damping act_order output_damping beam gradient_share",
 }
 
 

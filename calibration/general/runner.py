@@ -13,9 +13,9 @@ from quantkit.calibration.activations import BATCH_TOKENS, Rows
 from quantkit.calibration.experts import ExpertRunner
 from quantkit.calibration.general.branch import Join
 from quantkit.calibration.general.replay import LAYER_BYTES, Records, needs_all_outputs
+from quantkit.calibration.products import CalibrationOps
 from quantkit.calibration.statistics import Statistics, StatsLevel, emphasis, relative_error
 from quantkit.kernels.general.weights import StoredWeights, rounded_inputs
-from quantkit.kernels.reference import ReferenceOps
 from quantkit.models.general.experts import FusedExperts, ModuleActivation
 from quantkit.models.general.layers import DecoderLayer
 from quantkit.models.general.model import GeneralModel
@@ -31,7 +31,7 @@ _MIXTURE_TOKENS = 4096  # in a batch. Each turns every expert into float32 anew
 _SAMPLE_TOKENS = 16
 
 
-class ExpertOps(ReferenceOps):
+class ExpertOps(CalibrationOps):
     """They can also run the activation of a transformers module."""
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
@@ -187,10 +187,10 @@ class GeneralRunner:
         follow = ("zeros", "output") if last else (None, None)
         for tokens, ours, exact in self._observed(site, original, changed, *follow):
             assert ours.x is not None
-            if not exact:
-                statistics.add(ours.x)
-            elif not (ours.join and exact.join):
-                statistics.add(ours.x, exact.x)
+            if not (exact and ours.join and exact.join):
+                statistics.add(ours.x, exact_x := exact.x if exact else None)
+                if len(ours.x) == tokens.numel():
+                    statistics.keep_first(ours.x, exact_x, slice(None, None, tokens.shape[1]))
             else:
                 target = (exact.join.total - ours.join.total) / exact.join.scale
                 if (bias := original.linears[site.projections[0].name].bias) is not None:

@@ -2,6 +2,7 @@
 
 import shlex
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -14,6 +15,17 @@ from quantkit.phrases import describe_floats, format_bytes
 
 def _sizes(before: int, after: int) -> str:
     return f"{format_bytes(before)} -> {format_bytes(after)} ({after / before:.0%})"
+
+
+def _widths(widths: Mapping[str, Mapping[str, int]], provisional: bool = False) -> str:
+    lines = [
+        f"{kind}: {', '.join(f'{count} {name}' for name, count in counts.items())}"
+        for kind, counts in widths.items()
+    ]
+    note = (
+        "These suit a typical model. The run measures this one, and moves bits to where it needs."
+    )
+    return "\n".join(lines + [note] * provisional)
 
 
 def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
@@ -31,7 +43,7 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
         terminal.warn(str(error))
     if refusal := request.model.source.weights_refusal:
         terminal.warn(refusal)
-    plan, spec = request.plan.spend({}), request.model.spec
+    plan, spec = request.plan, request.model.spec
     needs = request.estimate()
     sites = Counter(plan.scheme(site) for site in plan.spec.sites)
     passes = ["prune"] * bool(plan.pruning) + [step.name for step in plan.passes]
@@ -48,6 +60,8 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
                 "left_in_float": plan.floats,
                 "kv_scales": plan.kv_scales,
                 "mean_bits": plan.mean_bits,
+                "widths": plan.widths,
+                "widths_are_provisional": plan.needs_ranking,
                 "calibration_samples": samples,
                 "calibration_tokens": samples * request.seq_len,
                 "source_bytes": needs.source,
@@ -65,7 +79,8 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
             "Recipe": f"{request.recipe.name} ({', '.join(passes)}), on {request.device}"
             + ", through transformers" * general,
             "Pruning": str(plan.pruning) if plan.pruning else None,
-            "Weights": weights + (" (calibration will choose)" * request.plan.needs_ranking),
+            "Weights": weights,
+            "Bits": _widths(plan.widths, plan.needs_ranking) if plan.budget else None,
             "In float": "\n".join(describe_floats(plan.floats)) or None,
             "KV cache": "calibrated FP8 scales" if plan.kv_scales else "no scales",
             "Calibration": f"{samples} x {request.seq_len} tokens {origin}" if samples else "none",
@@ -90,8 +105,8 @@ def _experts(changed: float | None, fewest: int | None) -> str | None:
     "--recipe",
     metavar="NAME|FILE",
     default="int4",
-    help="A YAML file, or int4, int4-sym, gptq, awq, rtn, mixed, smoothquant, smoothquant-static, "
-    "fp8, kv-fp8 or prune.",
+    help="A YAML file, or int4, int4-quick, int4-sym, mixed, q4_k, nvfp4, mxfp4, gptq, awq, rtn, "
+    "smoothquant, smoothquant-static, fp8, fp8-block, kv-fp8 or prune.",
 )
 @options.out(unset="NAME-RECIPE")
 @options.data(also="To calibrate on.", unset="the model writes its own")
@@ -109,8 +124,14 @@ def _experts(changed: float | None, fewest: int | None) -> str | None:
     "--bits",
     type=float,
     metavar="B",
-    help="Mean bits a weight, from 4 to 8, reached by giving some sites 8.",
+    help="Bits a weight in the layers, from 2 to 8. A mean such as 4.5 mixes widths.",
     unset="the recipe's, which for mixed is 4.5",
+)
+@options.option(
+    "--size",
+    metavar="SIZE",
+    help="The most that the weight files may take, such as 4GB. Each site, the embedding and the "
+    "head then get the bits that lose least.",
 )
 @options.seed(default=0)
 @options.loading
@@ -137,6 +158,7 @@ def command(model: str, dry_run: bool, as_json: bool, **given: Any) -> None:
     facts = {
         "Wrote": f"{result.out} ({result.recipe})",
         "Size": _sizes(result.source_bytes, result.output_bytes),
+        "Bits": _widths(result.widths) if given["size"] or given["bits"] else None,
         "KL": f"{result.kl:.4f} nats a token from the original, on held-out text",
         "Top-1": f"the same likeliest token {result.top1:.1%} of the time",
         "Experts": _experts(result.routing_changed, result.fewest_expert_tokens),

@@ -1,12 +1,14 @@
 """One site on its way through a recipe's passes."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from quantkit.calibration.fisher import OutputHessian
 from quantkit.calibration.statistics import Statistics
 from quantkit.errors import QuantkitError
 from quantkit.formats.weight import QuantizedWeight, Scheme
@@ -46,6 +48,7 @@ class Problem:
     act_order: bool
     grid: Grid | None = None
     result: QuantizedWeight | None = None
+    output_hessians: Sequence[OutputHessian] = ()  # which together have all the rows, or none
 
     def __post_init__(self) -> None:
         self.scales = self.weight.new_ones(self.weight.shape[1])
@@ -80,7 +83,7 @@ class Problem:
         while True:
             for rows, part in zip(order.split(256), lower.T.split(256), strict=True):
                 torch.index_select(hessian[rows], 1, order, out=part)
-            ridge = damping * (energy.mean().item() or 1.0)
+            ridge = damping * (energy.mean().item() - self.statistics.added_energy or 1.0)
             floor = _SMALLEST_PIVOT * lower.diagonal().add_(ridge)
             torch.linalg.cholesky_ex(lower, out=(lower, failed))
             if not failed and (lower.diagonal().square() > floor).all():

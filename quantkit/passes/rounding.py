@@ -1,16 +1,65 @@
 """The passes that choose the codes."""
 
-from typing import ClassVar
+from collections.abc import Sequence
+from itertools import accumulate, pairwise, starmap
+from typing import ClassVar, NamedTuple
 
 import torch
 from pydantic import Field
+from torch import Tensor
 
+from quantkit.calibration.fisher import OutputHessian
 from quantkit.calibration.statistics import StatsLevel
+from quantkit.kernels.rounding import TILE_COLUMNS, WIDEST_BEAM, Tile, round_tiles
 from quantkit.passes.base import Pass, Stage
-from quantkit.passes.grid import in_groups
+from quantkit.passes.grid import Grid, in_groups
 from quantkit.passes.problem import Problem
 
-_BLOCK = 64  # columns between two matrix products
+_DAMPING_FLOOR = 0.1  # of the mean diagonal entry, for rows that few gradients reached
+_LEAST_STEP = 1e-3  # of the largest, since a row of zeros has next to none
+
+
+class _RowBlock(NamedTuple):
+    rows: Tensor
+    feedback: Tensor | None  # between them, as a `Tile` takes it
+
+
+def _independent_rows(problem: Problem) -> list[_RowBlock]:
+    rows = torch.arange(len(problem.weight), device=problem.weight.device)
+    return [
+        _RowBlock(some, None) for some in rows.chunk(torch.get_num_threads() if rows.is_cpu else 1)
+    ]
+
+
+def _round(problem: Problem, grid: Grid, blocks: Sequence[_RowBlock], beam: int) -> None:
+    """A strip of columns at a time. Its targets take the earlier strips' errors in one product."""
+    order, lower = problem.factor.order, problem.factor.lower
+    rows = torch.cat([block.rows for block in blocks])
+    spans = [*starmap(slice, pairwise(accumulate((len(x.rows) for x in blocks), initial=0)))]
+    channel_scales, groups = problem.scales[order, None], order * grid.scales.shape[1] // len(order)
+    # It holds each weight's error once that is rounded.
+    errors = grid.centred(problem.weight * problem.scales)[rows[:, None], order]
+    steps = torch.empty_like(errors, dtype=torch.float16)  # which holds every code exactly
+    by_group = [x[rows, :, 0] for x in (grid.scales, *grid.limits)]
+    for start in reversed(range(0, len(order), TILE_COLUMNS)):
+        strip = slice(start, start + TILE_COLUMNS)
+        places = rows[:, None], order[strip]
+        feedback = lower[start:, strip] / channel_scales[start:]
+        pivots = feedback.diagonal().clone()
+        feedback /= pivots
+        scales, low, high = (x.index_select(1, groups[strip]) for x in by_group)
+        if problem.kept is not None:
+            low, high = (limit * problem.kept[places] for limit in (low, high))
+        targets, costs = errors[:, start:] @ feedback, (pivots / pivots.max()).square()
+        within = feedback[: len(pivots)].contiguous()
+        tiles = [
+            Tile(targets[own], scales[own], low[own], high[own], costs, within, block.feedback)
+            for block, own in zip(blocks, spans, strict=True)
+        ]
+        taken = torch.cat(round_tiles(tiles, grid.scheme.number, beam))
+        errors[:, strip].addcmul_(taken, scales, value=-1)
+        steps[places] = taken.half()
+    problem.result = grid.encode(in_groups(steps, grid.scheme))
 
 
 class Rtn(Pass):
@@ -41,26 +90,41 @@ class Gptq(Pass):
     act_order: bool = True
 
     def apply(self, problem: Problem) -> None:
-        grid, order, lower = problem.final_grid(), problem.factor.order, problem.factor.lower
-        number, channel_scales = grid.scheme.number, problem.scales[order, None]
-        # It holds each column's error once that is rounded.
-        errors = grid.centred(problem.weight * problem.scales).T[order].contiguous()
-        steps = torch.empty_like(errors, dtype=torch.float16)  # which holds every code exactly
-        scales, low, high = (x[..., 0].T.contiguous() for x in (grid.scales, *grid.limits))
-        columns, group_size = order.tolist(), len(order) // len(scales)
-        for start in reversed(range(0, len(order), _BLOCK)):
-            block = errors[start : start + _BLOCK]
-            size = len(block)
-            feedback = lower[start:, start : start + size] / channel_scales[start:]
-            feedback = (feedback / feedback.diagonal()).T
-            targets = torch.addmm(block, feedback[:, size:], errors[start + size :])
-            for j in reversed(range(size)):
-                column = columns[start + j]
-                group = column // group_size
-                target = targets[j].addmv_(block[j + 1 :].T, feedback[j, j + 1 : size])
-                number.round_(target.div_(scales[group]).clamp_(low[group], high[group]))
-                if problem.kept is not None:
-                    target.mul_(problem.kept[:, column])
-                block[j].addcmul_(target, scales[group], value=-1)
-            steps[order[start : start + size]] = targets.half()
-        problem.result = grid.encode(in_groups(steps.T, grid.scheme))
+        _round(problem, problem.final_grid(), _independent_rows(problem), beam=1)
+
+
+class TwoSided(Gptq):
+    """GPTQ with feedback between rows too, which is YAQA's idea (Tseng et al., 2025).
+
+    The model's KL divergence is about tr(Ho E H E'), where Ho is the Hessian on the site's outputs.
+    With Ho = MM' that is |M'EL|^2, so rows make up for each other through M, as columns do by L.
+    """
+
+    name: ClassVar = "two_sided"
+
+    # Ho comes from few tokens, and is only one factor of an approximation, so it needs far more
+    # damping than H. This is a share of each row's own diagonal entry.
+    output_damping: float = Field(default=0.7, ge=0.01, le=100)
+    beam: int = Field(default=8, ge=1, le=WIDEST_BEAM)  # partial roundings of a row that are kept
+    gradient_share: float = Field(default=0.25, gt=0, le=1)  # of the samples, from which Ho comes
+
+    def apply(self, problem: Problem) -> None:
+        grid = problem.final_grid()
+        steps = grid.scales[..., 0].square().mean(1).sqrt()
+        blocks = [self._ordered(each, steps) for each in problem.output_hessians]
+        _round(problem, grid, blocks or _independent_rows(problem), self.beam)
+
+    def _ordered(self, hessian: OutputHessian, steps: Tensor) -> _RowBlock:
+        """The rows whose errors cost most go last, and so are rounded first."""
+        rows, matrix = hessian.rows.to(steps.device), hessian.matrix.to(steps.device)
+        # A row's errors are in proportion to its step, so that is the unit to damp and sort in.
+        units = (steps[rows] / steps[rows].max()).clamp(min=_LEAST_STEP)
+        matrix = matrix / matrix.diagonal().max() * units * units[:, None]
+        energy = matrix.diagonal()
+        energy += self.output_damping * (energy + _DAMPING_FLOOR * energy.mean())
+        order = energy.argsort(stable=True)
+        lower, failed = torch.linalg.cholesky_ex(matrix[order][:, order])
+        lower = lower / units[order, None]
+        if failed or not lower.isfinite().all():  # the gradients were all zero, or overflowed
+            return _RowBlock(rows, None)
+        return _RowBlock(rows[order], (lower / lower.diagonal()).T.contiguous())

@@ -1,11 +1,15 @@
 """A recipe's `scheme`: a grid, before its group size is fitted to a model."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, PlainValidator, model_validator
 
 from quantkit.formats.weight import GROUP_MULTIPLE, MXFP4_GROUP, NVFP4_GROUP
 from quantkit.passes.settings import Settings, mistake, unquoted
+
+_Bits = Literal[2, 3, 4, 5, 6, 8]
+Width = Annotated[_Bits, BeforeValidator(unquoted)]
+WIDTHS: tuple[int, ...] = get_args(_Bits)
 
 
 def _misfit(size: object) -> str:
@@ -23,7 +27,7 @@ def _group_size(given: Any) -> Any:
 
 
 class SchemeSettings(Settings):
-    bits: Annotated[Literal[2, 3, 4, 5, 6, 8], BeforeValidator(unquoted)]
+    bits: Width
     type: Literal["int", "float", "k-quant"] = "int"
     symmetric: bool = True
     group_size: Annotated[int | Literal["auto", "row", "block"], PlainValidator(_group_size)] = (

@@ -1,32 +1,32 @@
 """What a run will need, from the config alone."""
 
-import math
 from dataclasses import dataclass
-from functools import cache
 
 from quantkit.calibration.activations import BATCH_TOKENS
+from quantkit.calibration.fisher import fisher_bytes
 from quantkit.calibration.general.replay import LAYER_BYTES
 from quantkit.calibration.general.runner import batch_tokens
 from quantkit.calibration.runner import cache_bytes
 from quantkit.calibration.self_written import pool_bytes
-from quantkit.calibration.sensitivity import SENSITIVITY_TOKENS
 from quantkit.calibration.statistics import SAMPLE_TOKENS, StatsLevel
 from quantkit.evaluation.stages import STAGE_BYTES
-from quantkit.formats import compressed, mxfp4
-from quantkit.formats.weight import Scheme
+from quantkit.formats import mxfp4
+from quantkit.formats.layouts import stored_bytes
 from quantkit.models.blocks.mlp import Mlp
 from quantkit.models.general.model import GeneralModel
 from quantkit.models.layers import Projection, Site
 from quantkit.models.model import Model
 from quantkit.models.spec import Sublayer
 from quantkit.pipeline.plan import Plan
+from quantkit.pipeline.stored_size import checkpoint_bytes
+from quantkit.pipeline.tables import SLICE_WEIGHTS, table_layers
 
 LIBRARY_BYTES = 520_000_000  # Python, torch, transformers and a tokenizer, as measured on Linux
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """In bytes. Tensors outside the language model, such as a vision tower, are not counted."""
+    """In bytes. A vision tower counts only in `output`, and only if the weights are at hand."""
 
     source: int
     output: int
@@ -43,18 +43,14 @@ class Estimate:
         return LIBRARY_BYTES + self.working_memory
 
 
-def _stored_bytes(plan: Plan, projection: Projection) -> int:
-    scheme, float_bytes = plan.schemes.get(projection.name), plan.spec.dtype.itemsize
-    if scheme is None:
-        return projection.inputs * projection.outputs * float_bytes
-    return _coded_bytes(scheme, projection.outputs, projection.inputs, float_bytes)
+def _stored_bytes(plan: Plan, layer: Projection) -> int:
+    return stored_bytes(plan.schemes.get(layer.name), layer.outputs, layer.inputs, plan.spec.dtype)
 
 
-@cache  # a large mixture has tens of thousands of layers of a few shapes
-def _coded_bytes(scheme: Scheme, outputs: int, inputs: int, float_bytes: int) -> int:
-    item_bytes = {"weight": 1, "weight_scale": float_bytes}  # the rest are packed in int32
-    shapes = compressed.layout(scheme, outputs, inputs)
-    return sum(math.prod(shape) * item_bytes.get(key, 4) for key, shape in shapes.items())
+def _gradient_disk(plan: Plan, tokens: int) -> tuple[int, int]:
+    """The output-side Hessians, which stay, and the hidden states of the backward pass."""
+    states = 4 * plan.gradient_tokens(tokens) * plan.spec.width * (len(plan.spec.sublayers) + 1)
+    return fisher_bytes(plan.spec) if plan.two_sided else 0, states
 
 
 def _source_bytes(model: Model) -> tuple[int, int]:
@@ -113,7 +109,7 @@ def _estimate_general(
 ) -> Estimate:
     spec, size = model.spec, model.spec.dtype.itemsize
     layers = sum(_stored_bytes(plan, layer) for layer in spec.site_projections)
-    output = layers + (spec.parameters - spec.site_parameters) * size
+    output = checkpoint_bytes(model, plan)
     slice_tokens = min(tokens, max(batch_tokens(model), seq_len))
     stages = [_layer_memory(plan, sublayer, slice_tokens) for sublayer in spec.sublayers]
     # The quality report has two heads.
@@ -121,7 +117,7 @@ def _estimate_general(
     writing = pool and pool + 4 * spec.parameters  # it holds all the weights, if there is room
     streams = (plan.stats_level > StatsLevel.NONE) + (plan.stats_level >= StatsLevel.FLOAT_OUTPUTS)
     cached = 4 * tokens * spec.width * streams * (2 + 3 * bool(model.experts))
-    disk = layers + max(cached, output)
+    disk = _gradient_disk(plan, tokens)[0] + layers + max(cached, output)
     return Estimate(spec.parameters * size, output, int(max(stages)), writing, disk)
 
 
@@ -129,19 +125,22 @@ def estimate(
     model: Model, plan: Plan, samples: int, seq_len: int, writes: bool, tokens: int = 0
 ) -> Estimate:
     """`writes` is whether the model makes its own samples. `tokens` are theirs, once drawn."""
-    ranks, pool = plan.needs_ranking, pool_bytes(model, samples, seq_len) if writes else 0
-    plan, spec, tokens = plan.spend({}), plan.spec, tokens or samples * seq_len
+    pool = pool_bytes(model, samples, seq_len) if writes else 0
+    spec, tokens = plan.spec, tokens or samples * seq_len
     if isinstance(model, GeneralModel):
         return _estimate_general(model, plan, tokens, seq_len, pool)
-    tables = (spec.parameters - spec.site_parameters) * spec.dtype.itemsize
-    layers = sum(_stored_bytes(plan, p) for p in spec.site_projections)
+    tables = [_stored_bytes(plan, x) for x in table_layers(spec) if x.name in plan.schemes]
+    layers = sum(_stored_bytes(plan, p) for p in spec.site_projections) + sum(tables)
     original = model.spec
-    (source, loaded), output = _source_bytes(model), tables + layers
+    (source, loaded), output = _source_bytes(model), checkpoint_bytes(model, plan)
 
     slice_tokens = min(tokens, max(BATCH_TOKENS, seq_len))
     head = spec.vocabulary * spec.width
     stages = [_sublayer_memory(plan, sublayer, slice_tokens) for sublayer in spec.sublayers]
     stages.append(min(layers, STAGE_BYTES) + (spec.dtype.itemsize + 4) * head)  # the quality report
+    stages += [2 * table + 24 * min(head, SLICE_WEIGHTS) + 12 * spec.width**2 for table in tables]
+    if gradient_tokens := plan.gradient_tokens(tokens):  # the head in float32, beside the gradients
+        stages.append((spec.dtype.itemsize + 4) * head + 4 * gradient_tokens * spec.width)
     if plan.pruning:
         pruning_plan = Plan(original, (plan.pruning.step,), schemes={})
         mlps = (each for each in original.sublayers if isinstance(each.block, Mlp))
@@ -152,7 +151,7 @@ def estimate(
 
     level = plan.pruning.step.stats_level if plan.pruning else plan.stats_level
     cached = cache_bytes(original, tokens, level)
-    ranking = 4 * min(tokens, SENSITIVITY_TOKENS) * spec.width * (len(spec.sublayers) + 1)
-    disk = max(layers + max(cached, output), ranking if ranks else 0)
+    hessians, states = _gradient_disk(plan, tokens)
+    disk = hessians + max(layers + max(cached, output), states)
     disk += spec.parameters * spec.dtype.itemsize if plan.pruning else 0  # the pruned float model
     return Estimate(source, output, int(max(stages)), writing, disk)

@@ -1,37 +1,32 @@
-"""A recipe fitted to one model. Only the choice of bits in mixed precision needs its weights."""
+"""A recipe fitted to one model. It needs no weights."""
 
 import logging
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
-import torch
-from torch import Tensor
-
-from quantkit.calibration.general.sensitivity import measure_general_sensitivity
-from quantkit.calibration.sensitivity import measure_sensitivity
-from quantkit.calibration.sequential import Calibration
 from quantkit.calibration.statistics import StatsLevel
 from quantkit.errors import QuantkitError
 from quantkit.formats.weight import Scheme
 from quantkit.models.general.model import GeneralModel
 from quantkit.models.in_transformers import LoadingFault, loading_fault
-from quantkit.models.layers import Projection, Site
+from quantkit.models.layers import Site
 from quantkit.models.loading import where_it_loads
 from quantkit.models.model import Model
 from quantkit.models.spec import ModelSpec, Sublayer
 from quantkit.passes.base import Pass, Stage
-from quantkit.passes.grid import Grid
 from quantkit.passes.prune import Prune
-from quantkit.passes.rounding import Rtn
+from quantkit.passes.rounding import Rtn, TwoSided
 from quantkit.phrases import describe_floats, name_some
+from quantkit.pipeline.budget import Budget, make_budget
 from quantkit.pipeline.pruned_shape import PrunedShape
 from quantkit.pipeline.schemes import assign_schemes, channel_group, misfits
-from quantkit.pipeline.tables import table_schemes
+from quantkit.pipeline.tables import table_layers, table_schemes
 from quantkit.recipe import RecipeSettings
 
 _log = logging.getLogger(__name__)
+_LEAST_GRADIENT_TOKENS = 4096
 
 
 @dataclass(frozen=True)
@@ -41,7 +36,7 @@ class Plan:
     schemes: Mapping[str, Scheme]  # by module, with any tables and head; the rest stay in float
     kv_scales: bool = False
     pruning: PrunedShape | None = None  # it comes first, so `spec` is that of the pruned model
-    spare_bits: float = 0  # still to be spent on raising 4-bit sites to 8
+    budget: Budget | None = None  # what is still to choose among the `schemes`
 
     @cached_property
     def stats_level(self) -> StatsLevel:
@@ -52,7 +47,17 @@ class Plan:
 
     @property
     def needs_ranking(self) -> bool:
-        return 0 < self.spare_bits < 4 * sum(self._narrow_units.values())
+        return self.budget is not None and self.budget.has_choice
+
+    @property
+    def two_sided(self) -> TwoSided | None:
+        return next((step for step in self.passes if isinstance(step, TwoSided)), None)
+
+    def gradient_tokens(self, tokens: int) -> int:
+        """How many of the samples' `tokens` the backward pass takes."""
+        share = self.two_sided.gradient_share if self.two_sided else 0
+        least = _LEAST_GRADIENT_TOKENS if self.two_sided or self.needs_ranking else 0
+        return min(tokens, max(least, round(share * tokens)))
 
     @property
     def needs_data(self) -> bool:
@@ -99,28 +104,22 @@ class Plan:
         weights = sum(map(self.size, self.spec.sites))
         return self.bits / weights if weights else None
 
-    def spend(self, divergence: Mapping[str, float]) -> "Plan":
-        """Greedily raise to 8 bits the sites with most KL for their size, while bits are spare."""
-        sizes, spare, raised = self._narrow_units, self.spare_bits, set()
-        for unit in sorted(sizes, key=lambda unit: -divergence.get(unit, 0) / sizes[unit]):
-            if 4 * sizes[unit] <= spare:
-                spare -= 4 * sizes[unit]
-                raised.add(unit)
-        schemes = dict(self.schemes)
-        for site in (site for site in self.spec.sites if site.unit in raised):
-            for name in (p.name for p in site.projections if p.name in schemes):
-                # vLLM's kernels take 8 bits only without zero points.
-                schemes[name] = replace(schemes[name], bits=8, symmetric=True)
-        return replace(self, schemes=schemes, spare_bits=0)
-
     @property
-    def _narrow_units(self) -> Counter[str]:
-        """The sizes of what has 4 bits, by `Site.unit`."""
-        sizes: Counter[str] = Counter()
-        for site in self.spec.sites:
-            if (scheme := self.scheme(site)) and scheme.bits == 4:
-                sizes[site.unit] += self.size(site)
-        return sizes
+    def widths(self) -> dict[str, dict[str, int]]:
+        """For each table, and each kind of site: how many have each scheme."""
+        tables = {x.name: self.schemes.get(x.name) for x in table_layers(self.spec)}
+        names = {
+            self.spec.embedding.tokens.name: "embedding",
+            self.spec.head.projection.name: "head",
+        }
+        if self.spec.tied:
+            names[self.spec.head.projection.name] = "embedding and head"
+        units = {site.unit: self.scheme(site) for site in self.spec.sites}
+        kinds: dict[str, Counter[str]] = {}
+        for name, scheme in (units | tables).items():
+            kind = names.get(name, name.rpartition(".")[2])
+            kinds.setdefault(kind, Counter())[scheme.number.name if scheme else "float"] += 1
+        return {kind: dict(sorted(counts.items())) for kind, counts in kinds.items()}
 
 
 def _unscalable(sublayer: Sublayer) -> list[str]:
@@ -172,15 +171,8 @@ def make_plan(model: Model, recipe: RecipeSettings) -> Plan:
         pruning = PrunedShape(passes[0], spec, channel_group(spec, recipe))
         spec, passes = pruning.spec(model.source.config), passes[1:]
     schemes = assign_schemes(spec, recipe) | table_schemes(model, recipe)
-    plan = Plan(spec, passes, schemes, recipe.kv_cache is not None, pruning)
-    if recipe.mean_bits:
-        spare = recipe.mean_bits * sum(map(plan.size, spec.sites)) - plan.bits
-        if spare < 0:
-            raise QuantkitError(
-                f"The recipe's 8-bit sites already make a mean of {plan.mean_bits:.2f} bits. "
-                "Raise --bits, or remove an override."
-            )
-        plan = replace(plan, spare_bits=spare)
+    budget = make_budget(model, spec, recipe, schemes)
+    plan = Plan(spec, passes, schemes, recipe.kv_cache is not None, pruning, budget)
     if model.is_general:  # where its scales go is found as it is calibrated
         _log.info(f"transformers will run the layers one at a time, since {model.reason}.")
         for line in describe_floats(plan.floats):
@@ -189,33 +181,4 @@ def make_plan(model: Model, recipe: RecipeSettings) -> Plan:
         unscaled := [name for sublayer in spec.sublayers for name in _unscalable(sublayer)]
     ):
         _log.info(f"{name_some(unscaled)} get no channel scales: nothing before them can take one.")
-    if plan.loading_fault:
-        _log.warning(plan.loading_fault.advice)
     return plan
-
-
-def allocate_bits(model: Model, plan: Plan, calibration: Calibration, seed: int) -> Plan:
-    """Mixed precision: give 8 bits to the sites whose plain rounding would cost the most KL."""
-    if not plan.needs_ranking:
-        return plan.spend({})
-    rows, workspace, group, progress = calibration
-
-    def rounding_error(projection: Projection, weight: Tensor) -> Tensor:
-        scheme = plan.schemes.get(projection.name)
-        if scheme is None:
-            return torch.zeros_like(weight)
-        return Grid.covering(weight, scheme, torch.float32).error(weight).flatten(1)
-
-    def measure() -> dict[str, float]:
-        if isinstance(model, GeneralModel):
-            return measure_general_sensitivity(
-                model, rows, rounding_error, seed, group.device, progress
-            )
-        return measure_sensitivity(
-            model, rows, rounding_error, seed, workspace.folder, group.device, progress
-        )
-
-    spent = plan.spend(group.on_driver(workspace.once, "ranking", measure))
-    if group.is_driver and spent.loading_fault and not plan.loading_fault:
-        _log.warning(spent.loading_fault.advice)
-    return spent

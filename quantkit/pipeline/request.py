@@ -8,6 +8,7 @@ from pathlib import Path
 from quantkit.data.documents import check_column, data_name
 from quantkit.errors import QuantkitError
 from quantkit.kernels.select import choose_device, open_any
+from quantkit.pipeline.allocation import allocate
 from quantkit.pipeline.estimate import Estimate, estimate
 from quantkit.pipeline.plan import make_plan
 from quantkit.recipe import Recipe, resolve
@@ -33,6 +34,7 @@ class Request:
         group_size: int | None,
         kv: str | None,
         bits: float | None,
+        size: int | str | None,
         seed: int,
         revision: str | None,
         device: str,
@@ -45,13 +47,17 @@ class Request:
         # Only a string can name a data set on the Hub.
         self.data = data if data is None or isinstance(data, str) else Path(data)
         self.column, self.samples, self.seq_len, self.seed = column, samples, seq_len, seed
-        self.recipe = resolve(recipe, group_size, kv, bits)
+        self.recipe = resolve(recipe, group_size, kv, bits, size)
         self.model = open_any(os.fspath(model), revision)
-        self.plan = plan = make_plan(self.model, self.recipe)
+        # Until the weights are measured, its widths are those that suit a typical model.
+        self.plan = plan = allocate(self.model, make_plan(self.model, self.recipe))
+        if plan.loading_fault:
+            _log.warning(plan.loading_fault.advice)
         name = self.recipe.name
         sizes = sorted({scheme.group_size for scheme in plan.schemes.values() if scheme.group_size})
-        if group_size is not None and not sizes:
-            _log.warning(f"The recipe {name} has no groups, so the group size is not used.")
+        if group_size is not None and group_size not in sizes:
+            has = "groups of a fixed size" if sizes else "no groups"
+            _log.warning(f"The recipe {name} has {has}, so the group size is not used.")
         elif group_size is None and sizes:
             _log.info(f"Using group size {' and '.join(map(str, sizes))}.")
         if data is not None and not plan.needs_data:

@@ -25,8 +25,10 @@ from quantkit.models.identity import file_stamps, source_record
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.phrases import by_kind, format_bytes
+from quantkit.pipeline.allocation import choose_ranks, with_ranks
 from quantkit.pipeline.assemble import assemble
-from quantkit.pipeline.plan import allocate_bits, make_plan
+from quantkit.pipeline.curvature import measure_curvature
+from quantkit.pipeline.plan import make_plan
 from quantkit.pipeline.pruning import prune
 from quantkit.pipeline.request import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, PathLike, Request
 from quantkit.pipeline.sublayer import fewest_expert_tokens, quantize_layers, unscaled_sites
@@ -58,6 +60,8 @@ class QuantizeResult:
     left_in_float: Mapping[str, str] = field(default_factory=dict)
     # By runtime, "transformers" and "vLLM": whether it loads there, and if not, why.
     loads_in: Mapping[str, str] = field(default_factory=dict)
+    # For each table and each kind of site, such as "qkv": how many there are of each number format.
+    widths: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
 
 def _read_data(request: Request) -> Samples | None:
@@ -106,6 +110,7 @@ def quantize(
     group_size: int | None = None,
     kv: str | None = None,
     bits: float | None = None,
+    size: int | str | None = None,
     seed: int = 0,
     revision: str | None = None,
     device: str = "auto",
@@ -122,7 +127,7 @@ def quantize(
     With `distributed`, the ranks of torchrun each take a shard of the samples. Every rank must make
     the call, rank 0's options decide, and all get the result.
     """
-    rank, size = given_ranks() if distributed else (0, 1)
+    rank, ranks = given_ranks() if distributed else (0, 1)
     request = None  # only the driver's counts
     if rank == 0:
         request = Request(
@@ -136,13 +141,14 @@ def quantize(
             group_size=group_size,
             kv=kv,
             bits=bits,
+            size=size,
             seed=seed,
             revision=revision,
             device=device,
         )
-    with open_group(size, device, threads) as group:
+    with open_group(ranks, device, threads) as group:
         progress = progress if request and progress else silent
-        if size > 1 and group.broadcast(request and request.model.is_general):
+        if ranks > 1 and group.broadcast(request and request.model.is_general):
             _log.info(
                 "Samples cannot be divided when transformers runs the model: rank 0 works alone."
             )
@@ -164,6 +170,7 @@ def _prepare(request: Request, group: ProcessGroup) -> dict[str, Any]:
         check_kernels(group.device_option)
     _check_machine(request, samples, workspace)
     _ = request.model.files  # downloads the weights, and checks them against the config
+    choose_ranks(request.model, request.plan, None)  # they may hold more than the config tells
     if isinstance(request.model, GeneralModel) and request.plan.stats_level:
         needs_all_outputs(request.model, group.device)  # which refuses what cannot be calibrated
     return {
@@ -204,9 +211,13 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
         if pruned:
             short = Model(pruned.folder, context=seq_len)
             plan = replace(plan, spec=short.spec)
-        plan = allocate_bits(short, plan, calibration, sizes["seed"])
+        curvature = measure_curvature(short, plan, calibration, sizes["seed"])
+        assumed = plan.loading_fault
+        plan = with_ranks(plan, group.on_driver(choose_ranks, short, plan, curvature.noise))
+        if request and plan.loading_fault and not assumed:
+            _log.warning(plan.loading_fault.advice)
         tables = quantize_tables(short, plan.schemes, plan.stats_level, calibration)
-        layers = quantize_layers(short, plan, calibration, tables.embedding)
+        layers = quantize_layers(short, plan, calibration, curvature, tables.embedding)
         if unscaled := by_kind(unscaled_sites(layers)):
             _log.info(
                 "No channel scales, as folding them would change the outputs: "
@@ -250,6 +261,7 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
             routing_changed=report.routing_changed,
             left_in_float=plan.floats,
             loads_in=plan.loads_in,
+            widths=plan.widths,
         )
         group.broadcast(asdict(result))
         return result

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from itertools import product, starmap
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.coding import HEAD
@@ -34,11 +35,24 @@ def _matches(pattern: str, name: str) -> bool:
         raise QuantkitError(f"The pattern {pattern!r} is not valid: {error}. Mend it.") from None
 
 
+def is_ignored(recipe: RecipeSettings, *names: str) -> bool:
+    """For a module that is in no site, and goes by any of these names."""
+    return any(_matches(pattern, name) for pattern in recipe.ignore for name in names)
+
+
+def overridden_sites(spec: ModelSpec, recipe: RecipeSettings) -> set[str]:
+    """By `Site.unit`."""
+    patterns = [pattern for override in recipe.overrides for pattern in override.sites]
+    names = {site: (site.name, *(p.name for p in site.projections)) for site in spec.sites}
+    return {x.unit for x in spec.sites if any(starmap(_matches, product(patterns, names[x])))}
+
+
 def _select(spec: ModelSpec, patterns: Iterable[str], key: str) -> set[str]:
     """The modules that the patterns name, by their own name or their site's."""
     names = {p.name: site.name for site in spec.sites for p in site.projections}
-    # These always stay in float, but recipes written for other tools say so.
-    floats = [HEAD, *(p.name for p in spec.float_layers), *spec.floats]
+    # These are in no site, but ignoring them keeps `--size` away, and other tools' recipes do it.
+    floats = [HEAD, *(x.name for x in spec.tables), *(p.name for p in spec.float_layers)]
+    floats += spec.floats
     selected: set[str] = set()
     for pattern in patterns:
         found = {n for n, site in names.items() if _matches(pattern, n) or _matches(pattern, site)}

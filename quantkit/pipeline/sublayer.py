@@ -30,6 +30,7 @@ from quantkit.passes.base import Pass, Stage
 from quantkit.passes.fold import make_fold
 from quantkit.passes.problem import Problem
 from quantkit.passes.rounding import Gptq
+from quantkit.pipeline.curvature import UNMEASURED, Curvature
 from quantkit.pipeline.folds import find_folds
 from quantkit.pipeline.plan import Plan
 from quantkit.pipeline.priors import shrink
@@ -39,8 +40,15 @@ _POOLED_ROWS = 2048  # of all the experts', on which their shared channel scales
 
 
 class SublayerQuantizer:
-    def __init__(self, model: Model, plan: Plan, sublayer: Sublayer, device: torch.device) -> None:
-        self.model, self.plan, self.sublayer = model, plan, sublayer
+    def __init__(
+        self,
+        model: Model,
+        plan: Plan,
+        sublayer: Sublayer,
+        device: torch.device,
+        curvature: Curvature = UNMEASURED,
+    ) -> None:
+        self.model, self.plan, self.sublayer, self.curvature = model, plan, sublayer, curvature
         self.original = model.load(sublayer, device=device)
         self.changed = Weights(dict(self.original.tensors), dict(self.original.linears))
         self.output = SublayerOutput(notes={"static": {}})  # errors of static activations, by site
@@ -129,7 +137,9 @@ class SublayerQuantizer:
         self.original.forget_floats(expert)
 
     def _run_site(self, site: Site, statistics: Statistics | None) -> None:
-        target = self._fold_target(site)
+        target, weight = self._fold_target(site), self.curvature.first_token_weights.get(site.name)
+        if statistics and weight and not self._is_last(site):  # whose tokens have an emphasis
+            statistics.stress_first_tokens(weight)
         scales = self._solve(site, statistics)
         if statistics and self.plan.kv_scales:
             if isinstance(target, OutputRows) and target.cached_in:  # V is now divided by scales
@@ -167,6 +177,8 @@ class SublayerQuantizer:
         scheme, linears = self.plan.scheme(site), self.original.linears
         coded = [p for p in site.projections if not scheme or p.name in self.plan.schemes]
         problem = self._problem(site, self._weight(coded), statistics)
+        if hessians := self.curvature.hessians:
+            problem.output_hessians = hessians.read(site, coded)
         # A pooled site may have chosen them already.
         problem.scales = self.changed.channel_scales.get(coded[0].name, problem.scales)
         for step in self._passes(site):
@@ -254,13 +266,17 @@ class SublayerQuantizer:
 
 
 def quantize_layers(
-    model: Model, plan: Plan, calibration: Calibration, embedding: PackedTable | None = None
+    model: Model,
+    plan: Plan,
+    calibration: Calibration,
+    curvature: Curvature,
+    embedding: PackedTable | None = None,
 ) -> SequentialPipeline:
     layers = SequentialPipeline(
         calibration, model, plan.stats_level, "Quantizing", embedding=embedding
     )
     for sublayer in layers:
-        quantizer = SublayerQuantizer(model, plan, sublayer, calibration.group.device)
+        quantizer = SublayerQuantizer(model, plan, sublayer, calibration.group.device, curvature)
         layers.save(sublayer, quantizer.run(layers.runner))
     static = {site: e for record in layers.records.values() for site, e in record["static"].items()}
     if static:

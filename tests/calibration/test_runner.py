@@ -4,10 +4,8 @@ from tiny import load_in_transformers, random_tokens
 
 from quantkit.calibration.activations import batch_rows
 from quantkit.calibration.runner import Runner
-from quantkit.calibration.sensitivity import measure_sensitivity
 from quantkit.calibration.statistics import StatsLevel
 from quantkit.models.model import Model
-from quantkit.progress import silent
 
 CPU = torch.device("cpu")
 EOS = 2  # also the pad token
@@ -74,24 +72,3 @@ def test_with_nothing_quantized_the_weights_already_meet_their_targets(tiny, tmp
         expected = model.linear(projection).dense @ whole[projection.name].hessian()
         for found in (whole, apart):
             assert found[projection.name].cross.dist(expected) < 1e-4 * expected.norm()
-
-
-def test_sensitivity_predicts_the_divergence_that_transformers_measures(tiny, tmp_path):
-    def change(projection, weight):
-        return 0.005 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
-
-    model, rows = Model(tiny()), [random_tokens(64, seed) for seed in range(32)]
-    options = {"seed": 0, "folder": tmp_path, "device": CPU, "progress": silent}
-    predicted = measure_sensitivity(model, rows, change, **options)
-    oracle = load_in_transformers(tiny()).requires_grad_(False)
-    p = oracle(torch.tensor(rows)).logits.double().log_softmax(-1)
-    for site in model.spec.sites[-3:]:  # after the last attention, where no tokens interact
-        weights = [oracle.get_submodule(part.name).weight for part in site.projections]
-        for weight in weights:
-            weight += change(None, weight)
-        q = oracle(torch.tensor(rows)).logits.double().log_softmax(-1)
-        for weight in weights:
-            weight -= change(None, weight)
-        measured = (p.exp() * (p - q)).sum(-1).mean().item()
-        assert predicted[site.name] == pytest.approx(measured, rel=0.2), site.name
-    assert min(predicted.values()) > 0

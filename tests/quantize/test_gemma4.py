@@ -5,11 +5,10 @@ import json
 import pytest
 import torch
 from adapters import save_adapter
-from checkpoints import TOKENS, config, divergence, kl, logits, served_logits, tensors
-from tiny import byte_tokenizer, load_in_transformers, random_tokens, transformers_logits
+from checkpoints import config, divergence, kl, logits, served_logits, tensors
+from tiny import byte_tokenizer, random_tokens, transformers_logits
 
 from quantkit import QuantkitError, Recipe
-from quantkit.calibration import sensitivity
 from quantkit.evaluation.quality import last_states
 from quantkit.kernels.reference import ReferenceOps
 from quantkit.models.adapter import open_model
@@ -102,26 +101,6 @@ def test_a_run_resumes_between_the_layers_that_share_keys(convert, tiny, tmp_pat
     found = tensors(convert(tiny(SMALL), out=out, progress=progress))
     assert steps[9] == (0 if lost else 8)
     torch.testing.assert_close(found, tensors(convert(tiny(SMALL))), atol=0, rtol=0)
-
-
-def test_sensitivity_counts_the_layers_that_borrow_keys(tiny, tmp_path, monkeypatch):
-    """With the same gradient at the head, the taps must be those of one backward pass."""
-    model, oracle = Model(tiny(SMALL)), load_in_transformers(tiny(SMALL))
-    monkeypatch.setattr(sensitivity, "_head_gradient", lambda ops, head, x, _: x.cos())
-    changed, seen = "model.layers.1.self_attn.v_proj", {}
-
-    def change(projection, weight):
-        return weight.flip(0) * (projection.name == changed)
-
-    cpu = torch.device("cpu")
-    found = sensitivity.measure_sensitivity(model, [TOKENS], change, 0, tmp_path, cpu, silent)
-    layer = oracle.get_submodule(changed)
-    layer.register_forward_hook(lambda _, args, y: seen.update(x=args[0], y=y))
-    oracle.model.norm.register_forward_pre_hook(lambda _, args: seen.update(last=args[0]))
-    oracle(torch.tensor([TOKENS]))
-    (gradient,) = torch.autograd.grad(seen["last"].sin().sum(), seen["y"])
-    taps = (gradient * (seen["x"] @ layer.weight.flip(0).T)).sum(-1)
-    assert found["layers.1.qkv"] == pytest.approx(taps.square().mean().item() / 2, rel=1e-3)
 
 
 @pytest.mark.slow

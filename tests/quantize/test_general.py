@@ -158,9 +158,10 @@ def test_mixed_precision_raises_the_sites_that_a_family_would(convert, tiny, mon
         groups = config(out)["quantization_config"]["config_groups"].values()
         return next(set(group["targets"]) for group in groups if group["weights"]["num_bits"] == 8)
 
-    native = convert(tiny(), "rtn", bits=5)
+    recipe = Recipe(scheme={"bits": 4, "symmetric": False}, mean_bits=5)
+    native = convert(tiny(), recipe)
     monkeypatch.setenv("QUANTKIT_KERNELS", "transformers")
-    general = convert(tiny(), "rtn", bits=5)
+    general = convert(tiny(), recipe)
     assert wide(general) == wide(native)
     assert difference(our_logits(general), stock_logits(general)) < 1e-4
 

@@ -206,7 +206,8 @@ def test_mixed_spends_its_bits_on_the_site_that_loses_most(convert, tmp_path):
         model.model.layers[1].self_attn.o_proj.weight *= 30
 
     source = save_tiny(tmp_path / "source", edit=edit, num_hidden_layers=3)
-    model = Model(convert(source, "rtn", bits=4.16))  # enough for one o_proj
+    recipe = Recipe(scheme={"bits": 4, "symmetric": False}, mean_bits=4.16)  # for one o_proj
+    model = Model(convert(source, recipe))
     wide = [site.name for site in model.spec.sites if model.scheme(site.projections[0]).bits == 8]
     assert wide == ["layers.1.o"]
 

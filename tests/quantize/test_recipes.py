@@ -80,7 +80,7 @@ def test_a_mistake_gets_its_line_and_the_nearest_key(tmp_path, right, wrong, mes
         ("- gptq", "should be a mapping"),
         ("passes: [gptq]", "gptq needs a scheme"),
         ("scheme: {bits: 4}\npasses: [awq, clip]", "awq has clipped already"),
-        ("scheme: {bits: 8}\nmean_bits: 5", "needs a 4-bit scheme"),
+        ("scheme: {bits: 8, type: float}\nmean_bits: 5", "weight-only integers"),
         (b"\x00\x01\x80", "not plain text|not YAML"),
     ],
 )

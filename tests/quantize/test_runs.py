@@ -225,8 +225,8 @@ def test_memory_does_not_grow_with_depth(convert, tmp_path, recipe):
         (["--group-size", 128], "Set --group-size to 64 or 32"),
         (["--group-size", 16], "Use a multiple of 32"),
         (["--group-size", 0], "Use a multiple of 32"),
-        (["--bits", 3], "should be greater than or equal to 4"),
-        (["-r", "fp8", "--bits", 5], "needs a 4-bit scheme"),
+        (["--bits", 1], "should be greater than or equal to 2"),
+        (["-r", "fp8", "--bits", 5], "only for a scheme of weight-only integers"),
         (["-r", "absent.yaml"], "neither a built-in recipe nor a file"),
         (["--samples", 0], "whole number of 1 or more"),
         (["--data", "./absent.txt"], "absent.txt"),
@@ -336,7 +336,7 @@ def test_kernels_that_the_quality_report_lacks_fail_at_the_start(convert, config
         convert(config_only)
 
 
-@pytest.mark.parametrize(("bits", "message"), [(None, "unscored checkpoint is in"), (5, "NaN")])
+@pytest.mark.parametrize(("bits", "message"), [(None, "unscored checkpoint is in"), (4.5, "NaN")])
 def test_a_model_that_predicts_nan_is_not_published(tmp_path, text, bits, message):
     source = save_tiny(tmp_path / "source", edit=lambda m: m.model.norm.weight.fill_(torch.nan))
     with pytest.raises(QuantkitError, match=message):
