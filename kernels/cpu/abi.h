@@ -24,7 +24,7 @@ struct Rows {
 struct Op {
   Kind kind;
   int32_t inputs, outputs;  // channels in a row
-  int32_t block;            // inputs that share a scale among `weights`, if any scale is there
+  int32_t block;            // inputs that share a scale, if weights have one for each group
   Rows x, y, out;           // y is the other operand, the residual, the values to cache, or routes
 
   Type type;            // of `weights`

@@ -67,13 +67,19 @@ template <class Number, int G> struct Codes {
   }
 
  private:
-  // Narrow sums of 5 or 6 bits start from 0, and settle before they can overflow. Otherwise
-  // rows.h has started them at a multiple of the activations' sum.
+  // Sums start at minus `centre` times their activations' sum, which rows.h has worked out.
+  // Narrow sums of 6 bits would overflow even so. They start at 0, and settle every 8 inputs.
   static constexpr bool narrow = !kWideSums && !Number::is_signed;
-  static constexpr bool started = kWideSums || Number::bits <= 4;
-  static constexpr int span = !narrow ? G : started ? std::min(G, kSpan) : 512 >> Number::bits;
-  // How far a weight is too high, in a sum that has been started so.
-  static constexpr int excess = Number::offset - (kWideSums ? kLift : started ? 8 : 0);
+  static constexpr int centre =
+      kWideSums ? kLift : Number::bits <= 4 ? 8 : Number::bits == 5 ? 16 : 0;
+  static constexpr int span = !narrow ? G : centre ? std::min(G, kSpan) : 8;
+  static constexpr int excess = Number::offset - centre;  // how far a weight is then too high
+  static_assert(centre != 16 || span == 32);
+
+  static INLINE vi start(const Group<G> &x, int s) {
+    if (!centre) return vi{};
+    return centre == 16 ? vi(vu16(splat(x.start[s])) << 1) : splat(x.start[s]);
+  }
 
   template <int PANELS> struct Stream {
     const Panels<PANELS> &panels;
@@ -98,7 +104,7 @@ template <class Number, int G> struct Codes {
     UNROLL for (int s = 0; s < G / span; s++) {
       vi sums[ROWS][V];
       UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < V; v++)
-        sums[r][v] = started ? splat(x[r].start[s]) : vi{};
+        sums[r][v] = start(x[r], s);
       _Pragma("GCC unroll 1") for (int first = 0; first < span; first += 4 * quads) {
         UNROLL for (int i = 0; i < quads; i++) {
           const int quad = (s * span / 4 + i) % Number::run;

@@ -27,26 +27,32 @@ template <class T> struct Floats {
 
 // Lane n of a line holds four inputs of output n. Shifts make floats of them faster than any
 // conversion does, but know no subnormals, which packing.py has moved to the nearest normal value.
-// If the weights come in blocks, each ends with a line of float32 scales.
+// If the weights come in blocks, which are whole lines, each ends with a line of float32 scales.
 struct Fp8s {
   static constexpr int sums = kSums;
 
   static int64_t panel_bytes(const Op &op) { return int64_t(units(op)) * 64; }
   static int units(const Op &op) {
-    return op.block ? ceil_div(op.inputs, op.block) * (op.block / 4 + 1) : ceil_div(op.inputs, 4);
+    return ceil_div(op.inputs, 4) + (op.block ? op.inputs / op.block : 0);
   }
 
   template <int ROWS, int PANELS>
-  static void multiply(const Op &op, int row, const Panels<PANELS> &panels, float *out) {
-    const int block = op.block ? op.block : op.inputs;
-    for (int first = 0, line = 0; first < op.inputs; first += block, line += block / 4 + 1) {
-      Sums<ROWS, PANELS> sums;
-      const float *x = op.x[row] + first;
-      const int count = std::min(block, op.inputs - first), whole = count / 4;
-      for (int i = 0; i < whole; i++) add(sums, x + 4 * i, op.x.stride, panels, line + i, 4);
-      if (count % 4) add(sums, x + 4 * whole, op.x.stride, panels, line + whole, count % 4);
-      if (op.block) scale(sums, panels, line + block / 4, first ? out : nullptr);
-      sums.write(out, kBlockN);
+  static void multiply(const Op &op, int row, Panels<PANELS> panels, float *out) {
+    if (!op.block) return dot<ROWS>(op.x[row], op.x.stride, op.inputs, panels, out);
+    const int lines = op.block / 4;
+    alignas(64) float dots[ROWS * kBlockN];
+    for (int first = 0; first < op.inputs; first += op.block) {
+      dot<ROWS>(op.x[row] + first, op.x.stride, op.block, panels, dots);
+      for (int p = 0; p < PANELS; p++) {
+        prefetch(panels.next[p] + lines * panels.step);
+        for (int lane = 0; lane < kPanel; lane += kLanes) {
+          const vf scale = load<vf>(panels.now[p] + lines * 64 + 4 * lane);
+          for (int r = 0, at = p * kPanel + lane; r < ROWS; r++, at += kBlockN)
+            store(out + at, fma(load<vf>(dots + at), scale, first ? load<vf>(out + at) : vf{}));
+        }
+        panels.now[p] += (lines + 1) * 64;
+        panels.next[p] += (lines + 1) * panels.step;
+      }
     }
   }
 
@@ -54,18 +60,15 @@ struct Fp8s {
   // The high byte of each half becomes a bfloat16 of its value over kFp8Gain.
   static INLINE vu to_bf16(vu16 x) { return (vu(vi16(x) >> 4) & 0x87f087f0) | 0x38003800; }
 
+  // Inlined, it would run out of AVX2's registers.
   template <int ROWS, int PANELS>
-  static INLINE void scale(Sums<ROWS, PANELS> &sums, const Panels<PANELS> &panels, int64_t line,
-                           const float *earlier) {
-    UNROLL for (int p = 0; p < PANELS; p++) prefetch(panels.next[p] + line * panels.step);
-    UNROLL for (int v = 0; v < PANELS * kPanelVectors; v++) {
-      const char *scales = panels.now[v / kPanelVectors] + line * 64;
-      const vf scale = load<vf>(scales + v % kPanelVectors * sizeof(vf));
-      UNROLL for (int r = 0; r < ROWS; r++) {
-        const vf total = earlier ? load<vf>(earlier + r * kBlockN + v * kLanes) : vf{};
-        sums.at[r][v] = fma(sums.at[r][v], scale, total);
-      }
-    }
+  static __attribute__((noinline)) void dot(const float *x, int64_t stride, int inputs,
+                                            const Panels<PANELS> &panels, float *out) {
+    Sums<ROWS, PANELS> sums;
+    const int whole = inputs / 4, rest = inputs % 4;
+    for (int line = 0; line < whole; line++) add(sums, x, stride, panels, line, 4);
+    if (rest) add(sums, x, stride, panels, whole, rest);
+    sums.write(out, kBlockN);
   }
 
   template <int ROWS, int PANELS>
@@ -86,7 +89,7 @@ struct Fp8s {
         UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int i = 0; i < together; i++) {
           const vf w = vf(k < 2 ? pairs[i][k] << 16 : pairs[i][k - 2] & 0xffff0000);
           vf &sum = sums.at[r][first + i];
-          sum = fma(splat(x[r * stride + k]), w, sum);
+          sum = fma(splat(x[r * stride + 4 * line + k]), w, sum);
         }
       }
     }

@@ -60,7 +60,9 @@ template <int BITS> struct Integer : Fields<BITS> {
   }
   static INLINE vi decode(vi fields) { return fields; }
   static INLINE vf scale(const char *at, int lane) { return vf(load<vi>(at + 4 * lane) & ~0xff); }
-  static INLINE vi zero(const char *at, int lane) { return vi(load<vu>(at + 4 * lane) << 24) >> 24; }
+  static INLINE vi zero(const char *at, int lane) {
+    return vi(load<vu>(at + 4 * lane) << 24) >> 24;
+  }
 };
 
 // Twice an E2M1 value is an integer. A block ends with a byte of scale for each output: E4M3 for
@@ -69,10 +71,11 @@ template <int G> struct Fp4 : Fields<4> {
   static constexpr bool is_signed = false, has_zeros = false, shares_scales = false;
   static constexpr int offset = kFp4Offset, scale_bytes = kPanel, group = G;
 
-  // From E4M3, in which the sizes over 4 are 0, 12, and then 14 to 19.
+  // From E4M3, whose bits 2 to 6 are 0 for zero, 12 for a half, and 14 to 19 for the other sizes.
   static INLINE uint32_t encode(uint32_t codes) {
     const uint32_t size = codes >> 2 & in_each_byte(31), ones = in_each_byte(1);
-    const uint32_t nonzero = (size >> 3 | size >> 4) & ones, normal = (size >> 1 | size >> 4) & ones;
+    const uint32_t nonzero = (size >> 3 | size >> 4) & ones;
+    const uint32_t normal = (size >> 1 | size >> 4) & ones;
     return (size - 11 * nonzero - normal) | (codes >> 4 & in_each_byte(8));
   }
   static INLINE vi decode(vi fields) { return double_fp4(fields); }

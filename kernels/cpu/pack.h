@@ -7,7 +7,8 @@
 template <class Number>
 void pack_panel(int64_t panel, const int8_t *const *rows, int blocks, int block, const char *scales,
                 char *out) {
-  const int code_bytes = block * Number::bits / 32 * kLine, bytes = code_bytes + Number::scale_bytes;
+  const int code_bytes = block * Number::bits / 32 * kLine;
+  const int bytes = code_bytes + Number::scale_bytes;
   rows += panel * kPanel;
   scales += panel * blocks * Number::scale_bytes;
   out += panel * blocks * bytes;

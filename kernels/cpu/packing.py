@@ -39,7 +39,7 @@ class Packed:
     bias: Tensor | None
     scales: Tensor | None = None
     group: int = 0  # inputs in one integer dot product
-    block: int = 0  # inputs that share a scale among `weights`
+    block: int = 0  # inputs that share a scale, if weights have one for each group
 
 
 def in_float_type(x: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ def code_type(scheme: Scheme) -> Type:
 def kernel_block(scheme: Scheme, inputs: int) -> int:
     """The inputs that one packed scale covers. Longer groups repeat theirs."""
     whole = scheme.group_size or inputs
-    if scheme.is_nvfp4 or (scheme.number is FP8 and whole % 4 == 0):
+    if scheme.is_nvfp4 or (scheme.number is FP8 and whole % 4 == 0):  # any whole lines will do
         return whole
     block = next((size for size in (128, 64, 32) if whole % size == 0), None)
     if block is None and whole != inputs:
@@ -133,16 +133,13 @@ def _fp4_gains(weight: QuantizedWeight) -> Tensor:
     return gains.nan_to_num(posinf=0)  # a row of padding has a global scale of 0
 
 
-def _by_block(scales: Tensor, blocks: int) -> Tensor:
-    return scales.repeat_interleave(blocks // scales.shape[1], 1)
-
-
 def _pack_codes(parts: Sequence[QuantizedWeight], block: int, gated: bool, arena: Arena) -> Tensor:
     scheme, words = parts[0].scheme, [_in_words(x.codes.view(torch.uint8), block) for x in parts]
     blocks = words[0].shape[1] * 4 // block
     # Only the rows' addresses are stacked and reordered here. pack.h moves the codes, once.
     rows = torch.cat([x.data_ptr() + torch.arange(len(x)) * 4 * x.shape[1] for x in words])
-    scales = _by_block(torch.cat([_packed_scales(part) for part in parts]), blocks)
+    scales = torch.cat([_packed_scales(part) for part in parts])
+    scales = scales.repeat_interleave(blocks // scales.shape[1], 1)
     rows, scales = (_in_panels(x, gated).contiguous() for x in (rows, scales))
     size = PANEL * (block * scheme.bits // 8 + scales.itemsize)
     packed = arena.take((*scales.shape[:3], size), torch.uint8)
@@ -153,12 +150,10 @@ def _pack_codes(parts: Sequence[QuantizedWeight], block: int, gated: bool, arena
     return packed
 
 
-def _fp8_in_blocks(weight: QuantizedWeight, block: int) -> Tensor:
-    """Rows of words, in which each block's codes are followed by its scale."""
-    words = _in_words(_without_subnormals(weight.codes.contiguous()), block)
-    words = torch.unflatten(words, 1, (-1, block // 4))
-    scales = _by_block(weight.scales.float() * _FP8_GAIN, words.shape[1])
-    return torch.cat([words, scales.view(torch.int32)[..., None]], 2).flatten(1)
+def _with_scales(words: Tensor, scales: Tensor) -> Tensor:
+    """Rows of FP8 words, in which each block is followed by its float32 scale."""
+    scales = scales.view(torch.int32)[..., None]
+    return torch.cat([words.view(*scales.shape[:2], -1), scales], 2).flatten(1)
 
 
 def pack(layers: Sequence[Linear], gated: bool, arena: Arena) -> Packed:
@@ -183,8 +178,9 @@ def pack(layers: Sequence[Linear], gated: bool, arena: Arena) -> Packed:
     if isinstance(weight, Tensor):
         weight = in_float_type(weight)
         return Packed(FLOAT_TYPES[weight.dtype], in_panels(weight), bias)
-    if weight.scheme.group_size:
-        block = kernel_block(weight.scheme, weight.codes.shape[1])
-        return Packed(Type.fp8, in_panels(_fp8_in_blocks(weight, block)), bias, block=block)
     words = _in_words(_without_subnormals(weight.codes.contiguous()), 4)
-    return Packed(Type.fp8, in_panels(words), bias, by_output(weight.scales) * _FP8_GAIN)
+    scales = weight.scales.float() * _FP8_GAIN
+    if scales.shape[1] == 1:
+        return Packed(Type.fp8, in_panels(words), bias, by_output(scales))
+    block = kernel_block(weight.scheme, weight.codes.shape[1])
+    return Packed(Type.fp8, in_panels(_with_scales(words, scales)), bias, block=block)

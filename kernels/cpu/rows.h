@@ -59,7 +59,8 @@ inline void quantize_row(const Op &op, const float *x, int row) {
   float scale = op.input_scale;
   if (op.scaling == Scaling::token) scale = scale_for(x, width, op.group ? 127 : kFp8Max);
   if (!op.group) {
-    for (int first = 0, count = op.fp8_group ? op.fp8_group : width; first < width; first += count) {
+    const int count = op.fp8_group ? op.fp8_group : width;
+    for (int first = 0; first < width; first += count) {
       if (op.fp8_group) scale = scale_for(x + first, count, kFp8Max);
       fill(op.out[row] + first, count, [&](int i, int left) {
         return round_to_fp8(widen(x + first + i, left) / scale) * scale;

@@ -12,10 +12,12 @@ from op_table import (
     check_case,
     compile_for_cpu,
     make_case,
+    random_linear,
     run_program,
 )
 
-from quantkit.kernels.cpu import library, program
+from quantkit.kernels.cpu import library, packing, program
+from quantkit.kernels.cpu.memory import Arena
 from quantkit.models.layers import Attention
 
 
@@ -29,6 +31,19 @@ def test_the_kernels_were_built():
 def test_op_matches_the_reference(build, name):
     kernels = library.load(build)
     check_case(name, lambda case: partial(run_program, compile_for_cpu(case, kernels)))
+
+
+@pytest.mark.parametrize(
+    ("form", "bits"),
+    [
+        *[("int2/64", 2.5), ("int3/128", 3.25), ("int5/64", 5.5), ("int6/128", 6.25)],
+        *[("nvfp4", 4.5), ("mxfp4", 4.25), ("fp8-blocks", 8.25), ("fp8", 8)],
+    ],
+)
+def test_weights_are_held_at_their_true_width(form, bits):
+    layer = random_linear(form, 64, 256, bias=False)
+    assert 8 * packing.pack([layer], False, Arena()).weights.nbytes == bits * 64 * 256
+    assert 8 * packing.packed_bytes(layer.scheme, 256) == bits
 
 
 @pytest.mark.parametrize("chunk", OUT_OF_RANGE)
