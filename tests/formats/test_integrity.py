@@ -218,3 +218,14 @@ def test_draft_heads_are_accounted_for_too(tiny, tmp_path, change, named):
     save_file(stored | change(stored), path)
     with pytest.raises(QuantkitError, match=named):
         open_heads(tmp_path, Model(tiny()))
+
+
+def test_gemma_4_may_keep_the_layers_of_keys_that_it_shares(tiny, tmp_path, caplog):
+    folder = shutil.copytree(tiny("gemma4-per-layer"), tmp_path / "model")
+    stored = tensors(folder)
+    queries = [name for name in stored if name.endswith("q_proj.weight")]
+    keys = [x for name in queries if (x := name.replace("q_proj", "k_proj")) not in stored]
+    add(folder, **{name: torch.ones(8, 64) for name in keys})
+    assert keys
+    assert Model(folder).files.entries.keys() >= {*keys}
+    assert not caplog.text

@@ -182,3 +182,18 @@ def test_a_lost_scale_is_named(mixed, key):
     rewrite(mixed, lambda stored: stored.pop(f"{UP}.{key}"))
     with pytest.raises(QuantkitError, match=f"lacks {UP}.{key},"):
         weights(Model(mixed))
+
+
+@pytest.mark.parametrize("layout", ["fp8", "nvfp4"])
+def test_experts_on_the_general_path(tiny, tmp_path, layout, caplog):
+    source, folder = tiny("qwen3_moe"), tmp_path / "model"
+    if layout == "fp8":
+        other_tools.fp8(source, folder)
+    else:
+        stated = {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}
+        other_tools.convert(source, folder, other_tools.nvfp4_tensors, stated)
+    general, family = GeneralModel(folder), Model(folder)
+    found = [general.linear(layer).dense.sum().item() for layer in general.spec.site_projections]
+    meant = [family.linear(layer).dense.sum().item() for layer in family.spec.site_projections]
+    assert sorted(found) == sorted(meant)
+    assert not caplog.text
