@@ -21,18 +21,15 @@ Conversation = list[dict[str, Any]]
 Row = dict[str, Any]
 
 # Names of columns, the most telling first.
-_CHOSEN = ("chosen", "chosen_messages")
-_CHATS = ("messages", "conversations", "conversation", "chat", "dialogue", *_CHOSEN)
+_CHATS = ("messages", "conversations", "conversation", "chat", "dialogue", "chosen")
 _QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "input", "user")
-_ANSWERS = ("output", "response", "completion", "answer", "solution", "assistant", *_CHOSEN)
+_ANSWERS = ("output", "response", "completion", "answer", "solution", "assistant", "chosen")
 _TEXTS = ("text", "content", "body", "document", "article", "sentence", "texts")
 _SIDES = ("user", "assistant")
 _ROLES = {"human": "user", "prompter": "user", "observation": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "bard", "bing", "model", "ai"), "assistant")
-_ID = re.compile(r"(.*_)?(u?u?id|idx|index)")
+_ID = re.compile(r"(.*_)?(u?u?id|idx|index)$")
 _WORDS = re.compile(r"[^\W\d]\W*\s\W*[^\W\d]|[^\0-\x7f]|\S{200}")  # more than a number or a label
-_ROWS_TO_GUESS_FROM = 100
-_UNREAD_FIX = "Move what matters into the text or the messages, or choose with --column."
 
 
 class WithTools(Conversation):
@@ -49,10 +46,6 @@ def keep_repeats(pairs: list[tuple[str, Any]]) -> Row:
     return row | {f"{name} (repeated)": cell for name, cell in pairs if cell is not row[name]}
 
 
-def _by_plain_name(row: Row) -> Row:
-    return keep_repeats([(_plain(name), cell) for name, cell in row.items()])
-
-
 def names_text(columns: Iterable[str], column: str | None, *, sure: bool = True) -> bool:
     """Whether these names say where the text is. Unless `sure`, a question or an answer will do."""
     names = {*map(_plain, columns)}
@@ -60,31 +53,22 @@ def names_text(columns: Iterable[str], column: str | None, *, sure: bool = True)
     return _plain(column) in names if column else sides or bool(names & {*_CHATS, *_TEXTS})
 
 
-def _is_turn(value: object) -> bool:
-    return isinstance(value, dict) and any(_plain(name) in ("role", "from") for name in value)
-
-
-def _is_part(value: object) -> bool:
-    return isinstance(value, dict) and ("type" in value or "text" in value)
+def _has(value: object, *keys: str) -> bool:
+    return isinstance(value, dict) and any(_plain(key) in keys for key in value)
 
 
 def is_chat(values: list[Any]) -> bool:
     """Messages, and not rows that happen to have a column called "from" or "role"."""
-    return all(map(_is_turn, values)) and any(_turn(v, set())["role"] in _SIDES for v in values)
+    return any(turn["role"] in _SIDES for turn in _messages(values, set()))
 
 
-def _nested(cell: Any) -> Any:
+def _listed(cell: Any) -> list[Any]:
     """Tables often hold lists and objects as text, in JSON or as Python prints them."""
     if isinstance(cell, str) and re.match(r"""\s*[\[{][\s\[{(]*["']""", cell):
         for parse in (parse_json, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-                return parse(cell)
-    return cell
-
-
-def _listed(cell: Any) -> list[Any]:
-    value = _nested(cell)
-    return value if isinstance(value, list) else [value] if value else []
+                return _listed(parse(cell))
+    return cell if isinstance(cell, list) else [cell] if cell else []
 
 
 def _said(cell: object) -> str:
@@ -104,78 +88,69 @@ def _take(row: Row, *names: str) -> Any:
 
 def _turn(value: Row, unread: set[str]) -> Row:
     """From OpenAI's form (role, content) or ShareGPT's (from, value). Other keys pass through."""
-    turn = {name: cell for name, cell in _by_plain_name(value).items() if cell is not None}
+    turn = keep_repeats([(_plain(name), cell) for name, cell in value.items() if cell is not None])
     role = _plain(_take(turn, "role", "from") or "user")
-    content = _take(turn, "content", "value", "text", "parts")
-    calls = [*_listed(turn.get("tool_calls"))]
-    if isinstance(content, list) and any(map(_is_part, content)):
-        texts = []
-        for part in (dict(p) if isinstance(p, dict) else {"text": p} for p in content):
-            kind = part.pop("type", None)
-            if kind in ("thinking", "reasoning"):
-                thoughts = turn.get("reasoning_content"), _take(part, kind, "text", "value")
-                turn["reasoning_content"] = _said([*map(_said, thoughts)])
-            elif kind == "tool_call":
-                calls += _listed(_take(part, "value"))
-            elif "text" in str(kind or "text") or part.get("text"):
-                texts.append(_said(_take(part, "text", "value")))
-            unread.update(f"{key!r} in {kind or 'text'} parts" for key in part if part[key])
-        content = texts
-    if role == "function_call" and isinstance(_nested(content), dict | list):
-        role, content, calls = "assistant", "", calls + _listed(content)
+    content = _take(turn, "content", "value", "text")
+    if isinstance(content, list) and any(_has(part, "type", "text") for part in content):
+        parts, content = [dict(p) if isinstance(p, dict) else {"text": p} for p in content], []
+        for part in parts:
+            kind = part.pop("type", None) or "text"
+            if kind in ("thinking", "reasoning") and "reasoning_content" not in turn:
+                turn["reasoning_content"] = _said(_take(part, kind, "text", "value"))
+            elif kind == "text" or part.get("text"):
+                content.append(_said(_take(part, "text", "value")))
+            unread.update(f"{key!r} in {kind} parts" for key in part if part[key])
+    calls = _listed(content if role == "function_call" else turn.get("tool_calls"))
     if calls and all(isinstance(call, dict) for call in calls):  # some keep only the fact of one
-        turn["tool_calls"] = [c if "function" in c else {"name": ""} | c for c in calls]
+        turn["tool_calls"] = [call if "function" in call else {"name": ""} | call for call in calls]
+        if role == "function_call":
+            role, content = "assistant", ""
     return {"role": _ROLES.get(role, role), "content": _said(content), **turn}
 
 
 def _messages(cell: object, unread: set[str], role: str | None = None) -> Conversation:
     """Those that a cell holds. Given a `role`, any other cell is one message."""
     values = _listed(cell)
-    turns = [_turn(value, unread) for value in values] if all(map(_is_turn, values)) else []
+    are_turns = all(_has(value, "role", "from") for value in values)
+    turns = [_turn(value, unread) for value in values if are_turns]
     # An object on its own may be an answer that happens to have the key "role" or "from".
-    if turns and (isinstance(_nested(cell), list) or (is_chat(values) and turns[0]["content"])):
+    is_said = any(turn["role"] in _SIDES and turn["content"] for turn in turns)
+    if turns and (is_said or isinstance(cell, list) or len(turns) > 1):
         return turns
     return [_turn({"role": role, "content": cell}, unread)] if role else []
 
 
 def _document(cell: object, unread: set[str]) -> str | Conversation:
-    parts = cell if isinstance(cell, list) else [cell]
-    is_text = any(isinstance(part, str) or _is_part(part) for part in parts)
-    return _messages(cell, unread) or _turn({"text": parts if is_text else ""}, unread)["content"]
+    lines = [line for line in (cell if isinstance(cell, list) else [cell]) if line]
+    return _messages(cell, unread) or (_said(lines) if {*map(type, lines)} == {str} else "")
 
 
 def _by_name(row: Row, unread: set[str]) -> str | Conversation:
     """Columns for the question and the answer make a conversation, or complete one."""
     name = next((name for name in _CHATS if _messages(row.get(name), set())), "")
     chat = _messages(_take(row, name), unread) if name else []
-    asks, answers = (row.keys() & names for names in (_QUESTIONS, _ANSWERS))
+    asks, answers = row.keys() & _QUESTIONS, row.keys() & _ANSWERS
     if not chat and ("text" in row or not (asks and answers)):
         return _document(_take(row, *_TEXTS), unread)
-    if asks and all(turn["role"] != "user" for turn in chat):
+    if asks and all(turn["role"] in ("assistant", "tool") for turn in chat):
         asked = _messages(_take(row, *_QUESTIONS), unread, "user")
         texts = (asked[-1]["content"], _said(_take(row, "input")), _said(_take(row, "context")))
         asked[-1]["content"] = "\n\n".join(filter(str.strip, texts))
-        chat = _before(asked, chat)
+        chat = asked + chat
     if chat[-1]["role"] != "assistant" and _said(reply := _take(row, *_ANSWERS)).strip():
         chat += _messages(reply, unread, "assistant")
     return chat
 
 
-def _before(earlier: Conversation, chat: Conversation) -> Conversation:
-    system = [turn for turn in chat[:1] if turn["role"] == "system"]
-    return system + earlier + chat[len(system) :]
-
-
 def _in_context(chat: Conversation, row: Row, unread: set[str]) -> Conversation:
     """With the row's history, system message and tools, where they have the usual forms."""
-    history = _listed(row.get("history"))
-    if all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
-        history = [{"role": _SIDES[i], "content": pair[i]} for pair in history for i in (0, 1)]
-    if earlier := _messages(history, unread):
-        chat, row["history"] = _before(earlier, chat), None
+    pairs = _listed(row.get("history"))
+    if chat[0]["role"] != "system" and all(isinstance(p, list) and len(p) == 2 for p in pairs):
+        earlier = [{"role": _SIDES[i], "content": _said(p[i])} for p in pairs for i in (0, 1)]
+        chat, row["history"] = earlier + chat, None
     if chat[0]["role"] != "system" and _said(rule := _take(row, "system", "system_prompt")).strip():
         chat = _messages(rule, unread, "system") + chat
-    tools = map(_nested, _listed(row.get("tools")))
+    tools = [tool for item in _listed(row.get("tools")) for tool in _listed(item)]
     functions = [t.get("function") or t if isinstance(t, dict) else {} for t in tools]
     if functions and all(isinstance(f, dict) and f.get("name") for f in functions):
         chat, row["tools"] = WithTools(chat), None
@@ -185,7 +160,7 @@ def _in_context(chat: Conversation, row: Row, unread: set[str]) -> Conversation:
 
 
 def _read_row(row: Row, column: str | None, unread: set[str]) -> str | Conversation:
-    cells = _by_plain_name(row)
+    cells = keep_repeats([(_plain(name), cell) for name, cell in row.items()])
     cell = column and row.get(column, _take(cells, _plain(column)))
     found = _document(cell, unread) if column else _by_name(cells, unread)
     texts = [found] if isinstance(found, str) else [turn["content"] for turn in found]
@@ -193,10 +168,10 @@ def _read_row(row: Row, column: str | None, unread: set[str]) -> str | Conversat
         return ""
     if isinstance(found, list):
         found = _in_context(found, cells, unread)
-    for name, rest in ((name, _said(cell).strip()) for name, cell in cells.items()):
+    for name, cell in cells.items():
+        rest = _said(cell).strip()
         matters = isinstance(found, list) or name in TRAINING_FLAGS or _WORDS.search(rest[:999])
-        is_copy = any(rest == t.strip() or (len(rest) > 20 and rest in t) for t in texts)
-        if matters and not (is_copy or rest in ("", "[]", "{}") or _ID.fullmatch(name)):
+        if matters and rest not in ("", "[]", "{}", *map(str.strip, texts)) and not _ID.match(name):
             unread.add(f"the column {name!r}")
     return found
 
@@ -217,7 +192,7 @@ def read_rows(
     # A bare string or list of messages is a row with one column.
     rows = (value if isinstance(value, dict) else {given or "text": value} for value in values)
     rows = (row for row in rows if any(cell not in (None, "", []) for cell in row.values()))
-    head, column = list(islice(rows, _ROWS_TO_GUESS_FROM)), given
+    head, column = list(islice(rows, 100)), given  # these rows settle the column
     names = list(dict.fromkeys(name for row in head for name in row))
     fix = f"Give --column with one of: {', '.join(names)}."
     if not head:
@@ -225,15 +200,13 @@ def read_rows(
     if given and not names_text(names, given):
         raise NoTextError(f"{source} has no column {given!r}. {fix}")
     has_text = {*map(_plain, names)} & {*_TEXTS}
-    known = given or has_text or any(_read_row(row, None, set()) for row in head)
-    if not known and (column := _guess_column(head, names)) is None:
-        raise NoTextError(f"Cannot tell which column of {source} holds the text. {fix}")
-    if not known and len(names) > 1:
+    if not (given or has_text or any(_read_row(row, None, set()) for row in head)):
+        if (column := _guess_column(head, names)) is None:
+            raise NoTextError(f"Cannot tell which column of {source} holds the text. {fix}")
         _log.info(f"Reading the column {column!r} of {source}. --column chooses another.")
     used, total, counts = 0, 0, Counter[str]()
     try:
-        for row in chain(head, rows):
-            total += 1
+        for total, row in enumerate(chain(head, rows), 1):  # noqa: B007
             if document := _read_row(row, column, unread := set[str]()):
                 used += 1
                 counts.update(() if given and isinstance(document, str) else unread)
@@ -242,7 +215,8 @@ def read_rows(
         if 0 < used < total:
             _log.warning(f"Left out {total - used:,} of the {total:,} rows of {source}: no text.")
         if counts:
-            _log.warning(f"Not read from {source}: {name_counts(counts, 'row')}. {_UNREAD_FIX}")
+            advice = "Move what matters into the text or the messages, or choose with --column."
+            _log.warning(f"Not read from {source}: {name_counts(counts, 'row')}. {advice}")
     if not used:
         where = f"The column {column!r} of {source}" if column else source
         raise NoTextError(f"{where} holds no text, only blank rows or other values. {fix}")

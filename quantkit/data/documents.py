@@ -2,12 +2,12 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from quantkit.data.columns import Conversation, read_rows
-from quantkit.data.tables import READERS, Reader, json_rows
+from quantkit.data.tables import READERS, json_rows
 from quantkit.data.textfile import COMPRESSED, NoTextError, TextFile
 from quantkit.errors import QuantkitError
 
@@ -17,22 +17,22 @@ Document = str | Conversation | TextFile  # the first two are rows of a table
 _HUB_CHARACTERS = 32_000_000  # where reading a stream stops, since some never end
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?::([^:]*))?(?::([^:]+))?")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev)(?:ing|id|idation)?(?![a-z])")
-_FILE_SUFFIXES = {*READERS, *COMPRESSED, ".txt", ".md"}
+_HIDDEN = re.compile(r"(^|/)(\.|~\$)")
 # What lies beside the tables of a data set, and is no part of it.
 _ABOUT_TABLES = re.compile(r"(readme|licen[sc]e)(\.\w+)?|(dataset_\w+|state)\.json", re.IGNORECASE)
 
 
-def _reader(path: Path) -> Reader | None:
+def _reader(path: Path) -> Callable[[Path, str | None], Iterator[Any]] | None:
     name = path.with_suffix("") if path.suffix.lower() in COMPRESSED else path
     return READERS.get(name.suffix.lower())
 
 
 def _read_file(path: Path, column: str | None) -> Iterator[Document]:
-    reader = _reader(path)
-    if reader is None:
+    if (reader := _reader(path)) is None:
         opening = next(filter(None, map(str.strip, TextFile(path))), "")
-        if not opening:
-            raise NoTextError(f"{path} is empty or blank. Give a file with text in it.")
+        if not opening or opening.startswith(("%PDF", "{\\rtf")):
+            fault = "not plain text" if opening else "empty or blank"
+            raise NoTextError(f"{path} is {fault}. Give a file with plain text in it.")
         if re.match(r'\[?\s*\{\s*"[^"\n]+"\s*:', opening) and path.suffix.lower() in ("", ".txt"):
             reader = json_rows  # saved by an editor that chose the suffix
     if reader:
@@ -40,10 +40,8 @@ def _read_file(path: Path, column: str | None) -> Iterator[Document]:
     elif column is None:
         yield TextFile(path)
     else:
-        raise NoTextError(
-            f"{path} is read as plain text, which has no column {column!r}. "
-            "Drop --column, or give the file its suffix: .csv, .tsv, .json, .jsonl or .parquet."
-        )
+        fix = "Drop --column, or give the file a table's suffix, such as .csv or .jsonl."
+        raise NoTextError(f"{path} is read as plain text, which has no column {column!r}. {fix}")
 
 
 def _one_split(folder: Path, paths: list[Path], held_out: bool) -> list[Path]:
@@ -61,12 +59,8 @@ def _one_split(folder: Path, paths: list[Path], held_out: bool) -> list[Path]:
 
 
 def _read_folder(folder: Path, column: str | None, held_out: bool) -> Iterator[Document]:
-    paths = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.is_file()
-        and not any(part.startswith((".", "~$")) for part in path.relative_to(folder).parts)
-    ]
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    paths = [path for path in files if not _HIDDEN.search(path.relative_to(folder).as_posix())]
     if any(map(_reader, paths)):
         paths = [path for path in paths if not _ABOUT_TABLES.fullmatch(path.name)]
     paths, faults = _one_split(folder, paths, held_out), []
@@ -110,17 +104,17 @@ def read_documents(
 ) -> Iterator[Document]:
     """At least one document, or an error. `held_out` prefers a data set's test split to train."""
     path = Path(data).expanduser()
-    hub = _HUB_NAME.fullmatch(data) if isinstance(data, str) else None
+    hub = _HUB_NAME.fullmatch(data) if isinstance(data, str) and not path.exists() else None
     if not str(data).strip():
         raise QuantkitError("--data is empty. Give a file, a folder or a data set on the Hub.")
     if path.is_dir():
         yield from _read_folder(path, column, held_out)
     elif path.is_file():
         yield from _read_file(path, column)
-    elif path.exists():
-        raise QuantkitError(f"{data} is a pipe or a device. Save the data to a file first.")
-    elif hub is None or path.suffix.lower() in _FILE_SUFFIXES:
-        raise QuantkitError(f"There is no file or folder {data}. Check the path.")
+    elif hub is None or path.suffix.lower() in (*READERS, *COMPRESSED, ".txt", ".md"):
+        raise QuantkitError(
+            f"There is no file or folder {data}. Check the path. Pipes are not read."
+        )
     else:
         characters = 0
         for document in read_rows(_stream(hub[1], hub[2], hub[3], held_out), str(data), column):

@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -18,7 +18,8 @@ from quantkit.phrases import name_some
 _BLOCK = 1 << 20
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```).*\n)*")
 _QUOTED = re.compile(r'(?<![^,\t;|\n ])"(?:[^"]|"")*+"')
-_NAME = re.compile(r"(?!.{41}|[\d .:/+-]+$)(\S+ +){0,3}\S*(?<![.!?。])")  # no number or sentence
+_DELIMITERS = "\t|;,"  # text is likeliest to have the last
+_NO_NAME = re.compile(r"^[\d .:/+-]+$|[.!?。]$|(\s\S+){3}|.{41}")  # a number or a sentence
 _HEAD_LINES, _TITLE_ROWS = 200, 10
 
 
@@ -54,19 +55,17 @@ def _json_values(path: Path, file: IO[str]) -> Iterator[Any]:
             yield value
 
 
-def _rows_in(value: Any, path: Path, column: str | None) -> Iterator[Any]:
+def _rows_in(value: Any, path: Path, column: str | None) -> Iterable[Any]:
     """The rows in a file's value: a list of them, perhaps in a wrapper, or a table by columns."""
     match value:
         case list() if column or not is_chat(value):
-            yield from value
+            return value
         case {"columns": list(names), "data": list(rows)} if {*map(type, rows)} == {list}:
-            yield from (keep_repeats([*zip(map(str, names), row, strict=False)]) for row in rows)
+            return (keep_repeats([*zip(map(str, names), row, strict=False)]) for row in rows)
         case dict() if {*map(type, value.values())} == {dict}:
-            if names_text(value, column, sure=False):  # what pandas writes by default
-                index = dict.fromkeys(chain.from_iterable(value.values()))
-                yield from ({name: by_row.get(i) for name, by_row in value.items()} for i in index)
-            else:
-                yield from value.values()
+            index = dict.fromkeys(chain.from_iterable(value.values()))  # as pandas writes it
+            by_index = ({name: cells.get(i) for name, cells in value.items()} for i in index)
+            return by_index if names_text(value, column, sure=False) else value.values()
         case dict() if not any(isinstance(v, list) and is_chat(v) for v in value.values()):
             lists = {name: v for name, v in value.items() if isinstance(v, list) and v}
             tables = [name for name in lists if isinstance(lists[name][0], dict | list)]
@@ -74,14 +73,11 @@ def _rows_in(value: Any, path: Path, column: str | None) -> Iterator[Any]:
             if len(tables) == 1 and not names_text(others, column, sure=False):
                 if others:
                     warn_once(f"Reading {tables[0]!r} of {path}, and not {name_some(others)}.")
-                yield from lists[tables[0]]
-            elif len(lists) == len(value) and len({*map(len, lists.values())}) == 1:
+                return lists[tables[0]]
+            if len(lists) == len(value) and len({*map(len, lists.values())}) == 1:
                 cells = zip(*lists.values(), strict=True)
-                yield from (dict(zip(lists, row, strict=True)) for row in cells)
-            else:
-                yield value
-        case _:
-            yield value
+                return (dict(zip(lists, row, strict=True)) for row in cells)
+    return [value]
 
 
 def json_rows(path: Path, column: str | None) -> Iterator[Any]:
@@ -92,62 +88,60 @@ def json_rows(path: Path, column: str | None) -> Iterator[Any]:
 
 
 def _sniff(lines: list[str]) -> str:
-    """The delimiter that the first line has, and that all agree on. Or nothing."""
+    """The delimiter that all these lines agree on. With none, NUL makes each line one cell."""
     sniffer = csv.Sniffer()
-    sniffer.preferred = list("\t|;,")  # text is likeliest to have the last
+    sniffer.preferred = list(_DELIMITERS)
     with suppress(csv.Error):
-        return sniffer.sniff("\n".join(lines), "".join({*lines[0]} & {*"\t|;,"})).delimiter
-    return ""
+        return sniffer.sniff("\n".join(lines), _DELIMITERS).delimiter
+    return "\0"
 
 
-def _layout(head: list[str], column: str | None) -> tuple[int | None, str]:
-    """The place of the header among the rows, if there is one, and the delimiter."""
+def _layout(head: str, column: str | None) -> tuple[int, str, bool]:
+    """The row where the table starts, its delimiter, and whether that row is a header."""
     # What is in quotes has no say in the dialect.
-    text = _QUOTED.sub(lambda cell: re.sub(r"[^\w.!?]", " ", cell[0][:50]).strip(), "".join(head))
-    lines = re.sub("['\"\ufeff]", "", text).split("\n")
-    rows = {at: [*map(str.strip, re.split("[\t|;,]", line))] for at, line in enumerate(lines)}
-    rows = {at: row for at, row in rows.items() if any(row)}
-    layouts = []
-    for at, row in islice(rows.items(), _TITLE_ROWS):
-        below = [i for i in rows if i > at and rows[i] != row]
-        recurs = any(a and a == b for i in below for a, b in zip(row, rows[i], strict=False))
-        named = names_text(row, column)
-        is_header = not recurs and all(map(_NAME.fullmatch, row[:1] if named else row))
-        agreed = _sniff([lines[i] for i in (at, *below[: 2 if is_header else 9])])
-        prose = f"{agreed or ','} " in lines[at]  # where a space follows the delimiter
-        opens = at == min(rows) and ((is_header and " " not in row[0]) or (agreed and not prose))
-        if opens or (is_header and (named or (agreed and not prose))):
-            is_title = prose or not agreed or at + 1 not in rows or 2 * row.count("") >= len(row)
-            rank = not (column and named), is_title and not named, at
-            layouts.append((rank, at if is_header else None, agreed or _sniff([lines[at]])))
-    return min(layouts)[1:] if layouts else (None, "")
+    head = _QUOTED.sub(lambda cell: re.sub(r"[^\w.!?-]", " ", cell[0][:200]).strip(), head)
+    lines = re.sub("['\"\ufeff]", "", head).split("\n")
+    rows = [re.split(rf" *[{_DELIMITERS}] *", line.strip(" ")) for line in lines]
+
+    def is_header(row: list[str], names: list[str]) -> bool:
+        others = (other for other in rows if other != row)
+        recurs = any(a and a == b for other in others for a, b in zip(row, other, strict=False))
+        return not recurs and not any(map(_NO_NAME.search, names))
+
+    top = [(at, row) for at, row in enumerate(rows) if any(row)][:_TITLE_ROWS]
+    for at, row in top:  # a row that names the text
+        if names_text(row, column, sure=len(row) > 1) and (column or is_header(row, row)):
+            return at, _sniff([lines[at]]), True
+    for at, row in top[:-1]:  # or else the first that is divided as the next are, and is no prose
+        has_names = is_header(row, row[:1] if names_text(row, column) else row)
+        delimiter = _sniff([*filter(None, lines[at:])][: 2 if has_names else 10])
+        is_prose = f"{delimiter} " in lines[at] and (not has_names or " " in row[0])
+        if delimiter != "\0" and any(row[1:]) and not is_prose:
+            return at, delimiter, has_names
+    return 0, "\0", lines[0].isidentifier()
 
 
 def csv_rows(path: Path, column: str | None) -> Iterator[Any]:
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 30))
     with open_text(path) as file:
         head = list(islice(file, _HEAD_LINES))
-        start, delimiter = _layout(head, column)
-        spaced = start is not None and f"{delimiter} " in head[start] and bool(delimiter)
-        lines, delimiter = chain(head, file), delimiter or "\0"  # then each line is a cell
+        start, delimiter, has_header = _layout("".join(head), column)
+        spaced = has_header and f"{delimiter} " in head[start]
+        lines = chain(head, file)
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         line = 1
         try:
-            *titles, header = [[]] if start is None else islice(reader, start + 1)
-            if header and (any(map(any, titles)) or not names_text(header, column)):
-                warn_once(
-                    f"{path}: {delimiter.join(header)!r:.60} is taken for the header, so the data "
-                    f"starts after line {reader.line_num}. If not, add a header and give --column."
-                )
+            first = next(filter(None, islice(reader, start, None)), [])
             line = reader.line_num + 1
-            for row in reader:
-                if header and any(map(str.strip, row[len(header) :])):
-                    raise csv.Error(f"it has {len(row)} cells for {len(header)} columns")
-                if any(map(str.strip, row)) and row != header:  # joined files repeat their header
-                    names = (
-                        n.strip() or f"column {i}"
-                        for i, n in enumerate(header or [""] * len(row), 1)
-                    )
+            names = [(has_header and n.strip()) or f"column {i}" for i, n in enumerate(first, 1)]
+            if first and not column and (start or not names_text(names, None)):
+                top, role = delimiter.join(first), "the header" if has_header else "data"
+                warn_once(f"{path}: {top!r:.60} is taken for {role}. If it is not, give --column.")
+            for row in reader if has_header else chain([first], reader):
+                if any(map(str.strip, row[len(names) :])):
+                    raise csv.Error(f"it has {len(row)} cells for {len(names)} columns")
+                is_repeat = has_header and row == first  # joined files repeat their header
+                if any(map(str.strip, row)) and not is_repeat:
                     yield keep_repeats([*zip(names, row, strict=False)])
                 line = reader.line_num + 1
         except csv.Error as error:
@@ -158,30 +152,17 @@ def csv_rows(path: Path, column: str | None) -> Iterator[Any]:
 
 
 def arrow_rows(path: Path, column: str | None) -> Iterator[Any]:
-    import pyarrow
-    from pyarrow import parquet
+    from pyarrow import ArrowException, ipc, parquet
 
     try:
         with path.open("rb") as file:
-            is_parquet = file.read(4) == b"PAR1" or path.suffix.lower() != ".arrow"
-            file.seek(0)
-            if is_parquet:
-                batches = parquet.ParquetFile(file).iter_batches(256)
-            else:
-                batches = pyarrow.ipc.open_stream(file)
-            for batch in batches:
+            stream = path.suffix.lower() == ".arrow"
+            parts = ipc.open_stream(file) if stream else parquet.ParquetFile(file).iter_batches(256)
+            for batch in parts:
                 yield from batch.to_pylist()
-    except (OSError, pyarrow.ArrowException) as error:
+    except (OSError, ArrowException) as error:
         raise QuantkitError(f"Cannot read {path}: {error} Check or restore the file.") from None
 
 
-Reader = Callable[[Path, str | None], Iterator[Any]]
-READERS: dict[str, Reader] = {
-    ".json": json_rows,
-    ".jsonl": json_rows,
-    ".ndjson": json_rows,
-    ".csv": csv_rows,
-    ".tsv": csv_rows,
-    ".parquet": arrow_rows,
-    ".arrow": arrow_rows,
-}
+READERS = dict.fromkeys((".json", ".jsonl", ".ndjson"), json_rows)
+READERS |= {".csv": csv_rows, ".tsv": csv_rows, ".parquet": arrow_rows, ".arrow": arrow_rows}

@@ -2,7 +2,6 @@
 
 import logging
 import lzma
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,11 +15,12 @@ from quantkit.errors import QuantkitError
 warn_once = cache(logging.getLogger(__name__).warning)
 COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".xz": "xz"}
 _BLOCK = 1 << 20
-_PIECE = 1 << 14
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
-_ENCODINGS += [f"cp{page}" for page in (*range(1250, 1258), 932, 949, 950)] + ["gb18030", "euc_jp"]
-# Short texts fit many encodings. The usual two are preferred, up to so much of the library's chaos.
-_USUAL = {"utf_8": 3.5, "cp1252": 0.5}
+_UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", *_UNMARKED]
+# Scores can rank mojibake above valid UTF-8. With no chunk to score, the first that decodes wins.
+_IN_ORDER = {"cp_exclusion": _UNMARKED, "steps": 1, "chunk_size": 0}
+# Zero bytes decode as anything, so only a score tells UTF-16 from a binary file.
+_BY_SCORE = {"steps": 8, "chunk_size": 16, "threshold": 1.55, "enable_fallback": False}
 
 
 class NoTextError(QuantkitError):
@@ -35,28 +35,28 @@ def _open_bytes(path: Path) -> Any:
     return pyarrow.CompressedInputStream(path.open("rb"), codec)
 
 
+def _sample(raw: IO[bytes]) -> bytes:
+    """A file may be larger than memory, so it is judged where it first leaves ASCII."""
+    sample, following = raw.read(_BLOCK), raw.read(_BLOCK)
+    while following and sample.isascii():
+        sample, following = following, raw.read(_BLOCK)
+    # It must not end inside a character, so it is cut after a space, at a multiple of four bytes.
+    sample += following
+    ends = (end for end in range(len(sample), 0, -4) if sample[end - 1] <= ord(" "))
+    return sample[: next(ends, 0)] if len(following) == _BLOCK else sample
+
+
 def encoding_of(raw: IO[bytes], name: object) -> str:
-    """A file may be larger than memory, so it is judged by its first block that is not ASCII."""
     from charset_normalizer import from_bytes
 
-    sample = raw.read(_BLOCK)
-    if sample.isascii():
-        sample = next((b for b in iter(lambda: raw.read(_BLOCK), b"") if not b.isascii()), sample)
-    if len(sample) == _BLOCK:  # end it after a space or the like, and not inside a character
-        sample = sample[: next((n for n in range(_BLOCK, 0, -4) if sample[n - 1] < 48), _BLOCK)]
-    fits = from_bytes(sample, threshold=9, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
-    chaos = {each: fit.chaos for fit in fits for each in fit.could_be_from_charset}  # best first
-    encoding = next((e for e in (*_USUAL, *chaos) if chaos.get(e, 9) < _USUAL.get(e, 0.5)), None)
-    text = sample.decode(encoding) if encoding else ""
-    if (
-        not encoding
-        or text.startswith(("%PDF", "{\\rtf"))
-        or text.count("\0") > 1 + len(text) / 999
-    ):
+    sample = _sample(raw)
+    tuning: Any = _BY_SCORE if b"\0" in sample else _IN_ORDER
+    match = from_bytes(sample, cp_isolation=_ENCODINGS, preemptive_behaviour=False, **tuning).best()
+    if match is None:
         raise NoTextError(f"{name} is not plain text. Save it as UTF-8 text, JSON, CSV or Parquet.")
-    if "utf" not in encoding and (shown := re.search(r".{0,15}[^\0-\x7f].{0,15}", text)):
-        warn_once(f"{name} is read as {encoding}. If {shown[0]!r} is wrong, save it as UTF-8.")
-    return "utf-8-sig" if encoding == "utf_8" else encoding
+    if match.encoding != "utf_8" and not match.bom:
+        warn_once(f"{name} is read as {match.encoding}. If that is wrong, save it as UTF-8.")
+    return "utf-8-sig" if match.encoding == "utf_8" else match.encoding
 
 
 @contextmanager
@@ -65,10 +65,8 @@ def open_text(path: Path) -> Iterator[IO[str]]:
     try:
         with _open_bytes(path) as ahead, _open_bytes(path) as raw:
             yield TextIOWrapper(raw, encoding_of(ahead, path))
-    except UnicodeError as error:
-        raise QuantkitError(f"Cannot decode {path}: {error}. Save the file as UTF-8.") from None
-    except (OSError, EOFError, lzma.LZMAError) as error:
-        raise QuantkitError(f"Cannot read {path}: {error}. Check or restore the file.") from None
+    except (OSError, EOFError, UnicodeError, lzma.LZMAError) as error:
+        raise QuantkitError(f"Cannot read {path}: {error}. Restore or save it as UTF-8.") from None
 
 
 @dataclass(frozen=True)
@@ -79,4 +77,4 @@ class TextFile:
 
     def __iter__(self) -> Iterator[str]:
         with open_text(self.path) as file:
-            yield from iter(lambda: file.read(_PIECE), "")
+            yield from iter(lambda: file.read(1 << 14), "")

@@ -11,7 +11,7 @@ import sys
 import pyarrow
 import pytest
 import zstandard
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
@@ -66,20 +66,36 @@ def test_encodings_and_line_ends_change_nothing(tmp_path, encode):
     assert read(save(tmp_path, "a.csv", encode(as_csv(ROWS)))) == TEXTS
 
 
-WRITTEN = {
-    "cp1251": "Сегодня хорошая погода, и мы идём гулять в парк.",
-    "cp1250": "W Polsce wiele osób lubi spędzać wolny czas na świeżym powietrzu.",
-    "cp1252": "São João não está à venda. Où est-il? Déjà vu, très élégant.",
-    "cp932": "今日は天気がいいので、公園を散歩します。",
-    "gbk": "今天天气很好。我们去公园散步吧。这是一个测试。",
-}
-
-
-@pytest.mark.parametrize("encoding", WRITTEN)
-def test_a_code_page_is_read_with_a_warning(tmp_path, caplog, encoding):
-    text = WRITTEN[encoding]
+@pytest.mark.parametrize("encoding", ["cp1252", "utf_16_le", "utf_32_be"])
+def test_an_encoding_with_no_mark_is_named_in_a_warning(tmp_path, caplog, encoding):
+    text = "São João não está à venda. Où est-il? Déjà vu, très élégant."
     assert read(save(tmp_path, "a.txt", text.encode(encoding))) == [text]
-    assert "save it as UTF-8" in caplog.text
+    [message] = caplog.messages
+    assert f"is read as {encoding}" in message
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("Привет, мир", "cp1251"), ("今日は。", "cp932")])
+def test_another_code_page_is_never_misread_in_silence(tmp_path, caplog, text, encoding):
+    try:
+        read(save(tmp_path, "a.txt", text.encode(encoding)))
+    except QuantkitError as error:
+        assert "Save it as UTF-8" in str(error)  # noqa: PT017
+    else:
+        assert "save it as UTF-8" in caplog.text
+
+
+@settings(derandomize=True)
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1))
+def test_any_text_in_utf_8_is_read_as_utf_8(text):
+    assert textfile.encoding_of(io.BytesIO(text.encode()), "a.txt") == "utf-8-sig"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
+def test_a_character_may_lie_across_the_end_of_the_sample(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr(textfile, "_BLOCK", 256)
+    for shift in range(16):
+        text = "a" * shift + "The café 😀 opens today. " * 60
+        assert read(save(tmp_path, "a.txt", text.encode(encoding))) == [text]
 
 
 @pytest.mark.parametrize(
@@ -131,6 +147,7 @@ FORMS = {
     "packed.json.xz": lzma.compress(json.dumps(ROWS).encode()),
     "frames.jsonl.zst": b"".join(zstandard.compress(as_lines([row]).encode()) for row in ROWS),
     "a value like a name.csv": as_csv([{"id": 1, "type": "text", "message": t} for t in TEXTS]),
+    "double spaced.csv": as_csv(ROWS, ",", ["id", "review"]).replace("\n0", "\n\n0"),
     "title with a comma.csv": "Our export, March\n" + as_csv(ROWS),
     "packed.jsonl.gz": gzip.compress(as_lines(ROWS).encode()),
 }
@@ -156,9 +173,10 @@ def test_a_table_without_a_header_keeps_its_first_row(tmp_path):
         ["The harbour opens", "Ships come in", "Done"],
     ],
 )
-def test_a_first_row_that_could_be_names_is_still_data(tmp_path, rows):
+def test_a_first_row_that_could_be_names_is_still_data(tmp_path, caplog, rows):
     texts = [row.split(",")[-1] for row in rows]
     assert read(save(tmp_path, "a.csv", "\n".join(rows))) == texts
+    assert re.search(f"'{rows[0]}' is taken for data.*--column", caplog.text)
 
 
 @pytest.mark.parametrize("delimiter", "\t|;")
@@ -166,6 +184,12 @@ def test_commas_in_the_text_do_not_hide_another_delimiter(tmp_path, delimiter):
     texts = ["When it stopped, we went out.", "It was, we saw, slight."]
     content = "".join(f"{i}{delimiter}{text}\n" for i, text in enumerate(texts))
     assert read(save(tmp_path, "a.csv", content)) == texts
+
+
+@pytest.mark.parametrize("name", ["prompt", "review"])
+def test_a_lone_column_is_not_divided_at_its_commas(tmp_path, name):
+    texts = ["Dear sir, hello", "Dear madam, goodbye"]
+    assert read(save(tmp_path, "a.csv", "\n".join([name, *texts]))) == texts
 
 
 def test_a_header_in_doubt_is_named_unless_the_column_is_given(tmp_path, caplog):
@@ -292,7 +316,7 @@ def test_a_folder_of_splits_gives_one_of_them(tmp_path):
         ("a.jsonl", as_lines(ROWS) + '{"text": "cut\n{"text": "b"}\n', None, "line 4: not valid"),
         ("a.csv", "id,text\n1,fine\n2,one, two\n", None, "line 3.*3 cells for 2 columns"),
         ("a.csv", 'id,text\n1,"open\n2,lost\n', None, "line 2: not valid CSV"),
-        ("a.txt", "é".encode() + b"a " * 2**20 + b"\xe9", None, "Cannot decode"),
+        ("a.txt", "é".encode() + b"a " * 2**20 + b"\xe9", None, "save it as UTF-8"),
         ("a.pdf", b"%PDF-1.4\n1 0 obj\n", None, "not plain text"),
         ("a.txt.zst", zstandard.compress(b"words" * 99)[:-3], None, "Cannot read"),
         ("a.jsonl", as_lines(ROWS) + "[" * 2000 + "]" * 2000, None, "line 4.*nest over 100 deep"),

@@ -50,7 +50,7 @@ CALL = {"name": "f", "arguments": {"city": "Oslo"}}
 RULE = {"system": "Be brief"}
 WHOLE = {
     "history": RULE | {"history": [["Hi", "Yes"]], "instruction": "Why?", "output": "So"},
-    "history as text": RULE | {"history": json.dumps(CHAT[1:3]), "query": "Why?", "response": "So"},
+    "history as text": RULE | {"history": '[["Hi", "Yes"]]', "query": "Why?", "response": "So"},
     "prompt beside chosen": {"prompt": CHAT[:-1], "chosen": CHAT[-1:]},
     "chosen as text": {"prompt": CHAT[:-1], "chosen": "So"},
     "prompt again in chosen": {"prompt": "Hi", "chosen": CHAT},
@@ -78,6 +78,7 @@ UNREAD = {
     "'label'": {"messages": CHAT, "label": False},
     "'tools'": {"messages": CHAT, "tools": "a short list"},
     "'history'": {"prompt": "Hi", "output": "Yes", "history": "long ago"},
+    "'value' in tool_call parts": {"messages": [user([{"type": "tool_call", "value": "f"}, "Hi"])]},
     "'system'": {"messages": CHAT, "system": "Be long"},
     "'title'": {"text": "Words", "title": "On words", "stars": 5, "lang": "en"},
     "'train'": {"text": "Words", "train": False},
@@ -138,11 +139,10 @@ def test_no_cell_is_lost_in_silence(tmp_path, caplog, row, name, cell):
     assert MARK in text or caplog.messages
 
 
-def test_reasoning_and_calls_may_be_parts(tmp_path, caplog):
-    parts = [{"type": "reasoning", "value": "Hm"}, {"type": "tool_call", "value": json.dumps(CALL)}]
+def test_reasoning_may_be_a_part(tmp_path, caplog):
+    parts = [{"type": "reasoning", "value": "Hm"}, {"type": "text", "value": "Yes"}]
     path = save(tmp_path, {"messages": [user("Hi"), reply(parts)]})
-    call = f"<tool_call>\n{json.dumps(CALL)}\n</tool_call>"
-    assert learnt("qwen3", path) == [f"<think>\nHm\n</think>\n\n{call}<|im_end|>"]
+    assert learnt("qwen3", path) == ["<think>\nHm\n</think>\n\nYes<|im_end|>"]
     assert not caplog.text
 
 
