@@ -6,7 +6,8 @@ scheme:
   group_size: 32
 passes:
   - compensate
-  - equalize
+  - equalize:
+      refine: true
   - clip:
       signed: true
   - two_sided

@@ -7,6 +7,7 @@ scheme:
 mean_bits: 4.5
 passes:
   - compensate
-  - equalize
+  - equalize:
+      refine: true
   - clip
   - two_sided

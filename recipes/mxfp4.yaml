@@ -6,6 +6,7 @@ scheme:
   group_size: 32
 passes:
   - compensate
-  - equalize
+  - equalize:
+      refine: true
   - clip
   - two_sided

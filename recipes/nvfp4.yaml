@@ -6,6 +6,7 @@ scheme:
   group_size: 16
 passes:
   - compensate
-  - equalize
+  - equalize:
+      refine: true
   - clip
   - two_sided

@@ -11,7 +11,8 @@ head:
   type: k-quant
 passes:
   - compensate
-  - equalize
+  - equalize:
+      refine: true
   - clip:
       signed: true
   - two_sided

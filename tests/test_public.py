@@ -85,7 +85,7 @@ RECIPE_KEYS = {
     "compensate": "strength",
     "smoothquant": "strength",
     "awq": "clip",
-    "equalize": "",
+    "equalize": "refine",
     "clip": "narrowest signed",
     "rtn": "",
     "gptq": "damping act_order",

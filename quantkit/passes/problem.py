@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from quantkit.passes.grid import Grid
 
 _log = logging.getLogger(__name__)
 _SMALLEST_PIVOT = 1e-5  # of its diagonal entry; below this it is float32's rounding error
+# Whether GPTQ starts with the largest inputs, or with those that add most to the outputs.
+ActOrder = bool | Literal["outputs"]
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,14 @@ class Problem:
     fold: Fold | None
     is_last: bool  # of its sublayer's sites
     damping: float
-    act_order: bool
+    act_order: ActOrder
     grid: Grid | None = None
     result: QuantizedWeight | None = None
     output_hessians: Sequence[OutputHessian] = ()  # which together have all the rows, or none
 
     def __post_init__(self) -> None:
         self.scales = self.weight.new_ones(self.weight.shape[1])
+        self._column_energy = torch.linalg.vector_norm(self.weight, dim=0).square()
         # Feedback must not revive dead or pruned weights.
         self.kept = None if self.weight.all() else self.weight != 0
 
@@ -59,6 +63,14 @@ class Problem:
     def statistics(self) -> Statistics:
         assert self.observed is not None, "a pass needs more than its `stats_level` says"
         return self.observed
+
+    @property
+    def row_costs(self) -> Tensor:
+        """What a unit of squared error costs in each row, against the mean."""
+        costs = self.weight.new_ones(len(self.weight))
+        for each in self.output_hessians:
+            costs[each.rows] = each.matrix.diagonal().to(costs.device)
+        return (costs / costs.mean()).nan_to_num(1)
 
     def final_grid(self) -> Grid:
         assert self.scheme is not None
@@ -75,7 +87,9 @@ class Problem:
                 "Check that the model runs before it is quantized."
             )
         order = torch.arange(len(energy) - 1, -1, -1, device=energy.device)
-        if self.act_order:
+        if self.act_order == "outputs":  # which channel scales do not change
+            order = (energy * self._column_energy).argsort(stable=True)
+        elif self.act_order:
             order = (energy / self.scales.square()).argsort(stable=True)
         # Column-major, which LAPACK can factorise where it lies.
         lower, failed = torch.empty_like(hessian).T, order.new_empty((), dtype=torch.int32)

@@ -13,7 +13,7 @@ from quantkit.calibration.statistics import StatsLevel
 from quantkit.kernels.rounding import TILE_COLUMNS, WIDEST_BEAM, Tile, round_tiles
 from quantkit.passes.base import Pass, Stage
 from quantkit.passes.grid import Grid, in_groups
-from quantkit.passes.problem import Problem
+from quantkit.passes.problem import ActOrder, Problem
 
 _DAMPING_FLOOR = 0.1  # of the mean diagonal entry, for rows that few gradients reached
 _LEAST_STEP = 1e-3  # of the largest, since a row of zeros has next to none
@@ -87,7 +87,7 @@ class Gptq(Pass):
     stats_level: ClassVar = StatsLevel.HESSIAN
 
     damping: float = Field(default=0.01, ge=0, le=100)  # of the mean of the Hessian's diagonal
-    act_order: bool = True
+    act_order: ActOrder = True
 
     def apply(self, problem: Problem) -> None:
         _round(problem, problem.final_grid(), _independent_rows(problem), beam=1)
@@ -102,9 +102,10 @@ class TwoSided(Gptq):
 
     name: ClassVar = "two_sided"
 
+    act_order: ActOrder = "outputs"
     # Ho comes from few tokens, and is only one factor of an approximation, so it needs far more
     # damping than H. This is a share of each row's own diagonal entry.
-    output_damping: float = Field(default=0.7, ge=0.01, le=100)
+    output_damping: float = Field(default=0.8, ge=0.01, le=100)
     beam: int = Field(default=8, ge=1, le=WIDEST_BEAM)  # partial roundings of a row that are kept
     gradient_share: float = Field(default=0.25, gt=0, le=1)  # of the samples, from which Ho comes
 

@@ -12,10 +12,12 @@ from quantkit.formats.weight import Scheme
 from quantkit.kernels.reference import fake_quantize
 from quantkit.passes.base import Pass, Stage
 from quantkit.passes.clip import search_grid
+from quantkit.passes.fold import Fold
 from quantkit.passes.grid import Grid, in_groups
 from quantkit.passes.problem import Problem
 
-_SEARCH_ROWS = 512
+_SEARCH_ROWS, _REFINED_ROWS = 512, 2048
+_REFINING_ROUNDS = 6
 _LARGEST_SCALE = 1e3
 # The schemes that a search assumes when its site stays in float.
 _INT4 = Scheme(4, symmetric=False)
@@ -28,22 +30,23 @@ def _choose(
     weights: Tensor,
     powers: Iterable[tuple[float, float]],
     cost: Callable[[Tensor], Tensor],
+    also: Iterable[Tensor] = (),
 ) -> None:
-    """Take the cheapest of the scales inputs^a / weights^b."""
+    """Take the cheapest of the scales inputs^a / weights^b, and of those whose logs are `also`."""
     if problem.fold is None:
         return
     # A dead channel has a size of 0, which must not become a scale.
     tied = (problem.fold.tie(size) for size in (inputs, weights))
     inputs, weights = (size.clamp(min=1e-3 * size.median() + 1e-20).log() for size in tied)
-    exponents = (a * inputs - b * weights for a, b in powers)
+    exponents = (*(a * inputs - b * weights for a, b in powers), *also)
     candidates = [(x - x.mean()).exp().clamp(1 / _LARGEST_SCALE, _LARGEST_SCALE) for x in exponents]
     if problem.fold.coarse:
         candidates = [problem.fold.snap(scales) for scales in candidates]
     problem.scales = problem.fold.snap(min(candidates, key=lambda scales: cost(scales).item()))
 
 
-def _some_rows(problem: Problem) -> Tensor:
-    return problem.weight[:: -(-len(problem.weight) // _SEARCH_ROWS)]
+def _some_rows(weight: Tensor, most: int = _SEARCH_ROWS) -> Tensor:
+    return weight[:: -(-len(weight) // most)]
 
 
 def _rounding_error(rows: Tensor, scales: Tensor, scheme: Scheme) -> Tensor:
@@ -61,7 +64,7 @@ class SmoothQuant(Pass):
     strength: float | None = Field(default=None, ge=0, le=1)  # None searches at each site
 
     def apply(self, problem: Problem) -> None:
-        scheme, rows = problem.scheme or _W8A8, _some_rows(problem)
+        scheme, rows = problem.scheme or _W8A8, _some_rows(problem.weight)
         peak, sample = problem.statistics.peak, problem.statistics.sample
         input_energy = sample.square().sum(0)
         weight_energy = problem.weight.square().mean(0)
@@ -91,7 +94,7 @@ class Awq(Pass):
     clip: bool = True
 
     def apply(self, problem: Problem) -> None:
-        scheme, rows = problem.scheme or _INT4, _some_rows(problem)
+        scheme, rows = problem.scheme or _INT4, _some_rows(problem.weight)
         hessian = problem.statistics.hessian()
 
         def cost(scales: Tensor) -> Tensor:
@@ -117,11 +120,39 @@ class Equalize(Pass):
     stage: ClassVar = Stage.SCALE
     stats_level: ClassVar = StatsLevel.HESSIAN
 
+    refine: bool = False  # also solves for each channel's own scale
+
     def apply(self, problem: Problem) -> None:
-        scheme, rows, costs = problem.scheme or _INT4, _some_rows(problem), problem.factor.costs
+        scheme, costs = problem.scheme or _INT4, problem.factor.costs
+        count = _REFINED_ROWS if self.refine else _SEARCH_ROWS
+        rows, row_costs = (_some_rows(x, count) for x in (problem.weight, problem.row_costs))
 
         def cost(scales: Tensor) -> Tensor:
-            return _rounding_error(rows, scales, scheme).square_().sum(0) @ costs
+            return row_costs @ _rounding_error(rows, scales, scheme).square_() @ costs
 
         powers = [(0, 0), (0.25, 0), (0.5, 0), (0.25, 0.25), (0.5, 0.5), (0.25, 0.5), (0.4, 0.6)]
-        _choose(problem, costs.sqrt(), problem.weight.square().mean(0).sqrt(), powers, cost)
+        fold = problem.fold if self.refine else None
+        also = [_solve_scales(rows, row_costs, costs, scheme, fold)] if fold else []
+        _choose(problem, costs.sqrt(), problem.weight.square().mean(0).sqrt(), powers, cost, also)
+
+
+def _solve_scales(
+    rows: Tensor, row_costs: Tensor, costs: Tensor, scheme: Scheme, fold: Fold
+) -> Tensor:
+    """The logs of the scales with the least error, if a group's step follows its 3-norm.
+
+    A larger scale makes its own column's errors smaller, and its groups' steps larger. Each round
+    sets every scale to where the two would balance if the others stayed as they are.
+    """
+    cubes = in_groups((rows / rows.abs().max().clamp(min=1e-20)).abs_().pow_(3), scheme)
+    costs, scales = in_groups(costs / costs.mean(), scheme), torch.ones_like(cubes[0])
+    for _ in range(_REFINING_ROUNDS):
+        steps = (cubes * scales.pow(3)).sum(-1).pow_(1 / 3).clamp_(min=1e-10)
+        gain = costs * (row_costs @ steps.square())[:, None]
+        price = (cubes * (row_costs[:, None] / steps)[..., None]).sum(0)
+        price *= (costs / scales.square()).sum(-1, True)
+        gain, price = (fold.tie(x.flatten()) for x in (gain, price))
+        gain, price = (x.clamp(min=1e-6 * x.median() + 1e-30).log() for x in (gain, price))
+        logs = (gain - price) / 5
+        scales = (logs - logs.mean()).exp().view_as(scales)
+    return logs
