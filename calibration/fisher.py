@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from quantkit.calibration.products import product
+from quantkit.calibration.products import add_gram_, mirror_
 from quantkit.formats.files import sync
 from quantkit.models.blocks.mlp import Mlp
 from quantkit.models.layers import Projection, Site, Table
@@ -116,15 +116,14 @@ class FisherObserver(OutputHessians):
                 self.flush()
             self._sums[path] = [gradient.new_zeros(len(x), len(x)) for x in row_blocks(site)]
         for block, total in zip(row_blocks(site), self._sums[path], strict=True):
-            part = gradient[block]
-            total += product(part, part.T)
+            add_gram_(total, gradient[block])
 
     def flush(self) -> None:
         """Add what is in memory to the files."""
         while self._sums:
             path, sums = self._sums.popitem()
             earlier = load(path.read_bytes()) if path.exists() else {}
-            totals = {str(i): x.cpu() + earlier.get(str(i), 0) for i, x in enumerate(sums)}
+            totals = {str(i): mirror_(x).cpu() + earlier.get(str(i), 0) for i, x in enumerate(sums)}
             path.write_bytes(save(totals))
             sync(path)
 

@@ -29,7 +29,7 @@ from quantkit.progress import Progress
 
 GRADIENTS_STAGE = "Taking gradients"
 GRADIENT_BATCH_TOKENS = 512
-_LOGIT_ROWS = 128
+_LOGITS = 1 << 25  # at a time
 
 
 class Observer(Protocol):
@@ -122,10 +122,10 @@ class _BackwardPass:
         head, generator = self._model.spec.head, torch.Generator().manual_seed(seed % 2**64)
         weights = self._model.load(head, device=self._device)
         weights.linears = {name: Linear(x.dense, x.bias) for name, x in weights.linears.items()}
-        self._gradients = list(inputs)
+        self._gradients, count = list(inputs), max(1, _LOGITS // head.projection.outputs)
         for batch, states in zip(self.batches, self._gradients, strict=True):
-            firsts = (batch.positions == 0).split(_LOGIT_ROWS)
-            for x, first in zip(states.split(_LOGIT_ROWS), firsts, strict=True):
+            firsts = (batch.positions == 0).split(count)
+            for x, first in zip(states.split(count), firsts, strict=True):
                 ops = _TappedOps(weights, self._observers, first)
                 x.copy_(_head_gradient(ops, head, x.clone(), generator))
 

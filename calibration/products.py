@@ -8,6 +8,7 @@ from quantkit.kernels.reference import ReferenceOps
 from quantkit.models.layers import Projection
 
 _LEAST_SIDE = 64  # below it, preparing a oneDNN product costs more than it saves
+_STRIP = 192  # rows of a symmetric matrix in one product
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
@@ -15,6 +16,21 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     if a.is_cpu and torch.backends.mkl.is_available() and min(*a.shape, *b.shape) >= _LEAST_SIDE:
         return functional.linear(a.detach().contiguous().to_mkldnn(), b.detach().T).to_dense()
     return a.detach() @ b.detach()
+
+
+def add_gram_(total: Tensor, rows: Tensor) -> None:
+    """Add the lower triangle of `rows @ rows.T`, and some of the upper. It is half the work."""
+    for start in range(0, len(rows), _STRIP):
+        stop = start + _STRIP
+        total[start:stop, :stop] += product(rows[start:stop], rows[:stop].T)
+
+
+def mirror_(lower: Tensor) -> Tensor:
+    """Complete what `add_gram_` summed."""
+    for start in range(0, len(lower), _STRIP):
+        stop = start + _STRIP
+        lower[:start, start:stop] = lower[start:stop, :start].T
+    return lower
 
 
 class CalibrationOps(ReferenceOps):

@@ -6,13 +6,12 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from quantkit.calibration.products import product
+from quantkit.calibration.products import add_gram_, mirror_, product
 from quantkit.models.layers import Attention
 
 SAMPLE_TOKENS = 1024
 _EMPHASIS_FLOOR = 0.02  # of the weight of a row's median token
-_STRIP = 192  # rows of the Hessian in one product
-_CROSS_ROWS = 1024
+_CROSS_ROWS = 1024  # in one product
 
 
 class StatsLevel(IntEnum):
@@ -79,9 +78,7 @@ class Statistics:
 
     def _add_products(self, x: Tensor, target: Tensor | None) -> None:
         channels = x.T.contiguous()
-        for start in range(0, len(self._lower), _STRIP):  # x'x is symmetric: do half of it
-            stop = start + _STRIP
-            self._lower[start:stop, :stop] += product(channels[start:stop], channels[:stop].T)
+        add_gram_(self._lower, channels)
         if target is not None:
             for total, part in zip(
                 self.cross.split(_CROSS_ROWS), target.T.split(_CROSS_ROWS), strict=True
@@ -142,7 +139,4 @@ class Statistics:
 
     def hessian(self) -> Tensor:
         """The sum of x'x. Not a copy."""
-        for start in range(0, len(self._lower), _STRIP):
-            stop = start + _STRIP
-            self._lower[:start, start:stop] = self._lower[start:stop, :start].T
-        return self._lower
+        return mirror_(self._lower)
