@@ -121,8 +121,9 @@ def _messages(cell: object, unread: set[str], role: str | None = None) -> Conver
 
 
 def _document(cell: object, unread: set[str]) -> str | Conversation:
-    lines = [line for line in (cell if isinstance(cell, list) else [cell]) if line]
-    return _messages(cell, unread) or (_said(lines) if {*map(type, lines)} == {str} else "")
+    parts = cell if isinstance(cell, list) else [cell]
+    is_text = any(isinstance(part, str) or _is_part(part) for part in parts)
+    return _messages(cell, unread) or _turn({"text": parts if is_text else ""}, unread)["content"]
 
 
 def _by_name(row: Row, unread: set[str]) -> str | Conversation:

@@ -156,7 +156,7 @@ def arrow_rows(path: Path, column: str | None) -> Iterator[Any]:
 
     try:
         with path.open("rb") as file:
-            stream = path.suffix.lower() == ".arrow"
+            stream = path.suffix.lower() == ".arrow" and file.peek(4)[:4] != b"PAR1"
             parts = ipc.open_stream(file) if stream else parquet.ParquetFile(file).iter_batches(256)
             for batch in parts:
                 yield from batch.to_pylist()

@@ -107,7 +107,7 @@ class TwoSided(Gptq):
     # damping than H. This is a share of each row's own diagonal entry.
     output_damping: float = Field(default=0.8, ge=0.01, le=100)
     beam: int = Field(default=8, ge=1, le=WIDEST_BEAM)  # partial roundings of a row that are kept
-    gradient_share: float = Field(default=0.25, gt=0, le=1)  # of the samples, from which Ho comes
+    gradient_share: float = Field(default=0.375, gt=0, le=1)  # of the samples, from which Ho comes
 
     def apply(self, problem: Problem) -> None:
         grid = problem.final_grid()
