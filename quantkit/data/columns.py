@@ -121,9 +121,8 @@ def _messages(cell: object, unread: set[str], role: str | None = None) -> Conver
 
 
 def _document(cell: object, unread: set[str]) -> str | Conversation:
-    parts = cell if isinstance(cell, list) else [cell]
-    is_text = any(isinstance(part, str) or _is_part(part) for part in parts)
-    return _messages(cell, unread) or _turn({"text": parts if is_text else ""}, unread)["content"]
+    text = isinstance(cell, str | list) and any(isinstance(x, str) or _has(x, "text") for x in cell)
+    return _messages(cell, unread) or _turn({"text": cell if text else ""}, unread)["content"]
 
 
 def _by_name(row: Row, unread: set[str]) -> str | Conversation:

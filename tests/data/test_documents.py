@@ -406,3 +406,9 @@ def test_the_reader_imports_nothing_heavy():
     heavy = "{'torch', 'datasets', 'pyarrow'} & set(sys.modules)"
     code = f"import sys, quantkit.data.documents; sys.exit(bool({heavy}))"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_parquet_under_arrows_suffix_and_a_text_column_of_parts(tmp_path):
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    parquet.write_table(pyarrow.table({"text": [parts]}), tmp_path / "rows.arrow")
+    assert list(read_documents(tmp_path / "rows.arrow")) == ["one\ntwo"]
