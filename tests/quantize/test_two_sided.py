@@ -1,11 +1,13 @@
 """Rounding with feedback between rows, and the beam along each row."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
 from checkpoints import divergence
 from tiny import byte_tokenizer, random_tokens
+from torch import Tensor
 
 from quantkit.calibration.fisher import OutputHessian
 from quantkit.calibration.statistics import Statistics, StatsLevel
@@ -15,7 +17,7 @@ from quantkit.formats.numbers.integer import INT2, INT4
 from quantkit.formats.weight import Scheme
 from quantkit.kernels import rounding
 from quantkit.kernels.cpu import library
-from quantkit.passes import Gptq, TwoSided
+from quantkit.passes import Equalize, Gptq, TwoSided
 from quantkit.passes.problem import Problem
 
 BUILDS = library.available()
@@ -170,3 +172,18 @@ def test_int4_loses_less_than_one_sided_rounding(convert, tiny, tmp_path):
         for recipe in ("int4", "int4-quick")
     )
     assert two < 0.9 * one
+
+
+def test_refined_channel_scales_lose_less_than_any_powers():
+    def rounding_loss(refine):
+        problem, x, _ = random_site(256, 64)
+        problem.weight[1::2, 3::7] *= 4
+        problem.weight[::2, ::7] *= 20  # large only in rows that hardly count
+        problem.output_hessians[0].matrix.diagonal()[::2] *= 1e-4
+        problem.fold = SimpleNamespace(tie=Tensor.clone, snap=Tensor.clone, coarse=False)
+        for step in Equalize(refine=refine), Gptq():
+            step.apply(problem)
+        error = problem.result.dequantize() / problem.scales - problem.weight
+        return problem.row_costs @ (error @ x.T).square().sum(1)
+
+    assert rounding_loss(True) < 0.9 * rounding_loss(False)
