@@ -90,6 +90,17 @@ def test_8_bit_models_match_the_reference(convert, monkeypatch, recipe, kv_cache
     assert (logits() - expected).norm() < tolerance * expected.norm()
 
 
+def test_a_packed_embedding_and_head_match_the_reference(convert, monkeypatch):
+    from quantkit import Recipe
+
+    def grid(bits):
+        return {"bits": bits, "symmetric": False, "group_size": 32}
+
+    model = Model(convert(Recipe(scheme=grid(3), embedding=grid(5), head=grid(6))))
+    expected = on_the_reference(monkeypatch, lambda: served(open_backend(model)))
+    torch.testing.assert_close(served(open_backend(model)), expected, atol=2e-2, rtol=0)
+
+
 def test_the_engine_generates_the_references_tokens(convert, monkeypatch):
     folder = convert("rtn")
     prompts = [random_tokens(26, 1), random_tokens(4, 2)]
