@@ -3,7 +3,7 @@
 from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
 from enum import IntEnum
 
-LAYOUT_VERSION = 10
+LAYOUT_VERSION = 11
 Kind = IntEnum(
     "Kind",
     "lookup affine add multiply activate soft_cap norm quantize linear cache attend route experts "
