@@ -127,7 +127,8 @@ class _Targets(Generic[_Value]):
 def _has_codes(layer: StoredLayer) -> bool:
     if layer.shape("weight") is None:
         return layer.shape("weight_packed") is not None
-    return layer.read("weight").itemsize == 1
+    # Reading a tensor checks all its bytes, which a large float head should not wait for here.
+    return layer.shape("weight_scale") is not None and layer.read("weight").itemsize == 1
 
 
 def _has_index(layer: StoredLayer) -> bool:

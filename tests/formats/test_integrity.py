@@ -168,6 +168,13 @@ def test_one_flipped_bit_in_our_own_file(ours, name, tmp_path):
     assert reference_logits(ours).isfinite().all()
 
 
+def test_opening_does_not_read_a_float_head(ours):
+    flip_a_bit(ours, "lm_head.weight")
+    files = Model(ours).files  # which is all that `inspect` does
+    with pytest.raises(QuantkitError, match="does not match its checksum"):
+        files.read("lm_head.weight")
+
+
 def test_an_edit_is_warned_of_once_and_runs(ours, caplog):
     before = reference_logits(ours)
     rewrite(ours, lambda stored: [x.mul_(2) for name, x in stored.items() if "norm" in name])
