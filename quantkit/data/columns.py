@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
 
@@ -36,13 +37,15 @@ class WithTools(Conversation):
     tools: list[Row]  # that the assistant may call
 
 
-def _plain(name: object) -> str:
+@lru_cache(1024)  # every row repeats its names
+def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", str(name).strip(" \t\"'\ufeff\xa0").casefold())
 
 
 def keep_repeats(pairs: list[tuple[str, Any]]) -> Row:
     """Of two cells with one name the last is read, as is usual. The other stays, to be counted."""
-    row = dict(pairs)
+    if len(row := dict(pairs)) == len(pairs):
+        return row
     return row | {f"{name} (repeated)": cell for name, cell in pairs if cell is not row[name]}
 
 
@@ -89,7 +92,7 @@ def _take(row: Row, *names: str) -> Any:
 def _turn(value: Row, unread: set[str]) -> Row:
     """From OpenAI's form (role, content) or ShareGPT's (from, value). Other keys pass through."""
     turn = keep_repeats([(_plain(name), cell) for name, cell in value.items() if cell is not None])
-    role = _plain(_take(turn, "role", "from") or "user")
+    role = _plain(str(_take(turn, "role", "from") or "user"))
     content = _take(turn, "content", "value", "text")
     if isinstance(content, list) and any(_has(part, "type", "text") for part in content):
         parts, content = [dict(p) if isinstance(p, dict) else {"text": p} for p in content], []
@@ -127,7 +130,7 @@ def _document(cell: object, unread: set[str]) -> str | Conversation:
 
 def _by_name(row: Row, unread: set[str]) -> str | Conversation:
     """Columns for the question and the answer make a conversation, or complete one."""
-    name = next((name for name in _CHATS if _messages(row.get(name), set())), "")
+    name = next((name for name in _CHATS if name in row and _messages(row[name], set())), "")
     chat = _messages(_take(row, name), unread) if name else []
     asks, answers = row.keys() & _QUESTIONS, row.keys() & _ANSWERS
     if not chat and ("text" in row or not (asks and answers)):
