@@ -17,9 +17,10 @@ from quantkit.phrases import name_some
 
 _BLOCK = 1 << 20
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```).*\n)*")
-_QUOTED = re.compile(r'(?<![^,\t;|\n ])"(?:[^"]|"")*+"')
+_QUOTED = re.compile(r'(?<![^,\t;|\n ])"(?:[^"]|"")*+("|\Z)')  # the head may end in one
 _DELIMITERS = "\t|;,"  # text is likeliest to have the last
-_NO_NAME = re.compile(r"^[\d .:/+-]+$|[.!?。]$|(\s\S+){3}|.{41}")  # a number or a sentence
+_SENTENCE = re.compile(r"[.!?。]$|(\s\S+){3}|.{41}")
+_NO_NAME = re.compile(rf"^[\d .:/+-]+$|{_SENTENCE.pattern}")
 _HEAD_LINES, _TITLE_ROWS = 200, 10
 
 
@@ -96,6 +97,14 @@ def _sniff(lines: list[str]) -> str:
     return "\0"
 
 
+def _heads_sentences(lines: list[str]) -> bool:
+    """Whether a usual name in the first line has sentences under it, as no label would have."""
+    delimiter = _sniff(lines[:1])
+    columns = zip(*(line.split(delimiter) for line in lines), strict=False)
+    under = (cells for name, *cells in columns if names_text([name], None, sure=False))
+    return f"{delimiter} " not in lines[0] and any(map(_SENTENCE.search, chain(*under)))
+
+
 def _layout(head: str, column: str | None) -> tuple[int, str, bool]:
     """The row where the table starts, its delimiter, and whether that row is a header."""
     # What is in quotes has no say in the dialect.
@@ -110,12 +119,13 @@ def _layout(head: str, column: str | None) -> tuple[int, str, bool]:
 
     top = [(at, row) for at, row in enumerate(rows) if any(row)][:_TITLE_ROWS]
     for at, row in top:  # a row that names the text
-        if names_text(row, column, sure=len(row) > 1) and (column or is_header(row, row)):
+        is_sure = column or (at == top[0][0] and _heads_sentences([lines[i] for i, _ in top]))
+        if names_text(row, column, sure=len(row) > 1) and (is_sure or is_header(row, row)):
             return at, _sniff([lines[at]]), True
     for at, row in top[:-1]:  # or else the first that is divided as the next are, and is no prose
         has_names = is_header(row, row[:1] if names_text(row, column) else row)
         delimiter = _sniff([*filter(None, lines[at:])][: 2 if has_names else 10])
-        is_prose = f"{delimiter} " in lines[at] and (not has_names or " " in row[0])
+        is_prose = f"{delimiter} " in lines[at] and (" " in row[0] or not is_header(row, row))
         if delimiter != "\0" and any(row[1:]) and not is_prose:
             return at, delimiter, has_names
     return 0, "\0", lines[0].isidentifier()
@@ -145,8 +155,9 @@ def csv_rows(path: Path, column: str | None) -> Iterator[Any]:
                     yield keep_repeats([*zip(names, row, strict=False)])
                 line = reader.line_num + 1
         except csv.Error as error:
+            fault = str(error).replace("'\0'", "a line end")
             raise QuantkitError(
-                f"{path}, line {line}: not valid CSV ({error}). Put double quotes around a cell "
+                f"{path}, line {line}: not valid CSV ({fault}). Put double quotes around a cell "
                 "that holds a separator, a quote or a line break, and double the quotes in it."
             ) from None
 

@@ -19,7 +19,7 @@ _UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", *_UNMARKED]
 # Scores can rank mojibake above valid UTF-8. With no chunk to score, the first that decodes wins.
 _IN_ORDER = {"cp_exclusion": _UNMARKED, "steps": 1, "chunk_size": 0}
-# Zero bytes decode as anything, so only a score tells UTF-16 from a binary file.
+# With more zero bytes than a stray few, only a score tells UTF-16 from a binary file.
 _BY_SCORE = {"steps": 8, "chunk_size": 16, "threshold": 1.55, "enable_fallback": False}
 
 
@@ -50,7 +50,7 @@ def encoding_of(raw: IO[bytes], name: object) -> str:
     from charset_normalizer import from_bytes
 
     sample = _sample(raw)
-    tuning: Any = _BY_SCORE if b"\0" in sample else _IN_ORDER
+    tuning: Any = _BY_SCORE if sample.count(0) > 1 + len(sample) // 1000 else _IN_ORDER
     match = from_bytes(sample, cp_isolation=_ENCODINGS, preemptive_behaviour=False, **tuning).best()
     if match is None:
         raise NoTextError(f"{name} is not plain text. Save it as UTF-8 text, JSON, CSV or Parquet.")

@@ -106,6 +106,12 @@ def test_odd_text_in_utf_8_is_not_taken_for_another_encoding(tmp_path, caplog, t
     assert not caplog.text
 
 
+def test_a_stray_zero_byte_does_not_change_the_encoding(tmp_path, caplog):
+    text = "café \0 " + "The harbour opens at six, and closes late. " * 200
+    assert read(save(tmp_path, "a.txt", text)) == [text]
+    assert not caplog.text
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "cp1252"])
 def test_the_encoding_of_a_long_file_may_show_late(tmp_path, monkeypatch, encoding):
     monkeypatch.setattr(textfile, "_BLOCK", 256)
@@ -122,6 +128,8 @@ FORMS = {
     "title.csv": "Our export, March\n,\n" + as_csv(ROWS),
     "repeated header.csv": as_csv(ROWS[:1]) + as_csv(ROWS[1:]),
     "other name.csv": as_csv(ROWS, ";", ["id", "review"]),
+    "numbered.csv": as_csv(ROWS, ",", ["No.", "text"]),
+    "by year.csv": as_csv(ROWS, ";", ["2019", "text"]),
     "speakers.csv": as_csv([{"speaker": "user", "words": text} for text in TEXTS]),
     "two headers.csv": "Details,\n" + as_csv(ROWS, ",", ["id", "review"]),
     "spaces.csv": as_csv(ROWS).replace("id,", "id, ").replace("0,", "0, ").replace("2,", "2, "),
@@ -177,6 +185,21 @@ def test_a_first_row_that_could_be_names_is_still_data(tmp_path, caplog, rows):
     texts = [row.split(",")[-1] for row in rows]
     assert read(save(tmp_path, "a.csv", "\n".join(rows))) == texts
     assert re.search(f"'{rows[0]}' is taken for data.*--column", caplog.text)
+
+
+def test_a_question_and_an_answer_head_a_table_whatever_is_beside_them(tmp_path):
+    path = save(tmp_path, "a.csv", 'No.,question,answer\n1,"Why?\n\nBecause",42\n2,Why not?,43\n')
+    assert read(path)[0] == CHAT
+
+
+def test_prose_that_starts_with_a_usual_name_is_no_header(tmp_path):
+    lines = ["Body, mind and soul are one.", "When the rain had stopped, we went out."]
+    assert read(save(tmp_path, "a.csv", "\n".join(lines))) == lines
+
+
+def test_the_first_cell_may_have_hundreds_of_lines(tmp_path):
+    rows = [{"id": i, "story": "It rained, and we stayed in.\n" * 300} for i in range(2)]
+    assert read(save(tmp_path, "a.csv", as_csv(rows))) == [row["story"] for row in rows]
 
 
 @pytest.mark.parametrize("delimiter", "\t|;")
@@ -316,6 +339,7 @@ def test_a_folder_of_splits_gives_one_of_them(tmp_path):
         ("a.jsonl", as_lines(ROWS) + '{"text": "cut\n{"text": "b"}\n', None, "line 4: not valid"),
         ("a.csv", "id,text\n1,fine\n2,one, two\n", None, "line 3.*3 cells for 2 columns"),
         ("a.csv", 'id,text\n1,"open\n2,lost\n', None, "line 2: not valid CSV"),
+        ("a.csv", 'text\n"Hello", he said\n', None, "line 2.*a line end expected"),
         ("a.txt", "é".encode() + b"a " * 2**20 + b"\xe9", None, "save it as UTF-8"),
         ("a.pdf", b"%PDF-1.4\n1 0 obj\n", None, "not plain text"),
         ("a.txt.zst", zstandard.compress(b"words" * 99)[:-3], None, "Cannot read"),
