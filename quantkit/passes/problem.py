@@ -4,9 +4,10 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
+from pydantic import ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 from torch import Tensor
 
 from quantkit.calibration.fisher import OutputHessian
@@ -15,11 +16,23 @@ from quantkit.errors import QuantkitError
 from quantkit.formats.weight import QuantizedWeight, Scheme
 from quantkit.passes.fold import Fold
 from quantkit.passes.grid import Grid
+from quantkit.passes.settings import mistake
 
 _log = logging.getLogger(__name__)
 _SMALLEST_PIVOT = 1e-5  # of its diagonal entry; below this it is float32's rounding error
+
+
+def _act_order(given: object, validate: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return validate(given)
+    except ValidationError:  # which has one error for each member of the union
+        raise mistake(
+            f"The value of act_order is {given!r:.60}, but should be true, false or outputs."
+        ) from None
+
+
 # Whether GPTQ starts with the largest inputs, or with those that add most to the outputs.
-ActOrder = bool | Literal["outputs"]
+ActOrder = Annotated[bool | Literal["outputs"], WrapValidator(_act_order)]
 
 
 @dataclass(frozen=True)

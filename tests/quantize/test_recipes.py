@@ -56,6 +56,7 @@ def test_keywords_are_the_keys_of_a_file(tmp_path):
         ("damping", "dampening", "line 12: There is no key 'dampening'. Did you mean 'damping'?"),
         ("- clip", "- clipp", "line 10: There is no pass 'clipp'. Did you mean 'clip'?"),
         ("0.05", "-1", "line 12: The value of damping is -1, but should be greater than or equal"),
+        ("damping: 0.05", "act_order: group", "line 12: The value of act_order is 'group', but"),
         ("0.05", ".nan", "line 12: The value of damping is nan"),
         ("bits: 4", "bits: 7", "line 3: The value of bits is 7, but should be 2, 3, 4, 5, 6 or 8"),
         ("bits: 4", "type: int", "line 2: The key 'bits' is missing"),
