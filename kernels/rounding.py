@@ -90,12 +90,21 @@ def native_build() -> str | None:
     return next(iter(library.available()), None)
 
 
+def _for_threads(tile: Tile) -> list[Tile]:
+    """Rows with no feedback between them can be shared out."""
+    if tile.row_feedback is not None:
+        return [tile]
+    parts = zip(*(x.chunk(torch.get_num_threads()) for x in tile[:4]), strict=True)
+    return [Tile._make((*part, *tile[4:])) for part in parts]
+
+
 def round_tiles(tiles: Sequence[Tile], number: NumberFormat, beam: int) -> list[Tensor]:
     """Each one's codes less their zero points, in float32. It may overwrite their `targets`."""
     build = native_build()
     if not build or (beam == 1 and not tiles[0].targets.is_cpu):
         return [round_in_torch(tile, number) for tile in tiles]
-    calls = [_NativeCall(tile, number, beam) for tile in tiles]
+    calls = [[_NativeCall(part, number, beam) for part in _for_threads(tile)] for tile in tiles]
+    structs = (ctypes.byref(call.struct) for own in calls for call in own)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(library.load(build).qk_round, (ctypes.byref(x.struct) for x in calls)))
-    return [call.steps.to(tiles[0].targets.device) for call in calls]
+        list(pool.map(library.load(build).qk_round, structs))
+    return [torch.cat([x.steps for x in own]).to(tiles[0].targets.device) for own in calls]

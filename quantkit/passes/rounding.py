@@ -25,10 +25,7 @@ class _RowBlock(NamedTuple):
 
 
 def _independent_rows(problem: Problem) -> list[_RowBlock]:
-    rows = torch.arange(len(problem.weight), device=problem.weight.device)
-    return [
-        _RowBlock(some, None) for some in rows.chunk(torch.get_num_threads() if rows.is_cpu else 1)
-    ]
+    return [_RowBlock(torch.arange(len(problem.weight), device=problem.weight.device), None)]
 
 
 def _round(problem: Problem, grid: Grid, blocks: Sequence[_RowBlock], beam: int) -> None:

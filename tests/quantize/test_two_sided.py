@@ -128,6 +128,15 @@ def test_a_wide_beam_finds_the_best_of_all_roundings(native, number, monkeypatch
     assert torch.isclose(found, losses(every[:, None]).amin(0)).sum() >= 38
 
 
+@pytest.mark.skipif(not BUILDS, reason="the beam is in the C++ kernels")
+def test_independent_rows_are_shared_among_threads(monkeypatch):
+    def rounded(threads):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+        return rounding.round_tiles([random_tile(INT4, 10, 20, seed=0)], INT4, 8)[0]
+
+    assert torch.equal(rounded(3), rounded(1))
+
+
 @pytest.mark.usefixtures("build")
 def test_zero_weights_stay_zero_and_dead_rows_do_no_harm():
     site, _, _ = random_site(16, 64)
