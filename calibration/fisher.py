@@ -49,10 +49,21 @@ def hessian_names(spec: ModelSpec) -> dict[Site, str]:
     return {site: site.unit for site in spec.sites if not site.experts or site in downs}
 
 
+def site_bytes(site: Site) -> int:
+    return 4 * sum(len(block) ** 2 for block in row_blocks(site))
+
+
 def fisher_bytes(spec: ModelSpec) -> int:
     """On disk."""
     sites = {name: site for site, name in hessian_names(spec).items()}.values()
-    return 4 * sum(len(block) ** 2 for site in sites for block in row_blocks(site))
+    return sum(map(site_bytes, sites))
+
+
+def held_bytes(spec: ModelSpec) -> int:
+    """In memory, while they are summed."""
+    return min(
+        fisher_bytes(spec), _HELD_BYTES + max(map(site_bytes, hessian_names(spec)), default=0)
+    )
 
 
 @dataclass(frozen=True)
@@ -85,10 +96,14 @@ class FisherObserver(OutputHessians):
     def __init__(self, spec: ModelSpec, folder: Path) -> None:
         super().__init__(spec, folder)
         self._sites = {layer: site for site in self._names for layer in site.projections}
+        self._homes = {site: each.name for each in spec.sublayers for site in each.sites}
         self._waiting: dict[Projection, Tensor] = {}  # for the rest of their site
         self._sums: dict[Path, list[Tensor]] = {}
         # By site: the squared gradients of first tokens and of all, and how many there were.
         self._energies: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, 2))
+        self.clear()
+
+    def clear(self) -> None:
         for site in self._names:
             self.path(site).unlink(missing_ok=True)
 
@@ -98,6 +113,9 @@ class FisherObserver(OutputHessians):
     def linear(self, layer: Projection, x: Tensor, gradient: Tensor, first: Tensor) -> None:
         if (site := self._sites.get(layer)) is None:
             return
+        # What waits from another sublayer would wait for ever: part of its site gets no gradient.
+        if any(self._homes[self._sites[each]] != self._homes[site] for each in self._waiting):
+            self._waiting.clear()
         self._waiting[layer] = gradient
         if all(len(self._waiting.get(each, ())) == len(gradient) > 0 for each in site.projections):
             self._add(

@@ -29,7 +29,7 @@ from quantkit.progress import Progress
 
 GRADIENTS_STAGE = "Taking gradients"
 GRADIENT_BATCH_TOKENS = 512
-_LOGITS = 1 << 25  # at a time
+MOST_LOGITS = 1 << 25  # at a time
 
 
 class Observer(Protocol):
@@ -122,7 +122,7 @@ class _BackwardPass:
         head, generator = self._model.spec.head, torch.Generator().manual_seed(seed % 2**64)
         weights = self._model.load(head, device=self._device)
         weights.linears = {name: Linear(x.dense, x.bias) for name, x in weights.linears.items()}
-        self._gradients, count = list(inputs), max(1, _LOGITS // head.projection.outputs)
+        self._gradients, count = list(inputs), max(1, MOST_LOGITS // head.projection.outputs)
         for batch, states in zip(self.batches, self._gradients, strict=True):
             firsts = (batch.positions == 0).split(count)
             for x, first in zip(states.split(count), firsts, strict=True):

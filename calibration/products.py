@@ -8,13 +8,19 @@ from quantkit.kernels.reference import ReferenceOps
 from quantkit.models.layers import Projection
 
 _LEAST_SIDE = 64  # below it, preparing a oneDNN product costs more than it saves
+COPIED_WEIGHTS = 1 << 27  # at a time. oneDNN makes up to two copies of a product's right side
 _STRIP = 192  # rows of a symmetric matrix in one product
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, with no gradient. torch's choice, MKL, has a third of oneDNN's speed on AMD CPUs."""
     if a.is_cpu and torch.backends.mkl.is_available() and min(*a.shape, *b.shape) >= _LEAST_SIDE:
-        return functional.linear(a.detach().contiguous().to_mkldnn(), b.detach().T).to_dense()
+        left, parts = (
+            a.detach().contiguous().to_mkldnn(),
+            b.detach().T.chunk(-(-b.numel() // COPIED_WEIGHTS)),
+        )
+        results = [functional.linear(left, part).to_dense() for part in parts]
+        return torch.cat(results, 1) if len(results) > 1 else results[0]
     return a.detach() @ b.detach()
 
 

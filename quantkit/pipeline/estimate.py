@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 
 from quantkit.calibration.activations import BATCH_TOKENS
-from quantkit.calibration.fisher import fisher_bytes
+from quantkit.calibration.carried import carried_width
+from quantkit.calibration.fisher import fisher_bytes, held_bytes, site_bytes
 from quantkit.calibration.general.replay import LAYER_BYTES
 from quantkit.calibration.general.runner import batch_tokens
+from quantkit.calibration.gradients import GRADIENT_BATCH_TOKENS, MOST_LOGITS
+from quantkit.calibration.products import COPIED_WEIGHTS
 from quantkit.calibration.runner import cache_bytes
 from quantkit.calibration.self_written import pool_bytes
 from quantkit.calibration.statistics import SAMPLE_TOKENS, StatsLevel
@@ -53,6 +56,26 @@ def _gradient_disk(plan: Plan, tokens: int) -> tuple[int, int]:
     return fisher_bytes(plan.spec) if plan.two_sided else 0, states
 
 
+def _gradient_memory(model: Model, plan: Plan, tokens: int, seq_len: int) -> int:
+    """Of the backward pass, whose peak is at the head, with three copies of its logits."""
+    if not (tokens := plan.gradient_tokens(tokens)):
+        return 0
+    spec, batch = plan.spec, min(tokens, max(GRADIENT_BATCH_TOKENS, seq_len))
+    head, logits = spec.head.site.parameters, batch * spec.head.site.outputs
+    weights = (spec.dtype.itemsize + 4) * head + 8 * min(head, COPIED_WEIGHTS)
+    hessians = held_bytes(spec) if plan.two_sided else 0
+    if model.is_general:  # each batch goes through the whole model, and keeps every layer's input
+        states = 4 * batch * spec.width * spec.depth
+        return weights + 12 * logits + hessians + states + min(LAYER_BYTES, 4 * spec.parameters)
+    states = 4 * tokens * (spec.width + 2 * carried_width(spec))
+    return states + max(weights + 12 * min(logits, MOST_LOGITS), hessians)
+
+
+def _row_feedback_memory(plan: Plan, site: Site) -> int:
+    """The output-side Hessian, and its factor."""
+    return 2 * site_bytes(site) if plan.two_sided else 0
+
+
 def _source_bytes(model: Model) -> tuple[int, int]:
     """On disk, and on the kernels. An original's only codes are MXFP4's."""
     coded = sum(p.inputs * p.outputs for p in model.spec.site_projections if model.scheme(p))
@@ -82,9 +105,10 @@ def _pair_memory(plan: Plan, first: Site, second: Site, slice_tokens: int) -> fl
     cross = 4 * sizes[1] * (plan.stats_level >= StatsLevel.FLOAT_OUTPUTS)
     held = source + coded + wide + cross + 4 * SAMPLE_TOKENS * second.inputs
     return max(
-        source + 2 * narrow + 14 * sizes[0],  # solving the first: a factor, and working copies
+        # Solving the first takes a factor, and working copies.
+        source + 2 * narrow + 14 * sizes[0] + _row_feedback_memory(plan, first),
         held + 4 * slice_tokens * (2 * first.outputs + 3 * second.inputs),  # observing the last
-        held + wide + 14 * sizes[1],  # solving it
+        held + wide + 14 * sizes[1] + _row_feedback_memory(plan, second),  # solving it
     )
 
 
@@ -97,6 +121,7 @@ def _layer_memory(plan: Plan, sublayer: Sublayer, slice_tokens: int) -> float:
     hessian = plan.stats_level >= StatsLevel.HESSIAN
     solving = (
         18 * site.parameters
+        + _row_feedback_memory(plan, site)
         + 12 * site.inputs**2 * hessian
         + 20 * slice_tokens * (site.inputs + site.outputs) * bool(plan.stats_level)
         for site in sublayer.sites
@@ -112,6 +137,7 @@ def _estimate_general(
     output = checkpoint_bytes(model, plan)
     slice_tokens = min(tokens, max(batch_tokens(model), seq_len))
     stages = [_layer_memory(plan, sublayer, slice_tokens) for sublayer in spec.sublayers]
+    stages.append(_gradient_memory(model, plan, tokens, seq_len))
     # The quality report has two heads.
     stages.append(min(4 * spec.parameters, STAGE_BYTES) + 8 * spec.outputs * spec.width)
     writing = pool and pool + 4 * spec.parameters  # it holds all the weights, if there is room
@@ -139,8 +165,7 @@ def estimate(
     stages = [_sublayer_memory(plan, sublayer, slice_tokens) for sublayer in spec.sublayers]
     stages.append(min(layers, STAGE_BYTES) + (spec.dtype.itemsize + 4) * head)  # the quality report
     stages += [2 * table + 24 * min(head, SLICE_WEIGHTS) + 12 * spec.width**2 for table in tables]
-    if gradient_tokens := plan.gradient_tokens(tokens):  # the head in float32, beside the gradients
-        stages.append((spec.dtype.itemsize + 4) * head + 4 * gradient_tokens * spec.width)
+    stages.append(_gradient_memory(model, plan, tokens, seq_len))
     if plan.pruning:
         pruning_plan = Plan(original, (plan.pruning.step,), schemes={})
         mlps = (each for each in original.sublayers if isinstance(each.block, Mlp))

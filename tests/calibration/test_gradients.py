@@ -1,5 +1,7 @@
 """The streamed backward pass and its observers, against autograd through transformers."""
 
+import weakref
+
 import pytest
 import torch
 from tiny import load_in_transformers, random_tokens
@@ -106,6 +108,15 @@ def test_sensitivity_predicts_the_divergence_that_transformers_measures(tiny, tm
         assert predicted == pytest.approx(measured, rel=0.3), layer.name
 
 
+def test_gradients_of_part_of_a_site_are_not_kept(tiny, tmp_path):
+    spec, first = Model(tiny()).spec, torch.arange(4) == 0
+    observer, kept = fisher.FisherObserver(spec, tmp_path), []
+    for layer in (each.sites[0].projections[0] for each in spec.sublayers):
+        kept.append(weakref.ref(gradient := torch.ones(4, layer.outputs)))
+        observer.linear(layer, torch.ones(4, layer.inputs), gradient, first)
+    assert not any(each() is not None for each in kept[:-1])
+
+
 def test_tokens_are_drawn_by_their_probabilities():
     logits = torch.tensor([0.0, 0.2, 0.0, 0.7, 0.1]).log().repeat(5000, 1).requires_grad_()
     gradients.drawn_loss(logits, torch.Generator().manual_seed(0)).backward()
@@ -114,7 +125,9 @@ def test_tokens_are_drawn_by_their_probabilities():
 
 
 @pytest.mark.parametrize("size", [3, 130])
-def test_products_take_any_strides(size):
+@pytest.mark.parametrize("copied", [1 << 27, 20_000])
+def test_products_take_any_strides(size, copied, monkeypatch):
+    monkeypatch.setattr("quantkit.calibration.products.COPIED_WEIGHTS", copied)
     a, b = torch.randn(2, 2 * size, 2 * size, generator=torch.Generator().manual_seed(0))
     for x, y in (a, b), (a.T, b.T), (a[::2, size:], b[:size, ::2]):
         torch.testing.assert_close(

@@ -305,6 +305,19 @@ def test_a_dry_run_predicts_the_memory_of_the_widest_sublayer(convert, tmp_path)
     assert predicted == pytest.approx(peak_memory(convert, source, samples=2), rel=0.3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("general", [False, True])
+def test_a_dry_run_predicts_the_memory_of_the_backward_pass(
+    convert, tmp_path, monkeypatch, general
+):
+    if general:
+        monkeypatch.setenv("QUANTKIT_KERNELS", "transformers")
+    source = save_tiny(tmp_path / "source", vocab_size=8192, num_hidden_layers=1)
+    words = [source, "--samples", 8, "--seq-len", 64, "--data", "any", "--dry-run", "--json"]
+    predicted = json.loads(command(*words).stdout)["peak_memory_bytes"] - estimate.LIBRARY_BYTES
+    assert predicted == pytest.approx(peak_memory(convert, source), rel=0.3)
+
+
 def test_the_disk_check_counts_the_tokens_that_the_data_has(convert, tiny):
     assert convert(tiny(), "kv-fp8", samples=10**10).exists()
 
