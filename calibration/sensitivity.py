@@ -69,6 +69,10 @@ class SensitivityObserver:
         importance.rows.index_add_(0, tokens, gradient.sum(1))
         importance.columns[column : column + gradient.shape[1]] += gradient.sum(0)
 
+    def reached(self, layer: Projection) -> bool:
+        """No gradient comes to a layer that only chooses, as sparse attention's indexer does."""
+        return any((layer, looked_up) in self._seen for looked_up in (False, True))
+
     def noise(self, layer: Projection, weight: Tensor, scheme: Scheme, scalable: bool) -> float:
         """The KL from plain rounding at b bits is this over (2^b - 1)^2.
 

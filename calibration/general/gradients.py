@@ -43,9 +43,11 @@ class _Taps(StoredWeights):
         return y.view(*x.shape[:-1], y.shape[1]).clone()  # which the model may change in place
 
     def layer(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Only one layer's activations are held, if it can be run again."""
+        """Only one layer's activations are held, if it can be run again: if it fills no cache."""
         if any(
-            isinstance(each, dict | list) or hasattr(each, "items")
+            isinstance(each, dict | list)
+            or hasattr(each, "items")
+            or hasattr(each, "get_seq_length")
             for each in (*args, *kwargs.values())
         ):
             return forward(*args, **kwargs)

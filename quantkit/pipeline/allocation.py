@@ -19,11 +19,11 @@ def with_ranks(plan: Plan, ranks: Mapping[str, int]) -> Plan:
     return replace(plan, schemes={name: scheme for name, scheme in schemes.items() if scheme})
 
 
-def choose_ranks(model: Model, plan: Plan, noise: Mapping[str, float] | None) -> dict[str, int]:
-    """With no measured `noise` of each unit, that of a typical model is assumed."""
+def choose_ranks(model: Model, plan: Plan, noise: Mapping[str, float]) -> dict[str, int]:
+    """`noise` is that of the units which have been measured."""
     if not (budget := plan.budget):
         return {}
-    noise = noise or {unit.name: unit.assumed_noise for unit in budget.units}
+    noise = budget.with_assumed(noise)
     if budget.size:
         return _within_size(model, plan, budget, budget.size, noise)
     assert budget.mean_bits
@@ -56,5 +56,6 @@ def _within_size(
         spare = max(0, sum(spent) - over)
 
 
-def allocate(model: Model, plan: Plan, noise: Mapping[str, float] | None = None) -> Plan:
-    return with_ranks(plan, choose_ranks(model, plan, noise))
+def allocate(model: Model, plan: Plan) -> Plan:
+    """With the choice that suits a typical model."""
+    return with_ranks(plan, choose_ranks(model, plan, {}))

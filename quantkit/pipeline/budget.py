@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, product
+from statistics import median
 from typing import NamedTuple
 
 from quantkit.formats.coding import HEAD
@@ -83,6 +84,12 @@ class Budget:
         """By module, given each unit's rank among its options. The default is the cheapest."""
         chosen = ((unit, unit.options[ranks.get(unit.name, 0)]) for unit in self.units)
         return {layer.name: option.scheme for unit, option in chosen for layer in unit.layers}
+
+    def with_assumed(self, measured: Mapping[str, float]) -> dict[str, float]:
+        """Every unit's noise. One that was not measured is as sensitive as the median one."""
+        ratios = [measured[x.name] / x.assumed_noise for x in self.units if x.name in measured]
+        typical = median(ratios or [0]) or 1
+        return {x.name: measured.get(x.name, typical * x.assumed_noise) for x in self.units}
 
     def choose(self, noise: Mapping[str, float], spare: float) -> dict[str, int]:
         """The ranks with the least loss, for `spare` more than the cheapest options cost."""

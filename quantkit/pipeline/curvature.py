@@ -1,5 +1,7 @@
 """The run's one backward pass, which serves both two-sided rounding and the choice of bits."""
 
+import logging
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +13,14 @@ from quantkit.calibration.gradients import Observer, backpropagate
 from quantkit.calibration.sensitivity import SensitivityObserver
 from quantkit.calibration.sequential import Calibration
 from quantkit.models.general.model import GeneralModel
+from quantkit.models.general.skeleton import ForwardError
 from quantkit.models.model import Model
 from quantkit.passes.base import Stage
+from quantkit.phrases import first_line
 from quantkit.pipeline.budget import Unit
 from quantkit.pipeline.plan import Plan
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,7 @@ class Curvature:
 
     hessians: OutputHessians | None
     first_token_weights: Mapping[str, float]  # by site
-    noise: Mapping[str, float]  # by the budget's units, as `SensitivityObserver.noise` gives it
+    noise: Mapping[str, float]  # of the budget's units that gradients reached
 
 
 UNMEASURED = Curvature(None, {}, {})
@@ -42,15 +48,26 @@ def _measure(model: Model, plan: Plan, calibration: Calibration, seed: int) -> d
     sensitivity = SensitivityObserver(sum(map(len, rows)))
     observers: list[Observer] = [fisher] if plan.two_sided else []
     observers += [sensitivity] if plan.needs_ranking else []
-    if isinstance(model, GeneralModel):
-        backpropagate_general(model, rows, observers, seed, group.device, progress)
-    else:
-        backpropagate(model, rows, observers, seed, workspace.folder, group.device, progress)
+    try:
+        if isinstance(model, GeneralModel):
+            backpropagate_general(model, rows, observers, seed, group.device, progress)
+        else:
+            backpropagate(model, rows, observers, seed, workspace.folder, group.device, progress)
+    except ForwardError as error:
+        cause = first_line(error.__cause__ or error)
+        _log.warning(
+            f"transformers gives no gradients for this model ({cause}). Rounding will be "
+            "one-sided, and any choice of bits will be that for a typical model."
+        )
+        fisher.clear()
+        return {"first_token_weights": {}, "noise": {}}
     fisher.flush()
     units = plan.budget.units if plan.budget and plan.needs_ranking else ()
+    reached = (unit for unit in units if any(map(sensitivity.reached, unit.layers)))
+    noise = {unit.name: _noise(model, plan, unit, sensitivity) for unit in reached}
     return {
         "first_token_weights": fisher.first_token_weights,
-        "noise": {unit.name: _noise(model, plan, unit, sensitivity) for unit in units},
+        "noise": {name: each for name, each in noise.items() if math.isfinite(each)},
     }
 
 

@@ -170,7 +170,7 @@ def _prepare(request: Request, group: ProcessGroup) -> dict[str, Any]:
         check_kernels(group.device_option)
     _check_machine(request, samples, workspace)
     _ = request.model.files  # downloads the weights, and checks them against the config
-    choose_ranks(request.model, request.plan, None)  # they may hold more than the config tells
+    choose_ranks(request.model, request.plan, {})  # they may hold more than the config tells
     if isinstance(request.model, GeneralModel) and request.plan.stats_level:
         needs_all_outputs(request.model, group.device)  # which refuses what cannot be calibrated
     return {

@@ -97,6 +97,31 @@ def test_files_of_the_bare_model_keep_their_names(convert, tmp_path):
     assert difference(our_logits(out), stock_logits(out)) < 1e-4
 
 
+def test_gradients_pass_through_layers_that_always_fill_a_cache(convert, tmp_path, caplog):
+    source = save_any(tmp_path / "source", "xlm")
+    exact, best, plain = stock_logits(source), convert(source), convert(source, "rtn")
+    assert "gives no gradients" not in caplog.text
+    assert held_out_kl(exact, our_logits(best)) < held_out_kl(exact, our_logits(plain))
+
+
+def test_a_run_goes_on_if_the_backward_pass_fails(convert, tiny, monkeypatch, caplog):
+    def refuse(*_):
+        raise RuntimeError("only in training mode")
+
+    monkeypatch.setenv("QUANTKIT_KERNELS", "transformers")
+    monkeypatch.setattr("quantkit.calibration.gradients.TappedLinear.backward", refuse)
+    out = convert(tiny(), bits=4.5)
+    assert "gives no gradients for this model (only in training mode)" in caplog.text
+    assert divergence(tiny(), out) < divergence(tiny(), convert(tiny(), "rtn"))
+
+
+def test_a_site_that_no_gradient_reaches_is_not_taken_to_be_harmless(convert, tmp_path):
+    """The indexer of sparse attention only chooses keys."""
+    model = open_any(convert(save_any(tmp_path / "source", "axk2", **_TWO), "rtn", bits=5.5))
+    indexers = [x for x in model.spec.site_projections if x.name.endswith("indexer.wq_b")]
+    assert min(model.scheme(layer).bits for layer in indexers) >= 4
+
+
 def on_a_rank(rank, source, text):
     options = {"data": text, "samples": 8, "seq_len": 64, "threads": 1, "device": "cpu"}
     with without_report():
