@@ -155,10 +155,13 @@ def command(model: str, dry_run: bool, as_json: bool, **given: Any) -> None:
         result = quantize(model, progress=progress, distributed=True, **given)
     if rank:  # only the driver prints
         return
+    formats = {name for counts in result.widths.values() for name in counts} - {"float"}
     facts = {
         "Wrote": f"{result.out} ({result.recipe})",
         "Size": _sizes(result.source_bytes, result.output_bytes),
-        "Bits": _widths(result.widths) if given["size"] or given["bits"] else None,
+        "Bits": _widths(result.widths)
+        if given["size"] or given["bits"] or len(formats) > 1
+        else None,
         "KL": f"{result.kl:.4f} nats a token from the original, on held-out text",
         "Top-1": f"the same likeliest token {result.top1:.1%} of the time",
         "Experts": _experts(result.routing_changed, result.fewest_expert_tokens),

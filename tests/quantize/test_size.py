@@ -88,6 +88,25 @@ def test_mixed_keeps_to_the_widths_that_every_server_takes(convert, tiny):
     assert divergence(tiny(), out) < divergence(tiny(), convert(tiny(), Recipe(scheme={"bits": 4})))
 
 
+@pytest.mark.usefixtures("convert")
+def test_the_report_says_what_a_recipe_chose(tiny, text, tmp_path):
+    words = [
+        "quantize",
+        tiny(),
+        "-r",
+        "mixed",
+        "--data",
+        text,
+        "--samples",
+        2,
+        "-o",
+        tmp_path / "out",
+    ]
+    report = CliRunner().invoke(main, [*map(str, words)], catch_exceptions=False).stdout
+    assert "qkv: " in report
+    assert "int8" in report
+
+
 def test_what_the_recipe_fixes_stays(convert, tiny):
     recipe = Recipe(
         scheme={"bits": 4},
