@@ -18,6 +18,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from quantkit import QuantkitError, SamplingParams, quantize
 from quantkit.models.families import read_family
 from quantkit.models.model import Model
+from quantkit.pipeline.tables import table_layers
 from quantkit.runtime import startup
 from quantkit.runtime.speculation import speculator
 from quantkit.runtime.speculation.costs import Curve
@@ -25,6 +26,7 @@ from quantkit.runtime.speculation.costs import Curve
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 
 RECIPES = sorted(each.stem for each in (Path(__file__).parents[1] / "recipes").glob("*.yaml"))
+RECIPES.remove("int4-quick")  # int4 has its format, and gptq its rounding
 CODED = re.compile(r"\.(weight_\w+|(input|k|v)_scale)$")
 RANKS = {"one": {}, "tp": {"tp": 2}, "pp": {"pp": 2}}
 # Between them these have every kind of sublayer, so a family that brings none adds no row.
@@ -122,7 +124,8 @@ def checkpoint_of(base, row, folder):
 def in_transformers(folder):
     """On decoded weights: transformers then rounds nothing, and takes a quantized GPT-2 too."""
     config, ours, weights = AutoConfig.from_pretrained(folder), Model(folder), {}
-    for layer in ours.spec.site_projections:
+    tables = (layer for layer in table_layers(ours.spec) if ours.scheme(layer))
+    for layer in (*ours.spec.site_projections, *tables):
         linear = ours.linear(layer)
         weights[f"{layer.name}.weight"] = linear.dense.T if layer.transposed else linear.dense
         weights |= {f"{layer.name}.bias": linear.bias} if layer.bias else {}
@@ -168,7 +171,8 @@ def distance(scores, others, row):
 
 def allowance(row):
     """In nats, for what the row rounds as it runs. Leaving an adapter out moves 0.8 or more."""
-    weights = {"float": 0.005, "kv-fp8": 0.005, "fp8": 0.12, "smoothquant-static": 0.2}
+    weights = {"float": 0.005, "kv-fp8": 0.005, "fp8": 0.12, "fp8-block": 0.12}
+    weights |= {"smoothquant-static": 0.2}
     cache = {"float": 0, "int8": 0.02, "fp8": 0.08, "calibrated": 0.08}
     # Gated DeltaNet normalises each head's output, and some of a random model's are near zero.
     response = 2.5 if row["blocks"] in ("qwen3_5", "qwen3_next") else 1

@@ -13,9 +13,8 @@ from torch.nn.functional import pad
 
 from quantkit.errors import QuantkitError
 from quantkit.formats import lora
-from quantkit.formats.coding import HEAD
+from quantkit.formats.coding import HEAD, Coding
 from quantkit.formats.lora import Lora
-from quantkit.formats.weight import Scheme
 from quantkit.models.adapter_base import trained_on
 from quantkit.models.layers import Attention, LowRank, Projection, Site
 from quantkit.models.model import Model
@@ -146,8 +145,8 @@ class AdaptedModel(Model):
             pair for pair in super().shapes() if pair[0].rpartition(".")[0] not in self._adapters
         )
 
-    def scheme(self, projection: Projection) -> Scheme | None:
-        return None if projection.name in self._adapters else super().scheme(projection)
+    def coding(self, projection: Projection) -> Coding | None:
+        return None if projection.name in self._adapters else super().coding(projection)
 
     def linear(self, projection: Projection, device: torch.device | str = "cpu") -> Linear:
         if (layer := self._adapters.get(projection.name)) is None:
