@@ -153,7 +153,7 @@ def test_a_stopped_run_resumes_to_the_same_bytes(convert, tmp_path):
     source, steps = save_any(tmp_path / "source", "gemma3n_text", **_SHARING), []
 
     def progress(stage, done, total):
-        steps.append(done)
+        steps.extend([done] if stage == "Quantizing" else [])
         if steps == [0, 1, 2, 3]:  # the next layer reads keys and values that an earlier one left
             raise Stop
 

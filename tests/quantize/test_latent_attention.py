@@ -11,6 +11,7 @@ from quantkit import Recipe
 from quantkit.models.model import Model
 
 RECIPES = sorted(each.stem for each in (Path(__file__).parents[2] / "recipes").glob("*.yaml"))
+RECIPES.remove("q4_k")  # transformers cannot load K-quants
 QUICK = ["int4", "smoothquant-static"]
 
 

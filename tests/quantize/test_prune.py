@@ -60,7 +60,9 @@ def test_idle_channels_go_and_transformers_sees_no_change(tmp_path, convert, fam
     out = convert(source, pruning(channels=0.5))
     assert Model(out).spec.sublayers[1].block.down.inputs == (128 if family == "gpt2" else 64)
     assert "quantization_config" not in config(out)
-    torch.testing.assert_close(logits(out), logits(source), atol=2e-3, rtol=0)
+    # Gated DeltaNet's norms magnify the refit's rounding, as some of its random heads are near 0.
+    limit = 5e-3 if family == "qwen3_5" else 2e-3
+    torch.testing.assert_close(logits(out), logits(source), atol=limit, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "gemma3"])
@@ -118,9 +120,10 @@ def test_the_recipe_prunes_whole_groups_and_then_quantizes(tmp_path, convert):
     assert config(out)["intermediate_size"] == 128  # 144 is no multiple of 32
     assert tensors(out)["model.layers.1.mlp.down_proj.weight_scale"].shape == (64, 4)
     assert logits(out).isfinite().all()
-    arguments = ["quantize", str(source), "-r", "prune", "--group-size", "32", "--dry-run"]
+    arguments = ["quantize", str(source), "-r", "prune", "--group-size", "32", "--kv", "fp8"]
+    arguments += ["--dry-run"]
     planned = json.loads(CliRunner().invoke(main, [*arguments, "--json"]).stdout)["output_bytes"]
-    assert planned == pytest.approx(sum(t.nbytes for t in tensors(out).values()), rel=0.02)
+    assert planned == (out / "model.safetensors").stat().st_size
     assert "keeps 128 of 192 MLP channels" in CliRunner().invoke(main, arguments).stdout
 
 
