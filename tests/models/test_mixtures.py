@@ -58,8 +58,8 @@ def test_minimax_may_state_its_rotary_channels_as_a_count():
 def test_modelopt_s_settings_are_noticed_in_their_own_file(tiny, tmp_path):
     shutil.copy(tiny("qwen3_moe") / "config.json", tmp_path)
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    with pytest.raises(QuantkitError, match="modelopt"):
-        Model(tmp_path)
+    model = Model(tmp_path)
+    assert model.checkpoint.stated_scheme(model.spec.site_projections[0].name).is_nvfp4
 
 
 @pytest.mark.parametrize("variant", ["glm4_moe", "qwen3_moe-mixed", SHARED])
