@@ -21,7 +21,6 @@ from quantkit.models.layers import Projection, Site, Table
 from quantkit.models.spec import ModelSpec
 
 BLOCK_ROWS = 1024
-_HELD_BYTES = 1 << 28
 # How many ordinary tokens a sample's first one counts as. Every later token attends to it, and the
 # layers that give it its huge activations are more brittle than their gradients show.
 _FIRST_TOKEN_WEIGHTS = (30.0, 2000.0)
@@ -60,10 +59,10 @@ def fisher_bytes(spec: ModelSpec) -> int:
 
 
 def held_bytes(spec: ModelSpec) -> int:
-    """In memory, while they are summed."""
-    return min(
-        fisher_bytes(spec), _HELD_BYTES + max(map(site_bytes, hessian_names(spec)), default=0)
-    )
+    """In memory, while they are summed. That is one sublayer's."""
+    names = hessian_names(spec)
+    held = ({names[x]: site_bytes(x) for x in each.sites if x in names} for each in spec.sublayers)
+    return max(sum(each.values()) for each in held)
 
 
 @dataclass(frozen=True)
@@ -97,6 +96,7 @@ class FisherObserver(OutputHessians):
         super().__init__(spec, folder)
         self._sites = {layer: site for site in self._names for layer in site.projections}
         self._homes = {site: each.name for each in spec.sublayers for site in each.sites}
+        self._home = ""  # the sublayer whose sums are in memory
         self._waiting: dict[Projection, Tensor] = {}  # for the rest of their site
         self._sums: dict[Path, list[Tensor]] = {}
         # By site: the squared gradients of first tokens and of all, and how many there were.
@@ -113,9 +113,9 @@ class FisherObserver(OutputHessians):
     def linear(self, layer: Projection, x: Tensor, gradient: Tensor, first: Tensor) -> None:
         if (site := self._sites.get(layer)) is None:
             return
-        # What waits from another sublayer would wait for ever: part of its site gets no gradient.
-        if any(self._homes[self._sites[each]] != self._homes[site] for each in self._waiting):
-            self._waiting.clear()
+        if self._homes[site] != self._home:
+            self._flush()
+            self._home = self._homes[site]
         self._waiting[layer] = gradient
         if all(len(self._waiting.get(each, ())) == len(gradient) > 0 for each in site.projections):
             self._add(
@@ -130,20 +130,23 @@ class FisherObserver(OutputHessians):
         # A few tokens have huge gradients. Halving the exponent keeps them from owning the sum.
         gradient = gradient.mul_(energy.clamp(min=1e-30).pow(-0.25)[:, None]).T.contiguous()
         if (path := self.path(site)) not in self._sums:
-            if sum(x.nbytes for sums in self._sums.values() for x in sums) > _HELD_BYTES:
-                self.flush()
             self._sums[path] = [gradient.new_zeros(len(x), len(x)) for x in row_blocks(site)]
         for block, total in zip(row_blocks(site), self._sums[path], strict=True):
             add_gram_(total, gradient[block])
 
-    def flush(self) -> None:
+    def finish(self) -> None:
+        self._flush()
+        for path in filter(Path.exists, {*map(self.path, self._names)}):
+            sync(path)
+
+    def _flush(self) -> None:
         """Add what is in memory to the files."""
+        self._waiting.clear()  # what still waits is of a site, part of which got no gradient
         while self._sums:
             path, sums = self._sums.popitem()
             earlier = load(path.read_bytes()) if path.exists() else {}
             totals = {str(i): mirror_(x).cpu() + earlier.get(str(i), 0) for i, x in enumerate(sums)}
             path.write_bytes(save(totals))
-            sync(path)
 
     @property
     def first_token_weights(self) -> dict[str, float]:

@@ -5,7 +5,7 @@ then the Fisher information, which is the Hessian of the KL divergence from the 
 forward passes, it holds one sublayer at a time.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -29,6 +29,8 @@ from quantkit.progress import Progress
 
 GRADIENTS_STAGE = "Taking gradients"
 GRADIENT_BATCH_TOKENS = 512
+_BACKWARD_WORK = 3
+ROUND_TOKENS = 4096  # go through the model together, and every sublayer's inputs wait on disk
 MOST_LOGITS = 1 << 25  # at a time
 
 
@@ -104,36 +106,53 @@ def _head_gradient(ops: ReferenceOps, head: Head, x: Tensor, generator: torch.Ge
 
 class _BackwardPass:
     def __init__(
-        self, model: Model, rows: Rows, observers: Sequence[Observer], device: torch.device
+        self, model: Model, batches: list[Batch[Tensor]], observers: Sequence[Observer]
     ) -> None:
-        self._model, self._observers, self._device = model, observers, device
-        self.batches = batch_rows(rows, GRADIENT_BATCH_TOKENS, device)
+        self._model, self._observers, self._batches = model, observers, batches
+        self._device = batches[0].tokens.device
         self._gradients: list[Tensor] = []  # of the residual stream, for each batch
 
-    def lend(self, sublayer: Sublayer, inputs: ActivationCache) -> None:
+    def run(self, folder: Path, generator: torch.Generator) -> Iterator[int]:
+        """It yields the work of each step, in forward passes of a sublayer."""
+        sublayers, caches = self._model.spec.sublayers, list[ActivationCache]()
+        for cache in run_unchanged(self._model, self._batches, folder, self._device):
+            yield bool(caches)
+            caches.append(cache)
+        for sublayer, inputs in zip(sublayers, caches, strict=False):
+            if sublayer.block.leaves:
+                self._lend(sublayer, inputs)
+        self._head(caches[-1], generator)
+        caches.pop().clear()
+        for sublayer in reversed(sublayers):
+            self._sublayer(sublayer, caches[-1])
+            caches.pop().clear()
+            yield _BACKWARD_WORK
+        self._embedding()
+
+    def _lend(self, sublayer: Sublayer, inputs: ActivationCache) -> None:
         """Put what a sublayer leaves for later ones into the batches, ready to take gradients."""
         ops = CalibrationOps(self._model.load(sublayer, device=self._device), device=self._device)
-        for batch, x in zip(self.batches, inputs, strict=True):
+        for batch, x in zip(self._batches, inputs, strict=True):
             sublayer.forward(ops, x, batch)
             for each in sublayer.block.leaves:
                 batch.carried[each] = batch.carried[each].detach().requires_grad_()
 
-    def head(self, inputs: ActivationCache, seed: int) -> None:
-        head, generator = self._model.spec.head, torch.Generator().manual_seed(seed % 2**64)
+    def _head(self, inputs: ActivationCache, generator: torch.Generator) -> None:
+        head = self._model.spec.head
         weights = self._model.load(head, device=self._device)
         weights.linears = {name: Linear(x.dense, x.bias) for name, x in weights.linears.items()}
         self._gradients, count = list(inputs), max(1, MOST_LOGITS // head.projection.outputs)
-        for batch, states in zip(self.batches, self._gradients, strict=True):
+        for batch, states in zip(self._batches, self._gradients, strict=True):
             firsts = (batch.positions == 0).split(count)
             for x, first in zip(states.split(count), firsts, strict=True):
                 ops = _TappedOps(weights, self._observers, first)
                 x.copy_(_head_gradient(ops, head, x.clone(), generator))
 
-    def sublayer(self, sublayer: Sublayer, inputs: ActivationCache) -> None:
+    def _sublayer(self, sublayer: Sublayer, inputs: ActivationCache) -> None:
         model, per_layer = self._model, self._model.spec.per_layer
         weights = model.load(sublayer, device=self._device)
         own = [each for each in sublayer.block.reads if per_layer and each in per_layer.inputs]
-        for batch, x, gradient in zip(self.batches, inputs, self._gradients, strict=True):
+        for batch, x, gradient in zip(self._batches, inputs, self._gradients, strict=True):
             for each in own:
                 batch.carried[each] = per_layer_input(model, each, batch.tokens).requires_grad_()
             # Keys and values that it lent have gathered the gradients of the layers that used them.
@@ -149,9 +168,9 @@ class _BackwardPass:
                 column = per_layer.inputs.index(each) * each.width
                 self._show_lookup(per_layer.table, batch, of_rows, column)
 
-    def embedding(self) -> None:
+    def _embedding(self) -> None:
         embedding = self._model.spec.embedding
-        for batch, gradient in zip(self.batches, self._gradients, strict=True):
+        for batch, gradient in zip(self._batches, self._gradients, strict=True):
             self._show_lookup(embedding.tokens, batch, gradient * embedding.scale, 0)
 
     def _show_lookup(
@@ -176,18 +195,11 @@ def backpropagate(
     device: torch.device,
     progress: Progress,
 ) -> None:
-    sublayers, backward = model.spec.sublayers, _BackwardPass(model, rows, observers, device)
-    depth, caches = len(sublayers), list[ActivationCache]()
-    for cache in run_unchanged(model, backward.batches, folder, device):
-        progress(GRADIENTS_STAGE, len(caches), 4 * depth)  # going back costs three times as much
-        caches.append(cache)
-    for sublayer, inputs in zip(sublayers, caches, strict=False):
-        if sublayer.block.leaves:
-            backward.lend(sublayer, inputs)
-    backward.head(caches[-1], seed)
-    caches.pop().clear()
-    for done, sublayer in enumerate(reversed(sublayers)):
-        backward.sublayer(sublayer, caches[-1])
-        caches.pop().clear()
-        progress(GRADIENTS_STAGE, depth + 3 * (done + 1), 4 * depth)
-    backward.embedding()
+    generator = torch.Generator().manual_seed(seed % 2**64)
+    count = max(1, ROUND_TOKENS * len(rows) // sum(map(len, rows)))
+    rounds = [rows[start : start + count] for start in range(0, len(rows), count)]
+    done, total = 0, len(rounds) * len(model.spec.sublayers) * (1 + _BACKWARD_WORK)
+    for some in rounds:
+        backward = _BackwardPass(model, batch_rows(some, GRADIENT_BATCH_TOKENS, device), observers)
+        for work in backward.run(folder, generator):
+            progress(GRADIENTS_STAGE, done := done + work, total)

@@ -249,6 +249,8 @@ def resolve(
     for scheme in filter(None, [*schemes, keys["embedding"], keys["head"]]):
         if group_size is not None and SchemeSettings(**scheme).any_group:
             scheme["group_size"] = group_size
+    if keys["widths"] == (keys["mean_bits"],) and (bits or size):  # it was saved from --bits
+        keys |= {"mean_bits": None, "widths": ()}
     if bits is not None and not (keys["mean_bits"] or keys["widths"]):
         keys["widths"] = [int(bits)] if bits in WIDTHS and not keys["overrides"] else WIDTHS
     if bits is not None or size is not None:

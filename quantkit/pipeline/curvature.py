@@ -12,6 +12,7 @@ from quantkit.calibration.general.gradients import backpropagate_general
 from quantkit.calibration.gradients import Observer, backpropagate
 from quantkit.calibration.sensitivity import SensitivityObserver
 from quantkit.calibration.sequential import Calibration
+from quantkit.kernels.rounding import native_build
 from quantkit.models.general.model import GeneralModel
 from quantkit.models.general.skeleton import ForwardError
 from quantkit.models.model import Model
@@ -48,6 +49,8 @@ def _measure(model: Model, plan: Plan, calibration: Calibration, seed: int) -> d
     sensitivity = SensitivityObserver(sum(map(len, rows)))
     observers: list[Observer] = [fisher] if plan.two_sided else []
     observers += [sensitivity] if plan.needs_ranking else []
+    if plan.two_sided and plan.two_sided.beam > 1 and not native_build():
+        _log.warning("Without the C++ kernels, rounding keeps no beam, and loses a little more.")
     try:
         if isinstance(model, GeneralModel):
             backpropagate_general(model, rows, observers, seed, group.device, progress)
@@ -61,7 +64,7 @@ def _measure(model: Model, plan: Plan, calibration: Calibration, seed: int) -> d
         )
         fisher.clear()
         return {"first_token_weights": {}, "noise": {}}
-    fisher.flush()
+    fisher.finish()
     units = plan.budget.units if plan.budget and plan.needs_ranking else ()
     reached = (unit for unit in units if any(map(sensitivity.reached, unit.layers)))
     noise = {unit.name: _noise(model, plan, unit, sensitivity) for unit in reached}

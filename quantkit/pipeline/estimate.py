@@ -7,7 +7,7 @@ from quantkit.calibration.carried import carried_width
 from quantkit.calibration.fisher import fisher_bytes, held_bytes, site_bytes
 from quantkit.calibration.general.replay import LAYER_BYTES
 from quantkit.calibration.general.runner import batch_tokens
-from quantkit.calibration.gradients import GRADIENT_BATCH_TOKENS, MOST_LOGITS
+from quantkit.calibration.gradients import GRADIENT_BATCH_TOKENS, MOST_LOGITS, ROUND_TOKENS
 from quantkit.calibration.products import COPIED_WEIGHTS
 from quantkit.calibration.runner import cache_bytes
 from quantkit.calibration.self_written import pool_bytes
@@ -52,7 +52,8 @@ def _stored_bytes(plan: Plan, layer: Projection) -> int:
 
 def _gradient_disk(plan: Plan, tokens: int) -> tuple[int, int]:
     """The output-side Hessians, which stay, and the hidden states of the backward pass."""
-    states = 4 * plan.gradient_tokens(tokens) * plan.spec.width * (len(plan.spec.sublayers) + 1)
+    tokens = min(plan.gradient_tokens(tokens), ROUND_TOKENS)
+    states = 4 * tokens * plan.spec.width * (len(plan.spec.sublayers) + 1)
     return fisher_bytes(plan.spec) if plan.two_sided else 0, states
 
 
@@ -67,7 +68,7 @@ def _gradient_memory(model: Model, plan: Plan, tokens: int, seq_len: int) -> int
     if model.is_general:  # each batch goes through the whole model, and keeps every layer's input
         states = 4 * batch * spec.width * spec.depth
         return weights + 12 * logits + hessians + states + min(LAYER_BYTES, 4 * spec.parameters)
-    states = 4 * tokens * (spec.width + 2 * carried_width(spec))
+    states = 4 * min(tokens, ROUND_TOKENS) * (spec.width + 2 * carried_width(spec))
     return states + max(weights + 12 * min(logits, MOST_LOGITS), hessians)
 
 

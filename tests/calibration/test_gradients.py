@@ -38,7 +38,7 @@ def test_output_hessians_are_those_of_one_backward_pass(tiny, tmp_path, monkeypa
     rows = [random_tokens(200, seed) for seed in range(5)]
     monkeypatch.setattr(general_gradients if general else gradients, "drawn_loss", fixed_loss)
     monkeypatch.setattr(fisher, "BLOCK_ROWS", 100)
-    monkeypatch.setattr(fisher, "_HELD_BYTES", 50_000)  # so that sums are added to their files
+    monkeypatch.setattr(gradients, "ROUND_TOKENS", 400)  # so that sums are added to their files
     monkeypatch.setattr(fisher, "_FIRST_TOKEN_WEIGHTS", (0, 1e9))
     monkeypatch.setenv("QUANTKIT_KERNELS", "transformers" if general else "reference")
     model = open_any(str(tiny()), None)
@@ -47,7 +47,7 @@ def test_output_hessians_are_those_of_one_backward_pass(tiny, tmp_path, monkeypa
         general_gradients.backpropagate_general(model, rows, [observer], 0, CPU, silent)
     else:
         gradients.backpropagate(model, rows, [observer], 0, tmp_path, CPU, silent)
-    observer.flush()
+    observer.finish()
 
     expected = output_gradients(tiny(), rows, [x.name for x in model.spec.site_projections])
     for site in model.spec.sites:

@@ -14,6 +14,7 @@ from quantkit.cli import main
 from quantkit.formats.weight import Scheme
 from quantkit.models.model import Model
 from quantkit.pipeline.budget import Budget, Option, Unit
+from quantkit.recipe import resolve
 
 WIDTHS = (2, 3, 4, 5, 6, 8)
 
@@ -145,6 +146,7 @@ def test_a_dry_run_shows_a_choice_that_fits(tiny):
         ("int4", {"size": "1kB"}, r"cannot fit in 1.0 kB.* take .* bytes\). Raise --size"),
         ("int4", {"size": "large"}, "'large' is not a size. Write it as"),
         ("int4", {"size": 0}, "greater than 0"),
+        ("int4", {"size": "9" * 400}, "is not a size"),
         ("int4", {"size": "1GB", "bits": 4}, "Keep one"),
         ("int4", {"bits": 1.5}, "greater than or equal to 2"),
         ("nvfp4", {"size": "1GB"}, "only for a scheme of weight-only integers"),
@@ -153,3 +155,9 @@ def test_a_dry_run_shows_a_choice_that_fits(tiny):
 def test_mistakes_are_named(convert, tiny, recipe, options, message):
     with pytest.raises(QuantkitError, match=message):
         convert(tiny(), recipe, **options)
+
+
+def test_a_recipe_that_was_saved_from_whole_bits_takes_other_bits():
+    saved = Recipe(**resolve("int4", None, None, 4).as_json())
+    assert resolve(saved, None, None, 6).choices == [6]
+    assert resolve(saved, None, None, None, "1GB").choices == [*WIDTHS]
