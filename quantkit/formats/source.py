@@ -98,6 +98,8 @@ class _NoBar(tqdm):
 class Source:
     """A model's folder. From the Hub, small files come at once and weights when they are needed."""
 
+    _config_only = False  # whether the folder's weights are those of another config
+
     def __init__(self, name: str | Path, revision: str | None = None) -> None:
         self.name = str(name)
         self.revision: str | None = None  # the commit, for a model from the Hub
@@ -141,6 +143,7 @@ class Source:
         """The config of the model that it was made from, as far as this one tells."""
         plain = copy.copy(self)
         plain.config = {key: x for key, x in self.config.items() if key != "quantization_config"}
+        plain._config_only = True
         return plain
 
     @property
@@ -151,7 +154,8 @@ class Source:
     @property
     def has_weights(self) -> bool:
         """Whether all the weight files are on this machine."""
-        return all((self.folder / name).is_file() for name in shard_names(self.folder))
+        paths = (self.folder / name for name in shard_names(self.folder))
+        return not self._config_only and all(path.is_file() for path in paths)
 
     @property
     def has_no_weights(self) -> bool:

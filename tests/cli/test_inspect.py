@@ -67,11 +67,11 @@ def test_the_planned_size_is_that_of_the_checkpoint(tmp_path):
 @pytest.mark.parametrize("kind", ["llama", "opt"])
 def test_a_format_that_is_not_read_is_an_answer(tmp_path, kind):
     config_only(tmp_path, kind)
-    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
     facts = answer("inspect", tmp_path)
     assert not facts["quantize"]["supported"]
     assert not facts["serve"]["supported"]
-    assert "modelopt" in facts["serve"]["reason"]
+    assert "W4A8_AWQ" in facts["serve"]["reason"]
     assert facts["serve"]["memory_bytes"] is None
     assert facts["serve"]["memory_bytes_in_int4"] > 0
     assert facts["linear_layers"] == {}
