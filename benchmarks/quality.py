@@ -22,6 +22,7 @@ ROWS = {
     "rtn": {"recipe": "rtn", "data": None},
     "gptq": {"recipe": "gptq"},
     "awq": {"recipe": "awq"},
+    "int4-quick": {"recipe": "int4-quick"},
     "int4": {"recipe": "int4"},
     "int4-self": {"recipe": "int4", "data": None, "samples": 128},
     "mixed": {"recipe": "mixed", "bits": 4.5},

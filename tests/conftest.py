@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import sys
 from functools import cache
@@ -27,6 +28,12 @@ def pytest_collection_finish():
 
 def pytest_sessionfinish():
     gc.unfreeze()  # or Triton reports its objects as leaked
+
+
+@pytest.fixture(autouse=True)
+def _quiet_log():
+    """A command lowers the level, and later tests would take its notes for warnings."""
+    logging.getLogger("quantkit").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")
