@@ -197,7 +197,10 @@ def draw(title: str, points: list[Point]) -> Figure:
         line = [each.megabytes for each in own], [each.kl for each in own]
         panel.plot(*line, "o-", color=colour, label=label)
         for each in own if maker == THEIRS else ():
-            place = {"xytext": (5, 4), "textcoords": "offset points"}
+            place = {
+                "xytext": (-14, -13) if each is own[0] else (5, 4),
+                "textcoords": "offset points",
+            }
             panel.annotate(
                 each.name, (each.megabytes, each.kl), color=colour, size="small", **place
             )
