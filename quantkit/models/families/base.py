@@ -124,8 +124,9 @@ class Family(ABC):
     def is_tied(self) -> bool:
         return bool(self.whole.tie_word_embeddings)
 
-    def positive(self, setting: str) -> float:
-        if not (value := getattr(self.config, setting) or 0) > 0:
+    def positive(self, setting: str, default: float | None = None) -> float:
+        """`default` is for a setting that the oldest transformers we take has no default for."""
+        if not (value := getattr(self.config, setting, default) or 0) > 0:
             raise QuantkitError(f"config.json sets {setting} to {value}. It must be above 0.")
         return float(value)
 

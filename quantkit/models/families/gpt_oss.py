@@ -23,7 +23,7 @@ class GptOss(Mixture, model_type="gpt_oss"):
         return replace(attention, sinks=Vector(f"{attention.name}.sinks", attention.heads))
 
     def expert_activation(self) -> Activation:
-        limit, alpha = self.positive("swiglu_limit"), self.positive("swiglu_alpha")
+        limit, alpha = self.positive("swiglu_limit", 7.0), self.positive("swiglu_alpha", 1.702)
         return Activation("clamped_swiglu", gated=True, limit=limit, alpha=alpha)
 
     def has_bias(self, site: str) -> bool:
