@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 from typing import cast, get_args
@@ -147,6 +148,8 @@ def _obstacle(gpu: torch.device) -> str | None:
         return "The GPU kernels need the package triton, which is not installed"
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler to launch GPU kernels, and there is no gcc or clang"
+    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
+        return "Triton needs Python.h to launch GPU kernels, which the package python3-dev has"
     if os.environ.get("TRITON_INTERPRET") == "1":
         return "TRITON_INTERPRET is set, which keeps Triton's kernels off the GPU"
     if (forced := forced_build()) not in (None, "triton"):
@@ -209,9 +212,16 @@ def open_backend(
             "This checkpoint has llama.cpp's K-quants, which are decoded to fp16 at load. For "
             "their size and speed, export it to GGUF."
         )
-    if build == "triton":
-        from quantkit.kernels.gpu.backend import GpuBackend  # only this imports Triton
+    if build == "triton":  # only this imports Triton
+        from quantkit.kernels.gpu.backend import GpuBackend
+        from quantkit.kernels.gpu.self_check import SelfCheck
         from quantkit.kernels.gpu.target import Target
 
-        return GpuBackend(model, kv_type, scales, Target.of(place), groups)
+        target: Target | None = Target.of(place)
+        if target and device == "auto" and not target.interpreted:
+            target = SelfCheck(model, kv_type, scales, threads).choose(target)
+        if target:
+            return GpuBackend(model, kv_type, scales, target, groups)
+        if (build := [*library.available(), "reference"][0]) == "reference":
+            return EagerBackend(model, kv_type, scales, threads, groups)
     return CpuBackend(model, kv_type, scales, build, threads, groups)

@@ -12,7 +12,8 @@ from typing import Any, Self
 import torch
 
 from quantkit.errors import QuantkitError
-from quantkit.kernels.backend import MAX_STEP_TOKENS
+from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS
+from quantkit.kernels.free_memory import free_memory
 from quantkit.kernels.layer_groups import LayerGroups
 from quantkit.kernels.select import announce, open_any, open_backend
 from quantkit.models.adapter import Adapters, check_adapters
@@ -28,6 +29,7 @@ from quantkit.runtime.engine import Engine
 from quantkit.runtime.generation_config import GenerationConfig, read_generation_config
 from quantkit.runtime.memory import parse_size
 from quantkit.runtime.params import Ranges, SamplingParams, check_fields
+from quantkit.runtime.sampling.device import sampling_bytes
 from quantkit.runtime.speculation.loading import Loader, find_proposer
 from quantkit.runtime.speculation.policy import FIRST_TRIAL_STEPS, MAX_DRAFT
 from quantkit.runtime.speculation.proposer import LearnedProposer, Proposer
@@ -46,6 +48,7 @@ _IDLE_BYTES, _IDLE_SNAPSHOTS = 96_000_000, 8
 _STATES_IN_USE = 5  # by a running sequence: its own, and the snapshots that it usually spares
 _PROPOSER_SHARE = 4  # a proposer's own states take up to one part in so many of the pool
 _SWAP_BYTES = 2_000_000_000  # the swap pool is half the KV pool, and at most this
+_PINNED_SHARE = 4  # a GPU's swap pool is pinned, so it takes up to one part in so many of the host
 _GPU_FRACTION = 0.9  # of a GPU's free memory, what a pool that the user did not size takes
 
 
@@ -237,8 +240,10 @@ class EngineConfig:
         sizes = block_bytes, usable, worker.free_bytes()
         blocks = self._pool_blocks(backend.device, *sizes, states, proposer)
         pool = format_bytes(blocks * block_bytes)
+        pinnable = free_memory() // (_PINNED_SHARE * self.tp * self.pp)
+        swap = _SWAP_BYTES if on_cpu else min(_SWAP_BYTES, pinnable)
         try:
-            worker.allocate(blocks, min(blocks // 2, _SWAP_BYTES // block_bytes))
+            worker.allocate(blocks, min(blocks // 2, swap // block_bytes))
             if learned:
                 learned.allocate(worker)
         except RuntimeError as error:  # how torch reports a failed allocation
@@ -275,6 +280,8 @@ class EngineConfig:
     ) -> int:
         """`usable` is the most blocks that a pool on the CPU takes unless the user sizes it."""
         on_cpu = device.type == "cpu"
+        if not on_cpu:
+            free = max(free - sampling_bytes(MAX_LOGIT_ROWS, self.model.spec.vocabulary), 0)
         if self.kv_memory is None:
             size = free // 2 if on_cpu else int(free * _GPU_FRACTION)
         elif (size := parse_size(self.kv_memory)) > free:

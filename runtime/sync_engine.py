@@ -1,12 +1,10 @@
 """Running requests with no server, for `LLM` and the commands: callers step the engine."""
 
-import gc
 import threading
 from collections.abc import Generator
 
-import torch
-
 from quantkit.errors import QuantkitError
+from quantkit.kernels.gpu.replay import release_memory
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.params import Completion
 from quantkit.runtime.request import Request
@@ -32,8 +30,7 @@ class SyncEngine:
                 engine.workers.leave()
             if engine and engine.worker.pool.is_cuda:
                 del engine
-                gc.collect()
-                torch.cuda.empty_cache()
+                release_memory()
 
     def generate(self, request: Request) -> Generator[Completion, None, None]:
         """Closing the generator early aborts the request."""

@@ -1,5 +1,6 @@
 """Carries out the scheduler's plans on a back end."""
 
+import logging
 from collections import abc
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,8 @@ from quantkit.runtime.request import Sequence
 from quantkit.runtime.sampling.device import sample_on_device
 from quantkit.runtime.sampling.sampler import SampledToken, SamplingInput, sample
 from quantkit.runtime.scheduler import StepPlan
+
+_log = logging.getLogger(__name__)
 
 # For each chunk, a sampled token for each of its outputs, up to the first that rejects a draft
 # token; or None if its logits were not finite.
@@ -68,7 +71,11 @@ class Worker:
     def add_swap_pool(self, pool: Tensor) -> None:
         """From now on, swap the rows of `pool`, which has one for each block of the KV pool."""
         shape = self.swap_slots, *pool.shape[1:]
-        swap = torch.empty(shape, dtype=pool.dtype, pin_memory=pool.is_cuda)
+        try:
+            swap = torch.empty(shape, dtype=pool.dtype, pin_memory=pool.is_cuda)
+        except RuntimeError:
+            swap = torch.empty(shape, dtype=pool.dtype)
+            _log.warning("Host memory could not be pinned, so swapping requests out is slower.")
         self._swapped.append((pool, swap))
 
     def swap_blocks(self, swaps: abc.Sequence[Swap]) -> None:

@@ -1,6 +1,5 @@
 """A model compiled for the Triton kernels."""
 
-import gc
 import logging
 from collections.abc import Hashable, Sequence
 from functools import partial
@@ -15,6 +14,7 @@ from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, KvScales, 
 from quantkit.kernels.gpu.cache import PagedCache
 from quantkit.kernels.gpu.launch import compile_together
 from quantkit.kernels.gpu.program import Program, place_table
+from quantkit.kernels.gpu.replay import release_memory
 from quantkit.kernels.gpu.step import Shape, Step
 from quantkit.kernels.gpu.target import Target, bucket, buckets
 from quantkit.kernels.graph import trace_body, trace_embedding, trace_head
@@ -44,15 +44,17 @@ class GpuBackend:
         kv_scales: KvScales,
         target: Target,
         groups: LayerGroups = ONE_GROUP,
+        warm: bool = True,
     ) -> None:
+        """Unless it is to be `warm`, a kernel is compiled only when a step needs it."""
+        self._warm = warm and target.device.type == "cuda"
         spec, weights = model.spec, ServedWeights(model)
         self.name = f"Triton kernels on {target.name}"
         self._target, self.device, self.kv_type = target, target.device, kv_type
         if any((x := weights.scheme(layer)) and x.input_group for layer in spec.site_projections):
             _log.info("The GPU runs FP8 by block weight-only: its inputs stay in 16 bits.")
         if self.device.type == "cuda":  # a closed model may still hold the GPU's memory
-            gc.collect()
-            torch.cuda.empty_cache()
+            release_memory()
         try:
             self._cache = PagedCache(
                 target, spec.attentions, kv_type, kv_scales, groups, spec.stateful
@@ -76,12 +78,13 @@ class GpuBackend:
                 "Free some, quantize the model to fewer bits, or use --device cpu."
             ) from None
         self.block_bytes, self.state_blocks = self._cache.block_bytes, self._cache.states.blocks
-        torch.cuda.empty_cache()  # what repacking took, so that the pool can have it
+        if self.device.type == "cuda":  # what repacking took, so that the pool can have it
+            release_memory()
 
     def allocate(self, blocks: int) -> Tensor:
         self._body.forget()
         pool = self._cache.allocate(blocks)
-        if self.device.type == "cuda":
+        if self._warm:
             self.warm_up()
         return pool
 

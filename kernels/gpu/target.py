@@ -1,12 +1,13 @@
 """The GPU that kernels are planned for."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 _BUCKET_STEP = 128
+_kept_plain: set[torch.device] = set()
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Target:
     multiprocessors: int
     name: str
     interpreted: bool = False  # by Triton, on the CPU, with no bfloat16 and no inline PTX
+    plain: bool = False  # takes none of Hopper's own paths
 
     @staticmethod
     def of(device: torch.device) -> "Target":
@@ -24,7 +26,13 @@ class Target:
         gpu = torch.cuda.get_device_properties(device)
         capability = 10 * gpu.major + gpu.minor
         name = f"{gpu.name} ({device}, sm_{capability})"
-        return Target(device, capability, gpu.multi_processor_count, name)
+        count = gpu.multi_processor_count
+        return Target(device, capability, count, name, plain=device in _kept_plain)
+
+    def without_hopper(self) -> "Target":
+        """From now on, also for the drafts that join a model on this device."""
+        _kept_plain.add(self.device)
+        return replace(self, plain=True)
 
     def current(self) -> AbstractContextManager[Any]:
         """Triton launches on the calling thread's current device."""
@@ -38,7 +46,7 @@ class Target:
     @property
     def hopper(self) -> bool:
         """Whether it has wgmma, TMA and 227 KB of shared memory. Others may have only 99 KB."""
-        return self.capability == 90
+        return self.capability == 90 and not self.plain
 
     @property
     def early_start(self) -> dict[str, bool]:

@@ -15,6 +15,18 @@ from quantkit.runtime.sampling.sampler import Amounts, SampledToken, SamplingInp
 
 # Weights are summed as multiples of 2**-40. A GPU's sum of floats depends on its timing.
 _UNITS = 2.0**40
+_DRAWN_LOGITS = 1 << 22  # at a time
+_DRAW_BYTES = 56  # for each logit, at the peak of top-p's sort and sums
+_COPY_BYTES = 16  # for each logit of a whole batch: three copies in float32, and the masks
+
+
+def _rows_at_once(vocabulary: int) -> int:
+    return max(1, _DRAWN_LOGITS // vocabulary)
+
+
+def sampling_bytes(rows: int, vocabulary: int) -> int:
+    """The most that `sample_on_device` allocates."""
+    return vocabulary * (rows * _COPY_BYTES + min(rows, _rows_at_once(vocabulary)) * _DRAW_BYTES)
 
 
 def _columns(rows: Sequence[Sequence[float]], like: Tensor) -> tuple[Tensor, ...]:
@@ -103,7 +115,10 @@ def sample_on_device(logits: Tensor, batch: Sequence[SamplingInput]) -> list[Sam
         settings = [(each.temperature, -1 if each.known is None else each.known) for each in batch]
         temperature, known = _columns(settings, logits)
         if any(each.temperature for each in batch):
-            tokens = torch.where(temperature > 0, _draw(adjusted - peaks, batch), tokens)
+            count = _rows_at_once(logits.shape[1])
+            parts = (slice(first, first + count) for first in range(0, len(batch), count))
+            drawn = [_draw(adjusted[part] - peaks[part], batch[part]) for part in parts]
+            tokens = torch.where(temperature > 0, torch.cat(drawn), tokens)
         tokens = torch.where(known < 0, tokens, known.long())
     results = [tokens, peaks, *(_scores(logits, tokens, batch) if any(scored) else ())]
     rows = torch.cat([each.double() for each in results], 1).tolist()

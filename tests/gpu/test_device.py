@@ -1,6 +1,7 @@
 """What only a real GPU can show: the engine under CUDA graphs, and the commands on the device."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -97,6 +98,16 @@ def test_closing_gives_the_pool_back(base):
         check_answers(llm, lambda tokens: transformers_logits(base, tokens))
         assert torch.cuda.memory_reserved() > before + 1e9
     assert torch.cuda.memory_reserved() < before + 1e8
+
+
+def test_models_in_several_threads_leave_each_others_captures_alone(base):
+    def answer(_):
+        with LLM(base, kv_memory="1MB", device="cuda") as llm:
+            return [each.token_ids for each in llm.generate(PROMPTS, GREEDY)]
+
+    expected = answer(None)
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(answer, range(6))) == [expected] * 6
 
 
 @pytest.mark.parametrize("recipe", ["int4", "awq", "smoothquant-static", "fp8", "mixed", "prune"])

@@ -6,6 +6,7 @@ import torch
 from gpu_table import HERE
 
 from quantkit import SamplingParams
+from quantkit.runtime.sampling import device
 from quantkit.runtime.sampling.device import sample_on_device
 from quantkit.runtime.sampling.sampler import Sampler, sample
 
@@ -36,7 +37,8 @@ def random_input(chance):
 
 
 @pytest.mark.parametrize("rows", [1, 3, 64])
-def test_the_device_picks_as_the_host_does(rows):
+def test_the_device_picks_as_the_host_does(rows, monkeypatch):
+    monkeypatch.setattr(device, "_DRAWN_LOGITS", 25 * SIZE)
     chance = random.Random(rows)
     for _ in range(320 // rows):
         logits = torch.randn(rows, SIZE, generator=torch.manual_seed(chance.randrange(9999))) * 3
@@ -76,3 +78,15 @@ def test_the_ends_of_the_noise_fall_on_tokens_that_were_kept(noise, token):
     logits[0, [7, 600]] = 1
     inputs = Sampler(SamplingParams(top_k=2), [1]).input_at(0)._replace(noise=noise)
     assert sample_on_device(logits, [inputs])[0].token == token
+
+
+@pytest.mark.skipif(HERE.interpreted, reason="needs a GPU")
+def test_sampling_stays_within_the_memory_that_the_pool_leaves_it():
+    logits = torch.randn(64, 262144, device=HERE.device)
+    params = SamplingParams(temperature=1, top_p=0.9, logprobs=5, logit_bias={3: 1.0})
+    batch = [Sampler(params, [1]).input_at(1)._replace(allowed=np.arange(9999))] * len(logits)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    sample_on_device(logits, batch)
+    reserved = device.sampling_bytes(*logits.shape)
+    assert reserved / 2 < torch.cuda.max_memory_allocated() - before < reserved

@@ -1,6 +1,7 @@
 """Choosing a device. GPUs are pretended, as far as torch's questions about them go."""
 
 import logging
+import sysconfig
 
 import numpy as np
 import pytest
@@ -76,6 +77,13 @@ def test_an_unusable_gpu_is_never_passed_over_quietly(
         serving_device("cuda")
 
 
+def test_a_python_without_its_headers_takes_the_cpu(gpus, monkeypatch, caplog, tmp_path):
+    gpus((9, 0))
+    monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
+    assert serving_device("auto").type == "cpu"
+    assert "Python.h" in caplog.text
+
+
 def test_triton_on_the_cpu_needs_its_interpreter(gpus, monkeypatch):
     gpus()
     monkeypatch.setenv("QUANTKIT_KERNELS", "triton")
@@ -87,9 +95,9 @@ def test_the_pool_is_sized_by_the_gpus_free_memory(gpus, tiny):
     model = tiny()
     gpus((9, 0))
     gpu = torch.device("cuda:0")
-    assert EngineConfig(model)._pool_blocks(gpu, 10**6, 10**7, free_on(gpu)) == 900
-    with pytest.raises(QuantkitError, match=r"1\.00 GB that are free"):
-        EngineConfig(model, kv_memory="2GB")._pool_blocks(gpu, 10**6, 10**7, free_on(gpu))
+    assert 890 < EngineConfig(model)._pool_blocks(gpu, 10**6, 10**7, free_on(gpu)) < 900
+    with pytest.raises(QuantkitError, match="MB that are free"):  # sampling needs the rest
+        EngineConfig(model, kv_memory="1GB")._pool_blocks(gpu, 10**6, 10**7, free_on(gpu))
 
 
 def test_the_host_picks_tokens_beside_a_gpu_whose_kernels_were_named(gpus, monkeypatch):
