@@ -62,6 +62,7 @@ class WorkerGroup(AbstractContextManager["WorkerGroup"]):
         self.on_end: Callable[[], None] = lambda: None  # called when another rank leaves or fails
         self._failed, self._left = threading.Event(), False
         self._groups: list[Any] = []
+        self._on_gpus: list[Any] = []  # the groups that have NCCL alone
         self._local: LocalRanks | None = None
         given = Place.given()
         if given and given.size != size:
@@ -110,6 +111,7 @@ class WorkerGroup(AbstractContextManager["WorkerGroup"]):
             if device and device.type == "cuda":
                 group = distributed.ProcessGroupNCCL(*where, distributed.ProcessGroupNCCL.Options())
                 group.eager_connect_single_device(device)
+                self._on_gpus.append(group)
             else:  # its receives keep this first timeout, and an idle rank waits in one
                 group = distributed.ProcessGroupGloo(*where, FOREVER)
         group.set_timeout(FOREVER)  # the heartbeat tells a dead rank from a slow one
@@ -232,6 +234,11 @@ class WorkerGroup(AbstractContextManager["WorkerGroup"]):
     def _interrupt_waits(self) -> None:
         """A group has NCCL, gloo or both, and each ignores or refuses the call for the other."""
         for group in self._groups:
+            if group in self._on_gpus:
+                # It ends the kernels that wait at once, but from NCCL 2.26 it returns only when
+                # the CUDA graphs that hold them are gone.
+                threading.Thread(target=group.abort, name="nccl-abort", daemon=True).start()
+                continue
             with suppress(RuntimeError):
                 group.abort()
             with suppress(RuntimeError):  # gloo has no abort, but a timeout closes its connections

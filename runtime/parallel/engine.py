@@ -61,6 +61,11 @@ class DistributedEngine(Engine):
                 self.failure = RankLostError("A step was cut short. Load the model again.")
                 raise
 
+    def _update(self, plan: StepPlan[Sequence], result: StepResult, changed: list[Request]) -> None:
+        if self.workers.failure:  # an aborted collective ends with no error, and wrong sums
+            raise RankError(self.workers.failure)
+        super()._update(plan, result, changed)
+
     def _fail(self, error: Exception) -> list[Request]:
         if isinstance(cause := self.workers.explain(error), RankError):
             self.failure = RankLostError(str(cause))

@@ -1,7 +1,9 @@
 """Ranks that are joined, with no model."""
 
+import threading
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import torch
@@ -32,6 +34,31 @@ def wait_a_day_for_a_command(rank):
 
 def test_an_idle_rank_outlives_gloos_usual_timeout(tmp_path):
     assert on_ranks(hosts(tmp_path, 2), wait_a_day_for_a_command) == [None, [7]]
+
+
+def lose_a_rank_beside_recorded_graphs(rank):
+    """NCCL's abort does not return while a CUDA graph holds one of its kernels."""
+    aborted, ended = threading.Semaphore(0), threading.Event()
+
+    class Nccl(Mock):
+        def abort(self):
+            aborted.release()
+            threading.Event().wait()
+
+    distributed.ProcessGroupNCCL = lambda *_: Nccl()
+    distributed.ProcessGroupNCCL.Options = Mock
+    workers = WorkerGroup(2)
+    workers.on_end = ended.set
+    for name in "stage", "hop":
+        workers.group(name, range(2), torch.device("cuda"))
+    workers.connect({})
+    if rank:
+        return workers.leave(QuantkitError("It ran out of memory."))
+    return [ended.wait(20), aborted.acquire(timeout=20), aborted.acquire(timeout=20)]
+
+
+def test_the_driver_hears_of_a_lost_rank_while_nccl_is_still_aborting(tmp_path):
+    assert on_ranks(hosts(tmp_path, 2), lose_a_rank_beside_recorded_graphs)[0] == [True] * 3
 
 
 # JSON adds two quotes, so the text of the third just fills the first frame.
