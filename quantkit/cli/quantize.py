@@ -68,6 +68,7 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
                 "output_bytes": needs.output,
                 "peak_memory_bytes": needs.memory,
                 "peak_disk_bytes": needs.disk,
+                "loads_in": plan.loads_in,
             }
         )
         return
@@ -88,8 +89,13 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
             "Size": _sizes(needs.source, needs.output),
             "Peak memory": f"about {format_bytes(needs.memory)}",
             "Peak disk": f"about {format_bytes(needs.disk)}",
+            "Loads in": _runtimes(plan.loads_in),
         }
     )
+
+
+def _runtimes(loads_in: Mapping[str, str]) -> str:
+    return "\n".join(map(": ".join, loads_in.items()))
 
 
 def _experts(changed: float | None, fewest: int | None) -> str | None:
@@ -166,7 +172,7 @@ def command(model: str, dry_run: bool, as_json: bool, **given: Any) -> None:
         "Top-1": f"the same likeliest token {result.top1:.1%} of the time",
         "Experts": _experts(result.routing_changed, result.fewest_expert_tokens),
         "In float": "\n".join(describe_floats(result.left_in_float)) or None,
-        "Loads in": "\n".join(map(": ".join, result.loads_in.items())),
+        "Loads in": _runtimes(result.loads_in),
         "Try it": shlex.join(["quantkit", "chat", str(result.out)]),
     }
     terminal.print_result(result, as_json, facts)

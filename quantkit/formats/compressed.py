@@ -47,6 +47,9 @@ FP4_INPUTS = (
 )
 _NESTED = "model.language_model."
 _EXPERT = re.compile(r"layers\.(\d+)\.(.*\.)?experts\.\d+\.")
+# By one layer of a site that servers fuse: a pattern for its name and the fused one.
+_FUSED = {"self_attn.q_proj": r"self_attn\.q(kv)?_proj", "mlp.up_proj": r"mlp\.(gate_)?up_proj"}
+_IN_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.(\w+\.\w+)$")
 
 
 def encode(weight: QuantizedWeight) -> dict[str, Tensor]:
@@ -78,6 +81,24 @@ def _shortened(lists: Sequence[Sequence[str]]) -> list[list[str]]:
     return shortened
 
 
+def _with_fused_names(lists: Sequence[Sequence[str]]) -> list[list[str]]:
+    """Each list of modules, with patterns that also match qkv_proj and gate_up_proj.
+
+    SGLang asks for those. Listing them by name would make transformers warn of each, so the
+    pattern takes the place of q_proj or up_proj.
+    """
+    place = {x: at.groups() for each in lists for x in each if (at := _IN_LAYER.search(x))}
+    places = [{place[name] for name in names if name in place} for names in lists]
+    homes, result = Counter(each for own in places for each in own), []
+    for names, own in zip(lists, places, strict=True):
+        fused = {each for each in own if each[1] in _FUSED and homes[each] == 1}
+        result.append([name for name in names if place.get(name) not in fused])
+        for tail, pattern in _FUSED.items():
+            if layers := sorted((layer for layer, each in fused if each == tail), key=int):
+                result[-1].append(rf"re:(.*\.)?layers\.({'|'.join(layers)})\.{pattern}$")
+    return result
+
+
 def _also_as_text_only(names: Sequence[str]) -> list[str]:
     """AutoModelForCausalLM loads Qwen3.5 without its vision tower, and renames no targets then."""
     inner = (name.removeprefix(_NESTED) for name in names if name.startswith(_NESTED))
@@ -91,7 +112,8 @@ def write_config(
     modules: dict[Scheme, list[str]] = {}
     for name, scheme in schemes.items():
         modules.setdefault(scheme, []).append(name)
-    ignored, *targets = map(_also_as_text_only, _shortened([list(ignore), *modules.values()]))
+    ignored, *targets = _shortened([list(ignore), *modules.values()])
+    ignored, *targets = map(_also_as_text_only, [ignored, *_with_fused_names(targets)])
     # Readers disagree on which group wins when targets overlap, so those of several never do.
     every = ["Linear", *({HEAD} & schemes.keys())]  # to vLLM, a head is no Linear
     groups = [

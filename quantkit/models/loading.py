@@ -1,12 +1,14 @@
 """Where a checkpoint loads besides quantkit, in the words of its report and its card.
 
-What it says of vLLM was read from the source of its version 0.36, and has not been run.
+What it says of vLLM is from the source of its version 0.36. No checkpoint has been served there.
 """
 
 from collections.abc import Mapping
+from math import gcd
 
 from quantkit.formats.layouts import written_layout
 from quantkit.formats.weight import Scheme
+from quantkit.models.general.model import GeneralSpec
 from quantkit.models.in_transformers import has_several_schemes, loading_fault
 from quantkit.models.spec import ModelSpec
 
@@ -15,6 +17,9 @@ _FLOAT_EMBEDDINGS = (
     *("gemma2", "glm4_moe", "gpt_oss", "granitemoe", "granitemoehybrid", "lfm2", "lfm2_moe"),
     *("mixtral", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"),
 )
+_MARLIN_GROUPS = (None, 32, 64, 128)
+_TP_SIZES = (2, 4, 8)
+_SPLIT_BY_INPUT = ("o", "down", "out_proj")  # the sites whose inputs tensor parallelism divides
 
 
 def _in_transformers(spec: ModelSpec, schemes: Mapping[str, Scheme], kv_scales: bool) -> str:
@@ -44,14 +49,44 @@ def _beyond_vllm(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> str | None:
     return None
 
 
+def _marlin_takes(scheme: Scheme) -> bool:
+    number = scheme.bits == 4 or (scheme.bits == 8 and scheme.symmetric)
+    return number and scheme.group_size in _MARLIN_GROUPS
+
+
+def _shard_counts(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> tuple[list[int], list[int]]:
+    """The sizes of tensor parallelism that the heads allow, and those that the groups do too."""
+    heads = {(each.heads, each.kv_heads) for each in spec.attentions}
+    by_heads = [n for n in _TP_SIZES if not any(q % n or (kv % n and n % kv) for q, kv in heads)]
+    groups = 0  # divides each count of groups that is shared out
+    for site in spec.sites:
+        scheme = schemes.get(site.projections[0].name)
+        if scheme and scheme.group_size and site.name.rpartition(".")[2] in _SPLIT_BY_INPUT:
+            groups = gcd(groups, site.inputs // scheme.group_size)
+    return by_heads, [size for size in by_heads if groups % size == 0]
+
+
+def _tensor_parallelism(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> str:
+    by_heads, allowed = _shard_counts(spec, schemes)
+    sizes = f"Its --tensor-parallel-size can be {', '.join(map(str, [1, *allowed]))}"
+    if allowed == by_heads:
+        return sizes
+    return f"{sizes}: more GPUs would cut groups of weights, which a smaller --group-size may mend"
+
+
 def _in_vllm(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> str:
     if what := _beyond_vllm(spec, schemes):
         return f"no, by its source it cannot load {what}"
-    answer = "by its source it takes the format"
-    integers = {(x.bits, x.symmetric) for x in schemes.values() if x.kind == "int"}
-    if integers - {(4, False), (4, True), (8, True)}:
-        answer += ", on CUDA only"
-    return f"{answer}. That has not been run"
+    facts = ["by its source it takes the format"]
+    used = dict.fromkeys(schemes.get(layer.name) for layer in spec.site_projections)
+    used |= {schemes.get(spec.head.projection.name): None}
+    integers = (x for x in used if x and x.kind == "int" and not x.activations)
+    if slow := [str(scheme) for scheme in integers if not _marlin_takes(scheme)]:
+        facts[0] += ", on CUDA only"
+        facts.append(f"Marlin, its fast kernel, does not take {' or '.join(slow)}")
+    if not isinstance(spec, GeneralSpec):  # whose heads and sites' roles are not known
+        facts.append(_tensor_parallelism(spec, schemes))
+    return ". ".join([*facts, "That has not been run"])
 
 
 def where_it_loads(

@@ -5,8 +5,9 @@ import torch
 import yaml
 from any_tiny import save_any
 from checkpoints import INT4, TOKENS, config, kl, reference_logits
+from compressed_tensors.utils.match import match_name
 from tiny import MIXTURES, load_in_transformers, transformers_logits
-from transformers import CompressedTensorsConfig
+from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from quantkit import Recipe, quantize
 from quantkit.export.folders import Dense
@@ -18,6 +19,7 @@ from quantkit.recipe import resolve
 
 INT8, FP8 = {"bits": 8}, {"bits": 8, "type": "float"}
 NVFP4, MXFP4 = ({"bits": 4, "type": "float", "group_size": size} for size in (16, 32))
+FUSED = "self_attn.qkv_proj", "mlp.gate_up_proj"
 INT3, INT6 = INT4 | {"bits": 3}, INT4 | {"bits": 6, "symmetric": True}
 
 
@@ -146,6 +148,7 @@ def test_the_option_that_loads_wrong_weights_is_warned_of(convert, tiny):
     [
         ("llama", {"embedding": INT8, "head": INT4}, "takes the format. "),
         ("llama", {"head": INT6}, "on CUDA only"),
+        ("llama", {"head": INT6}, "Marlin, its fast kernel, does not take int6"),
         ("llama", {"embedding": INT6}, "of 2, 4 or 8 bits"),
         ("llama", {"embedding": INT4}, "unless it is symmetric"),
         ("llama", {"ignore": ["k_proj"]}, "layers.0.qkv"),
@@ -155,6 +158,28 @@ def test_the_option_that_loads_wrong_weights_is_warned_of(convert, tiny):
 )
 def test_what_vllm_would_refuse_is_named(tiny, variant, settings, said):
     assert said in loads_in(tiny(variant), Recipe(scheme=INT4, **settings))["vLLM"]
+
+
+@pytest.mark.parametrize(
+    ("group_size", "said"),
+    [(None, "can be 1, 2: more GPUs"), (64, "can be 1, 2, 4: more"), (32, "can be 1, 2, 4, 8. ")],
+)
+def test_the_gpus_that_vllm_can_divide_llama_2_between_are_named(tmp_path, group_size, said):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "intermediate_size": 11008}')
+    plan = make_plan(Model(tmp_path), resolve("int4", group_size, None, None))
+    assert said in plan.loads_in["vLLM"]
+    assert "Marlin" not in plan.loads_in["vLLM"]
+
+
+def test_targets_match_sglangs_fused_layers_and_none_is_idle_in_transformers(convert, tiny):
+    source = tiny()
+    stated = config(convert(source, override("layers.1", INT8)))["quantization_config"]
+    modules = dict(AutoModelForCausalLM.from_pretrained(source).named_modules())
+    for layer, group in enumerate(stated["config_groups"].values()):
+        fused = [f"model.layers.{n}.{x}" for n in (0, 1) for x in FUSED]
+        matched = [x for x in fused if any(match_name(x, each) for each in group["targets"])]
+        assert matched == fused[2 * layer :][:2]
+        assert all(any(match_name(x, each) for x in modules) for each in group["targets"])
 
 
 @pytest.mark.slow
