@@ -15,7 +15,7 @@ from pathlib import Path
 
 from arguments import script_parser
 
-PARTS = ("rows", "linear", "attention", "experts", "recurrent", "decode")
+PARTS = ("rows", "linear", "attention", "experts", "recurrent", "decode", "quantize")
 
 
 def main() -> int:
@@ -30,7 +30,7 @@ def main() -> int:
     sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
     import torch
-    from gpu_parts import attention, decode, experts, layers, recurrent
+    from gpu_parts import attention, decode, experts, layers, quantizing, recurrent
     from gpu_parts.bench import Bench
 
     from quantkit.errors import QuantkitError
@@ -45,6 +45,7 @@ def main() -> int:
         parser.error("There is no GPU here. For a dry run, give --device cpu.")
     bench = Bench(target, getattr(torch, options.dtype))
     parts = layers.rows, layers.linear, attention.run, experts.run, recurrent.run, decode.run
+    parts += (quantizing.run,)
     torch.manual_seed(0)
     with target.current(), torch.no_grad():
         for name, part in zip(PARTS, parts, strict=True):

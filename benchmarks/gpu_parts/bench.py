@@ -93,9 +93,11 @@ class Bench:
     def check(self, name: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
         """The largest error, as a share of the largest value."""
         error = ((actual - expected).abs().max() / expected.abs().max()).item()
-        right = error <= tolerance  # not so if it is NaN
+        self.verdict(name, error <= tolerance, f"error {error:.1e}")  # wrong if it is NaN
+
+    def verdict(self, name: str, right: bool, figure: str) -> None:
         self._checks, self._wrong = self._checks + 1, self._wrong + (not right)
-        print(f"{'ok   ' if right else 'WRONG'} {name:<52} error {error:.1e}", flush=True)
+        print(f"{'ok   ' if right else 'WRONG'} {name:<52} {figure}", flush=True)
 
     def copies(self, size: int) -> int:
         """How many copies of `size` bytes it takes to defeat the cache."""
@@ -137,6 +139,9 @@ class Bench:
             f"dry, as was the call to {peer}" if self.dry else f"{times}: {theirs / ours:5.2f}x"
         )
         print(f"timed {name:<52} {result}", flush=True)
+
+    def took(self, name: str, seconds: float) -> None:
+        print(f"timed {name:<52} {'dry' if self.dry else f'{seconds:9.1f} s'}", flush=True)
 
     def goal(self, name: str, result: str, met: bool) -> None:
         self._goals.append(f"{'met   ' if met else 'missed'} {name}: {result}")

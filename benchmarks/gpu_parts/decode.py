@@ -7,49 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
-from tokenizers import Tokenizer, models
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from gpu_parts.bench import INT4, Bench
+from gpu_parts.checkpoint import write_checkpoint
 from quantkit import LLM, SamplingParams
-from quantkit.formats import compressed
-from quantkit.formats.files import write_json
-from quantkit.formats.foreign import INDEX
 from quantkit.kernels.reference import ReferenceOps
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk, pack
 
 _GOAL = 5e-3
-
-
-def _write_checkpoint(bench: Bench, folder: Path) -> None:
-    spec, homes = bench.spec, dict[str, str]()
-
-    def save(norm: str, tensors: dict[str, Tensor]) -> None:
-        tensors[f"{norm}.weight"] = torch.ones(spec.width, dtype=bench.dtype)
-        file = f"model-{len(homes)}.safetensors"
-        save_file({name: tensor.cpu() for name, tensor in tensors.items()}, folder / file)
-        homes.update(dict.fromkeys(tensors, file))
-
-    for sublayer in spec.sublayers:
-        encoded = {p.name: compressed.encode(bench.weight(p, INT4)) for p in sublayer.projections}
-        tensors = {f"{name}.{key}": x for name, each in encoded.items() for key, x in each.items()}
-        save(sublayer.norm.name, tensors)
-    table, head = spec.embedding.tokens, spec.head.projection
-    ends = {
-        f"{table.name}.weight": bench.normal(table.rows, table.width, dtype=bench.dtype),
-        f"{head.name}.weight": bench.weight(head, None),
-    }
-    save(spec.head.norm.name, ends)
-    schemes = {each.name: INT4 for site in spec.sites for each in site.projections}
-    quantization = compressed.write_config(schemes, [head.name], kv_scales=False)
-    write_json(folder / INDEX, {"weight_map": homes})
-    write_json(folder / "config.json", bench.config | {"quantization_config": quantization})
-    words = models.WordLevel({f"w{i}": i for i in range(spec.vocabulary)}, unk_token="w0")
-    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
 
 
 def _reference_logprobs(bench: Bench, folder: Path, tokens: list[int]) -> Tensor:
@@ -84,7 +53,7 @@ def _step_time(bench: Bench, generate: Callable[[Tensor, int], Any], batch: int)
 
 def _ours(bench: Bench, batches: tuple[int, ...]) -> list[float]:
     with tempfile.TemporaryDirectory() as name:
-        _write_checkpoint(bench, folder := Path(name))
+        write_checkpoint(bench, folder := Path(name), bench.config, INT4)
         with LLM(folder, device=str(bench.device)) as llm:
 
             def generate(ids: Tensor, count: int, **settings: Any) -> Any:

@@ -1,6 +1,6 @@
 """Compile the launches of full-size models for GPUs that are not here, and print a JSON line each.
 
-    python tests/gpu/compile_offline.py 80 89 90 [--all] [--only MODEL ...]
+    python tests/gpu/compile_offline.py 80 89 90 100 [--all] [--only MODEL ...]
 
 It is a process of its own because Triton either interprets or compiles. Weights are on the meta
 device. Launches that differ only in a layer's sizes and last steps count as one, unless --all.
@@ -37,7 +37,7 @@ from quantkit.models.ops import normalize, project, split_heads
 from quantkit.models.weights import Linear, int8_scheme
 
 META = torch.device("meta")
-MULTIPROCESSORS = {80: 108, 89: 128, 90: 132}  # A100, RTX 4090, H100
+MULTIPROCESSORS = {80: 108, 89: 128, 90: 132, 100: 148}  # A100, RTX 4090, H100, B200
 LLAMA_8B = {
     "model_type": "llama",
     "hidden_size": 4096,
@@ -240,7 +240,9 @@ def describe(kernel):
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    wanted = r"\b(?:wgmma\.mma_async|mma\.sync|cp\.async\.(?:c[ag]|bulk\.tensor))[\w.]*"
+    wanted = (
+        r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|cp\.async\.(?:c[ag]|bulk\.tensor))[\w.]*"
+    )
     loop = re.search(r"scf\.for.*scf\.yield", kernel.asm["ttgir"], re.S)
     before, wait, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
     return {

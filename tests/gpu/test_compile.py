@@ -10,7 +10,8 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
-SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most for one program
+SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}  # for one program
+PRODUCTS = {80: "mma.sync", 89: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
 DENSE = "row_op", "linear", "rotate_and_cache", "attend", "merge"
 KERNELS = (*DENSE, "route", "sort_choices", "combine", "convolve", "recur", "shrink", "expand")
 
@@ -57,14 +58,15 @@ def test_products_run_on_the_tensor_cores_of_their_type(kernels, sm):
     operands = set()
     for kernel in kernels("linear"):
         operands.add(operand := types[kernel["x"].removeprefix("torch.")])
-        assert has(kernel, "wgmma" if sm == 90 else "mma.sync", f".{operand}.{operand}"), kernel
+        typed = "" if sm == 100 else f".{operand}.{operand}"  # there a descriptor has the types
+        assert has(kernel, PRODUCTS[sm], typed), kernel
     assert operands == set(types.values())
 
 
 def test_attention_runs_on_tensor_cores(kernels, sm):
     for kernel in kernels("attend"):
-        long = kernel["QUERIES"] == "128"
-        assert has(kernel, "wgmma" if sm == 90 and long else "mma.sync", ".f16.f16"), kernel
+        product = PRODUCTS[sm] if kernel["QUERIES"] == "128" else "mma.sync"
+        assert has(kernel, product, "" if "tcgen" in product else ".f16.f16"), kernel
 
 
 def test_loads_are_asynchronous_and_by_tma_on_hopper(kernels, sm):
@@ -96,6 +98,7 @@ def test_a_recurrence_loads_its_tokens_ahead(kernels):
     assert [kernel for kernel in recurrences if not has(kernel, "cp.async.c")] == []
 
 
+@pytest.mark.parametrize("sm", [80, 89, 90])  # Blackwell's tensor cores read no registers
 def test_decoded_weights_stay_in_registers(kernels, sm):
     decoded = [kernel for kernel in kernels("linear") if kernel["FORM"] != "plain"]
     assert {"int3", "int4", "int8", "fp4", "fp8"} <= {kernel["FORM"] for kernel in decoded}

@@ -222,12 +222,34 @@ import runpy, sys
 sys.meta_path[:] = [x for x in sys.meta_path if "_editable_" not in type(x).__module__]
 sys.path[:] = [{str(ROOT / "benchmarks")!r}, *(x for x in sys.path if x != {str(ROOT)!r})]
 sys.modules.update(dict.fromkeys(["datasets", "pydantic", "fastapi"]))
-sys.argv = ["gpu.py", "--device", "cpu"]
+sys.argv = ["gpu.py", "--device", "cpu", "--only", "decode"]
 runpy.run_path({str(ROOT / "benchmarks/gpu.py")!r}, run_name="__main__")
 """
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert all(peer in done.stdout for peer in ("cuBLAS", "SDPA", "transformers", "dry run"))
-    assert "Targets" not in done.stdout
+    assert "checks passed" in done.stdout
+
+
+def check_gpu(out, *options):
+    command = [sys.executable, ROOT / "benchmarks/check_gpu.py", "-o", out, *options]
+    status = subprocess.run(command, capture_output=True, text=True).returncode
+    rows = (out / "summary.md").read_text().splitlines()[2:]
+    return status, {
+        name.strip(): result.strip() for _, name, result, *_ in (x.split("|") for x in rows)
+    }
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run the command itself")
+def test_the_whole_check_of_a_gpu_runs_dry(tmp_path):
+    status, results = check_gpu(tmp_path, "--device", "cpu", "--minutes", "60")
+    logs = "".join((tmp_path / f"{name}.log").read_text() for name in results)
+    assert (status, len(results), {*results.values()}) == (0, 10, {"passed"}), logs
+    assert all(peer in logs for peer in ("cuBLAS", "SDPA", "transformers", "dry run", "PASSED"))
+    assert "Targets" not in logs
+
+
+def test_a_part_that_runs_out_of_time_is_ended_and_hides_no_other(tmp_path):
+    options = "--device", "cpu", "--minutes", "0.002", "--only", "engine", "rows"
+    assert check_gpu(tmp_path, *options) == (1, dict.fromkeys(["engine", "rows"], "out of time"))
