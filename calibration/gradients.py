@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from quantkit.calibration.activations import ActivationCache, Rows, batch_rows
 from quantkit.calibration.carried import per_layer_input
-from quantkit.calibration.products import CalibrationOps, product
+from quantkit.calibration.products import CalibrationOps, linear, product
 from quantkit.calibration.runner import run_unchanged
 from quantkit.errors import QuantkitError
 from quantkit.kernels.reference import ReferenceOps
@@ -51,8 +51,7 @@ class TappedLinear(torch.autograd.Function):
     ) -> Tensor:
         context.save_for_backward(x)
         context.read, context.show, layer = read, show, read()
-        y = product(x, layer.floats().float().T)
-        return y if layer.bias is None else y.add_(layer.bias)
+        return linear(x, layer.floats().float(), layer.bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

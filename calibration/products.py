@@ -24,6 +24,12 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return a.detach() @ b.detach()
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """As torch's, with no gradient."""
+    y = product(x.reshape(-1, x.shape[-1]), weight.T).view(*x.shape[:-1], len(weight))
+    return y if bias is None else y.add_(bias)
+
+
 def add_gram_(total: Tensor, rows: Tensor) -> None:
     """Add the lower triangle of `rows @ rows.T`, and some of the upper. It is half the work."""
     for start in range(0, len(rows), _STRIP):
@@ -44,5 +50,4 @@ class CalibrationOps(ReferenceOps):
         layer = self.weights.linears[projection.name]
         if x.dim() != 2 or x.requires_grad or (layer.scheme and layer.scheme.activations):
             return super().linear(x, projection)
-        y = product(x, layer.dense.T)
-        return y if layer.bias is None else y.add_(layer.bias)
+        return linear(x, layer.dense, layer.bias)

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from quantkit.calibration.activations import BATCH_TOKENS, Rows
 from quantkit.calibration.experts import ExpertRunner
 from quantkit.calibration.general.branch import Join
 from quantkit.calibration.general.replay import LAYER_BYTES, Records, needs_all_outputs
-from quantkit.calibration.products import CalibrationOps
+from quantkit.calibration.products import CalibrationOps, linear
 from quantkit.calibration.statistics import Statistics, StatsLevel, emphasis, relative_error
 from quantkit.kernels.general.weights import StoredWeights, rounded_inputs
 from quantkit.models.general.experts import FusedExperts, ModuleActivation
@@ -72,7 +71,7 @@ class LayerWeights(Wrapper):
             return super().linear(x, projection)
         # Float32 copies of all of a layer's experts would take too much memory.
         dense = layer.floats().float() if self._in_experts else layer.dense
-        return functional.linear(rounded_inputs(x, layer), dense, layer.bias)
+        return linear(rounded_inputs(x, layer), dense, layer.bias)
 
     def experts(self, experts: FusedExperts, x: Tensor, routes: Tensor) -> Tensor:
         self._in_experts = True

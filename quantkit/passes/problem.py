@@ -68,7 +68,8 @@ class Problem:
 
     def __post_init__(self) -> None:
         self.scales = self.weight.new_ones(self.weight.shape[1])
-        self._column_energy = torch.linalg.vector_norm(self.weight, dim=0).square()
+        if self.act_order == "outputs":  # taken now, before any pass changes the weight
+            self._column_energy = torch.linalg.vector_norm(self.weight, dim=0).square()
         # Feedback must not revive dead or pruned weights.
         self.kept = None if self.weight.all() else self.weight != 0
 

@@ -11,15 +11,15 @@ from quantkit.pipeline.plan import Plan
 from quantkit.pipeline.stored_size import checkpoint_bytes
 
 
-def with_ranks(plan: Plan, ranks: Mapping[str, int]) -> Plan:
-    """With the schemes that `choose_ranks` chose."""
+def with_widths(plan: Plan, picks: Mapping[str, int]) -> Plan:
+    """With the schemes that `choose_widths` chose."""
     if not plan.budget:
         return plan
-    schemes = {**plan.schemes, **plan.budget.schemes(ranks)}
+    schemes = {**plan.schemes, **plan.budget.schemes(picks)}
     return replace(plan, schemes={name: scheme for name, scheme in schemes.items() if scheme})
 
 
-def choose_ranks(model: Model, plan: Plan, noise: Mapping[str, float]) -> dict[str, int]:
+def choose_widths(model: Model, plan: Plan, noise: Mapping[str, float]) -> dict[str, int]:
     """`noise` is that of the units which have been measured."""
     if not (budget := plan.budget):
         return {}
@@ -27,7 +27,7 @@ def choose_ranks(model: Model, plan: Plan, noise: Mapping[str, float]) -> dict[s
     if budget.size:
         return _within_size(model, plan, budget, budget.size, noise)
     assert budget.mean_bits
-    least = with_ranks(plan, {})
+    least = with_widths(plan, {})
     spare = budget.mean_bits * sum(map(plan.size, plan.spec.sites)) - least.bits
     if spare < 0:
         raise QuantkitError(
@@ -40,7 +40,7 @@ def choose_ranks(model: Model, plan: Plan, noise: Mapping[str, float]) -> dict[s
 def _within_size(
     model: Model, plan: Plan, budget: Budget, size: int, noise: Mapping[str, float]
 ) -> dict[str, int]:
-    least = checkpoint_bytes(model, with_ranks(plan, {}))
+    least = checkpoint_bytes(model, with_widths(plan, {}))
     if least > size:
         raise QuantkitError(
             f"{model.source.name} cannot fit in {format_bytes(size)}: with the fewest bits, its "
@@ -49,13 +49,13 @@ def _within_size(
         )
     spare = size - least
     while True:  # the files' headers grow a little with the choice
-        ranks = budget.choose(noise, spare)
-        if (over := checkpoint_bytes(model, with_ranks(plan, ranks)) - size) <= 0:
-            return ranks
-        spent = (x.options[ranks.get(x.name, 0)].cost - x.options[0].cost for x in budget.units)
+        picks = budget.choose(noise, spare)
+        if (over := checkpoint_bytes(model, with_widths(plan, picks)) - size) <= 0:
+            return picks
+        spent = (x.options[picks.get(x.name, 0)].cost - x.options[0].cost for x in budget.units)
         spare = max(0, sum(spent) - over)
 
 
 def allocate(model: Model, plan: Plan) -> Plan:
     """With the choice that suits a typical model."""
-    return with_ranks(plan, choose_ranks(model, plan, {}))
+    return with_widths(plan, choose_widths(model, plan, {}))

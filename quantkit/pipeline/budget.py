@@ -50,7 +50,7 @@ def _loss(option: Option, noise: float) -> float:
 
 class _Upgrade(NamedTuple):
     unit: str
-    rank: int  # among the unit's options, of the one that it leads to
+    index: int  # among the unit's options, of the one that it leads to
     gain: float
     cost: int
 
@@ -60,14 +60,14 @@ def _upgrades(units: Sequence[Unit], noise: Mapping[str, float]) -> list[_Upgrad
     upgrades = [
         _Upgrade(
             unit.name,
-            rank,
+            index,
             _loss(a, noise[unit.name]) - _loss(b, noise[unit.name]),
             b.cost - a.cost,
         )
         for unit in units
-        for rank, (a, b) in enumerate(pairwise(unit.options), 1)
+        for index, (a, b) in enumerate(pairwise(unit.options), 1)
     ]
-    return sorted(upgrades, key=lambda upgrade: (-upgrade.gain / upgrade.cost, upgrade.rank))
+    return sorted(upgrades, key=lambda upgrade: (-upgrade.gain / upgrade.cost, upgrade.index))
 
 
 @dataclass(frozen=True)
@@ -80,9 +80,9 @@ class Budget:
     def has_choice(self) -> bool:
         return any(len(unit.options) > 1 for unit in self.units)
 
-    def schemes(self, ranks: Mapping[str, int]) -> dict[str, Scheme | None]:
-        """By module, given each unit's rank among its options. The default is the cheapest."""
-        chosen = ((unit, unit.options[ranks.get(unit.name, 0)]) for unit in self.units)
+    def schemes(self, picks: Mapping[str, int]) -> dict[str, Scheme | None]:
+        """By module, given the index of each unit's option. The default is the cheapest."""
+        chosen = ((unit, unit.options[picks.get(unit.name, 0)]) for unit in self.units)
         return {layer.name: option.scheme for unit, option in chosen for layer in unit.layers}
 
     def with_assumed(self, measured: Mapping[str, float]) -> dict[str, float]:
@@ -92,7 +92,7 @@ class Budget:
         return {x.name: measured.get(x.name, typical * x.assumed_noise) for x in self.units}
 
     def choose(self, noise: Mapping[str, float], spare: float) -> dict[str, int]:
-        """The ranks with the least loss, for `spare` more than the cheapest options cost."""
+        """The options with the least loss, for `spare` more than the cheapest options cost."""
         return min(self._candidates(noise, spare), key=lambda pair: pair[0])[1]
 
     def _candidates(
@@ -102,18 +102,18 @@ class Budget:
         tables = [unit for unit in self.units if unit.is_table]
         upgrades = _upgrades([unit for unit in self.units if not unit.is_table], noise)
         for chosen in product(*(enumerate(table.options) for table in tables)):
-            ranks, loss, left = {}, 0.0, spare
-            for table, (rank, option) in zip(tables, chosen, strict=True):
-                ranks[table.name] = rank
+            picks, loss, left = {}, 0.0, spare
+            for table, (index, option) in zip(tables, chosen, strict=True):
+                picks[table.name] = index
                 loss += _loss(option, noise[table.name])
                 left -= option.cost - table.options[0].cost
             if left < 0:
                 continue
             for upgrade in upgrades:
-                if upgrade.cost <= left and ranks.get(upgrade.unit, 0) == upgrade.rank - 1:
-                    ranks[upgrade.unit] = upgrade.rank
+                if upgrade.cost <= left and picks.get(upgrade.unit, 0) == upgrade.index - 1:
+                    picks[upgrade.unit] = upgrade.index
                     loss, left = loss - upgrade.gain, left - upgrade.cost
-            yield loss, ranks
+            yield loss, picks
 
 
 def _at_width(settings: SchemeSettings, bits: int, symmetric: bool) -> SchemeSettings:

@@ -25,7 +25,7 @@ from quantkit.models.identity import file_stamps, source_record
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.phrases import by_kind, format_bytes
-from quantkit.pipeline.allocation import choose_ranks, with_ranks
+from quantkit.pipeline.allocation import choose_widths, with_widths
 from quantkit.pipeline.assemble import assemble
 from quantkit.pipeline.curvature import measure_curvature
 from quantkit.pipeline.plan import make_plan
@@ -170,7 +170,7 @@ def _prepare(request: Request, group: ProcessGroup) -> dict[str, Any]:
         check_kernels(group.device_option)
     _check_machine(request, samples, workspace)
     _ = request.model.files  # downloads the weights, and checks them against the config
-    choose_ranks(request.model, request.plan, {})  # they may hold more than the config tells
+    choose_widths(request.model, request.plan, {})  # they may hold more than the config tells
     if isinstance(request.model, GeneralModel) and request.plan.stats_level:
         needs_all_outputs(request.model, group.device)  # which refuses what cannot be calibrated
     return {
@@ -213,7 +213,7 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
             plan = replace(plan, spec=short.spec)
         curvature = measure_curvature(short, plan, calibration, sizes["seed"])
         assumed = plan.loading_fault
-        plan = with_ranks(plan, group.on_driver(choose_ranks, short, plan, curvature.noise))
+        plan = with_widths(plan, group.on_driver(choose_widths, short, plan, curvature.noise))
         if request and plan.loading_fault and not assumed:
             _log.warning(plan.loading_fault.advice)
         tables = quantize_tables(short, plan.schemes, plan.stats_level, calibration)

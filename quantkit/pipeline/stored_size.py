@@ -14,6 +14,7 @@ from quantkit.models.layers import Attention, Projection
 from quantkit.models.model import Model
 from quantkit.models.spec import Sublayer
 from quantkit.pipeline.assemble import lay_out
+from quantkit.pipeline.dtypes import scale_dtype, stored_dtype
 from quantkit.pipeline.plan import Plan
 from quantkit.pipeline.tables import table_layers
 
@@ -38,24 +39,12 @@ class _Output:
 
     def like_stored(self, name: str, shape: Shape) -> Tensor:
         """Float tensors keep their dtype, and single numbers their shape."""
-        checkpoint = self._model.checkpoint
-        if not self._at_hand or (stored := checkpoint.shape(name)) is None:
+        if not self._at_hand or (stored := self._model.checkpoint.shape(name)) is None:
             return _blank(shape, self._model.spec.dtype)
-        keys = checkpoint.holders(name)
-        dtype = (
-            DTYPES[checkpoint.files.entries[keys[0]].dtype]
-            if keys
-            else checkpoint.tensor(name).dtype
-        )
-        return _blank(stored if len(stored) != len(shape) else shape, dtype)
+        own = stored if len(stored) != len(shape) else shape
+        return _blank(own, stored_dtype(self._model, name))
 
-    def scale_dtype(self, layers: tuple[Projection, ...]) -> torch.dtype:
-        dtype, floats = self._model.spec.dtype, (p for p in layers if not self._model.scheme(p))
-        if dtype != torch.float32 or not layers:
-            return dtype
-        return self.like_stored(f"{next(floats).name}.weight", ()).dtype
-
-    def weight(self, layer: Projection, scale_dtype: torch.dtype) -> _Blanks:
+    def weight(self, layer: Projection, of_scales: torch.dtype) -> _Blanks:
         if (scheme := self._plan.schemes.get(layer.name)) is None:
             name, sizes = f"{layer.name}.weight", (layer.outputs, layer.inputs)
             yield name, self.like_stored(name, sizes[::-1] if layer.transposed else sizes)
@@ -64,11 +53,11 @@ class _Output:
         dtypes = layout.dtypes()
         for key, shape in layout.shapes(layer.outputs, layer.inputs).items():
             follows_model = dtypes[key] == FLOATS and key != "weight_global_scale"
-            dtype = scale_dtype if follows_model else DTYPES[dtypes[key][-1]]
+            dtype = of_scales if follows_model else DTYPES[dtypes[key][-1]]
             yield f"{layer.name}.{key}", _blank(shape, dtype)
 
     def sublayer(self, sublayer: Sublayer) -> _Blanks:
-        dtype = self.scale_dtype(sublayer.projections)
+        dtype = scale_dtype(self._model, sublayer.projections)
         yield from ((x.name, self.like_stored(x.name, x.shape)) for x in sublayer.vectors)
         for layer in sublayer.projections:
             yield from self.weight(layer, dtype)
@@ -96,7 +85,7 @@ def checkpoint_bytes(model: Model, plan: Plan) -> int:
     tables = [layer for layer in tables if layer.name in plan.schemes]
     written = {name: x for each in plan.spec.sublayers for name, x in output.sublayer(each)}
     for layer in tables:
-        written.update(output.weight(layer, output.scale_dtype((layer,))))
+        written.update(output.weight(layer, scale_dtype(model, [layer])))
     # The source has other sublayers than the plan if it is to be pruned.
     ours = {layer.name for layer in tables}.union(*map(_names, model.spec.sublayers))
     shapes = dict(model.shapes())

@@ -31,6 +31,7 @@ from quantkit.passes.fold import make_fold
 from quantkit.passes.problem import Problem
 from quantkit.passes.rounding import Gptq
 from quantkit.pipeline.curvature import UNMEASURED, Curvature
+from quantkit.pipeline.dtypes import scale_dtype
 from quantkit.pipeline.folds import find_folds
 from quantkit.pipeline.plan import Plan
 from quantkit.pipeline.priors import shrink
@@ -52,11 +53,7 @@ class SublayerQuantizer:
         self.original = model.load(sublayer, device=device)
         self.changed = Weights(dict(self.original.tensors), dict(self.original.linears))
         self.output = SublayerOutput(notes={"static": {}})  # errors of static activations, by site
-        # Loaders cast scales to the config's dtype, so they must survive that.
-        self.dtype = model.spec.dtype
-        if self.dtype == torch.float32 and sublayer.projections:
-            layer = next(each for each in sublayer.projections if not model.scheme(each))
-            self.dtype = model.tensor(f"{layer.name}.weight").dtype
+        self.dtype = scale_dtype(model, sublayer.projections)
         self._squared_error = self._squared_size = 0.0
         self._tensors: dict[str, Tensor] = {}  # to store, by the spec's names
         mlps = sublayer.block.find(Mlp)

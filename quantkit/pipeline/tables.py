@@ -31,6 +31,7 @@ from quantkit.models.spec import ModelSpec
 from quantkit.passes.clip import Clip, search_grid
 from quantkit.passes.problem import Factor, Problem
 from quantkit.passes.rounding import Gptq, Rtn
+from quantkit.pipeline.dtypes import scale_dtype
 from quantkit.pipeline.schemes import fit_scheme
 from quantkit.recipe import RecipeSettings
 
@@ -72,12 +73,6 @@ def table_schemes(model: Model, recipe: RecipeSettings) -> dict[str, Scheme]:
     }
 
 
-def _scale_dtype(model: Model, layer: Projection) -> torch.dtype:
-    """Loaders cast scales to the config's dtype, so they must survive that."""
-    wide = model.spec.dtype == torch.float32
-    return model.tensor(f"{layer.name}.weight").dtype if wide else model.spec.dtype
-
-
 def _observe_head(model: Model, calibration: Calibration) -> Statistics:
     """What the float model's head reads, on a few of the samples."""
     rows, workspace, group, progress = calibration
@@ -107,7 +102,7 @@ def _round(
     model: Model, layer: Projection, scheme: Scheme, inputs: Statistics | None, device: torch.device
 ) -> Iterator[QuantizedWeight]:
     """A slice of rows at a time. With no `inputs`, every column counts the same."""
-    dtype = _scale_dtype(model, layer)
+    dtype = scale_dtype(model, [layer])
     damping = _damping(inputs, model.spec.tied) if inputs else 0
     size = max(1, SLICE_WEIGHTS // layer.inputs // _SLICE_MULTIPLE) * _SLICE_MULTIPLE
     factor: Factor | None = None

@@ -48,8 +48,8 @@ def test_the_choice_is_near_the_best_of_all(seed):
     def loss(widths):
         return sum(x / (2**bits - 1) ** 2 for bits, x in zip(widths, noise.values(), strict=True))
 
-    ranks = Budget(tuple(units), None, None).choose(noise, limit - 2 * sum(sizes.values()))
-    chosen = [WIDTHS[ranks.get(name, 0)] for name in sizes]
+    picks = Budget(tuple(units), None, None).choose(noise, limit - 2 * sum(sizes.values()))
+    chosen = [WIDTHS[picks.get(name, 0)] for name in sizes]
     every = itertools.product(WIDTHS, repeat=len(sizes))
     assert cost(chosen) <= limit
     assert loss(chosen) <= 1.1 * min(loss(x) for x in every if cost(x) <= limit)
