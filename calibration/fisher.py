@@ -14,8 +14,8 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from quantkit.calibration.products import add_gram_, mirror_
 from quantkit.formats.files import sync
+from quantkit.kernels.products import add_gram_, mirror_
 from quantkit.models.blocks.mlp import Mlp
 from quantkit.models.layers import Projection, Site, Table
 from quantkit.models.spec import ModelSpec
@@ -128,11 +128,11 @@ class FisherObserver(OutputHessians):
             parts = energy[first], energy[~first]
             self._energies[site.name] += torch.tensor([[x.sum(), len(x)] for x in parts])
         # A few tokens have huge gradients. Halving the exponent keeps them from owning the sum.
-        gradient = gradient.mul_(energy.clamp(min=1e-30).pow(-0.25)[:, None]).T.contiguous()
+        gradient = gradient.mul_(energy.clamp(min=1e-30).pow(-0.25)[:, None])
         if (path := self.path(site)) not in self._sums:
             self._sums[path] = [gradient.new_zeros(len(x), len(x)) for x in row_blocks(site)]
         for block, total in zip(row_blocks(site), self._sums[path], strict=True):
-            add_gram_(total, gradient[block])
+            add_gram_(total, gradient.index_select(1, block.to(gradient.device)))
 
     def finish(self) -> None:
         self._flush()

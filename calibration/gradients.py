@@ -16,9 +16,10 @@ from torch.nn import functional
 
 from quantkit.calibration.activations import ActivationCache, Rows, batch_rows
 from quantkit.calibration.carried import per_layer_input
-from quantkit.calibration.products import CalibrationOps, linear, product
+from quantkit.calibration.ops import CalibrationOps
 from quantkit.calibration.runner import run_unchanged
 from quantkit.errors import QuantkitError
+from quantkit.kernels.products import linear, product
 from quantkit.kernels.reference import ReferenceOps
 from quantkit.models.layers import Projection, Table
 from quantkit.models.model import Model

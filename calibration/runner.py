@@ -16,7 +16,7 @@ from torch import Tensor
 from quantkit.calibration.activations import ActivationCache
 from quantkit.calibration.carried import CarriedValues, carried_width, per_layer_input
 from quantkit.calibration.experts import ExpertRunner
-from quantkit.calibration.products import CalibrationOps
+from quantkit.calibration.ops import CalibrationOps
 from quantkit.calibration.statistics import Statistics, StatsLevel, emphasis, relative_error
 from quantkit.kernels.evaluate import evaluate
 from quantkit.kernels.graph import Graph, Node, Tracer

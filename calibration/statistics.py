@@ -6,12 +6,11 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from quantkit.calibration.products import add_gram_, mirror_, product
+from quantkit.kernels.products import add_gram_, add_product_, mirror_
 from quantkit.models.layers import Attention
 
 SAMPLE_TOKENS = 1024
 _EMPHASIS_FLOOR = 0.02  # of the weight of a row's median token
-_CROSS_ROWS = 1024  # in one product
 
 
 class StatsLevel(IntEnum):
@@ -77,13 +76,9 @@ class Statistics:
             )
 
     def _add_products(self, x: Tensor, target: Tensor | None) -> None:
-        channels = x.T.contiguous()
-        add_gram_(self._lower, channels)
+        add_gram_(self._lower, x)
         if target is not None:
-            for total, part in zip(
-                self.cross.split(_CROSS_ROWS), target.T.split(_CROSS_ROWS), strict=True
-            ):
-                total += product(part, channels.T)
+            add_product_(self.cross, target.T, x)
 
     def keep_first(self, x: Tensor, target: Tensor | None, first: Tensor | slice) -> None:
         """Keep the `first` rows, which start samples, for `stress_first_tokens`."""

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from quantkit.kernels.attention import attend_expanded
 from quantkit.kernels.graph import Graph, Node
-from quantkit.kernels.reference import ReferenceOps, attend_expanded
+from quantkit.kernels.reference import ReferenceOps
 from quantkit.models.ops import Batch
 from quantkit.models.weights import Weights
 

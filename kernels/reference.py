@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import groupby
 from typing import Protocol
 
 import torch
@@ -13,6 +12,7 @@ from torch.nn import functional
 from quantkit.formats.numbers.base import NumberFormat
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.kernels import recurrent
+from quantkit.kernels.attention import attend, attend_absorbed, attend_expanded, by_length
 from quantkit.models.layers import (
     Activation,
     ActivationFunction,
@@ -39,7 +39,6 @@ from quantkit.models.ops import (
 )
 from quantkit.models.weights import Weights, merge_adapter
 
-_PLAIN_QUERIES = 256
 _ACTIVATIONS: dict[ActivationFunction, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -100,85 +99,6 @@ def by_expert(routes: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
     for pairs in experts.argsort(stable=True).split(experts.bincount(minlength=count).tolist()):
         rows = pairs // chosen.shape[1]
         yield rows, weights[rows, pairs % chosen.shape[1], None]
-
-
-def _by_length(batch: Batch[Tensor], *xs: Tensor) -> Iterator[tuple[list[Chunk], list[Tensor]]]:
-    """Runs of chunks of one length, which can go in one call, with their [chunks, tokens, ...]."""
-    row = 0
-    for length, run in groupby(
-        (c for c in batch.chunks if c.tokens), lambda chunk: len(chunk.tokens)
-    ):
-        chunks = list(run)
-        rows = slice(row, row := row + length * len(chunks))
-        yield chunks, [x[rows].view(len(chunks), length, *x.shape[1:]) for x in xs]
-
-
-def _attend_plainly(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, cap: float | None, sinks: Tensor | None
-) -> Tensor:
-    """Some queries at a time, so that the scores do not grow with the square of the length."""
-    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    parts = []
-    for some, seen in zip(q.split(_PLAIN_QUERIES, 2), mask.split(_PLAIN_QUERIES), strict=True):
-        scores = some @ k.mT
-        scores = (cap * torch.tanh(scores / cap) if cap else scores).masked_fill(~seen, -torch.inf)
-        if sinks is not None:
-            scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
-        parts.append(scores.softmax(-1)[..., : k.shape[2]] @ v)
-    return torch.cat(parts, 2)
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention, sinks: Tensor | None) -> Tensor:
-    """[sequences, tokens, heads, head_dim] each. The queries are the last of the tokens."""
-    queries, keys = q.shape[1], k.shape[1]
-    window, mask = attention.window or keys, None
-    positions = torch.arange(keys, device=q.device)
-    if scaling := attention.query_scaling:
-        steps = positions[keys - queries :, None, None] // scaling.interval
-        q = q * (1 + scaling.beta * steps.float().log1p())
-    plain = attention.soft_cap or attention.sinks  # torch's fused attention has neither
-    if queries != keys or window < keys or plain:
-        age = positions[keys - queries :, None] - positions
-        mask = (age >= 0) & (age < window)
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    if plain and mask is not None:
-        mixed = _attend_plainly(q * attention.scale, k, v, mask, attention.soft_cap, sinks)
-    else:
-        mixed = functional.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=mask is None, scale=attention.scale, enable_gqa=True
-        )
-    return mixed.transpose(1, 2).flatten(2).flatten(0, 1)
-
-
-def attend_expanded(
-    q: Tensor,
-    q_turned: Tensor,
-    expanded: Tensor,
-    key: Tensor,
-    attention: Attention,
-    batch: Batch[Tensor],
-) -> Tensor:
-    """Latent attention within whole sequences, given each head's keys and values."""
-    q, q_turned, expanded = (x.unflatten(1, (attention.heads, -1)) for x in (q, q_turned, expanded))
-    k, v = expanded.tensor_split([q.shape[2]], 2)
-    qkv = torch.cat([q, q_turned], 2), torch.cat([k, key[:, None].expand_as(q_turned)], 2), v
-    # With heads of two sizes, torch's attention on a CPU would hold all the scores at once.
-    size = max(x.shape[2] for x in qkv)
-    padded = (functional.pad(x, (0, size - x.shape[2])) for x in qkv)
-    runs = (_attend(a, b, c, attention, None) for _, (a, b, c) in _by_length(batch, *padded))
-    return torch.unflatten(torch.cat(list(runs)), 1, (-1, size))[..., : v.shape[2]].flatten(1)
-
-
-def _attend_absorbed(queries: Tensor, latent: Tensor, key: Tensor, scale: float) -> Tensor:
-    """The `queries` are [tokens, heads, channels], and the last of one sequence's tokens."""
-    keys, parts = torch.cat([latent, key], 1), []
-    stop = len(keys) - len(queries)
-    for some in queries.split(max(1, _PLAIN_QUERIES // queries.shape[1])):
-        positions = torch.arange(stop, stop := stop + len(some))
-        unseen = torch.arange(stop) > positions[:, None, None]
-        scores = (some @ keys[:stop].T * scale).masked_fill(unseen, -torch.inf)
-        parts.append(scores.softmax(-1) @ latent[:stop])
-    return torch.cat(parts)
 
 
 class ReferenceOps:
@@ -271,13 +191,13 @@ class ReferenceOps:
         ]
         sinks = self.parameter(attention.sinks.name) if attention.sinks else None
         results = []
-        for chunks, (q, k, v) in _by_length(batch, *qkv):
+        for chunks, (q, k, v) in by_length(batch, *qkv):
             if self.cache is None:
-                results.append(_attend(q, k, v, attention, sinks))
+                results.append(attend(q, k, v, attention, sinks))
                 continue
             for i, chunk in enumerate(chunks):
                 keys, values = self.cache.extend(attention, chunk, k[i], v[i])
-                results.append(_attend(q[i, None], keys[None], values[None], attention, sinks))
+                results.append(attend(q[i, None], keys[None], values[None], attention, sinks))
         return torch.cat(results) if len(results) > 1 else results[0]
 
     def attend_latent(
@@ -300,13 +220,13 @@ class ReferenceOps:
         }
         heads, plain, results = (attention.heads, -1), q.shape[1] // attention.heads, []
         parts = q.unflatten(1, heads), q_turned.unflatten(1, heads), latent, key
-        for chunks, (qs, turned, latents, keys) in _by_length(batch, *parts):
+        for chunks, (qs, turned, latents, keys) in by_length(batch, *parts):
             for i, chunk in enumerate(chunks):
                 layer = layers[chunk.adapter]
                 to_keys, to_values = layer.dense.unflatten(0, heads).tensor_split([plain], 1)
                 queries = torch.cat([torch.einsum("thd,hdc->thc", qs[i], to_keys), turned[i]], 2)
                 held = self.cache.extend(attention, chunk, latents[i, :, None], keys[i, :, None])
-                mixed = _attend_absorbed(queries, held[0][:, 0], held[1][:, 0], attention.scale)
+                mixed = attend_absorbed(queries, held[0][:, 0], held[1][:, 0], attention.scale)
                 y = torch.einsum("thc,hdc->thd", mixed, to_values)
                 results.append(y if layer.bias is None else y + layer.bias.view(heads)[:, plain:])
         return torch.cat(results).flatten(1)
@@ -330,7 +250,7 @@ class ReferenceOps:
 
     def _scan(self, layer: Stateful, x: Tensor, batch: Batch[Tensor], scan: Scan) -> Tensor:
         results = []
-        for chunks, (xs,) in _by_length(batch, x):
+        for chunks, (xs,) in by_length(batch, x):
             if self.cache is None:
                 ys, _ = scan(xs, x.new_zeros(len(chunks), *layer.state_shape))
                 results.append(ys.flatten(0, 1))

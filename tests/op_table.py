@@ -96,6 +96,7 @@ class Case:
     steps: list = field(default_factory=lambda: row_steps(1, 2, 3, 4, 5, 6, 7, 8, 13, 67))
     attentions: Sequence[Attention] = (Attention("unused", 1, 1, 1, 16, 1.0),) * 2
     kv_type: str = "float"
+    stored: str | None = None  # what the CPU holds that in, if it is another type
     inputs: Callable = torch.randn
     # Of the largest output. A value that falls on a rounding tie can move a whole step.
     tolerance: float = 2e-5
@@ -807,7 +808,7 @@ def trace(case):
 
 
 def compile_for_cpu(case, kernels):
-    sizes = case.attentions, case.kv_type, KV_SCALES, VOCABULARY, CONTEXT
+    sizes = case.attentions, case.stored or case.kv_type, KV_SCALES, VOCABULARY, CONTEXT
     cache = PagedCache(*sizes, stateful=case.stateful)
     cache.allocate(BLOCKS).fill_(0xFF)  # NaN in every float type, as a stale block may hold
     tied = {name: packing.pack([case.weights.linears[name]], False, Arena()) for name in case.tied}
@@ -835,8 +836,16 @@ def one_by_one(chunk):
         source = saved
 
 
+# The CPU can also hold a 16-bit cache in integers. The reference keeps rounding it to float16.
+_IN_INT16 = [f"{x} in int16" for x in CASES if x.startswith("attention") and "-float" in x]
+CPU_CASES = [*CASES, *_IN_INT16]
+
+
 def check_case(name, build, each_row=True):
-    check(make_case(name), build, each_row)
+    case = make_case(name.removesuffix(" in int16"))
+    if name in _IN_INT16:
+        case = replace(case, stored="int16", tolerance=1e-3)
+    check(case, build, each_row)
 
 
 def check(case, build, each_row=True):

@@ -12,9 +12,10 @@ from quantkit.calibration.activations import BATCH_TOKENS, Rows
 from quantkit.calibration.experts import ExpertRunner
 from quantkit.calibration.general.branch import Join
 from quantkit.calibration.general.replay import LAYER_BYTES, Records, needs_all_outputs
-from quantkit.calibration.products import CalibrationOps, linear
+from quantkit.calibration.ops import CalibrationOps
 from quantkit.calibration.statistics import Statistics, StatsLevel, emphasis, relative_error
 from quantkit.kernels.general.weights import StoredWeights, rounded_inputs
+from quantkit.kernels.products import linear
 from quantkit.models.general.experts import FusedExperts, ModuleActivation
 from quantkit.models.general.layers import DecoderLayer
 from quantkit.models.general.model import GeneralModel

@@ -3,13 +3,15 @@
 #include <cstdint>
 
 // Raise it with any change here, or to the layout of weights or the cache.
-constexpr int kLayoutVersion = 11;
+constexpr int kLayoutVersion = 12;
 
 enum class Kind : int32_t {
   lookup, affine, add, multiply, activate, soft_cap, norm, quantize, linear, cache, attend, route,
   experts, convolve, recur, select, head_linear, adapt
 };
-enum class Type : int32_t { f32, f16, bf16, fp8, int8, int4, int2, int3, int5, int6, nvfp4, mxfp4 };
+enum class Type : int32_t {
+  f32, f16, bf16, fp8, int8, int4, int2, int3, int5, int6, nvfp4, mxfp4, int16
+};
 enum class Activation : int32_t {
   none, silu, gelu, gelu_tanh, relu, relu2, sigmoid, clamped_swiglu
 };

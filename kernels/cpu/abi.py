@@ -3,14 +3,14 @@
 from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
 from enum import IntEnum
 
-LAYOUT_VERSION = 11
+LAYOUT_VERSION = 12
 Kind = IntEnum(
     "Kind",
     "lookup affine add multiply activate soft_cap norm quantize linear cache attend route experts "
     "convolve recur select head_linear adapt",
     start=0,
 )
-Type = IntEnum("Type", "f32 f16 bf16 fp8 int8 int4 int2 int3 int5 int6 nvfp4 mxfp4", start=0)
+Type = IntEnum("Type", "f32 f16 bf16 fp8 int8 int4 int2 int3 int5 int6 nvfp4 mxfp4 int16", start=0)
 Activation = IntEnum(
     "Activation", "none silu gelu gelu_tanh relu relu2 sigmoid clamped_swiglu", start=0
 )

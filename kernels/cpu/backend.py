@@ -1,6 +1,5 @@
 """A model compiled for the C++ kernels."""
 
-import logging
 import time
 from collections.abc import Sequence
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, KvScales, KvType
 from quantkit.kernels.cpu import library
-from quantkit.kernels.cpu.cache import PagedCache
+from quantkit.kernels.cpu.cache import PagedCache, Stored
 from quantkit.kernels.cpu.memory import loading
 from quantkit.kernels.cpu.program import Program
 from quantkit.kernels.cpu.threads import shared_thread_count
@@ -19,8 +18,6 @@ from quantkit.kernels.layer_groups import ONE_GROUP, LayerGroups
 from quantkit.kernels.served import ServedWeights
 from quantkit.models.model import Model
 from quantkit.models.ops import Chunk
-
-_log = logging.getLogger(__name__)
 
 
 class _Views(dict[int, Tensor]):
@@ -31,6 +28,14 @@ class _Views(dict[int, Tensor]):
 
     def __missing__(self, rows: int) -> Tensor:
         return self.setdefault(rows, self._buffer[:rows])
+
+
+def _stored_type(model: Model, kv_type: KvType, build: str) -> Stored:
+    """A quantized model's 16-bit cache holds integers, where those multiply twice as fast."""
+    rounded = model.quantization.has_codes and not model.checkpoint.is_original
+    latent = any(each.latent for each in model.spec.attentions)
+    fast = rounded and build in library.FAST_IN_INT16 and not latent
+    return "int16" if kv_type == "float" and fast else kv_type
 
 
 class CpuBackend:
@@ -46,17 +51,12 @@ class CpuBackend:
     ) -> None:
         spec, weights, kernels = model.spec, ServedWeights(model), library.load(build)
         most = min(threads, kernels.qk_max_threads())
-        if most == 1 < threads:
-            _log.warning(
-                "The kernels were built without OpenMP, so they run on one thread. "
-                "Install quantkit again with a compiler that has it, such as GCC."
-            )
         self.name = f"C++ {build} kernels on {most} thread{'s' * (most > 1)}"
         self._threads = shared_thread_count(most)
         self.device, self.kv_type = torch.device("cpu"), kv_type
         self._cache = PagedCache(
             spec.attentions,
-            kv_type,
+            _stored_type(model, kv_type, build),
             kv_scales,
             spec.vocabulary,
             spec.context,
@@ -73,11 +73,10 @@ class CpuBackend:
         self._body = Program(trace_body(spec), *of_a_step)
         if spec.separate_embedding:
             self._embedding = Program(trace_embedding(spec.separate_embedding), *of_a_step)
-        # NumPy copies the rows: torch would use its own count of threads, and OpenMP starts and
-        # ends threads whenever the count changes. Views are kept, since a step leaves the caches
-        # cold, and a call into torch then takes longer than some kernels.
+        # NumPy copies the rows, since torch would wake threads of its own. Views are kept: a step
+        # leaves the caches cold, and a call into torch then takes longer than some kernels.
         self._states = self._body.output.numpy()
-        self._wanted = np.empty((MAX_STEP_TOKENS, spec.width), np.float32)
+        self._wanted = np.empty((MAX_STEP_TOKENS, self._states.shape[1]), np.float32)
         self._hidden = _Views(torch.from_numpy(self._wanted))
         self._hidden_states = self._body.inputs[0].numpy() if self._body.inputs else None
 

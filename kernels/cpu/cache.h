@@ -2,8 +2,9 @@
 //
 // A block holds [layer][KV head] slots, for the layers of one group. A slot is the keys as one
 // panel, [dim][16 tokens]; then the values as a panel for each 16 dims, [16 tokens][16 dims]; then,
-// in int8, each token's two scales. Latent attention has one slot: the latent and then the shared
-// key, both laid out as values are, and the same scales.
+// in int8 and int16, each token's two scales. In int16, two successive rows of a panel are
+// interleaved, so that a lane holds a pair. Latent attention has one slot: the latent and then the
+// shared key, both laid out as values are, and the same scales. It has no int16.
 #pragma once
 #include "step.h"
 #include "thread_pool.h"
@@ -46,6 +47,15 @@ template <class F> INLINE void with_cache_type(Type type, F f) {
   type == Type::f16 ? f(Half()) : type == Type::fp8 ? f(Fp8()) : f(int8_t());
 }
 
+template <class F> INLINE void with_head_type(Type type, F f) {
+  type == Type::int16 ? f(int16_t()) : with_cache_type(type, f);
+}
+
+// Asks for a row's channels, which another thread has often just written.
+INLINE void prefetch_floats(const float *x, int count) {
+  for (int i = 0; i < count; i += 16) __builtin_prefetch(x + i);
+}
+
 // Copies one head, turned by RoPE if the op has a table.
 inline void rotate(const Op &op, const float *x, int head_dim, int position, float *out) {
   const int half = op.rotary_width / 2;
@@ -75,16 +85,37 @@ template <class T> INLINE float put(const float *x, int dims, float scale, T *to
   return scale;
 }
 
+// Keys are scaled by their length, as queries will be, and values by their largest.
+inline void put_pairs(const Slot<int16_t> &slot, const float *key, const float *value, int dims,
+                      int token) {
+  const float k_scale = slot.key_scales()[token] = int16_scale(key, dims);
+  const float v_scale = slot.value_scales()[token] = scale_for(value, dims, kInt16Length);
+  for (int d = 0; d < slot.dims; d += kLanes) {
+    int16_t k[kLanes], v[kLanes];
+    store_int16(k, d < dims ? widen(key + d, dims - d) / k_scale : vf{});
+    store_int16(v, d < dims ? widen(value + d, dims - d) / v_scale : vf{});
+    int16_t *lanes = slot.values() + d / kPanel * kPanel * kBlock + token / 2 * 2 * kPanel;
+    UNROLL for (int i = 0; i < kLanes; i += 2)
+      store(slot.keys() + (d + i) * kBlock + 2 * token, load<int32_t>(k + i));
+    UNROLL for (int i = 0; i < kLanes; i++) lanes[2 * (d % kPanel + i) + token % 2] = v[i];
+  }
+}
+
 template <class T> void cache_head(const Op &op, const Cache &cache, int row, Row at, int head) {
   const int dims = op.head_dim, token = at.position % kBlock;
   const Slot<T> slot(op, cache, head, at.tables[op.table].at(at.position));
   float key[kMaxHeadDim];
   rotate(op, op.x[row] + head * dims, dims, at.position, key);
-  float k_scale = put(key, dims, op.k_scale, slot.keys() + token, kBlock);
-  float v_scale = put(op.y[row] + head * dims, dims, op.v_scale, slot.values() + token * kPanel, 1);
-  if constexpr (std::is_same_v<T, int8_t>) {
-    slot.key_scales()[token] = k_scale;
-    slot.value_scales()[token] = v_scale;
+  const float *value = op.y[row] + head * dims;
+  if constexpr (std::is_same_v<T, int16_t>) {
+    put_pairs(slot, key, value, dims, token);
+  } else {
+    const float k_scale = put(key, dims, op.k_scale, slot.keys() + token, kBlock);
+    const float v_scale = put(value, dims, op.v_scale, slot.values() + token * kPanel, 1);
+    if constexpr (std::is_same_v<T, int8_t>) {
+      slot.key_scales()[token] = k_scale;
+      slot.value_scales()[token] = v_scale;
+    }
   }
 }
 
@@ -105,11 +136,17 @@ inline void write_cache(const Op &op, const Cache &cache, const Step &step, Work
   constexpr int kRun = 64;  // neighbouring tokens share cache lines, so one thread takes them
   const int rows = int(step.rows.size()), runs = ceil_div(rows, kRun);
   worker.parallel_for(op.kv_heads * runs, [&](int task) {
-    const int first = task % runs * kRun;
-    with_cache_type(cache.type, [&](auto type) {
-      for (int row = first; row < std::min(rows, first + kRun); row++) {
-        if (op.latent) cache_latent<decltype(type)>(op, cache, row, step.rows[row]);
-        else cache_head<decltype(type)>(op, cache, row, step.rows[row], task / runs);
+    const int first = task % runs * kRun, last = std::min(rows, first + kRun), head = task / runs;
+    if (op.latent)
+      return with_cache_type(cache.type, [&](auto type) {
+        for (int row = first; row < last; row++)
+          cache_latent<decltype(type)>(op, cache, row, step.rows[row]);
+      });
+    with_head_type(cache.type, [&](auto type) {
+      for (int row = first; row < last; row++) {
+        for (const Rows &each : {op.x, op.y})
+          prefetch_floats(each[std::min(row + 4, last - 1)] + head * op.head_dim, op.head_dim);
+        cache_head<decltype(type)>(op, cache, row, step.rows[row], head);
       }
     });
   });

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from typing import Literal
 
 from torch import Tensor
 
@@ -17,7 +18,9 @@ from quantkit.models.ops import BLOCK_TOKENS, Chunk
 
 _MAX_HEAD_DIM, _MAX_TAPS = 512, 8
 _TYPES = {"float": abi.Type.f16, "fp8": abi.Type.fp8, "int8": abi.Type.int8}
+_TYPES |= {"int16": abi.Type.int16}
 _PAGE = 4096
+Stored = KvType | Literal["int16"]
 
 
 def _check_size(size: int, most: int, what: str) -> None:
@@ -28,11 +31,12 @@ def _check_size(size: int, most: int, what: str) -> None:
         )
 
 
-def _head_bytes(attention: Attention, kind: KvType) -> int:
+def _head_bytes(attention: Attention, kind: Stored) -> int:
     parts = attention.cached_parts
     _check_size(max(parts), _MAX_HEAD_DIM, "channels in a head")
     dims = sum(-(-part // PANEL) * PANEL for part in parts)
-    return BLOCK_TOKENS * {"float": 2 * dims, "fp8": dims, "int8": dims + 8}[kind]
+    sizes = {"float": 2 * dims, "int16": 2 * dims + 8, "fp8": dims, "int8": dims + 8}
+    return BLOCK_TOKENS * sizes[kind]
 
 
 def padded_block(size: int) -> int:
@@ -44,7 +48,7 @@ class PagedCache:
     def __init__(
         self,
         attentions: Sequence[Attention],
-        kind: KvType,
+        kind: Stored,
         scales: KvScales,
         vocabulary: int,
         context: int,

@@ -24,16 +24,22 @@ template <class Number, int G> struct Codes {
   template <int ROWS, int PANELS>
   static void add(const Group<G> *x, int blocks, int shared, Panels<PANELS> panels, float *out) {
     if (!Number::shares_scales) shared = 1;  // as a constant
+    constexpr int V = PANELS * kPanelVectors;
     Stream<PANELS> stream = {panels};
+    vf totals[ROWS][V];  // a copy, so that they are not stored after each group
+    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < V; v++)
+      totals[r][v] = load<vf>(out + r * kBlockN + v * kLanes);
     for (; blocks; blocks--, stream.at += Number::scale_bytes) {
       const int64_t scales = stream.at + shared * lines * kLine;
       for (int i = 0; i < shared; i++, x += kRows) {
-        vi dots[ROWS][PANELS * kPanelVectors];
+        vi dots[ROWS][V];
         dot_group(x, stream, dots);
         if (i == 0) stream.fetch();  // for the scales
-        scale_group(x, panels, scales, dots, out);
+        scale_group(x, panels, scales, dots, totals);
       }
     }
+    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < V; v++)
+      store(out + r * kBlockN + v * kLanes, totals[r][v]);
   }
 
   // To `Unpacked`. It takes the zero points off too, which only wide sums have room for.
@@ -100,6 +106,9 @@ template <class Number, int G> struct Codes {
 
   template <int ROWS, int V, int PANELS>
   static INLINE void dot_group(const Group<G> *x, Stream<PANELS> &stream, vi (&dots)[ROWS][V]) {
+#ifdef QK_ROW_PAIRS
+    if constexpr (ROWS % 2 == 0) return dot_row_pairs(x, stream, dots);
+#endif
     constexpr int quads = std::min(span / 4, Number::run);
     UNROLL for (int s = 0; s < G / span; s++) {
       vi sums[ROWS][V];
@@ -127,9 +136,41 @@ template <class Number, int G> struct Codes {
     }
   }
 
+#ifdef QK_ROW_PAIRS
+  // The same sums, from two rows and two quads at a time.
+  template <int ROWS, int V, int PANELS>
+  static INLINE void dot_row_pairs(const Group<G> *x, Stream<PANELS> &stream, vi (&dots)[ROWS][V]) {
+    constexpr int quads = std::min(G / 4, Number::run);
+    auto regroup = [&] {
+      UNROLL for (int r = 0; r < ROWS; r += 2) UNROLL for (int v = 0; v < V; v++)
+        RowPairs::regroup(dots[r][v], dots[r + 1][v]);
+    };
+    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < V; v++)
+      dots[r][v] = start(x[r], 0);
+    regroup();
+    _Pragma("GCC unroll 1") for (int first = 0; first < G; first += 4 * quads)
+      UNROLL for (int quad = 0; quad < quads; quad += 2) {
+        vi w[2][V];
+        UNROLL for (int i = 0; i < 2; i++) {
+          if (Number::opens_line(quad + i)) stream.fetch();
+          UNROLL for (int v = 0; v < V; v++) w[i][v] = read_quad(stream.lanes(v), quad + i);
+        }
+        UNROLL for (int v = 0; v < V; v++) RowPairs::interleave(w[0][v], w[1][v]);
+        UNROLL for (int r = 0; r < ROWS; r += 2) {
+          const int at = first + 4 * quad;
+          const vi eights = RowPairs::inputs(x[r].codes + at, x[r + 1].codes + at);
+          UNROLL for (int i = 0; i < 2; i++) UNROLL for (int v = 0; v < V; v++)
+            dots[r + i][v] = RowPairs::multiply(dots[r + i][v], w[i][v], eights);
+        }
+        if (quad + 2 == Number::run) stream.at += Number::run_lines * kLine;
+      }
+    regroup();
+  }
+#endif
+
   template <int ROWS, int V, int PANELS>
   static INLINE void scale_group(const Group<G> *x, const Panels<PANELS> &panels, int64_t at,
-                                 const vi (&dots)[ROWS][V], float *out) {
+                                 const vi (&dots)[ROWS][V], vf (&totals)[ROWS][V]) {
     UNROLL for (int v = 0; v < V; v++) {
       const char *scales = panels.now[v / kPanelVectors] + at;
       const int lane = v % kPanelVectors * kLanes;
@@ -140,8 +181,7 @@ template <class Number, int G> struct Codes {
         vf dot = kWideSums ? vf(dots[r][v]) : to_float(dots[r][v]);
         if (Number::has_zeros || excess) dot = fma(minus_zero, splat(x[r].sum), dot);
         dot = kWideSums ? fma(dot, scale, origin) : dot * scale;
-        float *total = out + r * kBlockN + v * kLanes;
-        store(total, fma(dot, splat(x[r].scale), load<vf>(total)));
+        totals[r][v] = fma(dot, splat(x[r].scale), totals[r][v]);
       }
     }
   }

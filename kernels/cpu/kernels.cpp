@@ -5,17 +5,20 @@
 #include "experts.h"
 #include "latent.h"
 #include "pack.h"
+#include "product.h"
 #include "recurrent.h"
 #include "rounding.h"
 #include "route.h"
 #include "sampling.h"
 #include "tables.h"
+#include "team.h"
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -76,27 +79,27 @@ EXPORT int qk_run(const Op *ops, int count, int rows, const Cache *cache, const 
   }
   Partial *spread = partials.data();
   if (!rows) return 0;
-  ThreadPool pool(threads);
-#ifdef _OPENMP  // torch uses the same runtime, so the process has one pool of threads, not two
-#pragma omp parallel num_threads(threads)
-  {
-    Worker worker(pool, omp_get_thread_num());
-#else
-  {
-    Worker worker(pool, 0);
-#endif
+  Team::run(threads, Then::watch, [&](Worker &worker) {
     for (int i = 0; i < count; i++) run_op(ops[i], rows, cache, step, spread, dispatches[i], worker);
-  }
+  });
   return 0;
 }
 
 EXPORT void qk_pack_codes(const int8_t *const *rows, int panels, int blocks, int block, Type type,
                           const char *scales, char *out, int threads) {
-#pragma omp parallel for num_threads(threads)
-  for (int i = 0; i < panels; i++)
-    with_number(type, [&](auto number) {
-      pack_panel<decltype(number)>(i, rows, blocks, block, scales, out);
+  Team::run(threads, Then::sleep, [&](Worker &worker) {
+    worker.parallel_for(panels, [&](int i) {
+      with_number(type, [&](auto number) {
+        pack_panel<decltype(number)>(i, rows, blocks, block, scales, out);
+      });
     });
+  });
+}
+
+EXPORT int64_t qk_product_bytes(const Product *product) { return product_bytes(*product); }
+
+EXPORT void qk_product(const Product *product, int threads) {
+  Team::run(threads, Then::sleep, [&](Worker &worker) { multiply(*product, worker); });
 }
 
 EXPORT void qk_round(const RoundingTile *tile) { round_tile(*tile); }
@@ -119,27 +122,32 @@ EXPORT int64_t qk_multiply(int64_t steps) { return multiply_in_registers(steps);
 EXPORT int qk_op_bytes() { return sizeof(Op); }
 EXPORT int qk_layout_version() { return kLayoutVersion; }
 
-EXPORT int qk_max_threads() {
-#ifdef _OPENMP
-  return kMaxThreads;
-#else
-  return 1;
-#endif
-}
+EXPORT int qk_max_threads() { return kMaxThreads; }
 
 // Whether this CPU runs the named build. Ask the portable one.
 EXPORT int qk_supports(const char *build) {
   auto is = [&](const char *name) { return !std::strcmp(build, name); };
 #if defined(__x86_64__)
-  bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  unsigned features = 0, unused;  // older compilers have no name for AVX-VNNI, which is bit 4
+  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
   if (is("avx2")) return avx2;
-  if (is("avx512"))
-    return avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  if (is("avxvnni")) return avx2 && features >> 4 & 1;
+  if (is("avx512bw")) return avx512;
+  if (is("avx512")) return avx512 && __builtin_cpu_supports("avx512vnni");
 #elif defined(__aarch64__) && defined(__linux__)
-  if (is("neon")) return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+  constexpr unsigned long kI8mm = 1 << 13;  // HWCAP2_I8MM, which older headers lack
+  const bool neon = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  if (is("neon")) return neon;
+  if (is("i8mm")) return neon && getauxval(AT_HWCAP2) & kI8mm;
 #elif defined(__aarch64__) && defined(__APPLE__)
+  int i8mm = 0;
+  size_t size = sizeof i8mm;
+  sysctlbyname("hw.optional.arm.FEAT_I8MM", &i8mm, &size, nullptr, 0);
   if (is("neon")) return 1;
+  if (is("i8mm")) return i8mm;
 #endif
   return is("portable");
 }

@@ -1,17 +1,16 @@
 """Finding the builds of the C++ kernels that this CPU runs."""
 
 import ctypes
-from ctypes import c_char_p, c_double, c_float, c_int, c_void_p
+from ctypes import c_char_p, c_double, c_float, c_int, c_int64, c_void_p
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-import torch  # noqa: F401  (loaded first, so that the kernels link to its OpenMP runtime)
-
 from quantkit.errors import QuantkitError
 from quantkit.kernels.cpu.abi import LAYOUT_VERSION, Op
 
-BUILDS = ("avx512", "avx2", "neon", "portable")  # fastest first
+BUILDS = ("avx512", "avxvnni", "avx512bw", "avx2", "i8mm", "neon", "portable")  # fastest first
+FAST_IN_INT16 = ("avx512", "avxvnni", "avx2")  # the others multiply float32 at the same rate
 
 
 def _path(build: str) -> Path | None:
@@ -36,6 +35,7 @@ def load(build: str) -> ctypes.CDLL:
         raise QuantkitError(f"{path} was built from other source. Install quantkit again.")
     library.qk_run.argtypes = (c_void_p, c_int, c_int, c_void_p, c_void_p, c_int, c_int)
     library.qk_pack_codes.argtypes = (c_void_p, *[c_int] * 4, c_void_p, c_void_p, c_int)
+    library.qk_product_bytes.restype = c_int64
     library.qk_weigh.argtypes = (c_void_p, c_int, c_float, c_float, c_float, c_void_p)
     library.qk_draw.argtypes = (c_void_p, c_int, c_double)
     library.qk_supports.argtypes = (c_char_p,)

@@ -7,19 +7,32 @@
 constexpr int kBlockM = 64;  // rows whose activations stay in L2 while the weights stream past
 
 // A gated N block is 32 gates, then their 32 ups. Rows of `out` and `y` are padded to whole blocks.
-inline void finish_block(const Op &op, int row, int n_block, const float *sums) {
-  auto column = [&](int i) {
-    vf x = load<vf>(sums + i);
-    if (op.scales) x *= load<vf>(op.scales + n_block * kBlockN + i);
-    return op.bias ? x + load<vf>(op.bias + n_block * kBlockN + i) : x;
-  };
+inline void finish_block(const Op &given, int first, int last, int n_block, const float *sums) {
+  const Op op = given;  // a copy, which no store could change
   const int width = op.gated ? kBlockN / 2 : kBlockN;
-  for (int i = 0; i < width; i += kLanes) {
-    vf x = column(i);
-    x = op.gated ? activate_gated(x, column(width + i), op) : activate(x, op.activation);
-    if (op.y.data) x += load<vf>(op.y[row] + n_block * width + i);
-    store(op.out[row] + n_block * width + i, x);
+  for (int row = first; row < last; row++, sums += kBlockN) {
+    auto column = [&](int i) {
+      vf x = load<vf>(sums + i);
+      if (op.scales) x *= load<vf>(op.scales + n_block * kBlockN + i);
+      return op.bias ? x + load<vf>(op.bias + n_block * kBlockN + i) : x;
+    };
+    for (int i = 0; i < width; i += kLanes) {
+      vf x = column(i);
+      x = op.gated ? activate_gated(x, column(width + i), op) : activate(x, op.activation);
+      if (op.y.data) x += load<vf>(op.y[row] + n_block * width + i);
+      store(op.out[row] + n_block * width + i, x);
+    }
   }
+}
+
+// Asks for the lines that `finish_block` will touch, which are far apart and seldom in L2.
+INLINE void prefetch_block(const Op &op, int first, int last, int n_block) {
+  const int width = op.gated ? kBlockN / 2 : kBlockN;
+  for (int row = first; row < last; row++)
+    for (int i = n_block * width; i < (n_block + 1) * width; i += kPanel) {
+      prefetch(reinterpret_cast<const char *>(op.out[row] + i));
+      if (op.y.data) prefetch(reinterpret_cast<const char *>(op.y[row] + i));
+    }
 }
 
 template <class Format>
@@ -37,6 +50,7 @@ void multiply_block(const Op &op, int n_block, int n_blocks, int first, int last
   alignas(64) float sums[kRows * kBlockN];
   for (int pass = 0, row = first; row < last; pass++, row += kRows) {
     const int rows = std::min(kRows, last - row);
+    if (passes > 1) prefetch_block(op, row, row + rows, n_block);
     with_rows(rows, [&](auto count) {
       constexpr int ROWS = count, PANELS = panels_for(ROWS, Format::sums);
       // A single pass prefetches just ahead. Several prefetch the next N block between them.
@@ -51,7 +65,7 @@ void multiply_block(const Op &op, int n_block, int n_blocks, int first, int last
         Format::template multiply<ROWS, PANELS>(op, row, panels, sums + panel * kPanel);
       }
     });
-    for (int r = 0; r < rows; r++) finish_block(op, row + r, n_block, sums + r * kBlockN);
+    finish_block(op, row, row + rows, n_block, sums);
   }
 }
 
@@ -79,6 +93,7 @@ void multiply_unpacked(const Op &op, int n_block, int n_blocks, int first, int l
         panels.next[p] = packed + kSlabGroups * group_bytes;
       }
       for (int row = first; row < last; row += kRows) {
+        if (!group && !panel) prefetch_block(op, row, std::min(row + kRows, last), n_block);
         with_rows(last - row, [&](auto rows) {
           Bytes::template add<rows>(groups_of<G>(op.x, op.inputs, row) + group * kRows, count, 1,
                                     panels, sums + (row - first) * kBlockN + panel * kPanel);
@@ -86,8 +101,7 @@ void multiply_unpacked(const Op &op, int n_block, int n_blocks, int first, int l
         for (int p = 0; p < PANELS; p++) panels.next[p] += count * group_bytes / passes;
       }
     }
-  for (int row = first; row < last; row++)
-    finish_block(op, row, n_block, sums + (row - first) * kBlockN);
+  finish_block(op, first, last, n_block, sums);
 }
 
 inline auto *kernel_for(const Op &op, int rows) {

@@ -43,6 +43,24 @@ INLINE vi nearest(vf x) { return vi(vu(x + kRounder) - vu(splat(kRounder))); }
 INLINE vf clamp(vf x, float limit) { return min(max(x, splat(-limit)), splat(limit)); }
 INLINE vi to_int8(vf x) { return nearest(clamp(x, 127)); }
 
+// Values that are scaled to this length, as a vector, fit in int16. By the Cauchy-Schwarz
+// inequality, the dot product of two such vectors fits in int32. NaN and infinity reach a result
+// through the scale.
+constexpr float kInt16Length = 32000;
+INLINE float int16_scale(float squares) { return (std::sqrt(squares) + 1e-18f) / kInt16Length; }
+INLINE float int16_scale(const float *x, int count) {
+  vf squares = {};
+  for (int i = 0; i < count; i += kLanes) {
+    const vf v = widen(x + i, count - i);
+    squares = fma(v, v, squares);
+  }
+  return int16_scale(sum(squares));
+}
+INLINE void store_int16(void *to, vf x) {
+  using Halves = int16_t __attribute__((vector_size(2 * kLanes)));
+  store(to, __builtin_convertvector(vi(x + kRounder), Halves));
+}
+
 // The nearest value of a small float format, ties to even. `x` must be within its range.
 template <int MANTISSA, int BIAS> INLINE vf round_to_format(vf x) {
   vf binade = max(vf(vi(x) & 0x7f800000), vf(splat((128 - BIAS) << 23)));
@@ -68,6 +86,16 @@ INLINE vf exp(vf x) {
   UNROLL for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
     series = fma(series, rest, splat(term));
   return x < -60.0f ? vf{} : vf(vu(series) + (vu(power) << 23));
+}
+
+// 2 to the power of x, for x up to 0, to 4 parts in a million. It is next to 0 below -60.
+INLINE vf rough_exp2(vf x) {
+  x = max(x, splat(-60.0f));
+  const vf shifted = x + kRounder, rest = x - (shifted - kRounder);
+  vf series = splat(9.57010174e-3f);
+  UNROLL for (float term : {5.59178603e-2f, 0.240247448f, 0.693121815f, 0.999999261f})
+    series = fma(series, rest, splat(term));
+  return vf(vu(series) + (vu(shifted) << 23));
 }
 
 // cap * tanh(x / cap).

@@ -30,7 +30,7 @@ template <int G> INLINE void quantize_group(const float *x, int count, float sca
   int total = 0;
   for (int s = 0; s < G / span; s++) {
     vi sums = {};
-    for (int i = s * span; i < (s + 1) * span; i += kLanes) {
+    UNROLL for (int i = s * span; i < (s + 1) * span; i += kLanes) {
       vi codes = i < count ? to_int8(widen(x + i, count - i) * inverse) : vi{};
       narrow(to.codes + i, codes);
       sums += codes;
@@ -72,9 +72,11 @@ inline void quantize_row(const Op &op, const float *x, int row) {
     constexpr int G = size;
     Group<G> *to = groups_of<G>(op.out, width, row);
     for (int i = 0; i < width; i += G, to += kRows) {
-      int count = std::min(G, width - i);
-      if (op.scaling == Scaling::group) scale = scale_for(x + i, count, 127);
-      count == G ? quantize_group(x + i, G, scale, *to) : quantize_group(x + i, count, scale, *to);
+      auto round = [&](auto count) {
+        if (op.scaling == Scaling::group) scale = scale_for(x + i, count, 127);
+        quantize_group(x + i, count, scale, *to);
+      };
+      width - i >= G ? round(size) : round(width - i);  // the first has bounds that are constant
     }
   };
   op.group == 16 ? in_groups(Int<16>()) : with_group(op.group, in_groups);

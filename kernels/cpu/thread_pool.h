@@ -5,6 +5,7 @@
 // not when every thread arrives: a thread that the system has paused holds up only the task in
 // its hands.
 #pragma once
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
@@ -48,6 +49,16 @@ class Worker {
       wait(spins);
   }
 
+  // A long wait means that a worker has lost its core. Sleeping lends it this one.
+  static void wait(int spins) {
+    if (spins > 10000) return std::this_thread::sleep_for(std::chrono::microseconds(50));
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+  }
+
  private:
   int boundary(int count, int owner) const {
     return int((int64_t(count) * owner + pool_.size - 1) / pool_.size);
@@ -62,16 +73,6 @@ class Worker {
       if (claimed.compare_exchange_weak(seen, start + next + 1, std::memory_order_relaxed))
         return int(next);
     }
-  }
-
-  // A long wait means that a worker has lost its core. Sleeping lends it this one.
-  static void wait(int spins) {
-    if (spins > 10000) return std::this_thread::sleep_for(std::chrono::microseconds(50));
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("isb");
-#endif
   }
 
   ThreadPool &pool_;

@@ -31,6 +31,29 @@ template <int PANELS> struct Panels {
   int step;
 };
 
+// As `Sums` below, in int16. Each unit of depth is a pair of values, in a word of `x` and in a lane.
+template <int ROWS, int PANELS> struct PairSums {
+  static constexpr int vectors = PANELS * kPanelVectors;
+  vi at[ROWS][vectors] = {};
+
+  template <class T>
+  INLINE void add(const float *x, int64_t stride, const Panels<PANELS> &panels, int first,
+                  int last) {
+    _Pragma("GCC unroll 2") for (int64_t k = first; k < last; k++) {
+      vi w[vectors];
+      UNROLL for (int p = 0; p < PANELS; p++) prefetch(panels.next[p] + k * panels.step);
+      UNROLL for (int v = 0; v < vectors; v++)
+        w[v] = load<vi>(panels.now[v / kPanelVectors] + 4 * (k * kPanel + v % kPanelVectors * kLanes));
+      UNROLL for (int r = 0; r < ROWS; r++) {
+        const vi pair = splat(load<int32_t>(x + r * stride + k));
+        UNROLL for (int v = 0; v < vectors; v++) at[r][v] = dot2(at[r][v], w[v], pair);
+      }
+    }
+  }
+
+  INLINE vf get(int r, int v) const { return to_float(at[r][v]); }
+};
+
 template <int ROWS, int PANELS> struct Sums {
   static constexpr int vectors = PANELS * kPanelVectors;
   vf at[ROWS][vectors];
@@ -52,6 +75,8 @@ template <int ROWS, int PANELS> struct Sums {
       }
     }
   }
+
+  INLINE vf get(int r, int v) const { return at[r][v]; }
 
   INLINE void write(float *out, int64_t stride) const {
     UNROLL for (int r = 0; r < ROWS; r++)

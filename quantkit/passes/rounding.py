@@ -10,6 +10,7 @@ from torch import Tensor
 
 from quantkit.calibration.fisher import OutputHessian
 from quantkit.calibration.statistics import StatsLevel
+from quantkit.kernels.products import product
 from quantkit.kernels.rounding import TILE_COLUMNS, WIDEST_BEAM, Tile, round_tiles
 from quantkit.passes.base import Pass, Stage
 from quantkit.passes.grid import Grid, in_groups
@@ -47,7 +48,7 @@ def _round(problem: Problem, grid: Grid, blocks: Sequence[_RowBlock], beam: int)
         scales, low, high = (x.index_select(1, groups[strip]) for x in by_group)
         if problem.kept is not None:
             low, high = (limit * problem.kept[places] for limit in (low, high))
-        targets, costs = errors[:, start:] @ feedback, (pivots / pivots.max()).square()
+        targets, costs = product(errors[:, start:], feedback), (pivots / pivots.max()).square()
         within = feedback[: len(pivots)].contiguous()
         tiles = [
             Tile(targets[own], scales[own], low[own], high[own], costs, within, block.feedback)

@@ -50,7 +50,7 @@ def _loss(option: Option, noise: float) -> float:
 
 class _Upgrade(NamedTuple):
     unit: str
-    index: int  # among the unit's options, of the one that it leads to
+    pick: int  # the index among the unit's options of the one that it leads to
     gain: float
     cost: int
 
@@ -67,7 +67,7 @@ def _upgrades(units: Sequence[Unit], noise: Mapping[str, float]) -> list[_Upgrad
         for unit in units
         for index, (a, b) in enumerate(pairwise(unit.options), 1)
     ]
-    return sorted(upgrades, key=lambda upgrade: (-upgrade.gain / upgrade.cost, upgrade.index))
+    return sorted(upgrades, key=lambda upgrade: (-upgrade.gain / upgrade.cost, upgrade.pick))
 
 
 @dataclass(frozen=True)
@@ -110,8 +110,8 @@ class Budget:
             if left < 0:
                 continue
             for upgrade in upgrades:
-                if upgrade.cost <= left and picks.get(upgrade.unit, 0) == upgrade.index - 1:
-                    picks[upgrade.unit] = upgrade.index
+                if upgrade.cost <= left and picks.get(upgrade.unit, 0) == upgrade.pick - 1:
+                    picks[upgrade.unit] = upgrade.pick
                     loss, left = loss - upgrade.gain, left - upgrade.cost
             yield loss, picks
 

@@ -8,13 +8,13 @@ from quantkit.calibration.fisher import fisher_bytes, held_bytes, site_bytes
 from quantkit.calibration.general.replay import LAYER_BYTES
 from quantkit.calibration.general.runner import batch_tokens
 from quantkit.calibration.gradients import GRADIENT_BATCH_TOKENS, MOST_LOGITS, ROUND_TOKENS
-from quantkit.calibration.products import COPIED_WEIGHTS
 from quantkit.calibration.runner import cache_bytes
 from quantkit.calibration.self_written import pool_bytes
 from quantkit.calibration.statistics import SAMPLE_TOKENS, StatsLevel
 from quantkit.evaluation.stages import STAGE_BYTES
 from quantkit.formats import mxfp4
 from quantkit.formats.layouts import stored_bytes
+from quantkit.kernels.products import ROUNDED_BYTES
 from quantkit.models.blocks.mlp import Mlp
 from quantkit.models.general.model import GeneralModel
 from quantkit.models.layers import Projection, Site
@@ -25,6 +25,7 @@ from quantkit.pipeline.stored_size import checkpoint_bytes
 from quantkit.pipeline.tables import SLICE_WEIGHTS, table_layers
 
 LIBRARY_BYTES = 520_000_000  # Python, torch, transformers and a tokenizer, as measured on Linux
+_INT8_BYTES = 1 + 4 / 64  # of a weight, with its share of a scale
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Estimate:
     quantizing_memory: int  # at its peak
     writing_memory: int  # while the model writes its own samples, or 0 if it does not
     disk: int  # at its peak, output included
+    download: int  # of the source, what is not on this machine yet
 
     @property
     def working_memory(self) -> int:
@@ -63,7 +65,7 @@ def _gradient_memory(model: Model, plan: Plan, tokens: int, seq_len: int) -> int
         return 0
     spec, batch = plan.spec, min(tokens, max(GRADIENT_BATCH_TOKENS, seq_len))
     head, logits = spec.head.site.parameters, batch * spec.head.site.outputs
-    weights = (spec.dtype.itemsize + 4) * head + 8 * min(head, COPIED_WEIGHTS)
+    weights = (spec.dtype.itemsize + 4 + ROUNDED_BYTES) * head
     hessians = held_bytes(spec) if plan.two_sided else 0
     if model.is_general:  # each batch goes through the whole model, and keeps every layer's input
         states = 4 * batch * spec.width * spec.depth
@@ -78,10 +80,19 @@ def _row_feedback_memory(plan: Plan, site: Site) -> int:
 
 
 def _source_bytes(model: Model) -> tuple[int, int]:
-    """On disk, and on the kernels. An original's only codes are MXFP4's."""
-    coded = sum(p.inputs * p.outputs for p in model.spec.site_projections if model.scheme(p))
-    floats = (model.spec.parameters - coded) * model.spec.dtype.itemsize
-    return floats + int(coded * mxfp4.STORED_BYTES), floats + int(coded * mxfp4.HELD_BYTES)
+    """On disk, and rounded on the kernels. An original's only codes are MXFP4's."""
+    spec, size = model.spec, model.spec.dtype.itemsize
+    coded = sum(p.inputs * p.outputs for p in spec.site_projections if model.scheme(p))
+    rounded = spec.site_parameters + spec.head.site.parameters - coded
+    held = (spec.parameters - coded - rounded) * size + rounded * _INT8_BYTES
+    stored = (spec.parameters - coded) * size + coded * mxfp4.STORED_BYTES
+    return int(stored), int(held + coded * mxfp4.HELD_BYTES)
+
+
+def _download_bytes(model: Model, source: int) -> int:
+    if model.source.has_weights or not model.source.revision:  # a folder is never downloaded
+        return 0
+    return max(source - sum(x.stat().st_size for x in model.source.folder.glob("*.safetensors")), 0)
 
 
 def _sublayer_memory(plan: Plan, sublayer: Sublayer, slice_tokens: int) -> float:
@@ -145,7 +156,8 @@ def _estimate_general(
     streams = (plan.stats_level > StatsLevel.NONE) + (plan.stats_level >= StatsLevel.FLOAT_OUTPUTS)
     cached = 4 * tokens * spec.width * streams * (2 + 3 * bool(model.experts))
     disk = _gradient_disk(plan, tokens)[0] + layers + max(cached, output)
-    return Estimate(spec.parameters * size, output, int(max(stages)), writing, disk)
+    source = spec.parameters * size
+    return Estimate(source, output, int(max(stages)), writing, disk, _download_bytes(model, source))
 
 
 def estimate(
@@ -173,11 +185,11 @@ def estimate(
         mlp = max(mlps, key=lambda each: each.sites[-1].inputs)
         inverse = 4 * mlp.sites[-1].inputs ** 2
         stages.append(_sublayer_memory(pruning_plan, mlp, slice_tokens) + inverse)
-    writing = loaded + head + pool if writes else 0
+    writing = loaded + (spec.dtype.itemsize + 1) * head + pool if writes else 0
 
     level = plan.pruning.step.stats_level if plan.pruning else plan.stats_level
     cached = cache_bytes(original, tokens, level)
     hessians, states = _gradient_disk(plan, tokens)
     disk = hessians + max(layers + max(cached, output), states)
     disk += spec.parameters * spec.dtype.itemsize if plan.pruning else 0  # the pruned float model
-    return Estimate(source, output, int(max(stages)), writing, disk)
+    return Estimate(source, output, int(max(stages)), writing, disk, _download_bytes(model, source))

@@ -8,7 +8,6 @@ from tiny import load_in_transformers, random_tokens
 
 from quantkit.calibration import fisher, gradients
 from quantkit.calibration.general import gradients as general_gradients
-from quantkit.calibration.products import product
 from quantkit.calibration.sensitivity import SensitivityObserver
 from quantkit.formats.weight import Scheme
 from quantkit.kernels.select import open_any
@@ -122,14 +121,3 @@ def test_tokens_are_drawn_by_their_probabilities():
     gradients.drawn_loss(logits, torch.Generator().manual_seed(0)).backward()
     shares = (logits.grad < -0.01).float().mean(0)
     torch.testing.assert_close(shares, torch.tensor([0.0, 0.2, 0.0, 0.7, 0.1]), atol=0.02, rtol=0)
-
-
-@pytest.mark.parametrize("size", [3, 130])
-@pytest.mark.parametrize("copied", [1 << 27, 20_000])
-def test_products_take_any_strides(size, copied, monkeypatch):
-    monkeypatch.setattr("quantkit.calibration.products.COPIED_WEIGHTS", copied)
-    a, b = torch.randn(2, 2 * size, 2 * size, generator=torch.Generator().manual_seed(0))
-    for x, y in (a, b), (a.T, b.T), (a[::2, size:], b[:size, ::2]):
-        torch.testing.assert_close(
-            product(x, y), (x.double() @ y.double()).float(), atol=1e-4, rtol=0
-        )

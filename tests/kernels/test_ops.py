@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 from op_table import (
-    CASES,
+    CPU_CASES,
     OUT_OF_RANGE,
     Case,
     attend,
@@ -26,7 +26,7 @@ def test_the_kernels_were_built():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CPU_CASES)
 @pytest.mark.parametrize("build", library.available())
 def test_op_matches_the_reference(build, name):
     kernels = library.load(build)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from op_table import CASES, check_case, compile_for_cpu, run_program
+from op_table import CPU_CASES, check_case, compile_for_cpu, run_program
 
 from quantkit.kernels.cpu import abi, library
 
@@ -19,24 +19,31 @@ pytestmark = pytest.mark.slow
 
 HERE = Path(__file__).parent
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
-SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-NATIVE = {"avx512": AVX512, "avx2": AVX2, "neon": ["-march=armv8.2-a+dotprod"], "portable": []}
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+ARM = {"neon": ["-march=armv8.2-a+dotprod"], "i8mm": ["-march=armv8.2-a+dotprod+i8mm"]}
+X86 = {"avx512": [*AVX512, "-mavx512vnni"], "avxvnni": [*AVX2, "-mavxvnni"], "avx512bw": AVX512}
+NATIVE = X86 | ARM | {"avx2": AVX2, "portable": []}
+SANITIZERS = ["address,undefined", "thread"]
 ALLOCATE, RELEASE, WRITE, READ, RUN, SAMPLE, PACK = range(7)
 
 
 def recipe(build):
     """The compiler's command, and what runs its output."""
     here = library.available()
-    if build == "sanitized":
-        return ["c++", f"-DQK_{here[0].upper()}", *NATIVE[here[0]], *SANITIZE], []
+    if build in SANITIZERS:  # threads are the same in every build, and this one compiles soonest
+        base = "portable" if build == "thread" else here[0]
+        flags = [*NATIVE[base], f"-fsanitize={build}", "-fno-sanitize-recover=all"]
+        # Older ThreadSanitizers cannot live with the random addresses of newer kernels.
+        fixed = ["setarch", "-R"] if build == "thread" and shutil.which("setarch") else []
+        return ["c++", f'-DQK_ISA="isa/{base}.h"', *flags], fixed
     if build in here or platform.machine() != "x86_64" or "avx2" not in here:
         pytest.skip(f"{build} is emulated only on x86 CPUs that have AVX2 and lack it")
-    if build == "avx512":
-        return ["c++", "-DQK_AVX512", *AVX2, "-include", HERE / "remote/avx512.h"], []
+    isa = f'-DQK_ISA="isa/{build}.h"'
+    if build in X86:
+        return ["c++", isa, *AVX2, "-include", HERE / "remote/x86.h"], []
     if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
         pytest.skip("needs the packages g++-aarch64-linux-gnu and qemu-user")
-    return ["aarch64-linux-gnu-g++", "-DQK_NEON", *NATIVE["neon"], "-static"], ["qemu-aarch64"]
+    return ["aarch64-linux-gnu-g++", isa, *ARM[build], "-static"], ["qemu-aarch64", "-cpu", "max"]
 
 
 class Runner:
@@ -113,22 +120,22 @@ class Runner:
         return partial(run_program, program)
 
 
-@pytest.fixture(scope="module", params=["avx512", "neon", "sanitized"])
+@pytest.fixture(scope="module", params=[*X86, *ARM, *SANITIZERS])
 def runner(request, tmp_path_factory):
     compiler, emulator = recipe(request.param)
     binary = tmp_path_factory.mktemp("runner") / "runner"
-    flags = ["-std=c++17", "-O1", "-w", "-ffp-contract=off", "-fopenmp"]
+    flags = ["-std=c++17", "-O1", "-w", "-ffp-contract=off", "-pthread"]
     sources = ["-I", HERE.parents[1] / "kernels/cpu", HERE / "remote/runner.cpp"]
     subprocess.run([*compiler, *flags, *sources, "-o", binary], check=True)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([*emulator, binary], **pipes) as process:
-        yield Runner(process, native=not emulator)
+        yield Runner(process, native=request.param not in (*ARM, "thread"))
     assert process.returncode == 0
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CPU_CASES)
 def test_op_matches_the_reference(runner, name):
-    # Under qemu, attention a row at a time takes minutes.
+    # Under qemu or ThreadSanitizer, attention a row at a time takes minutes.
     check_case(name, runner.build, each_row=runner.native or "attention" not in name)
     runner.release()
 
