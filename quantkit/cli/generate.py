@@ -1,5 +1,9 @@
 """`quantkit generate`: one answer to one prompt."""
 
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -7,6 +11,19 @@ from typing import Any
 import click
 
 from quantkit.cli import options, terminal
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """Importing torch makes no garbage, and looking for some takes a fifth of that time."""
+    first = "torch" not in sys.modules
+    gc.disable()
+    try:
+        yield
+    finally:
+        if first:
+            gc.freeze()
+        gc.enable()
 
 
 def _read_schema(given: str) -> object:
@@ -39,11 +56,12 @@ def _read_schema(given: str) -> object:
 @options.json
 def command(prompt: str, chat: bool, json_schema: str | None, as_json: bool, **given: Any) -> None:
     """Continue PROMPT with MODEL, or answer it with --chat."""
-    from quantkit.cli.answers import answer, choose_params
-    from quantkit.runtime.engine import check_length
-    from quantkit.runtime.reply import EncodedPrompt
-    from quantkit.runtime.startup import EngineConfig
-    from quantkit.runtime.sync_engine import SyncEngine
+    with _no_collections():
+        from quantkit.cli.answers import answer, choose_params
+        from quantkit.runtime.engine import check_length
+        from quantkit.runtime.reply import EncodedPrompt
+        from quantkit.runtime.startup import EngineConfig
+        from quantkit.runtime.sync_engine import SyncEngine
 
     config = EngineConfig.take_from(given)
     params = choose_params(config, **given)
@@ -63,7 +81,7 @@ def command(prompt: str, chat: bool, json_schema: str | None, as_json: bool, **g
         return
     count = len(result.token_ids)
     note = f"{count} tokens, {result.tokens_per_second:.1f} a second." if count > 1 else "1 token."
-    if engine.speculator:
+    if counts.drafted_tokens or (engine.speculator and config.speculate):
         note += f" {counts.accepted_tokens} of {counts.drafted_tokens} drafted tokens accepted."
     if result.finish_reason == "length":
         note += f" Cut short by {'--max-tokens' if count == params.max_tokens else 'the context'}."

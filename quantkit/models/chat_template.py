@@ -10,7 +10,6 @@ from itertools import product
 from typing import Any
 
 import tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from quantkit.errors import QuantkitError
 from quantkit.models.chat import FIXED_DATE, ChatEncoder
@@ -36,6 +35,8 @@ class ChatTemplate:
     """Threads may share one. transformers renders it, and never sees the vocabulary."""
 
     def __init__(self, core: Any, source: Any, roles: Mapping[str, str]) -> None:
+        from transformers import PreTrainedTokenizerFast  # slow, and a plain prompt needs none
+
         self._core, self._roles = core, dict(roles)
         self.source = "\n".join(source.values()) if isinstance(source, dict) else str(source)
         empty = tokenizers.Tokenizer(tokenizers.models.BPE())

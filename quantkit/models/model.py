@@ -16,7 +16,7 @@ from quantkit.formats.source import Source, read_metadata
 from quantkit.formats.table import PackedTable
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.weight import Scheme
-from quantkit.models.families import read_family
+from quantkit.models.description import describe
 from quantkit.models.layers import Attention, Projection, Table
 from quantkit.models.spec import Embedding, ModelSpec, Part, PerLayerEmbedding
 from quantkit.models.weights import Linear, Weights
@@ -59,22 +59,15 @@ class Model:
     ) -> None:
         self.source = source = open_source(name, revision)
         with checking_config(source):
-            family = read_family(source.config, context)
-            self.spec = spec = family.spec()
+            spec, aliases, stacks, renames = describe(source.config, context)
+            self.spec = spec
             table = spec.embedding.tokens.tensor_name
             # To transformers, routers and experts are no Linears, so a tool may pass them by.
             experts = (p for site in spec.sites if site.experts for p in site.projections)
             optional = {layer.name for layer in (*spec.float_layers, *experts)}
             tables = {each.name for each in spec.tables}
             self.checkpoint = Checkpoint(
-                source,
-                table,
-                spec.tied,
-                family.aliases,
-                family.stacks(spec),
-                family.renames,
-                optional | tables,
-                tables,
+                source, table, spec.tied, aliases, stacks, renames, optional | tables, tables
             )
         self.quantization = self.checkpoint.quantization
 
@@ -229,6 +222,9 @@ class DerivedModel(Model):
     @property
     def is_quantized(self) -> bool:
         return self.base.is_quantized
+
+    def tensor(self, name: str) -> Tensor:
+        return self.base.tensor(name)
 
     def scheme(self, projection: Projection) -> Scheme | None:
         return self.base.scheme(projection)

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
-from transformers import AutoConfig
 
 from quantkit.errors import NoFamilyError, QuantkitError
 from quantkit.formats.coding import HEAD
@@ -78,6 +77,8 @@ class Family(ABC):
             FAMILIES[model_type] = cls
 
     def __init__(self, raw: Mapping[str, Any], context: int | None) -> None:
+        from transformers import AutoConfig  # slow, and description.py can often do without
+
         # transformers fills in defaults, and reads old spellings such as rope_scaling.
         settings = json.loads(json.dumps(raw), object_hook=read_float)
         settings.pop("quantization_config", None)

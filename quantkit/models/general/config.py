@@ -1,12 +1,13 @@
-"""From config.json to the class of transformers that runs it. No model's own code is ever run."""
+"""From config.json to the class of transformers that runs it. No model's own code is ever run.
+
+transformers is imported only when it is needed, since every command imports this file.
+"""
 
 import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-
-import transformers
 
 from quantkit.errors import NoFamilyError
 from quantkit.models.families import WRITES_TEXT
@@ -21,6 +22,8 @@ _CONTEXT_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_target_posit
 @contextmanager
 def quietly() -> Iterator[None]:
     """transformers' advice on faster kernels and on its own arguments is of no use to our users."""
+    import transformers
+
     before = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -36,6 +39,8 @@ def _without_code_or_quantization(entry: dict[str, Any]) -> object:
 
 def read_config(raw: Mapping[str, Any]) -> Any:
     """As that of a float model."""
+    import transformers
+
     if not (kind := raw.get("model_type")):
         raise ValueError("it has no model_type")
     if kind not in transformers.CONFIG_MAPPING:
@@ -61,6 +66,8 @@ def read_config(raw: Mapping[str, Any]) -> Any:
 
 def find_class(config: Any) -> Any:
     """The class that the weights were saved from, if that writes text."""
+    import transformers
+
     mappings = (
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
         transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -82,6 +89,8 @@ def find_class(config: Any) -> Any:
 
 
 def _causal_class(config: Any) -> Any:
+    import transformers
+
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
 
 

@@ -1,0 +1,69 @@
+"""What a family makes of a config, kept on disk between runs.
+
+Reading a config takes transformers, whose import is half of a small model's start-up.
+"""
+
+import hashlib
+import json
+import os
+import pickle
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from quantkit.formats.stack import Stack
+from quantkit.models.families import read_family
+from quantkit.models.spec import ModelSpec
+
+_MOST_KEPT = 64
+
+
+class Description(NamedTuple):
+    spec: ModelSpec
+    aliases: Mapping[str, str]
+    stacks: Sequence[Stack]
+    renames: Mapping[str, str]
+
+
+def _read(config: Mapping[str, Any], context: int | None) -> Description:
+    family = read_family(config, context)
+    return Description(spec := family.spec(), family.aliases, family.stacks(spec), family.renames)
+
+
+def _path(config: Mapping[str, Any], context: int | None) -> Path:
+    """As with Python's own cache, any change to the code that made an entry retires it."""
+    package, transformers = Path(__file__).parents[1], find_spec("transformers")
+    code = [*package.glob("models/**/*.py"), *package.glob("formats/*.py")]
+    code += [Path(transformers.origin)] if transformers and transformers.origin else []
+    stamps = sorted((str(file), file.stat().st_mtime_ns) for file in code)
+    settings = {key: value for key, value in config.items() if key != "quantization_config"}
+    key = json.dumps([settings, context, stamps, torch.__version__], sort_keys=True)
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    return caches / "quantkit" / f"{hashlib.sha256(key.encode()).hexdigest()}.spec"
+
+
+def _keep(path: Path, description: Description) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    (partial := path.with_suffix(f".{os.getpid()}")).write_bytes(pickle.dumps(description))
+    partial.replace(path)
+    for old in sorted(path.parent.glob("*.spec"), key=lambda x: x.stat().st_mtime)[:-_MOST_KEPT]:
+        old.unlink()
+
+
+def describe(config: Mapping[str, Any], context: int | None) -> Description:
+    """The cache only saves time, so nothing that is wrong with it is an error."""
+    if "transformers" in sys.modules:
+        return _read(config, context)
+    with suppress(Exception):  # a damaged pickle can raise anything
+        path = _path(config, context)
+        if path.stat().st_uid == os.getuid():  # loading one runs code, so never another user's
+            return Description(*pickle.loads(path.read_bytes()))
+    description = _read(config, context)
+    with suppress(OSError, RuntimeError):  # the second is for a user with no home
+        _keep(_path(config, context), description)
+    return description
