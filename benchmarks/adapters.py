@@ -59,7 +59,9 @@ def main() -> None:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folders = {name: write_random(home / name, model, args.rank) for name in names}
         none, one, several = (
-            stack.enter_context(LLM(args.model, adapter=adapter, threads=args.threads))
+            stack.enter_context(
+                LLM(args.model, adapter=adapter, speculate="off", threads=args.threads)
+            )
             for adapter in (None, folders[names[0]], folders)
         )
         cases: dict[str, tuple[LLM, Sequence[str | None]]] = {

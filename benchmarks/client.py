@@ -40,6 +40,7 @@ CASES = {
     "deep": Case(1, 2048, 33),
     "batch": Case(16, 128, 64),  # all tokens a second, in and out
 }
+ALL_CASES = CASES | {"long": Case(1, 6000, 1)}  # which takes peers minutes
 
 
 def stream(url: str, body: dict[str, object], timeout: float) -> tuple[int, float, float]:

@@ -103,7 +103,7 @@ def main() -> None:
 
     recorder, kernels = Recorder(), library.load(choose_build(choose_device("cpu")))
     kernels.qk_run = recorder.time_kernels(kernels.qk_run)  # type: ignore[attr-defined]
-    engine = EngineConfig(args.model, device="cpu").start()
+    engine = EngineConfig(args.model, device="cpu", speculate="off").start()
     recorder.mark_steps(engine)
     with bind("127.0.0.1", 0) as listener:
         server = Server(engine, listener, args.model, None, 0)

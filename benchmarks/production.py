@@ -92,7 +92,7 @@ def serve(
         *(model, "--served-model-name=model", "--device=cpu", f"--threads={options.threads}"),
         *(f"--kv-memory={options.kv_memory}", f"--max-model-len={options.max_model_len}"),
         *(f"--max-requests={at_once}", f"--kv-cache={kv_cache}"),
-        *([f"--speculate={speculate}"] if speculate else []),
+        f"--speculate={speculate or 'off'}",
     )
     with started(command) as (_, port), ThreadPoolExecutor(len(chats)) as clients:
         url = f"http://127.0.0.1:{port}"

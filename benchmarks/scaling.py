@@ -30,6 +30,7 @@ def resident():
 model, length, layout = sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3])
 EngineConfig(model).model
 bare = resident()
+layout |= {"speculate": "off"}
 with LLM(model, device="cpu", threads=1, max_model_len=length + 1, **layout) as llm:
     llm.generate([0], SamplingParams(max_tokens=1))
     loaded = resident()

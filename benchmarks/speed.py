@@ -19,7 +19,7 @@ from pathlib import Path
 
 from arguments import script_parser
 from ceilings import Ceilings, measure_ceilings
-from client import CASES, Timer, serve_command, serving
+from client import ALL_CASES, CASES, Timer, serve_command, serving
 from libraries import LIBRARIES, running
 from rich.console import Console
 from rich.table import Table
@@ -66,7 +66,7 @@ def ceiling_rates(model: Model, ceilings: Ceilings) -> dict[str, float]:
         return max(reading, multiplying / ceilings.multiply_adds_per_second)
 
     rates = {}
-    for name, case in CASES.items():
+    for name, case in ALL_CASES.items():
         n, prompt, output = case.clients, case.prompt, case.output
         first = step(n * prompt, n, 0)
         rest = sum(step(n, n, n * (prompt + i)) for i in range(1, output))
@@ -77,10 +77,10 @@ def ceiling_rates(model: Model, ceilings: Ceilings) -> dict[str, float]:
 def _run_round(start: Start, best: Rates, repeats: int) -> None:
     """Raise the rates in `best` where this round beats them."""
     for runtime, found in best.items():
-        for clients, names in groupby(found, lambda name: CASES[name].clients):
+        for clients, names in groupby(found, lambda name: ALL_CASES[name].clients):
             with start(runtime, clients) as timer:
                 for name in names:
-                    rates = [timer(CASES[name]) for _ in range(repeats)]
+                    rates = [timer(ALL_CASES[name]) for _ in range(repeats)]
                     print(runtime, name, *(f"{rate:.1f}" for rate in rates), file=sys.stderr)
                     found[name] = max(found[name], statistics.median(rates))
 
@@ -113,7 +113,7 @@ def main() -> None:
         metavar="NAME=MODEL",
         help=f"one that is installed, of: {', '.join(LIBRARIES)}",
     )
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=ALL_CASES, default=list(CASES))
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=3, help="a round takes their median")
     parser.add_argument(
@@ -129,7 +129,9 @@ def main() -> None:
     if unknown := libraries.keys() - LIBRARIES.keys():
         parser.error(f"there is no library {unknown.pop()}. Use one of: {', '.join(LIBRARIES)}")
     model = Model(args.model)
-    commands = {"quantkit": serve_command(args.model, "--device", "cpu")} | dict(args.peer)
+    # Answers to random prompts repeat themselves, which would flatter lookup.
+    ours = serve_command(args.model, "--device", "cpu", "--speculate", "off")
+    commands = {"quantkit": ours} | dict(args.peer)
 
     def start(runtime: str, clients: int) -> AbstractContextManager[Timer]:
         if runtime in commands:

@@ -134,7 +134,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
-    with LLM(args.model, threads=args.threads) as llm:
+    with LLM(args.model, speculate="off", threads=args.threads) as llm:
         if args.case == "valid":
             valid(llm, args.schemas)
         elif args.case == "speed":

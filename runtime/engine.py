@@ -210,8 +210,10 @@ class Engine:
         return changed
 
     def reset(self) -> None:
-        """Empty the prefix cache and the counts of an idle engine."""
+        """Empty the prefix cache, the earlier answers and the counts of an idle engine."""
         self._in_flight.clear()
+        if self.speculator:
+            self.speculator.forget()
         self.scheduler = self._new_scheduler()
 
     def _read_inbox(self, changed: list[Request]) -> None:

@@ -30,7 +30,8 @@ from quantkit.runtime.generation_config import GenerationConfig, read_generation
 from quantkit.runtime.memory import parse_size
 from quantkit.runtime.params import Ranges, SamplingParams, check_fields
 from quantkit.runtime.sampling.device import sampling_bytes
-from quantkit.runtime.speculation.loading import Loader, find_proposer
+from quantkit.runtime.speculation.eagle3 import TappedBackend
+from quantkit.runtime.speculation.loading import Loader, find_proposer, is_off
 from quantkit.runtime.speculation.policy import FIRST_TRIAL_STEPS, MAX_DRAFT
 from quantkit.runtime.speculation.proposer import LearnedProposer, Proposer
 from quantkit.runtime.worker import Worker
@@ -140,7 +141,9 @@ class EngineConfig:
     @cached_property
     def model(self) -> Model:
         model = open_any(self.name, self.revision, self.max_model_len, self.adapter)
-        if isinstance(model, GeneralModel) and self.speculate is not None:
+        if isinstance(model, GeneralModel) and not (
+            self.speculate is None or is_off(self.speculate)
+        ):
             raise model.refuse("--speculate")
         if isinstance(model, GeneralModel) and self._distributed:
             raise model.refuse("--tp, --pp or --sp")
@@ -201,14 +204,19 @@ class EngineConfig:
         """`frugal` is for prompts that will not come again: few idle prefixes are then kept."""
         self.run_worker()
         _ = self.tokenizer, self.defaults  # their mistakes show before any weights load
-        named = self.speculate
-        loader = None if named is None else find_proposer(named, self.model, self.tokenizer)
+        loader = find_proposer(self.speculate, self.model, self.tokenizer)
+        tapped = loader and loader.tapped
+        if self._distributed and tapped:
+            raise QuantkitError("An EAGLE-3 head needs the model on one rank. Drop --tp and --pp.")
         if self._distributed:
             from quantkit.runtime.parallel.start import start_driver
 
             return start_driver(self, loader)
         announce(self.model)
-        backend = open_backend(self.model, self.device, self.threads, self.kv_cache, self.groups)
+        served = tapped or self.model
+        backend = open_backend(served, self.device, self.threads, self.kv_cache, self.groups)
+        if tapped:
+            backend = TappedBackend(backend, tapped.spec.width)
         return self.assemble(Engine, Worker(backend), loader, self.threads, frugal)
 
     def assemble(
@@ -225,7 +233,7 @@ class EngineConfig:
         open_draft = partial(
             open_backend, device=str(backend.device), threads=threads, kv_cache=kv_cache
         )
-        proposer = loader(open_draft) if loader else None
+        proposer = loader.load(open_draft) if loader else None
         learned = proposer if isinstance(proposer, LearnedProposer) else None
         beside = proposer.block_bytes if proposer else 0
         block_bytes = backend.block_bytes + beside
@@ -263,7 +271,7 @@ class EngineConfig:
                 "shorter texts better, give --max-model-len %d.",
                 spec.short_context,
             )
-        if proposer:
+        if proposer and self.speculate:
             _log.info("Speculating with %s.", proposer.name)
         if learned:
             _warm_up(engine)

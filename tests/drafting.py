@@ -3,7 +3,7 @@
 import itertools
 
 import torch
-from heads import save_untrained
+from heads import save_eagle3, save_untrained
 from tiny import save_tiny
 
 from quantkit import LLM
@@ -53,7 +53,9 @@ def load(folder, speculate=None, lengths=(4,), blocks=None, states=0, **options)
         beside, own = (proposer.block_bytes, proposer.reserve(0, 1)) if proposer else (0, 0)
         blocks = blocks * len(engine.scheduler.cache.groups) + states * backend.state_blocks
         options["kv_memory"] = blocks * (backend.block_bytes + beside) + own
-    llm = LLM(folder, speculate=speculate, **{"threads": 1} | options)
+    llm = LLM(
+        folder, speculate="off" if speculate is None else speculate, **{"threads": 1} | options
+    )
     if speculate and lengths:
         script(engine_of(llm), *lengths)
     return llm
@@ -69,6 +71,8 @@ def save_proposer(folder, kind, target, draft_vocabulary=None, **settings):
     match kind:
         case "ngram":
             return kind
+        case "eagle3":
+            return save_eagle3(folder, target)
         case "itself":
             return target
         case "similar":

@@ -54,7 +54,7 @@ def _step_time(bench: Bench, generate: Callable[[Tensor, int], Any], batch: int)
 def _ours(bench: Bench, batches: tuple[int, ...]) -> list[float]:
     with tempfile.TemporaryDirectory() as name:
         write_checkpoint(bench, folder := Path(name), bench.config, INT4)
-        with LLM(folder, device=str(bench.device)) as llm:
+        with LLM(folder, device=str(bench.device), speculate="off") as llm:
 
             def generate(ids: Tensor, count: int, **settings: Any) -> Any:
                 settings = {"max_tokens": count, "temperature": 0, "ignore_eos": True} | settings

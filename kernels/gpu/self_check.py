@@ -43,13 +43,13 @@ def _kind(weights: ServedWeights, sublayer: Sublayer) -> str:
     return f"{type(sublayer.block).__name__} {sorted(sites)} {heads}"
 
 
-def _logits(backend: Backend, tokens: list[int]) -> list[Tensor]:
+def _logits(backend: Backend, tokens: list[int], width: int) -> list[Tensor]:
     """Of the prompt, and of decoding, whose later steps replay a CUDA graph."""
     sequence, prompt = OneSequence(backend, len(tokens)), len(tokens) - _DECODED
 
     def step(start: int, stop: int, outputs: int) -> Tensor:
         hidden = backend.forward([sequence.chunk(tokens[start:stop], start, outputs)])
-        return backend.logits(hidden).to("cpu", copy=True)
+        return backend.logits(hidden[:, :width]).to("cpu", copy=True)
 
     first = step(0, prompt, min(prompt, _SCORED))
     return [first, torch.cat([step(at, at + 1, 1) for at in range(prompt, len(tokens))])]
@@ -69,6 +69,7 @@ class SelfCheck:
         count = max(min(_PROMPT + _DECODED, spec.context), _DECODED + 1)
         seeded = torch.Generator().manual_seed(0)
         self._tokens = torch.randint(spec.vocabulary, (count,), generator=seeded).tolist()
+        self._input = self._tokens, spec.width  # a draft head's features may follow that width
 
     def choose(self, target: Target) -> Target | None:
         """`target`, or it without Hopper's own paths, or None if neither gives the right logits."""
@@ -105,12 +106,12 @@ class SelfCheck:
 
     @cached_property
     def _expected(self) -> list[Tensor]:
-        return _logits(EagerBackend(self._model, *self._cache, self._threads), self._tokens)
+        return _logits(EagerBackend(self._model, *self._cache, self._threads), *self._input)
 
     def _fault(self, target: Target, expected: list[Tensor]) -> str:
         try:
             backend = GpuBackend(self._model, *self._cache, target, warm=False)
-            actual = _logits(backend, self._tokens)
+            actual = _logits(backend, *self._input)
         except QuantkitError:
             raise
         except Exception as error:  # Triton's compiler, its launcher and CUDA each have their own

@@ -64,6 +64,8 @@ def command(concurrency: int, requests: int | None, as_json: bool, **given: Any)
     from quantkit.runtime.bench import Load, measure
     from quantkit.runtime.startup import EngineConfig
 
+    # Answers to random prompts repeat themselves, which would flatter lookup.
+    given["speculate"] = "off" if given["speculate"] is None else given["speculate"]
     config = EngineConfig.take_from(given)
     requests = requests or max(4, 2 * concurrency)
     load = Load(min(concurrency, requests), requests, **given)

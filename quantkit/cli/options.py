@@ -232,9 +232,10 @@ _engine = _group(
     count("--max-requests", help="Most requests that run at once. Others wait.", unset="64"),
     option(
         "--speculate",
-        metavar="ngram|PATH",
+        metavar="off|ngram|PATH",
         help="Draft tokens ahead for speed, with no change to answers: by looking them up in the "
-        "prompt, or with a smaller model or heads from train-draft.",
+        "prompt, or with a smaller model or draft heads.",
+        unset="looking up; bench has none",
     ),
 )
 engine = _group(_engine, adapter, ranks)

@@ -69,7 +69,7 @@ class _Rank:
         options = asdict(config) | {
             "revision": config.model.source.revision,
             "device": str(self.first_device),
-            "speculate": None,
+            "speculate": "off",
             "kv_memory": None,
         }
         return ["-m", "quantkit.runtime.parallel", json.dumps(options, default=_plain)]

@@ -133,10 +133,10 @@ class Eagle(DraftModel):
     are kept by block as well, since they cannot be had again without running the target.
     """
 
-    copies = False
+    copies, described = False, "an EAGLE head"
 
     def __init__(self, backend: Backend, spec: ModelSpec, draft_vocabulary: Ids) -> None:
-        super().__init__("an EAGLE head", backend, spec, draft_vocabulary)
+        super().__init__(self.described, backend, spec, draft_vocabulary)
         self.block_bytes += BLOCK_TOKENS * spec.width * 4
         self._window = spec.attentions[0].window or spec.context
         # Its own last hidden states, which stand in for those that the target has not made yet.
@@ -158,8 +158,17 @@ class Eagle(DraftModel):
             whole.append(chunk if chunk.outputs == count else replace(chunk, outputs=count))
             slots += _slots(chunk.tables[0].blocks, range(chunk.start, chunk.start + count))
         hidden = target.forward(whole)
-        self._target_hidden[slots] = rows = indexable(hidden)
-        return hidden if whole == chunks else torch.as_tensor(rows[output_rows(chunks)])
+        self._target_hidden[slots] = indexable(self._features(target, hidden))
+        if whole == chunks:
+            return hidden
+        return torch.as_tensor(indexable(hidden)[output_rows(chunks)])
+
+    def _features(self, target: Backend, hidden: Tensor) -> Tensor:
+        """What the head reads of the target's last pass."""
+        return hidden
+
+    def _forward(self, chunks: list[Chunk], hidden_states: Tensor) -> Tensor:
+        return self._backend.forward(chunks, hidden_states)
 
     def _first_block(self, sequence: Sequence) -> int:
         # With one layer, an entry does not depend on those before it, so older ones can be missing.
@@ -174,7 +183,7 @@ class Eagle(DraftModel):
                 before = chunk.start - 1
                 slots += _slots(chunk.blocks, range(before, before + len(chunk.tokens)))
             hidden_states = self._target_hidden[slots]
-        self._hidden = self._backend.forward([*chunks.values()], torch.as_tensor(hidden_states))
+        self._hidden = self._forward([*chunks.values()], torch.as_tensor(hidden_states))
         ready = (sequence for sequence, chunk in chunks.items() if chunk.outputs)
         self._rows = {sequence: row for row, sequence in enumerate(ready)}
         return self._hidden

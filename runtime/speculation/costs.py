@@ -67,6 +67,12 @@ def varied_tokens(spec: ModelSpec, rows: int) -> list[int]:
     return random.Random(0).choices(range(spec.vocabulary), k=rows)
 
 
+def assumed_rows(spec: ModelSpec) -> Curve:
+    """A CPU's steps before any is timed, in units of one. It errs towards drafting too little."""
+    slope = 0.5 if spec.experts else 0.3 if spec.stateful else 0.2
+    return Curve({1: 1.0, 8: 1 + 7 * slope, 16: 1 + 15 * slope})
+
+
 def time_rows(run: Callable[[int], None], spec: ModelSpec, most: int = MAX_STEP_TOKENS) -> Curve:
     """The best of three runs. The first of a shape may touch new memory or capture a CUDA graph."""
     # A mixture's time rises steeply at first, and bends once the rows have chosen most experts.

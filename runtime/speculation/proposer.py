@@ -24,6 +24,7 @@ class Proposer(ABC):
 
     name: str  # for people
     copies = True  # from the context, which heads, with few weights and tokens, hardly can
+    timed = True  # whether start-up waits for the model's steps to be timed
     block_bytes = 0  # what it keeps beside each block of the KV pool
 
     @abstractmethod
@@ -50,6 +51,12 @@ class Proposer(ABC):
 
     def before_step(self, plan: StepPlan[Sequence]) -> None:  # noqa: B027
         """Called before every step's drafting, even if there is none."""
+
+    def finished(self, sequence: Sequence) -> None:  # noqa: B027
+        """Called once for each answer that has ended."""
+
+    def forget(self) -> None:  # noqa: B027
+        """Drop what it remembers of those."""
 
     def after_step(self, plan: StepPlan[Sequence], hidden: Tensor, result: StepResult) -> None:  # noqa: B027
         """Called after every step, before the scheduler is updated."""

@@ -17,7 +17,7 @@ from quantkit.runtime.reply import EncodedPrompt
 from quantkit.runtime.request import Request, Sequence
 from quantkit.runtime.sampling.rejection import DraftToken
 from quantkit.runtime.scheduler import Scheduler, StepPlan
-from quantkit.runtime.speculation.costs import DraftCosts, time_rows, varied_tokens
+from quantkit.runtime.speculation.costs import DraftCosts, assumed_rows, time_rows, varied_tokens
 from quantkit.runtime.speculation.lookup import Lookup
 from quantkit.runtime.speculation.policy import MAX_DRAFT, Policy, Prospect
 from quantkit.runtime.speculation.pricing import Pricing
@@ -79,7 +79,10 @@ class Speculator:
             decode = time_rows(partial(proposer.profile, decode=True), proposer.spec)
             prefill = time_rows(partial(proposer.profile, decode=False), proposer.spec)
             costs = DraftCosts(decode, prefill)
-        self._pricing = Pricing(time_rows(profile, spec, len(states) or MAX_STEP_TOKENS))
+        if proposer.timed or worker.pool.is_cuda:  # where timing takes next to none
+            self._pricing = Pricing(time_rows(profile, spec, len(states) or MAX_STEP_TOKENS))
+        else:
+            self._pricing = Pricing(assumed_rows(spec))
         # In the order that they are asked. A sequence's draft comes from the first that has one.
         self.policies: dict[Proposer, Policy] = {}
         if not proposer.copies:
@@ -109,6 +112,8 @@ class Speculator:
         for sequence in self._last_step:
             if sequence.finish_reason:
                 self._usual_answer += (sequence.generated - self._usual_answer) / 4
+                for proposer in self.policies:
+                    proposer.finished(sequence)
         self._last_step = plan.sequences
         if not plan.may_draft:
             return
@@ -121,6 +126,12 @@ class Speculator:
                     accepted = drafted.token == actual.token
                     policy.record(_kind(sequence, drafted), drafted.confidence, depth, accepted)
         self._pricing.learn(len(plan.chunks), rows, tokens, seconds)
+
+    def forget(self) -> None:
+        """Drop what is remembered of earlier answers."""
+        self._last_step = []
+        for proposer in self.policies:
+            proposer.forget()
 
     def _prospects(
         self, proposer: Proposer, plan: StepPlan[Sequence], most: int

@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 import quantkit
-from quantkit import QuantkitError, SamplingParams
+from quantkit import LLM, QuantkitError, SamplingParams
 from quantkit.kernels.select import open_backend
 from quantkit.models.draft import open_heads, with_draft_vocabulary
 from quantkit.models.model import Model
@@ -25,9 +25,10 @@ from quantkit.models.ops import Chunk
 from quantkit.runtime import worker
 from quantkit.runtime.cache.sequence import CachedSequence
 from quantkit.runtime.sampling.sampler import Sampler
+from quantkit.runtime.speculation import lookup
 from quantkit.runtime.speculation.lookup import Lookup, longest_match
 
-KINDS = ["ngram", "itself", "similar", "unrelated", "eagle", "medusa"]
+KINDS = ["ngram", "itself", "similar", "unrelated", "eagle", "medusa", "eagle3"]
 GREEDY = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True)
 # With few tokens to choose from, even an untrained proposer is often right.
 NARROW = replace(GREEDY, logit_bias=dict.fromkeys([10, 20, 30], 9), logprobs=2)
@@ -291,6 +292,33 @@ def test_lookup_finds_the_last_of_the_longest_matches(text):
         if text.endswith(text[end - length : end])
     ]
     assert longest_match(text)[::-1] == max(matches, default=(0, 0))
+
+
+def test_lookup_is_on_unless_it_is_turned_off(tiny):
+    params = replace(GREEDY, logit_bias={10: 50})
+    for options, drafts in ({}, True), ({"speculate": "off"}, False):
+        llm = LLM(tiny(), threads=1, **options)
+        assert llm.generate([1, 2, 3], params)[0].token_ids == [10] * 40
+        assert bool(counts_of(llm).accepted_tokens) == drafts
+
+
+@pytest.mark.parametrize(("salt", "shared"), [("ours", True), ("theirs", False)])
+def test_lookup_copies_an_earlier_answer_with_the_same_salt(tiny, salt, shared):
+    llm, varied = load(tiny(), "ngram", lengths=(16,)), replace(GREEDY, temperature=5, seed=0)
+    (first,) = llm.generate([1, 2, 3], replace(varied, cache_salt="ours"))
+    before = counts_of(llm).accepted_tokens
+    (again,) = llm.generate([1, 2, 3], replace(varied, cache_salt=salt))
+    assert again.token_ids == first.token_ids
+    assert (counts_of(llm).accepted_tokens - before > 30) == shared
+
+
+def test_lookup_keeps_only_the_latest_answers(monkeypatch):
+    monkeypatch.setattr(lookup, "_REMEMBERED", 10)
+    answers = lookup._Answers()
+    for first in 0, 100, 200:
+        answers.add(b"", [*range(first, first + 10)])
+    texts = ("".join(map(chr, range(first, first + 5))) for first in (0, 100, 200))
+    assert [answers.follow(b"", text)[1] for text in texts] == [0, 5, 5]
 
 
 def test_lookup_continues_a_repetition(tiny):

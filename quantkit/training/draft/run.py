@@ -98,7 +98,8 @@ class _Run:
     ) -> list[list[DistillationSample]]:
         """Shards that an earlier attempt finished are kept, whatever its method or steps."""
         source, engine, done = self.model.source, None, 0
-        config = EngineConfig(source.name, source.revision, self.device, self.threads, "int8")
+        where = source.name, source.revision, self.device, self.threads
+        config = EngineConfig(*where, "int8", speculate="off")
         total, results = sum(map(len, shards)), []
         for i, prompts in enumerate(shards):
             path = self.workspace.folder / f"text-{i}.safetensors"
