@@ -2,8 +2,10 @@
 
 import gc
 import random
-from collections.abc import Iterator
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict
+from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
@@ -15,17 +17,20 @@ from quantkit.formats.workspace import Workspace
 from quantkit.kernels.backend import MAX_STEP_TOKENS
 from quantkit.kernels.free_memory import free_memory
 from quantkit.kernels.layer_groups import LayerGroups
+from quantkit.kernels.served import head_needs_floats
 from quantkit.models.general.model import GeneralModel
 from quantkit.models.model import Model
 from quantkit.models.ops import BLOCK_TOKENS
+from quantkit.models.rounded import RoundedModel
 from quantkit.models.spec import ModelSpec
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.progress import Progress
 from quantkit.runtime.generation_config import GenerationConfig
-from quantkit.runtime.llm import LLM
 from quantkit.runtime.params import SamplingParams
+from quantkit.runtime.startup import EngineConfig
+from quantkit.runtime.sync_engine import SyncEngine
 
-_STAGE = "Writing calibration text"
+_STAGE = "Writing calibration tokens"
 _MOST_ROWS = 64  # at a time; beyond this, reading the weights once for all of them saves little
 
 
@@ -74,18 +79,28 @@ def _write_shard(
         for prompt in prompts
     ]
     prompts, params = prompts[group.rank :: group.size], params[group.rank :: group.size]
-    rows: list[list[int]] = []
-    progress(_STAGE, 0, len(prompts))
+    total = sum(seq_len - len(prompt) for prompt in prompts)
+
+    def report(done: int) -> None:
+        progress(_STAGE, done, total)
+
+    report(0)
     if isinstance(model, GeneralModel):
         seeds = [each.seed or 0 for each in params]
-        waves = write_in_step(model, prompts, seeds, seq_len, group.device)
+        rows = write_in_step(model, prompts, seeds, seq_len, group.device, report)
     else:
-        waves = _generate(group, model, prompts, params, seq_len)
-    for wave in waves:
-        rows += wave
-        progress(_STAGE, len(rows), len(prompts))
+        rows = _generate(group, model, prompts, params, seq_len, report)
     gc.collect()  # the weights must be gone before calibration starts
     return rows
+
+
+class _RoundedConfig(EngineConfig):
+    """Text from a copy in int8 calibrates as well, and comes twice as fast from half the memory."""
+
+    @cached_property
+    def model(self) -> Model:
+        exact = Model(self.name, self.revision, self.max_model_len)
+        return RoundedModel(exact, head=not head_needs_floats(exact.spec))
 
 
 def _generate(
@@ -94,12 +109,13 @@ def _generate(
     prompts: list[list[int]],
     params: list[SamplingParams],
     seq_len: int,
-) -> Iterator[list[list[int]]]:
+    report: Callable[[int], None],
+) -> list[list[int]]:
     samples, row_bytes = len(prompts), _row_bytes(model.spec, seq_len)
     # The number of rows at a time changes how long it takes, and never the text.
     fit = max(1, min(pool_bytes(model, samples, seq_len), free_memory() // 4) // row_bytes)
     waves = -(-samples // fit)
-    with LLM(
+    config = _RoundedConfig(
         model.source.name,
         revision=model.source.revision,
         device=group.device_option,
@@ -107,13 +123,17 @@ def _generate(
         kv_cache="int8",
         kv_memory=max(fit * row_bytes, 32_000_000),
         max_model_len=max(seq_len, 2),
-        max_requests=_MOST_ROWS,
-    ) as llm:
-        llm._sync.engine.generation = {None: GenerationConfig()}  # nor may it ban any token
-        for wave in range(waves):
-            part = slice(samples * wave // waves, samples * (wave + 1) // waves)
-            answers = llm.generate(prompts[part], params[part])
-            yield [answer.prompt_token_ids + answer.token_ids for answer in answers]
+        max_requests=-(-samples // waves),
+        speculate="off",
+    )
+    rows, done = [[*prompt] for prompt in prompts], 0
+    with closing(SyncEngine(config.start())) as writer:
+        writer.engine.generation = {None: GenerationConfig()}  # nor may the model's ban any token
+        pairs = zip(prompts, params, strict=True)
+        for piece in writer.generate(writer.engine.make_request(pairs, stream=True)):
+            rows[piece.index] += piece.token_ids
+            report(done := done + len(piece.token_ids))
+    return rows
 
 
 def write_samples(

@@ -5,7 +5,7 @@ step, each reading its prompt for as long as that lasts, so they need no padding
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -33,8 +33,9 @@ def write_in_step(
     seeds: Sequence[int],
     seq_len: int,
     device: torch.device,
-) -> Iterator[list[list[int]]]:
-    """The rows, some at a time."""
+    report: Callable[[int], None],
+) -> list[list[int]]:
+    """The rows. `report` is told how many tokens have been written."""
     model.check_ids(max(max(prompt) for prompt in prompts))
     decoder = Decoder(model, StoredWeights(model, device, weight_budget(model, device)))
     if not decoder.caching:
@@ -42,7 +43,7 @@ def write_in_step(
             "transformers has no working cache for this model, so writing text takes very long. "
             "It is quicker to give --data."
         )
-    size = wave_rows(model, seq_len)[0]
+    size, written, done = wave_rows(model, seq_len)[0], [], 0
     for first in range(0, len(prompts), size):
         rows = [list(prompt) for prompt in prompts[first : first + size]]
         generators = [torch.Generator().manual_seed(x) for x in seeds[first : first + size]]
@@ -60,4 +61,7 @@ def write_in_step(
             for row, each, generator in zip(rows, chances, generators, strict=True):
                 if len(row) == length:
                     row.append(int(each.multinomial(1, generator=generator)))
-        yield rows
+                    done += 1
+            report(done)
+        written += rows
+    return written

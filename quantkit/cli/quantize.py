@@ -17,6 +17,12 @@ def _sizes(before: int, after: int) -> str:
     return f"{format_bytes(before)} -> {format_bytes(after)} ({after / before:.0%})"
 
 
+def _duration(seconds: int, threads: int) -> str:
+    time = f"{seconds / 60:.0f} minutes" if seconds < 6000 else f"{seconds / 3600:.1f} hours"
+    time = f"{seconds} seconds" if seconds < 100 else time
+    return f"about {time} on {threads} thread{'s' * (threads > 1)}"
+
+
 def _widths(widths: Mapping[str, Mapping[str, int]], provisional: bool = False) -> str:
     lines = [
         f"{kind}: {', '.join(f'{count} {name}' for name, count in counts.items())}"
@@ -31,9 +37,11 @@ def _widths(widths: Mapping[str, Mapping[str, int]], provisional: bool = False) 
 def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
     from quantkit.data.documents import read_documents
     from quantkit.formats.workspace import Workspace
+    from quantkit.kernels.select import choose_threads
+    from quantkit.pipeline import duration, fit
     from quantkit.pipeline.request import Request
 
-    del given["threads"]
+    threads = choose_threads(given.pop("threads"))
     request = Request(model, **given)
     try:
         Workspace(request.out).check()
@@ -48,7 +56,18 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
     sites = Counter(plan.scheme(site) for site in plan.spec.sites)
     passes = ["prune"] * bool(plan.pruning) + [step.name for step in plan.passes]
     samples = request.samples if request.plan.needs_data else 0
-    general = request.model.is_general
+    general, seconds = request.model.is_general, None
+    if request.device.type == "cpu":
+        work = plan, samples * request.seq_len, request.seq_len, request.writes
+        seconds = round(duration.estimate_seconds(*work, duration.measure_rates(threads)))
+    shortages = [fit.memory_shortage(request, needs, certain=False)]
+    shortages.append(fit.download_shortage(request, needs))
+    try:
+        Workspace(request.out).require_space(fit.disk_beside_output(request, needs), "--samples")
+    except QuantkitError as error:
+        shortages.append(str(error))
+    for shortage in filter(None, shortages):
+        terminal.warn(shortage)
     if as_json:
         terminal.print_json(
             {
@@ -68,6 +87,9 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
                 "output_bytes": needs.output,
                 "peak_memory_bytes": needs.memory,
                 "peak_disk_bytes": needs.disk,
+                "download_bytes": needs.download,
+                "seconds": seconds,
+                "fits": not any(shortages),
                 "loads_in": plan.loads_in,
             }
         )
@@ -89,6 +111,8 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
             "Size": _sizes(needs.source, needs.output),
             "Peak memory": f"about {format_bytes(needs.memory)}",
             "Peak disk": f"about {format_bytes(needs.disk)}",
+            "Download": f"about {format_bytes(needs.download)}" if needs.download else None,
+            "Time": None if seconds is None else _duration(seconds, threads),
             "Loads in": _runtimes(plan.loads_in),
         }
     )
@@ -141,7 +165,7 @@ def _experts(changed: float | None, fewest: int | None) -> str | None:
 )
 @options.seed(default=0)
 @options.loading
-@options.option("--dry-run", is_flag=True, help="Print the plan, size, peak memory and disk; stop.")
+@options.option("--dry-run", is_flag=True, help="Print the plan, size, memory, disk, time; stop.")
 @options.json
 def command(model: str, dry_run: bool, as_json: bool, **given: Any) -> None:
     """Quantize MODEL into a compressed-tensors checkpoint, and score it against the original.

@@ -77,8 +77,12 @@ class Request:
 
     def estimate(self, tokens: int = 0) -> Estimate:
         """`tokens` are those of the samples, if they have been drawn."""
-        writes = self.data is None and self.plan.needs_data
-        return estimate(self.model, self.plan, self.samples, self.seq_len, writes, tokens)
+        return estimate(self.model, self.plan, self.samples, self.seq_len, self.writes, tokens)
+
+    @property
+    def writes(self) -> bool:
+        """Whether the model makes its own samples."""
+        return self.data is None and self.plan.needs_data
 
     @property
     def sizes(self) -> dict[str, int]:

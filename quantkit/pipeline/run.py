@@ -13,21 +13,22 @@ from quantkit.calibration.self_written import write_samples
 from quantkit.calibration.sequential import Calibration
 from quantkit.data.samples import Samples, draw_samples, report_samples
 from quantkit.distributed.group import ProcessGroup, given_ranks, open_group
+from quantkit.errors import QuantkitError
 from quantkit.evaluation.card import write_card
 from quantkit.evaluation.quality import check_kernels, evaluate_checkpoint
 from quantkit.formats.files import write_json
 from quantkit.formats.source import Source
 from quantkit.formats.tensors import TensorFiles
 from quantkit.formats.workspace import Workspace
-from quantkit.kernels.free_memory import free_memory
 from quantkit.models.general.model import GeneralModel
 from quantkit.models.identity import file_stamps, source_record
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
-from quantkit.phrases import by_kind, format_bytes
+from quantkit.phrases import by_kind
 from quantkit.pipeline.allocation import choose_widths, with_widths
 from quantkit.pipeline.assemble import assemble
 from quantkit.pipeline.curvature import measure_curvature
+from quantkit.pipeline.fit import disk_beside_output, download_shortage, memory_shortage
 from quantkit.pipeline.plan import make_plan
 from quantkit.pipeline.pruning import prune
 from quantkit.pipeline.request import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, PathLike, Request
@@ -90,12 +91,15 @@ def _provenance(request: Request, samples: Samples) -> dict[str, Any]:
 
 def _check_machine(request: Request, samples: Samples | None, workspace: Workspace) -> None:
     needs = request.estimate(samples.tokens if samples else 0)
-    workspace.require_space(needs.disk, "--samples")
-    if request.device.type == "cpu" and needs.working_memory > (free := free_memory()):
-        _log.warning(
-            f"This run needs about {format_bytes(needs.working_memory)} more memory, and "
-            f"{format_bytes(free)} is free. If it is killed, free some and repeat the command."
-        )
+    if shortage := download_shortage(request, needs):
+        raise QuantkitError(shortage)
+    workspace.require_space(disk_beside_output(request, needs), "--samples")
+    if workspace.recall("samples"):  # an earlier attempt has written them
+        needs = replace(needs, writing_memory=0)
+    if shortage := memory_shortage(request, needs, certain=True):
+        raise QuantkitError(shortage)
+    if shortage := memory_shortage(request, needs, certain=False):
+        _log.warning(f"{shortage} If it is killed, repeating the command resumes it.")
 
 
 def quantize(

@@ -151,13 +151,13 @@ def test_a_text_in_pieces_gives_the_tokens_of_the_whole(tmp_path, text):
     assert [token for part in parts for token in part] == whole(text).input_ids
 
 
-def write(folder, samples=8, seq_len=48, seed=0):
+def write(folder, samples=8, seq_len=48, seed=0, progress=silent):
     options = {"samples": samples, "seq_len": seq_len, "seed": seed}
     with tempfile.TemporaryDirectory() as scratch:
         workspace = Workspace(Path(scratch) / "out")
         with workspace.claim({}):
             return write_samples(
-                ProcessGroup(threads=1), workspace, Model(folder), silent, **options
+                ProcessGroup(threads=1), workspace, Model(folder), progress, **options
             ).rows
 
 
@@ -169,6 +169,14 @@ def test_self_written_text_follows_the_seed_and_not_the_batch(tiny, tokenizer, m
     assert write(tiny(), seed=1) != rows
     monkeypatch.setattr(self_written, "_MOST_ROWS", 3)
     assert write(tiny()) == rows
+
+
+def test_writing_reports_its_tokens_as_they_come(tiny):
+    seen = []
+    rows = write(tiny(), progress=lambda stage, done, total: seen.append((done, total)))
+    (total,) = {total for _, total in seen}
+    assert sum(map(len, rows)) / 2 <= total < sum(map(len, rows))  # without the prompts
+    assert [done for done, _ in seen] == [*range(total + 1)]
 
 
 def test_self_written_text_samples_the_whole_distribution(tiny, tmp_path):

@@ -5,6 +5,8 @@ import random
 import shutil
 import signal
 import tempfile
+from itertools import pairwise
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -22,7 +24,13 @@ from quantkit.cli import main
 from quantkit.formats import writer
 from quantkit.kernels.eager import torch_threads
 from quantkit.models.model import Model
-from quantkit.pipeline import estimate
+from quantkit.pipeline import duration, estimate, fit
+from quantkit.pipeline.plan import make_plan
+from quantkit.recipe import resolve
+
+LLAMA_70B = {"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672}
+LLAMA_70B |= {"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}
+LLAMA_70B |= {"vocab_size": 128256, "dtype": "bfloat16"}
 
 
 class Stop(Exception):
@@ -76,8 +84,8 @@ def test_the_command_writes_its_own_data_a_quality_report_and_a_card(tiny, tmp_p
 
 def test_the_model_writes_on_the_device_that_was_asked_for(convert, tiny, monkeypatch):
     """Where there is a GPU, the engine would otherwise take it."""
-    engine = mock.Mock(wraps=self_written.LLM)
-    monkeypatch.setattr(self_written, "LLM", engine)
+    engine = mock.Mock(wraps=self_written._RoundedConfig)
+    monkeypatch.setattr(self_written, "_RoundedConfig", engine)
     convert(tiny(), "kv-fp8", data=None, samples=1, device="cpu")
     assert engine.call_args.kwargs["device"] == "cpu"
 
@@ -139,7 +147,7 @@ def test_a_killed_process_resumes_without_writing_its_text_again(
 ):
     assert on_ranks([tmp_path], killed_at_the_last_sublayer, tiny()) == [None]
     unbroken = convert(tiny(), data=None, threads=1)
-    monkeypatch.setattr(self_written, "LLM", None)
+    monkeypatch.setattr(self_written, "_RoundedConfig", None)
     steps, out = steps_of(convert, tiny(), data=None, threads=1, out=tmp_path / "out")
     assert steps == [3]
     assert contents(out) == contents(unbroken)
@@ -316,6 +324,54 @@ def test_a_dry_run_predicts_the_memory_of_the_backward_pass(
     words = [source, "--samples", 8, "--seq-len", 64, "--data", "any", "--dry-run", "--json"]
     predicted = json.loads(command(*words).stdout)["peak_memory_bytes"] - estimate.LIBRARY_BYTES
     assert predicted == pytest.approx(peak_memory(convert, source), rel=0.3)
+
+
+def test_a_run_that_cannot_fit_is_stopped_and_told_what_would(config_only, tmp_path, monkeypatch):
+    (config_only / "config.json").write_text(json.dumps(LLAMA_70B))
+    monkeypatch.setattr(fit, "free_memory", lambda: 23 * 10**9)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**13))
+    words = [config_only, "-o", tmp_path / "new", "--dry-run", "--json"]
+    alone, with_data = command(*words), json.loads(command(*words, "--data", "any").stdout)
+    assert "Give --data, which needs" in alone.stderr
+    assert (json.loads(alone.stdout)["fits"], with_data["fits"]) == (False, True)
+    assert with_data["peak_memory_bytes"] < 24e9
+    with pytest.raises(QuantkitError, match=r"GB is free\. Give --data"):
+        quantize(config_only, out=tmp_path / "new")
+    assert not (tmp_path / "new.partial").exists()
+
+
+def test_the_estimate_of_time_follows_the_work(config_only):
+    (config_only / "config.json").write_text(json.dumps(LLAMA_70B))
+    rates = duration.Rates(product=1e11, torch=1e18, attention=1e18, sweep=1e18)
+
+    def seconds(recipe, tokens, writes=False):
+        plan = make_plan(Model(config_only), resolve(recipe, None, None, None))
+        return duration.estimate_seconds(plan, tokens, 512, writes, rates)
+
+    # A token passes 68.45G weights, and adds to the lower halves of 80 layers' four Hessians.
+    each = (68.45e9 + 80 * (3 * 8192**2 + 28672**2) / 2) / 1e11
+    assert seconds("gptq", 2000) - seconds("gptq", 1000) == pytest.approx(1000 * each, rel=0.01)
+    slower = [
+        ("rtn", 0),
+        ("gptq", 9999),
+        ("int4-quick", 9999),
+        ("int4", 9999),
+        ("int4", 9999, True),
+    ]
+    assert all(seconds(*a) < seconds(*b) for a, b in pairwise(slower))
+
+
+def test_a_download_counts_towards_the_disk(config_only, monkeypatch):
+    model = Model(config_only)
+    plan = make_plan(model, resolve("rtn", None, None, None))
+    assert estimate.estimate(model, plan, 1, 8, writes=False).download == 0
+    monkeypatch.setattr(model.source, "revision", "0" * 40)  # as on the Hub
+    needs = estimate.estimate(model, plan, 1, 8, writes=False)
+    assert needs.download == needs.source > 0
+    request = SimpleNamespace(model=model, out=config_only.parent / "new")
+    assert fit.disk_beside_output(request, needs) == needs.disk + needs.source
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=needs.source - 1))
+    assert "set HF_HOME" in fit.download_shortage(request, needs)
 
 
 def test_the_disk_check_counts_the_tokens_that_the_data_has(convert, tiny):
