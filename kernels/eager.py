@@ -108,13 +108,14 @@ class EagerBackend:
         kv_scales: KvScales,
         threads: int,
         groups: LayerGroups = ONE_GROUP,
+        ops: type[ReferenceOps] = ReferenceOps,
     ) -> None:
         self.name = f"reference (plain torch, slow) on {threads} thread{'s' * (threads > 1)}"
         self.device, self.kv_type = torch.device("cpu"), kv_type
         self._spec, self._threads = model.spec, threads
         spec = model.spec
         self._cache = ReferenceCache(spec.attentions, kv_type, kv_scales, groups, spec.stateful)
-        self._ops = ReferenceOps(model.load(*model.spec.parts), self._cache)
+        self._ops = ops(model.load(*model.spec.parts), self._cache)
         self.block_bytes, self.state_blocks = self._cache.block_bytes, self._cache.states.blocks
 
     def allocate(self, blocks: int) -> Tensor:

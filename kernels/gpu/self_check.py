@@ -2,9 +2,11 @@
 
 import hashlib
 import logging
+import re
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import torch
@@ -17,17 +19,19 @@ from quantkit.kernels.backend import Backend, KvScales, KvType, OneSequence
 from quantkit.kernels.eager import EagerBackend
 from quantkit.kernels.gpu.backend import GpuBackend
 from quantkit.kernels.gpu.target import Target
+from quantkit.kernels.reference import ReferenceOps
 from quantkit.kernels.served import ServedWeights
-from quantkit.models.layers import Attention
+from quantkit.models.layers import Attention, Projection
 from quantkit.models.model import DerivedModel, Model
 from quantkit.models.spec import Sublayer
 from quantkit.phrases import first_line
 
 _log = logging.getLogger(__name__)
 _PROMPT, _DECODED = 160, 5  # tokens. The prompt takes the large tiles, and the rest the small
-_SCORED = 8  # of the prompt's tokens
+_MOST_WEIGHTS = 2_000_000_000  # of the sublayers that are run, unless the first two have more
 # Of the logits' spread. Rounding to 8 bits may leave a few hundredths, and a fault leaves about 1.
 _TOLERANCE = 0.2
+_failed: set[torch.device] = set()
 
 
 def _records() -> Path:
@@ -43,16 +47,23 @@ def _kind(weights: ServedWeights, sublayer: Sublayer) -> str:
     return f"{type(sublayer.block).__name__} {sorted(sites)} {heads}"
 
 
-def _logits(backend: Backend, tokens: list[int], width: int) -> list[Tensor]:
-    """Of the prompt, and of decoding, whose later steps replay a CUDA graph."""
-    sequence, prompt = OneSequence(backend, len(tokens)), len(tokens) - _DECODED
+class _FrugalOps(ReferenceOps):
+    """It keeps no layer's float32 copy, since each is used once."""
 
-    def step(start: int, stop: int, outputs: int) -> Tensor:
-        hidden = backend.forward([sequence.chunk(tokens[start:stop], start, outputs)])
-        return backend.logits(hidden[:, :width]).to("cpu", copy=True)
+    def linear(self, x: Tensor, projection: Projection) -> Tensor:
+        y = super().linear(x, projection)
+        vars(self.weights.linears[projection.name]).pop("dense", None)
+        return y
 
-    first = step(0, prompt, min(prompt, _SCORED))
-    return [first, torch.cat([step(at, at + 1, 1) for at in range(prompt, len(tokens))])]
+
+def _logits(backend: Backend, tokens: list[int], width: int, cuts: list[int]) -> Tensor:
+    """Of the last tokens, in steps that end at `cuts`. Those of one shape replay a CUDA graph."""
+    sequence, first, parts = OneSequence(backend, len(tokens)), len(tokens) - 2 * _DECODED, []
+    for start, stop in pairwise([0, *cuts]):
+        chunk = sequence.chunk(tokens[start:stop], start, stop - max(start, first))
+        hidden = backend.forward([chunk])[:, :width]  # a draft head's features may follow
+        parts.append(backend.logits(hidden).to("cpu", copy=True))
+    return torch.cat(parts)
 
 
 class SelfCheck:
@@ -62,23 +73,27 @@ class SelfCheck:
         spec, weights = model.spec, ServedWeights(model)
         kinds = [_kind(weights, sublayer) for sublayer in spec.sublayers]
         depth = max(map(kinds.index, kinds)) + 1
+        sizes = accumulate(sum(x.parameters for x in each.sites) for each in spec.sublayers)
+        depth = min(depth, max(2, sum(size <= _MOST_WEIGHTS for size in sizes)))
         self._model = DerivedModel(model, replace(spec, sublayers=spec.sublayers[:depth]))
         self._cache, self._threads = (kv_type, kv_scales), threads
         ends = spec.vocabulary, weights.scheme(spec.head.projection)
         self._shape = spec.family, spec.dtype, ends, kv_type, sorted(set(kinds))
-        count = max(min(_PROMPT + _DECODED, spec.context), _DECODED + 1)
+        count = max(min(_PROMPT + _DECODED, spec.context), 2 * _DECODED)
         seeded = torch.Generator().manual_seed(0)
         self._tokens = torch.randint(spec.vocabulary, (count,), generator=seeded).tolist()
-        self._input = self._tokens, spec.width  # a draft head's features may follow that width
 
     def choose(self, target: Target) -> Target | None:
         """`target`, or it without Hopper's own paths, or None if neither gives the right logits."""
+        if target.device in _failed:  # for a model that this one may have to work with
+            return None
         if self._model.spec.takes_hidden_states or len(self._tokens) > self._model.spec.context:
             return target
         if target.hopper and (fault := self._verdict(target, keep_fault=True)):
             _log.warning(
                 f"The kernels failed their check on {target.name}: {fault}. They will be tried "
-                "without TMA, early starts and Hopper's tiles."
+                "without TMA, early starts and Hopper's tiles. To check again at the next start, "
+                f"delete {_records()}."
             )
             target = target.without_hopper()
         if fault := self._verdict(target, keep_fault=False):
@@ -86,6 +101,7 @@ class SelfCheck:
                 f"The kernels failed their check on {target.name}: {fault}. The model runs on the "
                 "CPU. To use the GPU all the same, give --device cuda."
             )
+            _failed.add(target.device)
             return None
         return target
 
@@ -97,7 +113,14 @@ class SelfCheck:
         with suppress(OSError):
             return record.read_text(encoding="utf-8")
         _log.info("Checking the GPU kernels against the reference, once for this shape of model.")
-        fault = self._fault(target, self._expected)
+        expected = self._expected
+        try:
+            fault = self._compare(target, expected)
+        except QuantkitError:
+            raise
+        except Exception as error:  # Triton's compiler, its launcher and CUDA each have their own
+            fault = f"{type(error).__name__}: {first_line(error)}".rstrip(".")
+            keep_fault &= bool(re.search("illegal|misaligned", fault))  # others may not last
         if keep_fault or not fault:
             with suppress(OSError):  # then the next start checks again
                 record.parent.mkdir(parents=True, exist_ok=True)
@@ -105,20 +128,17 @@ class SelfCheck:
         return fault
 
     @cached_property
-    def _expected(self) -> list[Tensor]:
-        return _logits(EagerBackend(self._model, *self._cache, self._threads), *self._input)
+    def _expected(self) -> Tensor:
+        backend = EagerBackend(self._model, *self._cache, self._threads, ops=_FrugalOps)
+        return _logits(backend, self._tokens, self._model.spec.width, [len(self._tokens)])
 
-    def _fault(self, target: Target, expected: list[Tensor]) -> str:
-        try:
-            backend = GpuBackend(self._model, *self._cache, target, warm=False)
-            actual = _logits(backend, *self._input)
-        except QuantkitError:
-            raise
-        except Exception as error:  # Triton's compiler, its launcher and CUDA each have their own
-            return f"{type(error).__name__}: {first_line(error)}".rstrip(".")
-        for part, ours, theirs in zip(("a prompt", "decoding"), actual, expected, strict=True):
-            errors = (ours - theirs).std(1) / theirs.std(1).clamp(min=1e-20)
+    def _compare(self, target: Target, expected: Tensor) -> str:
+        backend = GpuBackend(self._model, *self._cache, target, warm=False)
+        cuts = [*range(len(self._tokens) - _DECODED, len(self._tokens) + 1)]
+        actual = _logits(backend, self._tokens, self._model.spec.width, cuts)
+        errors = (actual - expected).std(1) / expected.std(1).clamp(min=1e-20)
+        for part, own in zip(("a prompt", "decoding"), errors.chunk(2), strict=True):
             # The median, since a near tie can send one token to another expert.
-            if theirs.isfinite().all() and not (median := errors.median().item()) < _TOLERANCE:
+            if expected.isfinite().all() and not (median := own.median().item()) < _TOLERANCE:
                 return f"the logits of {part} are {median:.0%} from the reference's"
         return ""

@@ -162,7 +162,7 @@ class Scorer:
                 q = backend.logits(hidden).log_softmax(-1)
                 loss -= q.gather(1, targets).double().sum().item()
                 if reference:
-                    p = reference.logits(len(hidden)).log_softmax(-1)
+                    p = reference.logits(len(hidden)).to(q.device).log_softmax(-1)
                     base_loss -= p.gather(1, targets).double().sum().item()
                     agreement += (p.max(-1).indices == q.max(-1).indices).sum().item()
                     divergences.extend(_divergence(p, q).tolist())

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 def first_time(monkeypatch, tmp_path):
     monkeypatch.setattr(self_check, "_records", lambda: tmp_path / "records")
     monkeypatch.setattr(target, "_kept_plain", set())
+    monkeypatch.setattr(self_check, "_failed", set())
     if HERE.interpreted:
         monkeypatch.setattr(self_check, "_PROMPT", 4)
         monkeypatch.setattr(self_check, "_DECODED", 1)
@@ -65,6 +66,19 @@ def test_hoppers_own_paths_are_dropped_if_only_they_are_wrong(tiny, runs, caplog
     assert seen == [(2, True), (2, False)]
 
 
+@pytest.mark.skipif(not HERE.hopper, reason="other GPUs keep no fault")
+def test_a_passing_error_is_not_held_against_the_next_start(tiny, runs):
+    errors = [OSError("No space left on device")]
+
+    def fail_once(target, hidden):
+        if errors:
+            raise errors.pop()
+        return hidden
+
+    runs(fail_once)
+    assert [choose(tiny()).hopper for _ in range(2)] == [False, True]
+
+
 def fail(target, hidden):
     raise RuntimeError("CUDA error: an illegal memory access")
 
@@ -78,6 +92,8 @@ def test_kernels_that_are_wrong_either_way_give_way_to_the_cpu(tiny, runs, caplo
     assert choose(tiny()) is None
     assert cause in caplog.records[-1].message
     assert "runs on the CPU" in caplog.records[-1].message
+    runs()
+    assert choose(tiny("qwen3")) is None  # or the models of one run would be on two devices
     if not HERE.interpreted:
         assert open_backend(Model(tiny())).device.type == "cpu"
         assert open_backend(Model(tiny()), "cuda").device.type == "cuda"
