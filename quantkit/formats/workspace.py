@@ -47,7 +47,7 @@ class Workspace:
     @property
     def free_bytes(self) -> int:
         """The free disk space, plus what an earlier attempt has already written."""
-        return shutil.disk_usage(self._nearest_folder()).free + folder_bytes(self.folder)
+        return shutil.disk_usage(self.nearest_folder()).free + folder_bytes(self.folder)
 
     def require_space(self, needed: int, fewer: str | None = None) -> None:
         """`fewer` is an option that would lower the need."""
@@ -83,7 +83,7 @@ class Workspace:
                     f"{self.folder} is needed for work in progress, but holds other files. "
                     "Move it, or give another output folder with -o."
                 )
-            tempfile.TemporaryFile(dir=self._nearest_folder()).close()
+            tempfile.TemporaryFile(dir=self.nearest_folder()).close()
         except OSError as error:
             raise QuantkitError(
                 f"Cannot write to {self.out}: {error.strerror}. Give another output folder with -o."
@@ -186,7 +186,7 @@ class Workspace:
                 _remove(path)
         self.record("run", identity)
 
-    def _nearest_folder(self) -> Path:
+    def nearest_folder(self) -> Path:
         return next(
             path for path in (self.folder, *self.folder.absolute().parents) if path.exists()
         )

@@ -13,7 +13,10 @@ from quantkit.calibration.self_written import pool_bytes
 from quantkit.calibration.statistics import SAMPLE_TOKENS, StatsLevel
 from quantkit.evaluation.stages import STAGE_BYTES
 from quantkit.formats import mxfp4
+from quantkit.formats.files import read_json
+from quantkit.formats.foreign import INDEX
 from quantkit.formats.layouts import stored_bytes
+from quantkit.kernels.free_memory import free_memory
 from quantkit.kernels.products import ROUNDED_BYTES
 from quantkit.models.blocks.mlp import Mlp
 from quantkit.models.general.model import GeneralModel
@@ -84,7 +87,8 @@ def _source_bytes(model: Model) -> tuple[int, int]:
     spec, size = model.spec, model.spec.dtype.itemsize
     coded = sum(p.inputs * p.outputs for p in spec.site_projections if model.scheme(p))
     rounded = spec.site_parameters + spec.head.site.parameters - coded
-    held = (spec.parameters - coded - rounded) * size + rounded * _INT8_BYTES
+    floats = sum(layer.inputs * layer.outputs for layer in spec.float_layers)
+    held = floats * size + rounded * _INT8_BYTES  # tables stay mapped from their files
     stored = (spec.parameters - coded) * size + coded * mxfp4.STORED_BYTES
     return int(stored), int(held + coded * mxfp4.HELD_BYTES)
 
@@ -92,6 +96,9 @@ def _source_bytes(model: Model) -> tuple[int, int]:
 def _download_bytes(model: Model, source: int) -> int:
     if model.source.has_weights or not model.source.revision:  # a folder is never downloaded
         return 0
+    stated = read_json(model.source.folder / INDEX, optional=True).get("metadata")
+    if isinstance(stated, dict) and isinstance(stated.get("total_size"), int):
+        source = stated["total_size"]  # a config can omit or misstate the dtype
     return max(source - sum(x.stat().st_size for x in model.source.folder.glob("*.safetensors")), 0)
 
 
@@ -152,7 +159,7 @@ def _estimate_general(
     stages.append(_gradient_memory(model, plan, tokens, seq_len))
     # The quality report has two heads.
     stages.append(min(4 * spec.parameters, STAGE_BYTES) + 8 * spec.outputs * spec.width)
-    writing = pool and pool + 4 * spec.parameters  # it holds all the weights, if there is room
+    writing = pool and pool + min(4 * spec.parameters, free_memory() // 2)  # see weight_budget
     streams = (plan.stats_level > StatsLevel.NONE) + (plan.stats_level >= StatsLevel.FLOAT_OUTPUTS)
     cached = 4 * tokens * spec.width * streams * (2 + 3 * bool(model.experts))
     disk = _gradient_disk(plan, tokens)[0] + layers + max(cached, output)

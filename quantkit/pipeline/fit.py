@@ -4,6 +4,7 @@ import shutil
 from dataclasses import replace
 
 from quantkit.calibration.statistics import StatsLevel
+from quantkit.formats.workspace import Workspace
 from quantkit.kernels.free_memory import free_memory
 from quantkit.passes.rounding import Gptq, Rtn, TwoSided
 from quantkit.phrases import format_bytes
@@ -52,6 +53,6 @@ def download_shortage(request: Request, needs: Estimate) -> str | None:
 
 def disk_beside_output(request: Request, needs: Estimate) -> int:
     """With the download, if that goes to the same disk."""
-    nearest = next(x for x in request.out.absolute().parents if x.exists())
+    nearest = Workspace(request.out).nearest_folder()
     shared = nearest.stat().st_dev == request.model.source.folder.stat().st_dev
     return needs.disk + shared * needs.download
