@@ -139,6 +139,11 @@ def choose_build(device: torch.device) -> str:
     return forced or choices[0]
 
 
+def ignores_batching(device: torch.device) -> bool:
+    """Whether its kernels give a row the same bits in any batch, as only the C++ ones do."""
+    return device.type == "cpu" and any(forced_build() in (None, x) for x in library.available())
+
+
 def _obstacle(gpu: torch.device) -> str | None:
     """What keeps the GPU kernels from running."""
     if torch.version.hip or torch.cuda.get_device_capability(gpu) < (8, 0):

@@ -15,7 +15,7 @@ from quantkit.errors import QuantkitError
 from quantkit.kernels.backend import MAX_LOGIT_ROWS, MAX_STEP_TOKENS
 from quantkit.kernels.free_memory import free_memory
 from quantkit.kernels.layer_groups import LayerGroups
-from quantkit.kernels.select import announce, open_any, open_backend
+from quantkit.kernels.select import announce, ignores_batching, open_any, open_backend
 from quantkit.models.adapter import Adapters, check_adapters
 from quantkit.models.adapter_tokenizer import adapter_tokenizer
 from quantkit.models.general.model import GeneralModel
@@ -233,7 +233,9 @@ class EngineConfig:
         open_draft = partial(
             open_backend, device=str(backend.device), threads=threads, kv_cache=kv_cache
         )
-        proposer = loader.load(open_draft) if loader else None
+        # Drafts change a step's rows, so unasked, they come only where that changes no answer.
+        wanted = self.speculate is not None or ignores_batching(backend.device)
+        proposer = loader.load(open_draft) if loader and wanted else None
         learned = proposer if isinstance(proposer, LearnedProposer) else None
         beside = proposer.block_bytes if proposer else 0
         block_bytes = backend.block_bytes + beside

@@ -190,6 +190,7 @@ class Running:
 
 @contextmanager
 def running(folder, key=None, queue=64, origins=(), limits=None, **options):
+    options.setdefault("speculate", "off")  # its drafts follow timings, and tests count steps
     engine = EngineConfig(folder, threads=1, **options).start()
     with bind("127.0.0.1", 0) as listener:
         server = Server(engine, listener, "tiny", key, queue, origins, limits and Limits(**limits))

@@ -90,7 +90,7 @@ INLINE vf exp(vf x) {
 
 // 2 to the power of x, for x up to 0, to 4 parts in a million. It is next to 0 below -60.
 INLINE vf rough_exp2(vf x) {
-  x = max(x, splat(-60.0f));
+  x = max(splat(-60.0f), x);  // in this order, NaN stays
   const vf shifted = x + kRounder, rest = x - (shifted - kRounder);
   vf series = splat(9.57010174e-3f);
   UNROLL for (float term : {5.59178603e-2f, 0.240247448f, 0.693121815f, 0.999999261f})

@@ -235,7 +235,7 @@ _engine = _group(
         metavar="off|ngram|PATH",
         help="Draft tokens ahead for speed, with no change to answers: by looking them up in the "
         "prompt, or with a smaller model or draft heads.",
-        unset="looking up; bench has none",
+        unset="looking up, except in bench and on a GPU",
     ),
 )
 engine = _group(_engine, adapter, ranks)

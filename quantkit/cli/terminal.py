@@ -142,9 +142,8 @@ def print_facts(facts: Mapping[str, str | None]) -> None:
     """A label beside each value that is not None."""
     for label, value in facts.items():
         if value is not None:
-            text = _wrapped(value, sys.stdout, _LABEL_WIDTH).replace(
-                "\n", "\n" + " " * _LABEL_WIDTH
-            )
+            lines = (_wrapped(line, sys.stdout, _LABEL_WIDTH) for line in value.split("\n"))
+            text = "\n".join(lines).replace("\n", "\n" + " " * _LABEL_WIDTH)
             write(f"{label:<{_LABEL_WIDTH}}{text}\n")
 
 

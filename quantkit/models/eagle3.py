@@ -174,6 +174,10 @@ def _head_spec(config: Mapping[str, Any], target: ModelSpec, own_table: bool) ->
     first, mlp = _renamed(plain.sublayers)
     block = first.block
     assert isinstance(block, SelfAttention)
+    if "sliding_attention" in (settings.get("layer_types") or ()):  # which Llama itself never has
+        block = replace(
+            block, attention=replace(block.attention, window=settings["sliding_window"])
+        )
     wide = tuple(replace(layer, inputs=2 * layer.inputs) for layer in block.qkv.projections)
     attention = _PairedAttention(
         *(first.name, 0, first.norm, replace(block, qkv=replace(block.qkv, projections=wide))),

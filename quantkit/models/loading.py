@@ -68,10 +68,10 @@ def _shard_counts(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> tuple[list[
 
 def _tensor_parallelism(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> str:
     by_heads, allowed = _shard_counts(spec, schemes)
-    sizes = f"Its --tensor-parallel-size can be {', '.join(map(str, [1, *allowed]))}"
+    sizes = f"Its tensor parallel size can be {', '.join(map(str, [1, *allowed]))}"
     if allowed == by_heads:
         return sizes
-    return f"{sizes}: more GPUs would cut groups of weights, which a smaller --group-size may mend"
+    return f"{sizes}: more GPUs would cut groups of weights, which a smaller group size may mend"
 
 
 def _in_vllm(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> str:

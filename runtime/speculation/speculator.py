@@ -79,7 +79,7 @@ class Speculator:
             decode = time_rows(partial(proposer.profile, decode=True), proposer.spec)
             prefill = time_rows(partial(proposer.profile, decode=False), proposer.spec)
             costs = DraftCosts(decode, prefill)
-        if proposer.timed or worker.pool.is_cuda:  # where timing takes next to none
+        if proposer.timed:
             self._pricing = Pricing(time_rows(profile, spec, len(states) or MAX_STEP_TOKENS))
         else:
             self._pricing = Pricing(assumed_rows(spec))

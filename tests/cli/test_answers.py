@@ -49,7 +49,7 @@ def test_generate_takes_a_schema_from_a_file_or_written_out(tiny, tmp_path):
 
 def test_generate_reports_how_its_drafts_fared(tiny):
     line = ("generate", tiny(), "Hi", "--max-tokens", "20", "--json")
-    plain = json.loads(run(*line).stdout)
+    plain = json.loads(run(*line, "--speculate", "off").stdout)
     result = run(*line, "--speculate", str(tiny()))
     report = json.loads(result.stdout)
     assert "Speculating with the draft model" in result.stderr

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -19,6 +20,7 @@ from op_table import (
 from quantkit.kernels.cpu import library, packing, program
 from quantkit.kernels.cpu.memory import Arena
 from quantkit.models.layers import Attention
+from quantkit.models.ops import Chunk
 
 
 def test_the_kernels_were_built():
@@ -60,6 +62,14 @@ def test_a_node_with_no_kernel_runs_in_torch_and_says_so(monkeypatch, caplog):
     name = "lookup_affine_and_add-f32-75"
     check_case(name, lambda case: partial(run_program, compile_for_cpu(case, kernels)))
     assert "no C++ kernel for affine" in caplog.text
+
+
+def test_a_query_of_nan_shows_through_a_cache_in_int16():
+    case = replace(make_case("attention-float-(2,2,64,64,None)"), stored="int16")
+    program, x = compile_for_cpu(case, library.load(library.available()[0])), torch.randn(40, 384)
+    x[37, 3] = torch.nan
+    y = run_program(program, x, [Chunk([0] * 40, 0, range(3))], threads=1)
+    assert y.isnan().any(1).nonzero().flatten().tolist() == [37]
 
 
 def test_layers_may_differ_in_the_shape_of_their_heads():

@@ -39,7 +39,8 @@ def test_a_config_is_enough_and_the_ranks_add_up_to_the_model(tmp_path, tp, pp):
 
 
 @pytest.mark.parametrize("layout", [Layout(tp=2), Layout(pp=2)], ids=str)
-def test_it_tells_what_a_rank_really_holds(quantized, tmp_path, layout):
+def test_it_tells_what_a_rank_really_holds(quantized, tmp_path, layout, monkeypatch):
+    monkeypatch.setenv("QUANTKIT_KERNELS", "portable")  # whose cache has no scales beside it
     sizes = {"hidden_size": 128, "vocab_size": 512}  # which the kernels need not pad
     folder = quantized(save_tiny(tmp_path, "llama-mha-tied", **sizes))
     first = inspect(folder, "--tp", layout.tp, "--pp", layout.pp)["ranks"][0]

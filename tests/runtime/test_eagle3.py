@@ -79,6 +79,19 @@ def test_drafts_come_from_the_published_layer(tiny, tmp_path, settings, length):
     assert (torch.stack(seen[:3]) - expected).norm() < 0.04 * expected.norm()  # it is in int8
 
 
+def test_a_llama_layer_keeps_its_sliding_window(tiny, tmp_path):
+    config = json.loads((save_eagle3(tmp_path, tiny()) / "config.json").read_text())
+    config["transformer_layer_config"] |= {
+        "layer_types": ["sliding_attention"],
+        "sliding_window": 20,
+    }
+    llm = load(tiny(), save_eagle3(tmp_path, tiny(), **config))
+    assert [each.window for each in engine_of(llm).speculator.proposer.spec.attentions] == [20]
+    assert llm.generate(random_tokens(70), GREEDY) == load(tiny()).generate(
+        random_tokens(70), GREEDY
+    )
+
+
 def test_a_head_with_no_embedding_takes_the_models(tiny, tmp_path):
     tensors = load_file((head := save_eagle3(tmp_path, tiny())) / WEIGHTS)
     tensors["embed_tokens.weight"] = load_file(tiny() / WEIGHTS)["model.embed_tokens.weight"]
