@@ -233,8 +233,8 @@ class EngineConfig:
         open_draft = partial(
             open_backend, device=str(backend.device), threads=threads, kv_cache=kv_cache
         )
-        # Drafts change a step's rows, so unasked, they come only where that changes no answer.
-        wanted = self.speculate is not None or ignores_batching(backend.device)
+        # Unasked, drafts come only where more rows change no answer, and steps can be timed.
+        wanted = self.speculate is not None or (ignores_batching(backend.device) and self.pp == 1)
         proposer = loader.load(open_draft) if loader and wanted else None
         learned = proposer if isinstance(proposer, LearnedProposer) else None
         beside = proposer.block_bytes if proposer else 0

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from tiny import VARIANTS
@@ -25,7 +26,8 @@ print([answer.token_ids, int("transformers" in sys.modules)])
 def described(monkeypatch, tmp_path):
     """As in a new process. It lists the configs that are really read."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(description, "sys", type("Fresh", (), {"modules": {}}))
+    others = {name: each for name, each in sys.modules.items() if name != "transformers"}
+    monkeypatch.setattr(description, "sys", SimpleNamespace(modules=others))
     read, configs = description._read, []
     monkeypatch.setattr(description, "_read", lambda *x: configs.append(x) or read(*x))
     return configs
@@ -64,6 +66,15 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(tiny, tmp_path, described
     monkeypatch.setenv("XDG_CACHE_HOME", str(entry))  # a file
     assert Model(tiny()).spec == expected
     assert len(described) == 3
+
+
+def test_an_entry_cannot_call_anything_else(tiny, tmp_path, described):
+    expected, made = Model(tiny()).spec, tmp_path / "made"
+    (entry,) = (tmp_path / "quantkit").iterdir()
+    entry.write_text(
+        json.dumps({"module": "os", "class": "mkdir", "fields": [["path", str(made)]]})
+    )
+    assert (Model(tiny()).spec, made.exists()) == (expected, False)
 
 
 def test_only_the_latest_are_kept(tiny, tmp_path, described, monkeypatch):
