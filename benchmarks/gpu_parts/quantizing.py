@@ -12,7 +12,6 @@ import torch
 import quantkit
 from gpu_parts.bench import Bench
 from gpu_parts.checkpoint import write_checkpoint
-from quantkit.pipeline.request import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN
 
 _WORDS = 4096  # a small vocabulary, so that the head takes next to none of the time
 
@@ -31,6 +30,8 @@ class _Stages:
 
 
 def run(bench: Bench) -> None:
+    from quantkit.pipeline.request import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN  # it needs pydantic
+
     if bench.dry:  # the quality report would take minutes in the interpreter
         del os.environ["QUANTKIT_KERNELS"]
     words = min(_WORDS, bench.spec.vocabulary)

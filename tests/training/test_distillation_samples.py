@@ -17,7 +17,9 @@ PREFIX, SUFFIX = "<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n"
 
 
 def write(folder, prompts, rows=8, first=1):
-    return write_samples(EngineConfig(folder, max_requests=rows).start(), prompts, first, seed=0)
+    return write_samples(
+        EngineConfig(folder, max_requests=rows, speculate="off").start(), prompts, first, seed=0
+    )
 
 
 @pytest.mark.parametrize("variant", ["llama", "gpt2", "gemma3"])
@@ -57,7 +59,7 @@ def test_a_text_does_not_depend_on_its_neighbours_and_fits_the_context(tmp_path)
 
 
 def test_samples_run_as_one_batch_and_replies_reuse_the_cache(tiny):
-    engine, tokenizer = EngineConfig(tiny()).start(), Tokenizer(tiny())
+    engine, tokenizer = EngineConfig(tiny(), speculate="off").start(), Tokenizer(tiny())
     tokens, suffix = tokenizer.encode(f"{PREFIX}{'Why not? ' * 4}"), tokenizer.encode(SUFFIX)
     samples = write_samples(engine, [DistillationPrompt(tokens, 5, suffix)] * 8, 1, seed=0)
     counts = engine.scheduler.counts

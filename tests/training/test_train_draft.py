@@ -45,7 +45,7 @@ def run(tiny, tmp_path):
 
 def greedy_texts(folder, rows):
     prompts = make_prompts(Tokenizer(folder), 0, seed=7)[1][:rows]
-    return samples.write_samples(EngineConfig(folder).start(), prompts, 1, seed=7)
+    return samples.write_samples(EngineConfig(folder, speculate="off").start(), prompts, 1, seed=7)
 
 
 def right_guesses(heads, backends, text, place):
