@@ -3,6 +3,9 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from itertools import starmap
+from statistics import median
 
 import torch
 from torch.nn import functional
@@ -26,6 +29,7 @@ _BEAM_SWEEPS = 30.0  # for each weight and each path
 # Against calibration's products: the int8 kernels' rate in a batch, and their attention's.
 _INT8_RATE, _CACHE_RATE = 1.3, 0.1
 _START_SECONDS = 8.0
+_ROUNDS, _SUSTAINED = 8, 0.85  # the second is the share of its best rate that a long run keeps up
 
 
 @dataclass(frozen=True)
@@ -39,28 +43,28 @@ class Rates:
 
 
 def _rate(work: int, run: Callable[[], object]) -> float:
-    """By the median, since a long run meets the machine's bad moments too."""
-
     def seconds() -> float:
         start = time.perf_counter()
         run()
         return time.perf_counter() - start
 
-    return work / sorted(seconds() for _ in range(7))[3]
+    return work / median(seconds() for _ in range(3))
 
 
+@cache
 def measure_rates(threads: int) -> Rates:
-    """It takes about a second."""
+    """The best of a few rounds, since a process's first moments can be several times too slow."""
+    x, wide = torch.ones(BATCH_TOKENS, 1024), torch.ones(BATCH_TOKENS, 4096)
+    heads, attend = x.view(2, 512, 16, 64).transpose(1, 2), functional.scaled_dot_product_attention
+    trials = (
+        (len(x) * wide.numel(), lambda: product(x, wide)),
+        (len(x) * x.numel(), lambda: x @ x),
+        (512 * x.numel(), lambda: attend(heads, heads, heads, is_causal=True)),
+        (wide.numel(), lambda: wide + wide),
+    )
     with torch_threads(threads):
-        x, wide = torch.rand(BATCH_TOKENS, 1024), torch.rand(BATCH_TOKENS, 4096)
-        heads = x.view(2, 512, 16, 64).transpose(1, 2)
-        attend = functional.scaled_dot_product_attention
-        return Rates(
-            _rate(len(x) * wide.numel(), lambda: product(x, wide)),
-            _rate(len(x) * x.numel(), lambda: x @ x),
-            _rate(512 * x.numel(), lambda: attend(heads, heads, heads, is_causal=True)),
-            _rate(wide.numel(), lambda: wide + wide),
-        )
+        rounds = [[*starmap(_rate, trials)] for _ in range(_ROUNDS)]
+    return Rates(*(_SUSTAINED * max(each) for each in zip(*rounds, strict=True)))
 
 
 def _attention_work(spec: ModelSpec, seq_len: int) -> float:
