@@ -25,7 +25,7 @@ template <class Number, int G> struct Codes {
   static void add(const Group<G> *x, int blocks, int shared, Panels<PANELS> panels, float *out) {
     if (!Number::shares_scales) shared = 1;  // as a constant
     constexpr int V = PANELS * kPanelVectors;
-    Stream<PANELS> stream = {panels};
+    Stream<PANELS> stream = {panels, ROWS == 1 && kStreamsToL1};
     vf totals[ROWS][V];  // a copy, so that they are not stored after each group
     UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < V; v++)
       totals[r][v] = load<vf>(out + r * kBlockN + v * kLanes);
@@ -89,13 +89,17 @@ template <class Number, int G> struct Codes {
 
   template <int PANELS> struct Stream {
     const Panels<PANELS> &panels;
+    const bool to_l1;
     int64_t at = 0, ahead = 0;
 
     INLINE const char *lanes(int v) const {
       return panels.now[v / kPanelVectors] + at + v % kPanelVectors * sizeof(vi);
     }
     INLINE void fetch() {
-      UNROLL for (int p = 0; p < PANELS; p++) prefetch(panels.next[p] + ahead);
+      UNROLL for (int p = 0; p < PANELS; p++) {
+        if (to_l1) __builtin_prefetch(panels.next[p] + ahead);
+        else prefetch(panels.next[p] + ahead);
+      }
       ahead += panels.step;
     }
   };
