@@ -38,3 +38,8 @@ def describe_floats(floats: Mapping[str, str]) -> list[str]:
         f"{', '.join(by_kind(name for name in floats if floats[name] == reason))}: {reason}"
         for reason in dict.fromkeys(floats.values())
     ]
+
+
+def not_installed(package: str, extra: str) -> str:
+    """It names the clone, because the `quantkit` on PyPI is another project."""
+    return f"{package} is not installed (in quantkit's clone, run: pip install '.[{extra}]')"

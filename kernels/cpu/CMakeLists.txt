@@ -1,0 +1,33 @@
+# One library for each instruction set. library.py loads the fastest that the CPU runs.
+include(CheckCXXCompilerFlag)
+find_package(Threads REQUIRED)
+
+function(add_build name)
+  string(REPLACE ";" " " flags "${ARGN}")
+  check_cxx_compiler_flag("${flags}" compiles_${name})
+  if(NOT compiles_${name})
+    message(WARNING "This compiler is too old for the ${name} kernels, which are left out.")
+    return()
+  endif()
+  add_library(${name} MODULE kernels.cpp)
+  set_target_properties(${name} PROPERTIES PREFIX "" SUFFIX ".so" OUTPUT_NAME "kernels-${name}"
+    CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+  target_compile_definitions(${name} PRIVATE QK_ISA="isa/${name}.h")
+  # Only the source may fuse a multiply and an add, or tile shapes would round differently.
+  target_compile_options(${name} PRIVATE -O2 -ffp-contract=off -fno-math-errno ${ARGN})
+  target_link_libraries(${name} PRIVATE Threads::Threads)
+  install(TARGETS ${name} DESTINATION quantkit/lib)
+endfunction()
+
+add_build(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c -mtune=skylake)
+  add_build(avx2 ${avx2})
+  add_build(avxvnni ${avx2} -mavxvnni)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_build(avx512bw ${avx512})
+  add_build(avx512 ${avx512} -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_build(neon -march=armv8.2-a+dotprod)
+  add_build(i8mm -march=armv8.2-a+dotprod+i8mm)
+endif()
