@@ -112,7 +112,7 @@ def _read_defaults(stated: dict[str, Any], path: Path) -> SamplingParams:
         raise QuantkitError(f"In {path}: {error} Mend that file.") from None
 
 
-def _is_idle(key: str, value: Any, context: int) -> bool:
+def is_idle(key: str, value: Any, context: int) -> bool:
     if key == "max_length" and isinstance(value, int):
         return value == _OLD_MAX_LENGTH or value >= context
     if key in ("forced_bos_token_id", "forced_eos_token_id"):  # 0 is a token
@@ -133,7 +133,7 @@ def read_generation_config(
     settings = _Settings(stated, spec.vocabulary)
     stops = settings.take("stop_strings", lambda x: stop_strings(SamplingParams(stop=x))) or ()
     rules = _read_rules(settings, [token for token in end_ids if 0 <= token < spec.vocabulary])
-    unused = {key: x for key, x in settings.left.items() if not _is_idle(key, x, spec.context)}
+    unused = {key: x for key, x in settings.left.items() if not is_idle(key, x, spec.context)}
     for path in paths:
         if named := [f"{key}={x!r:.40}" for key, x in unused.items() if homes[key][0] == path]:
             _log.warning(

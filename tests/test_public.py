@@ -53,6 +53,7 @@ RANKS = "--tp --pp --sp"
 ENGINE = f"""{MACHINE} {RANKS} --kv-cache --kv-memory --max-model-len --max-requests --speculate
     --adapter"""
 SCORING = f"{MACHINE} --kv-cache --adapter --data --column --seq-len --stride --windows --json"
+TASKS = "--tasks --limit --num-fewshot --apply-chat-template"
 WRITING = f"{MACHINE} -o --out --data --column --seed --json"
 FLAGS = {
     "quantize": f"""{WRITING} -r --recipe --samples --seq-len --group-size --kv --bits --size
@@ -61,8 +62,9 @@ FLAGS = {
     "chat": f"{ENGINE} --system --max-tokens --temperature --seed",
     "serve": f"""{ENGINE} --host --port --api-key --served-model-name --max-queue
         --allowed-origins --log-level""",
-    "eval": f"{SCORING} --base --base-revision",
-    "check": f"{SCORING} --baseline --update --tolerance --junit --markdown --base --base-revision",
+    "eval": f"{SCORING} {TASKS} --base --base-revision",
+    "check": f"""{SCORING} {TASKS} --baseline --update --tolerance --junit --markdown --base
+        --base-revision --kl-tolerance --kl-floor --top1-tolerance --task-tolerance --noise""",
     "bench": f"{ENGINE} --concurrency --requests --input-len --output-len --seed --json",
     "inspect": f"{RANKS} --revision --device --graph --json",
     "export": "--format -o --out --dtype --max-model-len --revision --threads --json",

@@ -138,7 +138,7 @@ READERS = {
 def test_version_1_opens_and_a_later_one_is_refused_and_kept(tmp_path, name):
     path = tmp_path / name
     first = path.read_text()
-    path.write_text(later := first.replace("1", "2", 1))  # the version comes first
+    path.write_text(later := first.replace("1", "9", 1))  # the version comes first
     refused = run(READERS[name])
     assert (refused.exit_code, path.read_text()) == (2, later)
     assert "Upgrade quantkit" in " ".join(refused.stderr.split())

@@ -1,18 +1,22 @@
 """`quantkit check`: a gate for CI."""
 
+import logging
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 
 from quantkit.cli import options, terminal
+from quantkit.cli.tasks import SETTINGS, print_flips, task_options
 from quantkit.errors import QuantkitError
+
+_LIMITS = ("tolerance", "kl_tolerance", "kl_floor", "top1_tolerance", "task_tolerance", "noise")
+_LOGGERS = ("quantkit", "huggingface_hub", "transformers", "datasets")  # that reach the terminal
 
 
 def _file(text: str) -> Path:
@@ -33,6 +37,36 @@ def _fraction(text: str) -> float:
     return value
 
 
+def _amount(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (value := float(text)) < math.inf:
+            return value
+    raise click.BadParameter(f"{text!r} will not do. Give a number of 0 or more.")
+
+
+class _Warnings(logging.Handler):
+    """Keeps each warning once, as the terminal shows it."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.texts: dict[str, None] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.texts[record.getMessage()] = None
+
+
+@contextmanager
+def _keeping_warnings() -> Iterator[dict[str, None]]:
+    handler, loggers = _Warnings(), list(map(logging.getLogger, _LOGGERS))
+    for logger in loggers:
+        logger.addHandler(handler)
+    try:
+        yield handler.texts
+    finally:
+        for logger in loggers:
+            logger.removeHandler(handler)
+
+
 @contextmanager
 def _writing(path: Path) -> Iterator[None]:
     try:
@@ -42,7 +76,7 @@ def _writing(path: Path) -> Iterator[None]:
         raise QuantkitError(f"Cannot write {path}: {reason}. Name another file.") from None
 
 
-def _prepare(outputs: list[Path], inputs: list[Path | str | None]) -> None:
+def _prepare(outputs: list[Path], inputs: Sequence[Path | str | None]) -> None:
     """Make sure now that each output can be written later, and over nothing that is needed."""
     taken = {Path(path).expanduser().resolve() for path in inputs if path}
     for path in outputs:
@@ -58,22 +92,35 @@ def _prepare(outputs: list[Path], inputs: list[Path | str | None]) -> None:
 
 
 def _record(as_json: bool, given: dict[str, Any]) -> None:
+    from quantkit.evaluation.comparison import mean_of
     from quantkit.evaluation.gate import Gate
 
-    _prepare([path := given["path"]], [given["data"]])
+    _prepare([path := given["path"]], [given["data"], *(given["tasks"] or ())])
     with terminal.show_progress() as progress:
         new = Gate(progress=progress, **given).record()
-    tokens = sum(window.tokens for window in new.windows)
+    result: dict[str, Any] = {"status": "recorded"}
+    lines = []
+    if text := new.text:
+        tokens = sum(window.tokens for window in text.windows)
+        result |= {"perplexity": text.perplexity, "tokens": tokens}
+        scores = f"perplexity {text.perplexity:.3f}"
+        if text.base:
+            result |= {"kl": mean_of(text, "kl"), "top1": mean_of(text, "top1")}
+            scores += f", KL {result['kl']:.5f} and top-1 agreement {result['top1']:.2%}"
+        lines.append(f"Recorded {scores}, on {tokens:,} tokens, in {path}.")
+    if new.tasks:
+        metrics = new.tasks.metrics
+        result["tasks"] = [each.model_dump(include={"task", "metric", "value"}) for each in metrics]
+        lines += [f"Recorded {x.task} {x.metric} {x.value:.4f}, in {path}." for x in metrics]
     if as_json:
-        terminal.print_json({"status": "recorded", "perplexity": new.perplexity, "tokens": tokens})
-    else:
-        terminal.print_line(
-            f"Recorded perplexity {new.perplexity:.3f}, on {tokens:,} tokens, in {path}."
-        )
+        terminal.print_json(result)
+        return
+    for line in lines:
+        terminal.print_line(line)
 
 
 def _compare(
-    tolerance: float,
+    limits: dict[str, float | None],
     junit: Path | None,
     markdown: Path | None,
     as_json: bool,
@@ -81,33 +128,39 @@ def _compare(
 ) -> None:
     from quantkit.evaluation import reports
     from quantkit.evaluation.baseline import read_baseline
-    from quantkit.evaluation.gate import Gate, Outcome
+    from quantkit.evaluation.gate import Gate
+    from quantkit.evaluation.outcome import Outcome
 
     forms = (junit, reports.junit), (markdown, reports.markdown)
     wanted = [(file, form) for file, form in forms if file]
-    inputs = [given["path"], given["data"]]
+    inputs = [path := given["path"], given["data"], *(given["tasks"] or ())]
     with suppress(QuantkitError):  # the gate will find that fault too, and it goes in the reports
-        inputs.append(read_baseline(given["path"]).find_data(given["path"]))
+        old = read_baseline(path)
+        inputs += [
+            old.text and old.text.find_data(path),
+            *(old.tasks.find(path) if old.tasks else ()),
+        ]
     _prepare([file for file, _ in wanted], inputs)
     outcome: Outcome | QuantkitError
-    try:
-        with terminal.show_progress() as progress:
-            outcome = Gate(progress=progress, **given).check(tolerance)
-    except QuantkitError as error:
-        outcome = error
+    with _keeping_warnings() as warnings:
+        try:
+            with terminal.show_progress() as progress:
+                outcome = Gate(progress=progress, **given).check(**limits)
+        except QuantkitError as error:
+            outcome = error
     for file, form in wanted:
         with _writing(file):
-            file.write_text(form(given["model"], outcome), encoding="utf-8", errors="replace")
+            file.write_text(form(given["model"], outcome, list(warnings)), encoding="utf-8")
     if isinstance(outcome, QuantkitError):
         if as_json:
             terminal.print_json({"status": "not comparable", "reason": str(outcome)})
         raise outcome
     if as_json:
-        figures = asdict(outcome)
-        del figures["held"], figures["losses"]
-        terminal.print_json({"status": "held" if outcome.held else "worse", **figures})
+        terminal.print_json(reports.as_json(outcome))
     else:
-        terminal.print_line(reports.sentence(outcome))
+        for sentence in reports.sentences(outcome):
+            terminal.print_line(sentence)
+        print_flips([(task.metric, task.flips) for task in outcome.tasks])
     sys.exit(0 if outcome.held else 1)
 
 
@@ -119,43 +172,78 @@ def _compare(
     type=_file,
     metavar="FILE",
     required=True,
-    help="The recorded losses, in JSON.",
+    help="The recorded scores, in JSON.",
 )
 @options.option("--update", is_flag=True, help="Record MODEL as the baseline.")
 @options.option(
     "--tolerance",
     type=_fraction,
     metavar="RISE",
-    default="1%",
     help="The rise in perplexity to allow, beyond noise: as 1% or 0.01.",
+    unset="1%, or 5% if the baseline has KL",
+)
+@options.option(
+    "--kl-tolerance", type=_fraction, metavar="RISE", help="The same for KL.", unset="10%"
+)
+@options.option(
+    "--kl-floor",
+    type=_amount,
+    metavar="NATS",
+    help="A rise in KL that is allowed however low the baseline's is.",
+    unset="0.001",
+)
+@options.option(
+    "--top1-tolerance",
+    type=_fraction,
+    metavar="DROP",
+    help="The points of top-1 agreement that may be lost, beyond noise.",
+    unset="1%",
+)
+@options.option(
+    "--task-tolerance",
+    type=_fraction,
+    metavar="DROP",
+    help="The same for a task's accuracy.",
+    unset="1%",
+)
+@options.option(
+    "--noise",
+    type=_amount,
+    metavar="ERRORS",
+    help="How many standard errors count as noise.",
+    unset="2",
 )
 @options.option("--junit", type=_file, metavar="FILE", help="Write the outcome as JUnit XML.")
 @options.option("--markdown", type=_file, metavar="FILE", help="Write a summary in Markdown.")
 @options.data(unset="the baseline's")
-@options.base(also="For a GGUF file, which then takes its config and tokenizer.")
+@options.base(
+    also="Adds KL divergence and top-1 agreement, and describes a GGUF file.",
+    unset="the baseline's",
+)
 @options.windows
+@task_options
 @options.adapter
 @options.loading
 @options.kv_cache(unset="the baseline's")
 @options.json
 def command(
-    update: bool,
-    tolerance: float,
-    junit: Path | None,
-    markdown: Path | None,
-    as_json: bool,
-    **given: Any,
+    update: bool, junit: Path | None, markdown: Path | None, as_json: bool, **given: Any
 ) -> None:
     """Fail if MODEL is worse than a recorded baseline.
 
     The exit status is 0 if it held, 1 if it is worse, and 2 if it cannot be compared.
-    Once there is a baseline, the window options default to those in it.
+    A changed chat template, end token or generation config counts as worse.
+    Once there is a baseline, the base, windows and tasks default to those in it.
     MODEL may be a GGUF file.
     """
     given["settings"] = {key: given.pop(key) for key in ("column", "seq_len", "stride", "windows")}
+    given["task_settings"] = {key: given.pop(key) for key in SETTINGS}
+    limits = {key: given.pop(key) for key in _LIMITS}
     if not update:
-        _compare(tolerance, junit, markdown, as_json, given)
+        _compare(limits, junit, markdown, as_json, given)
         return
     if junit or markdown:
         terminal.warn("--update compares nothing, so no report is written.")
+    if any(value is not None for value in limits.values()):
+        terminal.warn("A baseline stores no tolerance. Give it to each check.")
     _record(as_json, given)

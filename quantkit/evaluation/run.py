@@ -1,7 +1,7 @@
 """`quantkit.evaluate`: perplexity, and the distance from a base model."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +23,7 @@ from quantkit.progress import Progress, silent
 
 _log = logging.getLogger(__name__)
 _DEFAULT_SEQ_LEN = 2048
+Name = tuple[str | Path, str | None, str | Path | None]  # a model, its revision and its adapter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,12 +53,28 @@ class Evaluation:
     top1_stderr: float | None = None
 
 
+def name_base(base: str | Path | None, revision: str | None) -> list[Name]:
+    """The base, which never gets the adapter, or nothing."""
+    if base is None and revision is not None:
+        raise QuantkitError("--base-revision needs a --base. Give both, or neither.")
+    return [] if base is None else [(base, revision, None)]
+
+
+def refuse_idle(options: Mapping[str, object], needed: str, present: object) -> None:
+    """Refuse any of these `options` that was given, unless the one that they serve is `present`."""
+    for name, value in options.items():
+        if value is not None and not present:
+            raise QuantkitError(
+                f"--{name.replace('_', '-')} applies only to {needed}. Give that too, or drop it."
+            )
+
+
 def _open_gguf(
     name: str | Path,
     revision: str | None,
     adapter: str | Path | None,
     like: Source | None,
-    context: int,
+    context: int | None,
 ) -> Model:
     for option, value in ("a revision", revision), ("an adapter", adapter):
         if value is not None:
@@ -69,26 +86,28 @@ def _open_gguf(
     return model
 
 
-def open_models(
-    names: Sequence[tuple[str | Path, str | None, str | Path | None]],
-    seq_len: int | None,
-    like: Source | None = None,
-) -> tuple[list[Model], int]:
-    """Each name, revision and adapter, set up as a server would be, and their context.
+def open_at(names: Sequence[Name], context: int | None, like: Source | None = None) -> list[Model]:
+    """Set up as a server would be, with that `--max-model-len`.
 
     A GGUF file takes its config and tokenizer from `like`, or from the first model that is none.
     """
-    wanted = _DEFAULT_SEQ_LEN if seq_len is None else seq_len
-    context = max(wanted, 1)
     folders = {
         place: open_any(name, revision, context, adapter)
         for place, (name, revision, adapter) in enumerate(names)
         if not is_gguf(name)
     }
     like = like or next((model.source for model in folders.values()), None)
-    models = [
+    return [
         folders.get(place) or _open_gguf(*given, like, context) for place, given in enumerate(names)
     ]
+
+
+def open_models(
+    names: Sequence[Name], seq_len: int | None, like: Source | None = None
+) -> tuple[list[Model], int]:
+    """As `open_at`, for windows of `seq_len` tokens. Also returns the length that they get."""
+    wanted = _DEFAULT_SEQ_LEN if seq_len is None else seq_len
+    models = open_at(names, max(wanted, 1), like)
     shortest = min(models, key=lambda model: model.spec.context)
     if seq_len is not None and seq_len > shortest.spec.context:
         raise QuantkitError(
@@ -100,7 +119,7 @@ def open_models(
     return models, min(wanted, shortest.spec.context)
 
 
-def _shared_tokenizer(models: Sequence[Model]) -> Tokenizer:
+def shared_tokenizer(models: Sequence[Model]) -> Tokenizer:
     first, *others = (Tokenizer(model.source.folder) for model in models)
     for model, other in zip(models[1:], others, strict=True):
         if vocabulary_digest(other) != vocabulary_digest(first):
@@ -157,11 +176,9 @@ def evaluate_all(
     progress: Progress,
 ) -> list[Evaluation]:
     """Score several models on the same windows. The base runs only once."""
-    if base is None and base_revision is not None:
-        raise QuantkitError("--base-revision needs a --base. Give both, or neither.")
-    bases = [] if base is None else [(base, base_revision, None)]
+    bases = name_base(base, base_revision)
     models, seq_len = open_models([*bases, *((name, revision, adapter) for name in names)], seq_len)
-    tokenizer = _shared_tokenizer(models)
+    tokenizer = shared_tokenizer(models)
     original = models.pop(0) if bases else None
     documents = read_documents(data, column, held_out=True)
     with cut_windows(

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from quantkit.data.columns import Conversation
 from quantkit.data.documents import Document
-from quantkit.data.tokens import encode_body, encode_pieces, window_prefix
+from quantkit.data.tokens import common_start, encode_body, encode_pieces, window_prefix
 from quantkit.errors import QuantkitError
 from quantkit.models.long_texts import pieces_of
 from quantkit.models.survival import report_lost
@@ -24,6 +24,8 @@ _ID_BYTES = 4
 _MOST_IDS = 1 << 19
 _ALWAYS_WHOLE = 1 << 22  # bytes of data, up to which all of it is tokenized
 _CHARACTERS_PER_TOKEN = 16  # at most, in nearly any text
+_QUOTED = 80  # characters of a window
+_SHORT_OPENING = 4  # tokens, which windows may share by chance
 Span = tuple[int, int, int]  # in the file of ids: its start, the first id scored, its end
 
 
@@ -65,6 +67,20 @@ def vocabulary_digest(tokenizer: Tokenizer) -> str:
     """Of what the ids mean, so that it outlasts saving the tokenizer's files again."""
     spelt = tokenizer.decode(range(_MOST_IDS))  # ids that it lacks are passed over
     return hashlib.sha256(f"{window_prefix(tokenizer)} {spelt}".encode()).hexdigest()
+
+
+def window_starts(windows: Windows, tokenizer: Tokenizer) -> list[str]:
+    """Text to know each by. It skips an opening that all share, such as a system message."""
+    shared: list[int] | None = None
+    for window in windows:
+        shared = window.tokens if shared is None else common_start(shared, window.tokens)
+    skip = len(shared) if shared and len(windows) > 1 and len(shared) > _SHORT_OPENING else 0
+    starts = []
+    for window in windows:
+        first = len(window.tokens) - window.scored
+        first = max(skip, len(windows.prefix), first if first > 1 else 0)
+        starts.append(tokenizer.decode(window.tokens[first : first + _QUOTED])[:_QUOTED])
+    return starts
 
 
 def _joined(documents: Iterable[Document]) -> Iterator[str]:

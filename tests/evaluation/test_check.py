@@ -9,7 +9,7 @@ from tiny import byte_tokenizer, save_tiny
 
 import quantkit
 from quantkit.evaluation.baseline import WindowLoss
-from quantkit.evaluation.gate import compare_losses
+from quantkit.evaluation.comparison import compare_losses
 
 
 @pytest.fixture(scope="module")
@@ -70,8 +70,8 @@ def test_a_baseline_is_small_repeatable_and_true(tiny, text, baseline, run):
     assert math.exp(np.mean([w["loss"] for w in content["windows"]])) == pytest.approx(
         expected, 1e-4
     )
-    assert (content["format_version"], content["data"]) == (1, "../text.txt")
-    assert before.count('"loss"') == len(content["windows"]) == 15 > before.count("\n") - 15
+    assert (content["format_version"], content["data"]) == (2, "../text.txt")
+    assert before.count('"loss"') == len(content["windows"]) == 15 > before.count("\n") - 35
     run("check", tiny(), "--baseline", baseline, "--update")
     assert baseline.read_text() == before
 
@@ -122,7 +122,7 @@ def test_what_cannot_be_compared_says_why(tiny, text, baseline, tmp_path, run):
         (other, baseline, [], "the tokenizer"),
         (tiny(), baseline, ["--seq-len", 64], "--seq-len 100, not 64"),
         (tiny(), baseline, ["--windows", 2], "no --windows"),
-        (tiny(), edited("new", format_version=2), [], "format_version 2"),
+        (tiny(), edited("new", format_version=3), [], "format_version 3"),
         (tiny(), edited("cut", windows=content["windows"][1:]), [], "do not follow"),
         (tiny(), edited("bad", settings={}), [], "not a sound baseline"),
         (tiny(), tmp_path / "none.json", [], "--update"),

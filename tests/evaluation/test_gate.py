@@ -14,7 +14,7 @@ from quantkit.kernels.cpu.library import available
 
 GATE = Path(__file__).parent / "gate"
 TEXTS = Path(__file__).parents[2] / "docs/examples"
-TOLERANCE = "3%"  # from the spread over five seeds: see docs/quality.md
+CALIBRATION = "--data", TEXTS / "calibration.txt", "--samples", 12, "--seq-len", 128
 
 pytestmark = [pytest.mark.slow, pytest.mark.real]
 
@@ -34,21 +34,20 @@ def check(model, *options, baseline=GATE / "baseline.json"):
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     out = tmp_path_factory.mktemp("gate") / "int4"
-    data = ("--data", TEXTS / "calibration.txt", "--samples", 12, "--seq-len", 128)
-    done = quantkit("quantize", SMOL, *data, "-o", out)
+    done = quantkit("quantize", SMOL, *CALIBRATION, "-o", out)
     assert done.returncode == 0, done.stderr
     return out
 
 
 def test_the_default_recipe_holds_its_baseline(checkpoint):
-    status, outcome = check(checkpoint, "--tolerance", TOLERANCE)
+    status, outcome = check(checkpoint)
     assert status == 0, outcome
 
 
 def test_plain_rounding_fails(tmp_path):
     done = quantkit("quantize", SMOL, "-r", "rtn", "-o", tmp_path / "rtn")
     assert done.returncode == 0, done.stderr
-    status, outcome = check(tmp_path / "rtn", "--tolerance", TOLERANCE)
+    status, outcome = check(tmp_path / "rtn")
     assert (status, outcome["status"]) == (1, "worse")
 
 
@@ -59,7 +58,7 @@ def test_one_layer_with_doubled_scales_fails(checkpoint, tmp_path):
         if ".layers.15." in name and name.endswith(".weight_scale"):
             tensors[name] = 2 * tensors[name]
     save_file(tensors, damaged / "model.safetensors")
-    status, outcome = check(damaged, "--tolerance", TOLERANCE)
+    status, outcome = check(damaged)
     assert (status, outcome["status"]) == (1, "worse")
 
 

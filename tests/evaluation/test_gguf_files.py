@@ -271,3 +271,16 @@ def test_a_file_of_llama_quantize_is_scored(text, tmp_path):
         subprocess.run(["llama-quantize", whole, path, kind, "1"], check=True, capture_output=True)
         losses.append(evaluate(path, text, base=source, **OPTIONS).kl)
     assert 0 < 4 * losses[0] < losses[1] < losses[2] / 4
+
+
+def test_check_takes_a_files_kl_from_the_base_and_its_template_from_its_header(
+    tiny, plain, coded, text, tmp_path
+):
+    baseline = "--baseline", tmp_path / "baseline.json"
+    data = "--data", text, "--seq-len", 100, "--windows", 2
+    assert command("check", plain, *baseline, *data, "--base", tiny(), "--update").exit_code == 0
+    assert "Worse: KL" in command("check", coded, *baseline).output
+    changes = {"tokenizer.chat_template": "hello", "tokenizer.ggml.eos_token_id": 7}
+    said = command("check", rewritten(plain, tmp_path / "x.gguf", changes), *baseline).output
+    assert "now lack the user's messages" in said
+    assert "The end tokens were" in said

@@ -46,8 +46,8 @@ def record_as_0_2_0(check, tmp_path, monkeypatch):
             patch.setattr(gate, "Tokenizer", lambda folder: Tokenizer(folder, load_by_class))
             check("--update")
         content = json.loads((tmp_path / "baseline.json").read_text())
-        del content["token_ids_sha256"]
-        (tmp_path / "baseline.json").write_text(json.dumps(content))
+        del content["token_ids_sha256"], content["serving"]
+        (tmp_path / "baseline.json").write_text(json.dumps(content | {"format_version": 1}))
 
     return call
 

@@ -17,7 +17,7 @@ from quantkit.models.gguf import settings, tokenizer
 from quantkit.models.gguf.architecture import NAMES
 from quantkit.models.gguf.contents import convert
 from quantkit.models.gguf.conversion import Conversion
-from quantkit.models.gguf.file import GgufFile, is_gguf
+from quantkit.models.gguf.file import GgufFile
 from quantkit.models.gguf.tensors import GgufTensors
 from quantkit.models.model import Model
 from quantkit.models.tokenizer import Tokenizer
@@ -87,15 +87,6 @@ def _fitted(config: dict[str, Any], file: GgufFile) -> dict[str, Any]:
         part |= {"dtype": "float32", "tie_word_embeddings": _HEAD not in file.tensors}
     (config.get("text_config") or config)["vocab_size"] = file.tensors[_EMBEDDING].shape[0]
     return config
-
-
-def open_base(model: str, base: str | None, revision: str | None) -> Source | None:
-    """For the commands in which --base only describes a GGUF file."""
-    if base is None and revision is not None:
-        raise QuantkitError("--base-revision needs a --base. Give both, or neither.")
-    if base is not None and not is_gguf(model):
-        raise QuantkitError(f"--base is for a GGUF file here, and {model} is none. Drop it.")
-    return None if base is None else Source(base, revision)
 
 
 class GgufModel(Model):

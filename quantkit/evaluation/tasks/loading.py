@@ -1,0 +1,83 @@
+"""Finding lm-eval's tasks by name, and the user's own by path."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from contextlib import chdir
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from lm_eval.tasks import TaskManager
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from quantkit.errors import QuantkitError
+
+_ENDINGS = (".yaml", ".yml")
+
+
+@cache
+def _built_in() -> Any:
+    """This reads thousands of files, so a task of the user's own does without it."""
+    return TaskManager()
+
+
+def locate(given: str) -> list[str | Path]:
+    """A file or folder, or the names of lm-eval's tasks. As in lm-eval, a name goes first."""
+    is_path = given.endswith(_ENDINGS) or "/" in given or given.startswith(".")
+    if not is_path and (names := _built_in().match_tasks([given])):
+        return list(names)
+    if (path := Path(given).expanduser()).exists():
+        return [path.resolve()]
+    if is_path:
+        raise QuantkitError(f"There is no task file or folder {given}. Check the path.")
+    close = difflib.get_close_matches(given, _built_in().all_tasks)
+    fix = f"Did you mean {' or '.join(close)}?" if close else "`lm-eval ls tasks` lists them."
+    raise QuantkitError(f"lm-eval has no task {given!r:.80}, and it is no file or folder. {fix}")
+
+
+def _configs(path: Path) -> list[tuple[Path, dict[str, Any]]]:
+    """Groups come last, so that their settings for a task win. No code of theirs runs yet."""
+    files = sorted(x for x in path.iterdir() if x.suffix in _ENDINGS) if path.is_dir() else [path]
+    configs = [(file, load_yaml(file, resolve_func=False)) for file in files]
+    if not (found := [pair for pair in configs if pair[1].keys() & {"task", "group"}]):
+        raise QuantkitError(
+            f"{path} defines no task. Give a YAML file that has the key `task`, as lm-eval's do, "
+            "or a folder of such files."
+        )
+    return sorted(found, key=lambda pair: "group" in pair[1])
+
+
+def _members(config: Mapping[str, Any]) -> Iterator[str]:
+    listed = config.get("task")
+    for member in listed if isinstance(listed, list) else [listed]:
+        yield from _members(member) if isinstance(member, dict) else [str(member)]
+
+
+def _find(file: Path, config: Mapping[str, Any]) -> tuple[Any, str]:
+    """A manager, and what it calls the file. A group may name its folder's tasks, and lm-eval's."""
+    if "group" not in config:
+        return TaskManager(include_defaults=False), str(file)
+    own = TaskManager(include_path=file.parent, include_defaults=False)
+    if getattr(own.task_index.get(name := config["group"]), "yaml_path", None) != file:
+        raise QuantkitError(
+            f"lm-eval does not find the group of {file}. Give the file the ending .yaml, and the "
+            "group a name that no other in its folder has."
+        )
+    named = {member for group in own.all_groups for member in _members(own.task_index[group].cfg)}
+    return own if named <= set(own.all_tasks) else TaskManager(include_path=file.parent), name
+
+
+def load(source: str | Path) -> Iterator[dict[str, Any]]:
+    """Tasks and groups by their names, as lm-eval's `evaluate` takes them."""
+    if isinstance(source, str):
+        yield _built_in().load([source])
+        return
+    for file, config in _configs(source):
+        manager, name = _find(file, config)
+        try:
+            loaded = manager.load([name])
+        except FileNotFoundError:
+            # lm-eval looks for data from the current folder. A baseline must work from any.
+            with chdir(file.parent):
+                loaded = manager.load([name])
+        yield loaded
