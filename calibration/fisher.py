@@ -74,6 +74,7 @@ class OutputHessian:
 class OutputHessians:
     def __init__(self, spec: ModelSpec, folder: Path) -> None:
         self._names, self._folder = hessian_names(spec), folder
+        self._shared: dict[Path, dict[str, Tensor]] = {}  # the last that experts read, if any
 
     def path(self, site: Site) -> Path:
         return self._folder / f"{self._names[site]}.fisher"
@@ -83,7 +84,9 @@ class OutputHessians:
         if site not in self._names or not self.path(site).exists():
             return []
         kept = torch.cat([torch.full((x.outputs,), x in layers) for x in site.projections])
-        stored, places = load(self.path(site).read_bytes()), kept.cumsum(0) - 1
+        path, places = self.path(site), kept.cumsum(0) - 1
+        stored = self._shared.get(path) or load(path.read_bytes())
+        self._shared = {path: stored} if site.experts else {}
         return [
             OutputHessian(places[block[own]], stored[str(number)][own][:, own])
             for number, block in enumerate(row_blocks(site))

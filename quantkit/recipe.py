@@ -25,6 +25,7 @@ from quantkit.passes.base import Pass, Stage
 from quantkit.passes.scaling import Awq
 from quantkit.passes.scheme import WIDTHS, SchemeSettings, Width
 from quantkit.passes.settings import Settings, mistake, suggest, unquoted
+from quantkit.recipe_names import look_up
 from quantkit.recipe_yaml import parse_yaml
 from quantkit.runtime.memory import parse_size
 
@@ -203,9 +204,14 @@ class Recipe:
 
     @classmethod
     def load(cls, recipe: str | os.PathLike[str]) -> "Recipe":
-        """Read a built-in recipe by its name, or a YAML file by its path."""
+        """Read a built-in recipe by its name or another tool's, or a YAML file by its path."""
         names = sorted(f.name[:-5] for f in _BUILT_IN.iterdir() if f.name.endswith(".yaml"))
         path = Path(recipe).expanduser()
+        # Unlike Path's method, this does not raise where we may not look.
+        is_name = isinstance(recipe, str) and recipe not in names and not os.path.isfile(path)  # noqa: PTH113
+        if is_name and (alias := look_up(str(recipe), names)):
+            built_in, changes = alias
+            return cls(**cls.load(built_in)._settings.model_dump() | changes)
         try:
             file = _BUILT_IN / f"{recipe}.yaml" if recipe in names else path
             given, root = parse_yaml(file.read_bytes(), str(recipe))
@@ -214,6 +220,11 @@ class Recipe:
                 f"{recipe} is neither a built-in recipe nor a file that can be read "
                 f"({error.strerror}). {suggest(path.stem, names)}"
             ) from None
+        if isinstance(given, dict) and any(str(key).endswith("_stage") for key in given):
+            raise QuantkitError(
+                f"{recipe} is a recipe of llm-compressor, which quantkit does not read. Give the "
+                "name of its scheme, as in `-r W4A16`, or write one of quantkit's."
+            )
         if given is None or isinstance(given, dict):
             given = {"name": path.stem, **(given or {})}
         return cls(**_validate(given, str(recipe), root).model_dump())

@@ -3,6 +3,7 @@ import logging
 import os
 import sys
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
@@ -34,6 +35,14 @@ def pytest_sessionfinish():
 def _quiet_log():
     """A command lowers the level, and later tests would take its notes for warnings."""
     logging.getLogger("quantkit").setLevel(logging.NOTSET)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_links(tmp_path_factory):
+    """Or each tiny model that is quantized would leave a link in the user's cache."""
+    links = tmp_path_factory.mktemp("links")
+    with mock.patch("quantkit.formats.paths._links", return_value=links):
+        yield
 
 
 @pytest.fixture(scope="session")

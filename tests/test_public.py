@@ -19,7 +19,7 @@ CHAT = "chat_template_kwargs tools tool_choice parallel_tool_calls=True reasonin
 # Before the star, the arguments that can go by position. A bare name after it defaults to None.
 SIGNATURES = {
     quantkit.quantize: """model recipe='int4' * out data column samples=128 seq_len=512 group_size
-        kv bits size seed=0 revision device='auto' threads progress distributed=False""",
+        kv bits size seed=0 revision device='auto' threads push progress distributed=False""",
     quantkit.evaluate: """model data * base column seq_len stride windows revision base_revision
         adapter device='auto' threads kv_cache='auto' progress""",
     LLM: """model * revision device='auto' threads kv_cache='auto' kv_memory max_model_len
@@ -41,7 +41,7 @@ FIELDS = {
     "TokenLogprob": "token_id logprob top",
     "QuantizeResult": """out recipe source_bytes output_bytes mean_bits calibration_samples
         calibration_tokens kl top1 fewest_expert_tokens routing_changed left_in_float loads_in
-        widths""",
+        widths kl_reading calibration_warning pushed_to""",
     "Evaluation": """model weight_bytes kernels kv_cache seq_len stride windows tokens perplexity
         perplexity_stderr base base_weight_bytes base_perplexity base_perplexity_stderr kl kl_stderr
         kl_p99 kl_p99_stderr top1 top1_stderr""",
@@ -57,7 +57,7 @@ TASKS = "--tasks --limit --num-fewshot --apply-chat-template"
 WRITING = f"{MACHINE} -o --out --data --column --seed --json"
 FLAGS = {
     "quantize": f"""{WRITING} -r --recipe --samples --seq-len --group-size --kv --bits --size
-        --dry-run""",
+        --dry-run --push""",
     "generate": f"{ENGINE} --chat --max-tokens --temperature --seed --json --json-schema",
     "chat": f"{ENGINE} --system --max-tokens --temperature --seed",
     "serve": f"""{ENGINE} --host --port --api-key --served-model-name --max-queue

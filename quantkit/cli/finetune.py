@@ -43,7 +43,7 @@ def command(model: str, as_json: bool, **given: Any) -> None:
     if given_ranks()[0]:  # only the driver prints
         return
     out, change = str(result.out), f"{result.loss_before:.4f} -> {result.loss_after:.4f}"
-    facts = {
+    facts: dict[str, str | None] = {
         "Wrote": f"{out} ({result.method})",
         "Training": f"kept step {result.best_step} of {result.steps}, on {result.examples:,} "
         f"examples with {result.tokens:,} tokens",
@@ -53,6 +53,7 @@ def command(model: str, as_json: bool, **given: Any) -> None:
         facts["Try it"] = shlex.join(["quantkit", "chat", model, "--adapter", out])
     else:
         facts["KL"] = f"{change} from the original, on held-out examples"
-        facts["General text"] = f"KL {result.kl_before:.4f} -> {result.kl:.4f}"
+        facts["General text"] = f"KL {result.kl_before:.4f} -> {result.kl:.4f}\n{result.kl_reading}"
+        facts["Warning"] = result.calibration_warning
         facts["Try it"] = shlex.join(["quantkit", "chat", out])
     terminal.print_result(result, as_json, facts)

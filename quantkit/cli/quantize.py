@@ -41,7 +41,7 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
     from quantkit.pipeline import duration, fit
     from quantkit.pipeline.request import Request
 
-    threads = choose_threads(given.pop("threads"))
+    threads = choose_threads(given["threads"])
     request = Request(model, **given)
     try:
         Workspace(request.out).check()
@@ -49,8 +49,16 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
             next(read_documents(request.data, request.column))
     except QuantkitError as error:
         terminal.warn(str(error))
-    if refusal := request.model.source.weights_refusal:
-        terminal.warn(refusal)
+    too_little = request.calibration_warning()
+    for warning in filter(None, [request.model.source.weights_refusal, too_little]):
+        terminal.warn(warning)
+    destination = None
+    try:
+        if request.repository:
+            request.repository.check()
+            destination = request.repository.plan
+    except QuantkitError as error:
+        terminal.warn(str(error))
     plan, spec = request.plan, request.model.spec
     needs = request.estimate()
     sites = Counter(plan.scheme(site) for site in plan.spec.sites)
@@ -83,6 +91,8 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
                 "widths_are_provisional": plan.needs_ranking,
                 "calibration_samples": samples,
                 "calibration_tokens": samples * request.seq_len,
+                "calibration_warning": too_little,
+                "push": destination,
                 "source_bytes": needs.source,
                 "output_bytes": needs.output,
                 "peak_memory_bytes": needs.memory,
@@ -108,6 +118,7 @@ def _dry_run(model: str, as_json: bool, given: dict[str, Any]) -> None:
             "KV cache": "calibrated FP8 scales" if plan.kv_scales else "no scales",
             "Calibration": f"{samples} x {request.seq_len} tokens {origin}" if samples else "none",
             "Output": str(request.out),
+            "Push": destination,
             "Size": _sizes(needs.source, needs.output),
             "Peak memory": f"about {format_bytes(needs.memory)}",
             "Peak disk": f"about {format_bytes(needs.disk)}",
@@ -136,7 +147,8 @@ def _experts(changed: float | None, fewest: int | None) -> str | None:
     metavar="NAME|FILE",
     default="int4",
     help="A YAML file, or int4, int4-quick, int4-sym, mixed, q4_k, nvfp4, mxfp4, gptq, awq, rtn, "
-    "smoothquant, smoothquant-static, fp8, fp8-block, kv-fp8 or prune.",
+    "smoothquant, smoothquant-static, fp8, fp8-block, kv-fp8 or prune. Other tools' names, such as "
+    "W4A16, W8A8 and Q4_0, work too.",
 )
 @options.out(unset="NAME-RECIPE")
 @options.data(also="To calibrate on.", unset="the model writes its own")
@@ -165,6 +177,11 @@ def _experts(changed: float | None, fewest: int | None) -> str | None:
 )
 @options.seed(default=0)
 @options.loading
+@options.option(
+    "--push",
+    metavar="NAME",
+    help="Upload the checkpoint to this repository on the Hugging Face Hub. A new one is private.",
+)
 @options.option("--dry-run", is_flag=True, help="Print the plan, size, memory, disk, time; stop.")
 @options.json
 def command(model: str, dry_run: bool, as_json: bool, **given: Any) -> None:
@@ -188,12 +205,15 @@ def command(model: str, dry_run: bool, as_json: bool, **given: Any) -> None:
     formats = {name for counts in result.widths.values() for name in counts} - {"float"}
     facts = {
         "Wrote": f"{result.out} ({result.recipe})",
+        "Pushed to": result.pushed_to,
         "Size": _sizes(result.source_bytes, result.output_bytes),
         "Bits": _widths(result.widths)
         if given["size"] or given["bits"] or len(formats) > 1
         else None,
-        "KL": f"{result.kl:.4f} nats a token from the original, on held-out text",
+        "KL": f"{result.kl:.4f} nats a token from the original, on held-out text\n"
+        + result.kl_reading,
         "Top-1": f"the same likeliest token {result.top1:.1%} of the time",
+        "Warning": result.calibration_warning,
         "Experts": _experts(result.routing_changed, result.fewest_expert_tokens),
         "In float": "\n".join(describe_floats(result.left_in_float)) or None,
         "Loads in": _runtimes(result.loads_in),

@@ -7,7 +7,7 @@ import json
 import logging
 import random
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +22,11 @@ from quantkit.models.tokenizer import Tokenizer
 _log = logging.getLogger(__name__)
 
 _CHARACTERS_PER_TOKEN = 4  # roughly; it only weights the draw
+# A Hessian from fewer tokens than it has inputs is singular, and one from a few more is overfitted.
+_TOKENS_PER_INPUT = 3
+_LEAST_TOKENS = 512  # also for ranges alone
+RAN_OUT = "The data ran out, so give more, or no --data."
+_RUN_TOKENS = 16  # so many in a row do not come twice by chance
 
 
 @dataclass(frozen=True)
@@ -139,3 +144,36 @@ def report_samples(drawn: Samples, data: str | Path, asked: int, seq_len: int) -
         _log.warning(f"The rows of {data} are short: {used}. Raise --samples to use more of them.")
     else:
         _log.info(f"Took {used} from {data}.")
+
+
+def wanted_tokens(inputs: int) -> int:
+    """The fewest to calibrate on, where the widest Hessian has so many `inputs`."""
+    return max(_LEAST_TOKENS, _TOKENS_PER_INPUT * inputs)
+
+
+def _fresh_share(rows: Iterable[Sequence[int]], enough: int) -> float:
+    """The share of the runs of tokens that are not repeats, or 1 once `enough` of them are."""
+    seen, runs = set[int](), 0
+    for row in rows:
+        starts = range(max(1, len(row) - _RUN_TOKENS + 1))
+        seen.update(hash(tuple(row[start : start + _RUN_TOKENS])) for start in starts)
+        runs += len(starts)
+        if len(seen) >= enough:
+            return 1
+    return len(seen) / runs
+
+
+def too_few_tokens(tokens: int, wanted: int, fix: str) -> str | None:
+    """A warning for the quality report, if one is due."""
+    warning = f"Too little calibration data: {tokens:,} tokens, where this model needs {wanted:,}."
+    return f"{warning} {fix}" if tokens < wanted else None
+
+
+def too_little_data(rows: Sequence[Sequence[int]], wanted: int, fix: str) -> str | None:
+    """The same of drawn samples. Where most of their tokens are repeats, only the others count."""
+    tokens = sum(map(len, rows))
+    fresh = round(tokens * _fresh_share(rows, wanted))
+    if fresh < min(wanted, tokens / 2):
+        repeats = f"The other {tokens - fresh:,} are repeats, so give more varied --data."
+        return too_few_tokens(fresh, wanted, repeats)
+    return too_few_tokens(tokens, wanted, fix)

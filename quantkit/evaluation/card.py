@@ -4,36 +4,35 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import yaml
 
 from quantkit.evaluation.quality import QualityReport
+from quantkit.evaluation.reading import read_kl
+from quantkit.evaluation.repeat import RECIPE_FILE, Words, local_inputs, script
+from quantkit.formats.files import read_json
+from quantkit.formats.licence import CARD, Licence, front_matter, licence_files, read_licence
 from quantkit.formats.source import Source
-from quantkit.models.in_transformers import LoadingFault
+from quantkit.models.in_transformers import LoadingFault, auto_class
 from quantkit.phrases import describe_floats
 
 CHART = "error-by-sublayer.png"
 _COLOURS = ("#0072b2", "#d55e00")  # told apart under every common colour blindness
-_NOT_SHOWN = ("format_version", "source", "ancestor")  # the source may be a local path
+_NOT_SHOWN = ("format_version", "source", "ancestor")
 
 _CARD = """\
----
-{metadata}---
-
+{metadata}
 # {name}, {treatment}
 
-{origin}, {treatment} with quantkit{storage}. The licence of the original applies.
-
-```sh
-quantkit chat FOLDER     # or: quantkit serve FOLDER
-```
-{fault}
+{origin}, {treatment} with quantkit{storage}. {licence}
+{fault}{dense}
 ## Where it loads
 
 | Runtime | Whether it loads |
 |---|---|
 | quantkit | yes |
-{runtimes}
+{runtimes}{examples}
 ## What it lost
 
 | | Original | This checkpoint |
@@ -43,21 +42,54 @@ quantkit chat FOLDER     # or: quantkit serve FOLDER
 | Same likeliest token as the original | | {report.top1:.1%} |
 | Perplexity | {report.base_perplexity:.2f} | {report.perplexity:.2f} |
 {experts}
+{reading}
+{warning}
 Measured on the saved files, through {runner}, on {report.tokens:,} tokens of
 {report.text}. The sample is small, and ± is one standard error.
-To measure on your own text, run `quantkit eval FOLDER --base {base} --data FILE`.
+To measure on your own text, run `quantkit eval {model} --base {base} --data FILE`.
 {general}{chart}
 ## How to repeat it
-
+{commands}
 ```yaml
 {provenance}```
 """
-_FAULT_SECTION = """
-**{}**
+_DENSE_SECTION = """\
 For transformers, and for tools that are built on it, write plain weights first:
 
 ```sh
-quantkit export FOLDER --format dense -o DENSE_FOLDER
+quantkit export {model} --format dense -o dense
+```
+"""
+# By runtime. {model} is the checkpoint's name on the Hub, or the working folder.
+_EXAMPLES = {
+    "quantkit": """```sh
+quantkit chat {model}     # or: quantkit serve {model}
+```""",
+    "transformers": """```python
+from transformers import {auto}, AutoTokenizer{needs}
+
+tokenizer = AutoTokenizer.from_pretrained("{model}")
+model = {auto}.from_pretrained("{model}")
+inputs = tokenizer("The sky is blue because", return_tensors="pt", return_token_type_ids=False)
+print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0]))
+```""",
+    "vLLM": """```sh
+vllm serve {model}
+```""",
+    "SGLang": """```sh
+python -m sglang.launch_server --model-path {model}
+```""",
+    "llama.cpp": """```sh
+quantkit export {model} --format gguf -o model.gguf
+llama-server -m model.gguf
+```""",
+}
+_COMMANDS_SECTION = """
+Run this in the checkpoint's folder. With the same hardware, versions and number of processes, it
+writes the same weights.
+{local}
+```sh
+{script}
 ```
 """
 _GENERAL_SECTION = """
@@ -125,6 +157,37 @@ def _general_section(floats: Mapping[str, str], unscaled: Sequence[str]) -> str:
     return section
 
 
+def _licence_sentence(folder: Path, licence: Licence) -> str:
+    stated = licence.get("license_name") or licence.get("license") or []
+    names = " and ".join(f"`{name}`" for name in ([stated] if isinstance(stated, str) else stated))
+    files = ", ".join(f"[{name}]({quote(name)})" for name in licence_files(folder))
+    sentence = "The licence of the original applies" + (f": {names}." if names else ".")
+    return f"{sentence} See {files}." if files else sentence
+
+
+def _examples(folder: Path, model: str, loads_in: Mapping[str, str]) -> str:
+    """How to load it in each runtime that can."""
+    able = ["quantkit", *(name for name, answer in loads_in.items() if not answer.startswith("no"))]
+    coded = "quantization_config" in read_json(folder / "config.json", optional=True)
+    words = {
+        "model": model,
+        "auto": auto_class(folder) if "transformers" in able else "",
+        "needs": "  # needs compressed-tensors>=0.21" * coded,
+    }
+    where = "\nThese run in the checkpoint's folder.\n" * (model == ".")
+    examples = (f"\n### {name}\n\n{_EXAMPLES[name].format(**words)}\n" for name in able)
+    return where + "".join(examples)
+
+
+def _commands_section(commands: Sequence[Words]) -> str:
+    local = ""
+    if names := " and ".join(f"`{path}`" for path in local_inputs(commands)):
+        local = (
+            f"It reads {names}, which the checkpoint does not hold. Change any path that differs.\n"
+        )
+    return _COMMANDS_SECTION.format(local=local, script=script(commands)) if commands else ""
+
+
 def write_card(
     folder: Path,
     *,
@@ -139,13 +202,20 @@ def write_card(
     loads_in: Mapping[str, str] | None = None,
     floats: Mapping[str, str] | None = None,
     unscaled: Sequence[str] = (),
+    commands: Sequence[Words] = (),
+    recipe: str | None = None,
+    warning: str | None = None,
+    repository: str | None = None,
 ) -> None:
     """`sizes` are bytes before and after. `errors` are relative, in the order of the sublayers.
 
     Only a model of the general path has `floats`, with their reasons, and `unscaled` sites.
+    `recipe` is the YAML that the `commands` read, and `repository` is where it will go.
     """
     coded = "quantized" in treatment
+    licence, model = read_licence(source.folder) or read_licence(folder), repository or "."
     metadata: dict[str, Any] = {
+        **licence,
         "library_name": "quantkit" if fault else "transformers",
         "pipeline_tag": "text-generation",
         "tags": ["quantkit", "compressed-tensors"] if coded else ["quantkit"],
@@ -161,15 +231,24 @@ def write_card(
         base, origin = "ORIGINAL", source.short_name
     if errors:
         _draw(errors, folder / CHART)
+    if recipe:
+        (folder / RECIPE_FILE).write_text(recipe, encoding="utf-8")
     shown = {k: v for k, v in provenance.items() if k not in _NOT_SHOWN}
     plain = json.loads(json.dumps(shown, default=str))  # plain YAML has no tuples or paths
     card = _CARD.format(
-        metadata=yaml.safe_dump(metadata, sort_keys=False),
+        metadata=front_matter(metadata),
         name=source.short_name,
         origin=origin,
         treatment=treatment,
         storage=" and stored as compressed-tensors" * coded,
-        fault=(_FAULT_SECTION if fault.exports else "\n**{}**\n").format(fault) if fault else "",
+        licence=_licence_sentence(folder, licence),
+        fault=f"\n**{fault}**\n" if fault else "",
+        dense=_DENSE_SECTION.format(model=model) if fault and fault.exports else "",
+        examples=_examples(folder, model, loads_in or {}),
+        reading=read_kl(report.kl),
+        warning=f"\n**{warning}**\n" if warning else "",
+        commands=_commands_section(commands),
+        model=model,
         runtimes="".join(f"| {name} | {answer} |\n" for name, answer in (loads_in or {}).items()),
         runner="quantkit's kernels" if floats is None else "transformers",
         general="" if floats is None else _general_section(floats, unscaled),
@@ -183,4 +262,4 @@ def write_card(
         chart=_CHART_SECTION if errors else "",
         provenance=yaml.safe_dump(plain, sort_keys=False, allow_unicode=True, width=1000),
     )
-    (folder / "README.md").write_text(card, encoding="utf-8")
+    (folder / CARD).write_text(card, encoding="utf-8")

@@ -6,9 +6,9 @@ The bands are those into which the checkpoints of docs/quality.md fall.
 import math
 
 _BANDS = {
-    0.02: "A KL under 0.02 is a very small loss, as 8-bit weights have.",
-    0.1: "A KL of 0.02 to 0.1 is a small loss, as well-calibrated 4-bit weights have.",
-    0.3: "A KL of 0.1 to 0.3 is a clear loss, as 4-bit weights have with simple methods.",
+    0.02: "A KL under 0.02 is a very small loss, like that of 8-bit weights.",
+    0.1: "A KL of 0.02 to 0.1 is a small loss, like that of well-calibrated 4-bit weights.",
+    0.3: "A KL of 0.1 to 0.3 is a clear loss, like that of simpler 4-bit methods.",
     math.inf: "A KL of 0.3 or more is a large loss: check the answers before you rely on them.",
 }
 _NOT_FINITE = "A KL that is not finite means that one of the models predicts NaN or infinity."

@@ -21,9 +21,10 @@ from quantkit.formats.numbers.fp4 import FP4
 from quantkit.formats.table import write_config
 from quantkit.formats.weight import QuantizedWeight
 from quantkit.formats.writer import copy_provenance, write_checkpoint
-from quantkit.models.in_transformers import checkpoint_fault, must_dequantize
+from quantkit.models.in_transformers import auto_class, checkpoint_fault, must_dequantize
 from quantkit.models.layers import Attention, Projection
 from quantkit.models.model import Model
+from quantkit.phrases import not_installed
 from quantkit.progress import Progress
 
 
@@ -92,12 +93,7 @@ class _Folder(Target):
 
         require_memory("transformers", 4 * self.spec.parameters + self.model.files.size)
         transformers.utils.logging.disable_progress_bar()  # it would garble ours
-        auto = transformers.AutoModelForCausalLM
-        if (
-            type(transformers.AutoConfig.from_pretrained(path))
-            not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        ):
-            auto = transformers.AutoModelForImageTextToText
+        auto = getattr(transformers, auto_class(path))
         # Its default attention ignores soft caps.
         loaded: Any = auto.from_pretrained(path, dtype=torch.float32, attn_implementation="eager")
         tokens = sample_tokens(self.model)
@@ -171,5 +167,5 @@ class CompressedTensors(_Folder):
         if fp4 and "dequantize" not in self.config["quantization_config"]:
             raise NotRun("transformers loads its FP4 only in bfloat16, which would blur them")
         if not find_spec("compressed_tensors"):
-            raise NotRun("compressed-tensors is not installed")
+            raise NotRun(not_installed("compressed-tensors", "transformers"))
         return super().run(path, threads)

@@ -27,7 +27,9 @@ from quantkit.formats.foreign import (
     not_a_folder,
     not_a_model,
 )
+from quantkit.formats.licence import CARD, LICENCE_FILES
 from quantkit.formats.model_config import SETTINGS_FILES, read_config
+from quantkit.formats.paths import folder_name, publishable
 from quantkit.formats.tensors import Entry, TensorFiles, is_finite
 from quantkit.formats.zero_tail import check_tail
 from quantkit.phrases import first_line, name_some
@@ -48,9 +50,7 @@ COMPANIONS = (
     "chat_template.j*",
     "additional_chat_templates/*.jinja",
     "*processor_config.json",
-    "LICENSE*",
-    "NOTICE*",
-    "USE_POLICY*",
+    *LICENCE_FILES,
 )
 METADATA_FILE = "quantkit.json"  # our own record, beside a checkpoint or an adapter
 _METADATA_VERSION = 1
@@ -73,7 +73,9 @@ def read_metadata(folder: Path) -> dict[str, Any]:
 
 
 def write_metadata(folder: Path, metadata: Mapping[str, Any]) -> None:
-    write_json(folder / METADATA_FILE, {"format_version": _METADATA_VERSION, **metadata})
+    write_json(
+        folder / METADATA_FILE, publishable({"format_version": _METADATA_VERSION, **metadata})
+    )
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -118,7 +120,7 @@ class Source:
             if not HUB_NAME.fullmatch(self.name):
                 raise QuantkitError(f"There is no folder {name}. Check the path.")
             # Pickles and Python files are never fetched.
-            small = ["config.json", INDEX, "quantkit.*", *SETTINGS_FILES, *COMPANIONS]
+            small = ["config.json", INDEX, CARD, "quantkit.*", *SETTINGS_FILES, *COMPANIONS]
             self.folder = self._download(revision, small, _NoBar)
             self.revision = self.folder.name
             if self.unfetched(["config.json"]):
@@ -149,7 +151,7 @@ class Source:
     @property
     def short_name(self) -> str:
         """For files that get published: without its owner on the Hub, or a local path."""
-        return self.name.rpartition("/")[2] if self.revision else self.folder.resolve().name
+        return self.name.rpartition("/")[2] if self.revision else folder_name(self.folder)
 
     @property
     def has_weights(self) -> bool:

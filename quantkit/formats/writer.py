@@ -4,12 +4,16 @@ import json
 import shutil
 import struct
 from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from quantkit.errors import QuantkitError
 from quantkit.formats import checksums
-from quantkit.formats.files import write_json
+from quantkit.formats.files import read_json, write_json
 from quantkit.formats.foreign import INDEX, WEIGHTS
-from quantkit.formats.source import COMPANIONS, Source
+from quantkit.formats.licence import CARD, front_matter, read_licence
+from quantkit.formats.paths import without_paths
+from quantkit.formats.source import COMPANIONS, METADATA_FILE, Source, read_metadata, write_metadata
 from quantkit.formats.tensors import SEAL, Entry, TensorFiles, raw_bytes
 from quantkit.phrases import name_some
 
@@ -96,7 +100,7 @@ def write_checkpoint(
 
     Patches that lie in `folder` already become shards as they are, which spares a copy.
     """
-    patched = TensorFiles(patches).entries
+    patched, stated = TensorFiles(patches).entries, without_paths(dict(config or source.config))
 
     def check(name: str, *_: object) -> None:
         if name not in patched:  # or damage would be copied under a new checksum
@@ -111,28 +115,40 @@ def write_checkpoint(
         replaced[INDEX] = {"weight_map": dict.fromkeys(kept, rest.name) | homes}
     else:
         digests = write_weights(folder, files, sorted([*kept, *patched]))
-        checksums.write_checksums(folder, digests, config or source.config)
-        if absent := source.unfetched(COMPANIONS):
+        checksums.write_checksums(folder, digests, stated)
+        if absent := source.unfetched([*COMPANIONS, CARD]):
             source.warn(f"The cache lacks {name_some(absent)}, so what is written lacks that too.")
-    copy_companions(source.folder, folder, replaced | {"config.json": config or source.config})
+    copy_companions(source.folder, folder, replaced | {"config.json": stated})
 
 
 def copy_provenance(source: Path, folder: Path) -> None:
     """Channel scales stay folded into the weights, so an adapter still needs the record of them."""
     for path in source.glob("quantkit.*"):
-        if path.name != checksums.FILE:
+        if path.name == METADATA_FILE:
+            write_metadata(folder, read_metadata(source))
+        elif path.name != checksums.FILE:
             shutil.copyfile(path, folder / path.name)
 
 
+def _copy(path: Path, copy: Path) -> None:
+    """Byte for byte, unless it is a config in which transformers has left absolute paths."""
+    copy.parent.mkdir(exist_ok=True)
+    shutil.copyfile(path, copy)
+    if path.name.endswith("config.json"):
+        with suppress(QuantkitError):  # whatever reads a damaged one will say so
+            if (kept := without_paths(stated := read_json(path))) != stated:
+                write_json(copy, kept)
+
+
 def copy_companions(source: Path, folder: Path, replaced: Mapping[str, object]) -> None:
-    """Copy the tokenizer, chat templates, generation config and licence byte for byte.
+    """Copy the tokenizer, chat templates, generation config and licence.
 
     `replaced` holds JSON files that are written in place of the source's, in order and last.
     """
     for path in {path for pattern in COMPANIONS for path in source.glob(pattern)}:
         if path.is_file() and path.name not in replaced:
-            copy = folder / path.relative_to(source)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copy)
+            _copy(path, folder / path.relative_to(source))
+    if licence := read_licence(source):  # the rest of the source's card is not true of the copy
+        (folder / CARD).write_text(front_matter(licence), encoding="utf-8")
     for name, content in replaced.items():
         write_json(folder / name, content)

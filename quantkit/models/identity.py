@@ -2,22 +2,47 @@
 
 import hashlib
 import json
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from quantkit.errors import QuantkitError
+from quantkit.formats.paths import folder_record, linked_folder
 from quantkit.formats.source import read_metadata
 from quantkit.models.model import Model
+from quantkit.models.provenance import Provenance
 
 _TAIL_BYTES = 1 << 16
 _SAMPLE = 32
 
 
 def source_record(model: Model) -> dict[str, Any]:
-    """How a metadata file names a model, so that it can be found from any folder."""
+    """How a metadata file names a model, so that `find_source` finds it from any folder."""
     source = model.source
-    name = source.name if source.revision else str(source.folder.resolve())
-    return {"name": name, "revision": source.revision}
+    on_hub = {"name": source.name, "revision": source.revision}
+    return on_hub if source.revision else folder_record(source.folder)
+
+
+def find_source(model: Model) -> tuple[str, str | None]:
+    """The name and revision by which to open the model that a checkpoint was made from.
+
+    A folder that has lost its link is sought by name, here and above the checkpoint.
+    """
+    provenance = Provenance.read(folder := model.source.folder)
+    assert provenance.source, "the caller has seen that it records one"
+    if not (link := provenance.metadata["source"].get("link")):
+        return provenance.source
+    if linked := linked_folder(str(link)):
+        return str(linked), None
+    name, _ = provenance.source
+    for place in (parent / name for parent in (Path.cwd(), *folder.resolve().parents)):
+        with suppress(QuantkitError, OSError):
+            found = Model(place)
+            if found.checkpoint.is_original and ancestor(found) == ancestor(model):
+                return str(place), None
+    raise QuantkitError(f"It was the folder {name}, which is not found here.")
 
 
 def file_stamps(model: Model) -> list[object]:

@@ -8,9 +8,11 @@ With `dequantize`, it unpacks all other layers as it reads them, and with one sc
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from pathlib import Path
 
 import torch
 
+from quantkit.formats.files import read_json
 from quantkit.formats.layouts import written_layout
 from quantkit.formats.numbers.fp4 import FP4
 from quantkit.formats.numbers.fp8 import FP8
@@ -163,3 +165,14 @@ def stored_schemes(model: Model) -> dict[str, Scheme]:
 
 def checkpoint_fault(model: Model) -> LoadingFault | None:
     return loading_fault(model.spec, stored_schemes(model), model.quantization.kv_scales)
+
+
+def auto_class(folder: Path) -> str:
+    """The name of transformers' class that loads the model in `folder` to generate text."""
+    from transformers.models.auto import modeling_auto as auto
+
+    kind = read_json(folder / "config.json").get("model_type")
+    reads_pictures = kind in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if reads_pictures and kind not in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return "AutoModelForImageTextToText"
+    return "AutoModelForCausalLM"

@@ -1,6 +1,6 @@
 """Where a checkpoint loads besides quantkit, in the words of its report and its card.
 
-What it says of vLLM is from the source of its version 0.36. No checkpoint has been served there.
+What it says of vLLM 0.36 and SGLang 1.0 is from their source. No checkpoint has been served there.
 """
 
 from collections.abc import Mapping
@@ -10,8 +10,10 @@ from quantkit.formats.layouts import written_layout
 from quantkit.formats.weight import Scheme
 from quantkit.models.general.model import GeneralSpec
 from quantkit.models.in_transformers import has_several_schemes, loading_fault
+from quantkit.models.layers import Site
 from quantkit.models.spec import ModelSpec
 
+BY_EXPORT = "yes, after `quantkit export --format gguf`"
 # The families whose embedding vLLM builds with no regard to the quantization_config.
 _FLOAT_EMBEDDINGS = (
     *("gemma2", "glm4_moe", "gpt_oss", "granitemoe", "granitemoehybrid", "lfm2", "lfm2_moe"),
@@ -31,6 +33,7 @@ def _in_transformers(spec: ModelSpec, schemes: Mapping[str, Scheme], kv_scales: 
 
 
 def _beyond_vllm(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> str | None:
+    """Also beyond SGLang, whose loader began as vLLM's."""
     if any(scheme.kind not in ("int", "float") for scheme in schemes.values()):
         return "llama.cpp's K-quants"
     tables = [schemes[table.name] for table in spec.tables if table.name in schemes]
@@ -80,7 +83,7 @@ def _in_vllm(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> str:
     facts = ["by its source it takes the format"]
     used = dict.fromkeys(schemes.get(layer.name) for layer in spec.site_projections)
     used |= {schemes.get(spec.head.projection.name): None}
-    integers = (x for x in used if x and x.kind == "int" and not x.activations)
+    integers = (x for x in used if x and _is_packed_integer(x))
     if slow := [str(scheme) for scheme in integers if not _marlin_takes(scheme)]:
         facts[0] += ", on CUDA only"
         facts.append(f"Marlin, its fast kernel, does not take {' or '.join(slow)}")
@@ -89,13 +92,57 @@ def _in_vllm(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> str:
     return ". ".join([*facts, "That has not been run"])
 
 
+def _is_packed_integer(scheme: Scheme) -> bool:
+    return scheme.kind == "int" and not scheme.activations
+
+
+def _fits_marlin_tiles(site: Site) -> bool:
+    """SGLang pads the outputs to a multiple of 64, but not the inputs."""
+    outputs = sum(layer.outputs for layer in site.projections)
+    return site.inputs % 128 == 0 or (site.inputs % 64 == 0 and -(-outputs // 64) % 2 == 0)
+
+
+def _beyond_sglang(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> str | None:
+    """It has only Marlin for integers, and fewer formats for experts than for other layers."""
+    if any(table.name in schemes for table in spec.tables):
+        return "a packed embedding"
+    used = dict.fromkeys(schemes.values())
+    for scheme in used:
+        if _is_packed_integer(scheme) and not _marlin_takes(scheme):
+            return str(scheme)
+        if scheme.block_rows and not scheme.activations:
+            return "FP8 by block with float activations"
+    for site in spec.sites:
+        if not (own := schemes.get(site.projections[0].name)):
+            continue
+        if not site.experts:
+            if _is_packed_integer(own) and not _fits_marlin_tiles(site):
+                return f"the shape of {site.name}, which its Marlin kernel has no tiles for"
+        elif _is_packed_integer(own):
+            if not all(map(_is_packed_integer, used)):
+                return "integer experts beside layers of another format"
+        elif own.bits == 8 and not (own.kind == "float" and own.activations):
+            return f"experts in {own}"
+    return _beyond_vllm(spec, schemes)
+
+
+def _in_sglang(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> str:
+    if what := _beyond_sglang(spec, schemes):
+        return f"no, by its source it cannot load {what}"
+    return "by its source it takes the format. That has not been run"
+
+
 def where_it_loads(
     spec: ModelSpec, schemes: Mapping[str, Scheme], kv_scales: bool
 ) -> dict[str, str]:
-    """By runtime, whether a checkpoint with these schemes by module loads there."""
+    """By runtime, whether a checkpoint with these schemes by module loads there.
+
+    An answer that starts with "no" is a refusal.
+    """
     for_gguf = any(scheme.is_k_quant for scheme in schemes.values())
     return {
-        **({"llama.cpp": "yes, after `quantkit export --format gguf`"} if for_gguf else {}),
+        **({"llama.cpp": BY_EXPORT} if for_gguf else {}),
         "transformers": _in_transformers(spec, schemes, kv_scales),
         "vLLM": _in_vllm(spec, schemes),
+        "SGLang": _in_sglang(spec, schemes),
     }

@@ -16,6 +16,8 @@ from quantkit.distributed.group import ProcessGroup, given_ranks, open_group
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.card import write_card
 from quantkit.evaluation.quality import check_kernels, evaluate_checkpoint
+from quantkit.evaluation.reading import read_kl
+from quantkit.export.gguf.target import in_llama_cpp
 from quantkit.formats.files import write_json
 from quantkit.formats.source import Source
 from quantkit.formats.tensors import TensorFiles
@@ -53,13 +55,16 @@ class QuantizeResult:
     calibration_tokens: int
     kl: float  # from the original, in nats a token
     top1: float  # the fraction of tokens where the likeliest is the original's
+    kl_reading: str = ""  # how large a loss that is, for people
+    calibration_warning: str | None = None  # if there was too little data, with the fix
+    pushed_to: str | None = None  # the URL of the repository
     # Of a mixture of experts: the fewest calibration tokens that were routed to one expert, and the
     # fraction of the routers' choices that differ from the original's.
     fewest_expert_tokens: int | None = None
     routing_changed: float | None = None
     # Of a model that has no family: by module, why each matrix could not be quantized.
     left_in_float: Mapping[str, str] = field(default_factory=dict)
-    # By runtime, "transformers" and "vLLM": whether it loads there, and if not, why.
+    # By runtime, such as "transformers" or "vLLM": whether it loads there, and if not, why.
     loads_in: Mapping[str, str] = field(default_factory=dict)
     # For each table and each kind of site, such as "qkv": how many there are of each number format.
     widths: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
@@ -119,6 +124,7 @@ def quantize(
     revision: str | None = None,
     device: str = "auto",
     threads: int | None = None,
+    push: str | None = None,
     progress: Progress | None = None,
     distributed: bool = False,
 ) -> QuantizeResult:
@@ -126,7 +132,8 @@ def quantize(
 
     `recipe` is a `Recipe`, a built-in name or a YAML file. With no `data`, the model writes its
     own. The other options are those of `quantkit quantize`, and `progress(stage, done, total)`
-    is called as work goes on. Repeating a call that was stopped resumes it.
+    is called as work goes on. Repeating a call that was stopped resumes it. `push` names a
+    repository on the Hugging Face Hub to upload the checkpoint to, which is private if it is new.
 
     With `distributed`, the ranks of torchrun each take a shard of the samples. Every rank must make
     the call, rank 0's options decide, and all get the result.
@@ -149,6 +156,8 @@ def quantize(
             seed=seed,
             revision=revision,
             device=device,
+            threads=threads,
+            push=push,
         )
     with open_group(ranks, device, threads) as group:
         progress = progress if request and progress else silent
@@ -157,8 +166,13 @@ def quantize(
                 "Samples cannot be divided when transformers runs the model: rank 0 works alone."
             )
             alone = ProcessGroup(device=group.device, device_option=device, threads=threads)
-            return QuantizeResult(**group.on_driver(lambda: asdict(_run(request, alone, progress))))
-        return _run(request, group, progress)
+            done = group.on_driver(lambda: asdict(_run(request, alone, progress)))
+            result = QuantizeResult(**done)
+        else:
+            result = _run(request, group, progress)
+    if request and request.repository:  # once the other ranks are free to go
+        request.repository.upload(request.out)
+    return result
 
 
 def _prepare(request: Request, group: ProcessGroup) -> dict[str, Any]:
@@ -169,14 +183,17 @@ def _prepare(request: Request, group: ProcessGroup) -> dict[str, Any]:
         _log.info(f"The recipe {request.recipe.name} takes no samples: rank 0 works alone.")
     workspace = Workspace(request.out)
     workspace.check(request.model.source.folder, request.data)
+    if request.repository:
+        request.repository.check()
     samples = _read_data(request)
     if not request.model.is_general:
         check_kernels(group.device_option)
     _check_machine(request, samples, workspace)
-    _ = request.model.files  # downloads the weights, and checks them against the config
-    choose_widths(request.model, request.plan, {})  # they may hold more than the config tells
+    request.fetch_weights()
     if isinstance(request.model, GeneralModel) and request.plan.stats_level:
         needs_all_outputs(request.model, group.device)  # which refuses what cannot be calibrated
+    if request.repository:  # last, so that a run which is refused leaves nothing there
+        request.repository.create()
     return {
         "out": request.out,
         "config": request.model.source.config,
@@ -206,6 +223,8 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
         if request:
             base, plan = request.model, request.plan
             short = base.for_context(seq_len)
+            if warning := request.calibration_warning(used):
+                _log.warning(warning)
         else:  # a worker gets weights from the driver as they are needed, so a config is enough
             write_json(workspace.folder / "config.json", run["config"])
             short = Model(workspace.folder, context=seq_len)
@@ -236,6 +255,7 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
         source_bytes, output_bytes = base.files.size, TensorFiles(Source(folder).shards()).size
         report = evaluate_checkpoint(base, folder, progress, group)
         fewest = fewest_expert_tokens(layers)
+        loads_in = plan.loads_in | {"llama.cpp": in_llama_cpp(folder)}
         write_card(
             folder,
             source=base.source,
@@ -245,11 +265,17 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
             treatment=plan.treatment,
             fewest_expert_tokens=fewest,
             fault=plan.loading_fault,
-            loads_in=plan.loads_in,
+            loads_in=loads_in,
             floats=plan.floats if base.is_general else None,
             unscaled=unscaled,
-            provenance={"command": request.command, **provenance},
+            provenance=provenance,
+            commands=[request.command],
+            recipe=request.recipe.as_yaml(),
+            warning=warning,
+            repository=request.repository.name if request.repository else None,
         )
+        if request.repository:
+            request.repository.add(folder)
         workspace.publish()
         result = QuantizeResult(
             out=request.out,
@@ -261,10 +287,13 @@ def _run(request: Request | None, group: ProcessGroup, progress: Progress) -> Qu
             calibration_tokens=used.tokens,
             kl=report.kl,
             top1=report.top1,
+            kl_reading=read_kl(report.kl),
+            calibration_warning=warning,
+            pushed_to=request.repository.url if request.repository else None,
             fewest_expert_tokens=fewest,
             routing_changed=report.routing_changed,
             left_in_float=plan.floats,
-            loads_in=plan.loads_in,
+            loads_in=loads_in,
             widths=plan.widths,
         )
         group.broadcast(asdict(result))

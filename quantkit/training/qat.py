@@ -20,16 +20,19 @@ from quantkit.calibration.runner import cache_bytes
 from quantkit.calibration.self_written import write_samples
 from quantkit.calibration.sequential import Calibration
 from quantkit.calibration.statistics import StatsLevel
-from quantkit.data.samples import Samples, draw_samples
+from quantkit.data.samples import RAN_OUT, Samples, draw_samples, too_little_data, wanted_tokens
 from quantkit.distributed.group import ProcessGroup
 from quantkit.errors import QuantkitError
+from quantkit.evaluation import repeat
 from quantkit.evaluation.card import write_card
 from quantkit.evaluation.quality import QualityReport, check_kernels, evaluate_checkpoint
+from quantkit.evaluation.reading import read_kl
 from quantkit.evaluation.windows import vocabulary_digest
+from quantkit.export.gguf.target import in_llama_cpp
 from quantkit.formats import compressed
 from quantkit.formats.source import write_metadata
 from quantkit.formats.writer import copy_provenance, write_checkpoint
-from quantkit.models.identity import file_stamps, source_record
+from quantkit.models.identity import file_stamps, find_source, source_record
 from quantkit.models.in_transformers import checkpoint_fault, stored_schemes
 from quantkit.models.loading import where_it_loads
 from quantkit.models.model import Model
@@ -84,7 +87,7 @@ def _open_base(run: FinetuneRun) -> Model:
         raise QuantkitError(f"{model} does not record its source. {fix}")
     else:
         try:
-            base = Model(*recorded, run.seq_len)
+            base = Model(*find_source(run.model), run.seq_len)
         except QuantkitError as error:
             raise QuantkitError(f"Cannot open the source of {model}: {error} {fix}") from None
         _log.info(f"Learning from {base.source.name}.")
@@ -108,13 +111,38 @@ def _write(run: FinetuneRun, model: Model, learnt: dict[str, Tensor]) -> Path:
     return folder
 
 
-def _describe(run: FinetuneRun, base: Model, report: QualityReport, record: dict[str, Any]) -> None:
+def _commands(run: FinetuneRun, base: Model) -> list[repeat.Words]:
+    """From the original, if the given checkpoint's card has its own. Otherwise from that one."""
+    source, out = run.model.source, Path(run.out)
+    earlier = [] if source.revision else repeat.earlier_commands(source.folder, out)
+    options = {"--revision": source.revision, "--method": "qat"}
+    if run.base is not None:
+        options |= {"--base": repeat.model_word(base.source, out)}
+        options |= {"--base-revision": base.source.revision}
+    options |= {"--data": repeat.data_word(run.data, out), "--column": run.column}
+    sizes = {"--steps": run.steps, "--batch-size": run.batch_size, "--seq-len": run.seq_len}
+    rest = {"--learning-rate": run.learning_rate, "--seed": run.seed}
+    machine = repeat.machine_options(run.device, run.threads)
+    machine["--pp"] = run.pp if run.pp > 1 else None
+    model = repeat.output_of(len(earlier)) if earlier else repeat.model_word(source, out)
+    return [*earlier, repeat.command_words("finetune", model, options | sizes | rest | machine)]
+
+
+def _describe(
+    run: FinetuneRun,
+    base: Model,
+    report: QualityReport,
+    record: dict[str, Any],
+    warning: str | None,
+) -> None:
     folder = run.workspace.staged
     metadata: dict[str, Any] = {"source": source_record(base)}
     metadata |= Provenance.read(run.model.source.folder).metadata
     metadata["training"] = [*metadata.get("training", ()), record]
     write_metadata(folder, metadata)
-    trained = Model(folder)
+    commands = _commands(run, base)
+    trained, recipe = Model(folder), run.model.source.folder / repeat.RECIPE_FILE
+    loads_in = where_it_loads(trained.spec, stored_schemes(trained), trained.quantization.kv_scales)
     write_card(
         folder,
         source=base.source,
@@ -124,9 +152,10 @@ def _describe(run: FinetuneRun, base: Model, report: QualityReport, record: dict
         provenance=metadata,
         treatment="pruned, " * ("pruned" in metadata) + "quantized and trained",
         fault=checkpoint_fault(trained),
-        loads_in=where_it_loads(
-            trained.spec, stored_schemes(trained), trained.quantization.kv_scales
-        ),
+        loads_in=loads_in | {"llama.cpp": in_llama_cpp(folder)},
+        commands=commands,
+        recipe=recipe.read_text(encoding="utf-8") if commands[1:] else None,
+        warning=warning,
     )
 
 
@@ -220,9 +249,11 @@ def _publish(
         report, result = old, replace(result, loss_after=before, best_step=0)
     elif model is run.model and not result.best_step:
         run.warn_of_no_gain()
-    _describe(run, base, report, record | {"kl_before": before, "kl_after": result.loss_after})
+    record = record | {"kl_before": before, "kl_after": result.loss_after}
+    _describe(run, base, report, record, result.calibration_warning)
     run.workspace.publish()
-    return asdict(replace(result, kl_before=old.kl, kl=report.kl, top1=report.top1))
+    scores = {"kl_before": old.kl, "kl": report.kl, "top1": report.top1}
+    return asdict(result) | scores | {"kl_reading": read_kl(report.kl)}
 
 
 def run_qat(run: FinetuneRun) -> FinetuneResult:
@@ -242,6 +273,11 @@ def run_qat(run: FinetuneRun) -> FinetuneResult:
         rows = [tuple(row) for row in samples.rows]
         random.Random(f"qat {run.seed}").shuffle(rows)
         rows, held_out = run.hold_out(rows, for_checks * together)
+        ran_out = len(samples.rows) < sizes["samples"] * together
+        fix = RAN_OUT if ran_out else "Raise --steps."
+        wanted = wanted_tokens(max(site.inputs for site in run.model.spec.sites))
+        if (warning := too_little_data(rows, wanted, fix)) and group.is_driver:
+            _log.warning(warning)
         teacher = Teacher(base, held_out, group)
         # With enough data, the second stage sees text that the first has not fitted.
         first, second = rows[-for_layers * together :], rows[: seen * together]
@@ -253,5 +289,6 @@ def run_qat(run: FinetuneRun) -> FinetuneResult:
         del student, teacher
         gc.collect()  # their weights must be gone before the quality report loads its own
         result = run.result(steps, replace(outcome, first_loss=before), rows)
+        result = replace(result, calibration_warning=warning)
         record = run.record(samples.origin, steps, rate)
         return FinetuneResult(**group.on_driver(_publish, run, base, model, learnt, result, record))

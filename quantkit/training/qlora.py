@@ -18,9 +18,10 @@ from quantkit.data.examples import Example, read_examples
 from quantkit.distributed.group import SINGLE_PROCESS, ProcessGroup
 from quantkit.errors import QuantkitError
 from quantkit.formats.lora import Lora, write_adapter
+from quantkit.formats.paths import relative_path
 from quantkit.formats.source import write_metadata
 from quantkit.models.adapter import with_adapters
-from quantkit.models.identity import ancestor, source_record
+from quantkit.models.identity import ancestor
 from quantkit.models.layers import Projection
 from quantkit.models.model import Model
 from quantkit.models.provenance import SCALES_FILE, Provenance
@@ -92,9 +93,11 @@ class Adapters(TrainingOps):
             down, up = (learnt[part.name] for part in site.adapter or ())
             ups = up.split([projection.outputs for projection in site.projections])
             modules |= {p.name: Lora(down, up) for p, up in zip(site.projections, ups, strict=True)}
-        base, provenance = source_record(self.model), Provenance.read(self.model.source.folder)
+        source, provenance = self.model.source, Provenance.read(self.model.source.folder)
+        # peft opens a local base from the working folder.
+        base = source.name if source.revision else relative_path(source.name, Path())
         transposed = self.spec.sites[0].projections[0].transposed
-        write_adapter(folder, modules, base["name"], base["revision"], transposed)
+        write_adapter(folder, modules, base, source.revision, transposed)
         if provenance.channel_scales:
             shutil.copyfile(provenance.folder / SCALES_FILE, folder / SCALES_FILE)
         kept = {key: provenance.metadata.get(key) for key in ("source", "channel_scales", "pruned")}

@@ -45,6 +45,8 @@ class FinetuneResult:
     kl_before: float | None = None
     kl: float | None = None
     top1: float | None = None
+    kl_reading: str | None = None  # how large a loss `kl` is, for people
+    calibration_warning: str | None = None  # if there was too little data, with the fix
 
 
 @dataclass(frozen=True, kw_only=True)

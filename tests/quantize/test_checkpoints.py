@@ -188,7 +188,7 @@ def test_an_override_gives_whole_sites_their_own_scheme(convert, tiny, caplog):
 def test_the_metadata_file_names_the_source_and_the_folded_scales(convert, tiny):
     out = convert(tiny(), Recipe(passes=[{"smoothquant": {"strength": 0.7}}]))
     side = json.loads((out / "quantkit.json").read_text())
-    assert (side["format_version"], side["source"]["name"]) == (1, str(tiny()))
+    assert (side["format_version"], side["source"]["name"]) == (1, tiny().name)
     name = "model.layers.0.self_attn.q_proj"
     scales = load_file(out / side["channel_scales"])[name]
     weights = [tensors(folder)[f"{name}.weight"] for folder in (out, tiny())]

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from quantkit.errors import QuantkitError
 from quantkit.export.gguf import blocks
+from quantkit.export.gguf.metadata import add_licence, add_sampling
 from quantkit.export.gguf.trial import run_llama_cpp
 from quantkit.export.target import WRITING, Target, Trial
 from quantkit.formats.k_quants import SUPER_BLOCK
@@ -33,6 +34,7 @@ from quantkit.models.gguf.conversion import (
 from quantkit.models.gguf.file import FLOAT_TYPES
 from quantkit.models.gguf.vocabulary import Vocabulary
 from quantkit.models.layers import Projection, Table
+from quantkit.models.loading import BY_EXPORT
 from quantkit.models.model import Model
 from quantkit.progress import Progress
 
@@ -93,6 +95,8 @@ class Gguf(Target):
         writer, main = self._writer, self._main_type
         writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES.get(main, f"MOSTLY_{main.name}")])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        add_licence(writer, self.model.source.folder)
+        add_sampling(writer, self.model, self.note)
         for entry, kind in self._entries:
             shape = gguf.quant_shape_to_byte_shape(entry.shape, kind)
             writer.add_tensor_info(entry.name, shape, np.dtype("u1"), math.prod(shape), kind)
@@ -226,3 +230,12 @@ class Gguf(Target):
                 "scales in. Use --format dense."
             )
         return data
+
+
+def in_llama_cpp(folder: Path) -> str:
+    """Whether a checkpoint can be exported, in the words of `where_it_loads`."""
+    try:
+        Gguf(Model(folder))
+    except QuantkitError:  # whose text may have local paths, which no card should
+        return "no, `quantkit export --format gguf` refuses it, and says why"
+    return BY_EXPORT

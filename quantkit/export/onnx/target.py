@@ -25,6 +25,7 @@ from quantkit.models.model import Model
 from quantkit.models.spec import ModelSpec
 from quantkit.models.tokenizer import Tokenizer
 from quantkit.models.tokenizer_files import mistral_file
+from quantkit.phrases import not_installed
 from quantkit.progress import Progress
 
 _GRAPH, _DATA = "model.onnx", "model.onnx.data"
@@ -109,7 +110,7 @@ class Onnx(Target):
 
     def run(self, path: Path, threads: int) -> Trial:
         if not find_spec("onnxruntime"):
-            raise NotRun("onnxruntime is not installed")
+            raise NotRun(not_installed("onnxruntime", "onnx"))
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
 
