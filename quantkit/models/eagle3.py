@@ -169,7 +169,7 @@ def _renamed(part: Any) -> Any:
 
 
 def _head_spec(config: Mapping[str, Any], target: ModelSpec, own_table: bool) -> Eagle3Spec:
-    settings = dict(config["transformer_layer_config"]) | {"tie_word_embeddings": False}
+    settings: dict[str, Any] = {**config["transformer_layer_config"], "tie_word_embeddings": False}
     plain = describe(settings | {"architectures": None}, target.context).spec
     first, mlp = _renamed(plain.sublayers)
     block = first.block
