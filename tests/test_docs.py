@@ -20,7 +20,7 @@ FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 HUB = re.compile(r"(HuggingFaceTB|ibm-granite|openai-community)/[\w.-]+")
 FILE = re.compile(r"[\w.-]+(/[\w.-]+)+|[\w.-]+\.(txt|jsonl?|yaml|gguf|py)")
 # We cannot check their options, nor tell what they read from what they write.
-OTHERS = re.compile(r"cat|curl|echo|lm_eval|pip|pytest|source|llama-\w+")
+OTHERS = re.compile(r"cat|curl|docker|echo|lm_eval|pip|pytest|source|llama-\w+")
 WRITES = {"-o", "--out", "--json"}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
