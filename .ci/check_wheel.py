@@ -24,14 +24,20 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 X86, ARM = {"avx512", "avxvnni", "avx512bw", "avx2"}, {"i8mm", "neon"}
 BUILDS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}  # each besides "portable"
-# Prints where the package lies. The GPU kernels need Triton, which is optional.
+# Prints where the package lies. The GPU kernels and the tasks may each lack their extra.
 IMPORT_ALL = """
 import importlib, pathlib, quantkit
 root = pathlib.Path(quantkit.__file__).parent
 for file in sorted(root.rglob("*.py")):
     parts = file.relative_to(root.parent).with_suffix("").parts
-    if "gpu" not in parts and "__main__" not in parts:
+    if "__main__" in parts:
+        continue
+    try:
         module = importlib.import_module(".".join(parts).removesuffix(".__init__"))
+    except ModuleNotFoundError as error:
+        if {"triton": "gpu", "lm_eval": "tasks"}.get(error.name) not in parts:
+            raise
+    else:
         assert pathlib.Path(module.__file__) == file, module
 print(root)
 """
