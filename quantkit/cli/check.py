@@ -111,7 +111,7 @@ def _record(as_json: bool, given: dict[str, Any]) -> None:
     if new.tasks:
         metrics = new.tasks.metrics
         result["tasks"] = [each.model_dump(include={"task", "metric", "value"}) for each in metrics]
-        lines += [f"Recorded {x.task} {x.metric} {x.value:.4f}, in {path}." for x in metrics]
+        lines += [f"Recorded {x.task} {x.metric} {x.value:.5g}, in {path}." for x in metrics]
     if as_json:
         terminal.print_json(result)
         return
@@ -197,7 +197,7 @@ def _compare(
     type=_fraction,
     metavar="DROP",
     help="The points of top-1 agreement that may be lost, beyond noise.",
-    unset="1%",
+    unset="2%",
 )
 @options.option(
     "--task-tolerance",

@@ -57,7 +57,7 @@ def _show_tasks(model: str, results: "list[TaskResult]") -> None:
     rows = [[model, "Examples", "Score", *["Base", "Turned wrong", "Turned right"] * with_base]]
     for result in results:
         metric, base = result.metric, result.base
-        form = ".1%" if metric.is_accuracy and (not base or base.is_accuracy) else ".4f"
+        form = ".1%" if metric.is_accuracy and (not base or base.is_accuracy) else ".5g"
         score = _cell(metric.value, metric.stderr, form)
         rows.append([f"{metric.task} {metric.metric}", f"{metric.examples:,}", score])
         if with_base:

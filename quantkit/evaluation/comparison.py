@@ -20,6 +20,7 @@ _log = logging.getLogger(__name__)
 # The tolerance of perplexity where KL is the finer test. Seeds alone move it by a few percent.
 _BESIDE_KL = 0.05
 _ERRORS = 2.0  # standard errors that count as noise
+_PAIRED_VARIANCE = 1.5  # 2 if two roundings had nothing in common
 _LEAST_NOISE_CAP = 0.01  # so that a tolerance of 0 still allows for noise
 _MAD_TO_DEVIATION = 1.4826  # for a normal distribution
 
@@ -31,7 +32,7 @@ class Limits:
     tolerance: float = 0.01
     kl_tolerance: float = 0.10
     kl_floor: float = 0.001
-    top1_tolerance: float = 0.01
+    top1_tolerance: float = 0.02
     task_tolerance: float = 0.01
     noise: float = _ERRORS
 
@@ -95,6 +96,7 @@ def _compare_perplexities(
     weights: Sequence[float],
     tolerance: float,
     errors: float,
+    kl: float = 0.0,
 ) -> Finding:
     old, new = np.array(before), np.array(after)
     old_mean, new_mean = (float(np.average(losses, weights=weights)) for losses in (old, new))
@@ -104,6 +106,8 @@ def _compare_perplexities(
     deviation = _MAD_TO_DEVIATION * float(np.median(np.abs(changes - np.median(changes))))
     cap = math.log1p(max(tolerance, _LEAST_NOISE_CAP))
     noise = min(errors * deviation / math.sqrt(len(changes)), cap)
+    # A token's loss strays from the base's with a variance of twice the KL, in each of two models.
+    noise = max(noise, errors * math.sqrt(4 * max(kl, 0) / sum(weights)))
     return Finding(
         name="perplexity",
         held=new_mean - old_mean - noise <= math.log1p(tolerance),  # False for NaN
@@ -117,10 +121,15 @@ def _compare_perplexities(
 
 
 def compare_losses(
-    before: Sequence[WindowLoss], after: Sequence[float], tolerance: float, errors: float = _ERRORS
+    before: Sequence[WindowLoss],
+    after: Sequence[float],
+    tolerance: float,
+    errors: float = _ERRORS,
+    kl: float = 0.0,
 ) -> Finding:
+    """`kl` is the baseline's, if it has one."""
     losses, tokens = [window.loss for window in before], [window.tokens for window in before]
-    return _compare_perplexities(losses, after, tokens, tolerance, errors)
+    return _compare_perplexities(losses, after, tokens, tolerance, errors, kl)
 
 
 def mean_of(text: Text, score: str) -> float:
@@ -131,11 +140,11 @@ def mean_of(text: Text, score: str) -> float:
 def compare_distances(old: Text, new: Text, limits: Limits) -> tuple[Finding, Finding]:
     """KL and top-1 agreement. Their noise comes from the baseline's tokens alone.
 
-    So no damage can raise it, and one window is enough to know it. Two roundings of one model
-    share about half of a token's variance, which leaves their difference as noisy as either.
+    So no damage can raise it, and one window is enough to know it. Between seeds, a token's score
+    was measured to change with about 1.5 times the variance that it has from token to token.
     """
     assert old.base
-    errors = limits.noise / math.sqrt(sum(window.tokens for window in old.windows))
+    errors = limits.noise * math.sqrt(_PAIRED_VARIANCE / sum(x.tokens for x in old.windows))
     before, after = mean_of(old, "kl"), mean_of(new, "kl")
     tolerance = limits.kl_tolerance * before
     allowed = max(tolerance, limits.kl_floor), errors * old.base.kl_deviation

@@ -12,6 +12,7 @@ from quantkit.evaluation.comparison import (
     compare_distances,
     compare_losses,
     compare_tasks,
+    mean_of,
 )
 from quantkit.evaluation.tasks.results import Flip, Metric, find_flips
 from quantkit.phrases import name_some
@@ -27,13 +28,8 @@ class WorseWindow:
     after: WindowLoss
     start: str
 
-    @property
-    def rise(self) -> float:
-        """In KL if there is one, and otherwise in loss."""
-        if self.before.kl is None or self.after.kl is None:
-            rise = self.after.loss - self.before.loss
-        else:
-            rise = self.after.kl - self.before.kl
+    def rise(self, score: str) -> float:
+        rise: float = getattr(self.after, score) - getattr(self.before, score)
         return math.inf if math.isnan(rise) else rise
 
 
@@ -68,13 +64,16 @@ class Outcome:
 
     def add_text(self, old: Text, new: Text, starts: Sequence[str], limits: Limits) -> None:
         losses = [window.loss for window in new.windows]
-        self.perplexity = compare_losses(old.windows, losses, limits.tolerance, limits.noise)
+        kl = mean_of(old, "kl") if old.base else 0.0
+        self.perplexity = compare_losses(old.windows, losses, limits.tolerance, limits.noise, kl)
         if old.base:
             self.kl, self.top1 = compare_distances(old, new, limits)
         self.windows, self.tokens = len(losses), sum(window.tokens for window in old.windows)
         rows = enumerate(zip(old.windows, new.windows, starts, strict=True), 1)
-        worse = (window for i, row in rows if (window := WorseWindow(i, *row)).rise > 0)
-        self.worst = sorted(worse, key=lambda window: -window.rise)[:_WORST_WINDOWS]
+        # KL is the steadier guide, unless only perplexity failed.
+        score = "kl" if self.kl and (self.perplexity.held or not self.kl.held) else "loss"
+        worse = (window for i, row in rows if (window := WorseWindow(i, *row)).rise(score) > 0)
+        self.worst = sorted(worse, key=lambda window: -window.rise(score))[:_WORST_WINDOWS]
 
     def add_tasks(self, pairs: Sequence[tuple[TaskScores, Metric]], limits: Limits) -> None:
         findings = iter(compare_tasks([pair for pair in pairs if pair[1].scores], limits))

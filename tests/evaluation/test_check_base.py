@@ -73,12 +73,13 @@ def test_the_base_is_known_by_its_weights(check, noisy, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_kl_of_0_allows_only_the_floor(check, tiny, noisy, tmp_path):
+def test_a_kl_of_0_allows_only_the_floor(check, tiny, tmp_path):
     assert check.record(tiny())["kl"] == 0
     check(tiny(), "--kl-floor", 0, "--noise", 0)
     assert 0 < check(tiny(), "--kv-cache", "int8", "--top1-tolerance", "5%")["kl"] < 0.001
     assert not check(tiny(), "--kv-cache", "int8", "--kl-floor", 0, status=1)["tests"]["KL"]["held"]
-    check(noisy, status=1)
+    sharper = save_tiny(tmp_path / "sharper", edit=lambda model: model.lm_head.weight.mul_(1.5))
+    assert len(check(sharper, status=1)["worst_windows"]) == 5
     ruined = save_tiny(tmp_path / "nan", edit=lambda model: model.model.norm.weight.fill_(math.nan))
     assert check(ruined, "--markdown", tmp_path / "a.md", status=1)["kl"] is None
     assert "not finite" in check(ruined, "--update", status=2)["said"]

@@ -188,6 +188,7 @@ def test_a_ruined_model_is_worse_and_other_examples_are_refused(model, folder, t
         ("unsafe_code: true", "runs code that the model writes"),
         ("doc_to_text: '{{absent}}'", "'absent' is undefined"),
         ("dataset_kwargs: {data_files: {test: none.jsonl}}", "none.jsonl"),
+        ("doc_to_text: null", "in doc_to_text"),
         ("[", "could not load"),
     ],
 )

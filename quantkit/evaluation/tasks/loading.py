@@ -67,17 +67,34 @@ def _find(file: Path, config: Mapping[str, Any]) -> tuple[Any, str]:
     return own if named <= set(own.all_tasks) else TaskManager(include_path=file.parent), name
 
 
+def _refuse_unsafe(name: str, is_unsafe: object) -> None:
+    if is_unsafe:
+        raise QuantkitError(
+            f"{name} runs code that the model writes, which quantkit never does. Run it in a "
+            "sandbox, with lm-eval against `quantkit serve`."
+        )
+
+
+def _build(manager: Any, name: str) -> dict[str, Any]:
+    if entry := manager.task_index.get(name):  # since merely loading such a task may fetch code
+        _refuse_unsafe(name, (entry.cfg or {}).get("unsafe_code"))
+    loaded: dict[str, Any] = manager.load([name])
+    for each, task in loaded["tasks"].items():
+        _refuse_unsafe(each, getattr(task, "UNSAFE_CODE", False))
+    return loaded
+
+
 def load(source: str | Path) -> Iterator[dict[str, Any]]:
     """Tasks and groups by their names, as lm-eval's `evaluate` takes them."""
     if isinstance(source, str):
-        yield _built_in().load([source])
+        yield _build(_built_in(), source)
         return
     for file, config in _configs(source):
         manager, name = _find(file, config)
         try:
-            loaded = manager.load([name])
+            loaded = _build(manager, name)
         except FileNotFoundError:
             # lm-eval looks for data from the current folder. A baseline must work from any.
             with chdir(file.parent):
-                loaded = manager.load([name])
+                loaded = _build(manager, name)
         yield loaded

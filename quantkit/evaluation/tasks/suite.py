@@ -4,6 +4,7 @@ import gc
 import logging
 import random
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from dataclasses import dataclass
@@ -66,7 +67,9 @@ def _in_lm_eval(doing: str) -> Iterator[None]:
             raise
         except Exception as error:  # a task is a program, and can fail in any way
             cause = error.__cause__ or error
-            reason = f"{type(cause).__name__}: {' '.join(str(cause).split()):.400}"
+            # Some have no message, but lm-eval's functions are named after a task's keys.
+            said = str(cause) or f"in {traceback.extract_tb(error.__traceback__)[-1].name}"
+            reason = f"{type(cause).__name__}: {' '.join(said.split()):.400}"
             raise QuantkitError(
                 f"lm-eval could not {doing} ({reason}). Check the task's file, its data and the "
                 "packages that it needs."
@@ -116,11 +119,6 @@ class Suite:
             homes = {(each.config.metadata or {}).get("config_source") for each in (task, twin)}
             if len(homes) > 1:
                 raise QuantkitError(f"Two tasks are named {name}. Rename one, or leave it out.")
-            if getattr(task, "UNSAFE_CODE", False):
-                raise QuantkitError(
-                    f"{name} runs code that the model writes, which quantkit never does. Run it "
-                    "in a sandbox, with lm-eval against `quantkit serve`."
-                )
             # As in lm-eval, a task that states 0 is never given examples.
             shots = task.get_config("num_fewshot")
             if shots == 0 and self.num_fewshot:
@@ -140,7 +138,7 @@ class Suite:
         if self.apply_chat_template:
             config.tokenizer.require_chat_template()
         gc.collect()  # an earlier model must be gone before this one loads
-        with closing(SyncEngine(config.start())) as sync, _in_lm_eval("run the tasks"):
+        with closing(SyncEngine(config.start(frugal=True))) as sync, _in_lm_eval("run the tasks"):
             for task in self._loaded["tasks"].values():
                 task.set_fewshot_seed(seed=_SEED)
             results = evaluate(
