@@ -20,7 +20,7 @@ def draw(models: dict[str, dict[str, dict[str, float]]]) -> Figure:
         panels = row.subplots(1, len(cases), sharey=True, squeeze=False)[0]
         for panel, case in zip(panels, cases, strict=True):
             bars = panel.barh(list(rates), [found[case] for found in rates.values()], color=colours)
-            panel.bar_label(bars, fmt="%.3g", padding=2)
+            panel.bar_label(bars, fmt=lambda x: f"{x:,.{int(x < 100)}f}", padding=2)
             panel.set_title(case, loc="left", size="medium")
             panel.set_xticks([])
             panel.margins(x=0.25)
