@@ -18,6 +18,7 @@ from quantkit.passes.problem import ActOrder, Problem
 
 _DAMPING_FLOOR = 0.1  # of the mean diagonal entry, for rows that few gradients reached
 _LEAST_STEP = 1e-3  # of the largest, since a row of zeros has next to none
+_MOST_ERROR_TAKEN = 1.0  # by a row from the others, over that of its own rounding; 0.3 is typical
 
 
 class _RowBlock(NamedTuple):
@@ -58,6 +59,20 @@ def _round(problem: Problem, grid: Grid, blocks: Sequence[_RowBlock], beam: int)
         errors[:, strip].addcmul_(taken, scales, value=-1)
         steps[places] = taken.half()
     problem.result = grid.encode(in_groups(steps, grid.scheme))
+
+
+def _bounded(feedback: Tensor) -> Tensor:
+    """Weaken the feedback, given in steps, to any row that would take on too much of others' error.
+
+    To Ho, the gate of a neuron that the samples hardly fire is a free place for that error. With
+    several steps of it in each weight, the neuron fires on other text.
+    """
+    own = torch.eye(len(feedback), device=feedback.device)
+    taken = torch.linalg.solve_triangular(feedback, own, upper=True).sub_(own)
+    kept = (_MOST_ERROR_TAKEN / taken.norm(dim=1, keepdim=True)).clamp(max=1)
+    if (kept == 1).all():
+        return feedback
+    return torch.linalg.solve_triangular(own + kept * taken, own, upper=True)
 
 
 class Rtn(Pass):
@@ -123,7 +138,7 @@ class TwoSided(Gptq):
         energy += self.output_damping * (energy + _DAMPING_FLOOR * energy.mean())
         order = energy.argsort(stable=True)
         lower, failed = torch.linalg.cholesky_ex(matrix[order][:, order])
-        lower = lower / units[order, None]
         if failed or not lower.isfinite().all():  # the gradients were all zero, or overflowed
             return _RowBlock(rows, None)
-        return _RowBlock(rows[order], (lower / lower.diagonal()).T.contiguous())
+        feedback, units = _bounded((lower / lower.diagonal()).T), units[order]
+        return _RowBlock(rows[order], (feedback * units[:, None] / units).contiguous())

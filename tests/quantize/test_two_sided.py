@@ -55,6 +55,7 @@ def build(request, monkeypatch):
 @pytest.mark.usefixtures("build")
 def test_it_is_optimal_brain_surgeon_on_the_kronecker_product(monkeypatch):
     monkeypatch.setattr("quantkit.passes.rounding.TILE_COLUMNS", 24)
+    monkeypatch.setattr("quantkit.passes.rounding._MOST_ERROR_TAKEN", 100)
     problem, x, g = random_site(6, 64)
     TwoSided(beam=1, output_damping=0.5).apply(problem)
     scales, zeros = (
@@ -147,6 +148,19 @@ def test_zero_weights_stay_zero_and_dead_rows_do_no_harm():
     rounded = site.result.dequantize()
     assert not rounded[site.weight == 0].any()
     assert rounded.dist(site.weight) < 0.2 * site.weight.norm()
+
+
+@pytest.mark.usefixtures("build")
+def test_no_row_becomes_the_dump_for_anothers_error():
+    """Like a rare neuron's gate and up, two rows have one gradient, far weaker in the first."""
+    plain, (site, _, g) = random_site(512, 64)[0], random_site(512, 64)
+    g[:, 1] *= 1000
+    g[:, 0] = g[:, 1] / 50
+    site.output_hessians = [OutputHessian(torch.arange(512), g.T @ g)]
+    Gptq().apply(plain)
+    TwoSided().apply(site)
+    alone, shared = ((x.result.dequantize() - x.weight).norm(dim=1) for x in (plain, site))
+    assert (shared / alone).max() < 3  # 15 with no bound
 
 
 def test_with_no_gradients_it_is_gptq():
