@@ -123,7 +123,7 @@ def choose_build(device: torch.device) -> str:
         if os.environ.get("TRITON_INTERPRET") != "1" or not find_spec("triton"):
             raise QuantkitError(
                 "On the CPU, QUANTKIT_KERNELS=triton needs Triton's interpreter. "
-                "Install triton and set TRITON_INTERPRET=1, or unset QUANTKIT_KERNELS."
+                "Install the extra `gpu` and set TRITON_INTERPRET=1, or unset QUANTKIT_KERNELS."
             )
         return forced
     if forced and forced not in choices:
@@ -134,7 +134,7 @@ def choose_build(device: torch.device) -> str:
     if not forced and len(choices) == 1:
         _log.warning(
             "The C++ kernels were not built, so the slow reference back end is in use. "
-            "Install a C++ compiler, then install quantkit again."
+            "Install a C++ compiler, then install quantkit again from its clone."
         )
     return forced or choices[0]
 

@@ -11,6 +11,7 @@ from quantkit.kernels.cpu.abi import LAYOUT_VERSION, Op
 
 BUILDS = ("avx512", "avxvnni", "avx512bw", "avx2", "i8mm", "neon", "portable")  # fastest first
 FAST_IN_INT16 = ("avx512", "avxvnni", "avx2")  # the others multiply float32 at the same rate
+_REINSTALL = "Install quantkit again, from its clone or wheel."
 
 
 def _path(build: str) -> Path | None:
@@ -26,13 +27,13 @@ def _path(build: str) -> Path | None:
 def load(build: str) -> ctypes.CDLL:
     path = _path(build)
     if path is None:
-        raise QuantkitError(f"The {build} kernels were not built. Install quantkit again.")
+        raise QuantkitError(f"The {build} kernels were not built. {_REINSTALL}")
     try:
         library = ctypes.CDLL(str(path))
     except OSError as error:
-        raise QuantkitError(f"Cannot load the kernels: {error}. Install quantkit again.") from None
+        raise QuantkitError(f"Cannot load the kernels: {error}. {_REINSTALL}") from None
     if (library.qk_layout_version(), library.qk_op_bytes()) != (LAYOUT_VERSION, ctypes.sizeof(Op)):
-        raise QuantkitError(f"{path} was built from other source. Install quantkit again.")
+        raise QuantkitError(f"{path} was built from other source. {_REINSTALL}")
     library.qk_run.argtypes = (c_void_p, c_int, c_int, c_void_p, c_void_p, c_int, c_int)
     library.qk_pack_codes.argtypes = (c_void_p, *[c_int] * 4, c_void_p, c_void_p, c_int)
     library.qk_product_bytes.restype = c_int64
