@@ -161,7 +161,12 @@ def test_experts_of_different_schemes_are_refused():
         Compiled(case)
 
 
-@pytest.mark.parametrize("variant", [x for x in MIXTURES if not x.endswith("-multimodal")])
+# These have other names or sizes for the ops of a variant that is run.
+ALIKE = {"granitemoehybrid-experts", "mixtral", "qwen3_moe", "qwen3_vl_moe", "nemotron_h-experts"}
+ALIKE |= {"qwen3_5_moe", "qwen3_5_moe-multimodal", "glm4_moe_lite", "kimi_k25"}
+
+
+@pytest.mark.parametrize("variant", [x for x in MIXTURES if x not in ALIKE])
 def test_logits_match_transformers(tiny, variant, caplog):
     """A prompt whose choices are sorted, then two steps of decoding."""
     tokens, backend = random_tokens(20), open_backend(Model(tiny(variant)))

@@ -125,6 +125,7 @@ def runner(request, tmp_path_factory):
     compiler, emulator = recipe(request.param)
     binary = tmp_path_factory.mktemp("runner") / "runner"
     flags = ["-std=c++17", "-O1", "-w", "-ffp-contract=off", "-pthread"]
+    flags += ["-DINLINE=inline", "-DUNROLL=", "-fno-inline"] * (request.param not in ARM)
     sources = ["-I", HERE.parents[1] / "kernels/cpu", HERE / "remote/runner.cpp"]
     subprocess.run([*compiler, *flags, *sources, "-o", binary], check=True)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

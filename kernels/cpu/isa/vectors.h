@@ -5,8 +5,10 @@
 #include <cstdint>
 #include <cstring>
 
+#ifndef INLINE  // the tests' emulated and sanitized builds would take minutes to compile with these
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 using vf = float __attribute__((vector_size(4 * kLanes)));
 using vi = int32_t __attribute__((vector_size(4 * kLanes)));
