@@ -23,8 +23,9 @@ from quantkit.models.tokenizer import Tokenizer
 from quantkit.phrases import name_some
 from quantkit.runtime.generation_config import FILE, is_idle
 
-# Some releases of transformers leave these out when they save, and others keep them.
-_DEFAULTS = {"temperature": 1, "top_k": 50, "top_p": 1, "repetition_penalty": 1}
+# The values that change nothing, for keys that count even at 0 or false. With no `do_sample` the
+# server samples, and with no `top_k` it keeps every token, although transformers does neither.
+_NEUTRAL = {"temperature": 1, "top_p": 1, "repetition_penalty": 1, "top_k": None, "do_sample": None}
 _GGUF_TEMPLATE, _GGUF_SAMPLING = "tokenizer.chat_template", "general.sampling."
 _GGUF_ENDS = [f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom")]
 _USER = said("user", ASKED)
@@ -91,8 +92,8 @@ def _generation_config(folders: list[Path]) -> dict[str, Any]:
     stated = {k: v for x in folders for k, v in read_json(x / FILE, optional=True).items()}
 
     def counts(key: str, value: Any) -> bool:
-        if key in _DEFAULTS:
-            return value not in (None, _DEFAULTS[key])
+        if key in _NEUTRAL:
+            return value not in (None, _NEUTRAL[key])
         return not is_idle(key, value, sys.maxsize)
 
     return {key: value for key, value in sorted(stated.items()) if counts(key, value)}

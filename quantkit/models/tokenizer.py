@@ -1,6 +1,7 @@
 """Text to token ids and back. transformers only renders the chat template."""
 
 import json
+import logging
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -16,6 +17,7 @@ from quantkit.models.tokenizer_conversion import BYTE_LETTERS
 from quantkit.models.tokenizer_files import Loaded, load_from_files, mistral_file
 from quantkit.phrases import first_line
 
+_log = logging.getLogger(__name__)
 _SPELLED = {letter: byte for byte, letter in BYTE_LETTERS.items()}
 
 
@@ -26,7 +28,12 @@ def end_ids(folder: Path, own: int | None) -> frozenset[int]:
         config = read_json(path, optional=True)
         for part in (config, config.get("text_config") or {}):
             ids = part.get("eos_token_id")
-            listed += ids if isinstance(ids, list) else [ids]
+            listed += (stated := ids if isinstance(ids, list) else [ids])
+            if ids is not None and not all(isinstance(token, int) for token in stated):
+                _log.warning(
+                    f"The eos_token_id {ids!r:.60} in {path} is not followed in full. "
+                    "Write each id as a whole number."
+                )
     return frozenset(token for token in listed if isinstance(token, int))
 
 

@@ -52,9 +52,11 @@ def template(old, new):
         (*template("<think>", "<reason>"), "The chat template has changed"),
         ("additional_chat_templates/tool_use.jinja", "none", "'tool_use' is new. Prompts now lack"),
         ("generation_config.json", GENERATION | {"eos_token_id": [2, 1]}, "The end tokens were"),
+        ("generation_config.json", GENERATION | {"eos_token_id": [1, "2"]}, "not followed in full"),
         ("generation_config.json", GENERATION | {"temperature": 0}, "temperature from 0.6 to 0"),
         ("generation_config.json", {"temperature": 0.6}, "do_sample from true to its default"),
-        ("generation_config.json", GENERATION | {"top_k": 0}, "top_k from its default to 0"),
+        ("generation_config.json", GENERATION | {"top_k": 0}, "top_k from 50 to 0"),
+        ("generation_config.json", GENERATION | {"top_k": None}, "top_k from 50 to its default"),
     ],
 )
 def test_a_change_fails_until_it_is_accepted(model, check, name, content, said):
@@ -64,6 +66,13 @@ def test_a_change_fails_until_it_is_accepted(model, check, name, content, said):
     assert "--update" in output
     check("--update")
     check()
+
+
+def test_a_greedy_model_that_starts_to_sample_is_noticed(model, check):
+    write(model, "generation_config.json", {"do_sample": False})
+    check("--update")
+    write(model, "generation_config.json", {})
+    assert "do_sample from false to its default" in check(status=1)
 
 
 def test_a_lost_template_and_another_bos_are_noticed(model, check):
@@ -81,6 +90,6 @@ def test_saving_again_changes_nothing(model, check):
     check()
     laid_out = TEMPLATE.replace("{{ tools", "{{tools").replace(": ", ":{# a note #} ")
     write(model, "chat_template.jinja", f"{laid_out}\n".replace("\n", "\r\n"))
-    as_version_4 = {"do_sample": True, "temperature": 0.6, "eos_token_id": 2, "max_length": 20}
+    as_version_4 = GENERATION | {"top_p": 1.0, "eos_token_id": 2, "max_length": 20}
     write(model, "generation_config.json", as_version_4 | {"transformers_version": "4.40.0"})
     check()
