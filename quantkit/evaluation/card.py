@@ -1,6 +1,7 @@
 """The model card of a checkpoint: what it lost, where, and how to make it again."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from urllib.parse import quote
 
 import yaml
 
+from quantkit.evaluation import markup
 from quantkit.evaluation.quality import QualityReport
 from quantkit.evaluation.reading import read_kl
 from quantkit.evaluation.repeat import RECIPE_FILE, Words, local_inputs, script
@@ -50,8 +52,7 @@ To measure on your own text, run `quantkit eval {model} --base {base} --data FIL
 {general}{chart}
 ## How to repeat it
 {commands}
-```yaml
-{provenance}```
+{provenance}
 """
 _DENSE_SECTION = """\
 For transformers, and for tools that are built on it, write plain weights first:
@@ -88,9 +89,7 @@ _COMMANDS_SECTION = """
 Run this in the checkpoint's folder. With the same hardware, versions and number of processes, it
 writes the same weights.
 {local}
-```sh
 {script}
-```
 """
 _GENERAL_SECTION = """
 ## What is not quantized
@@ -147,10 +146,10 @@ def _expert_rows(report: QualityReport, fewest_tokens: int | None) -> str:
 def _general_section(floats: Mapping[str, str], unscaled: Sequence[str]) -> str:
     section = _GENERAL_SECTION
     if floats:
-        lines = "\n".join(describe_floats(floats))
-        section += f"\nThese could not be quantized:\n\n```text\n{lines}\n```\n"
+        lines = markup.block("\n".join(describe_floats(floats)))
+        section += f"\nThese could not be quantized:\n\n{lines}\n"
     if unscaled:
-        names = ", ".join(f"`{name}`" for name in unscaled)
+        names = ", ".join(map(markup.code, unscaled))
         section += (
             f"\nThese have no channel scales, as folding them would change the outputs: {names}.\n"
         )
@@ -159,8 +158,8 @@ def _general_section(floats: Mapping[str, str], unscaled: Sequence[str]) -> str:
 
 def _licence_sentence(folder: Path, licence: Licence) -> str:
     stated = licence.get("license_name") or licence.get("license") or []
-    names = " and ".join(f"`{name}`" for name in ([stated] if isinstance(stated, str) else stated))
-    files = ", ".join(f"[{name}]({quote(name)})" for name in licence_files(folder))
+    names = " and ".join(map(markup.code, [stated] if isinstance(stated, str) else stated))
+    files = ", ".join(f"[{markup.name(x)}]({quote(os.fsencode(x))})" for x in licence_files(folder))
     sentence = "The licence of the original applies" + (f": {names}." if names else ".")
     return f"{sentence} See {files}." if files else sentence
 
@@ -181,11 +180,11 @@ def _examples(folder: Path, model: str, loads_in: Mapping[str, str]) -> str:
 
 def _commands_section(commands: Sequence[Words]) -> str:
     local = ""
-    if names := " and ".join(f"`{path}`" for path in local_inputs(commands)):
+    if names := " and ".join(map(markup.code, local_inputs(commands))):
         local = (
             f"It reads {names}, which the checkpoint does not hold. Change any path that differs.\n"
         )
-    return _COMMANDS_SECTION.format(local=local, script=script(commands)) if commands else ""
+    return _COMMANDS_SECTION.format(local=local, script=markup.block(script(commands), "sh"))
 
 
 def write_card(
@@ -222,22 +221,23 @@ def write_card(
     }
     if source.revision:
         base = source.name
-        origin = f"[{base}](https://huggingface.co/{base}/tree/{source.revision})"
+        origin = f"[{markup.name(base)}](https://huggingface.co/{base}/tree/{source.revision})"
         metadata |= {
             "base_model": base,
             "base_model_relation": "quantized" if coded else "finetune",
         }
     else:
-        base, origin = "ORIGINAL", source.short_name
+        base, origin = "ORIGINAL", markup.name(source.short_name)
     if errors:
         _draw(errors, folder / CHART)
     if recipe:
         (folder / RECIPE_FILE).write_text(recipe, encoding="utf-8")
     shown = {k: v for k, v in provenance.items() if k not in _NOT_SHOWN}
     plain = json.loads(json.dumps(shown, default=str))  # plain YAML has no tuples or paths
+    record = yaml.safe_dump(plain, sort_keys=False, allow_unicode=True, width=1000)
     card = _CARD.format(
         metadata=front_matter(metadata),
-        name=source.short_name,
+        name=markup.name(source.short_name),
         origin=origin,
         treatment=treatment,
         storage=" and stored as compressed-tensors" * coded,
@@ -247,7 +247,7 @@ def write_card(
         examples=_examples(folder, model, loads_in or {}),
         reading=read_kl(report.kl),
         warning=f"\n**{warning}**\n" if warning else "",
-        commands=_commands_section(commands),
+        commands=_commands_section(commands) if commands else "",
         model=model,
         runtimes="".join(f"| {name} | {answer} |\n" for name, answer in (loads_in or {}).items()),
         runner="quantkit's kernels" if floats is None else "transformers",
@@ -260,6 +260,6 @@ def write_card(
         experts=_expert_rows(report, fewest_expert_tokens),
         error="" if report.kl_stderr is None else f" ± {report.kl_stderr:.4f}",
         chart=_CHART_SECTION if errors else "",
-        provenance=yaml.safe_dump(plain, sort_keys=False, allow_unicode=True, width=1000),
+        provenance=markup.block(record.rstrip(), "yaml"),
     )
     (folder / CARD).write_text(card, encoding="utf-8")

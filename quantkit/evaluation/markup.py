@@ -6,6 +6,7 @@ import re
 _UNSAFE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
+_PLAIN = re.compile(r"[^\W_]+([-._/ ][^\W_]+)*")
 
 
 def printable(text: str) -> str:
@@ -27,8 +28,13 @@ def code(text: str) -> str:
     return f"{_fence(text, 1)}{pad}{text}{pad}{_fence(text, 1)}"
 
 
-def block(text: str) -> str:
-    return f"{_fence(text, 3)}text\n{printable(text)}\n{_fence(text, 3)}"
+def name(text: str) -> str:
+    """As code only if it could be taken for markup."""
+    return text if _PLAIN.fullmatch(text) else code(text)
+
+
+def block(text: str, language: str = "text") -> str:
+    return f"{_fence(text, 3)}{language}\n{printable(text)}\n{_fence(text, 3)}"
 
 
 def table(alignments: str, rows: list[list[str]]) -> str:

@@ -26,10 +26,21 @@ def folder_name(folder: Path) -> str:
     return origin[0].rpartition("/")[2] if origin else folder.resolve().name
 
 
+def _last_part(path: str) -> str:
+    return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
+
+
+def _is_listed_path(item: Any) -> bool:
+    """Lists also hold words such as /think."""
+    return (
+        isinstance(item, str) and bool(_ABSOLUTE.fullmatch(item)) and item[1:] != _last_part(item)
+    )
+
+
 def without_paths(content: Any) -> Any:
     """A JSON config in which only the last part of each absolute path is left."""
     if isinstance(content, list):
-        return [without_paths(each) for each in content]
+        return [_last_part(x) if _is_listed_path(x) else without_paths(x) for x in content]
     if not isinstance(content, dict):
         return content
     kept = {}
@@ -39,7 +50,7 @@ def without_paths(content: Any) -> Any:
         elif not (isinstance(value, str) and _ABSOLUTE.fullmatch(value)):
             kept[key] = without_paths(value)
         elif not key.endswith("_file"):  # loaders find a tokenizer's files by their own names
-            kept[key] = re.split(r"[/\\]", value.rstrip("/\\"))[-1]
+            kept[key] = _last_part(value)
     return kept
 
 
@@ -58,6 +69,15 @@ def relative_path(typed: str | Path, start: Path, typed_in: Path = Path()) -> st
     if named.parts and named.parts != shown.parts[-len(named.parts) :]:
         return f"./{folder_name(path) if hub_origin(path) else path.name}"
     return str(way) if way.parts[:1] in ((), ("..",)) else f"./{way}"
+
+
+def shorten_paths(text: str) -> str:
+    """Paths in a message are given from the working folder, or else from the home folder."""
+    with suppress(OSError, RuntimeError):  # either may be missing
+        for find, short in (Path.cwd, ""), (Path.home, "~/"):
+            if (folder := find()).name:  # which the root lacks
+                text = re.sub(rf"(?<![\w./~-]){re.escape(str(folder))}/", short, text)
+    return text
 
 
 def _links() -> Path:

@@ -96,6 +96,11 @@ class Adapters(TrainingOps):
         source, provenance = self.model.source, Provenance.read(self.model.source.folder)
         # peft opens a local base from the working folder.
         base = source.name if source.revision else relative_path(source.name, Path())
+        if not source.revision and Path(base).resolve() != source.folder.resolve():
+            _log.info(
+                f"The adapter names its base {base}, to keep this machine's folders out of it. "
+                "quantkit needs no more. In peft, load the base and then use PeftModel."
+            )
         transposed = self.spec.sites[0].projections[0].transposed
         write_adapter(folder, modules, base, source.revision, transposed)
         if provenance.channel_scales:

@@ -1,5 +1,6 @@
 """What a checkpoint says of itself: its card, its licence, and nothing of this machine."""
 
+import html
 import json
 import re
 import shlex
@@ -13,6 +14,7 @@ import pytest
 from checkpoints import INT4, config, edit_json
 from click.testing import CliRunner
 from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
 from stand_in_hub import COMMIT
 from tiny import save_tiny
 
@@ -179,6 +181,20 @@ def test_the_card_shows_only_the_runtimes_that_can_load_it(tiny, tmp_path, varia
     assert re.findall(r"^### (.*)", card(out), re.MULTILINE) == ["quantkit", *able.split()]
 
 
+def test_names_and_licences_stay_text(tiny):
+    name, terms = "<img src=a> *b* `[c](d)\n```\n# e", "a`<img src=b>`\n\n# c"
+    source = shutil.copytree(tiny(), Path(name))
+    (source / "README.md").write_text(f"---\nlicense: {json.dumps(terms)}\n---\n")
+    (source / "LICENSE] <img src=c>").touch()
+    quantize(source, "rtn", out="out")
+    loaded = ModelCard.load("out/README.md")
+    page = MarkdownIt("commonmark").render(loaded.text)
+    assert loaded.data.license == terms
+    assert [page.count(tag) for tag in ("<img", "<em>", "<h1>", "<a ")] == [1, 0, 1, 1]  # the chart
+    script = re.findall(r'language-sh">(.*?)</code>', page, re.DOTALL)[-1]
+    assert f"../{name}" in shlex.split(html.unescape(script))
+
+
 def test_the_examples_run_as_typed(tiny, capsys):
     run(f"quantize {tiny()} -r rtn -o out")
     with chdir("out"):
@@ -192,7 +208,8 @@ def test_the_examples_run_as_typed(tiny, capsys):
 def test_no_stored_file_holds_an_absolute_path(tiny, text, tmp_path, monkeypatch):
     home = tmp_path / "alice"
     source, data = licensed(tiny(), home / "models" / "tiny"), shutil.copy(text, home)
-    edit_json(source / "config.json", _name_or_path=str(source), extra={"tower": "C:\\alice\\clip"})
+    extra = {"tower": "C:\\alice\\clip", "listed": [str(data), "/think"]}
+    edit_json(source / "config.json", _name_or_path=str(source), extra=extra)
     left = {"name_or_path": str(source), "tokenizer_file": str(source / "tokenizer.json")}
     edit_json(source / "tokenizer_config.json", **left)
     (home / "mine.yaml").write_text("scheme: {bits: 4}\npasses: [equalize, gptq]")
@@ -203,7 +220,8 @@ def test_no_stored_file_holds_an_absolute_path(tiny, text, tmp_path, monkeypatch
     training = f"--data {data} --steps 1 --seq-len 32"
     for name, model in ("new", out / "int4"), ("early", early):
         for method in ("qat", "qlora"):
-            run(f"finetune {model} --method {method} {training} -o {out}/{name}-{method}")
+            said = run(f"finetune {model} --method {method} {training} -o {out}/{name}-{method}")
+        assert f"names its base ./{model.name}" in said.stderr
         open_model(model, adapter=out / f"{name}-qlora")
     for kind in ("gguf", "onnx", "dense", "compressed-tensors"):
         run(f"export {early} --format {kind} -o {out}/{kind}")
@@ -213,6 +231,7 @@ def test_no_stored_file_holds_an_absolute_path(tiny, text, tmp_path, monkeypatch
     private = (b"alice", tmp_path.name.encode())
     assert not [path for path in files if any(word in path.read_bytes() for word in private)]
     assert config(out / "int4")["_name_or_path"] == "tiny"
+    assert config(out / "int4")["extra"]["listed"] == ["rows.jsonl", "/think"]
     assert "`./tiny` and `./rows.jsonl`" in card(out / "int4")
 
 
