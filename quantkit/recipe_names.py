@@ -126,6 +126,10 @@ def look_up(name: str, built_in: Collection[str]) -> tuple[str, dict[str, Any]] 
     if ours:
         _log.info(f"Taking {name} as {ours[0]}.")
         return ours[0], {}
+    if match := re.fullmatch(r"(W[2-68]A16(?:_ASYM)?)_G(\d+)", spelt):
+        raise QuantkitError(
+            f"{name} has a group size in its name. Give `-r {match[1]} --group-size {match[2]}`."
+        )
     for pattern, (what, nearest) in _REFUSED.items():
         if match := re.fullmatch(pattern, spelt):
             raise QuantkitError(

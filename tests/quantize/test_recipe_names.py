@@ -95,3 +95,8 @@ def test_a_recipe_file_of_llm_compressor_is_named(tmp_path):
     (tmp_path / "recipe.yaml").write_text("default_stage: {default_modifiers: {GPTQModifier: {}}}")
     with pytest.raises(QuantkitError, match="recipe of llm-compressor"):
         Recipe.load(tmp_path / "recipe.yaml")
+
+
+def test_a_group_size_in_a_name_is_turned_into_the_option():
+    with pytest.raises(QuantkitError, match="-r W4A16 --group-size 64"):
+        Recipe.load("w4a16-g64")
