@@ -14,6 +14,7 @@ import click
 from quantkit.cli import options, terminal
 from quantkit.cli.tasks import SETTINGS, print_flips, task_options
 from quantkit.errors import QuantkitError
+from quantkit.evaluation.reading import read_kl
 
 _LIMITS = ("tolerance", "kl_tolerance", "kl_floor", "top1_tolerance", "task_tolerance", "noise")
 _LOGGERS = ("quantkit", "huggingface_hub", "transformers", "datasets")  # that reach the terminal
@@ -108,6 +109,9 @@ def _record(as_json: bool, given: dict[str, Any]) -> None:
             result |= {"kl": mean_of(text, "kl"), "top1": mean_of(text, "top1")}
             scores += f", KL {result['kl']:.5f} and top-1 agreement {result['top1']:.2%}"
         lines.append(f"Recorded {scores}, on {tokens:,} tokens, in {path}.")
+        if text.base:
+            result["kl_reading"] = read_kl(result["kl"])
+            lines.append(result["kl_reading"])
     if new.tasks:
         metrics = new.tasks.metrics
         result["tasks"] = [each.model_dump(include={"task", "metric", "value"}) for each in metrics]

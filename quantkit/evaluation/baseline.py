@@ -1,6 +1,7 @@
 """The file that `quantkit check` compares against: small JSON, with a line for each window."""
 
 import json
+import logging
 import math
 import os
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     Field,
     FiniteFloat,
@@ -24,9 +26,20 @@ from quantkit.evaluation.serving import Serving
 from quantkit.evaluation.tasks.results import Metric
 from quantkit.evaluation.tasks.suite import Suite
 from quantkit.formats.files import check_version, read_json, write_atomic
+from quantkit.phrases import name_some
 
+_log = logging.getLogger(__name__)
 _VERSION = 2
 _SINCE_2 = ("serving", "base", "tasks")
+
+
+def _check_name(name: str) -> str:
+    if not name or "\0" in name:
+        raise ValueError("no file can have this name")
+    return name
+
+
+_Name = Annotated[str, AfterValidator(_check_name)]  # of a file, or of something on the Hub
 
 
 class Settings(BaseModel):
@@ -50,7 +63,7 @@ class WindowLoss(BaseModel):
 class Base(BaseModel):
     """The model that KL is measured from."""
 
-    name: str  # a path from the baseline's folder, or a model on the Hub
+    name: _Name  # a path from the baseline's folder, or a model on the Hub
     revision: str | None  # the commit, if it is on the Hub
     weights_xxh3: str
     perplexity: Annotated[FiniteFloat, Field(gt=0)]
@@ -61,7 +74,7 @@ class Text(BaseModel):
     """The scores on `--data`. In the file, these keys are at the top."""
 
     perplexity: float  # for people
-    data: str  # a path from the baseline's folder, or a data set on the Hub
+    data: _Name  # a path from the baseline's folder, or a data set on the Hub
     data_on_hub: bool
     data_sha256: str
     tokenizer_sha256: str
@@ -101,7 +114,7 @@ class TaskScores(BaseModel):
 
 
 class Tasks(BaseModel):
-    names: Annotated[list[str], Field(min_length=1)]  # lm-eval's, or paths that start with a dot
+    names: Annotated[list[_Name], Field(min_length=1)]  # lm-eval's, or paths that start with a dot
     limit: PositiveInt | None
     num_fewshot: NonNegativeInt | None
     apply_chat_template: bool
@@ -117,6 +130,9 @@ class Baseline(BaseModel):
     serving: Serving | None = None  # version 1 has none
     tasks: Tasks | None = None
     text: Text | None = None
+
+
+_KEYS = {"format_version", *Baseline.model_fields, *Text.model_fields} - {"text"}
 
 
 def find_file(name: str, path: Path) -> Path:
@@ -172,6 +188,11 @@ def read_baseline(path: Path) -> Baseline:
         content = {key: value for key, value in content.items() if key not in _SINCE_2}
     else:
         check_version(path, content, _VERSION, "delete the file and record it with --update")
+    if unknown := [key for key in content if key not in _KEYS]:
+        _log.warning(
+            f"{path} has keys that quantkit does not know, and does not follow: "
+            f"{name_some(unknown)}. A tolerance is an option of each check."
+        )
     only_tasks = content.get("tasks") and not content.keys() & Text.model_fields.keys()
     try:
         text = None if only_tasks else Text.model_validate(content)
@@ -183,6 +204,21 @@ def read_baseline(path: Path) -> Baseline:
             f"{path} is not a sound baseline ({place}: {first['msg']}). "
             "Restore it, or delete the file and record it with --update."
         ) from None
+
+
+def _warn_of_far_files(baseline: Baseline, path: Path) -> None:
+    """The way to a file that shares no project with the baseline spells out where that file is."""
+    files: list[str | Path] = [*baseline.tasks.find(path)] if baseline.tasks else []
+    if text := baseline.text:
+        files.append(text.find_data(path))
+        files += [find_file(text.base.name, path)] if text.base and not text.base.revision else []
+    above = {Path("/"), *Path(os.path.expanduser("~")).parents}  # noqa: PTH111
+    for file in filter(os.path.isabs, files):
+        if Path(os.path.commonpath([file, path.resolve()])) in above:
+            _log.warning(
+                f"The path to {file} in the baseline shows this machine's folders, and may not "
+                "hold on another. Before you commit it, record it with both in one project."
+            )
 
 
 def _lay_out(value: Any, indent: str = "") -> str:
@@ -198,6 +234,7 @@ def _lay_out(value: Any, indent: str = "") -> str:
 
 
 def write_baseline(path: Path, baseline: Baseline) -> None:
+    _warn_of_far_files(baseline, path)
     content = {"format_version": _VERSION, **baseline.model_dump(exclude_defaults=True)}
     content |= content.pop("text", {})
     try:

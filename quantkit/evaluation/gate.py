@@ -142,6 +142,11 @@ class Gate:
             for change in outcome.changes:  # which may be the cause
                 _log.warning(change)
             raise
+        if not (outcome.findings or outcome.fault):
+            _log.warning(
+                "No score was tested, so a worse model would hold too. Record the baseline with "
+                "--data, or with a metric that is a mean over examples and has higher_is_better."
+            )
         outcome.warn_of_noise()
         return outcome
 

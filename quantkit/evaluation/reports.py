@@ -8,7 +8,9 @@ from quantkit.errors import QuantkitError
 from quantkit.evaluation.comparison import Finding
 from quantkit.evaluation.markup import block, code, printable, table
 from quantkit.evaluation.outcome import Outcome, TaskOutcome
+from quantkit.evaluation.reading import read_kl
 from quantkit.evaluation.tasks.results import count_flips, first_flips
+from quantkit.formats.paths import shorten_paths
 
 _ACCEPT = "If that is intended, accept it with --update."
 _MOST_FLIPS = 20
@@ -57,8 +59,9 @@ def _other_failures(outcome: Outcome) -> list[str]:
 
 
 def sentences(outcome: Outcome) -> list[str]:
-    """A line for each test."""
+    """A line for each test, and one on how to read the KL."""
     on_text = [_sentence(x) for x in (outcome.perplexity, outcome.kl, outcome.top1) if x]
+    on_text += [read_kl(outcome.kl.after)] if outcome.kl else []
     return [*on_text, *map(_task_sentence, outcome.tasks), *_other_failures(outcome)]
 
 
@@ -76,6 +79,8 @@ def as_json(outcome: Outcome) -> dict[str, Any]:
     for name, found in ("kl", outcome.kl), ("top1", outcome.top1):
         if found:
             result |= {name: found.after, f"baseline_{name}": found.before}
+    if outcome.kl:
+        result["kl_reading"] = read_kl(outcome.kl.after)
     result["tests"] = {each.name: _finding_json(each) for each in outcome.findings}
     if outcome.tasks:
         result["tasks"] = [x.metric.report(x.baseline, x.flips) for x in outcome.tasks]
@@ -110,6 +115,8 @@ def _sections(outcome: Outcome) -> Iterator[str]:
             values = f"{task.baseline:.4f}", f"{task.metric.value:.4f}"
             rows.append([name, "not tested", *values, "", "", ""])
         yield table("llrrrrr", rows)
+    if outcome.kl:
+        yield read_kl(outcome.kl.after)
     yield from map(block, _other_failures(outcome))
     if outcome.worst:
         yield _worst_table(outcome)
@@ -133,7 +140,8 @@ def markdown(model: str, outcome: Outcome | QuantkitError, warnings: Sequence[st
         verdict = "held" if outcome.held else "has changed" if as_good else "is worse"
         sections = list(_sections(outcome))
     sections += [block(_warnings(warnings))] if warnings else []
-    return "\n\n".join([f"### quantkit check: {code(model)} {verdict}", *sections]) + "\n"
+    title = f"### quantkit check: {code(model)} {verdict}"
+    return shorten_paths("\n\n".join([title, *sections])) + "\n"
 
 
 def junit(model: str, outcome: Outcome | QuantkitError, warnings: Sequence[str]) -> str:
@@ -156,6 +164,9 @@ def junit(model: str, outcome: Outcome | QuantkitError, warnings: Sequence[str])
             ElementTree.SubElement(case, "failure", message=summary).text = details
     if warnings:
         ElementTree.SubElement(case, "system-err").text = _warnings(warnings)
+    for element in case.iter():
+        element.text = element.text and shorten_paths(element.text)
+        element.attrib = {key: shorten_paths(value) for key, value in element.items()}
     ElementTree.indent(root)
     document = printable(ElementTree.tostring(root, "unicode"))
     return f'<?xml version="1.0" encoding="utf-8"?>\n{document}\n'

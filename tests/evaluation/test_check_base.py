@@ -12,6 +12,7 @@ from tiny import save_tiny
 import quantkit
 from quantkit.evaluation.baseline import Base, Text, WindowLoss
 from quantkit.evaluation.comparison import Limits, compare_distances
+from quantkit.evaluation.reading import read_kl
 
 
 def disturbed(folder, size, seed):
@@ -103,12 +104,12 @@ def test_version_1_gates_on_perplexity_alone_until_it_is_updated(check, tiny, tm
     assert "kl" in check(model, status=1)
 
 
-def test_a_baseline_that_lost_its_kl_is_refused(check, noisy):
+def test_a_baseline_that_lost_its_kl_or_its_text_is_refused(check, noisy):
     check.record(noisy, "--windows", 2)
     content = json.loads(check.path.read_text())
-    del content["windows"][1]["kl"]
-    check.path.write_text(json.dumps(content))
-    assert "not a sound baseline" in check(noisy, status=2)["reason"]
+    for damage in {"windows": [{"tokens": 99, "loss": 1}]}, {"data": "a\0"}:
+        check.path.write_text(json.dumps(content | damage))
+        assert "not a sound baseline" in check(noisy, status=2)["reason"]
 
 
 @pytest.mark.parametrize("windows", [1, 4])
@@ -126,3 +127,11 @@ def test_another_rounding_seldom_fails_and_twice_the_kl_does(windows):
 
     assert np.mean([holds(1) for _ in range(200)]) > 0.98
     assert np.mean([holds(2) for _ in range(200)]) < 0.02
+
+
+def test_the_kl_is_read_and_an_unknown_key_is_named(check, noisy, tmp_path):
+    recorded = check.record(noisy, "--windows", 1)
+    assert recorded["kl_reading"] == read_kl(recorded["kl"])
+    check.path.write_text(json.dumps(json.loads(check.path.read_text()) | {"tolerance": 0}))
+    assert "does not follow: tolerance" in check(noisy, "--markdown", tmp_path / "a.md")["said"]
+    assert all(x in (tmp_path / "a.md").read_text() for x in (recorded["kl_reading"], "tolerance."))

@@ -57,3 +57,23 @@ def test_warnings_are_reported_when_nothing_can_be_compared(tiny, text, tmp_path
     error, warning = render((tmp_path / "a.md").read_text()).findall("pre/code")
     assert "is not the text" in error.text
     assert "chat template is gone" in warning.text
+
+
+def test_reports_hold_no_path_of_the_project_or_of_the_home(tiny, text, tmp_path, run, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "alice"))
+    model = shutil.copytree(tiny(), home / "model")
+    (home / "R&D").mkdir()
+    monkeypatch.chdir(home / "R&D")
+    options = "--baseline", "a.json", "--seq-len", 32, "--windows", 1
+    assert (
+        "Warning"
+        not in run("check", model, *options, "--data", shutil.copy(text, "."), "--update").stderr
+    )
+    (home / "R&D" / text.name).unlink()
+    run("check", model, *options, "--junit", "a.xml", "--markdown", "a.md", status=2)
+    for report in (home / "R&D" / name for name in ("a.xml", "a.md")):
+        assert "alice" not in report.read_text()
+        assert "~/model" in report.read_text()
+        assert f"folder {text.name}" in report.read_text()
+    far = run("check", model, *options, "--data", text, "--update")
+    assert "shows this machine's folders" in far.stderr

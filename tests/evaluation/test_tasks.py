@@ -240,3 +240,27 @@ def test_the_paired_test_is_mcnemars_and_shares_out_its_false_alarms():
         assert compare_tasks([pair(lost, gained)], limits)[0].held == (chi_square <= 4)
     suite = compare_tasks([pair(36, 18), pair(40, 4), *[pair(0, 0)] * 55], limits)
     assert [each.held for each in suite[:2]] == [True, False]
+
+
+def test_a_misspelt_column_and_a_gate_that_tests_nothing_are_named(model, folder, tmp_path, run):
+    shutil.copy(folder / "rows.jsonl", tmp_path)
+    task = yaml.safe_load((folder / "choose.yaml").read_text())
+    task |= {"doc_to_text": "questoin", "metric_list": [{"metric": "mcc"}]}
+    (tmp_path / "a.yaml").write_text(yaml.dump(task))
+    baseline = "--baseline", tmp_path / "a.json"
+    run("check", model, *baseline, "--tasks", tmp_path / "a.yaml", "--limit", 2, "--update")
+    said = run("check", model, *baseline).stderr
+    assert "no column questoin" in said
+    assert "No score was tested" in said
+
+
+@pytest.mark.parametrize(
+    ("odd", "said"), [({"question": None}, "question is missing"), ({"label": None}, "label is m")]
+)
+def test_a_bad_row_is_named(model, tmp_path, run, odd, said):
+    row = {"question": "a", "choices": ["b", "c"], "label": 0}
+    write_tasks(tmp_path, [row, row | odd])
+    result = run("eval", model, "--tasks", tmp_path / "choose.yaml", status=2)
+    assert f"row 2 of the data of choose, {said}" in result.stderr
+    result = run("eval", model, "--tasks", tmp_path / "rows.jsonl", status=2)
+    assert "Give a YAML file" in result.stderr

@@ -1,9 +1,11 @@
 """Finding lm-eval's tasks by name, and the user's own by path."""
 
 import difflib
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import chdir
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,9 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from quantkit.errors import QuantkitError
+from quantkit.phrases import name_some
 
+_log = logging.getLogger(__name__)
 _ENDINGS = (".yaml", ".yml")
 
 
@@ -37,7 +41,7 @@ def locate(given: str) -> list[str | Path]:
 
 def _configs(path: Path) -> list[tuple[Path, dict[str, Any]]]:
     """Groups come last, so that their settings for a task win. No code of theirs runs yet."""
-    files = sorted(x for x in path.iterdir() if x.suffix in _ENDINGS) if path.is_dir() else [path]
+    files = sorted(x for x in (path.iterdir() if path.is_dir() else [path]) if x.suffix in _ENDINGS)
     configs = [(file, load_yaml(file, resolve_func=False)) for file in files]
     if not (found := [pair for pair in configs if pair[1].keys() & {"task", "group"}]):
         raise QuantkitError(
@@ -84,7 +88,29 @@ def _build(manager: Any, name: str) -> dict[str, Any]:
     return loaded
 
 
-def load(source: str | Path) -> Iterator[dict[str, Any]]:
+def _check_columns(name: str, task: Any, limit: int | None) -> None:
+    """lm-eval takes a misspelt column for text, and fails on a bad value without saying where."""
+    columns, config = list(getattr(task, "features", ())), task.config
+    is_index = config.output_type == "multiple_choice" and not config.process_results
+    for key in "doc_to_text", "doc_to_target":
+        if not (columns and isinstance(word := getattr(config, key), str)):
+            continue
+        if word not in columns and word.isidentifier():
+            _log.warning(
+                f"The data of {name} has no column {word}, so that word is the {key} of every "
+                f"example. Its columns are {name_some(columns, 12)}."
+            )
+        elif word in columns and (key == "doc_to_text" or is_index):
+            for number, row in enumerate(islice(task.eval_docs, limit), 1):
+                if row[word] is None or isinstance(row[word], float):
+                    raise QuantkitError(
+                        f"In row {number:,} of the data of {name}, {word} is "
+                        f"{'missing' if row[word] is None else row[word]}. Give every row a text "
+                        "there, or the number of a choice with no decimal point."
+                    )
+
+
+def load(source: str | Path, limit: int | None) -> Iterator[dict[str, Any]]:
     """Tasks and groups by their names, as lm-eval's `evaluate` takes them."""
     if isinstance(source, str):
         yield _build(_built_in(), source)
@@ -97,4 +123,6 @@ def load(source: str | Path) -> Iterator[dict[str, Any]]:
             # lm-eval looks for data from the current folder. A baseline must work from any.
             with chdir(file.parent):
                 loaded = _build(manager, name)
+        for each, task in loaded["tasks"].items():
+            _check_columns(each, task, limit)
         yield loaded

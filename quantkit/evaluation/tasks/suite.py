@@ -103,7 +103,7 @@ class Suite:
         self._loaded: dict[str, dict[str, Any]] = {"tasks": {}, "groups": {}}
         for source in self.sources:
             with _in_lm_eval(f"load {source}"):
-                for loaded in loading.load(source):
+                for loaded in loading.load(source, limit):
                     self._add(loaded)
         if not self._loaded["tasks"]:
             raise QuantkitError(f"{', '.join(given)} holds no task. Name one that does.")
