@@ -72,7 +72,8 @@ def _bounded(feedback: Tensor) -> Tensor:
     kept = (_MOST_ERROR_TAKEN / taken.norm(dim=1, keepdim=True)).clamp(max=1)
     if (kept == 1).all():
         return feedback
-    return torch.linalg.solve_triangular(own + kept * taken, own, upper=True)
+    bounded: Tensor = torch.linalg.solve_triangular(own + kept * taken, own, upper=True)
+    return bounded
 
 
 class Rtn(Pass):
