@@ -14,6 +14,7 @@ from quantkit.formats.weight import Scheme
 from quantkit.models.layers import Projection, Table
 
 _SLICE_WEIGHTS = 1 << 22
+_HEAVIEST_TOKEN = 100  # over the 90th percentile of its batch
 # Powers of the columns' importance and of their weights' size, as channel scales that would help.
 _POWERS = ((0.0, 0.0), (0.125, 0.25), (0.25, 0.5))
 
@@ -22,6 +23,18 @@ _POWERS = ((0.0, 0.0), (0.125, 0.25), (0.25, 0.5))
 class _Importance:
     rows: Tensor
     columns: Tensor
+
+
+def _shares(energies: Tensor) -> Tensor:
+    """How much of each of a batch's tokens counts, so that none can decide the bits alone.
+
+    A token on the verge of being an attention sink can outweigh all the others a hundred times.
+    Its KL levels off long before an error is as large as a rounding step.
+    """
+    if not len(energies):
+        return energies[:, None]
+    most = _HEAVIEST_TOKEN * energies.quantile(0.9, interpolation="lower")
+    return torch.where((energies > most) & (most > 0), most / energies, 1)[:, None]
 
 
 def _rounding_noise(
@@ -61,11 +74,13 @@ class SensitivityObserver:
         x, gradient, importance = x.square(), gradient.square(), self._of(layer, False, x)
         if len(first) == len(x):  # they are huge, but so alike that GPTQ cancels their errors
             x.masked_fill_(first[:, None], 0)
+        gradient *= _shares(x.sum(1) * gradient.sum(1))
         importance.rows += x.sum(1) @ gradient
         importance.columns += gradient.sum(1) @ x
 
     def lookup(self, table: Table, tokens: Tensor, gradient: Tensor, column: int) -> None:
         gradient, importance = gradient.square(), self._of(table.projection, True, gradient)
+        gradient *= _shares(gradient.sum(1))
         importance.rows.index_add_(0, tokens, gradient.sum(1))
         importance.columns[column : column + gradient.shape[1]] += gradient.sum(0)
 

@@ -107,6 +107,26 @@ def test_sensitivity_predicts_the_divergence_that_transformers_measures(tiny, tm
         assert predicted == pytest.approx(measured, rel=0.3), layer.name
 
 
+def test_one_token_cannot_decide_a_sensitivity(tiny):
+    spec, generator = Model(tiny()).spec, torch.Generator().manual_seed(0)
+    layer, table = spec.sites[0].projections[0], spec.embedding.tokens
+
+    def noises(largest):
+        observer, first = SensitivityObserver(2000), torch.arange(2000) == 0
+        x, g = (
+            torch.randn(2000, n, generator=generator.manual_seed(0))
+            for n in (layer.inputs, layer.outputs)
+        )
+        x[1] *= largest
+        observer.linear(layer, x, g, first)
+        observer.lookup(table, torch.arange(2000) % 7, x, 0)
+        for each in layer, table.projection:
+            weight = torch.randn(each.outputs, each.inputs, generator=generator)
+            yield observer.noise(each, weight, Scheme(4, group_size=32), scalable=False)
+
+    assert [*noises(1000)] == pytest.approx([*noises(1)], rel=0.1)
+
+
 def test_gradients_of_part_of_a_site_are_not_kept(tiny, tmp_path):
     spec, first = Model(tiny()).spec, torch.arange(4) == 0
     observer, kept = fisher.FisherObserver(spec, tmp_path), []
