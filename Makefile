@@ -10,7 +10,9 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Every install and .ci/check_wheel.py share this folder, so the kernels are compiled once.
 INSTALL := $(PIP) --config-settings build-dir=build --editable
 # A process for each core, so each takes one thread. Work stealing keeps a file's tests together.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+# The tests start hundreds of Pythons, which should not each compile quantkit's source.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest \
+	--numprocesses auto --maxprocesses 8 --dist worksteal
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt kernels/cpu/CMakeLists.txt \
 	$(wildcard kernels/cpu/*.cpp kernels/cpu/*.h kernels/cpu/isa/*.h)
 
