@@ -240,7 +240,7 @@ def command(
     Once there is a baseline, the base, windows and tasks default to those in it.
     MODEL may be a GGUF file.
     """
-    given["settings"] = {key: given.pop(key) for key in ("column", "seq_len", "stride", "windows")}
+    given["settings"] = {key: given.pop(key) for key in options.WINDOW_SETTINGS}
     given["task_settings"] = {key: given.pop(key) for key in SETTINGS}
     limits = {key: given.pop(key) for key in _LIMITS}
     if not update:

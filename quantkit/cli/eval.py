@@ -59,7 +59,7 @@ def _show_tasks(model: str, results: "list[TaskResult]") -> None:
         metric, base = result.metric, result.base
         form = ".1%" if metric.is_accuracy and (not base or base.is_accuracy) else ".5g"
         score = _cell(metric.value, metric.stderr, form)
-        rows.append([f"{metric.task} {metric.metric}", f"{metric.examples:,}", score])
+        rows.append([metric.name, f"{metric.examples:,}", score])
         if with_base:
             flips = ("", "") if result.flips is None else count_flips(result.flips)
             rows[-1] += [f"{base.value:{form}}" if base else "", *map(str, flips)]
@@ -92,7 +92,7 @@ def command(
     from quantkit.evaluation.tasks.suite import Suite
 
     settings = {name: given.pop(name) for name in SETTINGS}
-    windows = {name: given.pop(name) for name in ("column", "seq_len", "stride", "windows")}
+    windows = {name: given.pop(name) for name in options.WINDOW_SETTINGS}
     refuse_idle(settings, "--tasks", tasks)
     refuse_idle(windows, "--data", data)
     suite = Suite(tasks, **settings) if tasks else None

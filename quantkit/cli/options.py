@@ -120,7 +120,7 @@ def count(*names: str, least: int = 1, most: int | None = None, **settings: Any)
     return option(*names, type=_whole(least, most), metavar="N", **settings)
 
 
-def _group(*options: Decorator) -> Decorator:
+def group(*options: Decorator) -> Decorator:
     return lambda command: reduce(lambda inner, each: each(inner), reversed(options), command)
 
 
@@ -150,14 +150,14 @@ kv_cache = partial(
 def data(**settings: Any) -> Decorator:
     forms = "Text, JSON, JSONL, CSV, Parquet, a folder, or a Hub data set: NAME[:CONFIG][:SPLIT]."
     column = "The column that holds the text or the messages."
-    return _group(
+    return group(
         option("--data", metavar="FILE|DATASET", help=forms, **settings),
         option("--column", metavar="NAME", help=column, unset="found unaided"),
     )
 
 
 def base(**settings: Any) -> Decorator:
-    return _group(
+    return group(
         option("--base", metavar="MODEL", help="The original, unquantized model.", **settings),
         option("--base-revision", metavar="REV", help="As --revision, for the base."),
     )
@@ -201,9 +201,9 @@ temperature = option(
 )
 pp = count("--pp", default=1, help="Divide the layers into a pipeline of N stages.")
 
-loading = _group(revision, device, threads)
+loading = group(revision, device, threads)
 
-ranks = _group(
+ranks = group(
     count(
         "--tp",
         default=1,
@@ -213,13 +213,14 @@ ranks = _group(
     option("--sp", is_flag=True, help="With --tp, divide norms and residuals too, by token."),
 )
 
-windows = _group(
+WINDOW_SETTINGS = ("column", "seq_len", "stride", "windows")  # the first comes with `data`
+windows = group(
     seq_len(unset="2048, or the model's context if less"),
     count("--stride", help="Tokens from one window's start to the next's.", unset="no overlap"),
     count("--windows", help="Score only this many, evenly spaced.", unset="all"),
 )
 
-_engine = _group(
+_engine = group(
     loading,
     kv_cache(default="auto"),
     option(
@@ -238,5 +239,5 @@ _engine = _group(
         unset="looking up, except in bench and on a GPU",
     ),
 )
-engine = _group(_engine, adapter, ranks)
-served_engine = _group(_engine, _adapters, ranks)
+engine = group(_engine, adapter, ranks)
+served_engine = group(_engine, _adapters, ranks)

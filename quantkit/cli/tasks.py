@@ -1,7 +1,7 @@
 """What `eval` and `check` share for tasks: their options, and a list of flipped answers."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import click
 
@@ -21,28 +21,25 @@ def _names(_ctx: click.Context, _: click.Parameter, given: tuple[str, ...]) -> l
     return names or None
 
 
-def task_options(command: Callable[..., Any]) -> Any:
-    for option in (
-        options.option(
-            "--apply-chat-template",
-            is_flag=True,
-            callback=lambda _ctx, _, given: given or None,
-            help="Put each task's prompts to the model as a chat.",
-        ),
-        options.count(
-            "--num-fewshot", least=0, help="Solved examples in each prompt.", unset="the task's"
-        ),
-        options.count("--limit", help="Run only the first N examples of each task.", unset="all"),
-        options.option(
-            "--tasks",
-            metavar="TASKS",
-            multiple=True,
-            callback=_names,
-            help="Names of lm-eval's tasks, or YAML files or folders of your own, between commas.",
-        ),
-    ):
-        command = option(command)
-    return command
+task_options = options.group(
+    options.option(
+        "--tasks",
+        metavar="TASKS",
+        multiple=True,
+        callback=_names,
+        help="Names of lm-eval's tasks, or YAML files or folders of your own, between commas.",
+    ),
+    options.count("--limit", help="Run only the first N examples of each task.", unset="all"),
+    options.count(
+        "--num-fewshot", least=0, help="Solved examples in each prompt.", unset="the task's"
+    ),
+    options.option(
+        "--apply-chat-template",
+        is_flag=True,
+        callback=lambda _ctx, _, given: given or None,
+        help="Put each task's prompts to the model as a chat.",
+    ),
+)
 
 
 def print_flips(found: "Sequence[tuple[Metric, Sequence[Flip] | None]]") -> None:

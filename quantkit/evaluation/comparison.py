@@ -158,11 +158,10 @@ def compare_distances(old: Text, new: Text, limits: Limits) -> tuple[Finding, Fi
 
 
 def _compare_task(old: TaskScores, new: Metric, limits: Limits, errors: float) -> Finding:
-    name = f"{new.task} {new.metric}"
     if new.weights:
         tolerance = limits.tolerance
         found = _compare_perplexities(old.scores, new.scores, new.weights, tolerance, errors)
-        return replace(found, name=name, before=old.value, after=new.value)
+        return replace(found, name=new.name, before=old.value, after=new.value)
     before, after = np.array(old.scores), np.array(new.scores)
     # If neither model is the better, each change is as likely as its opposite. For answers that
     # are right or wrong, this is McNemar's test.
@@ -170,7 +169,7 @@ def _compare_task(old: TaskScores, new: Metric, limits: Limits, errors: float) -
     mean, fractions = float(before.mean()), 0 <= before.min() <= before.max() <= 1
     tolerance = limits.task_tolerance * (1 if fractions else abs(mean))
     unit, higher = "points" if fractions else "", bool(new.higher_is_better)
-    return _compare_means(name, mean, float(after.mean()), tolerance, noise, unit, higher)
+    return _compare_means(new.name, mean, float(after.mean()), tolerance, noise, unit, higher)
 
 
 def compare_tasks(pairs: Sequence[tuple[TaskScores, Metric]], limits: Limits) -> list[Finding]:

@@ -44,8 +44,9 @@ def _sentence(finding: Finding) -> str:
 
 def _task_sentence(task: TaskOutcome) -> str:
     if task.finding is None:
-        name, value = f"{task.metric.task} {task.metric.metric}", task.metric.value
-        return f"Not tested: {name} {value:.4f} against {task.baseline:.4f}."
+        return (
+            f"Not tested: {task.metric.name} {task.metric.value:.4f} against {task.baseline:.4f}."
+        )
     if task.flips is None:
         return _sentence(task.finding)
     lost, gained = count_flips(task.flips)
@@ -111,9 +112,8 @@ def _sections(outcome: Outcome) -> Iterator[str]:
         for each in outcome.findings:
             rows.append([code(each.name), "held" if each.held else "**worse**", *_figures(each)])
         for task in (task for task in outcome.tasks if not task.finding):
-            name = code(f"{task.metric.task} {task.metric.metric}")
             values = f"{task.baseline:.4f}", f"{task.metric.value:.4f}"
-            rows.append([name, "not tested", *values, "", "", ""])
+            rows.append([code(task.metric.name), "not tested", *values, "", "", ""])
         yield table("llrrrrr", rows)
     if outcome.kl:
         yield read_kl(outcome.kl.after)

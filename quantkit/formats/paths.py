@@ -80,8 +80,12 @@ def shorten_paths(text: str) -> str:
     return text
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "quantkit"
+
+
 def _links() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "quantkit" / "links"
+    return cache_folder() / "links"
 
 
 def folder_record(folder: Path) -> dict[str, Any]:

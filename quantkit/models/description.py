@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from quantkit.formats.paths import cache_folder
 from quantkit.formats.stack import Stack
 from quantkit.models.families import read_family
 from quantkit.models.spec import ModelSpec
@@ -44,8 +45,7 @@ def _path(config: Mapping[str, Any], context: int | None) -> Path:
     stamps = sorted((str(file), file.stat().st_mtime_ns) for file in code)
     settings = {key: value for key, value in config.items() if key != "quantization_config"}
     key = json.dumps([settings, context, stamps, torch.__version__], sort_keys=True)
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return caches / "quantkit" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+    return cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
 
 
 def _encode(value: Any) -> Any:

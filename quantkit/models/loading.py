@@ -98,8 +98,7 @@ def _is_packed_integer(scheme: Scheme) -> bool:
 
 def _fits_marlin_tiles(site: Site) -> bool:
     """SGLang pads the outputs to a multiple of 64, but not the inputs."""
-    outputs = sum(layer.outputs for layer in site.projections)
-    return site.inputs % 128 == 0 or (site.inputs % 64 == 0 and -(-outputs // 64) % 2 == 0)
+    return site.inputs % 128 == 0 or (site.inputs % 64 == 0 and -(-site.outputs // 64) % 2 == 0)
 
 
 def _beyond_sglang(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> str | None:

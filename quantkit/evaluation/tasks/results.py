@@ -44,6 +44,10 @@ class Metric:
     is_group: bool = False
 
     @property
+    def name(self) -> str:
+        return f"{self.task} {self.metric}"
+
+    @property
     def is_accuracy(self) -> bool:
         return bool(self.scores) and not self.weights and {*self.scores} <= {0, 1}
 
@@ -78,7 +82,7 @@ def first_flips(
 ) -> list[tuple[str, Flip]]:
     """Some to show, each with its task and metric. Those that turned wrong come first."""
     named = [
-        (f"{metric.task} {metric.metric}", flip)
+        (metric.name, flip)
         for metric, flips in found
         for flip in flips or ()
         if not metric.is_group
